@@ -1,0 +1,72 @@
+"""Export the suite's PyTorch models to ONNX. Runs in its own environment: see `models.py`."""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from torch.export import Dim
+
+IMAGE = (2, 3, 224, 224)
+
+
+class FirstOutput(torch.nn.Module):
+    """A transformers model with positional inputs and its main output alone."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(*inputs)[0]
+
+
+def mobilenetv2() -> torch.nn.Module:
+    """Seeded random weights. Calibrated batch norms keep the activations from dying out."""
+    torch.manual_seed(0)
+    model = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1001)
+    )
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+            layer.reset_running_stats()
+    model.train()
+    with torch.no_grad():
+        for _ in range(4):
+            model(torch.randn(8, *IMAGE[1:]))
+    return model
+
+
+def export(name: str, path: Path) -> None:
+    batch = Dim("batch")
+    if name == "distilbert":
+        model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+        ids = torch.randint(1000, 2000, (2, 32))
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        dims = {0: batch, 1: Dim("sequence", max=512)}
+        output = "last_hidden_state"
+    else:
+        hub = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
+        if name in hub:
+            model = transformers.AutoModelForImageClassification.from_pretrained(hub[name])
+        else:
+            model = mobilenetv2()
+        inputs = {"pixel_values": torch.randn(IMAGE)}
+        dims = {0: batch}
+        output = "logits"
+    program = torch.onnx.export(
+        FirstOutput(model).eval(),
+        tuple(inputs.values()),
+        input_names=list(inputs),
+        output_names=[output],
+        dynamic_shapes=((dims,) * len(inputs),),
+        dynamo=True,
+    )
+    partial = path.with_suffix(".part")
+    program.save(partial, external_data=False)
+    partial.replace(path)
+
+
+if __name__ == "__main__":
+    export(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,5 @@
+"""`python -m onnxjit`."""
+
+from onnxjit.cli.main import main
+
+main()

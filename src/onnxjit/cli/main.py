@@ -1,0 +1,185 @@
+"""The `onnxjit` command. Reports go to standard output, and progress to standard error."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+import onnxjit
+from onnxjit.cli import reports
+from onnxjit.cli.inputs import build_feed
+from onnxjit.errors import Error, Fail, printable
+from onnxjit.plan.records import Array
+
+app = typer.Typer(
+    help="Compile ONNX models into fused kernels, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_progress = Console(stderr=True)
+
+Model = Annotated[str, typer.Argument(help="A path, or hf://owner/repo/file.")]
+Files = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", help="NAME=FILE.npy, or a FILE.npz of inputs by name."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", "-s", help="Make up an input of this shape: NAME=1x3x224x224."),
+]
+Threads = Annotated[int, typer.Option(min=0, help="0 means one for each core.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse operators that are not compiled.")]
+Seconds = Annotated[float, typer.Option(min=0, max=86400, help="How long to measure for.")]
+
+
+@app.command()
+def run(
+    model: Model,
+    files: Files = None,
+    shapes: Shapes = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the outputs to this .npz file.")
+    ] = None,
+    threads: Threads = 0,
+    strict: Strict = False,
+) -> None:
+    """Run a model once and show its outputs."""
+    session = _load(model, threads, strict)
+    feed = _feed(session, files, shapes)
+    with _working("Running"):
+        values = session.run(None, feed)
+    outputs = dict(zip((port.name for port in session.get_outputs()), values, strict=True))
+    print(reports.outputs_report(outputs))
+    if output:
+        _save(output, outputs)
+
+
+@app.command()
+def bench(
+    model: Model,
+    files: Files = None,
+    shapes: Shapes = None,
+    seconds: Seconds = 2.0,
+    threads: Threads = 0,
+    strict: Strict = False,
+) -> None:
+    """Measure how long a model takes to load and to run."""
+    start = time.perf_counter()
+    session = _load(model, threads, strict)
+    load = time.perf_counter() - start
+    feed = _feed(session, files, shapes)
+
+    def timed() -> float:
+        start = time.perf_counter()
+        session.run(None, feed)
+        return time.perf_counter() - start
+
+    first = timed()
+    times = [timed() for _ in _rounds(seconds)]
+    print(reports.latency_report(load, first, times, session._variants.settings.threads))
+
+
+@app.command()
+def explain(
+    model: Model, files: Files = None, shapes: Shapes = None, strict: Strict = False
+) -> None:
+    """List the kernels and host tasks that a model becomes. With inputs, those that they take."""
+    session = _load(model, 0, strict)
+    if files or shapes or session._variants.latest is None:
+        feed = _feed(session, files, shapes)
+        with _working("Running"):
+            session.run(None, feed)
+    print(session.explain())
+
+
+@app.command()
+def profile(
+    model: Model,
+    files: Files = None,
+    shapes: Shapes = None,
+    seconds: Seconds = 2.0,
+    threads: Threads = 0,
+    strict: Strict = False,
+) -> None:
+    """Show each kernel's time, nodes, GFLOP/s and share of the machine's peak."""
+    from onnxjit.api.profile import profile as measure
+
+    session = _load(model, threads, strict)
+    feed = _feed(session, files, shapes)
+    print(reports.profile_report(measure(session, feed, _rounds(seconds))))
+
+
+def _working(what: str) -> AbstractContextManager[object]:
+    if _progress.is_terminal:
+        return _progress.status(what)
+    print(f"{what}...", file=sys.stderr)
+    return nullcontext()
+
+
+def _rounds(seconds: float) -> Iterator[None]:
+    """At least three. The bar is drawn between rounds, so that no thread competes with them."""
+    quiet = not _progress.is_terminal
+    with Progress(console=_progress, auto_refresh=False, transient=True, disable=quiet) as bar:
+        task = bar.add_task("Measuring", total=seconds)
+        start = drawn = time.perf_counter()
+        count = 0
+        while (now := time.perf_counter()) < start + seconds or count < 3:
+            if now > drawn + 0.2:
+                bar.update(task, completed=now - start, refresh=True)
+                drawn = now
+            count += 1
+            yield
+
+
+def _load(model: str, threads: int, strict: bool) -> onnxjit.InferenceSession:
+    options = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=strict)
+    with _working("Loading and compiling"):
+        return onnxjit.InferenceSession(model, options)
+
+
+def _feed(
+    session: onnxjit.InferenceSession, files: list[str] | None, shapes: list[str] | None
+) -> dict[str, Array]:
+    feed, made_up = build_feed(session._variants.interface, files or (), shapes or ())
+    if made_up:
+        listed = ", ".join(f"{name} {list(feed[name].shape)}" for name in made_up)
+        print(f"Made-up inputs: {printable(listed)}", file=sys.stderr)
+    return feed
+
+
+def _save(path: Path, outputs: Mapping[str, Any]) -> None:
+    """Like `numpy.savez`, which cannot take every name. An existing file goes only on success."""
+    partial = path.parent / f"{path.name}.partial"
+    try:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, value in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, np.asarray(value), allow_pickle=False)
+        partial.replace(path)
+    except (OSError, ValueError) as error:
+        if partial.is_file():
+            partial.unlink()
+        raise Fail(f"Cannot save the outputs to {str(path)!r}: {error}") from error
+
+
+def main() -> None:
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"Warning: {printable(str(message))}", file=sys.stderr)
+
+    warnings.showwarning = show
+    try:
+        app()
+    except Error as error:
+        sys.exit(f"Error: {printable(str(error))}")

@@ -1,0 +1,68 @@
+"""The tables that commands print. Text from a model is never read as markup or escape codes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxjit.api.explain import summary, table
+
+if TYPE_CHECKING:
+    from onnxjit.api.profile import Profile, Timing
+
+
+def outputs_report(outputs: Mapping[str, Any]) -> str:
+    rows = []
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray):
+            rows.append((name, type(value).__name__, "", str(value)[:60]))
+            continue
+        first = ", ".join(
+            f"{x:.5g}" if isinstance(x, float) else str(x) for x in value.flat[:6].tolist()
+        )
+        shape = "×".join(map(str, value.shape)) or "scalar"
+        rows.append((name, str(value.dtype), shape, first + ", …" * (value.size > 6)))
+    return table(("output", "type", "shape", "values"), rows)
+
+
+def latency_report(load: float, first: float, times: Sequence[float], threads: int) -> str:
+    figures = {
+        "load": load,
+        "first run": first,
+        "fastest": min(times),
+        "median": float(np.median(times)),
+        "90th percentile": float(np.percentile(times, 90)),
+    }
+    rows = [(name, f"{seconds * 1e3:.3f}") for name, seconds in figures.items()]
+    return f"{table(('', 'ms'), rows, right=(1,))}\n{len(times)} runs, threads: {threads}"
+
+
+def profile_report(profile: Profile) -> str:
+    total = sum(timing.seconds for timing in profile.timings)
+
+    def figures(timings: Iterable[Timing]) -> tuple[str, ...]:
+        seconds, flops = map(sum, zip(*((t.seconds, t.flops) for t in timings), strict=True))
+        rate = flops / seconds
+        speed = (f"{rate / 1e9:.1f}", f"{rate / profile.peak_flops:.0%}") if flops else ("", "")
+        return f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}", *speed
+
+    columns = ("ms", "of time", "GFLOP/s", "of peak")
+    tasks = [
+        (str(index), t.task.engine, *figures([t]), t.task.detail, summary(t.task.nodes))
+        for index, t in enumerate(profile.timings)
+    ]
+    engines = defaultdict(list)
+    for timing in sorted(profile.timings, key=lambda timing: timing.task.engine):
+        engines[timing.task.engine].append(timing)
+    groups = [*engines.items(), ("all", profile.timings)] if engines else []
+    totals = [(str(len(timings)), engine, *figures(timings)) for engine, timings in groups]
+    return "\n\n".join(
+        (
+            table(("#", "engine", *columns, "detail", "nodes"), tasks, right=(0, 2, 3, 4, 5)),
+            table(("tasks", "engine", *columns), totals, right=(0, 2, 3, 4, 5)),
+            f"Peak: {profile.peak_flops / 1e9:.0f} GFLOP/s in float32, threads: {profile.threads}",
+        )
+    )

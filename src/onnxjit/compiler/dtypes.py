@@ -1,0 +1,40 @@
+"""The element types that kernels handle."""
+
+import ml_dtypes
+import numpy as np
+
+from onnxjit.plan.records import DType
+
+BOOL: DType = np.dtype(np.bool_)
+U8: DType = np.dtype(np.uint8)
+U16: DType = np.dtype(np.uint16)
+U32: DType = np.dtype(np.uint32)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+F16: DType = np.dtype(np.float16)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+
+HALVES = (F16, BF16)
+"""Stored and converted, but computed with in float32."""
+
+INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+COMPILED = frozenset((BOOL, *INTEGERS, *HALVES, F32, F64))
+
+
+def identity(reduction: str, dtype: DType) -> float:
+    """The value that a reduction starts from."""
+    if reduction in ("add", "mul"):
+        return int(reduction == "mul")
+    highest = reduction == "min"
+    if dtype == BOOL:
+        return highest
+    if dtype.kind == "f":
+        return np.inf if highest else -np.inf
+    return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
+
+
+def carrier(integer: DType) -> DType:
+    """The type that a float is converted to first. Narrow integers then wrap, as they do in C."""
+    return I32 if integer.itemsize < 4 else integer

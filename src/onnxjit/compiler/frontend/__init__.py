@@ -1,0 +1,1 @@
+"""Loads a model and lowers its operators to primitives."""

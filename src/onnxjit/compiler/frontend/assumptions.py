@@ -1,0 +1,100 @@
+"""Answers questions about symbolic sizes, and records as guards what it could not prove."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, Unify, Unsupported
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Expr
+from onnxjit.plan.records import Guard
+
+
+class Assumptions:
+    """What one lowering takes to be true of sizes.
+
+    Before any feed is seen, each question gets its likely answer. When a feed fails the guards,
+    its sizes are the `witness` of a new lowering, and they decide.
+
+    Every symbolic extent is at least 1. Where one is 0, a variant has a plain 0 in its place, so
+    that no kernel ever meets an empty loop.
+    """
+
+    def __init__(self, witness: Mapping[str, int], input_symbols: Iterable[str]) -> None:
+        self.guards: dict[Guard, None] = {}
+        self._witness = witness
+        self._input_symbols = set(input_symbols)
+
+    def non_negative(self, dim: Dim, likely: bool = True) -> bool:
+        low, high = dims.bounds(dim)
+        if low >= 0 or high < 0:
+            return low >= 0
+        return self._decide(Guard(dim, ">="), Guard(-dim - 1, ">="), likely)
+
+    def equal(self, a: Dim, b: Dim, likely: bool = True) -> bool:
+        difference = a - b
+        low, high = dims.bounds(difference)
+        if low > 0 or high < 0 or low == high:
+            return difference == 0
+        if dims.terms(difference)[0][1] < 0:
+            difference = -difference
+        same = self._decide(Guard(difference, "=="), Guard(difference, "!="), likely)
+        if same:
+            self._unify(difference)
+        return same
+
+    def require_equal(self, a: Dim, b: Dim, what: str) -> None:
+        if not self.equal(a, b):
+            raise Mismatch(f"{what} must match, but are {self.show(a)} and {self.show(b)}")
+
+    def extent(self, dim: Dim) -> Dim:
+        """`dim` as the size of an axis, where anything below 1 counts as 0."""
+        return dim if self.non_negative(dim - 1) else 0
+
+    def fix(self, dim: Dim) -> int:
+        """The value of a dim that no kernel can take as an argument."""
+        value = dims.substitute(dim, self._witness)
+        if isinstance(value, Expr):
+            if dims.symbols(value) <= self._input_symbols:
+                raise NeedsFeed
+            raise Unsupported("it needs a size that depends on data")
+        self.equal(dim, value)
+        return value
+
+    def arriving(self, name: str, hint: int, expected: Dim | None = None) -> Dim:
+        """The size of an axis of a run-time value, which is given to the symbol `name`."""
+        actual = dims.symbol(name, hint, low=0)
+        if expected is not None:
+            difference = actual - expected
+            if self._decide(Guard(difference, "=="), Guard(difference, "!="), likely=True):
+                return expected
+        return dims.symbol(name, hint) if self.non_negative(actual - 1) else 0
+
+    def show(self, value: Dim | Iterable[Dim]) -> str:
+        """A size or shape for an error message, in the feed's numbers."""
+        if isinstance(value, int | Expr):
+            return str(dims.substitute(value, self._witness))
+        return f"[{', '.join(map(self.show, value))}]"
+
+    def _decide(self, yes: Guard, no: Guard, likely: bool) -> bool:
+        if yes in self.guards or no in self.guards:
+            return yes in self.guards
+        value = dims.substitute(yes.dim, self._witness)
+        answer = likely
+        if isinstance(value, int):
+            answer = value >= 0 if yes.relation == ">=" else value == 0
+        self.guards[yes if answer else no] = None
+        return answer
+
+    def _unify(self, zero: Dim) -> None:
+        """Solves `zero == 0` for an input's symbol, so that equal sizes get equal forms."""
+        if not dims.symbols(zero) <= self._input_symbols:
+            return
+        for factors, scale in dims.terms(zero):
+            if len(factors) == 1 and factors[0].kind == "symbol":
+                rest = Expr(((factors, scale),)) - zero
+                solution = dims.exact_quotient(rest, scale)
+                if solution is None or factors[0].name in dims.symbols(solution):
+                    continue
+                if dims.bounds(solution)[0] >= 1:
+                    raise Unify(factors[0].name, solution)

@@ -1,0 +1,281 @@
+"""What operators are written with: tensors that broadcast like NumPy's and record primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, HALVES, I64
+from onnxjit.compiler.frontend.assumptions import Assumptions
+from onnxjit.compiler.frontend.known import KnownValues
+from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node, Origin, Primitive
+from onnxjit.compiler.graph.scalars import SCALAR_OPS
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Expr, Shape
+from onnxjit.plan.records import Array, DType
+
+Operand: TypeAlias = "Tensor | float | Expr"
+Ints: TypeAlias = "Tensor | Sequence[int]"
+"""A list that older opsets give as an attribute, and newer ones as an input."""
+
+_MOST_ELEMENTS = 1 << 48
+
+
+class Builder:
+    """Records the primitives of the node being lowered."""
+
+    def __init__(self, assume: Assumptions, opset: int) -> None:
+        self.assume = assume
+        self.opset = opset
+        self.known = KnownValues(assume)
+        self.origin = Origin()
+        self.output_count = 1
+        """How many outputs the node has, up to the last one that it names."""
+
+    def emit(self, op: Primitive, *inputs: Tensor) -> Tensor:
+        node = Node.of(op, (tensor.node for tensor in inputs), self.origin)
+        if dims.product(n for n in node.shape if isinstance(n, int)) not in range(_MOST_ELEMENTS):
+            raise Mismatch(f"a tensor of shape {self.assume.show(node.shape)} is too large")
+        return Tensor(self, node)
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        return self.emit(p.Constant(array, opaque=array.dtype not in COMPILED))
+
+    def tensor(self, value: Operand, dtype: DType) -> Tensor:
+        if isinstance(value, Expr):
+            return self.emit(p.Ramp((), value, ())).cast(dtype)
+        return value if isinstance(value, Tensor) else self.constant(value, dtype)
+
+    def positions(self, size: Dim, axis: int = 0, rank: int = 1) -> Tensor:
+        """0, 1, 2 and so on along one axis of a tensor whose other axes have size 1."""
+        shape = tuple(size if a == axis else 1 for a in range(rank))
+        return self.emit(p.Ramp(shape, 0, tuple(int(a == axis) for a in range(rank))))
+
+    def sizes(self, values: Ints) -> list[Dim]:
+        """Integers that decide a shape, and may stay symbolic."""
+        if not isinstance(values, Tensor):
+            return list(values)
+        if values.dtype.kind not in "iu":
+            raise TypeError(f"sizes and axes must be integers, not {values.dtype}")
+        return list(self.known.symbolic(values.node).reshape(-1).tolist())
+
+    def ints(self, values: Ints) -> list[int]:
+        """Integers that decide axes or steps, and so must be constant."""
+        return [self.assume.fix(value) for value in self.sizes(values)]
+
+    def array(self, tensor: Tensor) -> Array:
+        return self.known.concrete(tensor.node)
+
+    def common_shape(self, *shapes: Shape) -> Shape:
+        """NumPy's broadcast. Two symbolic sizes that meet are likely equal."""
+        rank = max(map(len, shapes))
+        result: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, rank - len(shape)):
+                have = result[axis]
+                if size == 1 or (have != 1 and self.assume.equal(have, size)):
+                    continue
+                if self.assume.equal(have, 1):
+                    result[axis] = size
+                elif not self.assume.equal(size, 1):
+                    listed = " and ".join(map(self.assume.show, shapes))
+                    raise Mismatch(f"shapes {listed} do not broadcast")
+        return tuple(result)
+
+    def map(self, name: str, *operands: Operand) -> Tensor:
+        """An elementwise operation. Plain numbers and dims take the tensors' type."""
+        typed = operands[1:] if name == "select" else operands
+        dtype = same_type(*(operand for operand in typed if isinstance(operand, Tensor)))
+        if dtype.kind not in SCALAR_OPS[name].kinds:
+            raise Unsupported(f"it has no kernel for {dtype}")
+        tensors = [self.tensor(operand, dtype) for operand in operands]
+        shape = self.common_shape(*(tensor.shape for tensor in tensors))
+        return self.emit(p.Map(name), *(tensor.expand(shape) for tensor in tensors))
+
+    def where(self, condition: Tensor, yes: Operand, no: Operand) -> Tensor:
+        if condition.dtype != BOOL:
+            raise TypeError(f"the condition must be bool, not {condition.dtype}")
+        return self.map("select", condition, yes, no)
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        same_type(*parts)
+        kept = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+        first = kept[0].shape
+        if any(part.rank != len(first) for part in kept):
+            raise Mismatch("the inputs differ in rank")
+        fitted = [
+            part.conform((*first[:axis], part.shape[axis], *first[axis + 1 :])) for part in kept
+        ]
+        return self.emit(p.Concat(axis), *fitted)
+
+
+def same_type(*tensors: Tensor) -> DType:
+    types = list(dict.fromkeys(tensor.dtype for tensor in tensors))
+    if len(types) != 1:
+        raise TypeError(f"the operands must share a type, but are {' and '.join(map(str, types))}")
+    return types[0]
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Mismatch(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normal_axes(axes: Iterable[int], rank: int) -> list[int]:
+    result = [normal_axis(axis, rank) for axis in axes]
+    if len(set(result)) < len(result):
+        raise Mismatch(f"axes {result} repeat")
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    g: Builder
+    node: Node
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.node.shape)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self.g.map("add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self.g.map("sub", self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return self.g.map("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self.g.map("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self.g.map("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return self.g.map("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return self.map("neg")
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self.g.map("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return self.g.map("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self.g.map("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return self.g.map("le", other, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self.g.map("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self.g.map("or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return self.map("not")
+
+    def map(self, name: str, *others: Operand) -> Tensor:
+        return self.g.map(name, self, *others)
+
+    def clamp(self, low: Operand, high: Operand) -> Tensor:
+        return self.map("max", low).map("min", high)
+
+    def cast(self, dtype: DType) -> Tensor:
+        if dtype not in COMPILED:
+            raise Unsupported(f"it has no kernel for {dtype}")
+        return self if dtype == self.dtype else self.g.emit(p.Cast(dtype), self)
+
+    def widen(self) -> Tensor:
+        """The tensor in the type that arithmetic on it is done in."""
+        return self.cast(F32) if self.dtype in HALVES else self
+
+    def reshape(self, shape: Iterable[Dim]) -> Tensor:
+        """The caller sees to it that the element counts agree."""
+        shape = tuple(shape)
+        return self if shape == self.shape else self.g.emit(p.Reshape(shape), self)
+
+    def with_rank(self, rank: int) -> Tensor:
+        return self.reshape((1,) * (rank - self.rank) + self.shape)
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """Places this tensor's axes from `axis` on, among axes of size 1."""
+        return self.reshape((1,) * axis + self.shape + (1,) * (rank - axis - self.rank))
+
+    def drop(self, axes: Sequence[int]) -> Tensor:
+        return self.reshape(n for axis, n in enumerate(self.shape) if axis not in axes)
+
+    def transpose(self, *order: int) -> Tensor:
+        return self.g.emit(p.Transpose(order), self)
+
+    def conform(self, shape: Shape) -> Tensor:
+        """The same tensor, with sizes that must equal those of `shape` spelled as they are."""
+        if shape == self.shape:
+            return self
+        assume = self.g.assume
+        if len(shape) != self.rank or not all(map(assume.equal, self.shape, shape)):
+            raise Mismatch(f"shape {assume.show(self.shape)} should be {assume.show(shape)}")
+        return self.g.emit(p.Slice(shape, (0,) * self.rank, (1,) * self.rank), self)
+
+    def expand(self, shape: Shape) -> Tensor:
+        """Broadcasts to exactly `shape`."""
+        if shape == self.shape:
+            return self
+        assume, x = self.g.assume, self.with_rank(len(shape))
+        pairs = list(zip(x.shape, shape, strict=False))
+        own = tuple(want if have != 1 and assume.equal(have, want) else 1 for have, want in pairs)
+        if x.rank != len(shape) or not all(map(assume.equal, x.shape, own)):
+            raise Mismatch(
+                f"shape {assume.show(self.shape)} does not broadcast to {assume.show(shape)}"
+            )
+        return x.conform(own) if own == shape else self.g.emit(p.Broadcast(shape), x.conform(own))
+
+    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+        def on_axis(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
+            return (*others[:axis], value, *others[axis + 1 :])
+
+        starts, steps = on_axis(start, [0] * self.rank), on_axis(step, [1] * self.rank)
+        return self.g.emit(p.Slice(on_axis(count, self.shape), starts, steps), self)
+
+    def gather(self, follows: Sequence[int | None], shape: Shape, *indices: Tensor) -> Tensor:
+        if any(index.dtype.kind not in "iu" for index in indices):
+            raise TypeError("indices must be integers")
+        if 0 in self.shape and 0 not in shape:
+            raise Mismatch("it gathers from an empty tensor, so every index is out of range")
+        wide = (index.cast(I64).expand(shape) for index in indices)
+        return self.g.emit(p.Gather(tuple(follows)), self, *wide)
+
+    def take(self, indices: Tensor, axis: int) -> Tensor:
+        """NumPy's `take`."""
+        shape = (*self.shape[:axis], *indices.shape, *self.shape[axis + 1 :])
+        follows = (*range(axis), None, *range(axis + indices.rank, len(shape)))
+        return self.gather(follows, shape, indices.along(axis, len(shape)))
+
+    def reduce(self, name: str, axes: Iterable[int]) -> Tensor:
+        """Keeps the reduced axes, at size 1."""
+        if self.dtype.kind not in SCALAR_OPS[name].kinds:
+            raise Unsupported(f"it has no kernel for {self.dtype}")
+        return self.g.emit(p.Reduce(name, tuple(sorted(axes))), self)
+
+    def mean(self, axes: Sequence[int]) -> Tensor:
+        return self.reduce("add", axes) / dims.product(self.shape[axis] for axis in axes)

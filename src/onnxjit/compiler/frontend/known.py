@@ -1,0 +1,191 @@
+"""Works out, while compiling, the values that decide shapes: constants and arithmetic on dims."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import BOOL, F32, F64, I32, I64
+from onnxjit.compiler.frontend.assumptions import Assumptions
+from onnxjit.compiler.frontend.signals import NeedsValues, Unsupported
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.walk import postorder
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Expr
+from onnxjit.plan.records import Array
+
+_SMALL = 64
+"""An input with more elements is data, and its value is never compiled in."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A float that is a dim over a small power of two, as in `floor(height * 0.5)`."""
+
+    top: Dim
+    bottom: int
+
+
+class _Inexact(Exception):
+    """The result is no dim, so the dims that go into it must be fixed."""
+
+
+class KnownValues:
+    """Evaluates nodes on demand. An array that holds dims has the type `object`."""
+
+    def __init__(self, assume: Assumptions) -> None:
+        self._assume = assume
+        self._values: dict[Node, Array] = {}
+
+    def symbolic(self, wanted: Node) -> Array:
+        needed = postorder([wanted], lambda node: () if node in self._values else node.inputs)
+        given = [node for node in needed if isinstance(node.op, p.Given)]
+        if given:
+            names = [node.op.name for node in given if isinstance(node.op, p.Input)]
+            small = all(dims.hint(dims.product(n.shape)) <= _SMALL for n in given)
+            if len(names) < len(given) or not small or any(n.opaque for n in given):
+                raise Unsupported("its shape depends on data")
+            raise NeedsValues(set(names))
+        for node in needed:
+            if node not in self._values:
+                self._values[node] = self._evaluate(node)
+        return self._values[wanted]
+
+    def concrete(self, node: Node) -> Array:
+        values = self.symbolic(node)
+        if values.dtype != object or node.opaque:
+            return values
+        numbers = [
+            self._assume.fix(v.top) / v.bottom if isinstance(v, Ratio) else self._number(v)
+            for v in values.flat
+        ]
+        return np.array(numbers).astype(node.dtype).reshape(values.shape)
+
+    def _number(self, value: Any) -> Any:
+        return self._assume.fix(value) if isinstance(value, Expr) else value
+
+    def _evaluate(self, node: Node) -> Array:
+        op, operands = node.op, [self._values[operand] for operand in node.inputs]
+        fix = self._assume.fix
+        if isinstance(op, p.Ramp) and not op.shape:
+            return _array(op.start, node)
+        if any(operand.dtype == object for operand in operands):
+            try:
+                return _array(self._on_dims(node, operands), node)
+            except _Inexact:
+                operands = [self.concrete(operand) for operand in node.inputs]
+        with np.errstate(all="ignore"):
+            return np.asarray(op.compute(fix, *operands), node.dtype)
+
+    def _on_dims(self, node: Node, operands: list[Array]) -> Any:
+        op, fix = node.op, self._assume.fix
+        if isinstance(op, (*p.VIEWS, p.Concat)):
+            return op.compute(fix, *operands)
+        if isinstance(op, p.Gather):
+            return op.compute(fix, operands[0], *map(self.concrete, node.inputs[1:]))
+        source = node.inputs[-1].dtype
+        rule: Callable[..., Any] | None = None
+        if isinstance(op, p.Cast):
+            rule = self._cast_rule(node)
+        elif isinstance(op, p.Map | p.Reduce):
+            rules = self._integer_rules() if source in (I32, I64) else _RATIO_RULES
+            rule = rules.get(op.name)
+        if rule is None:
+            raise _Inexact
+        each: Any = np.frompyfunc(rule, len(operands) + isinstance(op, p.Reduce), 1)
+        if isinstance(op, p.Reduce):
+            return reduce(lambda x, axis: each.reduce(x, axis, keepdims=True), op.axes, operands[0])
+        return each(*(operand.astype(object) for operand in operands))
+
+    def _cast_rule(self, node: Node) -> Callable[[Any], Any] | None:
+        whole = node.inputs[0].dtype in (I32, I64)
+        if node.dtype in (I32, I64):
+            return (lambda v: v) if whole else self._truncate
+        if node.dtype in (F32, F64):
+            return lambda v: Ratio(v, 1) if isinstance(v, Expr) else v
+        if node.dtype == BOOL and whole:
+            return lambda v: not self._assume.equal(v, 0, likely=False)
+        return None
+
+    def _truncate(self, value: Any) -> Dim:
+        return self._divide(value.top, value.bottom) if isinstance(value, Ratio) else int(value)
+
+    def _magnitude(self, dim: Dim) -> Dim:
+        return dim if self._assume.non_negative(dim) else -dim
+
+    def _divide(self, a: Dim, b: Dim) -> Dim:
+        if self._assume.equal(b, 0, likely=False):
+            return 0
+        quotient = self._magnitude(a) // self._magnitude(b)
+        same_sign = self._assume.non_negative(a) == self._assume.non_negative(b)
+        return quotient if same_sign else -quotient
+
+    def _integer_rules(self) -> dict[str, Callable[..., Any]]:
+        assume = self._assume
+        return {
+            "add": operator.add,
+            "sub": operator.sub,
+            "mul": operator.mul,
+            "neg": operator.neg,
+            "abs": self._magnitude,
+            "div": self._divide,
+            "rem": lambda a, b: a - self._divide(a, b) * b if b != 0 else 0,
+            "min": dims.minimum,
+            "max": dims.maximum,
+            "eq": lambda a, b: assume.equal(a, b, likely=False),
+            "le": lambda a, b: assume.non_negative(b - a, dims.hint(b - a) >= 0),
+            "lt": lambda a, b: assume.non_negative(b - a - 1, dims.hint(b - a) > 0),
+            "select": lambda condition, a, b: a if condition else b,
+        }
+
+
+def _array(values: Any, node: Node) -> Array:
+    array = np.asarray(values, object)
+    symbolic = any(isinstance(value, Expr | Ratio) for value in array.flat)
+    return array if symbolic else array.astype(node.dtype)
+
+
+def _ratio(value: Any) -> Ratio:
+    if isinstance(value, Ratio):
+        return value
+    if not math.isfinite(value) or Fraction(value).denominator > 1024:
+        raise _Inexact
+    return Ratio(*Fraction(value).as_integer_ratio())
+
+
+def _ratio_rule(rule: Callable[..., Ratio]) -> Callable[..., Any]:
+    def apply(*values: Any) -> Any:
+        result = rule(*map(_ratio, values))
+        if result.bottom & (result.bottom - 1) or result.bottom <= 0:
+            raise _Inexact
+        return result if isinstance(result.top, Expr) else result.top / result.bottom
+
+    return apply
+
+
+def _ratio_divide(a: Ratio, b: Ratio) -> Ratio:
+    if isinstance(b.top, Expr):
+        raise _Inexact
+    return Ratio(a.top * b.bottom, a.bottom * b.top)
+
+
+_RATIO_RULES = {
+    "add": _ratio_rule(
+        lambda a, b: Ratio(a.top * b.bottom + b.top * a.bottom, a.bottom * b.bottom)
+    ),
+    "sub": _ratio_rule(
+        lambda a, b: Ratio(a.top * b.bottom - b.top * a.bottom, a.bottom * b.bottom)
+    ),
+    "mul": _ratio_rule(lambda a, b: Ratio(a.top * b.top, a.bottom * b.bottom)),
+    "div": _ratio_rule(_ratio_divide),
+    "floor": _ratio_rule(lambda a: Ratio(a.top // a.bottom, 1)),
+    "ceil": _ratio_rule(lambda a: Ratio(dims.ceil_div(a.top, a.bottom), 1)),
+}

@@ -1,0 +1,224 @@
+"""Lowers a model's nodes to a graph of primitives with symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, NodeProto, helper, numpy_helper
+
+from onnxjit.compiler.dtypes import COMPILED
+from onnxjit.compiler.frontend import ops as ops
+from onnxjit.compiler.frontend.assumptions import Assumptions
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.host import HostLowering, refuse_unknown
+from onnxjit.compiler.frontend.model import Model, Port, densify, reads
+from onnxjit.compiler.frontend.registry import OPERATORS
+from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsValues, Unify, Unsupported
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Graph, Origin
+from onnxjit.errors import InvalidArgument, InvalidGraph, printable
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Array, Guard
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A run that no plan so far could serve. The next lowering must hold for it."""
+
+    feeds: Mapping[str, Any]
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The sizes of the host results that the run got to see."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    guards: tuple[Guard, ...]
+    fixed: Mapping[str, Array]
+
+
+def has_lowering(node: NodeProto) -> bool:
+    return not node.domain and node.op_type in OPERATORS
+
+
+def lower(model: Model, witness: Witness | None = None) -> Lowered:
+    """Raises `NeedsFeed` if there is no witness and the model cannot do without one."""
+    refuse_unknown([node for node in model.nodes if not has_lowering(node)], model.opsets)
+    _check_nodes(model)
+    inputs = _Inputs(model, witness)
+    while True:
+        try:
+            return _Lowering(model, inputs).run()
+        except Unify as unify:
+            inputs.unify(unify.symbol, unify.dim)
+        except NeedsValues as needs:
+            inputs.fix(needs.names)
+
+
+class _Inputs:
+    """The inputs' sizes in terms of each other, which each attempt at lowering refines."""
+
+    def __init__(self, model: Model, witness: Witness | None) -> None:
+        self.witness = witness
+        self.fixed: dict[str, Array] = {}
+        self.sizes = dict(witness.sizes) if witness else {}
+        self.ports = list(model.interface.inputs)
+        self.ports += [
+            i for i in model.interface.overridable if witness and i.name in witness.feeds
+        ]
+        self.symbols: dict[str, tuple[str, ...]] = {}
+        self.expected: dict[str, Dim] = {}
+        self.hints: dict[str, int] = {}
+        self.guessed = False
+        """Whether a size was taken to be something that the file does not promise."""
+        self._named: dict[tuple[str, int | None], Dim] = {}
+        for port in self.ports:
+            if port.dtype in COMPILED:
+                self._declare(port)
+
+    def _declare(self, port: Port) -> None:
+        declared, actual = port.shape, None
+        if self.witness:
+            actual = self.witness.feeds[port.name].shape
+            declared = (None,) * len(actual) if declared is None else declared
+        if declared is None:
+            raise NeedsFeed
+        names = tuple(f"in{len(self.symbols)}.{axis}" for axis in range(len(declared)))
+        self.symbols[port.name] = names
+        for axis, (name, size) in enumerate(zip(names, declared, strict=True)):
+            self.hints[name] = 2 if axis == 0 and len(names) > 1 else 128
+            if actual:
+                self.sizes[name] = actual[axis]
+            if isinstance(size, int):
+                self.expected[name] = size
+            elif size and size.isidentifier() and self.sizes.get(name) != 0:
+                # Axes with one name are likely equal, but only a guard makes it so.
+                own = dims.symbol(name, self.hints[name])
+                first = self._named.setdefault((size, self.sizes.get(name)), own)
+                if first != own:
+                    self.expected[name], self.guessed = first, True
+
+    def unify(self, symbol: str, dim: Dim) -> None:
+        for name, expected in self.expected.items():
+            self.expected[name] = dims.substitute(expected, {symbol: dim})
+        self.expected[symbol], self.guessed = dim, True
+
+    def fix(self, names: set[str]) -> None:
+        if not self.witness:
+            raise NeedsFeed
+        self.fixed.update({name: self.witness.feeds[name].copy() for name in names})
+
+
+class _Lowering:
+    """One attempt."""
+
+    def __init__(self, model: Model, inputs: _Inputs) -> None:
+        self._model, self._inputs = model, inputs
+        self._g = Builder(Assumptions(inputs.sizes, inputs.hints), model.opsets.get("", 0))
+        self._host = HostLowering(self._g, model)
+        self._values: dict[str, Tensor] = {}
+        self._certain = 0
+        """How many of the guards only restate what the inputs declare."""
+
+    def run(self) -> Lowered:
+        g = self._g
+        inputs = {port.name: self._input(port).node for port in self._inputs.ports}
+        self._certain = len(g.assume.guards)
+        for index, node in enumerate(self._model.nodes):
+            g.origin = Origin(epoch=self._host.count)
+            operands = {name: self._value(name) for name in reads(node)}
+            g.origin = Origin(node.name, self._host.count)
+            try:
+                results = self._lower(node, operands)
+            except Unsupported as unsupported:
+                results = self._host.lower(node, index, operands, str(unsupported))
+            self._values.update(zip(node.output, results, strict=False))
+        outputs = {port.name: self._value(port.name).node for port in self._model.interface.outputs}
+        graph = Graph(inputs, outputs, tuple(self._host.results))
+        return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed)
+
+    def _input(self, port: Port) -> Tensor:
+        g, inputs = self._g, self._inputs
+        if port.dtype is None or port.name not in inputs.symbols:
+            tensor = g.emit(p.Input((), p.OPAQUE, (), port.name))
+        else:
+            names = inputs.symbols[port.name]
+            shape = [g.assume.arriving(n, inputs.hints[n], inputs.expected.get(n)) for n in names]
+            tensor = g.emit(p.Input(tuple(shape), port.dtype, names, port.name))
+        fixed = inputs.fixed.get(port.name)
+        self._values[port.name] = tensor if fixed is None else g.constant(fixed)
+        return tensor
+
+    def _value(self, name: str) -> Tensor:
+        if name not in self._values:
+            self._values[name] = self._g.constant(self._model.array(name))
+        return self._values[name]
+
+    def _lower(self, node: NodeProto, operands: dict[str, Tensor]) -> list[Tensor]:
+        if not has_lowering(node):
+            raise Unsupported("it has no lowering")
+        if any(tensor.node.opaque for tensor in operands.values()):
+            raise Unsupported("an input has a type or an unknown rank that kernels do not take")
+        self._g.output_count = max((i + 1 for i, n in enumerate(node.output) if n), default=0)
+        inputs = [operands.get(name) for name in node.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        try:
+            attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+            return OPERATORS[node.op_type].lower(self._g, inputs, attributes)
+        except (Mismatch, IndexError, ValueError, ZeroDivisionError) as error:
+            raise self._rejection(node, operands, error) from error
+        except (TypeError, KeyError) as error:
+            raise InvalidGraph(f"{_label(node)} is invalid: {error}.") from error
+
+    def _rejection(self, node: NodeProto, operands: dict[str, Tensor], why: Exception) -> Exception:
+        witness = self._inputs.witness
+        if witness is None:
+            if self._inputs.guessed or len(self._g.assume.guards) > self._certain:
+                return NeedsFeed()
+            return InvalidGraph(f"{_label(node)} is invalid: {why}.")
+        upstream, wanted = set(operands), []
+        for earlier in reversed(self._model.nodes):
+            if upstream.intersection(earlier.output):
+                upstream.update(reads(earlier))
+        for name, feed in witness.feeds.items():
+            if name in upstream:
+                shape = f" of shape {list(feed.shape)}" if isinstance(feed, np.ndarray) else ""
+                wanted.append(f"input {name!r}{shape}")
+        return InvalidArgument(
+            f"{_label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."
+        )
+
+
+def _label(node: NodeProto) -> str:
+    return f"Node {node.name!r} ({printable(node.op_type)})"
+
+
+def _check_nodes(model: Model) -> None:
+    """Holds each node to its schema, so that lowerings can rely on arity and attribute types."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = model.opsets
+    for node in filter(has_lowering, model.nodes):
+        try:
+            onnx.checker.check_node(node, context)
+        except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
+            cause = printable(str(error).partition("\n")[0])
+            if "deprecated" not in cause:
+                raise InvalidGraph(f"{_label(node)} is invalid: {cause}") from error
+
+
+def _attribute(attribute: AttributeProto) -> Any:
+    match attribute.type:
+        case AttributeProto.TENSOR:
+            return numpy_helper.to_array(attribute.t)
+        case AttributeProto.SPARSE_TENSOR:
+            return densify(attribute.sparse_tensor)
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+    return helper.get_attribute_value(attribute)

@@ -1,0 +1,98 @@
+"""Operators that make a tensor from attributes or sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, I64
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, same_type
+from onnxjit.compiler.frontend.known import Ratio
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.graph.primitives import Ramp
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import Array
+
+
+@operator("Constant", widens=False)
+def constant(
+    g: Builder,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Tensor:
+    forms = [(value, None), (sparse_value, None), (value_float, F32), (value_floats, F32)]
+    for content, dtype in (*forms, (value_int, I64), (value_ints, I64)):
+        if content is not None:
+            return g.constant(content, dtype)
+    raise TypeError("it has no value")
+
+
+def extents(g: Builder, sizes: Sequence[Dim]) -> Shape:
+    """Sizes that a model asks for, as a shape."""
+    if not all(g.assume.non_negative(size) for size in sizes):
+        raise Mismatch(f"shape {g.assume.show(sizes)} has a negative size")
+    return tuple(g.assume.extent(size) for size in sizes)
+
+
+@operator("ConstantOfShape", widens=False)
+def constant_of_shape(g: Builder, shape: Tensor, value: Array | None = None) -> Tensor:
+    fill = np.zeros((), F32) if value is None else value.reshape(())
+    return g.constant(fill).cast(fill.dtype).expand(extents(g, g.sizes(shape)))
+
+
+@operator("Shape", widens=False)
+def shape_of(g: Builder, x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+    sizes = x.shape[start:end]
+    if all(isinstance(size, int) for size in sizes):
+        return g.constant(sizes, I64)
+    return g.concat([g.tensor(size, I64).reshape([1]) for size in sizes], 0)
+
+
+@operator("Size", widens=False)
+def size_of(g: Builder, x: Tensor) -> Tensor:
+    return g.tensor(dims.product(x.shape), I64)
+
+
+@operator("Range")
+def arange(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
+    dtype = same_type(start, limit, delta)
+    step = g.array(delta).item()
+    if step == 0:
+        raise Mismatch("its delta is 0")
+    first, last = (_whole(g, bound) for bound in (start, limit))
+    if first is None or last is None or not float(step).is_integer():
+        span = (g.array(limit).item() - g.array(start).item()) / step
+        if not math.isfinite(span):
+            raise Mismatch("its bounds are not finite")
+        count = max(math.ceil(span), 0)
+        return g.positions(count).cast(dtype) * delta.reshape(()) + start.reshape(())
+    length = dims.ceil_div(last - first if step > 0 else first - last, abs(int(step)))
+    return g.emit(Ramp((g.assume.extent(length),), first, (int(step),))).cast(dtype)
+
+
+def _whole(g: Builder, scalar: Tensor) -> Dim | None:
+    value = g.known.symbolic(scalar.node).item()
+    if isinstance(value, Ratio):
+        return dims.exact_quotient(value.top, value.bottom)
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else None
+    whole: Dim = value
+    return whole
+
+
+@operator("OneHot", widens=False)
+def one_hot(g: Builder, indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
+    (classes,) = extents(g, g.sizes(depth.cast(I64)))
+    axis = normal_axis(axis, indices.rank + 1)
+    index = indices.cast(I64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    index = g.where(index < 0, index + classes, index)
+    off, on = (values.conform((2,)).slice(0, i, 1).reshape(()) for i in (0, 1))
+    return g.where(index.map("eq", g.positions(classes, axis, index.rank)), on, off)

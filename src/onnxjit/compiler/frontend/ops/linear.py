@@ -1,0 +1,55 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.dtypes import BOOL, F64, I32
+from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.graph.primitives import MatMul
+
+
+@operator("MatMul")
+def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    if same_type(a, b) == BOOL or a.dtype.itemsize < I32.itemsize:
+        raise TypeError(f"it does not take {a.dtype}")
+    if 0 in (a.rank, b.rank):
+        raise Mismatch("an operand is a scalar")
+    left = a.with_rank(2)
+    right = b.along(0, 2) if b.rank == 1 else b
+    depth, columns = right.shape[-2:]
+    if not g.assume.equal(left.shape[-1], depth):
+        raise Mismatch(f"cannot multiply {g.assume.show(a.shape)} by {g.assume.show(b.shape)}")
+    batch = g.common_shape(left.shape[:-2], right.shape[:-2])
+    # Trailing batch axes that share one right operand count as rows.
+    own = right.with_rank(len(batch) + 2).shape[:-2]
+    varying = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
+    right = right.reshape((*own[:varying], depth, columns))
+    y = g.emit(
+        MatMul(),
+        left.conform((*left.shape[:-1], depth)).expand((*batch, left.shape[-2], depth)),
+        right.expand((*batch[:varying], depth, columns)),
+    )
+    return y.drop([y.rank - 2] * (a.rank == 1) + [y.rank - 1] * (b.rank == 1))
+
+
+@operator("Gemm")
+def gemm(
+    g: Builder,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if a.rank != 2 or b.rank != 2:
+        raise Mismatch(f"it takes matrices, not ranks {a.rank} and {b.rank}")
+    y = matmul(g, a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b)
+    whole = a.dtype.kind == "f" or (alpha.is_integer() and beta.is_integer())
+    dtype = a.dtype if whole else F64
+    y = y.cast(dtype) * alpha
+    if c and beta:
+        y = y + c.cast(dtype).expand(y.shape) * beta
+    return y.cast(a.dtype)

@@ -1,0 +1,105 @@
+"""Normalizations. Each takes its variance about the mean, which keeps large offsets exact."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Unsupported
+
+
+def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The standardized tensor, its mean and its inverse deviation."""
+    mean = x.mean(axes)
+    centred = x - mean
+    inverse = 1 / ((centred * centred).mean(axes) + epsilon).map("sqrt")
+    return centred * inverse, mean, inverse
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.cast(x.dtype).conform(x.shape[1:2]).along(1, x.rank)
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    if training_mode or not spatial:
+        raise Unsupported("it is in training mode" if training_mode else "it is not spatial")
+    rows = x.reshape((*x.shape, 1)) if x.rank == 1 else x
+    scale, bias, mean, variance = (_per_channel(v, rows) for v in (scale, bias, mean, variance))
+    return ((rows - mean) * (scale / (variance + epsilon).map("sqrt")) + bias).reshape(x.shape)
+
+
+@operator("LayerNormalization", widens=False)
+def layer_normalization(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, mean, inverse = _standardize(x.widen(), range(normal_axis(axis, x.rank), x.rank), epsilon)
+    y = y * scale.widen().expand(x.shape)
+    if bias:
+        y = y + bias.widen().expand(x.shape)
+    stash = element_type(stash_type)
+    return y.cast(x.dtype), mean.cast(stash), inverse.cast(stash)
+
+
+@operator("RMSNormalization", widens=False)
+def rms_normalization(
+    g: Builder, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    x, axes = x.widen(), range(normal_axis(axis, x.rank), x.rank)
+    y = x * (1 / ((x * x).mean(axes) + epsilon).map("sqrt"))
+    return (y * scale.cast(y.dtype).expand(x.shape)).cast(scale.dtype)
+
+
+@operator("InstanceNormalization")
+def instance_normalization(
+    g: Builder, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5
+) -> Tensor:
+    y = _standardize(x, range(2, x.rank), epsilon)[0]
+    return y * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    batch, channels, *spatial = x.shape
+    members = channels // num_groups
+    g.assume.require_equal(members * num_groups, channels, "whole groups and the channels")
+    grouped = x.reshape((batch, num_groups, members, *spatial))
+    y = _standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    if g.opset < 21:  # one scale and bias for each group
+        return (y * _per_channel(scale, y) + _per_channel(bias, y)).reshape(x.shape)
+    return y.reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("LpNormalization")
+def lp_normalization(g: Builder, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+    if p not in (1, 2):
+        raise TypeError(f"p must be 1 or 2, not {p}")
+    total = (x.map("abs") if p == 1 else x * x).reduce("add", [normal_axis(axis, x.rank)])
+    return g.where(total.map("eq", 0), 0, x / (total if p == 1 else total.map("sqrt")))

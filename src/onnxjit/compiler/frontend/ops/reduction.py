@@ -1,0 +1,113 @@
+"""Reductions, and the operators built from them along one axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from onnxjit.compiler.dtypes import F64
+from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axis
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.plan.dims import product
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" else x.cast(F64)
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    x = _real(x)
+    peak = x.reduce("max", axes)
+    peak = x.g.where(peak.map("abs") < math.inf, peak, 0)
+    return (x - peak).map("exp").reduce("add", axes).map("log") + peak
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
+    "ReduceSum": lambda x, axes: x.reduce("add", axes),
+    "ReduceProd": lambda x, axes: x.reduce("mul", axes),
+    "ReduceMax": lambda x, axes: x.reduce("max", axes),
+    "ReduceMin": lambda x, axes: x.reduce("min", axes),
+    "ReduceMean": lambda x, axes: x.mean(axes),
+    "ReduceSumSquare": lambda x, axes: (x * x).reduce("add", axes),
+    "ReduceL1": lambda x, axes: x.map("abs").reduce("add", axes),
+    "ReduceL2": lambda x, axes: (_real(x) * _real(x)).reduce("add", axes).map("sqrt"),
+    "ReduceLogSum": lambda x, axes: _real(x).reduce("add", axes).map("log"),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def _reduction(fold: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[..., Tensor]:
+    def lower(
+        g: Builder, x: Tensor, axes: Ints = (), keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = sorted({normal_axis(axis, x.rank) for axis in g.ints(axes)})
+        if not chosen and not noop_with_empty_axes:
+            chosen = list(range(x.rank))
+        result = fold(x, chosen).cast(x.dtype)
+        return result if keepdims else result.drop(chosen)
+
+    return lower
+
+
+for _name, _fold in _REDUCTIONS.items():
+    operator(_name)(_reduction(_fold))
+
+
+def _position_of(extreme: str, x: Tensor, axis: int, last: bool) -> Tensor:
+    """Where the least or greatest element is. As in NumPy, a NaN wins."""
+    g, size = x.g, x.shape[axis]
+    if size == 0:
+        raise Mismatch(f"axis {axis} is empty")
+    found = x.map("eq", x.reduce(extreme, [axis]))
+    if x.dtype.kind == "f":
+        found = found | ~x.map("eq", x)
+    places = g.where(found, g.positions(size, axis, x.rank), 0 if last else size)
+    return places.reduce("max" if last else "min", [axis])
+
+
+def _arg(extreme: str) -> Callable[..., Tensor]:
+    def lower(
+        g: Builder, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
+        axis = normal_axis(axis, x.rank)
+        place = _position_of(extreme, x, axis, bool(select_last_index))
+        return place if keepdims else place.drop([axis])
+
+    return lower
+
+
+operator("ArgMax")(_arg("max"))
+operator("ArgMin")(_arg("min"))
+
+
+def _softmax_axes(g: Builder, x: Tensor, axis: int | None) -> list[int]:
+    if g.opset >= 13:
+        return [normal_axis(-1 if axis is None else axis, x.rank)]
+    # Older opsets flatten everything from the axis on into one row.
+    return list(range(normal_axis(1 if axis is None else axis, x.rank), x.rank))
+
+
+@operator("Softmax")
+def softmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
+    axes = _softmax_axes(g, x, axis)
+    weights = (x - x.reduce("peak", axes)).map("decay")
+    return weights * (1 / weights.reduce("add", axes))
+
+
+@operator("LogSoftmax")
+def log_softmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
+    axes = _softmax_axes(g, x, axis)
+    shifted = x - x.reduce("peak", axes)
+    return shifted - shifted.map("decay").reduce("add", axes).map("log")
+
+
+@operator("Hardmax")
+def hardmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
+    first, *others = _softmax_axes(g, x, axis)
+    if 0 in x.shape:
+        return x
+    rows = x.reshape((*x.shape[:first], product(x.shape[first:]))) if others else x
+    places = g.positions(rows.shape[first], first, rows.rank)
+    winner = places.map("eq", _position_of("max", rows, first, last=False))
+    return winner.cast(x.dtype).reshape(x.shape)

@@ -1,0 +1,58 @@
+"""The table of operators that have a lowering."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from onnxjit.compiler.dtypes import F32, HALVES
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.signals import Unsupported
+
+Function: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+F = TypeVar("F", bound=Function)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A function of the builder, the node's inputs in order, and its attributes by name."""
+
+    function: Function
+    widens: bool
+    parameters: frozenset[str]
+
+    def lower(
+        self, g: Builder, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> list[Tensor]:
+        if unknown := attributes.keys() - self.parameters:
+            raise Unsupported(f"its attribute {min(unknown)!r} has no lowering")
+        first = inputs[0] if inputs else None
+        if self.widens:
+            inputs = [tensor and tensor.widen() for tensor in inputs]
+        result = self.function(g, *inputs, **attributes)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        if len(outputs) < g.output_count:
+            raise Unsupported("its optional outputs have no lowering")
+        if self.widens and first and first.dtype in HALVES:
+            outputs = [y.cast(first.dtype) if y.dtype == F32 else y for y in outputs]
+        return outputs
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, widens: bool = True) -> Callable[[F], F]:
+    """Registers a lowering.
+
+    It sees float16 and bfloat16 as float32, and its results are rounded back. An operator that
+    only moves elements, or sees to types itself, turns that off with `widens=False`.
+    """
+
+    def register(function: F) -> F:
+        parameters = frozenset(inspect.signature(function).parameters)
+        OPERATORS.update(dict.fromkeys(names, Operator(function, widens, parameters)))
+        return function
+
+    return register

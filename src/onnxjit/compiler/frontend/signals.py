@@ -1,0 +1,29 @@
+"""How the lowering of one node says that it cannot go on. None of these reaches a user."""
+
+from onnxjit.plan.dims import Dim
+
+
+class Unsupported(Exception):
+    """This use of the operator has no lowering, so the node becomes a host task."""
+
+
+class Mismatch(Exception):
+    """The operator rejects these shapes or values."""
+
+
+class NeedsFeed(Exception):
+    """Nothing can be compiled before the caller's inputs are seen."""
+
+
+class NeedsValues(Exception):
+    """The values of these inputs decide a shape, so lowering starts again with them fixed."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+class Unify(Exception):
+    """An input's size is taken to equal `dim`, so lowering starts again without its symbol."""
+
+    def __init__(self, symbol: str, dim: Dim) -> None:
+        self.symbol, self.dim = symbol, dim

@@ -1,0 +1,1 @@
+"""The primitives, with their shape rules and their meaning in NumPy."""

@@ -1,0 +1,73 @@
+"""Nodes and graphs of primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from onnxjit.compiler.walk import postorder
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import DType
+
+Size: TypeAlias = Callable[[Dim], int]
+"""Gives a dim its value in one evaluation."""
+
+
+class Primitive:
+    """An operation with its attributes. Subclasses are frozen dataclasses."""
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        """The result's shape and type. Operands agree in shape exactly: nothing broadcasts."""
+        raise NotImplementedError
+
+    def compute(self, size: Size, *inputs: Any) -> Any:
+        """What the primitive means, in NumPy."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The ONNX node that a primitive is part of."""
+
+    name: str = ""
+    epoch: int = 0
+    """How many host tasks come before it. It may rely on guards over their results' sizes."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    op: Primitive
+    inputs: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    """`object` for a value that only host tasks handle."""
+    origin: Origin
+
+    @staticmethod
+    def of(op: Primitive, inputs: Iterable[Node], origin: Origin) -> Node:
+        inputs = tuple(inputs)
+        return Node(op, inputs, *op.infer(*inputs), origin)
+
+    @property
+    def opaque(self) -> bool:
+        return self.dtype.kind == "O"
+
+    def __repr__(self) -> str:
+        return f"{type(self.op).__name__}:{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Mapping[str, Node]
+    outputs: Mapping[str, Node]
+    effects: tuple[Node, ...] = ()
+    """Host results, in order. They stay even if unread, since their sizes may be in use."""
+
+    def nodes(self) -> list[Node]:
+        """All that is needed, each node after its operands."""
+        return ancestry([*self.inputs.values(), *self.effects, *self.outputs.values()])
+
+
+def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    return postorder(nodes, lambda node: node.inputs)

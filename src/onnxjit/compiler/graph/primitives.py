@@ -1,0 +1,335 @@
+"""The primitives that every operator is lowered to, each with its shape rule and its meaning."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import BOOL, I64, identity
+from onnxjit.compiler.graph.node import Node, Primitive, Size, ancestry
+from onnxjit.compiler.graph.scalars import SCALAR_OPS, convert
+from onnxjit.plan.dims import Dim, Shape, bounds
+from onnxjit.plan.records import Array, DType
+
+OPAQUE: DType = np.dtype(object)
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Primitive):
+    """A value that arrives at run time, and gives the size of each axis to a symbol."""
+
+    shape: Shape
+    dtype: DType
+    symbols: tuple[str, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return self.shape, self.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Given):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Host(Primitive):
+    """An ONNX node that runs in Python. `HostResult`s take its outputs apart."""
+
+    model: bytes
+    operator: str
+    reason: str
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return (), OPAQUE
+
+
+@dataclass(frozen=True, eq=False)
+class HostResult(Given):
+    index: int
+
+    def compute(self, size: Size, *inputs: Any) -> Any:
+        return inputs[0][self.index]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    value: Array
+    opaque: bool = False
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return ((), OPAQUE) if self.opaque else (self.value.shape, self.value.dtype)
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Ramp(Primitive):
+    """`start + sum(index * step)` as int64. With no axes, it turns a dim into a scalar."""
+
+    shape: Shape
+    start: Dim
+    steps: Shape
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return self.shape, I64
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        grids = np.indices([size(n) for n in self.shape], I64, sparse=True)
+        total = sum(grid * size(step) for grid, step in zip(grids, self.steps, strict=True))
+        return np.asarray(total + size(self.start), I64)
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """An elementwise operation from `SCALAR_OPS`."""
+
+    name: str
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        assert all(node.shape == inputs[0].shape for node in inputs)
+        return inputs[0].shape, BOOL if SCALAR_OPS[self.name].compares else inputs[-1].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Any:
+        return SCALAR_OPS[self.name].compute(*inputs)
+
+
+@dataclass(frozen=True)
+class Cast(Primitive):
+    dtype: DType
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return inputs[0].shape, self.dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return convert(inputs[0], self.dtype)
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    shape: Shape
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return inputs[0].reshape([size(n) for n in self.shape])
+
+
+@dataclass(frozen=True)
+class Transpose(Primitive):
+    order: tuple[int, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return tuple(inputs[0].shape[axis] for axis in self.order), inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return inputs[0].transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Broadcast(Primitive):
+    """Repeats axes of size 1. The rank stays."""
+
+    shape: Shape
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        assert all(n in (1, m) for n, m in zip(inputs[0].shape, self.shape, strict=True))
+        return self.shape, inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return np.broadcast_to(inputs[0], [size(n) for n in self.shape])
+
+
+@dataclass(frozen=True)
+class Slice(Primitive):
+    """Takes `shape` elements along each axis. All of them lie within the operand."""
+
+    shape: Shape
+    starts: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        onward = [slice(size(i), None, n) for i, n in zip(self.starts, self.steps, strict=True)]
+        x: Any = inputs[0]
+        return np.asarray(x[(*onward, ...)][(*(slice(size(n)) for n in self.shape), ...)])
+
+
+VIEWS = (Reshape, Transpose, Broadcast, Slice)
+"""The index maps that strides can usually express."""
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        shape = list(inputs[0].shape)
+        shape[self.axis] = sum(node.shape[self.axis] for node in inputs)
+        return tuple(shape), inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    """Surrounds the first operand with the second, a scalar. No amount is negative."""
+
+    before: Shape
+    after: Shape
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        sides = zip(self.before, inputs[0].shape, self.after, strict=True)
+        return tuple(a + n + b for a, n, b in sides), inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        x, fill = inputs
+        sides = list(zip(map(size, self.before), x.shape, map(size, self.after), strict=True))
+        result = np.full([sum(side) for side in sides], fill, x.dtype)
+        result[tuple(slice(a, a + n) for a, n, _ in sides)] = x
+        return result
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """Reads the first operand at int64 indices, which have the result's shape and are checked.
+
+    `follows` has an entry for each axis of the data: the axis of the result that it runs along,
+    or None where the next index operand picks the place. Negative indices count from the end.
+    """
+
+    follows: tuple[int | None, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return inputs[1].shape, inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Any:
+        grids, indices = np.indices(inputs[1].shape, sparse=True), iter(inputs[1:])
+        return inputs[0][tuple(next(indices) if a is None else grids[a] for a in self.follows)]
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Folds `axes` down to size 1 with add, mul, max, min or peak."""
+
+    name: str
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        (x,) = inputs
+        return tuple(1 if a in self.axes else n for a, n in enumerate(x.shape)), x.dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Any:
+        (x,) = inputs
+        fold: Any = SCALAR_OPS[self.name].compute
+        return fold.reduce(x, self.axes, x.dtype, None, True, identity(self.name, x.dtype))
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """`[*batch, *rows, k]` times `[*batch, k, n]` gives `[*batch, *rows, n]`."""
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        a, b = inputs
+        return (*a.shape[:-1], b.shape[-1]), a.dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Any:
+        a, b = inputs
+        # einsum's own loops, since folded constants must not come out of a BLAS.
+        b = b.reshape(*b.shape[:-2], *[1] * (a.ndim - b.ndim + 1), *b.shape[-2:])
+        return np.einsum("...k,...kn->...n", a, b)
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """How a window moves over the spatial axes of `[batch, *spatial, channels]`.
+
+    Whatever it covers outside the tensor is padding.
+    """
+
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    positions: Shape
+    contained: bool = False
+    """Whether the window is known to stay inside the last spatial axis."""
+
+    def overhang(self, spatial: Shape) -> Shape:
+        """How far the last window reaches past the end of each axis. It may be negative."""
+        axes = zip(self.positions, self.strides, self.taps, self.dilations, strict=True)
+        reach = ((count - 1) * stride + (taps - 1) * gap + 1 for count, stride, taps, gap in axes)
+        return tuple(r - pad - n for r, pad, n in zip(reach, self.before, spatial, strict=True))
+
+    def padded(self, spatial: Shape) -> tuple[bool, ...]:
+        """For each axis, whether the window may cover padding."""
+        sides = zip(self.before, self.overhang(spatial), strict=True)
+        *others, last = (before != 0 or bounds(after)[1] > 0 for before, after in sides)
+        return (*others, last and not self.contained)
+
+    def patches(self, size: Size, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """For each tap, the elements under it at every position."""
+        after = (0, *(max(size(n), 0) for n in self.overhang(x.shape[1:-1])), 0)
+        x = Pad((0, *self.before, 0), after).compute(size, x, np.array(fill, x.dtype))
+        shape = (x.shape[0], *self.positions, x.shape[-1])
+        for tap in itertools.product(*map(range, self.taps)):
+            starts = (0, *(t * gap for t, gap in zip(tap, self.dilations, strict=True)), 0)
+            yield tap, Slice(shape, starts, (1, *self.strides, 1)).compute(size, x)
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """`[batch, *spatial, groups*k]` and `[groups, *taps, k, n]` give `[batch, ..., groups, n]`."""
+
+    sliding: Sliding
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        x, w = inputs
+        return (x.shape[0], *self.sliding.positions, w.shape[0], w.shape[-1]), x.dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Any:
+        x, w = inputs
+        return sum(
+            np.einsum(
+                "...gk,gkn->...gn",
+                patch.reshape(*patch.shape[:-1], w.shape[0], w.shape[-2]),
+                np.moveaxis(w, 0, -3)[tap],
+            )
+            for tap, patch in self.sliding.patches(size, x, 0)
+        )
+
+
+@dataclass(frozen=True)
+class Window(Primitive):
+    """Folds each channel's window with add or max: pooling.
+
+    With a second operand, `[*taps, channels]`, the sum is weighted: a depthwise convolution.
+    """
+
+    name: str
+    sliding: Sliding
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        x = inputs[0]
+        return (x.shape[0], *self.sliding.positions, x.shape[-1]), x.dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Any:
+        x, *weights = inputs
+        result = np.array(identity(self.name, x.dtype), x.dtype)
+        for tap, patch in self.sliding.patches(size, x, result.item()):
+            term = patch * weights[0][tap] if weights else patch
+            result = SCALAR_OPS[self.name].compute(result, term)
+        return result
+
+
+def sources(*nodes: Node) -> tuple[str, ...]:
+    """The names of the model's inputs that `nodes` are computed from."""
+    return tuple(node.op.name for node in ancestry(nodes) if isinstance(node.op, Input))

@@ -1,0 +1,1 @@
+"""Fused problems, and the engines that write kernels for them."""

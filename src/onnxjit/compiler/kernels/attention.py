@@ -1,0 +1,140 @@
+"""The engine `attention`: scores, softmax and mix for one block of rows, in scratch memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Axes,
+    Launch,
+    Local,
+    Size,
+    Strided,
+    merge_axes,
+    show,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.problems import Access, Attention, Body, Contraction
+from onnxjit.compiler.kernels.product import Geometry, Product, batch_strides
+from onnxjit.compiler.kernels.row import RowProgram
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
+from onnxjit.plan.records import THREADS
+
+_SCORES_BYTES = 192 * 1024
+"""A block's scores should stay in the second-level cache."""
+
+_FEWEST_ROWS = 48
+"""Each block packs the keys and values again, which takes this many rows to pay for."""
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    scores: Product
+    softmax: RowProgram
+    softmax_operands: tuple[Strided, ...]
+    mix: Product
+    held: Local
+    """The block's scores, which the softmax overwrites. Operands that lie here are marked below."""
+    held_by_scores: tuple[bool, ...]
+    held_by_softmax: tuple[bool, ...]
+    pitch: Size
+    grid: tuple[Size, ...]
+    height: Size
+    block_height: Size
+
+    def write(self, k: Code) -> None:
+        height, tall, keys = values(k, (self.height, self.block_height, self.scores.width))
+        strides = [values(k, operand.strides[-1:]) for operand in self.softmax_operands]
+        for item in k.range(*k.items()):
+            *batch, down = k.unravel(item, values(k, self.grid))
+            rows = down * tall, ((down + 1) * tall).min(height)
+            held = self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch))
+
+            block = self.scores.block(k, batch, rows, (k.const(0), keys))
+            operands = _redirected(block.operands, self.held_by_scores, held)
+            self.scores.write(k, dataclasses.replace(block, operands=operands))
+
+            for row in k.range(*rows):
+                starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
+                starts = _redirected(
+                    starts, self.held_by_softmax, held + row * value(k, self.pitch)
+                )
+                self.softmax.write(k, starts, [keys], strides)
+
+            block = self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)))
+            self.mix.write(k, dataclasses.replace(block, a=held))
+
+
+def _redirected(starts: Sequence[Value], marked: Sequence[bool], held: Value) -> list[Value]:
+    return [held if here else start for start, here in zip(starts, marked, strict=True)]
+
+
+def launch(problem: Attention, target: Target) -> Launch:
+    args, shape = Arguments(), problem.scores.body.shape
+    rank, keys = len(shape) - 2, shape[-1]
+    pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
+    virtual = Access(None, 0, (*[0] * rank, pitch, 1))
+    hidden = {body.written()[0].buffer for body in (problem.scores.body, problem.softmax.body)}
+
+    def in_scratch(body: Body) -> Body:
+        operands = tuple(virtual if x.buffer in hidden else x for x in body.operands)
+        return dataclasses.replace(body, operands=operands)
+
+    dtype = problem.scores.a.memory.dtype
+    scores = _one_row_axis(
+        dataclasses.replace(problem.scores, body=in_scratch(problem.scores.body))
+    )
+    softmax = in_scratch(problem.softmax.body)
+    mix = _one_row_axis(dataclasses.replace(problem.mix, a=virtual))
+    first, second = (Geometry.of(part, target, dtype) for part in (scores, mix))
+    parts = batch_strides(first), [x.strides for x in softmax.operands], batch_strides(second)
+    batch = merge_axes(shape, [strides for part in parts for strides in part], range(rank))
+    remaining = iter(batch.strides)
+    on_scores, on_softmax, on_mix = (tuple(next(remaining) for _ in part) for part in parts)
+
+    height = shape[-2]
+    tallest = maximum(_SCORES_BYTES // dtype.itemsize // pitch, _FEWEST_ROWS)
+    wanted = minimum(ceil_div(4 * THREADS, dims.product(batch.sizes)), height // _FEWEST_ROWS)
+    tall = round_up(ceil_div(height, maximum(ceil_div(height, tallest), wanted)), first.tile.rows)
+    grid = (*batch.sizes, ceil_div(height, tall))
+
+    def product(geometry: Geometry, strides: tuple[dims.Shape, ...]) -> Product:
+        tile = geometry.tile
+        room = round_up(tall, tile.rows), round_up(geometry.width, tile.columns)
+        return Product.plan(args, target, geometry, Axes(batch.sizes, strides), *room)
+
+    along = [access.strides[-1:] for access in softmax.operands]
+    kernel = AttentionKernel(
+        scores=product(first, on_scores),
+        softmax=RowProgram.plan(args, target, softmax.formula, (keys,), along),
+        softmax_operands=tuple(
+            args.strided(access, (*outer, *access.strides[-2:]))
+            for access, outer in zip(softmax.operands, on_softmax, strict=True)
+        ),
+        mix=product(second, on_mix),
+        held=args.local(tall * pitch, dtype),
+        held_by_scores=tuple(access is virtual for access in scores.body.operands),
+        held_by_softmax=tuple(access is virtual for access in softmax.operands),
+        pitch=args.size(pitch),
+        grid=tuple(map(args.size, grid)),
+        height=args.size(height),
+        block_height=args.size(tall),
+    )
+    detail = f"{show(shape)} scores, depth {show([first.depth])}, tile {first.tile}"
+    return Launch("attention", kernel, args, dims.product(grid), first.flops + second.flops, detail)
+
+
+def _one_row_axis(problem: Contraction) -> Contraction:
+    """Counts all row axes but the last as batch axes, along which `b` repeats."""
+    b, rank = problem.b, len(problem.body.shape) - 2
+    assert isinstance(b, Access)
+    strides = (*b.strides[:-2], *[0] * (rank - problem.batch_rank), *b.strides[-2:])
+    return dataclasses.replace(problem, batch_rank=rank, b=dataclasses.replace(b, strides=strides))

@@ -1,0 +1,72 @@
+"""The engines `matmul` and `conv`: they cut a contraction into blocks for threads and caches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, value, values
+from onnxjit.compiler.kernels.problems import Contraction
+from onnxjit.compiler.kernels.product import Geometry, Product, batch_strides
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
+from onnxjit.plan.records import THREADS
+
+ROWS_BYTES = 300 * 1024
+"""A slice of a block's rows is read once for each panel, so it should fit the second level."""
+
+SUMS_BYTES = 128 * 1024
+
+ITEMS_PER_THREAD = 8
+"""Enough for a thread that is ahead to take work from one that is behind."""
+
+
+@dataclass(frozen=True)
+class ContractionKernel:
+    product: Product
+    grid: tuple[Size, ...]
+    """The batch axes, then how many blocks of rows and of columns there are."""
+    height: Size
+    block_height: Size
+    block_width: Size
+
+    def write(self, k: Code) -> None:
+        height, width = value(k, self.height), value(k, self.product.width)
+        tall, wide = value(k, self.block_height), value(k, self.block_width)
+        for item in k.range(*k.items()):
+            *batch, down, across = k.unravel(item, values(k, self.grid))
+            rows = down * tall, ((down + 1) * tall).min(height)
+            columns = across * wide, ((across + 1) * wide).min(width)
+            self.product.write(k, self.product.block(k, batch, rows, columns))
+
+
+def _block_size(geometry: Geometry, batches: Dim) -> tuple[Dim, Dim]:
+    """Each block of rows reads all weights again, and each block of columns all rows."""
+    tile, height, width = geometry.tile, geometry.height, geometry.width
+    size = tile.dtype.itemsize
+    wanted = ceil_div(THREADS * ITEMS_PER_THREAD, batches)
+    tallest = min(ROWS_BYTES // (geometry.depth_slice * size), 256)
+    as_tall_as_wide = max(4 * tile.rows, min(dims.hint(width), tallest))
+    down = maximum(ceil_div(height, tallest), minimum(wanted, height // as_tall_as_wide))
+    block_height = round_up(ceil_div(height, down), tile.rows)
+    panels = ceil_div(width, tile.columns)
+    most_panels = maximum(SUMS_BYTES // (tile.columns * size) // block_height, 1)
+    across = maximum(ceil_div(panels, most_panels), ceil_div(wanted, down))
+    return block_height, ceil_div(panels, across) * tile.columns
+
+
+def launch(problem: Contraction, target: Target) -> Launch:
+    args, geometry = Arguments(), Geometry.of(problem, target, problem.a.memory.dtype)
+    batch = merge_axes(problem.body.shape, batch_strides(geometry), range(problem.batch_rank))
+    tall, wide = _block_size(geometry, dims.product(batch.sizes))
+    grid = (*batch.sizes, ceil_div(geometry.height, tall), ceil_div(geometry.width, wide))
+    kernel = ContractionKernel(
+        Product.plan(args, target, geometry, batch, tall, wide),
+        tuple(map(args.size, grid)),
+        *map(args.size, (geometry.height, tall, wide)),
+    )
+    sizes = show((*batch.sizes, geometry.height, geometry.depth * geometry.taps, geometry.width))
+    engine = "conv" if problem.windows else "matmul"
+    detail = f"{sizes}, tile {geometry.tile}"
+    return Launch(engine, kernel, args, dims.product(grid), geometry.flops, detail)

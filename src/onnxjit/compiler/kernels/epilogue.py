@@ -1,0 +1,66 @@
+"""Applies an epilogue to sums: in registers if it is short, or else in a loop over stored sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.formula import Evaluation, Place, length
+from onnxjit.compiler.kernels.launch import Arguments, Strided, value
+from onnxjit.compiler.kernels.problems import Body
+from onnxjit.compiler.kernels.row import RowProgram, unrolling
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import Dim, Shape
+
+_SHORT = 14
+"""A longer formula, repeated for each register of a tile, compiles slowly and spills."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The last two axes of its operands are the rows and the columns of a tile."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    short: bool
+
+    @staticmethod
+    def plan(
+        args: Arguments, target: Target, body: Body, strides: Sequence[Shape], whole: Dim
+    ) -> Epilogue:
+        """`whole` is a length that every stretch given to `on_row` is a multiple of."""
+        along = [operand[-1:] for operand in strides]
+        program = RowProgram.plan(args, target, body.formula, body.shape[-1:], along, whole=whole)
+        contiguous = unrolling(body.formula, [operand[-1] for operand in strides]) > 1
+        operands = tuple(map(args.strided, body.operands, strides))
+        return Epilogue(program, operands, contiguous and length(body.formula) <= _SHORT)
+
+    def on_registers(
+        self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span
+    ) -> None:
+        """`corner` has each operand's pointer or position at the first element of the sums."""
+        formula = self.program.formula
+        # What does not change from row to row, such as a bias, is loaded once.
+        same: set[int] = set()
+        for index, step in enumerate(formula.steps):
+            fixed = step.operand is None or self.operands[step.operand].strides[-2] == 0
+            if fixed and step.op != "result" and same.issuperset(step.args):
+                same.add(index)
+        shared: dict[int, dict[int, Value]] = {}
+        for row, sums in enumerate(rows):
+            for column, total in enumerate(sums):
+
+                def place(operand: int, row: int = row, column: int = column) -> Place:
+                    down, across = (value(k, s) for s in self.operands[operand].strides[-2:])
+                    return corner[operand] + down * row + across * (column * span.lanes), across
+
+                here = Evaluation(k, formula, span, place, shared.get(column), total)
+                here.store(formula.stores)
+                shared[column] = {step: here.values[step] for step in same & here.values.keys()}
+
+    def on_row(self, k: Code, starts: Sequence[Value], sums: Value, count: Value) -> None:
+        """The sums must be followed by a vector's worth of readable memory."""
+        strides = [[value(k, operand.strides[-1])] for operand in self.operands]
+        self.program.write(k, starts, [count], strides, results=sums)

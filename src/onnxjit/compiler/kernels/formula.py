@@ -1,0 +1,126 @@
+"""Evaluates a formula on a vector of elements. Maps, reductions and epilogues all use this."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.kernels.problems import Formula, Step
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.elements import COSTLY, OPERATIONS, cast, storage
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.walk import postorder
+
+Place = tuple[Value, Value]
+"""An operand's pointer or position at the first lane, and its stride from lane to lane."""
+
+
+def length(formula: Formula) -> int:
+    """Roughly how many vector instructions one evaluation takes."""
+    return sum(16 if step.op in COSTLY else step.op != "literal" for step in formula.steps)
+
+
+def needed(formula: Formula, roots: Iterable[int], known: Iterable[int]) -> list[int]:
+    """The steps that `roots` take, in order. Those that are known end the search."""
+    done = set(known)
+    return postorder(roots, lambda step: () if step in done else formula.steps[step].args)
+
+
+@functools.lru_cache(256)
+def _single_products(formula: Formula) -> frozenset[int]:
+    """The float products that one step alone reads, which may go unrounded into an FMA."""
+    readers = Counter(arg for step in formula.steps for arg in step.args)
+    readers.update(step for step, _ in formula.stores)
+    return frozenset(
+        index
+        for index, step in enumerate(formula.steps)
+        if step.op == "mul" and step.dtype.kind == "f" and readers[index] == 1
+    )
+
+
+class Evaluation:
+    """A formula at one place. A value that is the same in every lane stays a scalar."""
+
+    def __init__(
+        self,
+        k: Code,
+        formula: Formula,
+        span: Span,
+        place: Callable[[int], Place],
+        known: Mapping[int, Value] | None = None,
+        result: Value | None = None,
+    ) -> None:
+        self._k, self._formula, self._span, self._place = k, formula, span, place
+        self._result = result
+        self.values = dict(known or {})
+
+    def value(self, index: int) -> Value:
+        for step in needed(self._formula, [index], self.values):
+            if step not in self.values:
+                self.values[step] = self._compute(self._formula.steps[step])
+        return self.values[index]
+
+    def store(self, stores: Iterable[tuple[int, int]]) -> None:
+        for result, operand in [(self.value(step), operand) for step, operand in stores]:
+            pointer, stride = self._place(operand)
+            if stride.known == 0:
+                pointer.store(result.shuffle([0]) if result.lanes > 1 else result)
+            else:
+                pointer.store(result, self._span, self._offsets(stride))
+
+    def _offsets(self, stride: Value) -> Value | None:
+        lanes = self._span.lanes
+        return None if stride.known == 1 else self._k.lane_numbers(lanes) * stride
+
+    def _compute(self, step: Step) -> Value:
+        k, steps = self._k, self._formula.steps
+        args = [self.values[arg] for arg in step.args]
+        match step.op:
+            case "literal":
+                assert isinstance(step.detail, bytes)
+                dtype = storage(step.dtype)
+                return k.const(np.frombuffer(step.detail, dtype).item(), dtype)
+            case "result":
+                assert self._result
+                return self._result
+            case "position":
+                start, stride = self._place(step.operand or 0)
+                return start + k.lane_numbers(self._span.lanes) * stride
+            case "load":
+                return self._load(*self._place(step.operand or 0), *args)
+            case "check":
+                return self._checked(self._place(step.operand or 0)[0], *args)
+            case "cast":
+                return cast(args[0], steps[step.args[0]].dtype, step.dtype)
+            case "add":
+                for product, addend in (step.args, step.args[::-1]):
+                    factors = steps[product].args
+                    fusable = product in _single_products(self._formula)
+                    if fusable and all(factor in self.values for factor in factors):
+                        a, b = (self.values[factor] for factor in factors)
+                        return a.fma(b, self.values[addend])
+        return OPERATIONS[step.op](*args)
+
+    def _load(self, pointer: Value, stride: Value, moved: Value | None = None) -> Value:
+        if moved and moved.lanes > 1:
+            return pointer.load(self._span, moved + self._k.lane_numbers(moved.lanes) * stride)
+        pointer = pointer + (moved or 0)
+        if stride.known == 0:
+            return pointer.load()
+        return pointer.load(self._span, self._offsets(stride))
+
+    def _checked(self, fault: Value, index: Value, size: Value) -> Value:
+        k = self._k
+        place = (index < 0).select(index + size, index)
+        outside = (place < 0) | (place >= size)
+        wrong = outside
+        if index.lanes > 1 and self._span.active:
+            wrong = outside & (k.lane_numbers(index.lanes) < self._span.active)
+        with k.when(wrong.fold(Value.__or__)):
+            fault.store(1)
+            (fault + 1).store(wrong.select(index, np.iinfo(I64).min).fold(Value.max))
+        return outside.select(0, place)

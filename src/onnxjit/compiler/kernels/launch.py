@@ -1,0 +1,146 @@
+"""Separates what shapes a kernel's code from what is merely passed to it.
+
+An engine turns a problem into a `Template`, which is hashable and holds no size or address that
+the code does not depend on, plus the arguments of one launch. Equal templates share one kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.kernels.problems import Access, Buffer
+from onnxjit.compiler.language.code import Code, dot
+from onnxjit.compiler.language.elements import storage
+from onnxjit.compiler.language.ir import Value
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import DType
+
+CACHE_LINE = 64
+
+
+class Template(Hashable, Protocol):
+    def write(self, k: Code) -> None:
+        """Writes the kernel's body."""
+
+
+@dataclass(frozen=True)
+class Passed:
+    """A scalar argument."""
+
+    index: int
+
+
+Size: TypeAlias = int | Passed
+"""A number that is either baked into the code or passed to it."""
+
+
+def value(k: Code, size: Size) -> Value:
+    return k.scalar(size.index) if isinstance(size, Passed) else k.const(size)
+
+
+def values(k: Code, sizes: Iterable[Size]) -> list[Value]:
+    return [value(k, size) for size in sizes]
+
+
+@dataclass(frozen=True)
+class Local:
+    """A part of the thread's scratch memory."""
+
+    offset: Size
+    dtype: DType
+
+    def pointer(self, k: Code) -> Value:
+        return (k.scratch() + value(k, self.offset)).pointer(self.dtype)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An access as a kernel sees it. Without a buffer, it stands for a position."""
+
+    buffer: int | None
+    dtype: DType
+    start: Size
+    strides: tuple[Size, ...]
+
+    def at(self, k: Code, coordinates: Sequence[Value] = ()) -> Value:
+        """The pointer or position at these coordinates along the leading axes."""
+        base = value(k, self.start) if self.buffer is None else k.buffer(self.buffer, self.dtype)
+        return base + dot(coordinates, values(k, self.strides[: len(coordinates)]))
+
+
+class Arguments:
+    """Collects one launch's arguments while its template is put together."""
+
+    def __init__(self) -> None:
+        self.buffers: list[tuple[Buffer, Dim]] = []
+        """Each with an offset in elements."""
+        self.scalars: list[Dim] = []
+        self.scratch: Dim = 0
+
+    def size(self, dim: Dim) -> Size:
+        self.scalars.append(dim)
+        return Passed(len(self.scalars) - 1)
+
+    def simple(self, dim: Dim) -> Size:
+        """Bakes in 0 and 1, which simplify code, and passes anything else."""
+        return dim if isinstance(dim, int) and dim in (0, 1) else self.size(dim)
+
+    def strided(self, access: Access, strides: Iterable[Dim]) -> Strided:
+        sizes = tuple(map(self.simple, strides))
+        if access.buffer is None:
+            return Strided(None, I64, self.simple(access.offset), sizes)
+        self.buffers.append((access.buffer, access.offset))
+        return Strided(len(self.buffers) - 1, storage(access.buffer.dtype), 0, sizes)
+
+    def local(self, count: Dim, dtype: DType) -> Local:
+        place = Local(self.size(self.scratch), dtype)
+        self.scratch += dims.round_up(count * dtype.itemsize, CACHE_LINE)
+        return place
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: str
+    template: Template
+    arguments: Arguments
+    items: Dim
+    flops: Dim
+    detail: str
+
+
+class Axes(NamedTuple):
+    """Some axes of a domain, with each operand's strides along them."""
+
+    sizes: Shape
+    strides: tuple[Shape, ...]
+
+
+def merge_axes(
+    shape: Shape, strides: Sequence[Shape], axes: Iterable[int], at_least_one: bool = False
+) -> Axes:
+    """Drops axes of size 1, and joins neighbours that every operand runs through evenly."""
+    merged: list[tuple[Dim, list[Dim]]] = []
+    for axis in axes:
+        size, steps = shape[axis], [operand[axis] for operand in strides]
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == [step * size for step in steps]:
+            size *= merged.pop()[0]
+        merged.append((size, steps))
+    if at_least_one and not merged:
+        merged.append((1, [0] * len(strides)))
+    by_operand = (tuple(steps[i] for _, steps in merged) for i in range(len(strides)))
+    return Axes(tuple(size for size, _ in merged), tuple(by_operand))
+
+
+def divides(divisor: int, dim: Dim) -> bool:
+    return dims.exact_quotient(dim, divisor) is not None
+
+
+def show(shape: Iterable[Dim]) -> str:
+    """A shape for people to read. Symbolic sizes are too long to spell out."""
+    return "×".join(str(size) if isinstance(size, int) else "?" for size in shape) or "1"

@@ -1,0 +1,179 @@
+"""What fusion hands to the engines: a loop domain, strided operands and a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from onnxjit.compiler.graph.primitives import Host, Sliding
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import Array, DType, External, IndexCheck
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that has no place yet. With none of the optional fields, it is a temporary."""
+
+    dtype: DType
+    size: Dim
+    constant: Array | None = None
+    external: External | None = None
+    check: IndexCheck | None = None
+
+    @property
+    def temporary(self) -> bool:
+        return self.constant is None and self.external is None and self.check is None
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element `offset + sum(index * stride)` of a buffer, or with no buffer, that number.
+
+    An axis of size 1 has stride 0.
+    """
+
+    buffer: Buffer | None
+    offset: Dim
+    strides: Shape
+
+    @property
+    def memory(self) -> Buffer:
+        assert self.buffer
+        return self.buffer
+
+
+@dataclass(frozen=True)
+class Step:
+    """One value of a formula. `op` is a name from `SCALAR_OPS`, or:
+
+    - `literal`, whose bytes are `detail`;
+    - `load` of an operand, moved by its argument's number of elements if it has one;
+    - `position`, the number that an operand without a buffer stands for;
+    - `check` of an index against a size, which reports to its operand;
+    - `cast`;
+    - `reduce` over the problem's reduced axes, with the operation named by `detail`;
+    - `result`, the sum that the problem's contraction or window has produced.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    operand: int | None = None
+    detail: bytes | str = b""
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Elementwise work, free of sizes and addresses, so that many kernels can share its code."""
+
+    steps: tuple[Step, ...]
+    stores: tuple[tuple[int, int], ...]
+    """Pairs of a step and the operand that it goes to."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """A formula with its operands, over a domain."""
+
+    shape: Shape
+    formula: Formula
+    operands: tuple[Access, ...]
+    nodes: tuple[str, ...]
+    note: str = ""
+
+    def written(self) -> list[Access]:
+        return [self.operands[operand] for _, operand in self.formula.stores]
+
+    def read(self) -> list[Access]:
+        return [self.operands[s.operand or 0] for s in self.formula.steps if s.op == "load"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Maps, and reductions that all run over the same axes."""
+
+    body: Body
+    reduced: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where the windows of a convolution or pooling lie in `[batch, *spatial, channels]`."""
+
+    sliding: Sliding
+    spatial: Shape
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A product over `[*batch, *rows, columns]`, whose body is its epilogue.
+
+    `a` has strides for the batch, the rows and the depth, along which it is contiguous. With
+    windows, the rows are an image index and a position, and `a` has the image's strides for them.
+    `b` is `[*batch, *taps, depth, columns]`: an array if constant, else an access without tap axes.
+    """
+
+    body: Body
+    batch_rank: int
+    depth: Dim
+    a: Access
+    b: Access | Array
+    windows: Windows | None = None
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """Pooling or a depthwise convolution over `[batch, *positions, channels]`, and an epilogue."""
+
+    body: Body
+    fold: str
+    x: Access
+    weights: Access | None
+    """Dense, as `[*taps, channels]`."""
+    windows: Windows
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Three problems over the same rows, which need only one block of scores at a time."""
+
+    scores: Contraction
+    softmax: Rows
+    mix: Contraction
+
+
+Problem = Rows | Contraction | Stencil | Attention
+
+
+@dataclass(frozen=True)
+class HostCall:
+    op: Host
+    node: str
+    sources: tuple[str, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model as problems and host calls, in the order that they run."""
+
+    work: tuple[Problem | HostCall, ...]
+    inputs: Mapping[str, Buffer]
+    outputs: Mapping[str, Buffer]
+
+
+def buffers_read(work: Problem | HostCall) -> Iterator[Buffer]:
+    match work:
+        case HostCall():
+            yield from work.inputs
+            return
+        case Attention():
+            for part in (work.scores, work.softmax, work.mix):
+                yield from buffers_read(part)
+            return
+        case Contraction():
+            yield from (x.memory for x in (work.a, work.b) if isinstance(x, Access))
+        case Stencil():
+            yield from (x.memory for x in (work.x, work.weights) if x)
+    yield from (access.memory for access in work.body.read())

@@ -1,0 +1,331 @@
+"""Multiplies one block of rows by one block of columns. Matmul, convolution and attention use it.
+
+    for each slice of the depth              the slice of a panel stays in the first-level cache,
+        for each panel of columns            the block's rows in the second,
+            for each tile of rows            and the tile's sums in registers
+
+Rows are read where they lie, through a table of addresses, so a convolution needs no im2col.
+Between slices the sums wait in scratch memory, and so each is added up in one fixed order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels import tiles
+from onnxjit.compiler.kernels.epilogue import Epilogue
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Axes,
+    Local,
+    Size,
+    Strided,
+    divides,
+    merge_axes,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.patches import TABLE_LANES, RowTable, Slide, fill_padding, slides
+from onnxjit.compiler.kernels.problems import Access, Buffer, Contraction
+from onnxjit.compiler.kernels.tiles import Lookahead, Tile
+from onnxjit.compiler.language.code import Code, dot
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import DType
+
+SLICE_BYTES = 24 * 1024
+"""How much of a panel the tiles work through at a time: most of a first-level cache."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A contraction as taps, each a contiguous run of `depth`, and how they are sliced."""
+
+    problem: Contraction
+    tile: Tile
+    rows: tuple[Slide, ...]
+    depth: Dim
+    depth_slice: int
+    tap_slice: int
+
+    @staticmethod
+    def of(problem: Contraction, target: Target, dtype: DType) -> Geometry:
+        shape, a, first = problem.body.shape, problem.a, problem.batch_rank
+        tile = tiles.choose_tile(target, dtype, shape[-1])
+        depth = problem.depth
+        rows = list(map(Slide, shape[first:-1], a.strides[first:-1]))
+        if problem.windows:
+            rows[1:] = slides(problem.windows, a.strides[first + 1 : -1])
+            last = rows[-1]
+            if last.limit is None and last.dilation == 1 and last.stride == depth:
+                depth, rows[-1] = depth * last.taps, dataclasses.replace(last, taps=1)
+        most = SLICE_BYTES // (tile.columns * tile.dtype.itemsize)
+        depth_slice, tap_slice = most // tiles.UNROLL * tiles.UNROLL, 1
+        if isinstance(depth, int):
+            taps = math.prod(slide.taps for slide in rows)
+            depth_slice = dims.static(dims.round_up(_evenly(depth, most), tiles.UNROLL))
+            tap_slice = _evenly(taps, max(most // depth, 1))
+        return Geometry(problem, tile, _joined(rows), depth, depth_slice, tap_slice)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(slide.taps for slide in self.rows)
+
+    @property
+    def height(self) -> Dim:
+        return dims.product(slide.positions for slide in self.rows)
+
+    @property
+    def width(self) -> Dim:
+        return self.problem.body.shape[-1]
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * dims.product(self.problem.body.shape) * self.depth * self.taps
+
+
+def _evenly(total: int, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    return math.ceil(total / math.ceil(total / most))
+
+
+def _joined(rows: Sequence[Slide]) -> tuple[Slide, ...]:
+    """Joins plain axes that run evenly through memory, which makes a 1×1 convolution a matmul."""
+    result: list[Slide] = []
+    plain = False
+    for slide in rows:
+        if slide.taps != 1 or slide.limit is not None:
+            result.append(slide)
+            plain = False
+        elif slide.positions != 1:
+            count, stride = slide.positions, slide.stride * slide.step
+            if plain and result[-1].stride == count * stride:
+                count *= result.pop().positions
+            result.append(Slide(count, stride))
+            plain = True
+    return tuple(result) or (Slide(1, 0),)
+
+
+def batch_strides(geometry: Geometry) -> list[Shape]:
+    """The strides along the batch axes of `a`, `b` and then the epilogue's operands."""
+    problem, rank = geometry.problem, geometry.problem.batch_rank
+    accesses = (problem.a, _right(geometry), *problem.body.operands)
+    return [access.strides[:rank] for access in accesses]
+
+
+def _right(geometry: Geometry) -> Access:
+    b, rank = geometry.problem.b, geometry.problem.batch_rank
+    if isinstance(b, Access):
+        return b
+    size = math.prod(b.shape[rank:-1]) * dims.round_up(b.shape[-1], geometry.tile.columns)
+    return Access(None, 0, tuple(size * math.prod(b.shape[i + 1 : rank]) for i in range(rank)))
+
+
+@dataclass(frozen=True)
+class Block:
+    """The part of the result that one item computes, and where its operands start."""
+
+    a: Value
+    b: Value
+    operands: Sequence[Value]
+    rows: tuple[Value, Value]
+    columns: tuple[Value, Value]
+
+
+@dataclass(frozen=True)
+class Product:
+    tile: Tile
+    a: Strided
+    b: Strided
+    table: RowTable
+    epilogue: Epilogue
+    result_rows: tuple[Size, ...]
+    """The row axes as the epilogue's operands see them."""
+    width: Size
+    depth: Size
+    depth_slice: Size
+    taps: Size
+    tap_slice: Size
+    ragged_depth: bool
+    sums: Local
+    pitch: Size
+    panel: Local | None
+    """Where a slice of `b` is packed, unless it is constant and so was packed beforehand."""
+    padding: Local | None
+
+    @staticmethod
+    def plan(
+        args: Arguments, target: Target, geometry: Geometry, batch: Axes, height: Dim, width: Dim
+    ) -> Product:
+        """For blocks of at most `height` by `width`, both whole numbers of tiles."""
+        problem, tile = geometry.problem, geometry.tile
+        body, dtype, b = problem.body, tile.dtype, problem.b
+        on_a, on_b, *on_operands = batch.strides
+        panel = None
+        if isinstance(b, Access):
+            right = args.strided(b, (*on_b, *b.strides[-2:]))
+            panel = args.local(geometry.depth_slice * geometry.tap_slice * tile.columns, dtype)
+        else:
+            packed = tiles.pack_constant(b, problem.batch_rank, tile)
+            right = args.strided(Access(Buffer(dtype, packed.size, packed), 0, ()), on_b)
+        every = [access.strides for access in body.operands]
+        rows = merge_axes(body.shape, every, range(problem.batch_rank, len(body.shape) - 1), True)
+        strides = [
+            (*x, *y, z[-1]) for x, y, z in zip(on_operands, rows.strides, every, strict=True)
+        ]
+        epilogue = Epilogue.plan(args, target, body, strides, whole=dims.symbol("columns"))
+        padded = any(slide.limit is not None for slide in geometry.rows)
+        pitch = width + 16  # a power of two would put a tile's rows in one cache set
+        return Product(
+            tile=tile,
+            a=args.strided(problem.a, on_a),
+            b=right,
+            table=RowTable.plan(args, geometry.rows, height, geometry.taps),
+            epilogue=dataclasses.replace(epilogue, short=epilogue.short and len(rows.sizes) == 1),
+            result_rows=tuple(map(args.size, rows.sizes)),
+            width=args.size(geometry.width),
+            depth=args.size(geometry.depth),
+            depth_slice=args.size(geometry.depth_slice),
+            taps=args.simple(geometry.taps),
+            tap_slice=1 if geometry.taps == 1 else args.size(geometry.tap_slice),
+            ragged_depth=not divides(tiles.UNROLL, geometry.depth),
+            sums=args.local(height * pitch, dtype),
+            pitch=args.size(pitch),
+            panel=panel,
+            padding=args.local(geometry.depth + TABLE_LANES, dtype) if padded else None,
+        )
+
+    def block(
+        self,
+        k: Code,
+        batch: Sequence[Value],
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+    ) -> Block:
+        operands = [operand.at(k, batch) for operand in self.epilogue.operands]
+        return Block(self.a.at(k, batch), self.b.at(k, batch), operands, rows, columns)
+
+    def write(self, k: Code, block: Block) -> None:
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        depth, depth_slice, taps, tap_slice = values(
+            k, (self.depth, self.depth_slice, self.taps, self.tap_slice)
+        )
+        self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, 0))
+        tile_count = (bottom - top + (tile.rows - 1)) // tile.rows
+        for tap in k.range(0, taps, tap_slice):
+            for start in k.range(0, depth, depth_slice):
+                part = _Slice(
+                    (tap, (tap + tap_slice).min(taps)), start, (depth - start).min(depth_slice)
+                )
+                done = tap * depth + start
+                length = (part.taps[1] - tap) * part.depth
+                first, last = done.eq(0), (done + length).eq(taps * depth)
+                for column in k.range(left, right, tile.columns):
+                    if self.panel:
+                        panel, ahead = self.panel.pointer(k), None
+                        strides = values(k, self.b.strides[-2:])
+                        source = block.b + dot((done, column), strides)
+                        tiles.pack_panel(k, tile, panel, source, strides, length, right - column)
+                    else:
+                        panel = block.b + (column * taps * depth + done * tile.columns)
+                        onward = (column + tile.columns < right) | last
+                        after = onward.select(column + tile.columns, left) * taps * depth
+                        within = (column + tile.columns < right).select(
+                            done, last.select(0, done + length)
+                        )
+                        upcoming = block.b + (after + within * tile.columns)
+                        ahead = Lookahead.over(k, tile, upcoming, tile_count)
+                    self._sweep(k, block, part, column, panel, ahead, first, last)
+        self._finish(k, block)
+
+    def _sweep(
+        self,
+        k: Code,
+        block: Block,
+        part: _Slice,
+        column: Value,
+        panel: Value,
+        ahead: Lookahead | None,
+        first: Value,
+        last: Value,
+    ) -> None:
+        """Runs tiles down the block's rows, over one slice of one panel."""
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        span, pitch = Span(tile.lanes), value(k, self.pitch)
+
+        def multiply(row: Value, height: int) -> None:
+            corner = self.sums.pointer(k) + ((row - top) * pitch + (column - left))
+            places = [
+                [corner + (pitch * i + j * tile.lanes) for j in range(tile.vectors)]
+                for i in range(height)
+            ]
+            sums = [[k.var(k.const(0, tile.dtype, tile.lanes)) for _ in line] for line in places]
+            pairs = [
+                pair for line in zip(sums, places, strict=True) for pair in zip(*line, strict=True)
+            ]
+            with k.when(~first):
+                for total, place in pairs:
+                    total.set(place.load(span))
+            for tap in k.range(*part.taps) if self.taps != 1 else [k.const(0)]:
+                found = self.table.rows(k, tap, row - top, height)
+                rows = [address.pointer(tile.dtype) + part.start for address in found]
+                weights = panel + (tap - part.taps[0]) * part.depth * tile.columns
+                tiles.accumulate(k, tile, sums, rows, weights, part.depth, self.ragged_depth, ahead)
+
+            def keep() -> None:
+                for total, place in pairs:
+                    place.store(total.get())
+
+            if not self.epilogue.short or height < tile.rows:
+                keep()
+                return
+            with k.when(last & (row + height <= bottom) & (column + tile.columns <= right)):
+                starts = self._starts(k, block, [row], column)
+                totals = [[total.get() for total in line] for line in sums]
+                self.epilogue.on_registers(k, starts, totals, span)
+            with k.otherwise():
+                keep()
+
+        if tile.short_rows == tile.rows:
+            for row in k.range(top, bottom, tile.rows):
+                multiply(row, tile.rows)
+            return
+        tall = top + (bottom - top + (tile.rows - tile.short_rows - 1)) // tile.rows * tile.rows
+        for row in k.range(top, tall, tile.rows):
+            multiply(row, tile.rows)
+        with k.when(tall < bottom):
+            multiply(tall, tile.short_rows)
+
+    def _finish(self, k: Code, block: Block) -> None:
+        """Applies the epilogue to the sums that were left in scratch memory."""
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        whole_rows, whole_columns, first = top, left, top
+        if self.epilogue.short:
+            whole_rows = top + (bottom - top) // tile.rows * tile.rows
+            whole_columns = right // tile.columns * tile.columns
+            first = (whole_columns < right).select(top, whole_rows)
+        for row in k.range(first, bottom):
+            column = (row < whole_rows).select(whole_columns, left)
+            starts = self._starts(k, block, k.unravel(row, values(k, self.result_rows)), column)
+            sums = self.sums.pointer(k) + ((row - top) * value(k, self.pitch) + (column - left))
+            self.epilogue.on_row(k, starts, sums, right - column)
+
+    def _starts(self, k: Code, block: Block, row: Sequence[Value], column: Value) -> list[Value]:
+        return [
+            start + dot((*row, column), values(k, operand.strides[-len(row) - 1 :]))
+            for start, operand in zip(block.operands, self.epilogue.operands, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """Some whole taps, or a stretch of one."""
+
+    taps: tuple[Value, Value]
+    start: Value
+    depth: Value

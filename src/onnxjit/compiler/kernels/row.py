@@ -1,0 +1,234 @@
+"""Runs a formula over one row, in one pass for each layer of reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import identity
+from onnxjit.compiler.kernels.formula import Evaluation, Place, length, needed
+from onnxjit.compiler.kernels.launch import Arguments, Local, divides
+from onnxjit.compiler.kernels.problems import Formula
+from onnxjit.compiler.language.code import Code, Var, dot
+from onnxjit.compiler.language.elements import COSTLY, OPERATIONS, storage
+from onnxjit.compiler.language.ir import SCALAR, Span, Value
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+_SUM_BLOCK = 256
+"""Terms that one lane adds up before they join the total, which keeps long sums accurate."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    before: tuple[int, ...]
+    """Steps that are the same all along the row, and so are computed ahead of the loop."""
+    reductions: tuple[int, ...]
+    stores: tuple[tuple[int, int], ...]
+    kept: tuple[int, ...]
+    """Costly steps that this pass leaves in scratch memory for a later one."""
+
+
+@functools.lru_cache(256)
+def _passes(formula: Formula, moving: tuple[bool, ...]) -> tuple[Pass, ...]:
+    """`moving` says which operands change along the row."""
+    steps = formula.steps
+    varies: list[bool] = []
+    layer: list[int] = []
+    for step in steps:
+        own = step.op == "result" or (step.operand is not None and moving[step.operand])
+        varies.append(step.op != "reduce" and (own or any(varies[arg] for arg in step.args)))
+        layer.append(max((layer[arg] for arg in step.args), default=0) + (step.op == "reduce"))
+    fixed = [index for index, step in enumerate(steps) if not varies[index]]
+    work = []
+    for depth in range(max(layer) + 1):
+        folds = [i for i, step in enumerate(steps) if step.op == "reduce" and layer[i] == depth + 1]
+        stores = [(s, to) for s, to in formula.stores if moving[to] and layer[s] == depth]
+        work.append((folds, stores, [steps[i].args[0] for i in folds] + [s for s, _ in stores]))
+
+    def costly(index: int, known: list[int]) -> bool:
+        cone = [steps[i] for i in needed(formula, [index], known) if i not in known]
+        return any(step.op in COSTLY or (step.op == "load" and step.args) for step in cone)
+
+    passes, known = [], list(fixed)
+    for depth, (folds, stores, roots) in enumerate(work):
+        computed = set(needed(formula, roots, known)) - set(known)
+        later = [root for _, _, others in work[depth + 1 :] for root in others]
+        reused = computed.intersection(needed(formula, later, [*known, *computed]))
+        kept = tuple(index for index in sorted(reused) if costly(index, known))
+        known += kept
+        before = tuple(i for i in fixed if layer[i] == depth and steps[i].op != "reduce")
+        passes.append(Pass(before, tuple(folds), tuple(stores), kept))
+    return tuple(passes)
+
+
+def vector_lanes(target: Target, formula: Formula) -> int:
+    """Lanes in one register of the formula's main type."""
+    data = [formula.steps[step].dtype for step, _ in formula.stores]
+    return min(map(target.lanes, data))
+
+
+def unrolling(formula: Formula, strides: Sequence[Dim]) -> int:
+    """Registers to work on side by side. Independent chains hide each other's latency."""
+    for step in formula.steps:
+        stride = 0 if step.operand is None else strides[step.operand]
+        lane_by_lane = stride not in (0, 1) or (step.op == "position" and stride != 0)
+        if lane_by_lane or (step.op == "load" and step.args and stride == 0):
+            return 1
+    if length(formula) > 200 or any(strides[to] not in (0, 1) for _, to in formula.stores):
+        return 1
+    return 4
+
+
+@dataclass(frozen=True)
+class RowProgram:
+    """Vectors lie along the row's last axis, or, if `across` is given, across several rows."""
+
+    formula: Formula
+    passes: tuple[Pass, ...]
+    wide: int
+    narrow: int
+    """Lanes of the masked loop that finishes a row, or 0 if the wide loop always does."""
+    stashes: tuple[tuple[int, Local], ...]
+
+    @staticmethod
+    def plan(
+        args: Arguments,
+        target: Target,
+        formula: Formula,
+        sizes: Shape,
+        strides: Sequence[Shape],
+        across: int = 0,
+        whole: Dim | None = None,
+    ) -> RowProgram:
+        """`whole` is the length that rows are cut from, where that is not `sizes[-1]`."""
+        passes = _passes(formula, tuple(any(s != 0 for s in operand) for operand in strides))
+        wide, narrow, room = across, 0, dims.product(sizes) * across
+        if not across:
+            lanes, size = vector_lanes(target, formula), sizes[-1] if whole is None else whole
+            wide = lanes * unrolling(formula, [operand[-1] for operand in strides])
+            while wide > lanes and wide > dims.bounds(size)[1]:
+                wide //= 2
+            narrow = 0 if divides(wide, size) else lanes
+            room = dims.product(sizes[:-1]) * (sizes[-1] + lanes)
+        stashes = tuple(
+            (step, args.local(room, storage(formula.steps[step].dtype)))
+            for one in passes
+            for step in one.kept
+        )
+        return RowProgram(formula, passes, wide, narrow, stashes)
+
+    def write(
+        self,
+        k: Code,
+        starts: Sequence[Value],
+        sizes: Sequence[Value],
+        strides: Sequence[Sequence[Value]],
+        across: tuple[Span, Sequence[Value]] | None = None,
+        results: Value | None = None,
+    ) -> None:
+        """`across` gives the lanes and each operand's stride over them. `results` points at the
+        row's sums, for an epilogue."""
+        _RowWriter(k, self, starts, sizes, strides, across, results).write()
+
+
+@dataclass
+class _RowWriter:
+    k: Code
+    program: RowProgram
+    starts: Sequence[Value]
+    sizes: Sequence[Value]
+    strides: Sequence[Sequence[Value]]
+    across: tuple[Span, Sequence[Value]] | None
+    results: Value | None
+
+    def write(self) -> None:
+        k, formula = self.k, self.program.formula
+        span, steps = self.across or (SCALAR, [k.const(0)] * len(self.starts))
+        row = Evaluation(k, formula, span, lambda i: (self.starts[i], steps[i]))
+        stashed: list[int] = []
+        for one in self.program.passes:
+            for step in one.before:
+                row.value(step)
+            if one.reductions or one.stores:
+                row.values.update(self._pass(one, row.values, stashed))
+            stashed += one.kept
+        looped = {store for one in self.program.passes for store in one.stores}
+        row.store(store for store in formula.stores if store not in looped)
+
+    def _pass(self, one: Pass, known: dict[int, Value], stashed: list[int]) -> dict[int, Value]:
+        k, program, steps = self.k, self.program, self.program.formula.steps
+        *outer, size = self.sizes
+        advance = 1 if self.across else program.wide
+        bulk = size // advance * advance if program.narrow else size
+        cursor = k.var(0)
+
+        def accumulators(lanes: int) -> dict[int, Var]:
+            starts = {i: identity(str(steps[i].detail), steps[i].dtype) for i in one.reductions}
+            return {i: k.var(k.const(start, steps[i].dtype, lanes)) for i, start in starts.items()}
+
+        def combine(step: int, a: Value, b: Value) -> Value:
+            return OPERATIONS[str(steps[step].detail)](a, b)
+
+        def visit(where: Sequence[Value], span: Span, totals: dict[int, Var]) -> None:
+            here = self._evaluation(where, span, known, stashed, cursor.get())
+            for step, total in totals.items():
+                updated = combine(step, total.get(), here.value(steps[step].args[0]))
+                if span.active and not self.across:
+                    updated = (k.lane_numbers(span.lanes) < span.active).select(updated, total.get())
+                total.set(updated)
+            for step, local in program.stashes:
+                if step in one.kept:
+                    (local.pointer(k) + cursor.get()).store(here.value(step), Span(span.lanes))
+            here.store(one.stores)
+            cursor.set(cursor.get() + span.lanes)
+
+        def blocks() -> Iterator[tuple[Value | int, Value, dict[int, Var]]]:
+            if not any(steps[i].detail == "add" for i in one.reductions):
+                yield 0, bulk, totals
+                return
+            for start in k.range(0, bulk, advance * _SUM_BLOCK):
+                parts = accumulators(program.wide)
+                yield start, (start + advance * _SUM_BLOCK).min(bulk), parts
+                for step, total in totals.items():
+                    total.set(combine(step, total.get(), parts[step].get()))
+
+        totals = accumulators(program.wide)
+        tails = accumulators(program.narrow) if program.narrow else {}
+        for leading in k.grid(outer):
+            for start, stop, parts in blocks():
+                for i in k.range(start, stop, advance):
+                    visit((*leading, i), self.across[0] if self.across else Span(advance), parts)
+            if program.narrow:
+                for i in k.range(bulk, size, program.narrow):
+                    visit((*leading, i), Span(program.narrow, size - i), tails)
+
+        results = {step: total.get() for step, total in totals.items()}
+        for step, total in ({} if self.across else results).items():
+            fold = functools.partial(combine, step)
+            if tails:
+                total = fold(total.fold(fold, program.narrow), tails[step].get())
+            results[step] = total.fold(fold)
+        return results
+
+    def _evaluation(
+        self,
+        where: Sequence[Value],
+        span: Span,
+        known: dict[int, Value],
+        stashed: list[int],
+        cursor: Value,
+    ) -> Evaluation:
+        def place(operand: int) -> Place:
+            strides = self.strides[operand]
+            step = self.across[1][operand] if self.across else strides[-1]
+            return self.starts[operand] + dot(where, strides), step
+
+        result = self.results and (self.results + where[-1]).load(Span(span.lanes))
+        here = Evaluation(self.k, self.program.formula, span, place, known, result)
+        for step, local in self.program.stashes:
+            if step in stashed:
+                here.values[step] = (local.pointer(self.k) + cursor).load(Span(span.lanes))
+        return here

@@ -1,0 +1,1 @@
+"""The kernel language and its math library."""

@@ -1,0 +1,161 @@
+"""Control flow, variables and parameters of the kernel language."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from onnxjit.compiler.dtypes import I64, U8
+from onnxjit.compiler.language.ir import (
+    Branch,
+    Function,
+    Index,
+    Loop,
+    Operand,
+    Statement,
+    Type,
+    Value,
+)
+from onnxjit.plan.records import DType
+
+
+class Var:
+    """A mutable value that lives in registers."""
+
+    def __init__(self, code: Code, initial: Value) -> None:
+        self._cell = Value(code, "variable", initial.type, (), None)
+        code.prologue.append(self._cell)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._cell.function.emit("get", self._cell.type, self._cell)
+
+    def set(self, value: Operand) -> None:
+        cell = self._cell
+        cell.function.emit("set", cell.type, cell, cell.like(value).splat(cell.lanes))
+
+
+class Code(Function):
+    """Builds a function. `for i in code.range(...)` and `with code.when(...)` run their Python
+    body once, and record it as the body of a loop or branch."""
+
+    def __init__(self, name: str, arity: int | None = None) -> None:
+        super().__init__(name, arity)
+        self._parameters: dict[tuple[str, int], Value] = {}
+
+    def _parameter(self, kind: str, index: int, type: Type) -> Value:
+        if (kind, index) not in self._parameters:
+            self._parameters[kind, index] = Value(self, kind, type, (), index)
+            self.prologue.append(self._parameters[kind, index])
+        return self._parameters[kind, index]
+
+    def argument(self, index: int) -> Value:
+        return self._parameter("argument", index, Type(I64))
+
+    def buffer(self, index: int, dtype: DType) -> Value:
+        return self._parameter("buffer", index, Type(dtype, pointer=True))
+
+    def scalar(self, index: int) -> Value:
+        return self._parameter("scalar", index, Type(I64))
+
+    def items(self) -> tuple[Value, Value]:
+        """The range of the parallel index that this call works on."""
+        return self._parameter("item", 0, Type(I64)), self._parameter("item", 1, Type(I64))
+
+    def scratch(self) -> Value:
+        """Bytes that are this thread's own for the call. They start out undefined."""
+        return self._parameter("scratch", 0, Type(U8, pointer=True))
+
+    def var(self, initial: Operand) -> Var:
+        return Var(self, self.const(initial))
+
+    def vector(self, numbers: Sequence[int]) -> Value:
+        return Value(self, "vector", Type(I64, len(numbers)), (), tuple(numbers))
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return self.vector(range(lanes)) if lanes > 1 else self.const(0)
+
+    @contextmanager
+    def _inside(self, block: list[Statement]) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    def loop(self) -> AbstractContextManager[None]:
+        self.block.append(loop := Loop())
+        return self._inside(loop.body)
+
+    def break_if(self, condition: Value) -> None:
+        self.emit("break", condition.type, condition)
+
+    def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        first, end, stride = map(self.const, (start, stop, step))
+        if None not in (first.known, end.known, stride.known):
+            rounds = range(first.detail, end.detail, stride.detail)
+            if len(rounds) <= 1:
+                yield from map(self.const, rounds)
+                return
+        counter = self.var(first)
+        with self.loop():
+            index = counter.get()
+            self.break_if(index >= end)
+            yield index
+            counter.set(index + stride)
+
+    def grid(self, sizes: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
+        """Nested loops from 0 to each size."""
+        if not sizes:
+            yield ()
+            return
+        for index in self.range(0, sizes[0]):
+            for rest in self.grid(sizes[1:]):
+                yield index, *rest
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        self.block.append(branch := Branch(condition))
+        return self._inside(branch.then)
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        branch = self.block[-1]
+        assert isinstance(branch, Branch)
+        return self._inside(branch.otherwise)
+
+    def call(self, function: Value | str, *arguments: Index) -> None:
+        """Calls an address, or a function of the same object by name."""
+        values = map(self.const, arguments)
+        if isinstance(function, str):
+            self.emit("call", Type(I64), *values, detail=function)
+        else:
+            self.emit("call", Type(I64), function, *values)
+
+    def machine(self, op: str, *arguments: Value) -> Value:
+        """`pause` in a spin loop, or `get_float_mode` and `set_float_mode` for the thread."""
+        return self.emit(op, Type(I64), *arguments)
+
+    def unravel(self, flat: Value, sizes: Sequence[Index]) -> list[Value]:
+        """The coordinates of a row-major position."""
+        coordinates = []
+        for size in reversed(sizes[1:]):
+            rest = flat // size
+            coordinates.append(flat - rest * size)
+            flat = rest
+        return [flat, *reversed(coordinates)] if sizes else []
+
+    def lines(
+        self, begin: Value, end: Value, sizes: Sequence[Index]
+    ) -> Iterator[tuple[list[Value], Value, Value]]:
+        """Cuts a range of row-major positions into stretches of the last axis.
+
+        Gives the other axes' coordinates and the stretch, at one division per line.
+        """
+        *outer, width = sizes
+        if not outer:
+            yield [], begin, end
+            return
+        for line in self.range(begin // width, (end - 1) // width + 1):
+            start = line * width
+            yield self.unravel(line, outer), (begin - start).max(0), (end - start).min(width)
+
+
+def dot(coordinates: Sequence[Value], strides: Sequence[Value]) -> Index:
+    return sum((a * b for a, b in zip(coordinates, strides, strict=True)), 0)

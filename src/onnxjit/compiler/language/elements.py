@@ -1,0 +1,112 @@
+"""The graph's scalar operations and casts, in the kernel language."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnxjit.compiler.dtypes import BF16, BOOL, F16, F32, HALVES, U16, U32, carrier
+from onnxjit.compiler.language import math
+from onnxjit.compiler.language.ir import Value
+from onnxjit.plan.records import DType
+
+
+def storage(dtype: DType) -> DType:
+    """Kernels hold float16 and bfloat16 as their bits."""
+    return U16 if dtype in HALVES else dtype
+
+
+def cast(x: Value, source: DType, target: DType) -> Value:
+    if source in HALVES:
+        x = _from_float16(x) if source == F16 else (x.to(U32) << 16).bits(F32)
+    if target in HALVES:
+        return (_to_bfloat16 if target == BF16 else _to_float16)(x.to(F32)).to(U16)
+    if target == BOOL:
+        return x.ne(0)
+    return (x.to(carrier(target)) if x.dtype.kind == "f" and target.kind != "f" else x).to(target)
+
+
+def _from_float16(x: Value) -> Value:
+    bits = x.to(U32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + (size >= 0x7C00).select(bits.like(224 << 23), 112 << 23)
+    subnormal = (size.to(F32) * 2.0**-24).bits(U32)
+    return ((size < 0x400).select(subnormal, normal) | ((bits & 0x8000) << 16)).bits(F32)
+
+
+def _to_float16(x: Value) -> Value:
+    size = x.apply("abs")
+    bits = size.bits(U32)
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    # Floats near 0.5 are as far apart as float16's subnormals, so this sum does the rounding.
+    subnormal = (size + 0.5).bits(U32) - 0x3F000000
+    rounded = (size < 2.0**-14).select(subnormal, normal.min(0x7C00))
+    return x.ne(x).select(0x7E00, rounded) | ((x.bits(U32) >> 16) & 0x8000)
+
+
+def _to_bfloat16(x: Value) -> Value:
+    bits = x.bits(U32)
+    return x.ne(x).select(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+def _extreme(name: str) -> Callable[[Value, Value], Value]:
+    def pick(a: Value, b: Value) -> Value:
+        if a.dtype == BOOL:
+            return a | b if name == "max" else a & b
+        if a.op == "const":
+            a, b = b, a
+        chosen = a.apply(name, b)  # keeps a NaN in `a`
+        ordinary = a.dtype.kind != "f" or (b.op == "const" and b.detail == b.detail)
+        return chosen if ordinary else b.ne(b).select(b, chosen)
+
+    return pick
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """The processor traps on an integer divisor of 0, and on the least integer over -1."""
+    if a.dtype.kind == "f":
+        return a / b
+    if a.dtype.kind == "u":
+        return b.eq(0).select(0, a / b.max(1))
+    special = b.eq(0) | b.eq(-1)
+    return special.select(a * b, a / special.select(1, b))
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.dtype.kind == "f":
+        return math.power(base, exponent)
+    result, square = base.like(1), base
+    for bit in range(8 * base.dtype.itemsize):
+        result = ((exponent >> bit) & 1).ne(0).select(result * square, result)
+        square = square * square
+    return ((exponent < 0) & base.apply("abs").ne(1)).select(0, result)
+
+
+def _instruction(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.apply(name, *others)
+
+
+_INSTRUCTIONS = "add sub mul neg abs sqrt floor ceil round eq lt le and or xor"
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    **{name: _instruction(name) for name in _INSTRUCTIONS.split()},
+    "div": _divide,
+    "rem": lambda a, b: b.eq(0).select(0, a - _divide(a, b) * b),
+    "pow": _power,
+    "max": _extreme("max"),
+    "min": _extreme("min"),
+    "peak": Value.max,
+    "not": Value.__invert__,
+    "select": Value.select,
+    "exp": math.exp,
+    "decay": math.decay,
+    "expm1": math.expm1,
+    "log": math.log,
+    "log1p": math.log1p,
+    "tanh": math.tanh,
+    "erf": math.erf,
+    "sin": math.sin,
+    "cos": math.cos,
+}
+
+COSTLY = frozenset(("pow", "exp", "decay", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"))
+"""Operations that take a dozen instructions or more."""

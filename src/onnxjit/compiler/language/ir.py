@@ -1,0 +1,289 @@
+"""The kernel language: typed values, and structured statements that renderers translate.
+
+Python's operators on values record instructions in the function being built. A scalar that meets
+a vector is repeated, and a Python number takes the other operand's type.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from onnxjit.compiler.dtypes import BOOL, I64
+from onnxjit.plan.records import DType
+
+Operand: TypeAlias = "Value | float"
+Index: TypeAlias = "Value | int"
+
+
+class Type(NamedTuple):
+    dtype: DType
+    lanes: int = 1
+    pointer: bool = False
+
+
+class Span(NamedTuple):
+    """The lanes of a memory access. If `active` is given, only so many touch memory."""
+
+    lanes: int
+    active: Value | None = None
+
+
+SCALAR = Span(1)
+
+
+@dataclass(eq=False)
+class Loop:
+    """Repeats its body until a `break` instruction's condition holds."""
+
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Branch:
+    condition: Value
+    then: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+Statement: TypeAlias = "Value | Loop | Branch"
+
+
+class Function:
+    """A list of statements under construction.
+
+    A kernel is called by the pool, with buffers, scalars, a range of items and scratch memory.
+    Any other function takes and returns int64s, by the C convention.
+    """
+
+    def __init__(self, name: str, arity: int | None = None) -> None:
+        self.name, self.arity = name, arity
+        self.body: list[Statement] = []
+        self.block = self.body
+        self.prologue: list[Value] = []
+        """Parameters and variables, which are in scope everywhere."""
+
+    def emit(self, op: str, type: Type, *args: Value, detail: Any = None) -> Value:
+        value = Value(self, op, type, args, detail)
+        self.block.append(value)
+        return value
+
+    def const(self, number: Operand, dtype: DType = I64, lanes: int = 1) -> Value:
+        if isinstance(number, Value):
+            return number.splat(lanes) if lanes > 1 else number
+        return Value(self, "const", Type(dtype, lanes), (), number)
+
+
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
+_COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+class Value:
+    """The result of one instruction. `detail` holds whatever is not a value."""
+
+    __slots__ = ("args", "detail", "function", "op", "type")
+
+    def __init__(
+        self, function: Function, op: str, type: Type, args: tuple[Value, ...], detail: Any
+    ) -> None:
+        self.function, self.op, self.type, self.args, self.detail = function, op, type, args, detail
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes
+
+    @property
+    def known(self) -> int | None:
+        """The value of a constant index."""
+        return int(self.detail) if self.op == "const" and self.type == Type(I64) else None
+
+    # Arithmetic
+
+    def like(self, number: Operand) -> Value:
+        return self.function.const(number, self.dtype)
+
+    def apply(self, op: str, *others: Operand) -> Value:
+        """An instruction whose operands share a type. `min` and `max` keep `self` if unordered."""
+        args = [self, *map(self.like, others)]
+        assert all(arg.dtype == self.dtype and not arg.type.pointer for arg in args), op
+        if self.dtype == I64 and len(args) == 2 and (simpler := _simplified(op, *args)):
+            return simpler
+        lanes = max(arg.lanes for arg in args)
+        result = Type(BOOL if op in _COMPARISONS else self.dtype, lanes)
+        return self.function.emit(op, result, *(arg.splat(lanes) for arg in args))
+
+    def __add__(self, other: Operand) -> Value:
+        if not self.type.pointer:
+            return self.apply("add", other)
+        index = self.function.const(other)
+        return self if index.known == 0 else self.function.emit("advance", self.type, self, index)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.apply("mul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __truediv__(self, other: Operand) -> Value:
+        """For integers, rounds toward zero. The divisor must not trap."""
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __floordiv__(self, other: Index) -> Value:
+        """For indices, which are never negative."""
+        return self.apply("index_div", other)
+
+    def __mod__(self, other: Index) -> Value:
+        return self - self // other * other
+
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
+    def __and__(self, other: Operand) -> Value:
+        return self.apply("and", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.apply("or", other)
+
+    def __invert__(self) -> Value:
+        return self.apply("xor", -1)
+
+    def __lshift__(self, other: Index) -> Value:
+        return self.apply("shl", other)
+
+    def __rshift__(self, other: Index) -> Value:
+        return self.apply("shr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.apply("lt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.apply("le", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.like(other) <= self
+
+    def eq(self, other: Operand) -> Value:
+        return self.apply("eq", other)
+
+    def ne(self, other: Operand) -> Value:
+        return self.apply("ne", other)
+
+    def min(self, other: Operand) -> Value:
+        return self.apply("min", other)
+
+    def max(self, other: Operand) -> Value:
+        return self.apply("max", other)
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        if self.dtype.kind != "f":
+            return self * factor + addend
+        return self.apply("fma", factor, addend)
+
+    def select(self, yes: Operand, no: Operand) -> Value:
+        typed = next((x for x in (yes, no) if isinstance(x, Value)), self.function.const(0))
+        args = [self, typed.like(yes), typed.like(no)]
+        lanes = max(arg.lanes for arg in args)
+        result = typed.type._replace(lanes=lanes)
+        return self.function.emit("select", result, *(arg.splat(lanes) for arg in args))
+
+    def to(self, dtype: DType) -> Value:
+        """Converts the number. A float saturates on its way to an integer, and NaN gives 0."""
+        return self._retyped("convert", dtype)
+
+    def bits(self, dtype: DType) -> Value:
+        """Reads the same bits as another type."""
+        return self._retyped("bitcast", dtype)
+
+    def _retyped(self, op: str, dtype: DType) -> Value:
+        return (
+            self if dtype == self.dtype else self.function.emit(op, Type(dtype, self.lanes), self)
+        )
+
+    # Vectors
+
+    def splat(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1
+        if self.op == "const":
+            return self.function.const(self.detail, self.dtype, lanes)
+        return self.function.emit("splat", Type(self.dtype, lanes), self)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """The lanes at `picks`, counting on into `other`."""
+        result = Type(self.dtype, len(picks))
+        return self.function.emit("shuffle", result, self, other or self, detail=tuple(picks))
+
+    def fold(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+        """Combines halves until `lanes` are left."""
+        value = self
+        while (half := value.lanes // 2) >= lanes:
+            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        return value
+
+    # Memory
+
+    def pointer(self, dtype: DType) -> Value:
+        """This pointer or address, as a pointer to `dtype`."""
+        return self.function.emit("pointer", Type(dtype, pointer=True), self)
+
+    def address(self) -> Value:
+        return self.function.emit("address", Type(I64), self)
+
+    def load(self, span: Span = SCALAR, offsets: Value | None = None) -> Value:
+        """Consecutive elements, or those at a vector of offsets. Unused lanes read as 0."""
+        args = [arg for arg in (offsets, span.active) if arg]
+        op = "gather" if offsets else "load"
+        return self.function.emit(op, Type(self.dtype, span.lanes), self, *args)
+
+    def store(self, value: Operand, span: Span | None = None, offsets: Value | None = None) -> None:
+        stored = self.function.const(value, self.dtype)
+        assert stored.dtype == self.dtype
+        lanes, count = span or Span(stored.lanes)
+        args = [arg for arg in (offsets, count) if arg]
+        op = "scatter" if offsets else "store"
+        self.function.emit(op, self.type, self, stored.splat(lanes), *args)
+
+    def prefetch(self) -> None:
+        """Asks for the cache line. The address need not be valid."""
+        self.function.emit("prefetch", self.type, self)
+
+    def atomic(self, op: str, *operands: Index) -> Value:
+        """A sequentially consistent `load`, `add`, `exchange` or `compare`. Gives the old value."""
+        return self.function.emit(f"atomic_{op}", Type(I64), self, *map(self.like, operands))
+
+
+def _simplified(op: str, a: Value, b: Value) -> Value | None:
+    """Index arithmetic is full of zeros and ones, and dropping them here is cheaper than later."""
+    if a.known is not None and b.known is not None and op in _FOLDS:
+        folded = _FOLDS[op](a.known, b.known)
+        return a.like(folded) if abs(folded) < 1 << 63 else None
+    if op in ("add", "mul") and a.known is not None:
+        a, b = b, a
+    if b.known == (0 if op in ("add", "sub") else 1) and op in ("add", "sub", "mul", "index_div"):
+        return a
+    return b if op == "mul" and b.known == 0 else None

@@ -1,0 +1,96 @@
+"""Rules that compute at compile time what does not depend on the inputs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import identity
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.interpreter import compute
+from onnxjit.compiler.graph.node import Node, Primitive
+from onnxjit.compiler.passes.rewrite import Emit, Rules
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Array
+
+_SMALL = 1 << 16
+"""A result may outgrow its operands up to this many elements. Beyond, it costs too much memory."""
+
+_MOST_PRODUCTS = 1 << 28
+"""A longer contraction would stall loading, so it is left to a kernel."""
+
+
+def scalar_value(node: Node) -> float | None:
+    """The one value that fills a constant, if it is made from a single element."""
+    while isinstance(node.op, p.VIEWS):
+        node = node.inputs[0]
+    if isinstance(node.op, p.Constant) and node.op.value.size == 1 and not node.opaque:
+        value: float = node.op.value.item()
+        return value
+    return None
+
+
+def filled(emit: Emit, like: Node, value: float) -> Node:
+    single = np.full((1,) * len(like.shape), value, like.dtype)
+    return emit(p.Broadcast(like.shape), emit(p.Constant(single)))
+
+
+def _empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
+    """Leaves no primitive with an empty operand, and only constants with an empty result."""
+    if isinstance(op, p.Given | p.Host | p.Constant):
+        return None
+    if 0 in node.shape:
+        settled = isinstance(op, p.Broadcast) and isinstance(node.inputs[0].op, p.Constant)
+        return None if settled else filled(emit, node, 0)
+    if not any(0 in operand.shape for operand in node.inputs):
+        return None
+    if isinstance(op, p.Pad):
+        fill = emit(p.Reshape((1,) * len(node.shape)), node.inputs[1])
+        return emit(p.Broadcast(node.shape), fill)
+    return filled(emit, node, identity(op.name, node.dtype) if isinstance(op, p.Reduce) else 0)
+
+
+def _attribute_dims(op: Primitive) -> tuple[Dim, ...]:
+    match op:
+        case p.Ramp():
+            return (op.start, *op.steps)
+        case p.Slice():
+            return op.starts
+        case p.Pad():
+            return op.before
+    return ()
+
+
+def _is_static(node: Node) -> bool:
+    return all(isinstance(size, int) for size in (*node.shape, *_attribute_dims(node.op)))
+
+
+def _stored(node: Node) -> Array | None:
+    """The elements that a constant keeps. A broadcast of one is a constant too."""
+    source = node.inputs[0] if isinstance(node.op, p.Broadcast) and _is_static(node) else node
+    return source.op.value if isinstance(source.op, p.Constant) else None
+
+
+def _constant(emit: Emit, op: Primitive, node: Node) -> Node | None:
+    if isinstance(op, p.Given | p.Host | p.Constant | p.Broadcast) or not _is_static(node):
+        return None
+    stored = [array for array in map(_stored, node.inputs) if array is not None]
+    if len(stored) < len(node.inputs):
+        return None
+    shapes = [tuple(map(dims.static, n.shape)) for n in (node, *node.inputs)]
+    if max(map(math.prod, shapes)) > max(_SMALL, 2 * sum(array.size for array in stored)):
+        return None
+    if isinstance(op, p.MatMul | p.Conv):
+        products = math.prod(shapes[0]) * math.prod(shapes[2][:-1])
+        if products > _MOST_PRODUCTS:
+            return None
+    try:
+        value = compute(node, list(map(np.broadcast_to, stored, shapes[1:])))
+    except IndexError:  # the kernel's own check reports it
+        return None
+    return emit(p.Constant(value))
+
+
+FOLDING: Rules = [(Primitive, _empty), (Primitive, _constant)]

@@ -1,0 +1,291 @@
+"""Fuses primitives into problems, by rule.
+
+- A map joins the kernel of an operand, through any reshapes and transposes between them.
+- Reductions over the same axes, and the maps around them, are one kernel.
+- An index map becomes strides, and a concatenation is written by the kernels of its parts.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.kernels.problems import Access, Buffer, HostCall, Program
+from onnxjit.compiler.passes import terms, views
+from onnxjit.compiler.passes.anchors import anchor
+from onnxjit.compiler.passes.groups import LARGEST_GROUP, RESHAPE_COPY, Group, Groups, Value
+from onnxjit.compiler.passes.terms import Term
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import External, IndexCheck
+
+_ANCHORS = (p.MatMul, p.Conv, p.Window)
+
+
+def fuse(graph: Graph) -> Program:
+    return _Fuser(graph).run()
+
+
+def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Cheap nodes as early as they can go, so that they find their operands' kernels open."""
+
+    def urgency(node: Node) -> tuple[int, int, int]:
+        weight = 2 if isinstance(node.op, p.Host) else 1 if isinstance(node.op, _ANCHORS) else 0
+        return node.origin.epoch, weight, position[node]
+
+    position = {node: index for index, node in enumerate(nodes)}
+    waiting = {node: len(node.inputs) for node in nodes}
+    readers = defaultdict(list)
+    for node in nodes:
+        for operand in node.inputs:
+            readers[operand].append(node)
+    ready = sorted(urgency(node) for node in nodes if not node.inputs)
+    while ready:
+        yield (node := nodes[heapq.heappop(ready)[2]])
+        for reader in readers[node]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, urgency(reader))
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._nodes = graph.nodes()
+        self._groups = Groups(self._nodes)
+        self._externals: dict[Node, Buffer] = {}
+        self._exported = set(graph.outputs.values())
+        self._feeds_anchor: set[Node] = set()
+        self._results: dict[Node, list[Node]] = defaultdict(list)
+        self._sources: dict[Node, tuple[str, ...]] = {}
+        for node in self._nodes:
+            own = [node.op.name] if isinstance(node.op, p.Input) else []
+            inherited = (name for operand in node.inputs for name in self._sources[operand])
+            self._sources[node] = tuple(dict.fromkeys((*own, *inherited)))
+            if isinstance(node.op, p.Host):
+                self._exported.update(node.inputs)
+            elif isinstance(node.op, _ANCHORS):
+                self._feeds_anchor.update(node.inputs)
+        for node in graph.effects:
+            self._results[node.inputs[0]].append(node)
+
+    def run(self) -> Program:
+        groups = self._groups
+        for node in _visiting_order(self._nodes):
+            if isinstance(node.op, p.Host):
+                self._call_host(node, node.op)
+            else:
+                groups.define(node, self._value(node))
+                if node in self._exported and node not in self._externals:
+                    access = views.dense(self._external(node), node.shape)
+                    groups.store(node, access, node, "a copy, which hands the value over")
+            groups.retire(node)
+        return Program(
+            tuple(groups.work),
+            {name: self._external(node) for name, node in self._graph.inputs.items()},
+            {name: self._external(node) for name, node in self._graph.outputs.items()},
+        )
+
+    def _value(self, node: Node) -> Value:
+        match op := node.op:
+            case p.Given():
+                return _loaded(node, views.dense(self._external(node), node.shape))
+            case p.Constant():
+                return self._constant(node, op)
+            case p.Ramp():
+                return Value(_position(node.shape, op.start, op.steps))
+            case p.Map() | p.Cast():
+                return self._map(node, op.name if isinstance(op, p.Map) else "cast")
+            case p.Reduce():
+                return self._reduce(node, op)
+            case p.Gather():
+                return self._gather(node, op)
+            case p.Concat() | p.Pad():
+                return self._assemble(node, op)
+            case p.MatMul() | p.Conv() | p.Window():
+                group = Group(node.shape, anchor(self._groups, node))
+                return Value(Term("result", node.dtype), group, node.shape)
+        return self._view(node)
+
+    def _external(self, node: Node) -> Buffer:
+        if node not in self._externals:
+            symbols = node.op.symbols if isinstance(node.op, p.Given) else ()
+            external = External(None if node.opaque else node.dtype, node.shape, symbols)
+            constant = node.op.value if isinstance(node.op, p.Constant) else None
+            self._externals[node] = Buffer(node.dtype, dims.product(node.shape), constant, external)
+        return self._externals[node]
+
+    def _call_host(self, node: Node, op: p.Host) -> None:
+        for operand in node.inputs:
+            self._groups.settled(operand)
+        inputs, outputs = (
+            tuple(map(self._external, n)) for n in (node.inputs, self._results[node])
+        )
+        call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
+        self._groups.work.append(call)
+
+    def _constant(self, node: Node, op: p.Constant) -> Value:
+        if node in self._exported:
+            self._external(node)
+        if not op.opaque and 0 < op.value.size <= 4096:
+            content = op.value.tobytes()
+            if content == content[: node.dtype.itemsize] * op.value.size:
+                return Value(Term("literal", node.dtype, detail=content[: node.dtype.itemsize]))
+        return _loaded(node, views.dense(Buffer(node.dtype, op.value.size, op.value), node.shape))
+
+    def _view(self, node: Node) -> Value:
+        (x,) = node.inputs
+        value, view = self._groups.values[x], views.View(node.op, x.shape, node.shape)
+        if group := value.group:
+            spreads = isinstance(node.op, p.Broadcast) and node.shape == group.shape
+            if spreads and group.reduced and not value.chain:
+                return Value(value.term, group, group.shape)
+            return Value(value.term, group, value.base, views.extend(value.chain, view))
+        if term := terms.remap(value.term, lambda access: views.forward(access, (view,))):
+            return Value(term)
+        return Value(value.term, Group(x.shape, note=RESHAPE_COPY), x.shape, (view,))
+
+    def _map(self, node: Node, name: str) -> Value:
+        groups = self._groups
+        while owner := self._owner(node):
+            assert owner.group
+            if (args := self._joined(node, owner, owner.group)) is not None:
+                return Value(Term(name, node.dtype, args), owner.group, owner.base, owner.chain)
+            groups.close(owner.group)
+        group = Group(node.shape)
+        args = tuple(groups.expression(operand, node, group) for operand in node.inputs)
+        return Value(Term(name, node.dtype, args), group, node.shape)
+
+    def _owner(self, node: Node) -> Value | None:
+        """The operand whose kernel a map had best join: a contraction's, before any other."""
+        best: tuple[int, Value | None] = (0, None)
+        for operand in node.inputs:
+            value = self._groups.values[operand]
+            if (group := value.group) and views.invertible(value.chain):
+                rank = 3 if group.anchor else 2 if group.reduced else int(not value.chain)
+                if rank > best[0]:
+                    best = (rank, value)
+        return best[1]
+
+    def _joined(self, node: Node, owner: Value, group: Group) -> tuple[Term, ...] | None:
+        """The map's operands over the owner's domain, if they can all be brought there."""
+        groups, args = self._groups, []
+        if group.size >= LARGEST_GROUP:
+            return None
+        for operand in node.inputs:
+            value = groups.values[operand]
+            aligned = (value.base, value.chain) == (owner.base, owner.chain)
+            if aligned and (other := value.group) and other is not group and _fits(other, group):
+                groups.absorb(group, other)
+            if groups.values[operand].group is group:
+                term = value.term if aligned else None
+            else:
+                term = groups.expression(operand, node, group)
+                if owner.chain:
+                    term = terms.remap(term, lambda access: views.backward(access, owner.chain))
+            if term is None:
+                return None
+            args.append(term)
+        return tuple(args)
+
+    def _reduce(self, node: Node, op: p.Reduce) -> Value:
+        (x,) = node.inputs
+        axes = tuple(axis for axis in op.axes if x.shape[axis] != 1)
+        value = self._groups.values[x]
+        group, term = value.group, value.term
+        whole = group and not group.anchor and not value.chain and value.base == group.shape
+        if not (group and whole and group.reduced in ((), axes)):
+            group = Group(x.shape)
+            term = self._groups.expression(x, node, group)
+        group.reduced = axes
+        return Value(Term("reduce", node.dtype, (term,), detail=op.name), group, node.shape)
+
+    def _gather(self, node: Node, op: p.Gather) -> Value:
+        data, *indices = node.inputs
+        source, group = self._groups.memory(data, node), Group(node.shape)
+        strides: list[Dim] = [0] * len(node.shape)
+        offset: Term | None = None
+        for follows, size, stride in zip(op.follows, data.shape, source.strides, strict=True):
+            if follows is not None:
+                strides[follows] = stride
+                continue
+            index = indices.pop(0)
+            report = IndexCheck(node.origin.name, self._sources[index] or self._sources[node], size)
+            faults = Access(Buffer(I64, 2, check=report), 0, (0,) * len(node.shape))
+            args = (self._groups.expression(index, node, group), _position(node.shape, size))
+            move = Term(
+                "mul", I64, (Term("check", I64, args, faults), _position(node.shape, stride))
+            )
+            offset = Term("add", I64, (offset, move)) if offset else move
+        assert offset
+        access = views.strided(source.buffer, source.offset, node.shape, strides)
+        return Value(Term("load", node.dtype, (offset,), access), group, node.shape)
+
+    def _assemble(self, node: Node, op: p.Concat | p.Pad) -> Value:
+        groups, rank = self._groups, len(node.shape)
+        if node in self._exported:
+            whole = views.dense(self._external(node), node.shape)
+        else:
+            order = None if node in self._feeds_anchor else self._order_of_parts(node)
+            whole = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape, order)
+
+        def part(shape: Sequence[Dim], starts: Sequence[Dim]) -> Access:
+            offset = sum(a * b for a, b in zip(starts, whole.strides, strict=True))
+            return views.strided(whole.buffer, offset, tuple(shape), whole.strides)
+
+        note = "a copy, since the part was already in memory"
+        starts: list[Dim] = [0] * rank
+        if isinstance(op, p.Concat):
+            for operand in node.inputs:
+                groups.store(operand, part(operand.shape, starts), node, note)
+                starts[op.axis] += operand.shape[op.axis]
+        else:
+            x, scalar = node.inputs
+            groups.store(x, part(x.shape, op.before), node, note)
+            fill = terms.remap(
+                groups.settled(scalar), lambda a: Access(a.buffer, a.offset, (0,) * rank)
+            )
+            assert fill
+            for axis in range(rank):
+                end = op.before[axis] + x.shape[axis]
+                for start, count in ((0, op.before[axis]), (end, op.after[axis])):
+                    shape = (*x.shape[:axis], count, *node.shape[axis + 1 :])
+                    border = part(shape, (*op.before[:axis], start, *starts[axis + 1 :]))
+                    groups.copy(fill, border, shape, [node.origin.name], "padding")
+        for operand in node.inputs:
+            groups.settled(operand)
+        return _loaded(node, whole)
+
+    def _order_of_parts(self, node: Node) -> list[int]:
+        """The layout in which the largest part lies, or would be stored."""
+        part = max(node.inputs, key=lambda operand: dims.hint(dims.product(operand.shape)))
+        value = self._groups.values[part]
+        accesses = terms.loads([value.term])
+        if value.group and value.group.anchor:
+            accesses = [views.dense(None, value.base)]
+        seen = (views.forward(access, value.chain) for access in accesses)
+        return views.axis_order(part.shape, filter(None, seen))
+
+
+def _fits(other: Group, group: Group) -> bool:
+    same_rows = not other.reduced or other.reduced == group.reduced
+    small = other.size + group.size <= LARGEST_GROUP
+    return not other.anchor and other.shape == group.shape and same_rows and small
+
+
+def _loaded(node: Node, access: Access) -> Value:
+    return Value(Term("load", node.dtype, access=access))
+
+
+def _position(shape: Shape, start: Dim, steps: Shape | None = None) -> Term:
+    if steps is None and start == 1:
+        return Term("literal", I64, detail=np.int64(1).tobytes())
+    return Term(
+        "position", I64, access=views.strided(None, start, shape, steps or [0] * len(shape))
+    )

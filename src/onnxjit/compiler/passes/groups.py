@@ -1,0 +1,215 @@
+"""The kernels that fusion is still growing, and the point at which their values get memory.
+
+A value starts out pending in an open group, as an expression over the group's domain plus a chain
+of index maps. When some reader needs it in memory, the group closes: every value of it that still
+has a reader is stored, and the group becomes a problem. Open groups read closed ones only, so the
+order of closing is an order in which they can run.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.kernels.problems import Access, Body, Buffer, HostCall, Problem, Rows
+from onnxjit.compiler.passes import terms, views
+from onnxjit.compiler.passes.terms import Term
+from onnxjit.compiler.passes.views import Chain
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Shape
+
+
+@dataclass(eq=False)
+class Group:
+    shape: Shape
+    anchor: Callable[[Body], Problem] | None = None
+    """For a contraction or window, makes the problem once its epilogue is known."""
+    reduced: tuple[int, ...] = ()
+    note: str = ""
+    size: int = 0
+    """How many primitives it holds."""
+    nodes: dict[str, None] = field(default_factory=dict)
+    live: dict[Node, None] = field(default_factory=dict)
+    """Members that still have readers."""
+    stores: list[tuple[Term, Access]] = field(default_factory=list)
+    readable: dict[tuple[Term, Shape], Access] = field(default_factory=dict)
+    """Stores that later kernels may as well read from."""
+
+    @property
+    def plain(self) -> bool:
+        return not self.anchor and not self.reduced
+
+
+@dataclass(frozen=True)
+class Value:
+    """A node's value. With no group, its term is a single load, position or literal."""
+
+    term: Term
+    group: Group | None = None
+    base: Shape = ()
+    """The shape before the chain: the group's domain, or that with the reduced axes at 1."""
+    chain: Chain = ()
+
+
+class Groups:
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.work: list[Problem | HostCall] = []
+        self.values: dict[Node, Value] = {}
+        self._readers = Counter(operand for node in nodes for operand in node.inputs)
+
+    def define(self, node: Node, value: Value) -> None:
+        self.values[node] = value
+        if value.group:
+            value.group.live[node] = None
+            value.group.nodes[node.origin.name] = None
+            value.group.size += 1
+
+    def retire(self, node: Node) -> None:
+        """Notes that `node` has read its operands, and closes groups that nothing else needs."""
+        self._readers.subtract(node.inputs)
+        for done in dict.fromkeys((*node.inputs, node)):
+            group = self.values[done].group if done in self.values else None
+            if group and not self._readers[done]:
+                group.live.pop(done, None)
+                if not group.live:
+                    self.close(group)
+
+    def absorb(self, group: Group, other: Group) -> None:
+        """Moves an anchorless group over the same domain into `group`."""
+        for node in other.live:
+            old = self.values[node]
+            self.values[node] = Value(old.term, group, old.base, old.chain)
+        group.live.update(other.live)
+        group.readable.update(other.readable)
+        group.nodes = other.nodes | group.nodes
+        group.stores += other.stores
+        group.size += other.size
+
+    def expression(self, node: Node, reader: Node, into: Group) -> Term:
+        """`node` in its own shape. Maps that only `reader` wants are computed by `into`."""
+        value = self.values[node]
+        if (group := value.group) and group.plain and not group.stores:
+            alone = all(self._readers[n] == reader.inputs.count(n) for n in group.live)
+            repeated = any(isinstance(view.op, p.Broadcast) for view in value.chain)
+            if alone and not repeated and into.size + group.size <= LARGEST_GROUP:
+                term = terms.remap(value.term, lambda access: views.forward(access, value.chain))
+                if term:
+                    into.nodes = group.nodes | into.nodes
+                    into.size += group.size
+                    return term
+        return self.settled(node)
+
+    def settled(self, node: Node) -> Term:
+        if group := self.values[node].group:
+            self.close(group)
+        return self.values[node].term
+
+    def memory(
+        self, node: Node, reader: Node, fits: Callable[[Access], bool] = lambda _: True
+    ) -> Access:
+        """`node` in a buffer. It is copied to a dense one unless its strides fit the reader."""
+        if group := self.values[node].group:
+            self.close(group, wanted=(node, fits))
+        term = self.values[node].term
+        if term.op == "load" and term.access and fits(term.access):
+            return term.access
+        access = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
+        note = "a copy, into the layout that the node's kernel reads"
+        self.copy(term, access, node.shape, [reader.origin.name], note)
+        self.values[node] = Value(Term("load", node.dtype, access=access))
+        return access
+
+    def store(self, node: Node, access: Access, reader: Node, note: str) -> None:
+        """Writes `node` to a given place: from the kernel that computes it, if that is open.
+
+        The write is only certain to have happened once `node` is settled.
+        """
+        value = self.values[node]
+        if 0 in node.shape:
+            return
+        if value.group and (target := views.backward(access, value.chain)):
+            value.group.stores.append((value.term, target))
+            value.group.nodes[reader.origin.name] = None
+            if not value.group.anchor or _contiguous(target, value.base):
+                value.group.readable[value.term, value.base] = target
+        else:
+            self.copy(self.settled(node), access, node.shape, [reader.origin.name], note)
+
+    def copy(self, term: Term, to: Access, shape: Shape, nodes: Iterable[str], note: str) -> None:
+        if 0 not in shape:
+            self.close(Group(shape, note=note, nodes=dict.fromkeys(nodes), stores=[(term, to)]))
+
+    def close(
+        self, group: Group, wanted: tuple[Node, Callable[[Access], bool]] | None = None
+    ) -> None:
+        live, group.live = list(group.live), {}
+        homes = dict(group.readable)
+        for node in live:
+            value = self.values[node]
+            key = (value.term, value.base)
+            if key not in homes:
+                users = [n for n in live if self.values[n].term is value.term]
+                users = [n for n in users if self.values[n].base == value.base]
+                homes[key] = self._layout(group, users, wanted)
+                group.stores.append((value.term, homes[key]))
+        if group.stores:
+            formula, operands = terms.linearize(group.stores)
+            names = tuple(filter(None, group.nodes))
+            body = Body(group.shape, formula, operands, names, group.note)
+            self.work.append(group.anchor(body) if group.anchor else Rows(body, group.reduced))
+            group.stores = []
+        for node in live:
+            value = self.values[node]
+            access = homes[value.term, value.base]
+            for view in value.chain:
+                access = views.forward(access, (view,)) or self._reshaped(access, view, node)
+            self.values[node] = Value(Term("load", node.dtype, access=access))
+
+    def _reshaped(self, access: Access, view: views.View, node: Node) -> Access:
+        buffer = Buffer(node.dtype, dims.product(view.source))
+        load, to = Term("load", node.dtype, access=access), views.dense(buffer, view.source)
+        self.copy(load, to, view.source, [node.origin.name], RESHAPE_COPY)
+        return views.dense(buffer, view.result)
+
+    def _layout(
+        self,
+        group: Group,
+        users: Sequence[Node],
+        wanted: tuple[Node, Callable[[Access], bool]] | None,
+    ) -> Access:
+        """Chooses the strides of one stored term, so that its readers need no copy."""
+        first = self.values[users[0]]
+        buffer = Buffer(first.term.dtype, dims.product(first.base))
+        order = None if group.anchor else views.axis_order(first.base, terms.loads([first.term]))
+        natural = views.dense(buffer, first.base, order)
+
+        def misses(layout: Access) -> int:
+            seen = {node: views.forward(layout, self.values[node].chain) for node in users}
+            return sum(
+                access is None or bool(wanted and wanted[0] is node and not wanted[1](access))
+                for node, access in seen.items()
+            )
+
+        if not misses(natural):
+            return natural
+        candidates = [natural, views.dense(buffer, first.base)]
+        for node in users:
+            for prefix in itertools.accumulate((view,) for view in self.values[node].chain):
+                layout = views.backward(views.dense(buffer, prefix[-1].result), prefix)
+                if layout and (not group.anchor or _contiguous(layout, first.base)):
+                    candidates.append(layout)
+        return min(candidates, key=misses)
+
+
+LARGEST_GROUP = 160
+"""Primitives in one kernel. It bounds the time that a kernel takes to compile."""
+
+RESHAPE_COPY = "a copy, since strides cannot express the reshape"
+
+
+def _contiguous(access: Access, shape: Shape) -> bool:
+    return shape[-1] == 1 or access.strides[-1] == 1

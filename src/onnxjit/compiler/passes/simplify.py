@@ -1,0 +1,138 @@
+"""Folds constants, and removes or merges primitives where the result stays the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Graph, Node, Primitive
+from onnxjit.compiler.passes.fold import FOLDING, filled, scalar_value
+from onnxjit.compiler.passes.rewrite import Emit, Rules, rewrite
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(graph, _RULES)
+
+
+def _identity(emit: Emit, op: Primitive, node: Node) -> Node | None:
+    x = node.inputs[0]
+    if isinstance(op, p.Transpose) and op.order != tuple(sorted(op.order)):
+        return None
+    if isinstance(op, p.Slice) and (set(op.starts) - {0} or set(op.steps) - {1}):
+        return None
+    return x if node.shape == x.shape else None
+
+
+def _merge_views(emit: Emit, op: Primitive, node: Node) -> Node | None:
+    x = node.inputs[0]
+    if type(x.op) is not type(op):
+        return None
+    if isinstance(op, p.Transpose) and isinstance(x.op, p.Transpose):
+        op = p.Transpose(tuple(x.op.order[axis] for axis in op.order))
+    return emit(op, *x.inputs)
+
+
+def _merged_axes(fine: Shape, coarse: Shape) -> list[list[int]] | None:
+    """For each axis of `coarse`, the axes of `fine` that it joins, if that is all it does."""
+    groups: list[list[int]] = []
+    axis = 0
+    for size in coarse:
+        groups.append([])
+        joined: Dim = 1
+        while joined != size:
+            if axis == len(fine):
+                return None
+            groups[-1].append(axis)
+            joined, axis = joined * fine[axis], axis + 1
+    return groups if axis == len(fine) else None
+
+
+def _transpose_before_merge(emit: Emit, op: p.Transpose, node: Node) -> Node | None:
+    """Strides cannot always merge axes. Merging last lets a later split cancel it."""
+    merge = node.inputs[0]
+    if not isinstance(merge.op, p.Reshape):
+        return None
+    (x,) = merge.inputs
+    groups = _merged_axes(x.shape, merge.shape)
+    if groups is None:
+        return None
+    order = tuple(axis for group in op.order for axis in groups[group])
+    return emit(p.Reshape(node.shape), emit(p.Transpose(order), x))
+
+
+def _slice_of_concat(emit: Emit, op: p.Slice, node: Node) -> Node | None:
+    joined = node.inputs[0]
+    if not isinstance(joined.op, p.Concat) or op.steps[axis := joined.op.axis] != 1:
+        return None
+    start = op.starts[axis]
+    for part in joined.inputs:
+        room = part.shape[axis] - start - op.shape[axis]
+        if dims.bounds(start)[0] >= 0 and dims.bounds(room)[0] >= 0:
+            starts = (*op.starts[:axis], start, *op.starts[axis + 1 :])
+            return emit(dataclasses.replace(op, starts=starts), part)
+        start = start - part.shape[axis]
+    return None
+
+
+def _map_before_broadcast(emit: Emit, op: Primitive, node: Node) -> Node | None:
+    if not all(isinstance(operand.op, p.Broadcast) for operand in node.inputs):
+        return None
+    small = [operand.inputs[0] for operand in node.inputs]
+    shape = tuple(
+        1 if all(x.shape[axis] == 1 for x in small) else size
+        for axis, size in enumerate(node.shape)
+    )
+    if shape == node.shape:
+        return None
+    return emit(p.Broadcast(node.shape), emit(op, *(emit(p.Broadcast(shape), x) for x in small)))
+
+
+def _cheaper_arithmetic(emit: Emit, op: p.Map, node: Node) -> Node | None:
+    if op.name not in ("mul", "div", "pow") or (value := scalar_value(node.inputs[1])) is None:
+        return None
+    x, multiply = node.inputs[0], p.Map("mul")
+    if value == 1:
+        return x
+    if op.name == "pow" and value in (2, 3):
+        square = emit(multiply, x, x)
+        return square if value == 2 else emit(multiply, square, x)
+    if node.dtype.kind != "f":
+        return None
+    if op.name == "pow" and value == 0.5:
+        return emit(p.Map("sqrt"), x)
+    # Only a power of two has an exact reciprocal.
+    if op.name == "div" and 1e-30 < abs(value) < 1e30 and abs(math.frexp(value)[0]) == 0.5:
+        return emit(multiply, x, filled(emit, node, 1 / value))
+    return None
+
+
+def _absorb_padding(emit: Emit, op: p.Conv | p.Window, node: Node) -> Node | None:
+    """A sum over a window pads with zeros by itself. A maximum does not."""
+    moved = node.inputs[0]
+    if not isinstance(moved.op, p.Transpose) or (isinstance(op, p.Window) and op.name != "add"):
+        return None
+    (padded,) = moved.inputs
+    if not isinstance(pad := padded.op, p.Pad) or scalar_value(padded.inputs[1]) != 0:
+        return None
+    batch, *spatial, channels = moved.op.order
+    if any(side[axis] != 0 for side in (pad.before, pad.after) for axis in (batch, channels)):
+        return None
+    before = tuple(n + pad.before[a] for n, a in zip(op.sliding.before, spatial, strict=True))
+    sliding = dataclasses.replace(op.sliding, before=before, contained=False)
+    wider = dataclasses.replace(op, sliding=sliding)
+    return emit(wider, emit(moved.op, padded.inputs[0]), *node.inputs[1:])
+
+
+_RULES: Rules = [
+    ((*p.VIEWS, p.Pad, p.Concat, p.Reduce), _identity),
+    ((p.Reshape, p.Transpose, p.Broadcast), _merge_views),
+    ((p.Map, p.Cast), _map_before_broadcast),
+    *FOLDING,
+    (p.Transpose, _transpose_before_merge),
+    (p.Slice, _slice_of_concat),
+    (p.Map, _cheaper_arithmetic),
+    ((p.Conv, p.Window), _absorb_padding),
+]

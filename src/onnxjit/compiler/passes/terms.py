@@ -1,0 +1,55 @@
+"""Elementwise expressions over strided operands, as fusion grows them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.problems import Access, Formula, Step
+from onnxjit.compiler.walk import postorder
+from onnxjit.plan.records import DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term:
+    """A `Step` that points at its arguments and its operand."""
+
+    op: str
+    dtype: DType
+    args: tuple[Term, ...] = ()
+    access: Access | None = None
+    detail: bytes | str = b""
+
+
+def _walk(roots: Iterable[Term]) -> list[Term]:
+    return postorder(roots, lambda term: term.args)
+
+
+def loads(roots: Iterable[Term]) -> list[Access]:
+    return [term.access for term in _walk(roots) if term.op == "load" and term.access]
+
+
+def remap(root: Term, move: Callable[[Access], Access | None]) -> Term | None:
+    """The same expression with every access moved, if all of them can be."""
+    new: dict[Term, Term] = {}
+    for term in _walk([root]):
+        access = term.access and move(term.access)
+        if term.access and not access:
+            return None
+        args = tuple(new[arg] for arg in term.args)
+        new[term] = dataclasses.replace(term, args=args, access=access)
+    return new[root]
+
+
+def linearize(stores: Sequence[tuple[Term, Access]]) -> tuple[Formula, tuple[Access, ...]]:
+    """Numbers the steps and operands, merging those that are the same."""
+    operands: dict[Access, int] = {}
+    steps: dict[Step, int] = {}
+    number: dict[Term, int] = {}
+    for term in _walk(term for term, _ in stores):
+        operand = operands.setdefault(term.access, len(operands)) if term.access else None
+        step = Step(term.op, term.dtype, tuple(number[a] for a in term.args), operand, term.detail)
+        number[term] = steps.setdefault(step, len(steps))
+    written = tuple((number[term], operands.setdefault(to, len(operands))) for term, to in stores)
+    return Formula(tuple(steps), written), tuple(operands)

@@ -1,0 +1,411 @@
+"""Renders functions of the kernel language as LLVM IR text.
+
+No fast-math flags are set: the templates spell out every reordering and FMA that they want.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import BOOL, I32, I64, U8
+from onnxjit.compiler.language.ir import Branch, Function, Loop, Statement, Type, Value
+from onnxjit.compiler.target import Target
+
+_BINARY = {  # for floats, signed integers, and unsigned integers or bool
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "index_div": ("", "udiv", "udiv"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+}
+_INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "copysign": "copysign"}
+_ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "roundeven"}
+_KERNEL_PARAMETERS = "ptr %arguments, ptr %bases, i64 %item0, i64 %item1, ptr %scratch"
+
+
+def render(functions: Iterable[Function], target: Target, buffers: int = 0) -> str:
+    """One module. A kernel's argument block holds two words for each of its `buffers`, a slot
+    in the table of base addresses and a byte offset, and then its scalars."""
+    declarations: dict[str, None] = {}
+    bodies = [_Renderer(function, target, buffers, declarations).text() for function in functions]
+    header = f'target triple = "{target.triple}"'
+    return "\n".join([header, *declarations, *bodies, "!0 = !{}"])
+
+
+@functools.cache
+def _name(type: Type) -> str:
+    if type.pointer:
+        return "ptr"
+    dtype = type.dtype
+    element = f"i{1 if dtype == BOOL else 8 * dtype.itemsize}"
+    if dtype.kind == "f":
+        element = "float" if dtype.itemsize == 4 else "double"
+    return element if type.lanes == 1 else f"<{type.lanes} x {element}>"
+
+
+def _suffix(type: Type) -> str:
+    element = f"{'f' if type.dtype.kind == 'f' else 'i'}{8 * type.dtype.itemsize}"
+    return element if type.lanes == 1 else f"v{type.lanes}{element}"
+
+
+def _family(type: Type) -> int:
+    return {"f": 0, "i": 1}.get(type.dtype.kind, 2)
+
+
+@functools.lru_cache(4096)
+def _literal(type: Type, number: str) -> str:
+    dtype = type.dtype
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            text = "0x" + struct.pack(">d", float(dtype.type(float(number)))).hex()
+    else:
+        bits = 1 if dtype == BOOL else 8 * dtype.itemsize
+        text = str(int(number) % (1 << bits))
+    return text if type.lanes == 1 else f"splat ({_name(Type(dtype))} {text})"
+
+
+def _vector(element: str, numbers: Iterable[int]) -> str:
+    return f"<{', '.join(f'{element} {number}' for number in numbers)}>"
+
+
+class _Renderer:
+    def __init__(
+        self, function: Function, target: Target, buffers: int, declarations: dict[str, None]
+    ) -> None:
+        self._function, self._target, self._buffers = function, target, buffers
+        self._declarations = declarations
+        self._lines: list[str] = []
+        self._names: dict[Value, str] = {}
+        self._exits: list[str] = []
+        self._count = 0
+
+    def text(self) -> str:
+        function = self._function
+        parameters = _KERNEL_PARAMETERS
+        if function.arity is not None:
+            parameters = ", ".join(f"i64 %argument{i}" for i in range(function.arity))
+            self._lines.append("%mode = alloca i32")
+        self._block([*function.prologue, *function.body])
+        # Without the width, LLVM splits 512-bit vectors on processors where it prefers 256.
+        attributes = f'nounwind "min-legal-vector-width"="{8 * self._target.vector_bytes}"'
+        head = f'define void @{function.name}({parameters}) {attributes} "no-builtins" {{'
+        return "\n".join([head, "entry:", *self._lines, "ret void", "}"])
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def _let(self, instruction: str) -> str:
+        name = self._fresh("%v")
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def _use(self, value: Value) -> str:
+        if value.op == "const":
+            number = float(value.detail) if value.dtype.kind == "f" else int(value.detail)
+            return _literal(value.type, repr(number))
+        return _vector("i64", value.detail) if value.op == "vector" else self._names[value]
+
+    def _typed(self, value: Value) -> str:
+        return f"{_name(value.type)} {self._use(value)}"
+
+    def _intrinsic(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
+        types = ", ".join(type for type, _ in arguments)
+        self._declarations[f"declare {result} @llvm.{name}({types})"] = None
+        call = f"call {result} @llvm.{name}({', '.join(map(' '.join, arguments))})"
+        if result != "void":
+            return self._let(call)
+        self._lines.append(call)
+        return ""
+
+    def _call_on(self, name: str, value: Value, *extra: tuple[str, str]) -> str:
+        arguments = [(_name(arg.type), self._use(arg)) for arg in value.args]
+        return self._intrinsic(
+            _name(value.type), f"{name}.{_suffix(value.type)}", *arguments, *extra
+        )
+
+    # Statements
+
+    def _block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                head, after = self._fresh("loop"), self._fresh("after")
+                self._lines += [f"br label %{head}", f"{head}:"]
+                self._exits.append(after)
+                self._block(statement.body)
+                self._lines += [f"br label %{head}", f"{self._exits.pop()}:"]
+            elif isinstance(statement, Branch):
+                arms = (statement.then, statement.otherwise)
+                yes, no = (functools.partial(self._block, arm) for arm in arms)
+                self._branch(self._use(statement.condition), yes, no)
+            elif statement.op in _BINARY:
+                a, b = statement.args
+                opcode = _BINARY[statement.op][_family(a.type)]
+                self._names[statement] = self._let(f"{opcode} {self._typed(a)}, {self._use(b)}")
+            elif statement.op in _INTRINSICS:
+                self._names[statement] = self._call_on(_INTRINSICS[statement.op], statement)
+            elif statement.op in _ROUNDINGS:
+                self._names[statement] = self._call_on(_ROUNDINGS[statement.op], statement)
+            else:
+                handler = getattr(self, f"_op_{statement.op}")
+                self._names[statement] = handler(statement, *statement.args)
+
+    def _branch(self, condition: str, yes: Callable[[], object], no: Callable[[], object]) -> None:
+        then, otherwise, after = (self._fresh(name) for name in ("then", "else", "after"))
+        self._lines += [f"br i1 {condition}, label %{then}, label %{otherwise}", f"{then}:"]
+        yes()
+        self._lines += [f"br label %{after}", f"{otherwise}:"]
+        no()
+        self._lines += [f"br label %{after}", f"{after}:"]
+
+    def _op_break(self, value: Value, condition: Value) -> None:
+        onward = self._fresh("on")
+        branch = f"br {self._typed(condition)}, label %{self._exits[-1]}, label %{onward}"
+        self._lines += [branch, f"{onward}:"]
+
+    def _op_call(self, value: Value, *arguments: Value) -> None:
+        callee = f"@{value.detail}"
+        if value.detail is None:
+            callee, arguments = (
+                self._let(f"inttoptr {self._typed(arguments[0])} to ptr"),
+                arguments[1:],
+            )
+        self._lines.append(f"call void {callee}({', '.join(map(self._typed, arguments))})")
+
+    # Parameters and variables
+
+    def _word(self, table: str, index: object) -> str:
+        place = self._let(f"getelementptr i64, ptr {table}, i64 {index}")
+        return self._let(f"load i64, ptr {place}, !invariant.load !0")
+
+    def _op_buffer(self, value: Value) -> str:
+        base = self._word("%bases", self._word("%arguments", 2 * value.detail))
+        total = self._let(f"add i64 {base}, {self._word('%arguments', 2 * value.detail + 1)}")
+        return self._let(f"inttoptr i64 {total} to ptr")
+
+    def _op_scalar(self, value: Value) -> str:
+        return self._word("%arguments", 2 * self._buffers + value.detail)
+
+    def _op_argument(self, value: Value) -> str:
+        return f"%{value.op}{value.detail}"
+
+    _op_item = _op_argument
+
+    def _op_scratch(self, value: Value) -> str:
+        return "%scratch"
+
+    def _op_variable(self, value: Value) -> str:
+        return self._let(f"alloca {_name(value.type)}")
+
+    def _op_get(self, value: Value, cell: Value) -> str:
+        return self._let(f"load {_name(value.type)}, ptr {self._use(cell)}")
+
+    def _op_set(self, value: Value, cell: Value, new: Value) -> None:
+        self._lines.append(f"store {self._typed(new)}, ptr {self._use(cell)}")
+
+    # Arithmetic
+
+    def _op_neg(self, value: Value, x: Value) -> str:
+        if x.dtype.kind == "f":
+            return self._let(f"fneg {self._typed(x)}")
+        return self._let(f"sub {_name(x.type)} zeroinitializer, {self._use(x)}")
+
+    def _op_abs(self, value: Value, x: Value) -> str:
+        if x.dtype.kind == "u":
+            return self._use(x)
+        return (
+            self._call_on("fabs", value)
+            if x.dtype.kind == "f"
+            else self._call_on("abs", value, ("i1", "0"))
+        )
+
+    def _op_min(self, value: Value, a: Value, b: Value) -> str:
+        if a.dtype.kind != "f":
+            return self._call_on(f"{'s' if a.dtype.kind == 'i' else 'u'}{value.op}", value)
+        order = "olt" if value.op == "min" else "ogt"
+        beats = self._let(f"fcmp {order} {self._typed(b)}, {self._use(a)}")
+        mask = _name(Type(BOOL, a.lanes))
+        return self._let(f"select {mask} {beats}, {self._typed(b)}, {self._typed(a)}")
+
+    _op_max = _op_min
+
+    def _op_select(self, value: Value, *arguments: Value) -> str:
+        return self._let(f"select {', '.join(map(self._typed, arguments))}")
+
+    def _op_bitcast(self, value: Value, x: Value) -> str:
+        return self._let(f"bitcast {self._typed(x)} to {_name(value.type)}")
+
+    def _op_convert(self, value: Value, x: Value) -> str:
+        source, target = x.dtype, value.dtype
+        grows = target.itemsize > source.itemsize or source == BOOL
+        if source.kind == "f" and target.kind != "f":
+            name = f"fpto{'s' if target.kind == 'i' else 'u'}i.sat"
+            name += f".{_suffix(value.type)}.{_suffix(x.type)}"
+            return self._intrinsic(_name(value.type), name, (_name(x.type), self._use(x)))
+        if source.kind == "f":
+            opcode = "fpext" if grows else "fptrunc"
+        elif target.kind == "f":
+            opcode = "sitofp" if source.kind == "i" else "uitofp"
+        elif grows:
+            opcode = "sext" if source.kind == "i" else "zext"
+        else:
+            opcode = "trunc" if target.itemsize < source.itemsize else "bitcast"
+        return self._let(f"{opcode} {self._typed(x)} to {_name(value.type)}")
+
+    # Vectors
+
+    def _repeat(self, type: Type, scalar: str) -> str:
+        vector = _name(type)
+        first = self._let(
+            f"insertelement {vector} poison, {_name(Type(type.dtype))} {scalar}, i32 0"
+        )
+        picks = f"<{type.lanes} x i32> zeroinitializer"
+        return self._let(f"shufflevector {vector} {first}, {vector} poison, {picks}")
+
+    def _op_splat(self, value: Value, x: Value) -> str:
+        return self._repeat(value.type, self._use(x))
+
+    def _op_shuffle(self, value: Value, a: Value, b: Value) -> str:
+        if value.lanes == 1:
+            return self._let(f"extractelement {self._typed(a)}, i32 {value.detail[0]}")
+        picks = f"<{value.lanes} x i32> {_vector('i32', value.detail)}"
+        return self._let(f"shufflevector {self._typed(a)}, {self._typed(b)}, {picks}")
+
+    # Memory
+
+    def _op_advance(self, value: Value, pointer: Value, index: Value) -> str:
+        element = _name(_in_memory(Type(pointer.dtype)))
+        return self._let(f"getelementptr {element}, {self._typed(pointer)}, {self._typed(index)}")
+
+    def _op_pointer(self, value: Value, x: Value) -> str:
+        return self._use(x) if x.type.pointer else self._let(f"inttoptr {self._typed(x)} to ptr")
+
+    def _op_address(self, value: Value, pointer: Value) -> str:
+        return self._let(f"ptrtoint {self._typed(pointer)} to i64")
+
+    def _mask(self, lanes: int, count: Value | None) -> tuple[str, str]:
+        """A count is at least 0. It is capped first, so that 32 bits can compare it."""
+        mask, numbers = _name(Type(BOOL, lanes)), Type(I32, lanes)
+        if count is None:
+            return mask, "splat (i1 1)"
+        capped = self._intrinsic("i64", "umin.i64", ("i64", self._use(count)), ("i64", str(lanes)))
+        limit = self._repeat(numbers, self._let(f"trunc i64 {capped} to i32"))
+        return mask, self._let(f"icmp slt {_name(numbers)} {_vector('i32', range(lanes))}, {limit}")
+
+    def _places(self, pointer: Value, offsets: Value | None) -> tuple[str, str, str]:
+        """The type, name and intrinsic suffix of what a masked access goes through."""
+        if offsets is None:
+            return "ptr", self._use(pointer), "p0"
+        lanes = offsets.lanes
+        return f"<{lanes} x ptr>", self._op_advance(pointer, pointer, offsets), f"v{lanes}p0"
+
+    def _read(
+        self, value: Value, pointer: Value, offsets: Value | None, count: Value | None
+    ) -> str:
+        stored = _in_memory(value.type)
+        kind, size = _name(stored), stored.dtype.itemsize
+        if offsets is None and count is None:
+            loaded = self._let(f"load {kind}, {self._typed(pointer)}, align {size}")
+        else:
+            type, places, suffix = self._places(pointer, offsets)
+            name = f"masked.{value.op}.{_suffix(stored)}.{suffix}"
+            mask = self._mask(value.lanes, count)
+            loaded = self._intrinsic(kind, name, (type, places), mask, (kind, "zeroinitializer"))
+        if value.dtype != BOOL:
+            return loaded
+        return self._let(f"icmp ne {kind} {loaded}, zeroinitializer")
+
+    def _op_load(self, value: Value, pointer: Value, count: Value | None = None) -> str:
+        return self._read(value, pointer, None, count)
+
+    def _op_gather(
+        self, value: Value, pointer: Value, at: Value, count: Value | None = None
+    ) -> str:
+        return self._read(value, pointer, at, count)
+
+    def _write(self, pointer: Value, x: Value, offsets: Value | None, count: Value | None) -> None:
+        stored, content = _in_memory(x.type), self._use(x)
+        kind = _name(stored)
+        if x.dtype == BOOL:
+            content = self._let(f"zext {self._typed(x)} to {kind}")
+
+        def plain() -> None:
+            size = stored.dtype.itemsize
+            self._lines.append(f"store {kind} {content}, {self._typed(pointer)}, align {size}")
+
+        def masked() -> None:
+            type, places, suffix = self._places(pointer, offsets)
+            name = f"masked.{'scatter' if offsets else 'store'}.{_suffix(stored)}.{suffix}"
+            mask = self._mask(x.lanes, count)
+            self._intrinsic("void", name, (kind, content), (type, places), mask)
+
+        if offsets:
+            masked()
+        elif count:  # a masked store is slow even when its mask is full
+            self._branch(self._let(f"icmp sge {self._typed(count)}, {x.lanes}"), plain, masked)
+        else:
+            plain()
+
+    def _op_store(self, value: Value, pointer: Value, x: Value, count: Value | None = None) -> None:
+        self._write(pointer, x, None, count)
+
+    def _op_scatter(
+        self, value: Value, pointer: Value, x: Value, at: Value, count: Value | None = None
+    ) -> None:
+        self._write(pointer, x, at, count)
+
+    def _op_prefetch(self, value: Value, pointer: Value) -> None:
+        to_second_level = (("i32", "0"), ("i32", "2"), ("i32", "1"))
+        self._intrinsic("void", "prefetch.p0", ("ptr", self._use(pointer)), *to_second_level)
+
+    # Threads
+
+    def _op_atomic_load(self, value: Value, pointer: Value) -> str:
+        return self._let(f"load atomic i64, {self._typed(pointer)} seq_cst, align 8")
+
+    def _op_atomic_add(self, value: Value, pointer: Value, x: Value) -> str:
+        return self._let(f"atomicrmw add {self._typed(pointer)}, {self._typed(x)} seq_cst")
+
+    def _op_atomic_exchange(self, value: Value, pointer: Value, x: Value) -> str:
+        return self._let(f"atomicrmw xchg {self._typed(pointer)}, {self._typed(x)} seq_cst")
+
+    def _op_atomic_compare(self, value: Value, *arguments: Value) -> str:
+        pair = self._let(f"cmpxchg {', '.join(map(self._typed, arguments))} seq_cst seq_cst")
+        return self._let(f"extractvalue {{i64, i1}} {pair}, 0")
+
+    def _op_pause(self, value: Value) -> None:
+        if self._target.is_x86:
+            self._intrinsic("void", "x86.sse2.pause")
+        elif self._target.is_arm:
+            self._intrinsic("void", "aarch64.isb", ("i32", "15"))
+
+    def _op_get_float_mode(self, value: Value) -> str:
+        if self._target.is_x86:
+            self._intrinsic("void", "x86.sse.stmxcsr", ("ptr", "%mode"))
+            return self._let(f"zext i32 {self._let('load i32, ptr %mode')} to {_name(Type(I64))}")
+        return self._intrinsic("i64", "aarch64.get.fpcr") if self._target.is_arm else "0"
+
+    def _op_set_float_mode(self, value: Value, mode: Value) -> None:
+        if self._target.is_x86:
+            narrow = self._let(f"trunc {self._typed(mode)} to i32")
+            self._lines.append(f"store i32 {narrow}, ptr %mode")
+            self._intrinsic("void", "x86.sse.ldmxcsr", ("ptr", "%mode"))
+        elif self._target.is_arm:
+            self._intrinsic("void", "aarch64.set.fpcr", ("i64", self._use(mode)))
+
+
+def _in_memory(type: Type) -> Type:
+    return Type(U8, type.lanes) if type.dtype == BOOL else type

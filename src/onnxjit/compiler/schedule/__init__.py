@@ -1,0 +1,1 @@
+"""From kernels to a plan's tasks and memory."""

@@ -1,0 +1,41 @@
+"""The memory that Python shares with the generated thread pool. Places are in int64 words.
+
+A kernel is `void kernel(arguments, bases, begin, end, scratch)`.
+"""
+
+LINE = 16
+"""Words that threads write lie this far apart, so that no two share a pair of cache lines."""
+
+MOST_THREADS = 256
+
+
+class Pool:
+    """One for the process. A mailbox for each worker follows, from word `LINE` on."""
+
+    WORKERS, YIELD, ACQUIRE, RELEASE = range(4)
+
+
+class Mailbox:
+    STATE, SLEEPING, LOCK, POOL = range(4)
+    FREE, BUSY = 0, 1
+    """Any other state is an offer: a job's address times `MOST_THREADS`, plus a seat in it."""
+
+
+class Job:
+    """One for each run in flight. Each seat has a line of its own, from word `SEATS` on."""
+
+    TABLE, FIRST, END, BASES, SCRATCH, SCRATCH_STRIDE, THREADS, FLOAT_MODE = range(8)
+    DONE = LINE
+    LEFT = 2 * LINE
+    SEATS = 3 * LINE
+
+
+class Seat:
+    CURSOR, MAILBOX = range(2)
+
+
+class Task:
+    """The table starts with these words for each task. Argument blocks follow."""
+
+    FUNCTION, ARGUMENTS, ITEMS, GRAIN = range(4)
+    WORDS = 4

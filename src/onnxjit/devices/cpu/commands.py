@@ -1,0 +1,159 @@
+"""Packs tasks into the table that the native replay loop walks, and calls that loop."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxjit.devices import base
+from onnxjit.devices.cpu import abi
+from onnxjit.devices.cpu.linker import link
+from onnxjit.devices.cpu.memory import Growable, address_of, allocate
+from onnxjit.devices.cpu.pool import pool_for
+from onnxjit.errors import Fail
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region, Space
+
+_LEAST_EFFORT = 150_000
+"""About two microseconds. Handing out less work than that costs more than it saves."""
+
+_EFFORT_PER_CALL = 4_000_000_000
+"""About 50 ms of one thread's time. A run returns to Python that often, to notice Ctrl-C."""
+
+
+class Workspace(base.Workspace):
+    def __init__(self) -> None:
+        self.arena, self.scratch = Growable(), Growable()
+        words = allocate(8 * (abi.Job.SEATS + abi.LINE * abi.MOST_THREADS)).view(np.int64)
+        self.job, self.job_address = words.data.cast("B").cast("q"), address_of(words)
+
+
+class Module(base.Module):
+    """A run's table of base addresses has the arena, the externals, the fault buffer and the
+    weights, in that order."""
+
+    def __init__(
+        self, code: ModuleCode, weights: Sequence[Array], externals: int, checks: int
+    ) -> None:
+        self.pool_code = code.pool
+        self._weights = weights
+        self._image = link(code.objects, [[entry.symbol] for entry in code.functions])
+        self._functions = {
+            entry.name: (entry, found[entry.symbol])
+            for entry, found in zip(code.functions, self._image.addresses, strict=True)
+        }
+        self.faults_slot = 1 + externals
+        self.bases = array.array("q", [0] * (2 + externals) + list(map(address_of, weights)))
+        self.no_faults = array.array("q", [0] * 2 * checks)
+
+    def _binding(self, region: Region) -> tuple[int, Dim]:
+        match region.space:
+            case Space.ARENA:
+                return 0, region.offset
+            case Space.EXTERNAL:
+                return 1 + region.index, region.offset
+            case Space.FAULTS:
+                return self.faults_slot, region.offset + 16 * region.index
+            case Space.WEIGHT:
+                return self.faults_slot + 1 + region.index, region.offset
+
+    def record(
+        self, tasks: Sequence[KernelTask], arena: Dim, row: Callable[[Dim], int]
+    ) -> Recording:
+        heads: list[Dim] = []
+        arguments: list[Dim] = []
+        for task in tasks:
+            entry, address = self._functions[task.function]
+            if (len(task.bindings), len(task.scalars)) != (entry.buffers, entry.scalars):
+                raise Fail(f"The plan passes the wrong arguments to its kernel {task.function}.")
+            # The grain's word holds the effort until binding works the grain out from it.
+            heads += [
+                address,
+                abi.Task.WORDS * len(tasks) + len(arguments),
+                task.items,
+                task.effort,
+            ]
+            arguments += [word for region in task.bindings for word in self._binding(region)]
+            arguments += task.scalars
+        used = {r.index for task in tasks for r in task.bindings if r.space is Space.EXTERNAL}
+        return Recording(
+            self,
+            words=np.array([row(word) for word in (*heads, *arguments)], np.intp),
+            scratch=np.array([row(task.scratch) for task in tasks], np.intp),
+            arena=row(arena),
+            externals=tuple(used),
+        )
+
+
+@dataclass(frozen=True)
+class Recording(base.Recording):
+    """Its numbers are rows of the table of sizes."""
+
+    module: Module
+    words: Array
+    scratch: Array
+    arena: int
+    externals: tuple[int, ...]
+
+    def bind(self, table: Array, threads: int) -> Commands:
+        words, count = table[self.words], len(self.scratch)
+        heads = words[: abi.Task.WORDS * count].reshape(count, abi.Task.WORDS)
+        items, effort = heads[:, abi.Task.ITEMS], heads[:, abi.Task.GRAIN].copy()
+        heads[:, abi.Task.GRAIN] = grain = np.ceil(items * (_LEAST_EFFORT / np.maximum(effort, 1)))
+        threads = threads if (items > grain).any() else 1
+        calls = np.cumsum(effort, dtype=np.float64) // (_EFFORT_PER_CALL * threads)
+        edges = [0, *(np.flatnonzero(calls[1:] != calls[:-1]) + 1).tolist(), count]
+        scratch = int(table[self.scratch].max(initial=0))
+        return Commands(
+            self,
+            words,
+            address_of(words),
+            calls=tuple(itertools.pairwise(edges)),
+            arena=int(table[self.arena]),
+            scratch=scratch + -scratch % 4096,
+            threads=threads,
+        )
+
+
+@dataclass(frozen=True)
+class Commands(base.Commands):
+    recording: Recording
+    words: Array
+    address: int
+    calls: tuple[tuple[int, int], ...]
+    arena: int
+    scratch: int
+    threads: int
+
+    def replay(
+        self,
+        workspace: base.Workspace,
+        externals: Mapping[int, Array],
+        times: list[float] | None = None,
+    ) -> Sequence[int] | None:
+        assert isinstance(workspace, Workspace)
+        module, job = self.recording.module, workspace.job
+        pool = pool_for(module.pool_code, self.threads)
+        bases, faults = module.bases[:], module.no_faults[:]
+        bases[0] = workspace.arena.reserve(self.arena)
+        bases[module.faults_slot] = faults.buffer_info()[0]
+        for index in self.recording.externals:
+            bases[1 + index] = address_of(externals[index])
+        job[abi.Job.TABLE], job[abi.Job.BASES] = self.address, bases.buffer_info()[0]
+        job[abi.Job.SCRATCH] = workspace.scratch.reserve(self.scratch * self.threads)
+        job[abi.Job.SCRATCH_STRIDE], job[abi.Job.THREADS] = self.scratch, self.threads
+        if times is None:
+            for job[abi.Job.FIRST], job[abi.Job.END] in self.calls:
+                pool.replay(pool.address, workspace.job_address)
+        else:
+            for index in range(len(self.recording.scratch)):
+                job[abi.Job.FIRST], job[abi.Job.END] = index, index + 1
+                start = time.perf_counter()
+                pool.replay(pool.address, workspace.job_address)
+                times.append(time.perf_counter() - start)
+        return None if faults == module.no_faults else faults

@@ -1,0 +1,64 @@
+"""Memory straight from the operating system, which gets it back as soon as it is dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+
+from onnxjit.errors import Fail
+from onnxjit.plan.records import Array
+
+_HUGE_PAGE = 2 << 20
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def map_pages(size: int) -> mmap.mmap:
+    try:
+        if sys.platform == "win32":
+            return mmap.mmap(-1, size)
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise Fail(f"Out of memory: cannot allocate {size:,} bytes.") from error
+
+
+def start_of(pages: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(pages))
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes. Large blocks ask for huge pages, which spare kernels most TLB misses."""
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.frombuffer(map_pages(max(size, 1)), np.uint8)
+    size += -size % _HUGE_PAGE
+    pages = map_pages(size + _HUGE_PAGE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8, size, -start_of(pages) % _HUGE_PAGE)
+
+
+class Growable:
+    """A block that is replaced when it is too small. Its contents do not carry over."""
+
+    def __init__(self) -> None:
+        self.bytes: Array = np.empty(0, np.uint8)
+        self._address = 0
+
+    def reserve(self, size: int) -> int:
+        """Returns the block's address."""
+        if size > self.bytes.size:
+            self.bytes = np.empty(0, np.uint8)
+            try:
+                # Untouched pages cost nothing, while each move makes a run fault all of them in.
+                self.bytes = allocate(max(4 * size, 64 << 20))
+            except Fail:
+                self.bytes = allocate(size)
+            self._address = address_of(self.bytes)
+        return self._address

@@ -1,0 +1,81 @@
+"""Starts the process's worker threads. They run generated code and never take the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from onnxjit.devices.cpu import abi
+from onnxjit.devices.cpu.linker import link
+from onnxjit.devices.cpu.memory import address_of, allocate
+
+_WORD = ctypes.c_void_p
+
+
+def _python(name: str, result: Any, *arguments: Any) -> Any:
+    """CPython's own threads and locks are the same on every system."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, _WORD).value or 0
+
+
+class Pool:
+    def __init__(self, code: bytes) -> None:
+        self._image = link([code], [("onnxjit_replay", "onnxjit_worker")])
+        (functions,) = self._image.addresses
+        self._worker = functions["onnxjit_worker"]
+        self.replay = ctypes.CFUNCTYPE(None, _WORD, _WORD)(functions["onnxjit_replay"])
+        self._words = words = allocate(8 * abi.LINE * abi.MOST_THREADS).view(np.int64)
+        self.address = address_of(words)
+        self.workers = 0
+        if sys.platform == "win32":
+            words[abi.Pool.YIELD] = _address(ctypes.windll.kernel32.SwitchToThread)
+        else:
+            words[abi.Pool.YIELD] = _address(ctypes.CDLL(None).sched_yield)
+        words[abi.Pool.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        words[abi.Pool.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        # Workers outlive the interpreter's shutdown, so their code and mailboxes must too.
+        _python("Py_IncRef", None, ctypes.py_object)(self)
+
+    def grow(self, workers: int) -> None:
+        """If the system refuses a thread, runs make do with those there are."""
+        while self.workers < workers:
+            mailbox = self._words[(self.workers + 1) * abi.LINE :]
+            lock = _python("PyThread_allocate_lock", _WORD)()
+            _python("PyThread_acquire_lock", ctypes.c_int, _WORD, ctypes.c_int)(lock, 1)
+            mailbox[abi.Mailbox.LOCK], mailbox[abi.Mailbox.POOL] = lock, self.address
+            start = _python("PyThread_start_new_thread", ctypes.c_long, _WORD, _WORD)
+            if start(self._worker, address_of(mailbox)) == -1:
+                return
+            self.workers += 1
+            self._words[abi.Pool.WORKERS] = self.workers
+
+
+_pool: Pool | None = None
+_lock = threading.Lock()
+
+
+def pool_for(code: bytes, threads: int) -> Pool:
+    """The process's pool, with workers enough to help a caller on so many threads."""
+    global _pool
+    if _pool is None or _pool.workers < threads - 1:
+        with _lock:
+            _pool = _pool or Pool(code)
+            _pool.grow(threads - 1)
+    return _pool
+
+
+def _forget_workers() -> None:
+    global _pool, _lock
+    _pool, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

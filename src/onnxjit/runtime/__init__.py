@@ -1,0 +1,1 @@
+"""Binds a plan to shapes and replays it."""
