@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxjit.errors import printable
+from onnxjit.plan import dims
 from onnxjit.plan.records import HostTask, KernelTask, Plan
 
 
@@ -61,7 +62,10 @@ def tasks_of(plan: Plan) -> Iterator[KernelTask | HostTask]:
             yield segment.host
 
 
-def describe(task: KernelTask | HostTask, device: str) -> Task:
+def describe(task: KernelTask | HostTask, device: str, sizes: Mapping[str, int]) -> Task:
+    """A size that depends on symbols missing from `sizes` shows as a question mark."""
     if isinstance(task, HostTask):
         return Task("host", "reference", (task.node,), f"{task.operator}: {task.reason}")
-    return Task(device, task.engine, task.nodes, task.detail)
+    parts = (x if isinstance(x, str) else dims.substitute(x, sizes) for x in task.detail)
+    detail = "".join("?" if isinstance(part, dims.Expr) else str(part) for part in parts)
+    return Task(device, task.engine, task.nodes, detail)

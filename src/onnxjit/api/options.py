@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+import os
+import sys
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +20,7 @@ Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _WARNING = 2
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(kw_only=True)
@@ -58,7 +63,11 @@ class Settings:
         if self.strict:
             raise Unimplemented(f"{problem} SessionOptions.strict forbids falling back.")
         if not self.quiet:
-            warnings.warn(f"{problem} {consequence}", RuntimeWarning, stacklevel=4)
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            ours = itertools.takewhile(lambda f: f.f_code.co_filename.startswith(_PACKAGE), frames)
+            warnings.warn(
+                f"{problem} {consequence}", RuntimeWarning, stacklevel=len(list(ours)) + 1
+            )
 
 
 def _integer(options: SessionOptions, name: str) -> int:

@@ -51,7 +51,7 @@ def profile(
             samples.append(times)
     timings = [
         Timing(
-            describe(task, device.name),
+            describe(task, device.name, sizes),
             statistics.median(seconds),
             dims.evaluate(task.flops, sizes) if isinstance(task, KernelTask) else 0,
         )
@@ -65,7 +65,7 @@ def peak_flops(device: Device, threads: int) -> float:
     launch = peak.launch(host_target(), items=32 * threads)
     flops, scratch = dims.static(launch.flops), launch.arguments.scratch
     task = KernelTask(
-        builder.function(launch), (), (), launch.items, scratch, flops, flops, "", (), ""
+        builder.function(launch), (), (), launch.items, scratch, flops, flops, "", (), ()
     )
     table: list[Dim] = []
 

@@ -83,7 +83,7 @@ class InferenceSession:
                 "or ranks of its inputs. Run it once, or give inputs on the command line."
             )
         device = self._variants.device.name
-        return Explanation(tuple(describe(task, device) for task in tasks_of(executable.plan)))
+        return Explanation(tuple(describe(task, device, {}) for task in tasks_of(executable.plan)))
 
     def _check_names(self, names: Sequence[str]) -> None:
         if not isinstance(names, list | tuple):

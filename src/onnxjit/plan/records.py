@@ -15,6 +15,9 @@ from onnxjit.plan.dims import Dim, Shape, symbol
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+Text: TypeAlias = tuple[str | Dim, ...]
+"""Words for people, with sizes among them that may only be known in a run."""
+
 THREADS = symbol("threads", hint=4)
 """Sizes blocks of work. It never decides the order of a sum."""
 
@@ -94,7 +97,7 @@ class KernelTask:
     """A rough cost in the same unit, with the elementwise work counted in."""
     engine: str
     nodes: tuple[str, ...]
-    detail: str
+    detail: Text
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,9 @@ class _Lowering:
     def _rejection(self, node: NodeProto, operands: dict[str, Tensor], why: Exception) -> Exception:
         witness = self._inputs.witness
         if witness is None:
-            if self._inputs.guessed or len(self._g.assume.guards) > self._certain:
+            sizes = (size for tensor in operands.values() for size in tensor.shape)
+            symbolic = not all(isinstance(size, int) for size in sizes)
+            if symbolic or self._inputs.guessed or len(self._g.assume.guards) > self._certain:
                 return NeedsFeed()
             return InvalidGraph(f"{_label(node)} is invalid: {why}.")
         upstream, wanted = set(operands), []

@@ -234,6 +234,19 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
+class Scan(Primitive):
+    """The running sum along an axis."""
+
+    axis: int
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return np.cumsum(inputs[0], self.axis, inputs[0].dtype)
+
+
+@dataclass(frozen=True)
 class MatMul(Primitive):
     """`[*batch, *rows, k]` times `[*batch, k, n]` gives `[*batch, *rows, n]`."""
 

@@ -128,7 +128,7 @@ def launch(problem: Attention, target: Target) -> Launch:
         height=args.size(height),
         block_height=args.size(tall),
     )
-    detail = f"{show(shape)} scores, depth {show([first.depth])}, tile {first.tile}"
+    detail = (*show(shape), " scores, depth ", first.depth, f", tile {first.tile}")
     return Launch("attention", kernel, args, dims.product(grid), first.flops + second.flops, detail)
 
 

@@ -68,5 +68,5 @@ def launch(problem: Contraction, target: Target) -> Launch:
     )
     sizes = show((*batch.sizes, geometry.height, geometry.depth * geometry.taps, geometry.width))
     engine = "conv" if problem.windows else "matmul"
-    detail = f"{sizes}, tile {geometry.tile}"
+    detail = (*sizes, f", tile {geometry.tile}")
     return Launch(engine, kernel, args, dims.product(grid), geometry.flops, detail)

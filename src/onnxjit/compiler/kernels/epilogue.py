@@ -31,6 +31,9 @@ class Epilogue:
         args: Arguments, target: Target, body: Body, strides: Sequence[Shape], whole: Dim
     ) -> Epilogue:
         """`whole` is a length that every stretch given to `on_row` is a multiple of."""
+        if body.shape[-1] == 1:  # a stride of 0 would mark a store as the same for the whole row
+            written = {operand for _, operand in body.formula.stores}
+            strides = [(*s[:-1], int(i in written)) for i, s in enumerate(strides)]
         along = [operand[-1:] for operand in strides]
         program = RowProgram.plan(args, target, body.formula, body.shape[-1:], along, whole=whole)
         contiguous = unrolling(body.formula, [operand[-1] for operand in strides]) > 1

@@ -17,7 +17,7 @@ from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import DType
+from onnxjit.plan.records import DType, Text
 
 CACHE_LINE = 64
 
@@ -109,7 +109,7 @@ class Launch:
     arguments: Arguments
     items: Dim
     flops: Dim
-    detail: str
+    detail: Text
 
 
 class Axes(NamedTuple):
@@ -141,6 +141,5 @@ def divides(divisor: int, dim: Dim) -> bool:
     return dims.exact_quotient(dim, divisor) is not None
 
 
-def show(shape: Iterable[Dim]) -> str:
-    """A shape for people to read. Symbolic sizes are too long to spell out."""
-    return "×".join(str(size) if isinstance(size, int) else "?" for size in shape) or "1"
+def show(shape: Iterable[Dim]) -> Text:
+    return tuple(part for size in shape for part in ("×", size))[1:] or (1,)

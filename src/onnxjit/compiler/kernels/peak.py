@@ -34,5 +34,5 @@ def launch(target: Target, items: int) -> Launch:
     kernel, args = PeakKernel(target.registers * 3 // 4, target.lanes(F32)), Arguments()
     args.scratch = kernel.chains * CACHE_LINE
     return Launch(
-        "peak", kernel, args, items, items * _ROUNDS * kernel.chains * kernel.lanes * 2, ""
+        "peak", kernel, args, items, items * _ROUNDS * kernel.chains * kernel.lanes * 2, ()
     )

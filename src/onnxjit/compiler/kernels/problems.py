@@ -52,6 +52,7 @@ class Step:
     - `check` of an index against a size, which reports to its operand;
     - `cast`;
     - `reduce` over the problem's reduced axes, with the operation named by `detail`;
+    - `scan`, the running sum along the one reduced axis;
     - `result`, the sum that the problem's contraction or window has produced.
     """
 

@@ -25,6 +25,7 @@ _SUM_BLOCK = 256
 class Pass:
     before: tuple[int, ...]
     """Steps that are the same all along the row, and so are computed ahead of the loop."""
+    scans: tuple[int, ...]
     reductions: tuple[int, ...]
     stores: tuple[tuple[int, int], ...]
     kept: tuple[int, ...]
@@ -38,7 +39,7 @@ def _passes(formula: Formula, moving: tuple[bool, ...]) -> tuple[Pass, ...]:
     varies: list[bool] = []
     layer: list[int] = []
     for step in steps:
-        own = step.op == "result" or (step.operand is not None and moving[step.operand])
+        own = step.op in ("result", "scan") or (step.operand is not None and moving[step.operand])
         varies.append(step.op != "reduce" and (own or any(varies[arg] for arg in step.args)))
         layer.append(max((layer[arg] for arg in step.args), default=0) + (step.op == "reduce"))
     fixed = [index for index, step in enumerate(steps) if not varies[index]]
@@ -60,7 +61,8 @@ def _passes(formula: Formula, moving: tuple[bool, ...]) -> tuple[Pass, ...]:
         kept = tuple(index for index in sorted(reused) if costly(index, known))
         known += kept
         before = tuple(i for i in fixed if layer[i] == depth and steps[i].op != "reduce")
-        passes.append(Pass(before, tuple(folds), tuple(stores), kept))
+        scans = tuple(i for i in sorted(computed) if steps[i].op == "scan")
+        passes.append(Pass(before, scans, tuple(folds), tuple(stores), kept))
     return tuple(passes)
 
 
@@ -134,6 +136,15 @@ class RowProgram:
         _RowWriter(k, self, starts, sizes, strides, across, results).write()
 
 
+def _running(x: Value) -> Value:
+    """Each lane plus all the lanes before it."""
+    lanes, shift, zeros = range(x.lanes), 1, x.like(0).splat(x.lanes)
+    while shift < x.lanes:
+        x = x + x.shuffle([lane - shift if lane >= shift else x.lanes for lane in lanes], zeros)
+        shift *= 2
+    return x
+
+
 @dataclass
 class _RowWriter:
     k: Code
@@ -164,6 +175,7 @@ class _RowWriter:
         advance = 1 if self.across else program.wide
         bulk = size // advance * advance if program.narrow else size
         cursor = k.var(0)
+        carries = {i: k.var(k.const(0, steps[i].dtype, program.wide // advance)) for i in one.scans}
 
         def accumulators(lanes: int) -> dict[int, Var]:
             starts = {i: identity(str(steps[i].detail), steps[i].dtype) for i in one.reductions}
@@ -174,10 +186,16 @@ class _RowWriter:
 
         def visit(where: Sequence[Value], span: Span, totals: dict[int, Var]) -> None:
             here = self._evaluation(where, span, known, stashed, cursor.get())
+            for step, carry in carries.items():
+                terms = here.value(steps[step].args[0]).splat(span.lanes)
+                sums = here.values[step] = carry.get() + (terms if self.across else _running(terms))
+                carry.set(sums if self.across else sums.shuffle([span.lanes - 1]))
             for step, total in totals.items():
                 updated = combine(step, total.get(), here.value(steps[step].args[0]))
                 if span.active and not self.across:
-                    updated = (k.lane_numbers(span.lanes) < span.active).select(updated, total.get())
+                    updated = (k.lane_numbers(span.lanes) < span.active).select(
+                        updated, total.get()
+                    )
                 total.set(updated)
             for step, local in program.stashes:
                 if step in one.kept:

@@ -143,5 +143,5 @@ def _rows(problem: Rows, target: Target) -> Launch:
         across,
         ragged,
     )
-    detail = f"{show(outer.sizes)} rows of {show(inner.sizes)}"
+    detail = (*show(outer.sizes), " rows of ", *show(inner.sizes))
     return Launch("rows", kernel, args, dims.product(counts), 0, detail)

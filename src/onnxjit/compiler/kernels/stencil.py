@@ -188,5 +188,5 @@ def launch(problem: Stencil, target: Target) -> Launch:
     window = problem.windows.sliding.taps
     flops = dims.product(body.shape) * math.prod(window) * (2 if problem.weights else 1)
     engine = "depthwise" if problem.weights else "pool"
-    detail = f"{show(body.shape)}, window {show(window)}"
+    detail = (*show(body.shape), ", window ", *show(window))
     return Launch(engine, kernel, args, dims.product(grid), flops, detail)

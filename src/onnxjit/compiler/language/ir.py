@@ -256,7 +256,7 @@ class Value:
 
     def load(self, span: Span = SCALAR, offsets: Value | None = None) -> Value:
         """Consecutive elements, or those at a vector of offsets. Unused lanes read as 0."""
-        args = [arg for arg in (offsets, span.active) if arg]
+        args = [arg for arg in (offsets and offsets.splat(span.lanes), span.active) if arg]
         op = "gather" if offsets else "load"
         return self.function.emit(op, Type(self.dtype, span.lanes), self, *args)
 

@@ -102,7 +102,7 @@ class _Fuser:
                 return Value(_position(node.shape, op.start, op.steps))
             case p.Map() | p.Cast():
                 return self._map(node, op.name if isinstance(op, p.Map) else "cast")
-            case p.Reduce():
+            case p.Reduce() | p.Scan():
                 return self._reduce(node, op)
             case p.Gather():
                 return self._gather(node, op)
@@ -194,9 +194,10 @@ class _Fuser:
             args.append(term)
         return tuple(args)
 
-    def _reduce(self, node: Node, op: p.Reduce) -> Value:
+    def _reduce(self, node: Node, op: p.Reduce | p.Scan) -> Value:
         (x,) = node.inputs
-        axes = tuple(axis for axis in op.axes if x.shape[axis] != 1)
+        along = op.axes if isinstance(op, p.Reduce) else (op.axis,)
+        axes = tuple(axis for axis in along if x.shape[axis] != 1)
         value = self._groups.values[x]
         group, term = value.group, value.term
         whole = group and not group.anchor and not value.chain and value.base == group.shape
@@ -204,7 +205,8 @@ class _Fuser:
             group = Group(x.shape)
             term = self._groups.expression(x, node, group)
         group.reduced = axes
-        return Value(Term("reduce", node.dtype, (term,), detail=op.name), group, node.shape)
+        kind, fold = ("reduce", op.name) if isinstance(op, p.Reduce) else ("scan", "add")
+        return Value(Term(kind, node.dtype, (term,), detail=fold), group, node.shape)
 
     def _gather(self, node: Node, op: p.Gather) -> Value:
         data, *indices = node.inputs

@@ -95,7 +95,9 @@ class Groups:
         if (group := value.group) and group.plain and not group.stores:
             alone = all(self._readers[n] == reader.inputs.count(n) for n in group.live)
             repeated = any(isinstance(view.op, p.Broadcast) for view in value.chain)
-            if alone and not repeated and into.size + group.size <= LARGEST_GROUP:
+            # A scalar made from sizes is cheaper to compute again than to pass through memory.
+            free = dims.product(group.shape) == 1 and not terms.loads([value.term])
+            if (free or (alone and not repeated)) and into.size + group.size <= LARGEST_GROUP:
                 term = terms.remap(value.term, lambda access: views.forward(access, value.chain))
                 if term:
                     into.nodes = group.nodes | into.nodes

@@ -23,6 +23,8 @@ def _identity(emit: Emit, op: Primitive, node: Node) -> Node | None:
         return None
     if isinstance(op, p.Slice) and (set(op.starts) - {0} or set(op.steps) - {1}):
         return None
+    if isinstance(op, p.Scan) and x.shape[op.axis] != 1:
+        return None
     return x if node.shape == x.shape else None
 
 
@@ -127,7 +129,7 @@ def _absorb_padding(emit: Emit, op: p.Conv | p.Window, node: Node) -> Node | Non
 
 
 _RULES: Rules = [
-    ((*p.VIEWS, p.Pad, p.Concat, p.Reduce), _identity),
+    ((*p.VIEWS, p.Pad, p.Concat, p.Reduce, p.Scan), _identity),
     ((p.Reshape, p.Transpose, p.Broadcast), _merge_views),
     ((p.Map, p.Cast), _map_before_broadcast),
     *FOLDING,

@@ -147,5 +147,5 @@ class _Scheduler:
             effort=launch.flops + 4 * elementwise,
             engine=launch.engine,
             nodes=tuple(dict.fromkeys(node for body in bodies for node in body.nodes)),
-            detail="; ".join(filter(None, (launch.detail, *(body.note for body in bodies)))),
+            detail=(*launch.detail, *(f"; {body.note}" for body in bodies if body.note)),
         )

@@ -40,17 +40,44 @@ class _Section(NamedTuple):
     entry_size: int
 
 
+class _Elf:
+    def __init__(self, code: bytes) -> None:
+        self._code = code
+        self.machine, table, count = struct.unpack_from("<18xH20xQ12xH", code)
+        headers = struct.iter_unpack("<IIQQQQIIQQ", code[table : table + 64 * count])
+        self.sections = [_Section(*header) for header in headers]
+        symbols = next(section for section in self.sections if section.type == _SYMBOL_TABLE)
+        names = self.body(self.sections[symbols.link])
+        self.symbols = [
+            (names[name : names.index(0, name)].decode(), section, offset)
+            for name, section, offset in struct.iter_unpack("<I2xHQ8x", self.body(symbols))
+        ]
+
+    def body(self, section: _Section) -> bytes:
+        if section.type == _ZEROS:
+            return bytes(section.size)
+        return self._code[section.offset : section.offset + section.size]
+
+
+def undefined_symbols(code: bytes) -> list[str]:
+    """What an ELF object needs from outside. LLVM calls a library where an instruction is lacking."""
+    return [name for name, section, _ in _Elf(code).symbols if name and not section]
+
+
 def link(objects: Sequence[bytes], symbols: Sequence[Sequence[str]]) -> Image:
     if not objects:
         return Image([], None)
-    if all(o[:4] == b"\x7fELF" and struct.unpack_from("<H", o, 18)[0] == _X86_64 for o in objects):
-        return _map(objects, symbols)
+    if objects[0].startswith(b"\x7fELF"):
+        if missing := sorted({name for code in objects for name in undefined_symbols(code)}):
+            raise Fail(f"This processor lacks instructions that kernels need, for {missing}.")
+        if _Elf(objects[0]).machine == _X86_64:
+            return _map(objects, symbols)
     return link_with_llvm(objects, symbols)
 
 
 def _map(objects: Sequence[bytes], symbols: Sequence[Sequence[str]]) -> Image:
     content = bytearray()
-    offsets = [_append(content, code) for code in objects]
+    offsets = [_append(content, _Elf(code)) for code in objects]
     pages = map_pages(len(content))
     pages.write(content)
     start, libc = start_of(pages), ctypes.CDLL(None, use_errno=True)
@@ -61,40 +88,22 @@ def _map(objects: Sequence[bytes], symbols: Sequence[Sequence[str]]) -> Image:
     return Image([{name: start + found[name] for name in names} for found, names in pairs], pages)
 
 
-def _append(image: bytearray, code: bytes) -> dict[str, int]:
-    """Adds an ELF object to a position-independent image, and returns its symbols' offsets."""
-    (table,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
-    headers = struct.iter_unpack("<IIQQQQIIQQ", code[table : table + 64 * count])
-    sections = [_Section(*header) for header in headers]
-
-    def body(section: _Section) -> bytes:
-        return code[section.offset : section.offset + section.size]
-
+def _append(image: bytearray, elf: _Elf) -> dict[str, int]:
+    """Adds an object to a position-independent image, and returns its symbols' offsets."""
     starts: dict[int, int] = {}
-    for index, section in enumerate(sections):
+    for index, section in enumerate(elf.sections):
         if section.flags & _ALLOCATED:
             image += bytes(-len(image) % max(section.alignment, 64))
             starts[index] = len(image)
-            image += bytes(section.size) if section.type == _ZEROS else body(section)
-
-    symbols = next(section for section in sections if section.type == _SYMBOL_TABLE)
-    names = body(sections[symbols.link])
-    places = [
-        (names[name : names.index(0, name)].decode(), starts[home] + at if home in starts else None)
-        for name, _, _, home, at, _ in struct.iter_unpack("<IBBHQQ", body(symbols))
-    ]
-    for section in sections:
-        if section.type != _RELOCATIONS or section.info not in starts:
-            continue
-        for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", body(section)):
-            (name, target), here = places[symbol], starts[section.info] + offset
-            if target is None or kind not in _PC_RELATIVE:
-                raise Fail(
-                    f"A kernel needs {name!r} from outside (relocation {kind}), which this "
-                    "processor may lack an instruction for. Please report this."
-                )
-            struct.pack_into("<i", image, here, target + addend - here)
-    return {name: place for name, place in places if place is not None}
+            image += elf.body(section)
+    for section in elf.sections:
+        if section.type == _RELOCATIONS and section.info in starts:
+            for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", elf.body(section)):
+                if kind not in _PC_RELATIVE:
+                    raise Fail(f"Cannot link a kernel with relocation {kind}. Please report this.")
+                (_, home, place), here = elf.symbols[symbol], starts[section.info] + offset
+                struct.pack_into("<i", image, here, starts[home] + place + addend - here)
+    return {name: starts[home] + place for name, home, place in elf.symbols if home in starts}
 
 
 def link_with_llvm(objects: Sequence[bytes], symbols: Sequence[Sequence[str]]) -> Image:

@@ -122,9 +122,12 @@ def pad(
     for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         before[axis], after[axis] = (n if g.assume.non_negative(n) else 0 for n in (low, high))
         kept = x.shape[axis] + (low - before[axis]) + (high - after[axis])
-        if not g.assume.non_negative(kept):
-            raise Mismatch(f"it crops more than axis {axis} holds")
-        x = x.slice(axis, before[axis] - low, g.assume.extent(kept))
+        if not g.assume.non_negative(kept):  # the crop goes on into the other side's padding
+            side = before if before[axis] != 0 else after
+            side[axis] += kept
+            if not g.assume.non_negative(side[axis]):
+                raise Mismatch(f"it crops more than axis {axis} holds")
+        x = x.slice(axis, 0 if g.assume.non_negative(low) else -low, g.assume.extent(kept))
     if mode == "constant":
         fill = g.tensor(0 if value is None else value, x.dtype)
         same_type(x, fill)

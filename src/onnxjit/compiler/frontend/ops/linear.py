@@ -33,6 +33,19 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     return y.drop([y.rank - 2] * (a.rank == 1) + [y.rank - 1] * (b.rank == 1))
 
 
+@operator("MatMulInteger")
+def matmul_integer(
+    g: Builder, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    if any(x.dtype.kind not in "iu" or x.dtype.itemsize != 1 for x in (a, b)):
+        raise TypeError("it takes 8-bit integers")
+    a, b = a.cast(I32), b.cast(I32)
+    if a_zero:
+        per_row = a_zero.rank == 1 and a.rank > 1
+        a = a - (a_zero.along(0, 2) if per_row else a_zero).cast(I32).expand(a.shape)
+    return matmul(g, a, b - b_zero.cast(I32).expand(b.shape) if b_zero else b)
+
+
 @operator("Gemm")
 def gemm(
     g: Builder,
@@ -44,9 +57,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
+    if b.rank != 2 or (a.rank != 2 and g.opset < 29):
         raise Mismatch(f"it takes matrices, not ranks {a.rank} and {b.rank}")
-    y = matmul(g, a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b)
+    if transA and a.rank > 1:
+        a = a.transpose(*range(a.rank - 2), a.rank - 1, a.rank - 2)
+    y = matmul(g, a, b.transpose(1, 0) if transB else b)
     whole = a.dtype.kind == "f" or (alpha.is_integer() and beta.is_integer())
     dtype = a.dtype if whole else F64
     y = y.cast(dtype) * alpha

@@ -8,6 +8,8 @@ from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
+from onnxjit.compiler.graph.primitives import Sliding, Window
+from onnxjit.plan.dims import product
 
 
 def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,6 +97,19 @@ def group_normalization(
     if g.opset < 21:  # one scale and bias for each group
         return (y * _per_channel(scale, y) + _per_channel(bias, y)).reshape(x.shape)
     return y.reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("LRN")
+def local_response_normalization(
+    g: Builder, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if size < 1:
+        raise TypeError("its size must be positive")
+    batch, channels, *spatial = x.shape
+    squares = (x * x).reshape((batch, channels, product(spatial)))
+    across_channels = Sliding((size,), (1,), (1,), ((size - 1) // 2,), (channels,))
+    total = g.emit(Window("add", across_channels), squares).reshape(x.shape)
+    return x / (total * (alpha / size) + bias).map("pow", beta)
 
 
 @operator("LpNormalization")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from onnxjit.compiler.dtypes import F64
-from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axis
+from onnxjit.compiler.dtypes import BOOL, F64
+from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axes, normal_axis
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.graph.primitives import Pad, Scan
 from onnxjit.plan.dims import product
 
 
@@ -52,6 +53,25 @@ def _reduction(fold: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[...,
 
 for _name, _fold in _REDUCTIONS.items():
     operator(_name)(_reduction(_fold))
+
+
+@operator("CumSum")
+def cumulative_sum(
+    g: Builder, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    (along,) = normal_axes(g.ints(axis), x.rank)
+    size = x.shape[along]
+    if x.dtype == BOOL:
+        raise TypeError("it does not take bool")
+
+    def in_order(y: Tensor) -> Tensor:
+        return y.slice(along, size - 1, size, -1) if reverse else y
+
+    x = in_order(x)
+    if exclusive:
+        shift = Pad(tuple(int(a == along) for a in range(x.rank)), (0,) * x.rank)
+        x = g.emit(shift, x, g.constant(0, x.dtype)).slice(along, 0, size)
+    return in_order(g.emit(Scan(along), x))
 
 
 def _position_of(extreme: str, x: Tensor, axis: int, last: bool) -> Tensor:

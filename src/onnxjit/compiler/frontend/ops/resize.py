@@ -1,8 +1,9 @@
-"""Resize by nearest or linear interpolation: gathers along one axis at a time."""
+"""Resize by nearest, linear or cubic interpolation: gathers along one axis at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -15,12 +16,23 @@ from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.plan.dims import Dim
 
 
+@dataclass(frozen=True)
+class _Method:
+    mode: str
+    coordinates: str
+    rounding: str
+    cubic_a: float = -0.75
+    exclude_outside: bool = False
+
+
 @operator("Upsample")
 def upsample(
     g: Builder, x: Tensor, scales: Tensor | Sequence[float], mode: str = "nearest"
 ) -> Tensor:
     factors = scales if isinstance(scales, Tensor) else g.constant(scales, F32)
-    return _interpolate(x, range(x.rank), factors, None, mode, "asymmetric", "by_direction")
+    return _interpolate(
+        x, range(x.rank), factors, None, _Method(mode, "asymmetric", "by_direction")
+    )
 
 
 @operator("Resize")
@@ -46,22 +58,17 @@ def resize(
         raise Unsupported("antialiasing and aspect ratio policies have no lowering")
     chosen = normal_axes(range(x.rank) if axes is None else axes, x.rank)
     scales, sizes = (t if t and t.shape != (0,) else None for t in (scales, sizes))
-    return _interpolate(
-        x, chosen, scales, sizes, mode, coordinate_transformation_mode, nearest_mode
+    method = _Method(
+        mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, bool(exclude_outside)
     )
+    return _interpolate(x, chosen, scales, sizes, method)
 
 
 def _interpolate(
-    x: Tensor,
-    axes: Sequence[int],
-    scales: Tensor | None,
-    sizes: Tensor | None,
-    mode: str,
-    coordinates: str,
-    rounding: str,
+    x: Tensor, axes: Sequence[int], scales: Tensor | None, sizes: Tensor | None, method: _Method
 ) -> Tensor:
-    g = x.g
-    if mode != "nearest" and (mode != "linear" or x.dtype.kind != "f"):
+    g, mode = x.g, method.mode
+    if mode != "nearest" and (mode not in ("linear", "cubic") or x.dtype.kind != "f"):
         raise Unsupported(f"mode {mode!r} has no lowering for {x.dtype}")
     factors: list[float | None] = [None] * len(axes)
     if scales and not sizes:
@@ -76,16 +83,37 @@ def _interpolate(
         if count == size and factor in (None, 1):
             continue
         scale = g.tensor(count, F32) / size if factor is None else g.constant(factor, F32)
-        place = _source(g.positions(count).cast(F32), size, count, scale, coordinates)
+        place = _source(g.positions(count).cast(F32), size, count, scale, method.coordinates)
         if mode == "nearest":
-            x = x.take(_nearest(place, scale, rounding).cast(I64).clamp(0, size - 1), axis)
+            x = x.take(_nearest(place, scale, method.rounding).cast(I64).clamp(0, size - 1), axis)
             continue
+        first, *others = (
+            x.take(index.cast(I64).clamp(0, size - 1), axis)
+            * weight.cast(x.dtype).along(axis, x.rank)
+            for index, weight in _neighbours(place, size, method)
+        )
+        x = sum(others, first)
+    return x
+
+
+def _neighbours(place: Tensor, size: Dim, method: _Method) -> list[tuple[Tensor, Tensor]]:
+    """The indices around each place, which may lie outside the axis, and their weights."""
+    if method.mode == "linear":
         place = place.clamp(0, size - 1)
         below = place.map("floor")
-        share = (place - below).cast(x.dtype).along(axis, x.rank)
-        low, high = (x.take((below + i).cast(I64).map("min", size - 1), axis) for i in (0, 1))
-        x = low * (1 - share) + high * share
-    return x
+        return [(below, 1 - (place - below)), (below + 1, place - below)]
+    a, g, indices, weights = method.cubic_a, place.g, [], []
+    for offset in (-1, 0, 1, 2):
+        indices.append(index := place.map("floor") + offset)
+        t = (place - index).map("abs")
+        near = offset in (0, 1)
+        weight = (t * (a + 2) - (a + 3)) * t * t + 1 if near else (((t - 5) * t + 8) * t - 4) * a
+        inside = (index >= 0) & (index < size)
+        weights.append(g.where(inside, weight, 0) if method.exclude_outside else weight)
+    if method.exclude_outside:
+        total = sum(weights[1:], weights[0])
+        weights = [weight / total for weight in weights]
+    return list(zip(indices, weights, strict=True))
 
 
 def _scaled(g: Builder, size: Dim, factor: float) -> Dim:

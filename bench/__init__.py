@@ -1,0 +1,1 @@
+"""Benchmarks against ONNX Runtime and OpenVINO: `python -m bench`."""

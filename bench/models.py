@@ -1,0 +1,55 @@
+"""Gets the suite's models into a cache outside the repository."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import platformdirs
+
+CACHE = Path(os.environ.get("ONNXJIT_BENCH_CACHE") or platformdirs.user_cache_dir("onnxjit-bench"))
+
+_PUBLISHED = {"minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
+_EXPORTER = ("torch==2.13.0", "transformers==5.27.1", "onnxscript")
+
+
+def model_path(name: str) -> Path:
+    if name in _PUBLISHED:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(*_PUBLISHED[name]))
+    path = CACHE / f"{name}.onnx"
+    if not path.exists():
+        python = _exporter()
+        print(f"Exporting {name}", file=sys.stderr)
+        script = Path(__file__).with_name("export.py")
+        subprocess.run([python, script, name, path], check=True, stdout=sys.stderr)
+    return path
+
+
+def with_open_image_size(name: str) -> Path:
+    """A copy of an image model whose input may have any height and width."""
+    path = CACHE / f"{name}-any-size.onnx"
+    if not path.exists():
+        import onnx
+
+        model = onnx.load(model_path(name))
+        _, _, height, width = model.graph.input[0].type.tensor_type.shape.dim
+        height.dim_param, width.dim_param = "height", "width"
+        del model.graph.value_info[:]
+        onnx.save(model, partial := path.with_suffix(".part"), format="protobuf")
+        partial.replace(path)
+    return path
+
+
+def _exporter() -> Path:
+    """PyTorch gets an environment of its own, to keep its libraries away from the engines."""
+    home = CACHE / "export-env"
+    python = home / ("Scripts" if os.name == "nt" else "bin") / "python"
+    if not (ready := home / "ready").exists():
+        print("Installing PyTorch, for exporting", file=sys.stderr)
+        venv.create(home, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *_EXPORTER], check=True)
+        ready.touch()
+    return python

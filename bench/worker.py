@@ -1,0 +1,106 @@
+"""One engine with one model, in a process of its own.
+
+The worker reads a method's name and arguments from each line of its input, and answers with a
+line. It imports nothing heavy before it is told to start, so that it can time that too.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
+    if engine == "openvino":
+        import openvino
+
+        from bench.models import CACHE
+
+        config = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "CACHE_DIR": str(CACHE / "openvino"),
+        }
+        request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+        return lambda feed: list(request.infer(feed, share_inputs=True).values())
+    ort = __import__(engine)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    if engine == "onnxjit":
+        options.strict = True
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feed: session.run(None, feed)
+
+
+class _Engine:
+    def start(self, engine: str, path: str, threads: int, model: str, shape: list[int]) -> float:
+        """Seconds from import to first result."""
+        start = time.perf_counter()
+        from bench.workloads import Workload
+
+        self._feeds_for = lambda shape: [Workload(model, tuple(shape)).feed(i) for i in (0, 1)]
+        self._feeds, self._run = self._feeds_for(shape), _open(engine, path, threads)
+        self._run(self._feeds[0])
+        return time.perf_counter() - start
+
+    def save_outputs(self, path: str) -> None:
+        import numpy as np
+
+        np.savez(path, *(output for feed in self._feeds for output in self._run(feed)))
+
+    def _timed(self, turn: int) -> float:
+        start = time.perf_counter()
+        self._run(self._feeds[turn % 2])
+        return time.perf_counter() - start
+
+    def latency(self, seconds: float) -> float:
+        self._timed(1)  # wakes the threads and refills the caches
+        times: list[float] = []
+        while sum(times) < seconds or len(times) < 4:
+            times.append(self._timed(len(times)))
+        return statistics.median(times)
+
+    def first_over_repeated(self, shape: list[int]) -> float:
+        feeds = self._feeds_for(shape)
+        self._timed(0)
+        self._feeds = feeds
+        return self._timed(0) / statistics.median(map(self._timed, range(5)))
+
+
+class Worker:
+    """The parent's handle: `worker.call("latency", 1.0)`."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "bench.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=Path(__file__).parents[1],
+            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+        )
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+    def call(self, *request: object) -> Any:
+        print(json.dumps(request, default=str), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise SystemExit(f"A worker died during {request}.")
+        return json.loads(answer)
+
+
+if __name__ == "__main__":
+    _engine = _Engine()
+    for _line in sys.stdin:
+        _method, *_arguments = json.loads(_line)
+        print(json.dumps(getattr(_engine, _method)(*_arguments)), flush=True)

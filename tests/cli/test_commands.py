@@ -1,0 +1,94 @@
+import re
+import sys
+
+import huggingface_hub
+import numpy as np
+import onnx
+import pytest
+from support import Net, normal
+
+from onnxjit.cli.main import main
+
+W, X = normal(40, 30), normal(5, 40)
+
+pytestmark = pytest.mark.real_memory
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line beside m.onnx, and gives its error message, if any, and its output."""
+    net = Net()
+    product = net.MatMul(net.input("x", ["n", 40]), W, name="[red]dense\x1b[0m")
+    model = net.model(net.Add(product, net.input("z", ["n", "m"]), name="file"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    np.savez("both.npz", x=X, z=np.ones((5, 30), np.float32))
+    np.save("objects.npy", np.array([{}]))
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["onnxjit", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, capsys.readouterr().out
+
+    return call
+
+
+@pytest.mark.parametrize("inputs", ["-i both.npz", "--input x=x.npy -i z=both.npz"])
+def test_run_saves_the_outputs(command, inputs):
+    error, shown = command(f"run m.onnx {inputs} -o out.npz")
+    assert not error and re.search(r"file:0 +float32 +5×30", shown)
+    np.testing.assert_allclose(np.load("out.npz")["file:0"], X @ W + 1, atol=1e-5)
+
+
+def test_made_up_inputs_share_named_sizes(command):
+    assert "7×30" in command("run m.onnx --shape z=7x30")[1]
+    assert "5×30" in command("run m.onnx -i x.npy --shape z=1x1")[1]
+
+
+def test_explain_shows_names_as_text(command):
+    error, shown = command("explain m.onnx")
+    assert not error and re.search(r"cpu +matmul", shown)
+    assert r"[red]dense\x1b[0m, file" in shown
+
+
+def test_bench_and_profile(command):
+    error, shown = command("bench m.onnx -s z=64x30 --seconds 0 --threads 1")
+    assert not error and re.search(r"median +\d", shown) and "3 runs, threads: 1" in shown
+    error, shown = command("profile m.onnx -s z=64x30 --seconds 0")
+    assert not error and re.search(r"matmul +[\d.]+ +100.0% +[\d.]+ +\d+% +64×40×30.*dense", shown)
+
+
+def test_a_hub_path_fetches_the_model_and_its_data(command, monkeypatch, tmp_path):
+    fetched = []
+
+    def download(repository, name):
+        fetched.append((repository, name))
+        return tmp_path / name.removeprefix("onnx/")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert not command("run hf://owner/repo/onnx/m.onnx -i both.npz")[0]
+    assert fetched == [("owner/repo", "onnx/m.onnx"), ("owner/repo", "onnx/m.data")]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run nothing.onnx", "nothing.onnx does not exist"),
+        ("run hf://owner", "should look like hf://owner/repo"),
+        ("run m.onnx", "--shape z=1xN"),
+        ("run m.onnx -s z=1xfive", "Cannot read the shape"),
+        ("run m.onnx -s y=1", "no input 'y'"),
+        ("run m.onnx -s z=2x7", "'file'.*'z' of shape"),
+        ("run m.onnx -s z=99999999999x99999999999", "too large"),
+        ("run m.onnx -i both.npz -s z=1x1", "more than once"),
+        ("run m.onnx -i x=gone.npy", "does not exist"),
+        ("run m.onnx -i x=m.onnx", "not a .npy or .npz"),
+        ("run m.onnx -i x=objects.npy", "not a .npy or .npz"),
+        ("run m.onnx -i both.npz -o no/folder.npz", "Cannot save"),
+    ],
+)
+def test_errors_are_one_line_with_the_cause(command, line, words):
+    error, _ = command(line)
+    assert re.fullmatch(f"Error: .*{words}.*", error)

@@ -1,0 +1,131 @@
+"""Symbolic sizes: a new shape compiles nothing, and a failed guard compiles one variant."""
+
+import numpy as np
+import onnx
+import pytest
+from support import Net, assert_close, load, normal, onnxruntime_result, run
+
+import onnxjit
+
+FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
+
+
+def agree_on_all(model, feeds, **options):
+    session = load(model, **options)
+    for feed in feeds:
+        assert_close(run(session, **feed), onnxruntime_result(model, feed))
+    return session
+
+
+def test_new_image_sizes_compile_nothing(compiles):
+    net = Net()
+    x = net.input("x", [-1, 3, "?", "?"])
+    fine = net.Relu(net.Conv(x, normal(16, 3, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"))
+    coarse = net.MaxPool(fine, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, ceil_mode=1)
+    coarse = net.AveragePool(coarse, kernel_shape=[3, 3], pads=[1] * 4)
+    y = net.Concat(fine, net.Resize(coarse, "", "", net.Shape(fine), mode="linear"), axis=1)
+    half = net.Cast(net.Floor(net.Mul(net.Cast(net.Shape(y, start=2), to=FLOAT), 0.5)), to=INT64)
+    y = net.Slice(net.Conv(y, normal(32, 1, 3, 3), group=32, pads=[1] * 4), [0, 0], half, [2, 3])
+    net.Gemm(net.Flatten(net.GlobalAveragePool(y)), normal(5, 32), transB=1)
+    shapes = [(1, 3, 32, 32), (2, 3, 17, 45), (5, 3, 4, 9), (1, 3, 101, 64)]
+    agree_on_all(net.model(), [{"x": normal(*shape)} for shape in shapes])
+    assert len(compiles) == 1
+
+
+def embedding_model():
+    net = Net()
+    ids = net.input("ids", ["batch", "length"], np.int64)
+    mask = net.Cast(net.input("mask", ["rows", "columns"], np.int64), to=FLOAT)
+    places = net.Slice(normal(1, 20, 8), [0], net.Shape(ids, start=1), [1])
+    y = net.Add(net.Gather(normal(50, 8), ids, name="embed"), places, name="add_places")
+    net.Mul(y, net.Unsqueeze(mask, [2]), name="masked")
+    return net.model()
+
+
+def tokens(*shape):
+    return {"ids": np.arange(np.prod(shape)).reshape(shape) % 50, "mask": np.ones(shape, np.int64)}
+
+
+def test_new_lengths_compile_nothing(compiles):
+    agree_on_all(embedding_model(), [tokens(*s) for s in ((1, 1), (1, 20), (3, 7), (9, 1))])
+    assert len(compiles) == 1
+
+
+def test_a_variant_is_compiled_once_and_stays_symbolic(compiles):
+    feeds = [
+        tokens(b, t) | {"mask": np.ones((1, t), np.int64)} for b, t in ((2, 5), (3, 9), (4, 2))
+    ]
+    agree_on_all(embedding_model(), [*feeds, tokens(2, 2), *feeds])
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize(
+    ("feed", "words"),
+    [
+        (tokens(1, 21), ["'add_places'", "'ids' of shape [1, 21]", "[1, 20, 8]"]),
+        (
+            tokens(2, 5) | {"mask": np.ones((2, 4), np.int64)},
+            ["'masked'", "'mask' of shape [2, 4]"],
+        ),
+        (tokens(1, 2) | {"ids": np.array([[1, 50]])}, ["'embed'", "'ids'", "index 50", "49"]),
+        (tokens(1, 2) | {"ids": np.array([[-51, 0]])}, ["'embed'", "'ids'", "index -51"]),
+        (tokens(1, 1) | {"ids": np.array([[-(2**63)]])}, ["'embed'", str(-(2**63))]),
+    ],
+)
+def test_a_bad_feed_names_the_input_and_the_node_and_the_next_run_works(feed, words):
+    model = embedding_model()
+    session = load(model)
+    with pytest.raises(onnxjit.Error) as caught:
+        run(session, **feed)
+    assert [word for word in words if word not in str(caught.value)] == []
+    assert_close(run(session, **tokens(2, 3)), onnxruntime_result(model, tokens(2, 3)))
+
+
+@pytest.mark.parametrize("place", [0, 9, 18])
+def test_a_bad_index_is_found_in_any_lane(place):
+    net, indices = Net(), np.zeros(19, np.int32)
+    net.GatherElements(net.input("x", [4]), net.input("i", [19], np.int32))
+    indices[place] = 4
+    with pytest.raises(onnxjit.Error, match="input 'i': index 4 is out of range"):
+        run(net.session(), x=normal(4), i=indices)
+
+
+def test_padding_by_a_size_that_can_be_negative():
+    net = Net()
+    x = net.input("x", ["t"])
+    net.Pad(x, net.Concat([0], net.Sub(net.Shape(x), 5), axis=0), 7.0)
+    agree_on_all(net.model(), [{"x": normal(t)} for t in (9, 5, 4, 3, 20)])
+
+
+def test_slices_that_leave_the_tensor_or_nothing():
+    net = Net()
+    x = net.input("x", ["t"])
+    bounds = [(2, 9, 1), (-3, 2**31 - 1, 1), (0, 100, 3), (-1, -(2**63), -2), (-40, -1, 1)]
+    model = net.model(*(net.Slice(x, [a], [b], [0], [step]) for a, b, step in bounds))
+    agree_on_all(model, [{"x": normal(t)} for t in (12, 1, 2, 0, 5, 50, 200)])
+
+
+def test_an_input_whose_value_decides_a_shape(compiles):
+    net = Net()
+    shaped = net.Reshape(net.input("x", [12]), net.input("shape", [2], np.int64))
+    net.ReduceSum(shaped, net.input("axis", [1], np.int64))
+    choices = [([3, 4], 0), ([2, -1], 1), ([3, 4], 0)]
+    feeds = [{"x": normal(12), "shape": np.array(s), "axis": np.array([a])} for s, a in choices]
+    agree_on_all(net.model(), feeds)
+    assert len(compiles) == 3  # one try on loading, and one for each distinct value
+
+
+def test_an_input_of_open_rank():
+    net = Net()
+    net.Softmax(net.input("x", None))
+    agree_on_all(net.model(), [{"x": normal(*shape)} for shape in ((3,), (2, 5), (4,))])
+
+
+def test_variants_are_bounded_and_share_weights():
+    net = Net()
+    y = net.MatMul(net.input("x", [2, 64]), normal(64, 40))
+    net.Tile(y, net.input("repeats", [2], np.int64))
+    feeds = [{"x": normal(2, 64), "repeats": np.array([n, 1])} for n in range(1, 21)]
+    executables = agree_on_all(net.model(), feeds)._variants._executables
+    assert len(executables) == 16
+    assert len({id(weight) for one in executables for weight in one._weights}) == 1

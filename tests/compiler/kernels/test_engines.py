@@ -1,0 +1,103 @@
+"""Each engine at sizes that cross its tile, slice and block edges, at every vector width."""
+
+import numpy as np
+import pytest
+from support import Net, assert_close, check, engines, load, normal, one_node, run
+
+pytestmark = pytest.mark.usefixtures("any_width")
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(1, 1, 1), (1, 777, 1001), (5, 3, 17), (49, 960, 24), (300, 400, 530), (1100, 16, 96)],
+)
+def test_matmul(rows, depth, columns, constant):
+    a, b, bias = normal(rows, depth), normal(depth, columns), normal(columns)
+    net = Net()
+    right = b if constant else net.input("b", [None, None])
+    y = net.Add(net.MatMul(net.input("a", ["rows", depth]), right), bias)
+    session = net.session(net.Relu(y))
+    feed = {"a": a} if constant else {"a": a, "b": b}
+    expected = np.maximum(a.astype(np.float64) @ b + bias, 0).astype(np.float32)
+    assert_close(run(session, **feed), [expected])
+    assert engines(session) == ["matmul"]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32, np.int64])
+def test_matmul_in_other_types(dtype):
+    a, b = (np.round(normal(*shape) * 2).astype(dtype) for shape in ((3, 13, 21), (3, 21, 19)))
+    model, feed = one_node("MatMul", a, b)
+    np.testing.assert_array_equal(run(load(model), **feed)[0], a @ b, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("image", "weights", "attributes"),
+    [
+        ((2, 3, 37, 41), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+        ((1, 3, 32, 48), (40, 3, 16, 16), {"strides": [16, 16]}),
+        ((1, 130, 9, 10), (70, 130, 3, 3), {"pads": [1, 1, 1, 1]}),
+        ((1, 520, 5, 4), (18, 520, 2, 3), {"pads": [0, 2, 1, 0], "dilations": [1, 2]}),
+        ((3, 24, 30, 29), (48, 24, 1, 1), {"strides": [2, 3]}),
+        ((2, 12, 11, 13), (18, 4, 3, 3), {"group": 3, "auto_pad": "SAME_LOWER", "strides": [2, 2]}),
+        ((1, 9, 700), (16, 9, 11), {"pads": [25, 25], "dilations": [5]}),
+        ((1, 8, 5, 6, 7), (8, 8, 3, 2, 3), {"auto_pad": "SAME_UPPER"}),
+        ((2, 40, 15, 16), (40, 1, 3, 3), {"group": 40, "pads": [0, 0, 1, 1], "strides": [2, 2]}),
+        ((1, 19, 14, 14), (38, 1, 5, 5), {"group": 19, "pads": [4] * 4, "dilations": [2, 2]}),
+        ((1, 16, 90), (16, 1, 31), {"group": 16, "pads": [15, 15]}),
+    ],
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_convolution(image, weights, attributes, symbolic):
+    operands = normal(*image), normal(*weights), normal(weights[0])
+    check(*one_node("Conv", *operands, constants=(1, 2), symbolic=symbolic, **attributes))
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]},
+        {"kernel_shape": [3, 2], "strides": [3, 2], "pads": [1, 1, 0, 1], "ceil_mode": 1},
+        {"kernel_shape": [9, 12], "strides": [4, 1], "auto_pad": "SAME_UPPER"},
+    ],
+)
+def test_pooling(operator, attributes):
+    check(*one_node(operator, normal(2, 21, 17, 23), symbolic=True, **attributes))
+
+
+@pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2], [0, 1, 2]])
+@pytest.mark.parametrize("operator", ["ReduceSum", "ReduceMax", "ReduceLogSumExp"])
+def test_reductions(operator, axes):
+    check(*one_node(operator, normal(5, 67, 131), axes, symbolic=True))
+
+
+def attention_net(width):
+    net = Net()
+    q, k, v = (net.input(name, ["b", 2, "t" if name == "q" else "keys", width]) for name in "qkv")
+    scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), width**-0.5)
+    weights = net.Softmax(net.Add(scores, net.input("mask", ["b", 1, "t", "keys"])))
+    net.MatMul(net.Where(net.IsNaN(weights), 0.0, weights), v)
+    return net
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 70), (16, 16), (197, 197), (130, 900)])
+@pytest.mark.parametrize("width", [20, 64])
+def test_attention(queries, keys, width):
+    mask = np.where(normal(2, 1, queries, keys) > 1, -np.inf, 0).astype(np.float32)
+    mask[1, 0, 0] = -np.inf  # a row with nothing to attend to
+    feed = {"q": normal(2, 2, queries, width), "mask": mask}
+    feed |= {name: normal(2, 2, keys, width, seed=seed) for seed, name in enumerate("kv", 1)}
+    assert engines(check(attention_net(width).model(), feed)) == ["attention"]
+
+
+def test_results_have_the_same_bits_at_any_thread_count():
+    net = Net()
+    y = net.Gelu(net.Conv(net.input("x", [1, 16, 29, 31]), normal(72, 16, 3, 3) / 12, pads=[1] * 4))
+    y = net.Relu(net.Conv(y, normal(72, 1, 3, 3), group=72))
+    rows = net.Transpose(net.Reshape(y, [72, -1]))
+    weights = net.Softmax(net.MatMul(rows, net.Transpose(rows)))
+    y = net.Add(net.Mul(net.MatMul(net.MatMul(weights, rows), normal(72, 200)), 0.3), normal(200))
+    model, x = net.model(y, net.ReduceSum(y)), normal(1, 16, 29, 31)
+    results = [run(load(model, threads=threads), x=x) for threads in (1, 2, 3, 8)]
+    assert len({b"".join(y.tobytes() for y in result) for result in results}) == 1

@@ -1,0 +1,87 @@
+"""The math library and casts, against float64 NumPy."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import helper
+from support import apply
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, -1e-40, 3e38, -3e38]
+
+
+def samples(dtype):
+    random = np.random.default_rng(0)
+    wide = random.choice([-1, 1], 4000) * 10 ** random.uniform(-37, 38, 4000)
+    parts = [SPECIAL, np.linspace(-12, 12, 20001), np.linspace(-750, 750, 9001), wide]
+    return np.concatenate(parts).astype(dtype)
+
+
+def assert_ulps(actual, exact, ulps):
+    rounded = exact.astype(actual.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    unit = np.abs(np.spacing(rounded[finite])).astype(np.float64)
+    assert (np.abs(actual[finite] - exact[finite]) / unit).max() <= ulps
+
+
+FUNCTIONS = {
+    "Exp": (np.exp, 2),
+    "Log": (np.log, 3),
+    "Tanh": (np.tanh, 6),
+    "Erf": (np.vectorize(math.erf), 12),
+    "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 3),
+    "Softplus": (lambda x: np.logaddexp(0, x), 6),
+    "Sin": (np.sin, 1),
+    "Cos": (np.cos, 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, np.float32) for name in FUNCTIONS]
+    + [(name, np.float64) for name in FUNCTIONS if name not in ("Sin", "Cos")],
+)
+@np.errstate(all="ignore")
+def test_functions(name, dtype):
+    x, (exact, ulps) = samples(dtype), FUNCTIONS[name]
+    assert_ulps(apply(name, x), exact(x.astype(np.float64)), ulps)
+
+
+@np.errstate(all="ignore")
+def test_powers():
+    values = [*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 2.5, 10, -7, 1.0001, 100, 16777217]
+    base, exponent = (np.array(x, np.float32) for x in np.meshgrid(values, values))
+    assert_ulps(apply("Pow", base, exponent), np.power(base.astype(np.float64), exponent), 1)
+    whole = apply("Pow", np.array([2, -3, 7, -1, 5]), np.array([62, 3, 0, -3, -1]))
+    assert whole.tolist() == [2**62, -27, 1, -1, 0]
+
+
+def cast(x, dtype, **options):
+    return apply("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), **options)
+
+
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+@np.errstate(all="ignore")
+def test_every_half_converts_exactly_and_ties_go_to_even(half):
+    every = np.arange(1 << 16, dtype=np.uint16).view(half)
+    wide = every.astype(np.float32)
+    np.testing.assert_array_equal(cast(every, np.float32), wide)
+    ties = wide[:-1] / 2 + wide[1:] / 2
+    x = np.concatenate(
+        [wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [65520, 1e6]]
+    )
+    x = x.astype(np.float32)
+    np.testing.assert_array_equal(cast(x, half).astype("f4"), x.astype(half).astype("f4"))
+
+
+TYPES = ["bool", "int8", "uint8", "int16", "uint32", "int32", "int64", "uint64", "f2", "f4", "f8"]
+
+
+@pytest.mark.parametrize("source", TYPES)
+@np.errstate(all="ignore")
+def test_a_cast_is_the_same_in_a_kernel_as_when_folded(source):
+    x = np.array([*SPECIAL, 0.7, -0.7, 200.5, -200.5, 70000, 3e9, -3e9, 1e19, 2e19]).astype(source)
+    for target in TYPES:
+        np.testing.assert_array_equal(cast(x, target), cast(x, target, constants=[0]), target)

@@ -1,0 +1,96 @@
+"""What becomes one kernel, and what becomes none."""
+
+import numpy as np
+import onnx
+from support import Net, check, engines, normal
+
+
+def spelled_out_layer_norm(net, x, width):
+    centred = net.Sub(x, net.ReduceMean(x, [-1]))
+    deviation = net.Sqrt(net.Add(net.ReduceMean(net.Pow(centred, 2.0), [-1]), 1e-5))
+    return net.Add(net.Mul(net.Div(centred, deviation), normal(width)), normal(width, seed=1))
+
+
+def test_a_spelled_out_layer_norm_is_one_kernel():
+    net = Net()
+    spelled_out_layer_norm(net, net.input("x", ["b", "t", 40]), 40)
+    assert engines(check(net.model(), {"x": normal(2, 5, 40)})) == ["rows"]
+
+
+def test_reductions_of_one_input_join_when_their_results_meet():
+    net = Net()
+    x = net.input("x", ["n", 33])
+    low, high = net.ReduceMin(x, [1]), net.ReduceMax(x, [1])
+    net.Div(net.Sub(x, low), net.Sub(high, low))
+    assert engines(check(net.model(), {"x": normal(4, 33)})) == ["rows"]
+
+
+def test_a_residual_block_is_its_convolutions_and_one_change_of_layout():
+    net, ones = Net(), np.ones(16, np.float32)
+    x = net.Relu(net.input("x", ["n", 16, "h", "w"]))
+    y = net.Conv(net.Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]), normal(16, 16, 3, 3))
+    y = net.Relu(net.BatchNormalization(y, normal(16), normal(16), normal(16), ones, name="norm"))
+    y = net.HardSwish(net.Conv(y, normal(16, 1, 3, 3), group=16, pads=[1] * 4))
+    net.GlobalAveragePool(net.Relu(net.Add(net.Conv(y, normal(16, 16, 1, 1)), x)))
+    session = check(net.model(), {"x": normal(2, 16, 9, 11)})
+    assert engines(session) == ["map", "conv", "depthwise", "conv", "rows"]
+    assert "norm" in session.explain().tasks[1].nodes
+
+
+def test_a_transformer_layer_leaves_no_copy_and_no_shape_arithmetic():
+    net = Net()
+    x = net.input("x", ["b", "t", 48])
+    leading = net.Shape(x, end=2)
+
+    def heads(seed, order):
+        y = net.Add(net.MatMul(x, normal(48, 48, seed=seed) / 7), normal(48, seed=seed))
+        return net.Transpose(net.Reshape(y, net.Concat(leading, [3, -1], axis=0)), perm=order)
+
+    scores = net.MatMul(net.Mul(heads(1, [0, 2, 1, 3]), 0.25), heads(2, [0, 2, 3, 1]))
+    mixed = net.MatMul(net.Softmax(scores), heads(3, [0, 2, 1, 3]))
+    joined = net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), net.Shape(x))
+    y = net.Add(net.Gelu(net.MatMul(joined, normal(48, 48) / 7)), x)
+    spelled_out_layer_norm(net, y, 48)
+    session = check(net.model(), {"x": normal(2, 9, 48)})
+    assert engines(session) == ["matmul"] * 3 + ["attention", "matmul", "rows"]
+
+
+def test_scores_with_another_reader_stay_unfused():
+    net = Net()
+    weights = net.Softmax(net.MatMul(net.input("q", [2, 5, 8]), net.input("k", [2, 8, 7])))
+    model = net.model(net.MatMul(weights, net.input("v", [2, 7, 8])), weights)
+    feed = {"q": normal(2, 5, 8), "k": normal(2, 8, 7), "v": normal(2, 7, 8)}
+    assert engines(check(model, feed)) == ["matmul", "rows", "matmul"]
+
+
+def test_producers_write_straight_into_a_concatenation():
+    net = Net()
+    x = net.input("x", [7, 12])
+    net.Concat(net.Relu(net.MatMul(x, normal(12, 20))), net.Tanh(x), axis=1)
+    assert sorted(engines(check(net.model(), {"x": normal(7, 12)}))) == ["map", "matmul"]
+
+
+def test_constants_fold_and_a_size_is_a_kernel_argument():
+    net = Net()
+    x = net.input("x", ["n", "m"])
+    size = net.Cast(net.Gather(net.Shape(x), 1), to=onnx.TensorProto.FLOAT)
+    net.Add(
+        net.Div(x, net.Sqrt(size)), net.Exp(net.ReduceSum(net.MatMul(normal(2, 3), normal(3, 2))))
+    )
+    assert engines(check(net.model(), {"x": normal(3, 5)})) == ["map"]
+
+
+def test_explain_says_why_a_copy_remains():
+    net = Net()
+    flat = net.Reshape(net.Transpose(net.input("x", [4, 6])), [1, 24])
+    net.MatMul(flat, normal(24, 3))
+    tasks = check(net.model(), {"x": normal(4, 6)}).explain().tasks
+    assert "strides cannot express the reshape" in tasks[0].detail
+
+
+def test_a_very_long_chain_is_cut_into_a_few_kernels():
+    net = Net()
+    y = net.input("x", ["n"])
+    for index in range(1500):
+        y = net.Add(y, 0.5) if index % 2 else net.Neg(y)
+    assert 1 < len(engines(check(net.model(), {"x": normal(37)}))) < 20

@@ -1,0 +1,153 @@
+"""Builds small models, runs them, and gets independent answers to compare with."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import onnxjit
+from onnxjit.compiler.frontend.lower import Witness, lower
+from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.frontend.source import Source
+from onnxjit.compiler.graph.interpreter import interpret
+
+
+class Fenced:
+    """An array of 0xFF bytes (NaN as floats), with more before it and a forbidden page after."""
+
+    def __init__(self, shape, dtype):
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        end = size + 256 + -(size + 256) % mmap.PAGESIZE
+        pages = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        content = np.frombuffer(pages, np.uint8, end)
+        content[:] = 0xFF
+        fence = ctypes.c_void_p(content.ctypes.data + end)
+        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        self._before = content[: end - size]
+        self.array = content[end - size :].view(dtype).reshape(shape)
+
+    def check(self):
+        assert (self._before == 0xFF).all(), "a kernel wrote before the start of a buffer"
+
+
+def fenced(array):
+    copy = Fenced(array.shape, array.dtype).array
+    copy[...] = array
+    return copy
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+class Net:
+    """`net.Add(x, 1.0)` adds a node and gives its output's name. Other operands become
+    initializers: Python floats as float32, and Python ints as int64."""
+
+    def __init__(self, opset=21):
+        self.opset = opset
+        self.graph = helper.make_graph([], "test", [], [])
+
+    def input(self, name, shape, dtype=np.float32):
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self.graph.input.append(helper.make_tensor_value_info(name, code, shape))
+        return name
+
+    def constant(self, value, name=None):
+        array = np.asarray(value)
+        if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
+            array = array.astype(np.float32)
+        name = name or f"c{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(array, name))
+        return name
+
+    def __getattr__(self, operator):
+        def add(*inputs, outputs=1, name=None, **attributes):
+            name = name or f"{operator.lower()}{len(self.graph.node)}"
+            operands = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+            results = [f"{name}:{i}" for i in range(outputs)]
+            node = helper.make_node(operator, operands, results, name, **attributes)
+            self.graph.node.append(node)
+            return results[0] if outputs == 1 else results
+
+        return add
+
+    def model(self, *outputs):
+        """With no outputs named, the last node's."""
+        opsets = [helper.make_opsetid("", self.opset)]
+        model = helper.make_model(self.graph, opset_imports=opsets, ir_version=10)
+        names = outputs or self.graph.node[-1].output
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        return model
+
+    def session(self, *outputs, **options):
+        return load(self.model(*outputs), **options)
+
+
+def load(model, strict=True, threads=2, quiet=False):
+    options = onnxjit.SessionOptions(
+        strict=strict, intra_op_num_threads=threads, log_severity_level=3 if quiet else -1
+    )
+    return onnxjit.InferenceSession(model.SerializeToString(), options)
+
+
+def run(session, **feed):
+    return session.run(None, {name: fenced(np.asarray(value)) for name, value in feed.items()})
+
+
+def one_node(operator, *inputs, opset=21, constants=(), symbolic=False, outputs=1, **attributes):
+    """A model of one node and its feed. `constants` are the positions of initializers."""
+    net, feed, operands = Net(opset), {}, []
+    for position, value in enumerate(inputs):
+        if isinstance(value, np.ndarray) and position not in constants:
+            feed[f"x{position}"] = value
+            shape = [None] * value.ndim if symbolic and position == 0 else value.shape
+            value = net.input(f"x{position}", shape, value.dtype)
+        operands.append(value)
+    getattr(net, operator)(*operands, outputs=outputs, **attributes)
+    return net.model(), feed
+
+
+def apply(operator, *inputs, **attributes):
+    model, feed = one_node(operator, *inputs, **attributes)
+    return run(load(model), **feed)[0]
+
+
+def onnxruntime_result(model, feed):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+
+
+def unfused_result(model, feed):
+    """The primitives as the frontend made them, evaluated one by one in NumPy."""
+    graph = lower(Model(Source(model.SerializeToString())), Witness(feed)).graph
+    return list(interpret(graph, feed).values())
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Floats may differ by `tolerance` of the largest expected value."""
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if wanted.dtype.kind == "f":
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-30)
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * float(scale))
+        else:
+            np.testing.assert_array_equal(got, wanted)
+
+
+def check(model, feed, tolerance=2e-5, **options):
+    """Asserts that the compiled model agrees with ONNX Runtime, and returns its session."""
+    session = load(model, **options)
+    assert_close(run(session, **feed), onnxruntime_result(model, feed), tolerance)
+    return session
+
+
+def engines(session):
+    return [task.engine for task in session.explain().tasks]
