@@ -19,7 +19,7 @@ SENTENCES = [
 ]
 
 print(f"Fetching and compiling {REPOSITORY}...")
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 session = ort.InferenceSession(
     f"hf://{REPOSITORY}/onnx/model.onnx", ort.SessionOptions(strict=True)
 )

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from support import Net, assert_close, check, load, normal, onnxruntime_result, run
+from support import Net, assert_close, check, load, normal, one_node, onnxruntime_result, run
 
 import onnxjit
 
@@ -76,6 +76,32 @@ def test_a_subgraph_reads_outer_values_at_the_models_opset():
     for value in (True, False):
         feed = {"x": normal(2, 3, 4), "choice": np.array(value)}
         check(net.model(), feed, strict=False, quiet=True)
+
+
+@pytest.mark.parametrize("rounds", [0, 3])
+@pytest.mark.parametrize("condition", ["", True])
+def test_a_loop_stacks_its_scan_outputs(rounds, condition):
+    body = Net()
+    body.input("i", [], np.int64)
+    going, doubled = body.input("going", [], bool), body.Mul(body.input("y", [2, 3]), "step:0")
+    for name, code, shape in ((going, 9, []), (doubled, 1, [2, 3]), (doubled, 1, [2, 3])):
+        body.graph.output.append(helper.make_tensor_value_info(body.Identity(name), code, shape))
+    net = Net()
+    net.Abs(x := net.input("x", [2, 3]), name="step")
+    net.Loop(net.input("n", [], np.int64), condition, x, body=body.graph, outputs=2)
+    check(net.model(), {"x": normal(2, 3), "n": np.array(rounds)}, strict=False, quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("opset", "operator", "inputs", "attributes"),
+    [
+        (13, "DequantizeLinear", [np.arange(6, dtype=np.uint8), 0.5, np.array(2, np.uint8)], {}),
+        (10, "RoiAlign", [normal(1, 2, 8, 8), np.float32([[1, 1, 5, 6]]), np.array([0])], {}),
+        (9, "Scatter", [normal(3, 3), np.array([[1, 0, 2]]), normal(1, 3)], {}),
+    ],
+)
+def test_old_versions_that_the_evaluator_lacks(opset, operator, inputs, attributes):
+    check(*one_node(operator, *inputs, opset=opset, **attributes), strict=False, quiet=True)
 
 
 def test_sequences_pass_between_host_tasks():

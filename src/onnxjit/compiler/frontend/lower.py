@@ -169,8 +169,7 @@ class _Lowering:
         while inputs and inputs[-1] is None:
             inputs.pop()
         try:
-            attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-            return OPERATORS[node.op_type].lower(self._g, inputs, attributes)
+            return OPERATORS[node.op_type].lower(self._g, inputs, attributes_of(node))
         except (Mismatch, IndexError, ValueError, ZeroDivisionError) as error:
             raise self._rejection(node, operands, error) from error
         except (TypeError, KeyError) as error:
@@ -213,6 +212,10 @@ def _check_nodes(model: Model) -> None:
             cause = printable(str(error).partition("\n")[0])
             if "deprecated" not in cause:
                 raise InvalidGraph(f"{_label(node)} is invalid: {cause}") from error
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: _attribute(attribute) for attribute in node.attribute}
 
 
 def _attribute(attribute: AttributeProto) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +10,14 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
+from onnx.reference.ops.op_roi_align import RoiAlign
+from onnx.reference.ops.op_scatter_elements import ScatterElements
 
+from onnxjit.compiler.frontend.assumptions import Assumptions
+from onnxjit.compiler.frontend.builder import Builder
+from onnxjit.compiler.frontend.lower import attributes_of
+from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.errors import Unimplemented, printable
 from onnxjit.plan.records import Array, HostTask
 
@@ -18,9 +25,9 @@ from onnxjit.plan.records import Array, HostTask
 def host_function(task: HostTask) -> Callable[[Sequence[Any]], list[Any]]:
     model = onnx.ModelProto.FromString(task.model)
     names = [info.name for info in model.graph.input]
-    old = any(entry.domain == "" and entry.version < 13 for entry in model.opset_import)
+    opset = next((entry.version for entry in model.opset_import if not entry.domain), 0)
     try:
-        evaluator = ReferenceEvaluator(model, new_ops=_BEFORE_OPSET_13 if old else None)
+        evaluator = ReferenceEvaluator(model, new_ops=_corrections(opset))
     except Exception as error:  # it raises many kinds
         raise Unimplemented(
             f"Node {task.node!r} ({printable(task.operator)}) has no kernel, because {task.reason},"
@@ -29,29 +36,77 @@ def host_function(task: HostTask) -> Callable[[Sequence[Any]], list[Any]]:
 
     def run(inputs: Sequence[Any]) -> list[Any]:
         with np.errstate(all="ignore"):
-            return list(evaluator.run(None, dict(zip(names, inputs, strict=True))))
+            results = evaluator.run(None, dict(zip(names, inputs, strict=True)))
+        # ONNX Runtime gives strings as objects.
+        return [
+            x.astype(object) if isinstance(x, np.ndarray) and x.dtype.kind == "U" else x
+            for x in results
+        ]
 
     return run
 
 
-def _on_flattened(name: str, function: Callable[[Array], Array]) -> type[OpRun]:
-    """The evaluator gives these operators their newest meaning, in subgraphs too."""
-
-    def run(self: OpRun, x: Array, **_: Any) -> tuple[Array]:
-        axis = next((a.i for a in self.onnx_node.attribute if a.name == "axis"), 1)
-        rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-        return ((function(rows) if x.size else rows).reshape(x.shape).astype(x.dtype),)
-
-    return type(name, (OpRun,), {"op_domain": "", "_run": run})
-
-
-def _log_softmax(rows: Array) -> Array:
-    shifted = rows - rows.max(1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
+def _corrections(opset: int) -> list[type[OpRun]]:
+    """They apply in subgraphs too. The evaluator goes by the name of the class."""
+    classes: dict[str, type[OpRun]] = {"Loop": _Loop, "Scatter": ScatterElements}
+    # It gives the softmaxes their newest meaning at any opset, and miscounts a last window.
+    classes |= dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax", "AveragePool"), _OwnLowering)
+    if opset < 19:
+        classes["DequantizeLinear"] = DequantizeLinear_25
+    if opset < 16:
+        classes["RoiAlign"] = _OldRoiAlign
+    return [type(name, (base,), {"op_domain": ""}) for name, base in classes.items()]
 
 
-_BEFORE_OPSET_13 = [
-    _on_flattened("Softmax", lambda rows: np.exp(_log_softmax(rows))),
-    _on_flattened("LogSoftmax", _log_softmax),
-    _on_flattened("Hardmax", lambda rows: np.arange(rows.shape[1]) == rows.argmax(1)[:, None]),
-]
+class _OwnLowering(OpRun):
+    """Evaluates the operator's primitives in NumPy."""
+
+    def _run(self, x: Array, **_: Any) -> tuple[Array]:
+        g, node = Builder(Assumptions({}, ()), self.run_params["opsets"][""]), self.onnx_node
+        (y,) = OPERATORS[node.op_type].lower(g, [g.constant(x)], attributes_of(node))
+        return (g.array(y),)
+
+
+class _OldRoiAlign(RoiAlign):
+    def _run(self, *inputs: Array, **attributes: Any) -> Any:
+        attributes["coordinate_transformation_mode"] = "output_half_pixel"
+        return super()._run(*inputs, **attributes)  # type: ignore[no-untyped-call]
+
+
+class _Loop(OpRun):
+    """The evaluator's own skips a loop with no condition, and misshapes scan outputs."""
+
+    def need_context(self) -> bool:
+        return True
+
+    def _run(
+        self,
+        most: Array | None = None,
+        condition: Array | None = None,
+        *carried: Any,
+        context: dict[str, Any],
+        body: Any,
+        attributes: dict[str, Any] | None = None,
+        **_: Any,
+    ) -> tuple[Any, ...]:
+        count, state = len(carried), list(carried)
+        going = np.array(True) if condition is None else condition
+        scans: list[list[Array]] = [[] for _ in body.output_names[1 + count :]]
+        for index in itertools.count() if most is None else range(most.item()):
+            if condition is not None and not going:
+                break
+            own = zip(body.input_names, (np.array(index, np.int64), going, *state), strict=True)
+            going, *results = body.run(None, context | dict(own), attributes=attributes)
+            state = results[:count]
+            for scan, value in zip(scans, results[count:], strict=True):
+                scan.append(value)
+        declared = body.proto_.output[1 + count :]
+        return (*state, *map(_stacked, scans, declared))
+
+
+def _stacked(values: list[Array], declared: onnx.ValueInfoProto) -> Array:
+    if values:
+        return np.stack(values)
+    tensor = declared.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT)
+    return np.empty((0, *(max(dim.dim_value, 0) for dim in tensor.shape.dim)), dtype)

@@ -60,7 +60,7 @@ class _Elf:
 
 
 def undefined_symbols(code: bytes) -> list[str]:
-    """What an ELF object needs from outside. LLVM calls a library where an instruction is lacking."""
+    """What an ELF object needs from outside. LLVM calls a library for a missing instruction."""
     return [name for name, section, _ in _Elf(code).symbols if name and not section]
 
 
