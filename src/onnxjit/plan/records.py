@@ -89,6 +89,7 @@ class KernelTask:
     bindings: tuple[Region, ...]
     scalars: tuple[Dim, ...]
     items: Dim
+    """With none, as for padding that turns out to be 0 wide, the kernel is not called."""
     scratch: Dim
     """Bytes that each thread needs for itself."""
     flops: Dim

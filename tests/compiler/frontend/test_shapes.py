@@ -92,9 +92,16 @@ def test_a_bad_index_is_found_in_any_lane(place):
 
 def test_padding_by_a_size_that_can_be_negative():
     net = Net()
-    x = net.input("x", ["t"])
-    net.Pad(x, net.Concat([0], net.Sub(net.Shape(x), 5), axis=0), 7.0)
-    agree_on_all(net.model(), [{"x": normal(t)} for t in (9, 5, 4, 3, 20)])
+    x = net.input("x", [3, "t", 8])
+    extra = net.Sub(net.Shape(x, start=1, end=2), 5)
+    net.Pad(net.Transpose(x), net.Concat([0, 0, 0, 0], extra, [0], axis=0), 7.0)
+    agree_on_all(net.model(), [{"x": normal(3, t, 8)} for t in (9, 5, 4, 3, 20)])
+
+
+def test_convolution_padding_that_some_sizes_do_not_reach():
+    net = Net()
+    net.Conv(net.input("x", ["n", 6, 8, "w"]), normal(4, 6, 2, 2), pads=[1, 1, 0, 1], strides=[2, 2])
+    agree_on_all(net.model(), [{"x": normal(2, 6, 8, width)} for width in (16, 17)])
 
 
 def test_slices_that_leave_the_tensor_or_nothing():

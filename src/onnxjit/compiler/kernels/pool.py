@@ -53,7 +53,7 @@ def _take_part() -> Code:
             k.call(function, table + arguments * 8, bases, begin, begin + count, scratch)  # noqa: B023
             finished.set(finished.get() + count)  # noqa: B023
 
-        with k.when((items <= grain) | threads.eq(1)), k.when(seat.eq(0)):
+        with k.when((items <= grain) | threads.eq(1)), k.when(seat.eq(0) & (items > 0)):
             run(k.const(0), items)
         with k.otherwise():
             for distance in k.range(0, threads):

@@ -241,15 +241,15 @@ class _Fuser:
             offset = sum(a * b for a, b in zip(starts, whole.strides, strict=True))
             return views.strided(whole.buffer, offset, tuple(shape), whole.strides)
 
-        note = "a copy, since the part was already in memory"
         starts: list[Dim] = [0] * rank
         if isinstance(op, p.Concat):
+            note = "a copy, since the part was already in memory"
             for operand in node.inputs:
                 groups.store(operand, part(operand.shape, starts), node, note)
                 starts[op.axis] += operand.shape[op.axis]
         else:
             x, scalar = node.inputs
-            groups.store(x, part(x.shape, op.before), node, note)
+            groups.store(x, part(x.shape, op.before), node, "a copy, to make room for padding")
             fill = terms.remap(
                 groups.settled(scalar), lambda a: Access(a.buffer, a.offset, (0,) * rank)
             )

@@ -65,7 +65,8 @@ class Groups:
         self.values[node] = value
         if value.group:
             value.group.live[node] = None
-            value.group.nodes[node.origin.name] = None
+            if not isinstance(node.op, p.VIEWS) or not value.group.nodes:
+                value.group.nodes[node.origin.name] = None
             value.group.size += 1
 
     def retire(self, node: Node) -> None:
