@@ -14,27 +14,35 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.devices.cpu.abi import LINE, MOST_THREADS, Job, Mailbox, Pool, Seat, Task
 
-_SPINS_PER_YIELD = 1024
-_SPINS_BEFORE_SLEEP = 16 * 1024
-"""Under a millisecond, at the 10 to 140 cycles that processors take for a pause."""
+_YIELDS_BEFORE_SLEEP = 3
 
 _COUNT_BITS = 40
 """A cursor is a task's number above a count of claimed items, so tasks need not reset it."""
 
 
 def pool_functions() -> list[Code]:
-    return [_take_part(), _replay(), _worker()]
+    return [_take_part(), _replay(), _worker(), _spin_once()]
 
 
 def _spin(k: Code, pool: Value, until: Callable[[Value], Value]) -> None:
-    """`until` is given the number of spins so far."""
-    spins = k.var(0)
+    """`until` is given how often the thread has yielded so far."""
+    spins, yields = k.var(0), k.var(0)
     with k.loop():
-        k.break_if(until(spins.get()))
+        k.break_if(until(yields.get()))
         k.machine("pause")
         spins.set(spins.get() + 1)
-        with k.when((spins.get() % _SPINS_PER_YIELD).eq(0)):
+        with k.when(spins.get() >= (pool + Pool.SPINS_PER_YIELD).load()):
             k.call((pool + Pool.YIELD).load())
+            spins.set(0)
+            yields.set(yields.get() + 1)
+
+
+def _spin_once() -> Code:
+    """Spins up to the first yield, so that Python can time it."""
+    k = Code("onnxjit_spin", arity=1)
+    pool = k.argument(0).pointer(I64)
+    _spin(k, pool, lambda yields: yields > (pool + Pool.WORKERS).atomic("load"))
+    return k
 
 
 def _take_part() -> Code:
@@ -120,7 +128,7 @@ def _worker() -> Code:
     state, sleeping = mailbox + Mailbox.STATE, mailbox + Mailbox.SLEEPING
     pool = (mailbox + Mailbox.POOL).load().pointer(I64)
     with k.loop():
-        _spin(k, pool, lambda n: state.atomic("load").ne(Mailbox.FREE) | (n > _SPINS_BEFORE_SLEEP))
+        _spin(k, pool, lambda n: state.atomic("load").ne(Mailbox.FREE) | (n >= _YIELDS_BEFORE_SLEEP))
         offer = state.atomic("load")
         with k.when(offer.eq(Mailbox.FREE)):
             # Whoever clears the flag releases the lock, unless that is this thread itself.

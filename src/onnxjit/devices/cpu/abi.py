@@ -12,7 +12,7 @@ MOST_THREADS = 256
 class Pool:
     """One for the process. A mailbox for each worker follows, from word `LINE` on."""
 
-    WORKERS, YIELD, ACQUIRE, RELEASE = range(4)
+    WORKERS, YIELD, ACQUIRE, RELEASE, SPINS_PER_YIELD = range(5)
 
 
 class Mailbox:

@@ -13,6 +13,8 @@ from onnxjit.errors import Fail
 from onnxjit.plan.records import Array
 
 _HUGE_PAGE = 2 << 20
+_SMALL = _HUGE_PAGE // 8
+"""A block below this is not worth a huge page."""
 
 
 def address_of(array: Array) -> int:
@@ -57,7 +59,7 @@ class Growable:
             self.bytes = np.empty(0, np.uint8)
             try:
                 # Untouched pages cost nothing, while each move makes a run fault all of them in.
-                self.bytes = allocate(max(4 * size, 64 << 20))
+                self.bytes = allocate(4 * size if size < _SMALL else max(4 * size, 256 << 20))
             except Fail:
                 self.bytes = allocate(size)
             self._address = address_of(self.bytes)

@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 import threading
+import timeit
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from onnxjit.devices.cpu.linker import link
 from onnxjit.devices.cpu.memory import address_of, allocate
 
 _WORD = ctypes.c_void_p
+
+_SECONDS_PER_YIELD = 250e-6
+"""On a busy machine a yield gives away a whole time slice, so no ordinary wait should reach one."""
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:
@@ -28,7 +32,7 @@ def _address(function: Any) -> int:
 
 class Pool:
     def __init__(self, code: bytes) -> None:
-        self._image = link([code], [("onnxjit_replay", "onnxjit_worker")])
+        self._image = link([code], [("onnxjit_replay", "onnxjit_worker", "onnxjit_spin")])
         (functions,) = self._image.addresses
         self._worker = functions["onnxjit_worker"]
         self.replay = ctypes.CFUNCTYPE(None, _WORD, _WORD)(functions["onnxjit_replay"])
@@ -41,6 +45,11 @@ class Pool:
             words[abi.Pool.YIELD] = _address(ctypes.CDLL(None).sched_yield)
         words[abi.Pool.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         words[abi.Pool.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        # A pause takes from 3 to 140 cycles, depending on the processor.
+        words[abi.Pool.SPINS_PER_YIELD] = trial = 4000
+        spin = ctypes.CFUNCTYPE(None, _WORD)(functions["onnxjit_spin"])
+        seconds = min(timeit.repeat(lambda: spin(self.address), number=1, repeat=3))
+        words[abi.Pool.SPINS_PER_YIELD] = trial * _SECONDS_PER_YIELD / max(seconds, 1e-6)
         # Workers outlive the interpreter's shutdown, so their code and mailboxes must too.
         _python("Py_IncRef", None, ctypes.py_object)(self)
 
