@@ -100,7 +100,9 @@ def test_padding_by_a_size_that_can_be_negative():
 
 def test_convolution_padding_that_some_sizes_do_not_reach():
     net = Net()
-    net.Conv(net.input("x", ["n", 6, 8, "w"]), normal(4, 6, 2, 2), pads=[1, 1, 0, 1], strides=[2, 2])
+    net.Conv(
+        net.input("x", ["n", 6, 8, "w"]), normal(4, 6, 2, 2), pads=[1, 1, 0, 1], strides=[2, 2]
+    )
     agree_on_all(net.model(), [{"x": normal(2, 6, 8, width)} for width in (16, 17)])
 
 

@@ -72,6 +72,27 @@ def test_reductions(operator, axes):
     check(*one_node(operator, normal(5, 67, 131), axes, symbolic=True))
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]},
+        {"kernel_shape": [3, 3], "pads": [0, 0, 1, 1], "strides": [2, 2]},
+        {"kernel_shape": [3, 2], "pads": [7, 0, 6, 1], "dilations": [2, 1]},
+        {"kernel_shape": [2, 2], "strides": [3, 3]},
+    ],
+)
+@pytest.mark.parametrize(("taps", "projected"), [(1, True), (3, False)])
+def test_band(window, taps, projected):
+    net = Net()
+    x = net.input("x", ["n", 3, "h", "w"])
+    y = net.Relu(net.Conv(x, normal(20, 3, taps, taps), normal(20), pads=[taps // 2] * 4))
+    y = net.HardSwish(net.Conv(y, normal(20, 1, *window["kernel_shape"]), group=20, **window))
+    if projected:
+        y = net.Conv(y, normal(11, 20, 1, 1))
+    for shape in ((1, 3, 67, 75), (3, 3, 5, 4)):
+        assert engines(check(net.model(), {"x": normal(*shape)}))[-1] == "band"
+
+
 def attention_net(width):
     net = Net()
     q, k, v = (net.input(name, ["b", 2, "t" if name == "q" else "keys", width]) for name in "qkv")

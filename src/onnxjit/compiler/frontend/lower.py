@@ -91,7 +91,9 @@ class _Inputs:
         names = tuple(f"in{len(self.symbols)}.{axis}" for axis in range(len(declared)))
         self.symbols[port.name] = names
         for axis, (name, size) in enumerate(zip(names, declared, strict=True)):
-            self.hints[name] = 2 if axis == 0 and len(names) > 1 else 128
+            self.hints[name] = (
+                2 if axis == 0 and len(names) > 1 else 256 if len(names) == 4 else 128
+            )
             if actual:
                 self.sizes[name] = actual[axis]
             if isinstance(size, int):

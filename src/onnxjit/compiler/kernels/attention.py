@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.launch import (
@@ -22,11 +21,12 @@ from onnxjit.compiler.kernels.problems import Access, Attention, Body, Contracti
 from onnxjit.compiler.kernels.product import Geometry, Product, batch_strides
 from onnxjit.compiler.kernels.row import RowProgram
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
+
+_SCORES = "scores"
 
 _SCORES_BYTES = 192 * 1024
 """A block's scores should stay in the second-level cache."""
@@ -42,9 +42,7 @@ class AttentionKernel:
     softmax_operands: tuple[Strided, ...]
     mix: Product
     held: Local
-    """The block's scores, which the softmax overwrites. Operands that lie here are marked below."""
-    held_by_scores: tuple[bool, ...]
-    held_by_softmax: tuple[bool, ...]
+    """The block's scores, which the softmax overwrites."""
     pitch: Size
     grid: tuple[Size, ...]
     height: Size
@@ -56,32 +54,22 @@ class AttentionKernel:
         for item in k.range(*k.items()):
             *batch, down = k.unravel(item, values(k, self.grid))
             rows = down * tall, ((down + 1) * tall).min(height)
-            held = self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch))
-
-            block = self.scores.block(k, batch, rows, (k.const(0), keys))
-            operands = _redirected(block.operands, self.held_by_scores, held)
-            self.scores.write(k, dataclasses.replace(block, operands=operands))
-
+            k.locate(_SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
+            self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), keys)))
             for row in k.range(*rows):
                 starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
-                starts = _redirected(
-                    starts, self.held_by_softmax, held + row * value(k, self.pitch)
-                )
                 self.softmax.write(k, starts, [keys], strides)
-
-            block = self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)))
-            self.mix.write(k, dataclasses.replace(block, a=held))
-
-
-def _redirected(starts: Sequence[Value], marked: Sequence[bool], held: Value) -> list[Value]:
-    return [held if here else start for start, here in zip(starts, marked, strict=True)]
+            self.mix.write(
+                k, self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)))
+            )
 
 
 def launch(problem: Attention, target: Target) -> Launch:
     args, shape = Arguments(), problem.scores.body.shape
     rank, keys = len(shape) - 2, shape[-1]
     pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
-    virtual = Access(None, 0, (*[0] * rank, pitch, 1))
+    virtual = Access(problem.mix.a.memory, 0, (*[0] * rank, pitch, 1))
+    args.hold(virtual.memory, _SCORES)
     hidden = {body.written()[0].buffer for body in (problem.scores.body, problem.softmax.body)}
 
     def in_scratch(body: Body) -> Body:
@@ -94,7 +82,7 @@ def launch(problem: Attention, target: Target) -> Launch:
     )
     softmax = in_scratch(problem.softmax.body)
     mix = _one_row_axis(dataclasses.replace(problem.mix, a=virtual))
-    first, second = (Geometry.of(part, target, dtype) for part in (scores, mix))
+    first, second = (Geometry.of(part, target) for part in (scores, mix))
     parts = batch_strides(first), [x.strides for x in softmax.operands], batch_strides(second)
     batch = merge_axes(shape, [strides for part in parts for strides in part], range(rank))
     remaining = iter(batch.strides)
@@ -121,8 +109,6 @@ def launch(problem: Attention, target: Target) -> Launch:
         ),
         mix=product(second, on_mix),
         held=args.local(tall * pitch, dtype),
-        held_by_scores=tuple(access is virtual for access in scores.body.operands),
-        held_by_softmax=tuple(access is virtual for access in softmax.operands),
         pitch=args.size(pitch),
         grid=tuple(map(args.size, grid)),
         height=args.size(height),

@@ -57,7 +57,7 @@ def _block_size(geometry: Geometry, batches: Dim) -> tuple[Dim, Dim]:
 
 
 def launch(problem: Contraction, target: Target) -> Launch:
-    args, geometry = Arguments(), Geometry.of(problem, target, problem.a.memory.dtype)
+    args, geometry = Arguments(), Geometry.of(problem, target)
     batch = merge_axes(problem.body.shape, batch_strides(geometry), range(problem.batch_rank))
     tall, wide = _block_size(geometry, dims.product(batch.sizes))
     grid = (*batch.sizes, ceil_div(geometry.height, tall), ceil_div(geometry.width, wide))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.kernels import attention, contraction, rows, stencil
+from onnxjit.compiler.kernels import attention, band, contraction, rows, stencil
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.problems import Attention, Contraction, Problem, Rows, Stencil
+from onnxjit.compiler.kernels.problems import Attention, Band, Contraction, Problem, Rows, Stencil
 from onnxjit.compiler.target import Target
 
 
@@ -16,5 +16,7 @@ def launch(problem: Problem, target: Target) -> Launch:
             return contraction.launch(problem, target)
         case Stencil():
             return stencil.launch(problem, target)
+        case Band():
+            return band.launch(problem, target)
         case Attention():
             return attention.launch(problem, target)

@@ -61,7 +61,7 @@ class Local:
 class Strided:
     """An access as a kernel sees it. Without a buffer, it stands for a position."""
 
-    buffer: int | None
+    buffer: int | str | None
     dtype: DType
     start: Size
     strides: tuple[Size, ...]
@@ -80,6 +80,12 @@ class Arguments:
         """Each with an offset in elements."""
         self.scalars: list[Dim] = []
         self.scratch: Dim = 0
+        self._held: dict[Buffer, str] = {}
+
+    def hold(self, buffer: Buffer, name: str) -> None:
+        """The buffer is virtual: the kernel keeps the part in use in scratch memory, and says
+        where with `Code.locate`."""
+        self._held[buffer] = name
 
     def size(self, dim: Dim) -> Size:
         self.scalars.append(dim)
@@ -93,6 +99,8 @@ class Arguments:
         sizes = tuple(map(self.simple, strides))
         if access.buffer is None:
             return Strided(None, I64, self.simple(access.offset), sizes)
+        if access.buffer in self._held:
+            return Strided(self._held[access.buffer], storage(access.buffer.dtype), 0, sizes)
         self.buffers.append((access.buffer, access.offset))
         return Strided(len(self.buffers) - 1, storage(access.buffer.dtype), 0, sizes)
 

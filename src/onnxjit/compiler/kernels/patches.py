@@ -29,6 +29,8 @@ class Slide:
     before: Dim = 0
     limit: Dim | None = None
     """The input's size, if the window may cover padding."""
+    ring: int = 0
+    """If memory holds only the latest so many places, that power of two."""
 
 
 def slides(windows: Windows, strides: Shape) -> list[Slide]:
@@ -50,6 +52,7 @@ class Axis:
     dilation: Size
     before: Size
     limit: Size | None
+    ring: int
 
     @staticmethod
     def plan(args: Arguments, slide: Slide) -> Axis:
@@ -62,6 +65,7 @@ class Axis:
             args.simple(slide.dilation),
             args.size(slide.before) if padded else 0,
             None if slide.limit is None else args.size(slide.limit),
+            slide.ring,
         )
 
     def coordinate(self, k: Code, position: Value, tap: Index) -> Value:
@@ -75,7 +79,8 @@ def addresses(
     """Where the elements at these input coordinates are, or `padding` for those outside."""
     address, inside = base.address(), None
     for axis, coordinate in zip(axes, coordinates, strict=True):
-        address = address + coordinate * (value(k, axis.stride) * base.dtype.itemsize)
+        place = coordinate & (axis.ring - 1) if axis.ring else coordinate
+        address = address + place * (value(k, axis.stride) * base.dtype.itemsize)
         if axis.limit is not None:
             within = (coordinate >= 0) & (coordinate < value(k, axis.limit))
             inside = within & inside if inside else within

@@ -128,7 +128,9 @@ def _worker() -> Code:
     state, sleeping = mailbox + Mailbox.STATE, mailbox + Mailbox.SLEEPING
     pool = (mailbox + Mailbox.POOL).load().pointer(I64)
     with k.loop():
-        _spin(k, pool, lambda n: state.atomic("load").ne(Mailbox.FREE) | (n >= _YIELDS_BEFORE_SLEEP))
+        _spin(
+            k, pool, lambda n: state.atomic("load").ne(Mailbox.FREE) | (n >= _YIELDS_BEFORE_SLEEP)
+        )
         offer = state.atomic("load")
         with k.when(offer.eq(Mailbox.FREE)):
             # Whoever clears the flag releases the lock, unless that is this thread itself.

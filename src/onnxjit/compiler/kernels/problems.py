@@ -143,7 +143,26 @@ class Attention:
     mix: Contraction
 
 
-Problem = Rows | Contraction | Stencil | Attention
+@dataclass(frozen=True)
+class Band:
+    """A two-dimensional convolution, a window over its result, and perhaps a pointwise one after.
+    They need only a few lines of the tensors between them at a time."""
+
+    before: Contraction
+    window: Stencil
+    after: Contraction | None
+
+
+Problem = Rows | Contraction | Stencil | Attention | Band
+
+
+def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
+    match problem:
+        case Attention():
+            return [problem.scores, problem.softmax, problem.mix]
+        case Band():
+            return [problem.before, problem.window, *filter(None, [problem.after])]
+    return [problem]
 
 
 @dataclass(frozen=True)
@@ -165,16 +184,12 @@ class Program:
 
 
 def buffers_read(work: Problem | HostCall) -> Iterator[Buffer]:
-    match work:
-        case HostCall():
-            yield from work.inputs
-            return
-        case Attention():
-            for part in (work.scores, work.softmax, work.mix):
-                yield from buffers_read(part)
-            return
-        case Contraction():
-            yield from (x.memory for x in (work.a, work.b) if isinstance(x, Access))
-        case Stencil():
-            yield from (x.memory for x in (work.x, work.weights) if x)
-    yield from (access.memory for access in work.body.read())
+    if isinstance(work, HostCall):
+        yield from work.inputs
+        return
+    for part in parts(work):
+        if isinstance(part, Contraction):
+            yield from (x.memory for x in (part.a, part.b) if isinstance(x, Access))
+        elif isinstance(part, Stencil):
+            yield from (x.memory for x in (part.x, part.weights) if x)
+        yield from (access.memory for access in part.body.read())

@@ -36,7 +36,6 @@ from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import DType
 
 SLICE_BYTES = 24 * 1024
 """How much of a panel the tiles work through at a time: most of a first-level cache."""
@@ -54,9 +53,9 @@ class Geometry:
     tap_slice: int
 
     @staticmethod
-    def of(problem: Contraction, target: Target, dtype: DType) -> Geometry:
+    def of(problem: Contraction, target: Target) -> Geometry:
         shape, a, first = problem.body.shape, problem.a, problem.batch_rank
-        tile = tiles.choose_tile(target, dtype, shape[-1])
+        tile = tiles.choose_tile(target, a.memory.dtype, shape[-1])
         depth = problem.depth
         rows = list(map(Slide, shape[first:-1], a.strides[first:-1]))
         if problem.windows:

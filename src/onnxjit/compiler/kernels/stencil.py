@@ -28,9 +28,10 @@ from onnxjit.compiler.kernels.patches import TABLE_LANES, Axis, addresses, fill_
 from onnxjit.compiler.kernels.problems import Stencil
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
-from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
 
 _WIDEST = 7
 """A wider window is looped over, not unrolled."""
@@ -61,18 +62,35 @@ class StencilKernel:
         return sorted({column for tap in self.reads for column in tap})
 
     def write(self, k: Code) -> None:
+        strip, padding = len(self.reads[0]), self.fill_padding(k)
+        for line, first, end in k.lines(*k.items(), values(k, self.grid)):
+            self.write_line(k, self.x.at(k, line[:1]), line, first * strip, end * strip, padding)
+
+    def fill_padding(self, k: Code) -> Value | None:
+        return fill_padding(
+            k, self.padding, value(k, self.channels), identity(self.fold, self.x.dtype)
+        )
+
+    def write_line(
+        self,
+        k: Code,
+        image: Value,
+        line: Sequence[Value],
+        start: Index,
+        end: Value,
+        padding: Value | None,
+    ) -> None:
+        """The strips from `start` to `end`. `line` is the result's other coordinates."""
         strip, channels = len(self.reads[0]), value(k, self.channels)
-        padding = fill_padding(k, self.padding, channels, identity(self.fold, self.x.dtype))
-        for (image, *line), first, end in k.lines(*k.items(), values(k, self.grid)):
-            for left in k.range(first * strip, end * strip, strip):
-                self._find_inputs(k, self.x.at(k, [image]), [*line, left], padding)
-                corner = [x.at(k, [image, *line, left]) for x in self.epilogue.operands]
-                outputs = (value(k, self.axes[-1].positions) - left).min(strip)
-                for channel in k.range(0, channels, self.lanes):
-                    span = Span(self.lanes, channels - channel if self.ragged_channels else None)
-                    self._emit(k, self._windows(k, channel, span), corner, channel, span, outputs)
-                if not self.epilogue.short or self.ragged_strip:
-                    self._finish(k, corner, outputs)
+        for left in k.range(start, end, strip):
+            self._find_inputs(k, image, [*line[1:], left], padding)
+            corner = [x.at(k, [*line, left]) for x in self.epilogue.operands]
+            outputs = (value(k, self.axes[-1].positions) - left).min(strip)
+            for channel in k.range(0, channels, self.lanes):
+                span = Span(self.lanes, channels - channel if self.ragged_channels else None)
+                self._emit(k, self._windows(k, channel, span), corner, channel, span, outputs)
+            if not self.epilogue.short or self.ragged_strip:
+                self._finish(k, corner, outputs)
 
     def _find_inputs(
         self, k: Code, image: Value, where: Sequence[Value], padding: Value | None
@@ -149,9 +167,12 @@ class StencilKernel:
             self.epilogue.on_row(k, starts, self._sums(k, i), value(k, self.channels))
 
 
-def launch(problem: Stencil, target: Target) -> Launch:
-    args, body, x = Arguments(), problem.body, problem.x
+def plan(args: Arguments, target: Target, problem: Stencil, ring: int = 0) -> StencilKernel:
+    """With `ring`, the input has only so many lines of its first spatial axis in memory."""
+    body, x = problem.body, problem.x
     *others, last = slides(problem.windows, x.strides[1:-1])
+    if ring:
+        others[0] = dataclasses.replace(others[0], ring=ring)
     dtype, (*outer, width, channels) = x.memory.dtype, body.shape
     strip = 7 if not isinstance(width, int) else min(range(8, 3, -1), key=lambda n: -width % n)
     strip = min(strip, dims.bounds(width)[1])
@@ -167,15 +188,14 @@ def launch(problem: Stencil, target: Target) -> Launch:
     looped = math.prod(axis.taps for axis in axes)
     lanes = target.lanes(dtype)
     padded = any(axis.limit is not None for axis in axes)
-    grid = (*outer, dims.ceil_div(width, strip))
-    kernel = StencilKernel(
+    return StencilKernel(
         fold=problem.fold,
         x=args.strided(x, x.strides[:1]),
         weights=args.strided(problem.weights, ()) if problem.weights else None,
         epilogue=Epilogue.plan(args, target, body, [a.strides for a in body.operands], channels),
         axes=tuple(Axis.plan(args, axis) for axis in axes),
         reads=reads,
-        grid=tuple(map(args.size, grid)),
+        grid=tuple(map(args.size, (*outer, dims.ceil_div(width, strip)))),
         looped_taps=looped if looped <= 3 else args.size(looped),
         channels=args.size(channels),
         lanes=lanes,
@@ -185,8 +205,18 @@ def launch(problem: Stencil, target: Target) -> Launch:
         sums=args.local(strip * (channels + lanes), dtype),
         padding=args.local(channels + TABLE_LANES, dtype) if padded else None,
     )
-    window = problem.windows.sliding.taps
-    flops = dims.product(body.shape) * math.prod(window) * (2 if problem.weights else 1)
-    engine = "depthwise" if problem.weights else "pool"
-    detail = (*show(body.shape), ", window ", *show(window))
-    return Launch(engine, kernel, args, dims.product(grid), flops, detail)
+
+
+def flops(problem: Stencil) -> Dim:
+    each = math.prod(problem.windows.sliding.taps) * (2 if problem.weights else 1)
+    return dims.product(problem.body.shape) * each
+
+
+def launch(problem: Stencil, target: Target) -> Launch:
+    kernel = plan(args := Arguments(), target, problem)
+    *outer, width, _ = shape = problem.body.shape
+    items = dims.product(outer) * dims.ceil_div(width, len(kernel.reads[0]))
+    detail = (*show(shape), ", window ", *show(problem.windows.sliding.taps))
+    return Launch(
+        "depthwise" if problem.weights else "pool", kernel, args, items, flops(problem), detail
+    )

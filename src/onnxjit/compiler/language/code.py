@@ -42,6 +42,7 @@ class Code(Function):
     def __init__(self, name: str, arity: int | None = None) -> None:
         super().__init__(name, arity)
         self._parameters: dict[tuple[str, int], Value] = {}
+        self._named: dict[str, Value] = {}
 
     def _parameter(self, kind: str, index: int, type: Type) -> Value:
         if (kind, index) not in self._parameters:
@@ -52,8 +53,15 @@ class Code(Function):
     def argument(self, index: int) -> Value:
         return self._parameter("argument", index, Type(I64))
 
-    def buffer(self, index: int, dtype: DType) -> Value:
-        return self._parameter("buffer", index, Type(dtype, pointer=True))
+    def buffer(self, which: int | str, dtype: DType) -> Value:
+        """A buffer parameter by its number, or what `locate` last gave that name."""
+        if isinstance(which, str):
+            return self._named[which]
+        return self._parameter("buffer", which, Type(dtype, pointer=True))
+
+    def locate(self, name: str, pointer: Value) -> None:
+        """Says where a buffer that is no parameter lies, for the code written from here on."""
+        self._named[name] = pointer
 
     def scalar(self, index: int) -> Value:
         return self._parameter("scalar", index, Type(I64))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from onnxjit.compiler.kernels import engines
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.problems import Attention, Body, Buffer, HostCall, Problem, Program
+from onnxjit.compiler.kernels.problems import Buffer, HostCall, Problem, Program, parts
 from onnxjit.compiler.schedule import memory
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import Target
@@ -131,11 +131,7 @@ class _Scheduler:
 
     def _task(self, problem: Problem, launch: Launch, offsets: Mapping[Buffer, Dim]) -> KernelTask:
         args = launch.arguments
-        bodies: list[Body] = (
-            [problem.scores.body, problem.softmax.body, problem.mix.body]
-            if isinstance(problem, Attention)
-            else [problem.body]
-        )
+        bodies = [part.body for part in parts(problem)]
         elementwise = sum(dims.product(body.shape) * length(body.formula) for body in bodies)
         return KernelTask(
             function=self._module.function(launch),
