@@ -30,9 +30,10 @@ from onnxjit.plan.records import THREADS
 
 _RING, _LINE = "ring", "line"
 
-_FEWEST_LINES = 8
+_FEWEST_LINES = 7
 """Neighbouring bands both compute the lines that their windows share."""
 
+_BANDS_PER_THREAD = 2
 _TILES_PER_BLOCK = 10
 
 
@@ -107,7 +108,9 @@ def launch(problem: Band, target: Target) -> Launch:
     sliding = window.windows.sliding
     reach = (sliding.taps[0] - 1) * sliding.dilations[0] + 1
     ring = 1 << (reach - 1).bit_length()
-    wanted = minimum(ceil_div(2 * THREADS, batch), maximum(lines // _FEWEST_LINES, 1))
+    wanted = minimum(
+        ceil_div(_BANDS_PER_THREAD * THREADS, batch), maximum(lines // _FEWEST_LINES, 1)
+    )
     band_height = ceil_div(lines, wanted)
     bands = ceil_div(lines, band_height)
     kernel = BandKernel(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -73,18 +74,38 @@ class Axis:
         return start + value(k, self.dilation) * tap
 
 
-def addresses(
-    k: Code, axes: Sequence[Axis], base: Value, coordinates: Sequence[Value], padding: Value | None
-) -> Value:
-    """Where the elements at these input coordinates are, or `padding` for those outside."""
-    address, inside = base.address(), None
-    for axis, coordinate in zip(axes, coordinates, strict=True):
-        place = coordinate & (axis.ring - 1) if axis.ring else coordinate
-        address = address + place * (value(k, axis.stride) * base.dtype.itemsize)
-        if axis.limit is not None:
-            within = (coordinate >= 0) & (coordinate < value(k, axis.limit))
-            inside = within & inside if inside else within
-    return inside.select(address, padding.address()) if inside and padding else address
+class Comb:
+    """A vector of rising offsets along the last axis, whose addresses are found together."""
+
+    def __init__(self, k: Code, axes: Sequence[Axis], offsets: Value, itemsize: int) -> None:
+        self._k, self._axes, self._offsets = k, axes, offsets
+        self._reach = offsets.shuffle([offsets.lanes - 1])
+        self._distances = offsets * (value(k, axes[-1].stride) * itemsize)
+
+    def store(self, to: Value, base: Value, corner: Sequence[Value], padding: Value | None) -> None:
+        """Stores where the elements from `corner` on are, or `padding` for those outside."""
+        k, pointer = self._k, base
+        for axis, coordinate in zip(self._axes, corner, strict=True):
+            place = coordinate & (axis.ring - 1) if axis.ring else coordinate
+            pointer = pointer + place * value(k, axis.stride)
+        found = self._distances + pointer.address()
+        if padding is None:
+            to.store(found)
+            return
+        with k.when(self._inside(corner, corner[-1], corner[-1] + self._reach)):
+            to.store(found)
+        with k.otherwise():
+            each = self._offsets + corner[-1]
+            to.store(self._inside(corner, each, each).select(found, padding.address()))
+
+    def _inside(self, corner: Sequence[Value], first: Value, last: Value) -> Value:
+        spans = zip(self._axes, [*corner[:-1], first], [*corner[:-1], last], strict=True)
+        tests = [
+            (low >= 0) & (high < value(self._k, axis.limit))
+            for axis, low, high in spans
+            if axis.limit is not None
+        ]
+        return functools.reduce(Value.__and__, tests)
 
 
 def fill_padding(k: Code, place: Local | None, count: Value, fill: float) -> Value | None:
@@ -113,18 +134,17 @@ class RowTable:
     def fill(self, k: Code, base: Value, first: Value, end: Value, padding: Value | None) -> None:
         *outer, last = self.axes
         taps = [value(k, axis.taps) for axis in self.axes]
-        done = k.var(0)
+        along = k.lane_numbers(TABLE_LANES) * value(k, last.step)
+        comb, done = Comb(k, self.axes, along, base.dtype.itemsize), k.var(0)
         for line, start, stop in k.lines(first, end, [value(k, a.positions) for a in self.axes]):
             entries = k.var(self.table.pointer(k) + done.get())
             for *leading, tap in k.grid(taps):
                 where = [
                     a.coordinate(k, p, t) for a, p, t in zip(outer, line, leading, strict=True)
                 ]
-                along = k.lane_numbers(TABLE_LANES) * value(k, last.step)
                 for position in k.range(start, stop, TABLE_LANES):
-                    coordinates = [*where, along + last.coordinate(k, position, tap)]
-                    found = addresses(k, self.axes, base, coordinates, padding)
-                    (entries.get() + (position - start)).store(found)
+                    corner = [*where, last.coordinate(k, position, tap)]
+                    comb.store(entries.get() + (position - start), base, corner, padding)
                 # The last tile may reach past the block. It then reads the first row again.
                 (entries.get() + (stop - start)).store(entries.get().load(), Span(TABLE_LANES))
                 entries.set(entries.get() + value(k, self.pitch))

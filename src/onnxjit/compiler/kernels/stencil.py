@@ -24,7 +24,7 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.patches import TABLE_LANES, Axis, addresses, fill_padding, slides
+from onnxjit.compiler.kernels.patches import TABLE_LANES, Axis, Comb, fill_padding, slides
 from onnxjit.compiler.kernels.problems import Stencil
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
@@ -82,8 +82,13 @@ class StencilKernel:
     ) -> None:
         """The strips from `start` to `end`. `line` is the result's other coordinates."""
         strip, channels = len(self.reads[0]), value(k, self.channels)
+        padded = self.columns + self.columns[-1:] * TABLE_LANES
+        combs = [
+            Comb(k, self.axes, k.vector(padded[i : i + TABLE_LANES]), image.dtype.itemsize)
+            for i in range(0, len(self.columns), TABLE_LANES)
+        ]
         for left in k.range(start, end, strip):
-            self._find_inputs(k, image, [*line[1:], left], padding)
+            self._find_inputs(k, combs, image, [*line[1:], left], padding)
             corner = [x.at(k, [*line, left]) for x in self.epilogue.operands]
             outputs = (value(k, self.axes[-1].positions) - left).min(strip)
             for channel in k.range(0, channels, self.lanes):
@@ -93,15 +98,18 @@ class StencilKernel:
                 self._finish(k, corner, outputs)
 
     def _find_inputs(
-        self, k: Code, image: Value, where: Sequence[Value], padding: Value | None
+        self,
+        k: Code,
+        combs: list[Comb],
+        image: Value,
+        where: Sequence[Value],
+        padding: Value | None,
     ) -> None:
         entries = k.var(self.table.pointer(k))
         for taps in k.grid([value(k, axis.taps) for axis in self.axes]):
-            *line, start = map(Axis.coordinate, self.axes, [k] * len(taps), where, taps)
-            for first in range(0, len(self.columns), TABLE_LANES):
-                offsets = k.vector((self.columns[first:] + [0] * TABLE_LANES)[:TABLE_LANES])
-                found = addresses(k, self.axes, image, [*line, offsets + start], padding)
-                (entries.get() + first).store(found)
+            corner = list(map(Axis.coordinate, self.axes, [k] * len(taps), where, taps))
+            for index, comb in enumerate(combs):
+                comb.store(entries.get() + index * TABLE_LANES, image, corner, padding)
             entries.set(entries.get() + len(self.columns))
 
     def _windows(self, k: Code, channel: Value, span: Span) -> list[Value]:

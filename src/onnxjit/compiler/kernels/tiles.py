@@ -46,8 +46,8 @@ class Tile:
 
 
 def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
-    """The fastest tile per useful column. With 16 registers of 8 lanes that is mostly 6×16:
-    twelve sums, two vectors of the panel and a broadcast."""
+    """The fastest tile per useful column. With 16 registers of 8 lanes that is 4×24 or 6×16:
+    twelve sums, the panel's vectors and a broadcast."""
     lanes = target.lanes(dtype)
     options = [
         Tile(min((target.registers - 1 - vectors) // vectors, _TALLEST), vectors, lanes, dtype)
@@ -56,7 +56,8 @@ def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
 
     def cost(tile: Tile) -> float:
         sums = tile.rows * tile.vectors
-        cycles = max(sums, tile.rows + tile.vectors, _IN_FLIGHT + 1)
+        loads = tile.rows + tile.vectors
+        cycles = max(sums, loads, _IN_FLIGHT + 1) + loads / 100  # among equals, the fewest loads
         return cycles / sums * dims.hint(dims.round_up(dims.hint(columns), tile.columns))
 
     return min(options, key=cost)
