@@ -66,6 +66,7 @@ def test_external_data_stays_in_its_folder(tmp_path, location):
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_text("<html>Not found</html>"), "not an ONNX model"),
         (lambda path: path.write_bytes(path.read_bytes()[:90]), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"Relu", b"R\xff\xffu")), "UTF-8"),
         (lambda path: path.with_suffix(".data").unlink(), "m.data does not exist"),
         (lambda path: os.truncate(path.with_suffix(".data"), 10), "m.data is truncated"),
         (lambda path: (path.unlink(), os.mkfifo(path)), "not a file"),
@@ -134,6 +135,9 @@ def broken(build):
         (broken(lambda net, x: net.Reshape(x, [4, -1])), "cannot reshape"),
         (broken(lambda net, x: net.Gather(x, 2)), "index 2 is out of range"),
         (broken(lambda net, x: net.Expand(x, [2**40, 2**40, 1, 1])), "too large"),
+        (broken(lambda net, x: net.Max(x, "")), "input 1 has no name"),
+        (broken(lambda net, x: net.LeakyRelu(net.Shape(x))), "input 0 cannot be int64"),
+        (one_node("DepthToSpace", normal(1, 4, 2, 2), blocksize=-2)[0], "negative size"),
         (one_node("Relu", normal(2), opset=6)[0], "opset 6"),
     ],
 )

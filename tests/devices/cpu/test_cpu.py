@@ -44,7 +44,9 @@ def test_mcjit_links_the_same_code(monkeypatch):
 def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, features, tile):
     model = Model(Source(every_engine().SerializeToString()))
     plan = compile_model(model, target.describe(triple, cpu, features))
-    assert tile in next(task.detail for task in plan.segments[0].kernels if task.engine == "conv")
+    assert tile in next(
+        task.detail[-1] for task in plan.segments[0].kernels if task.engine == "conv"
+    )
     for code in (*plan.module.objects, plan.module.pool):
         assert linker.undefined_symbols(code) == []
 

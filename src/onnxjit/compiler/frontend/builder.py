@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, HALVES, I64
+from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.known import KnownValues
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
@@ -39,7 +40,9 @@ class Builder:
 
     def emit(self, op: Primitive, *inputs: Tensor) -> Tensor:
         node = Node.of(op, (tensor.node for tensor in inputs), self.origin)
-        if dims.product(n for n in node.shape if isinstance(n, int)) not in range(_MOST_ELEMENTS):
+        if any(dims.bounds(size)[1] < 0 for size in node.shape):
+            raise Mismatch(f"shape {self.assume.show(node.shape)} has a negative size")
+        if math.prod(n for n in node.shape if isinstance(n, int)) >= _MOST_ELEMENTS:
             raise Mismatch(f"a tensor of shape {self.assume.show(node.shape)} is too large")
         return Tensor(self, node)
 
@@ -62,8 +65,6 @@ class Builder:
         """Integers that decide a shape, and may stay symbolic."""
         if not isinstance(values, Tensor):
             return list(values)
-        if values.dtype.kind not in "iu":
-            raise TypeError(f"sizes and axes must be integers, not {values.dtype}")
         return list(self.known.symbolic(values.node).reshape(-1).tolist())
 
     def ints(self, values: Ints) -> list[int]:
@@ -100,8 +101,6 @@ class Builder:
         return self.emit(p.Map(name), *(tensor.expand(shape) for tensor in tensors))
 
     def where(self, condition: Tensor, yes: Operand, no: Operand) -> Tensor:
-        if condition.dtype != BOOL:
-            raise TypeError(f"the condition must be bool, not {condition.dtype}")
         return self.map("select", condition, yes, no)
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -258,8 +257,6 @@ class Tensor:
         return self.g.emit(p.Slice(on_axis(count, self.shape), starts, steps), self)
 
     def gather(self, follows: Sequence[int | None], shape: Shape, *indices: Tensor) -> Tensor:
-        if any(index.dtype.kind not in "iu" for index in indices):
-            raise TypeError("indices must be integers")
         if 0 in self.shape and 0 not in shape:
             raise Mismatch("it gathers from an empty tensor, so every index is out of range")
         wide = (index.cast(I64).expand(shape) for index in indices)

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, NodeProto, helper, numpy_helper
+from onnx import NodeProto
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.host import HostLowering, refuse_unknown
-from onnxjit.compiler.frontend.model import Model, Port, densify, reads
+from onnxjit.compiler.frontend.model import Model, Port, reads
 from onnxjit.compiler.frontend.registry import OPERATORS
+from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes, label
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsValues, Unify, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Origin
-from onnxjit.errors import InvalidArgument, InvalidGraph, printable
+from onnxjit.errors import InvalidArgument, InvalidGraph
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array, Guard
@@ -49,7 +49,7 @@ def has_lowering(node: NodeProto) -> bool:
 def lower(model: Model, witness: Witness | None = None) -> Lowered:
     """Raises `NeedsFeed` if there is no witness and the model cannot do without one."""
     refuse_unknown([node for node in model.nodes if not has_lowering(node)], model.opsets)
-    _check_nodes(model)
+    check_nodes(filter(has_lowering, model.nodes), model.opsets)
     inputs = _Inputs(model, witness)
     while True:
         try:
@@ -168,14 +168,15 @@ class _Lowering:
             raise Unsupported("an input has a type or an unknown rank that kernels do not take")
         self._g.output_count = max((i + 1 for i, n in enumerate(node.output) if n), default=0)
         inputs = [operands.get(name) for name in node.input]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
         try:
+            check_inputs(node.op_type, inputs)
+            while inputs and inputs[-1] is None:
+                inputs.pop()
             return OPERATORS[node.op_type].lower(self._g, inputs, attributes_of(node))
         except (Mismatch, IndexError, ValueError, ZeroDivisionError) as error:
             raise self._rejection(node, operands, error) from error
-        except (TypeError, KeyError) as error:
-            raise InvalidGraph(f"{_label(node)} is invalid: {error}.") from error
+        except (TypeError, KeyError, OverflowError) as error:
+            raise InvalidGraph(f"{label(node)} is invalid: {error}.") from error
 
     def _rejection(self, node: NodeProto, operands: dict[str, Tensor], why: Exception) -> Exception:
         witness = self._inputs.witness
@@ -184,7 +185,7 @@ class _Lowering:
             symbolic = not all(isinstance(size, int) for size in sizes)
             if symbolic or self._inputs.guessed or len(self._g.assume.guards) > self._certain:
                 return NeedsFeed()
-            return InvalidGraph(f"{_label(node)} is invalid: {why}.")
+            return InvalidGraph(f"{label(node)} is invalid: {why}.")
         upstream, wanted = set(operands), []
         for earlier in reversed(self._model.nodes):
             if upstream.intersection(earlier.output):
@@ -194,38 +195,5 @@ class _Lowering:
                 shape = f" of shape {list(feed.shape)}" if isinstance(feed, np.ndarray) else ""
                 wanted.append(f"input {name!r}{shape}")
         return InvalidArgument(
-            f"{_label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."
+            f"{label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."
         )
-
-
-def _label(node: NodeProto) -> str:
-    return f"Node {node.name!r} ({printable(node.op_type)})"
-
-
-def _check_nodes(model: Model) -> None:
-    """Holds each node to its schema, so that lowerings can rely on arity and attribute types."""
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = onnx.IR_VERSION
-    context.opset_imports = model.opsets
-    for node in filter(has_lowering, model.nodes):
-        try:
-            onnx.checker.check_node(node, context)
-        except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
-            cause = printable(str(error).partition("\n")[0])
-            if "deprecated" not in cause:
-                raise InvalidGraph(f"{_label(node)} is invalid: {cause}") from error
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: _attribute(attribute) for attribute in node.attribute}
-
-
-def _attribute(attribute: AttributeProto) -> Any:
-    match attribute.type:
-        case AttributeProto.TENSOR:
-            return numpy_helper.to_array(attribute.t)
-        case AttributeProto.SPARSE_TENSOR:
-            return densify(attribute.sparse_tensor)
-        case AttributeProto.STRING:
-            return attribute.s.decode(errors="replace")
-    return helper.get_attribute_value(attribute)

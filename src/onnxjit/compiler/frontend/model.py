@@ -92,6 +92,8 @@ class Model:
             raise InvalidProtobuf(
                 f"Cannot load {self._source}: it is not an ONNX model, or it is truncated."
             )
+        if not all(isinstance(name, str) for name in _names(proto)):
+            raise InvalidProtobuf(f"Cannot load {self._source}: a name in it is not valid UTF-8.")
         if proto.functions:
             from onnx.inliner import inline_local_functions
 
@@ -172,6 +174,18 @@ def reads(node: NodeProto) -> list[str]:
     return [name for name in dict.fromkeys(names) if name]
 
 
+def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    yield from (entry.domain for entry in proto.opset_import)
+    for graph in (graphs := [proto.graph]):
+        yield from (value.name for value in (*graph.input, *graph.output))
+        yield from (tensor.name for tensor in graph.initializer)
+        for node in graph.node:
+            yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+            yield from (attribute.name for attribute in node.attribute)
+            graphs += subgraphs(node)
+
+
 def _attribute_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
     for node in nodes:
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
@@ -220,11 +234,12 @@ def element_type(code: int) -> DType:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
-def _type_name(proto: TypeProto) -> str:
-    def element(code: int) -> str:
-        known = code in TensorProto.DataType.values()
-        return TensorProto.DataType.Name(code).lower() if known else "undefined"
+def element_name(code: int) -> str:
+    known = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code).lower() if known else "undefined"
 
+
+def _type_name(proto: TypeProto) -> str:
     match proto.WhichOneof("value"):
         case "sequence_type":
             return f"seq({_type_name(proto.sequence_type.elem_type)})"
@@ -232,8 +247,8 @@ def _type_name(proto: TypeProto) -> str:
             return f"optional({_type_name(proto.optional_type.elem_type)})"
         case "map_type":
             entry = proto.map_type
-            return f"map({element(entry.key_type)},{_type_name(entry.value_type)})"
-    return f"tensor({element(proto.tensor_type.elem_type)})"
+            return f"map({element_name(entry.key_type)},{_type_name(entry.value_type)})"
+    return f"tensor({element_name(proto.tensor_type.elem_type)})"
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

@@ -14,10 +14,11 @@ from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 from onnx.reference.ops.op_roi_align import RoiAlign
 from onnx.reference.ops.op_scatter_elements import ScatterElements
 
+from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder
-from onnxjit.compiler.frontend.lower import attributes_of
 from onnxjit.compiler.frontend.registry import OPERATORS
+from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.errors import Unimplemented, printable
 from onnxjit.plan.records import Array, HostTask
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.dtypes import BOOL, F64, I32
+from onnxjit.compiler.dtypes import F64, I32
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
@@ -11,8 +11,7 @@ from onnxjit.compiler.graph.primitives import MatMul
 
 @operator("MatMul")
 def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    if same_type(a, b) == BOOL or a.dtype.itemsize < I32.itemsize:
-        raise TypeError(f"it does not take {a.dtype}")
+    same_type(a, b)
     if 0 in (a.rank, b.rank):
         raise Mismatch("an operand is a scalar")
     left = a.with_rank(2)
@@ -37,8 +36,6 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 def matmul_integer(
     g: Builder, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    if any(x.dtype.kind not in "iu" or x.dtype.itemsize != 1 for x in (a, b)):
-        raise TypeError("it takes 8-bit integers")
     a, b = a.cast(I32), b.cast(I32)
     if a_zero:
         per_row = a_zero.rank == 1 and a.rank > 1

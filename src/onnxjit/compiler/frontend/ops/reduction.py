@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from onnxjit.compiler.dtypes import BOOL, F64
+from onnxjit.compiler.dtypes import F64
 from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axes, normal_axis
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
@@ -61,8 +61,6 @@ def cumulative_sum(
 ) -> Tensor:
     (along,) = normal_axes(g.ints(axis), x.rank)
     size = x.shape[along]
-    if x.dtype == BOOL:
-        raise TypeError("it does not take bool")
 
     def in_order(y: Tensor) -> Tensor:
         return y.slice(along, size - 1, size, -1) if reverse else y

@@ -77,8 +77,7 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    if same_type(x, w).kind != "f":
-        raise TypeError(f"it does not take {x.dtype}")
+    same_type(x, w)
     filters, depth, *taps = shape = [g.assume.fix(size) for size in w.shape]
     if group < 1 or filters % group or list(kernel_shape or taps) != taps:
         raise Mismatch(f"weights of shape {shape} do not fit its group and kernel_shape")
@@ -126,8 +125,6 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    if x.dtype.kind != "f":
-        raise TypeError(f"it does not take {x.dtype}")
     sliding, after = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     total = _channels_first(g.emit(Window("add", sliding), _channels_last(x)))
     counted = g.constant(1, x.dtype)
