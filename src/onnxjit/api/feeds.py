@@ -28,7 +28,7 @@ class FeedChecker:
         }
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(feed, dict | Mapping):
+        if not isinstance(feed, Mapping):
             raise InvalidArgument(f"The feed must map input names to arrays, but is {type(feed)}.")
         checked: dict[str, Any] = dict.fromkeys(self._optional)
         for name, value in feed.items():

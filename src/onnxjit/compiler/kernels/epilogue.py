@@ -12,7 +12,7 @@ from onnxjit.compiler.kernels.row import RowProgram, unrolling
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.target import Target
-from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.dims import Shape, symbol
 
 _SHORT = 14
 """A longer formula, repeated for each register of a tile, compiles slowly and spills."""
@@ -28,17 +28,21 @@ class Epilogue:
 
     @staticmethod
     def plan(
-        args: Arguments, target: Target, body: Body, strides: Sequence[Shape], whole: Dim
+        args: Arguments,
+        target: Target,
+        body: Body,
+        strides: Sequence[Shape],
+        even_rows: bool = True,
     ) -> Epilogue:
-        """`whole` is a length that every stretch given to `on_row` is a multiple of."""
+        """`even_rows` is whether one stride leads from each row of a tile to the next."""
         if body.shape[-1] == 1:  # a stride of 0 would mark a store as the same for the whole row
             written = {operand for _, operand in body.formula.stores}
             strides = [(*s[:-1], int(i in written)) for i, s in enumerate(strides)]
-        along = [operand[-1:] for operand in strides]
-        program = RowProgram.plan(args, target, body.formula, body.shape[-1:], along, whole=whole)
         contiguous = unrolling(body.formula, [operand[-1] for operand in strides]) > 1
-        operands = tuple(map(args.strided, body.operands, strides))
-        return Epilogue(program, operands, contiguous and length(body.formula) <= _SHORT)
+        short = even_rows and contiguous and length(body.formula) <= _SHORT
+        along, any_length = [operand[-1:] for operand in strides], (symbol("columns"),)
+        program = RowProgram.plan(args, target, body.formula, any_length, along, compact=short)
+        return Epilogue(program, tuple(map(args.strided, body.operands, strides)), short)
 
     def on_registers(
         self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span

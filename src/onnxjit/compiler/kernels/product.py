@@ -177,7 +177,6 @@ class Product:
         strides = [
             (*x, *y, z[-1]) for x, y, z in zip(on_operands, rows.strides, every, strict=True)
         ]
-        epilogue = Epilogue.plan(args, target, body, strides, whole=dims.symbol("columns"))
         padded = any(slide.limit is not None for slide in geometry.rows)
         pitch = width + 16  # a power of two would put a tile's rows in one cache set
         return Product(
@@ -185,7 +184,7 @@ class Product:
             a=args.strided(problem.a, on_a),
             b=right,
             table=RowTable.plan(args, geometry.rows, height, geometry.taps),
-            epilogue=dataclasses.replace(epilogue, short=epilogue.short and len(rows.sizes) == 1),
+            epilogue=Epilogue.plan(args, target, body, strides, even_rows=len(rows.sizes) == 1),
             result_rows=tuple(map(args.size, rows.sizes)),
             width=args.size(geometry.width),
             depth=args.size(geometry.depth),

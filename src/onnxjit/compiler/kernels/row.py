@@ -91,6 +91,7 @@ class RowProgram:
     formula: Formula
     passes: tuple[Pass, ...]
     wide: int
+    """Lanes of the main loop, or 0 if the masked loop does all."""
     narrow: int
     """Lanes of the masked loop that finishes a row, or 0 if the wide loop always does."""
     stashes: tuple[tuple[int, Local], ...]
@@ -103,17 +104,19 @@ class RowProgram:
         sizes: Shape,
         strides: Sequence[Shape],
         across: int = 0,
-        whole: Dim | None = None,
+        compact: bool = False,
     ) -> RowProgram:
-        """`whole` is the length that rows are cut from, where that is not `sizes[-1]`."""
+        """`compact` asks for the least code, for a formula without reductions that seldom runs."""
         passes = _passes(formula, tuple(any(s != 0 for s in operand) for operand in strides))
         wide, narrow, room = across, 0, dims.product(sizes) * across
         if not across:
-            lanes, size = vector_lanes(target, formula), sizes[-1] if whole is None else whole
+            lanes, size = vector_lanes(target, formula), sizes[-1]
             wide = lanes * unrolling(formula, [operand[-1] for operand in strides])
             while wide > lanes and wide > dims.bounds(size)[1]:
                 wide //= 2
             narrow = 0 if divides(wide, size) else lanes
+            if compact:
+                wide, narrow = 0, lanes
             room = dims.product(sizes[:-1]) * (sizes[-1] + lanes)
         stashes = tuple(
             (step, args.local(room, storage(formula.steps[step].dtype)))
@@ -172,8 +175,8 @@ class _RowWriter:
     def _pass(self, one: Pass, known: dict[int, Value], stashed: list[int]) -> dict[int, Value]:
         k, program, steps = self.k, self.program, self.program.formula.steps
         *outer, size = self.sizes
-        advance = 1 if self.across else program.wide
-        bulk = size // advance * advance if program.narrow else size
+        advance = 1 if self.across else program.wide or 1
+        bulk = size // advance * program.wide if program.narrow else size
         cursor = k.var(0)
         carries = {i: k.var(k.const(0, steps[i].dtype, program.wide // advance)) for i in one.scans}
 
