@@ -31,9 +31,12 @@ class Grower:
 
     def model(self, steps):
         random = self.random
-        self.values.append(self.input([random.choice(SIZES) for _ in range(random.randint(1, 4))]))
+        self.values.append(
+            self.input([random.choice(SIZES) for _ in range(min(random.randint(1, 5), 4))])
+        )
         rules = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
         rules += [self.add_binary] * 3 + [self.add_unary, self.add_transpose, self.add_reshape]
+        rules += [self.add_conv, self.add_inverted_residual]
         for _ in range(steps):
             x = self.values[-1] if random.randint(0, 3) else random.choice(self.values)
             if x.rank and math.prod(x.shape) <= LARGEST and (made := random.choice(rules)(x)):
@@ -204,21 +207,35 @@ class Grower:
             "strides": strides,
         }, positions
 
-    def add_conv(self, x):
+    def add_conv(self, x, group=None, pointwise=False):
         if not 3 <= x.rank <= 5:
             return None
         channels = x.shape[1]
-        group = self.random.choice([1, 1, channels, *(n for n in (2, 3) if channels % n == 0)])
+        group = group or self.random.choice(
+            [1, 1, channels, *(n for n in (2, 3) if channels % n == 0)]
+        )
         filters = group * (
             self.random.choice(SIZES) if group <= 3 else self.random.choice((1, 1, 2))
         )
         attributes, positions = self.window(x, pads_within=False)
+        if pointwise:
+            attributes, positions = {"kernel_shape": [1] * len(positions)}, x.shape[2:]
         shape = (filters, channels // group, *attributes["kernel_shape"])
         operands = [self.operand(shape, math.prod(shape[1:]) ** -0.5), self.operand([filters])]
         result = self.net.Conv(x.name, *operands[: 1 + self.pick(2)], group=group, **attributes)
         return result, (x.shape[0], filters, *positions)
 
-    add_another_conv = add_conv
+    def add_inverted_residual(self, x):
+        if x.rank != 4:
+            return None
+        wide = Value(*self.add_conv(x, group=1, pointwise=self.pick(3)))
+        wide = self.random.choice((wide, Value(*self.add_unary(wide))))
+        mixed = Value(
+            *(self.add_conv(wide, wide.shape[1]) if self.pick(3) else self.add_pool(wide))
+        )
+        if self.pick(5) == 0:
+            self.values += [wide, mixed]
+        return self.add_conv(mixed, group=1, pointwise=self.pick(4))
 
     def add_pool(self, x):
         if not 3 <= x.rank <= 5:

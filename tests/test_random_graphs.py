@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnxjit.compiler.passes import chains
 from random_graphs import Grower
 from support import assert_close, load, onnxruntime_result, run, unfused_result
 
@@ -58,5 +59,6 @@ def check_graph(random, steps):
 
 @settings(max_examples=EXAMPLES)
 @given(random=st.randoms(use_true_random=True), steps=st.integers(2, 14))
-def test_random_graph(any_width, random, steps):
+def test_random_graph(any_width, monkeypatch, random, steps):
+    monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)  # so that small images make bands too
     check_graph(random, steps)

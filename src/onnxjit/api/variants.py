@@ -17,6 +17,7 @@ from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.compiler.frontend.source import Source
 from onnxjit.devices.base import Device, Workspace
+from onnxjit.devices.cpu.memory import trim_heap
 from onnxjit.errors import Fail, printable
 from onnxjit.plan.records import HostTask
 from onnxjit.runtime.executable import Executable, HostFunction, Run
@@ -57,6 +58,9 @@ class Variants:
                 others = (node for node in parsed.nodes if not has_lowering(node))
                 self._report((operator_name(n), n.name, "it has no lowering") for n in others)
         self._model = parsed if parsed.size <= _KEPT_MODEL_BYTES else None
+        if self._model is None:
+            del parsed
+            trim_heap()
 
     def run(self, run: Run) -> tuple[dict[str, Any], Executable]:
         """The outputs, and the plan that gave them."""
@@ -86,7 +90,11 @@ class Variants:
                 raise Fail("A plan failed the guards that it was compiled for. Please report this.")
             run.witnessed = len(run.sizes)
             witness = Witness(run.feeds, dict(run.sizes))
-            return (self._compile(self._model or Model(self._source), witness),)
+            try:
+                return (self._compile(self._model or Model(self._source), witness),)
+            finally:
+                if self._model is None:
+                    trim_heap()
 
     def _compile(self, model: Model, witness: Witness | None) -> Executable:
         try:

@@ -1,6 +1,8 @@
 """Files as people have them, and files that are broken."""
 
+import gc
 import os
+import weakref
 
 import numpy as np
 import onnx
@@ -89,6 +91,25 @@ def test_a_variant_of_a_large_model_outlasts_its_files_but_notices_a_change(tmp_
     with pytest.raises(onnxjit.Error, match="has changed"):
         assert_works(second, rows=0)
     assert_works(second)
+
+
+def test_a_large_models_own_weights_go_once_they_are_packed(monkeypatch):
+    monkeypatch.setattr(variants, "_KEPT_MODEL_BYTES", 0)
+    originals, to_array = [], onnx.numpy_helper.to_array
+
+    def watched(tensor):
+        array = to_array(tensor).copy()
+        originals.append(weakref.ref(array))
+        return array
+
+    monkeypatch.setattr(onnx.numpy_helper, "to_array", watched)
+    gc.disable()
+    try:
+        assert_works(session := load(weighted()), rows=0)
+        assert [array() for array in originals] == [None, None]
+    finally:
+        gc.enable()
+    assert_works(session)
 
 
 def test_unsorted_nodes_and_wrong_annotations():

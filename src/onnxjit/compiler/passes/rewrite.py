@@ -17,26 +17,35 @@ Rule: TypeAlias = Callable[[Emit, Any, Node], Node | None]
 Rules: TypeAlias = Sequence[tuple[type[Primitive] | tuple[type[Primitive], ...], Rule]]
 
 
-def rewrite(graph: Graph, rules: Rules) -> Graph:
-    made: dict[Hashable, Node] = {}
-    by_type: dict[type[Primitive], list[Rule]] = {}
-    origin = Origin()
+class _Rewriter:
+    """Not a closure: one that calls itself is a cycle, and would keep the weights alive."""
 
-    def emit(op: Primitive, *inputs: Node) -> Node:
-        key: Hashable = (op, inputs, origin.epoch)
+    def __init__(self, rules: Rules) -> None:
+        self.origin = Origin()
+        self._rules = rules
+        self._rules_by_type: dict[type[Primitive], list[Rule]] = {}
+        self._made: dict[Hashable, Node] = {}
+
+    def emit(self, op: Primitive, *inputs: Node) -> Node:
+        key: Hashable = (op, inputs, self.origin.epoch)
         if isinstance(op, p.Constant) and op.value.size <= 8 and not op.opaque:
-            key = (op.value.dtype, op.value.shape, op.value.tobytes(), origin.epoch)
-        if key not in made:
-            if type(op) not in by_type:
-                by_type[type(op)] = [rule for kinds, rule in rules if isinstance(op, kinds)]
-            node = Node.of(op, inputs, origin)
-            made[key] = next(filter(None, (r(emit, op, node) for r in by_type[type(op)])), node)
-        return made[key]
+            key = (op.value.dtype, op.value.shape, op.value.tobytes(), self.origin.epoch)
+        if key not in self._made:
+            if type(op) not in self._rules_by_type:
+                fitting = [rule for kinds, rule in self._rules if isinstance(op, kinds)]
+                self._rules_by_type[type(op)] = fitting
+            node = Node.of(op, inputs, self.origin)
+            replacements = (rule(self.emit, op, node) for rule in self._rules_by_type[type(op)])
+            self._made[key] = next(filter(None, replacements), node)
+        return self._made[key]
 
+
+def rewrite(graph: Graph, rules: Rules) -> Graph:
+    rewriter = _Rewriter(rules)
     new: dict[Node, Node] = {}
     for node in graph.nodes():
-        origin = node.origin
-        new[node] = emit(node.op, *(new[operand] for operand in node.inputs))
+        rewriter.origin = node.origin
+        new[node] = rewriter.emit(node.op, *(new[operand] for operand in node.inputs))
     return Graph(
         {name: new[node] for name, node in graph.inputs.items()},
         {name: new[node] for name, node in graph.outputs.items()},

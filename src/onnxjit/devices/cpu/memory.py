@@ -46,6 +46,12 @@ def allocate(size: int) -> Array:
     return np.frombuffer(pages, np.uint8, size, -start_of(pages) % _HUGE_PAGE)
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies below something live, as a model's parsed weights do."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Growable:
     """A block that is replaced when it is too small. Its contents do not carry over."""
 

@@ -15,7 +15,10 @@ from onnxjit.plan.dims import Dim
 @operator("Reshape", widens=False)
 def reshape(g: Builder, x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
     assume, asked = g.assume, g.sizes(shape)
-    problem = Mismatch(f"cannot reshape {assume.show(x.shape)} to {assume.show(asked)}")
+
+    def problem() -> Mismatch:
+        return Mismatch(f"cannot reshape {assume.show(x.shape)} to {assume.show(asked)}")
+
     sizes: list[Dim] = []
     for axis, size in enumerate(asked):
         if assume.non_negative(size - 1):
@@ -25,7 +28,7 @@ def reshape(g: Builder, x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
         elif assume.equal(size, -1) and -1 not in sizes:
             sizes.append(-1)
         else:
-            raise problem
+            raise problem()
     count = dims.product(x.shape)
     if -1 in sizes:
         axis = sizes.index(-1)
@@ -36,7 +39,7 @@ def reshape(g: Builder, x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
             whole, part = ([n for n in s if n not in (0, -1)] for s in (x.shape, sizes))
             sizes[axis] = assume.extent(dims.product(whole) // dims.product(part))
     if not assume.equal(count, dims.product(sizes)):
-        raise problem
+        raise problem()
     return x.reshape(sizes)
 
 
