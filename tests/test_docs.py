@@ -1,0 +1,10 @@
+import re
+from pathlib import Path
+
+from onnxjit.compiler.frontend.lower import OPERATORS
+
+
+def test_the_operator_list_is_the_registry():
+    page = (Path(__file__).parents[1] / "docs/operators.md").read_text(encoding="utf-8")
+    listed = page.split("## Compiled\n\n")[1].split("\n\n")[0]
+    assert re.findall(r"\w+", listed) == sorted(OPERATORS)
