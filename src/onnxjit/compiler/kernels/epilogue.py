@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.formula import Evaluation, Place, length
-from onnxjit.compiler.kernels.launch import Arguments, Strided, value
+from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Strided, value
 from onnxjit.compiler.kernels.problems import Body
 from onnxjit.compiler.kernels.row import RowProgram, unrolling
 from onnxjit.compiler.language.code import Code
@@ -43,6 +43,16 @@ class Epilogue:
         along, any_length = [operand[-1:] for operand in strides], (symbol("columns"),)
         program = RowProgram.plan(args, target, body.formula, any_length, along, compact=short)
         return Epilogue(program, tuple(map(args.strided, body.operands, strides)), short)
+
+    def prefetch(self, k: Code, corner: Sequence[Value], rows: int, columns: int) -> None:
+        """Asks for a tile's outputs and residuals, which lie too far apart for the processor to
+        foresee, while its sums are still being added up."""
+        for start, operand in zip(corner, self.operands, strict=True):
+            down, across = operand.strides[-2:]
+            if isinstance(operand.buffer, int) and down != 0 and across == 1:
+                for row in range(rows):
+                    for column in range(0, columns, CACHE_LINE // operand.dtype.itemsize):
+                        (start + (value(k, down) * row + column)).prefetch()
 
     def on_registers(
         self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span

@@ -266,6 +266,10 @@ class Product:
             pairs = [
                 pair for line in zip(sums, places, strict=True) for pair in zip(*line, strict=True)
             ]
+            if self.epilogue.short and height == tile.rows:
+                with k.when(last):
+                    starts = self._starts(k, block, [row], column)
+                    self.epilogue.prefetch(k, starts, height, tile.columns)
             with k.when(~first):
                 for total, place in pairs:
                     total.set(place.load(span))
