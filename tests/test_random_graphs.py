@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnxjit.compiler.passes import chains
 from random_graphs import Grower
 from support import assert_close, load, onnxruntime_result, run, unfused_result
 
 import onnxjit
+from onnxjit.compiler.passes import chains
 
 EXAMPLES = int(os.environ.get("ONNXJIT_TEST_GRAPHS", "80"))
 

@@ -80,12 +80,18 @@ class Source:
         left = status.st_size - offset if length is None else length
         if offset < 0 or left < 0 or offset + left > status.st_size:
             raise InvalidGraph(f"{name} is truncated: the model needs bytes past its end.")
-        file.seek(offset)
         parts = []
-        while left and (part := file.read(left)):
+        while left and (part := _read_at(file, offset, left)):
             parts.append(part)
-            left -= len(part)
+            offset, left = offset + len(part), left - len(part)
         return b"".join(parts)
+
+
+def _read_at(file: BinaryIO, offset: int, length: int) -> bytes:
+    if hasattr(os, "pread"):  # forked processes share the file's position
+        return os.pread(file.fileno(), min(length, 1 << 30), offset)
+    file.seek(offset)
+    return file.read(length)
 
 
 def stays_inside(location: str) -> bool:

@@ -32,7 +32,7 @@ from onnxjit.compiler.kernels.patches import TABLE_LANES, RowTable, Slide, fill_
 from onnxjit.compiler.kernels.problems import Access, Buffer, Contraction
 from onnxjit.compiler.kernels.tiles import Lookahead, Tile
 from onnxjit.compiler.language.code import Code, dot
-from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -209,52 +209,45 @@ class Product:
         return Block(self.a.at(k, batch), self.b.at(k, batch), operands, rows, columns)
 
     def write(self, k: Code, block: Block) -> None:
-        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
         depth, depth_slice, taps, tap_slice = values(
             k, (self.depth, self.depth_slice, self.taps, self.tap_slice)
         )
-        self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, 0))
-        tile_count = (bottom - top + (tile.rows - 1)) // tile.rows
+        self.table.fill(k, block.a, *block.rows, fill_padding(k, self.padding, depth, 0))
         for tap in k.range(0, taps, tap_slice):
             for start in k.range(0, depth, depth_slice):
-                part = _Slice(
-                    (tap, (tap + tap_slice).min(taps)), start, (depth - start).min(depth_slice)
-                )
-                done = tap * depth + start
-                length = (part.taps[1] - tap) * part.depth
-                first, last = done.eq(0), (done + length).eq(taps * depth)
-                for column in k.range(left, right, tile.columns):
-                    if self.panel:
-                        panel, ahead = self.panel.pointer(k), None
-                        strides = values(k, self.b.strides[-2:])
-                        source = block.b + dot((done, column), strides)
-                        tiles.pack_panel(k, tile, panel, source, strides, length, right - column)
-                    else:
-                        panel = block.b + (column * taps * depth + done * tile.columns)
-                        onward = (column + tile.columns < right) | last
-                        after = onward.select(column + tile.columns, left) * taps * depth
-                        within = (column + tile.columns < right).select(
-                            done, last.select(0, done + length)
-                        )
-                        upcoming = block.b + (after + within * tile.columns)
-                        ahead = Lookahead.over(k, tile, upcoming, tile_count)
-                    self._sweep(k, block, part, column, panel, ahead, first, last)
+                end, count = (tap + tap_slice).min(taps), (depth - start).min(depth_slice)
+                done, length = tap * depth + start, (end - tap) * count
+                part = _Slice((tap, end), start, count, done, length, taps * depth)
+                for column in k.range(*block.columns, self.tile.columns):
+                    self._sweep(k, block, part, column)
         self._finish(k, block)
 
-    def _sweep(
-        self,
-        k: Code,
-        block: Block,
-        part: _Slice,
-        column: Value,
-        panel: Value,
-        ahead: Lookahead | None,
-        first: Value,
-        last: Value,
-    ) -> None:
+    def _panel(
+        self, k: Code, block: Block, part: _Slice, column: Value
+    ) -> tuple[Value, Lookahead | None]:
+        """The slice of the panel at `column`, and if `b` is constant, the way to the next."""
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        if self.panel:
+            panel, strides = self.panel.pointer(k), values(k, self.b.strides[-2:])
+            source = block.b + dot((part.done, column), strides)
+            tiles.pack_panel(k, tile, panel, source, strides, part.length, right - column)
+            return panel, None
+
+        def offset(column: Value, done: Index) -> Value:
+            return column * part.total + done * tile.columns
+
+        # After the block's last panel comes its next slice, or else likely the next block.
+        beyond = part.last.select(offset(right, 0), offset(left, part.done + part.length))
+        beside = column + tile.columns
+        upcoming = block.b + (beside < right).select(offset(beside, part.done), beyond)
+        tile_count = (bottom - top + (tile.rows - 1)) // tile.rows
+        return block.b + offset(column, part.done), Lookahead.over(k, tile, upcoming, tile_count)
+
+    def _sweep(self, k: Code, block: Block, part: _Slice, column: Value) -> None:
         """Runs tiles down the block's rows, over one slice of one panel."""
         tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
-        span, pitch = Span(tile.lanes), value(k, self.pitch)
+        span, pitch, last = Span(tile.lanes), value(k, self.pitch), part.last
+        panel, ahead = self._panel(k, block, part, column)
 
         def multiply(row: Value, height: int) -> None:
             corner = self.sums.pointer(k) + ((row - top) * pitch + (column - left))
@@ -270,7 +263,7 @@ class Product:
                 with k.when(last):
                     starts = self._starts(k, block, [row], column)
                     self.epilogue.prefetch(k, starts, height, tile.columns)
-            with k.when(~first):
+            with k.when(part.done > 0):
                 for total, place in pairs:
                     total.set(place.load(span))
             for tap in k.range(*part.taps) if self.taps != 1 else [k.const(0)]:
@@ -331,3 +324,12 @@ class _Slice:
     taps: tuple[Value, Value]
     start: Value
     depth: Value
+    """Where the stretch of each tap starts, and how long it is."""
+    done: Value
+    length: Value
+    total: Value
+    """Rows of `b` before this slice, in it, and in all."""
+
+    @property
+    def last(self) -> Value:
+        return (self.done + self.length).eq(self.total)

@@ -71,13 +71,13 @@ class Module(base.Module):
             entry, address = self._functions[task.function]
             if (len(task.bindings), len(task.scalars)) != (entry.buffers, entry.scalars):
                 raise Fail(f"The plan passes the wrong arguments to its kernel {task.function}.")
-            # The grain's word holds the effort until binding works the grain out from it.
-            heads += [
-                address,
-                abi.Task.WORDS * len(tasks) + len(arguments),
-                task.items,
-                task.effort,
-            ]
+            head: dict[int, Dim] = {
+                abi.Task.FUNCTION: address,
+                abi.Task.ARGUMENTS: abi.Task.WORDS * len(tasks) + len(arguments),
+                abi.Task.ITEMS: task.items,
+                abi.Task.GRAIN: task.effort,  # until binding works the grain out from it
+            }
+            heads += [head[word] for word in range(abi.Task.WORDS)]
             arguments += [word for region in task.bindings for word in self._binding(region)]
             arguments += task.scalars
         used = {r.index for task in tasks for r in task.bindings if r.space is Space.EXTERNAL}
