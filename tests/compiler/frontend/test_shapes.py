@@ -32,6 +32,14 @@ def test_new_image_sizes_compile_nothing(compiles):
     assert len(compiles) == 1
 
 
+@pytest.mark.parametrize("scale", [0.3, 0.7, 4 / 3])
+def test_resizing_by_an_inexact_scale_compiles_nothing(compiles, scale):
+    net = Net()
+    net.Resize(net.input("x", [1, 2, "w"]), "", [1.0, 1.0, scale], mode="linear")
+    agree_on_all(net.model(), [{"x": normal(1, 2, width)} for width in range(4, 61)])
+    assert len(compiles) == 1
+
+
 def embedding_model():
     net = Net()
     ids = net.input("ids", ["batch", "length"], np.int64)

@@ -122,7 +122,11 @@ def _scaled(g: Builder, size: Dim, factor: float) -> Dim:
     top, bottom = Fraction(factor).as_integer_ratio()
     if bottom <= 1024:
         return size * top // bottom
-    # The product is rounded to float32 first, which no dim can express.
+    # The product is rounded to float32 first, which lifts it to a whole number that is less than
+    # 2**-25 to 2**-24 of it away. Only a size for which that range leaves doubt must be fixed.
+    least, most = (size * top * (2**bits + 1) // (bottom << bits) for bits in (25, 24))
+    if g.assume.equal(least, most):
+        return least
     return int(np.float32(g.assume.fix(size)) * np.float32(factor))
 
 
