@@ -71,7 +71,7 @@ def latency(names: list[str], threads: int, rounds: int) -> None:
             for turn in range(rounds):
                 for engine in np.roll(ENGINES, turn):
                     time.sleep(SETTLE)
-                    times[engine].append(workers[engine].call("latency", 0.7))
+                    times[engine].append(workers[engine].call("latency", 0.3))
         for peer, ratios in speedups.items():
             ratios.append(median(np.divide(times[peer], times[OURS])))
         row(
@@ -119,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"from {', '.join(WORKLOADS)}")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--only", choices=("latency", "start", "shapes"))
     options = parser.parse_args()
     names = options.workloads or list(WORKLOADS)

@@ -62,7 +62,7 @@ class _Engine:
     def latency(self, seconds: float) -> float:
         self._timed(1)  # wakes the threads and refills the caches
         times: list[float] = []
-        while sum(times) < seconds or len(times) < 4:
+        while sum(times) < seconds or len(times) < 2:
             times.append(self._timed(len(times)))
         return statistics.median(times)
 
