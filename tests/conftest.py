@@ -1,18 +1,28 @@
 """Makes stray accesses show in every test: buffers end at a forbidden page and start as NaN."""
 
+import collections
+import dataclasses
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
 
 import hypothesis
 import numpy as np
 import pytest
+import support
 from support import Fenced
 
+import onnxjit
 from onnxjit.compiler import target
 from onnxjit.devices.cpu import memory
+from onnxjit.devices.opencl import workspace
+from onnxjit.plan.records import Space
 from onnxjit.runtime import executable
+
+GUARD = 0 if "OCLGRIND_LOG" in os.environ else 256
+"""Bytes after each buffer on a device. Oclgrind sees stray reads too, and needs exact sizes."""
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -41,11 +51,51 @@ def fenced_memory(request, monkeypatch):
         self.bytes = allocate((size,), np.uint8)
         return memory.address_of(self.bytes)
 
+    def reserve_on_device(self, arena, mirrors):
+        wanted = [((Space.ARENA, i), size) for i, size in enumerate(arena)]
+        for key, size in wanted + [((Space.EXTERNAL, i), size) for i, size in mirrors.items()]:
+            self.memories[key] = block = workspace.Memory(self._driver, size + GUARD)
+            block.write(np.full(block.size, 0xFF, np.uint8))
+            guarded.append(block)
+
+    guarded = collections.deque(maxlen=256)
+    monkeypatch.setattr(workspace.Workspace, "reserve", reserve_on_device)
     monkeypatch.setattr(executable, "allocate", allocate)
     monkeypatch.setattr(memory.Growable, "reserve", reserve)
     yield
     for block in blocks:
         block.check()
+    for block in guarded:
+        block.read(content := np.empty(block.size, np.uint8))
+        assert (content[block.size - GUARD :] == 0xFF).all(), "a kernel wrote past a buffer"
+
+
+@pytest.fixture
+def shape_opencl(monkeypatch):
+    """Changes the properties that the first OpenCL device reports."""
+    backend = onnxjit.devices.get("opencl:0")._backend
+
+    def change(**traits):
+        monkeypatch.setattr(backend, "traits", dataclasses.replace(backend.traits, **traits))
+
+    return change
+
+
+@pytest.fixture
+def use_device(monkeypatch, shape_opencl):
+    """Sends `support.load` to the CPU, to OpenCL as it is, or to OpenCL with a GPU's knobs."""
+
+    def use(name):
+        if name != "cpu":
+            shape_opencl(**support.SHAPES[name])
+            monkeypatch.setattr(support, "PROVIDERS", [support.OPENCL])
+
+    return use
+
+
+@pytest.fixture(params=["cpu", "opencl", "discrete gpu"])
+def any_device(request, use_device):
+    use_device(request.param)
 
 
 @pytest.fixture(params=["host", "16 lanes", "4 lanes"])

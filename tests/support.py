@@ -14,6 +14,20 @@ from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.frontend.source import Source
 from onnxjit.compiler.graph.interpreter import interpret
 
+CPU, OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
+
+PROVIDERS = None
+"""What `load` takes by default. The fixture `use_device` sets it."""
+
+_GPU = {"serial": False, "vector_bytes": 16, "group": 256, "shared_bytes": 32768}
+SHAPES = {
+    "opencl": {},
+    "discrete gpu": _GPU | {"units": 4, "fast_shared": True, "shares_memory": False},
+    "large gpu": _GPU | {"units": 128, "fast_shared": True, "shares_memory": False},
+    "mobile gpu": _GPU | {"units": 4, "fast_shared": False, "group": 64},
+}
+"""Properties that give the kernels of such a device, which any driver can then run."""
+
 
 class Fenced:
     """An array of 0xFF bytes (NaN as floats), with more before it and a forbidden page after."""
@@ -87,11 +101,11 @@ class Net:
         return load(self.model(*outputs), **options)
 
 
-def load(model, strict=True, threads=2, quiet=False):
+def load(model, strict=True, threads=2, quiet=False, providers=None, **more):
     options = onnxjit.SessionOptions(
-        strict=strict, intra_op_num_threads=threads, log_severity_level=3 if quiet else -1
+        strict=strict, intra_op_num_threads=threads, log_severity_level=3 if quiet else -1, **more
     )
-    return onnxjit.InferenceSession(model.SerializeToString(), options)
+    return onnxjit.InferenceSession(model.SerializeToString(), options, providers or PROVIDERS)
 
 
 def run(session, **feed):
@@ -150,4 +164,4 @@ def check(model, feed, tolerance=2e-5, **options):
 
 
 def engines(session):
-    return [task.engine for task in session.explain().tasks]
+    return [t.engine for t in session.explain().tasks if t.engine not in ("upload", "download")]

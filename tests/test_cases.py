@@ -5,6 +5,8 @@ import onnx
 import pytest
 from support import Net, apply, assert_close, check, engines, load, normal, run
 
+pytestmark = pytest.mark.usefixtures("any_device")
+
 F32 = np.float32
 
 

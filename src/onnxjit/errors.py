@@ -25,6 +25,10 @@ class Unimplemented(Error):
     """A valid model that onnxjit cannot run, or may not under `strict`."""
 
 
+class Unavailable(Error):
+    """A device that is missing, or cannot be used."""
+
+
 class Fail(Error):
     """Something went wrong while compiling or running."""
 

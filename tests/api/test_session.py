@@ -118,7 +118,7 @@ def test_a_dropped_session_frees_its_weights_at_once(model):
     try:
         session = load(model)
         session.run(None, {"x": X, "ids": IDS})
-        weight = weakref.ref(session._variants.latest._weights[0].array)
+        weight = weakref.ref(session._variants.latest._weights[0][0])
         del session
         assert weight() is None
     finally:

@@ -2,39 +2,54 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxjit.errors import printable
-from onnxjit.plan import dims
-from onnxjit.plan.records import HostTask, KernelTask, Plan
+from onnxjit.plan import dims, records
+from onnxjit.plan.records import HostTask, Plan
 
 
 @dataclass(frozen=True)
 class Task:
     device: str
-    """`"cpu"`, or `"host"` for a node that runs in Python."""
+    """`"cpu"`, `"opencl:0"` and so on, or `"host"` for a node that has no lowering."""
     engine: str
     nodes: tuple[str, ...]
     """The names of the ONNX nodes that it computes."""
     detail: str
     """For people to read: sizes, or why it is a copy or a host task."""
+    queue: int = 0
+    """Which of the device's queues it is on."""
+    waits: tuple[int, ...] = ()
+    """The positions of the tasks on other queues that it waits for."""
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A plan's tasks in the order that they run. It prints as a table."""
+    """A plan's tasks, in an order in which they can run. It prints as a table."""
 
     tasks: tuple[Task, ...]
 
     def __repr__(self) -> str:
+        fenced = any(task.waits for task in self.tasks)
         rows = [
-            (str(index), task.device, task.engine, task.detail, summary(task.nodes))
+            (
+                str(index),
+                task.device,
+                *(str(task.queue), " ".join(map(str, task.waits))) * fenced,
+                task.engine,
+                task.detail,
+                summary(task.nodes),
+            )
             for index, task in enumerate(self.tasks)
         ]
+        head = ("#", "device", *("queue", "waits") * fenced, "engine", "detail", "nodes")
         hosts = sum(task.device == "host" for task in self.tasks)
-        text = table(("#", "device", "engine", "detail", "nodes"), rows, right=(0,))
-        return f"{text}\nKernels: {len(self.tasks) - hosts}. Host tasks: {hosts}."
+        copies = sum(task.engine in ("upload", "download") for task in self.tasks)
+        totals = f"Kernels: {len(self.tasks) - hosts - copies}. Host tasks: {hosts}."
+        return f"{table(head, rows, right=(0,))}\n{totals}{f' Copies: {copies}.' * bool(copies)}"
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
@@ -55,17 +70,23 @@ def summary(nodes: Sequence[str], most: int = 4) -> str:
     return ", ".join(shown)
 
 
-def tasks_of(plan: Plan) -> Iterator[KernelTask | HostTask]:
+def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask]:
+    """With waits counted from the start of the plan, not of the segment."""
+    start = 0
     for segment in plan.segments:
-        yield from segment.kernels
+        for task in segment.tasks:
+            yield dataclasses.replace(task, waits=tuple(start + at for at in task.waits))
         if segment.host:
             yield segment.host
+        start += len(segment.tasks) + 1
 
 
-def describe(task: KernelTask | HostTask, device: str, sizes: Mapping[str, int]) -> Task:
+def describe(
+    task: records.Task | HostTask, devices: Sequence[str], sizes: Mapping[str, int]
+) -> Task:
     """A size that depends on symbols missing from `sizes` shows as a question mark."""
     if isinstance(task, HostTask):
         return Task("host", "reference", (task.node,), f"{task.operator}: {task.reason}")
     parts = (x if isinstance(x, str) else dims.substitute(x, sizes) for x in task.detail)
     detail = "".join("?" if isinstance(part, dims.Expr) else str(part) for part in parts)
-    return Task(device, task.engine, task.nodes, detail)
+    return Task(devices[task.device], task.engine, task.nodes, detail, task.queue, task.waits)

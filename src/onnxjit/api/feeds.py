@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxjit.api.values import OrtValue
+from onnxjit.devices import Buffer
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.records import Array, DType
 from onnxjit.runtime.executable import dense
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 class FeedChecker:
     def __init__(self, interface: Interface) -> None:
         self._required = {port.name for port in interface.inputs}
+        self._weights = interface.weights
         self._optional = [p.name for p in interface.inputs if p.type.startswith("optional")]
         self._ports = {
             port.name: (
@@ -33,23 +36,43 @@ class FeedChecker:
         checked: dict[str, Any] = dict.fromkeys(self._optional)
         for name, value in feed.items():
             if name not in self._ports:
-                raise InvalidArgument(
-                    f"The model has no input {name!r}. {self._missing(feed)}"
-                    f"Its inputs are {list(self._ports)}."
-                )
+                self.check_name(name, self._missing(feed))
             port, fixed = self._ports[name]
+            if type(value) is OrtValue:
+                value = value._data
             checked[name] = value if port.dtype is None else _tensor(port, port.dtype, fixed, value)
         if not self._required <= checked.keys():
             raise InvalidArgument(f"{self._missing(checked)}It has {list(feed)}.")
         return checked
+
+    def check_name(self, name: str, also: str = "") -> None:
+        if name in self._ports:
+            return
+        if name in self._weights:
+            raise InvalidArgument(
+                f"The model has no input {name!r}: that is a weight, which the plan owns and has "
+                "packed. To feed it, list it among the graph's inputs too (IR version 4 or later)."
+            )
+        raise InvalidArgument(
+            f"The model has no input {name!r}. {also}Its inputs are {list(self._ports)}."
+        )
+
+    def check_one(self, name: str, value: Any) -> None:
+        self.check_name(name)
+        port, fixed = self._ports[name]
+        if port.dtype is not None:
+            _tensor(port, port.dtype, fixed, value)
 
     def _missing(self, feed: Mapping[str, Any]) -> str:
         names = sorted(self._required - feed.keys())
         return f"Required inputs {names} are missing from the feed. " if names else ""
 
 
-def _tensor(port: Port, dtype: DType, fixed: list[tuple[int, int]], value: Any) -> Array:
-    if type(value) is not np.ndarray or value.dtype != dtype:
+def _tensor(port: Port, dtype: DType, fixed: list[tuple[int, int]], value: Any) -> Any:
+    if isinstance(value, Buffer):
+        if value.dtype != dtype:
+            raise InvalidArgument(f"Input {port.name!r} must be {port.type}, but is {value.dtype}.")
+    elif type(value) is not np.ndarray or value.dtype != dtype:
         value = _converted(port, dtype, value)
     if port.shape is not None:
         shape = value.shape
@@ -58,7 +81,7 @@ def _tensor(port: Port, dtype: DType, fixed: list[tuple[int, int]], value: Any) 
         for axis, size in fixed:
             if shape[axis] != size:
                 raise _misshapen(port, value, f"size {size} on axis {axis}")
-    return dense(value)
+    return value if isinstance(value, Buffer) else dense(value)
 
 
 def _misshapen(port: Port, value: Array, wanted: str) -> InvalidArgument:

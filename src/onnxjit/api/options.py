@@ -1,4 +1,4 @@
-"""Session options and execution providers."""
+"""Session options."""
 
 from __future__ import annotations
 
@@ -8,17 +8,14 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from pathlib import Path
 
 from onnxjit.devices.cpu.abi import MOST_THREADS
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import InvalidArgument, Unimplemented
 
-Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
-
-CPU_PROVIDER = "CPUExecutionProvider"
 _WARNING = 2
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -32,7 +29,10 @@ class SessionOptions:
     log_severity_level: int = -1
     """At 3 (errors) and above, warnings are not shown."""
     strict: bool = False
-    """Makes errors of host tasks and of a provider that cannot start."""
+    """Makes errors of host tasks, of a provider that cannot start, and of using an unlisted CPU."""
+    dump_nodes: Sequence[str] = ()
+    """Names of nodes whose inputs and outputs each run writes to .npy files."""
+    dump_dir: str | os.PathLike[str] = "."
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Settings:
     threads: int
     strict: bool
     quiet: bool
+    dump_nodes: tuple[str, ...]
+    dump_dir: Path
 
     @staticmethod
     def of(options: SessionOptions | None) -> Settings:
@@ -54,8 +56,13 @@ class Settings:
         if threads < 0:
             raise InvalidArgument(f"intra_op_num_threads must not be negative, but is {threads}.")
         quiet = _integer(options, "log_severity_level") > _WARNING
+        nodes, folder = _node_names(options.dump_nodes), _folder(options.dump_dir)
         return Settings(
-            min(threads, MOST_THREADS) or default_threads(), bool(options.strict), quiet
+            min(threads, MOST_THREADS) or default_threads(),
+            bool(options.strict),
+            quiet,
+            nodes,
+            folder.absolute() if nodes else folder,
         )
 
     def fall_back(self, problem: str, consequence: str) -> None:
@@ -79,18 +86,14 @@ def _integer(options: SessionOptions, name: str) -> int:
         ) from None
 
 
-def check_providers(providers: Sequence[Provider] | None, settings: Settings) -> None:
-    if providers is not None and not isinstance(providers, list | tuple):
-        raise InvalidArgument(f"providers must be a list, such as [{CPU_PROVIDER!r}].")
-    missing = []
-    for provider in providers or ():
-        name = provider[0] if isinstance(provider, tuple | list) and provider else provider
-        if not isinstance(name, str):
-            raise InvalidArgument(f"A provider is a name or a (name, options) pair: {provider!r}.")
-        if name != CPU_PROVIDER:
-            missing.append(repr(name))
-    if missing:
-        settings.fall_back(
-            f"Cannot start {', '.join(missing)}: onnxjit has only {CPU_PROVIDER!r}.",
-            "The model runs on the CPU.",
-        )
+def _node_names(given: object) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given or ()
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise InvalidArgument(f"dump_nodes must be a list of node names, not {given!r}.")
+    return tuple(sorted(names) if isinstance(names, Set) else names)
+
+
+def _folder(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or "\0" in os.fsdecode(given):
+        raise InvalidArgument(f"dump_dir must be a path, not {given!r}.")
+    return Path(os.fsdecode(given))

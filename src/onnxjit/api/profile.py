@@ -14,7 +14,8 @@ from onnxjit.api.session import InferenceSession
 from onnxjit.compiler.kernels import peak
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import host_target
-from onnxjit.devices.base import Device
+from onnxjit.devices.base import Frame, Tables
+from onnxjit.devices.cpu.backend import Cpu
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import KernelTask
@@ -33,7 +34,7 @@ class Profile:
     timings: list[Timing]
     threads: int
     peak_flops: float
-    """Float32 operations a second on that many threads."""
+    """Float32 operations a second on that many threads of the CPU."""
 
 
 def profile(
@@ -41,7 +42,7 @@ def profile(
 ) -> Profile:
     """Medians over whole runs, so that each kernel finds the caches as it would in use."""
     variants, feeds = session._variants, session._check_feed(feed)
-    threads, device = variants.settings.threads, variants.device
+    threads, names = variants.settings.threads, [site.name for site in variants.setup.sites]
     _, executable = variants.run(run := Run(feeds))
     tasks, sizes = list(tasks_of(executable.plan)), executable.sizes(run)
     samples = []
@@ -51,21 +52,26 @@ def profile(
             samples.append(times)
     timings = [
         Timing(
-            describe(task, device.name, sizes),
+            describe(task, names, sizes),
             statistics.median(seconds),
             dims.evaluate(task.flops, sizes) if isinstance(task, KernelTask) else 0,
         )
         for task, *seconds in zip(tasks, *samples, strict=True)
     ]
-    return Profile(timings, threads, peak_flops(device, threads))
+    return Profile(timings, threads, peak_flops(threads))
 
 
-def peak_flops(device: Device, threads: int) -> float:
-    builder = ModuleBuilder(host_target())
+def peak_flops(threads: int) -> float:
+    device, builder = Cpu(), ModuleBuilder(host_target())
     launch = peak.launch(host_target(), items=32 * threads)
     flops, scratch = dims.static(launch.flops), launch.arguments.scratch
     task = KernelTask(
-        builder.function(launch), (), (), launch.items, scratch, flops, flops, "", (), ()
+        bindings=(),
+        function=builder.function(launch),
+        scalars=(),
+        items=launch.items,
+        scratch=scratch,
+        effort=flops,
     )
     table: list[Dim] = []
 
@@ -73,9 +79,12 @@ def peak_flops(device: Device, threads: int) -> float:
         table.append(dim)
         return len(table) - 1
 
-    recording = device.load(builder.finish(), [], 0, 0).record([task], 0, row)
-    commands, workspace = recording.bind(np.array(table, np.int64), threads), device.workspace()
+    recording = device.load(builder.finish(), Tables()).record([task], row)
+    commands, frame = (
+        recording.bind(np.array(table, np.int64), threads),
+        Frame([device.workspace()], {}),
+    )
     times: list[float] = []
     for _ in range(40):
-        commands.replay(workspace, {}, times)
+        commands.replay(frame, times, None)
     return flops / min(times)

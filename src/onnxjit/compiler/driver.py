@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from onnxjit.compiler.frontend.calls import Extensions
 from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.passes.chains import join_chains
 from onnxjit.compiler.passes.fuse import fuse
 from onnxjit.compiler.passes.layout import lay_out
+from onnxjit.compiler.passes.place import Refusal, place
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.schedule.tasks import schedule
-from onnxjit.compiler.target import Target
-from onnxjit.plan.records import Plan
+from onnxjit.compiler.target import Site
+from onnxjit.plan.records import HOST, Plan
 
 
-def compile_model(model: Model, target: Target, witness: Witness | None = None) -> Plan:
+@dataclass(frozen=True)
+class Setup:
+    """What a plan depends on besides its model."""
+
+    sites: Sequence[Site]
+    """The first is the CPU."""
+    preference: Sequence[int] = (HOST,)
+    """The sites that the user listed, in that order."""
+    extensions: Extensions = field(default_factory=Extensions)
+    on_refusals: Callable[[list[Refusal]], None] = lambda _: None
+
+
+def compile_model(model: Model, setup: Setup, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
-    lowered = lower(model, witness)
-    program = join_chains(fuse(lay_out(simplify(lowered.graph))))
-    return schedule(program, lowered.guards, lowered.fixed, target)
+    lowered = lower(model, witness, setup.extensions)
+    graph = lay_out(simplify(lowered.graph))
+    devices, refusals = place(graph, setup.sites, setup.preference)
+    setup.on_refusals(refusals)
+    program = join_chains(fuse(graph, devices))
+    return schedule(program, lowered.guards, lowered.fixed, setup.sites)

@@ -1,4 +1,4 @@
-"""Describes the processor that code is generated for."""
+"""Describes the processor, and the other devices, that code is generated for."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from onnxjit.devices.base import Traits
 from onnxjit.plan.records import DType
 
 
@@ -33,6 +34,17 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One device of a plan."""
+
+    name: str
+    target: Target | Traits
+    queues: int = 1
+    excluded: frozenset[str] = frozenset()
+    """The ONNX operators that the user keeps off it."""
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

@@ -1,30 +1,150 @@
-"""What a back end provides. The runtime binds sizes and orders work, and knows only this."""
+"""What a back end provides. Ordering, binding and the public classes are built on just this."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
+from onnxjit.errors import Error, printable
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import Array, KernelTask, ModuleCode
+from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region
+
+Row: TypeAlias = Callable[[Dim], int]
+"""Gives a dim its place in the table of sizes."""
 
 
-class Buffer(ABC):
-    """Persistent memory on a device."""
+@dataclass(frozen=True)
+class Traits:
+    """The properties of a device that the GPU family of templates takes its knobs from."""
+
+    language: str
+    units: int
+    """How many work-groups it can run side by side at the least."""
+    group: int
+    """The most threads in a work-group."""
+    shared_bytes: int
+    """A work-group's local memory."""
+    fast_shared: bool
+    """Whether that is faster than the caches, and so worth staging tiles in."""
+    vector_bytes: int
+    serial: bool
+    """Whether a work-group's threads take turns, as on a processor."""
+    float64: bool
+    shares_memory: bool
+    """Whether its memory is the host's."""
+
+
+class Fault(Error):
+    """A kernel's check failed. The arguments are the check's number and the value it reported."""
+
+    @staticmethod
+    def of(words: Sequence[int]) -> Fault:
+        first = next(index for index in range(0, len(words), 2) if words[index])
+        return Fault(first // 2, words[first + 1])
+
+
+class Memory(ABC):
+    """One allocation. Reading and writing block, and wait for no queue."""
+
+    size: int
+
+    @property
+    @abstractmethod
+    def handle(self) -> int:
+        """Its address, or what the driver knows it by."""
 
     @abstractmethod
-    def holds(self, array: Array) -> bool:
-        """Whether it has just the bytes that uploading `array` would give it."""
-
-
-class Module(ABC):
-    """A plan's kernels, loaded, together with the weights that they read."""
+    def read(self, target: Array) -> None:
+        """Fills a dense array of bytes from its start."""
 
     @abstractmethod
-    def record(
-        self, tasks: Sequence[KernelTask], arena: Dim, row: Callable[[Dim], int]
-    ) -> Recording:
-        """Prepares tasks for any shape. `row` gives a dim its place in the table of sizes."""
+    def write(self, source: Array) -> None: ...
+
+
+class Event(ABC):
+    """A point in a stream. If the work before it failed, both methods raise an `Error`."""
+
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+
+class Stream(ABC):
+    """A driver's in-order queue. One thread feeds it at a time, and only `finish` waits."""
+
+    backend: Backend
+
+    @abstractmethod
+    def follow(self, events: Sequence[Event]) -> None:
+        """What comes next starts after these, which are from streams of the same back end."""
+
+    @abstractmethod
+    def mark(self) -> Event: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def write(self, target: Memory, source: Array) -> None: ...
+
+    @abstractmethod
+    def zero(self, target: Memory, size: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: Memory, target: Memory, size: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy between bytes of the host and a region of a device."""
+
+    host: Array
+    region: Region
+
+
+class Workspace(ABC):
+    """The memory of one run on one device. It grows as needed, and the next run reuses it."""
+
+    @abstractmethod
+    def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
+        """Makes room for a segment's arena, and for the externals that it is the first to write."""
+
+    def upload(self, stream: Stream, transfers: Sequence[Transfer]) -> None:
+        """The host's bytes are free again when this returns."""
+        raise NotImplementedError
+
+    def download(self, stream: Stream, transfers: Sequence[Transfer]) -> None:
+        """The host's bytes are filled when this returns."""
+        raise NotImplementedError
+
+    def check(self) -> None:  # noqa: B027
+        """Once all tasks have finished, raises a `Fault` that replaying could not yet see."""
+
+
+@dataclass(slots=True)
+class Frame:
+    """What the tasks of one run work on."""
+
+    workspaces: Sequence[Workspace]
+    """One for each device of the plan."""
+    values: dict[int, Any]
+    """The externals on the host. Tensors among them are dense and aligned."""
+    resident: dict[int, Memory] = field(default_factory=dict)
+    """Externals that the caller keeps on the one device that uses them. They stand in for its
+    mirrors, and are not copied."""
+
+
+class Commands(ABC):
+    """Tasks of one queue with their arguments packed. Concurrent runs share them."""
+
+    @abstractmethod
+    def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
+        """Runs the tasks, or puts them into the stream. With `times`, waits for each task and
+        appends its seconds."""
 
 
 class Recording(ABC):
@@ -33,35 +153,108 @@ class Recording(ABC):
         """Packs the arguments for one shape, given the table's int64 values."""
 
 
-class Commands(ABC):
-    """Tasks with their arguments packed. Concurrent runs share them."""
+class Program(ABC):
+    """A plan's kernels, loaded, together with the weights that they read."""
 
     @abstractmethod
-    def replay(
-        self, workspace: Workspace, externals: Mapping[int, Array], times: list[float] | None = None
-    ) -> Sequence[int] | None:
-        """Runs the tasks to the end, and returns the fault buffer if a check failed.
-
-        The externals are dense and aligned. With `times`, appends each task's seconds to it.
-        """
+    def record(self, tasks: Sequence[KernelTask], row: Row) -> Recording:
+        """Prepares tasks of one queue for any shape."""
 
 
-class Workspace(ABC):  # noqa: B024
-    """The temporary memory of one run. It grows as needed, and the next run reuses it."""
+@dataclass(frozen=True)
+class Tables:
+    """What a plan's regions refer to on one device."""
+
+    weights: Sequence[Memory] = ()
+    externals: int = 0
+    checks: int = 0
+    functions: Sequence[int] = ()
+    """The addresses of native operators."""
 
 
-class Device(ABC):
+ParameterKind: TypeAlias = Literal["read", "written", "local", "value", "opaque"]
+
+Argument: TypeAlias = Memory | bytes | int | None
+"""For a user's kernel: memory, a value, the size of a local array, or a null pointer."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One entry of the function table of a user's module."""
+
     name: str
+    type: str
+    """As the source spells it."""
+    kind: ParameterKind
+    dtype: str
+    """NumPy's code for its elements. A type that the user defined has none."""
+    lanes: int
+
+    def __str__(self) -> str:
+        prefix = {"read": "const ", "local": "local "}.get(self.kind, "")
+        return printable(f"{prefix}{self.type} {self.name}")
+
+
+@dataclass(frozen=True)
+class Binary:
+    code: bytes
+    functions: Mapping[str, tuple[Parameter, ...]]
+
+
+class Library(ABC):
+    """A user's module, built for one device."""
+
+    functions: Mapping[str, tuple[Parameter, ...]]
 
     @abstractmethod
-    def upload(self, arrays: Sequence[Array]) -> list[Buffer]:
+    def binary(self) -> bytes: ...
+
+    @abstractmethod
+    def check(self, name: str, arguments: Sequence[Argument], block: Sequence[int]) -> None:
+        """Raises what the driver would on launching, which may be too late to tell the caller."""
+
+    @abstractmethod
+    def launch(
+        self,
+        stream: Stream,
+        name: str,
+        arguments: Sequence[Argument],
+        grid: Sequence[int],
+        block: Sequence[int],
+    ) -> None: ...
+
+
+class Backend(ABC):
+    """One device."""
+
+    name: str
+    description: str
+    traits: Traits | None = None
+    """None for the CPU."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """Its bytes start out undefined."""
+
+    @abstractmethod
+    def pack(self, arrays: Sequence[Array]) -> list[Memory]:
         """Copies each array to the device, in C order."""
 
     @abstractmethod
-    def load(
-        self, code: ModuleCode, weights: Sequence[Buffer], externals: int, checks: int
-    ) -> Module:
-        """For a plan with so many externals and index checks."""
+    def stream(self) -> Stream | None:
+        """None where the host's own threads do the work."""
+
+    @abstractmethod
+    def load(self, code: ModuleCode, tables: Tables) -> Program: ...
 
     @abstractmethod
     def workspace(self) -> Workspace: ...
+
+    def build(self, source: str, saved: Binary | None) -> Library:
+        """A user's source in the language of `traits`, or what this device once made of it."""
+        raise NotImplementedError
+
+
+def bytes_of(array: Array) -> Array:
+    """A view of a dense array."""
+    return array.reshape(-1).view("u1")

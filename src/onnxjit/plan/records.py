@@ -30,22 +30,36 @@ class Guard:
     relation: Literal["==", "!=", ">="]
 
 
+HOST = 0
+"""Every plan's first device is the CPU, whose memory holds feeds and results."""
+
+
 class Space(enum.Enum):
     """The classes of memory."""
 
     WEIGHT = "weight"  # packed once, shared by all runs
-    ARENA = "arena"  # temporaries, which share bytes by lifetime
-    EXTERNAL = "external"  # bound for each run
-    FAULTS = "faults"  # where kernels report bad indices: see `IndexCheck`
+    ARENA = "arena"  # temporaries, in slots that they share by lifetime
+    EXTERNAL = "external"  # bound for each run; another device than the host has a mirror of it
+    FAULTS = "faults"  # where kernels report failures: see `IndexCheck`
+    FUNCTION = "function"  # the code of a native operator
 
 
 @dataclass(frozen=True)
 class Region:
-    """Where a kernel's operand starts: `offset` bytes into a buffer."""
+    """Where a task's operand starts: `offset` bytes into an allocation.
+
+    Tasks conflict if they share a `home`. The host keeps all slots of its arena in one allocation.
+    """
 
     space: Space
+    device: int
     index: int
-    offset: Dim
+    offset: Dim = 0
+    written: bool = False
+
+    @property
+    def home(self) -> tuple[Space, int, int]:
+        return self.space, self.device, self.index
 
 
 @dataclass(frozen=True)
@@ -69,36 +83,88 @@ class Signature:
     symbol: str
     buffers: int
     scalars: int
+    group: int = 1
+    """On a GPU, how many threads work on each item."""
+
+    @property
+    def by_value(self) -> bool:
+        """Whether a GPU kernel's sizes fit among its arguments, for which 1 KB is promised."""
+        return 8 * (2 * self.buffers + self.scalars) <= 1000
 
 
 @dataclass(frozen=True)
 class ModuleCode:
-    """The kernels of a plan, as one relocatable object for each function."""
+    """The kernels of one device: for the CPU an object for each, and otherwise one source text."""
 
-    objects: tuple[bytes, ...]
     functions: tuple[Signature, ...]
-    pool: bytes
+    objects: tuple[bytes, ...] = ()
+    pool: bytes = b""
     """The thread pool's object. The first one that a process loads serves all its plans."""
+    source: str = ""
 
 
-@dataclass(frozen=True)
-class KernelTask:
-    """One launch: `items` independent pieces of work, which threads share."""
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Work on one queue. A queue runs its tasks in the order in which the segment lists them."""
+
+    bindings: tuple[Region | None, ...]
+    """An optional tensor that is absent has an empty entry."""
+    device: int = HOST
+    queue: int = 0
+    waits: tuple[int, ...] = ()
+    """The positions of earlier tasks on other queues that must have finished."""
+    engine: str = ""
+    nodes: tuple[str, ...] = ()
+    detail: Text = ()
+
+    @property
+    def lane(self) -> tuple[int, int]:
+        return self.device, self.queue
+
+    @property
+    def regions(self) -> list[Region]:
+        return [region for region in self.bindings if region]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelTask(Task):
+    """One launch: `items` independent pieces of work, which threads or work-groups share."""
 
     function: str
-    bindings: tuple[Region, ...]
     scalars: tuple[Dim, ...]
     items: Dim
     """With none, as for padding that turns out to be 0 wide, the kernel is not called."""
-    scratch: Dim
-    """Bytes that each thread needs for itself."""
-    flops: Dim
+    scratch: Dim = 0
+    """Bytes that each thread of the CPU needs for itself."""
+    flops: Dim = 0
     """The multiplies and adds of a contraction or window, done the direct way."""
-    effort: Dim
+    effort: Dim = 0
     """A rough cost in the same unit, with the elementwise work counted in."""
-    engine: str
-    nodes: tuple[str, ...]
-    detail: Text
+    extents: tuple[Dim, ...] = ()
+    """What a GPU's kernel counts in 32 bits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyTask(Task):
+    """Moves bytes between the host and the task's device, from one binding to the other."""
+
+    size: Dim
+
+    @property
+    def upward(self) -> bool:
+        return self.regions[0].device == HOST
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallTask(Task):
+    """A Python function, which takes the bindings that are read and fills the others."""
+
+    function: str
+    node: bytes
+    """The serialized node."""
+    inputs: int
+    tensors: tuple[External | None, ...]
+    """The type and shape of each binding."""
 
 
 @dataclass(frozen=True)
@@ -118,13 +184,14 @@ class HostTask:
 
 @dataclass(frozen=True)
 class Segment:
-    """Kernels that replay without Python, then a host task whose results may define new sizes."""
+    """Tasks whose sizes are all known, then a host task whose results may define new sizes."""
 
     guards: tuple[Guard, ...]
-    allocations: tuple[int, ...]
-    """The externals that these kernels are the first to write."""
-    arena: Dim
-    kernels: tuple[KernelTask, ...]
+    allocations: tuple[tuple[int, int], ...]
+    """The devices and indices of the externals that these tasks are the first to write."""
+    arenas: tuple[tuple[Dim, ...], ...]
+    """For each device, the bytes of each allocation."""
+    tasks: tuple[Task, ...]
     host: HostTask | None
 
 
@@ -141,6 +208,23 @@ class IndexCheck:
     size: Dim
 
 
+@dataclass(frozen=True)
+class StatusCheck:
+    """A native operator's result. Any but 0 is reported like a bad index."""
+
+    node: str
+    operator: str
+
+
+@dataclass(frozen=True, eq=False)
+class DevicePlan:
+    """What a plan keeps on one device."""
+
+    module: ModuleCode
+    weights: tuple[Array, ...]
+    """Kernels read each in C order. They may be strided views, which uploading packs."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """A compiled model, valid for the feeds that pass its guards."""
@@ -152,8 +236,8 @@ class Plan:
     """Externals whose value is part of the model."""
     fixed: Mapping[str, Array]
     """Inputs whose values were compiled in, because they decide shapes."""
-    weights: tuple[Array, ...]
-    """Kernels read each in C order. They may be strided views, which uploading packs."""
-    module: ModuleCode
+    devices: tuple[DevicePlan, ...]
     segments: tuple[Segment, ...]
-    checks: tuple[IndexCheck, ...]
+    checks: tuple[IndexCheck | StatusCheck, ...] = ()
+    functions: tuple[str, ...] = ()
+    """The names that native operators were registered under."""

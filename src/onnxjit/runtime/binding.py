@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxjit.devices.base import Commands, Module
+from onnxjit.devices.base import Commands
 from onnxjit.errors import Fail
 from onnxjit.plan.dim_table import compile_dims
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import THREADS, DType, Plan, Segment
+from onnxjit.plan.records import HOST, THREADS, DType, Plan, Segment
+from onnxjit.runtime.batches import Batch
+from onnxjit.runtime.runners import RUNNERS, Loaded
 
 _CACHED_SHAPES = 128
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
@@ -21,25 +24,38 @@ _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 @dataclass(frozen=True)
 class Bound:
-    commands: Commands
+    commands: tuple[Commands, ...]
+    """One for each batch."""
     allocations: tuple[tuple[int, tuple[int, ...], DType | None], ...]
-    """The index, shape and type of each external that the kernels write."""
+    """The index, shape and type of each external that the tasks write on the host."""
+    memory: tuple[tuple[list[int], dict[int, int]], ...]
+    """For each device, the bytes of its arena's allocations, and of its new mirrors."""
 
 
 class Binder:
     """`bind` takes the values of `symbols`, and gives None if they fail a guard."""
 
     def __init__(
-        self, plan: Plan, segment: Segment, symbols: Sequence[str], module: Module, threads: int
+        self,
+        plan: Plan,
+        segment: Segment,
+        batches: Sequence[Batch],
+        symbols: Sequence[str],
+        loaded: Loaded,
+        threads: int,
     ) -> None:
         rows: dict[Dim, int] = {}
 
         def row(dim: Dim) -> int:
             return rows.setdefault(dim, len(rows))
 
-        recording = module.record(segment.kernels, segment.arena, row)
-        externals = [(index, plan.externals[index]) for index in segment.allocations]
-        allocations = [(i, [row(size) for size in e.shape], e.dtype) for i, e in externals]
+        recordings = [RUNNERS[type(b.tasks[0])](b.tasks, loaded, row) for b in batches]
+        arenas = [[row(size) for size in arena] for arena in segment.arenas]
+        allocations = [
+            (device, index, [row(size) for size in external.shape], external.dtype)
+            for device, index in segment.allocations
+            for external in [plan.externals[index]]
+        ]
         constants = np.array([dim if isinstance(dim, int) else 0 for dim in rows], np.int64)
         symbolic = {dim: index for dim, index in rows.items() if not isinstance(dim, int)}
         places = np.array(list(symbolic.values()), np.intp)
@@ -59,7 +75,15 @@ class Binder:
                 table[places] = evaluate(*sizes, threads)
             except OverflowError:
                 raise Fail("These inputs need tensors that are too large to address.") from None
-            shapes = ((i, tuple(table[shape].tolist()), dtype) for i, shape, dtype in allocations)
-            return Bound(recording.bind(table, threads), tuple(shapes))
+            memory: list[tuple[list[int], dict[int, int]]]
+            memory, arrays = [(table[arena].tolist(), {}) for arena in arenas], []
+            for device, index, axes, dtype in allocations:
+                shape = tuple(table[axes].tolist())
+                if device == HOST:
+                    arrays.append((index, shape, dtype))
+                else:
+                    memory[device][1][index] = math.prod(shape) * np.dtype(dtype).itemsize
+            commands = tuple(recording.bind(table, threads) for recording in recordings)
+            return Bound(commands, tuple(arrays), tuple(memory))
 
         self.bind = bind

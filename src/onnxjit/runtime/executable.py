@@ -1,23 +1,46 @@
-"""Runs one plan: binds each segment, replays its kernels and calls its host task."""
+"""Runs one plan: binds each segment, replays its tasks and calls its host task."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from onnxjit.devices.base import Device, Workspace
+from onnxjit.devices.base import Fault, Frame, Tables
+from onnxjit.devices.device import Buffer, Device
 from onnxjit.errors import Error, Fail, InvalidArgument, printable
 from onnxjit.plan import dims
-from onnxjit.plan.records import Array, DType, HostTask, Plan
-from onnxjit.runtime.binding import Binder
-from onnxjit.runtime.weights import WeightStore
+from onnxjit.plan.records import (
+    HOST,
+    Array,
+    CallTask,
+    CopyTask,
+    DType,
+    HostTask,
+    Plan,
+    Space,
+    StatusCheck,
+)
+from onnxjit.runtime.queues import Resources, Station
+from onnxjit.runtime.runners import Call, Loaded
+from onnxjit.runtime.stage import Stage
 
 HostFunction: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+
+class Callbacks(Protocol):
+    """The code that a plan names, but does not hold."""
+
+    def host(self, task: HostTask) -> HostFunction: ...
+
+    def call(self, task: CallTask) -> Call: ...
+
+    def address(self, function: str) -> int: ...
 
 
 @dataclass(slots=True)
@@ -25,7 +48,8 @@ class Run:
     """One call, which may try several plans before one's guards hold to the end."""
 
     feeds: Mapping[str, Any]
-    """Tensors among them are dense, aligned and of the right type."""
+    """Tensors among them are of the right type: dense and aligned arrays, or buffers that
+    the run has its turn on."""
     sizes: dict[str, int] = field(default_factory=dict)
     """The symbols that host results have defined."""
     host_results: dict[tuple[int, str], list[Any]] = field(default_factory=dict)
@@ -34,6 +58,9 @@ class Run:
     """How many of those symbols there were when a plan was last compiled for this run."""
     times: list[float] | None = None
     """If a list, it gets the seconds of each task."""
+    targets: Mapping[str, Device | Buffer] | None = None
+    """Where the caller would like outputs, if not on the host. An output that cannot be computed
+    in place comes as an array all the same. Only with targets may feeds be buffers."""
 
 
 def allocate(shape: tuple[int, ...], dtype: DType | None) -> Array:
@@ -49,18 +76,39 @@ def dense(array: Array) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
 
+def _sole_devices(plan: Plan) -> dict[int, int]:
+    """The inputs and outputs that just one device works on, which is not the host."""
+    users: dict[int, set[int]] = defaultdict(set)
+    for segment in plan.segments:
+        for task in segment.tasks:
+            for region in task.regions:
+                passing = isinstance(task, CopyTask) and region.device == HOST
+                if region.space is Space.EXTERNAL and not passing:
+                    users[region.index].add(region.device)
+        for index in (*segment.host.inputs, *segment.host.outputs) if segment.host else ():
+            users[index].add(HOST)
+    for name in plan.fixed:
+        users[plan.inputs[name]].add(HOST)
+    roles = Counter((*plan.inputs.values(), *plan.outputs.values(), *plan.constants))
+    alone = {i: min(devices) for i, devices in users.items() if len(devices) == roles[i] == 1}
+    return {index: device for index, device in alone.items() if device != HOST}
+
+
 class Executable:
     def __init__(
-        self,
-        plan: Plan,
-        device: Device,
-        store: WeightStore,
-        host_function: Callable[[HostTask], HostFunction],
-        threads: int,
+        self, plan: Plan, stations: Sequence[Station], callbacks: Callbacks, threads: int
     ) -> None:
-        self._weights = store.upload(plan.weights)
-        self.plan = plan = dataclasses.replace(plan, weights=())  # lets the originals go
-        module = device.load(plan.module, self._weights, len(plan.externals), len(plan.checks))
+        parts = list(zip(stations, plan.devices, strict=True))
+        self._weights = [station.store.upload(part.weights) for station, part in parts]
+        bare = tuple(dataclasses.replace(part, weights=()) for part in plan.devices)
+        self.plan = plan = dataclasses.replace(plan, devices=bare)  # lets the originals go
+        counts = len(plan.externals), len(plan.checks)
+        functions = list(map(callbacks.address, plan.functions))
+        programs = [
+            station.backend.load(part.module, Tables(weights, *counts, functions))
+            for (station, part), weights in zip(parts, self._weights, strict=True)
+        ]
+        loaded = Loaded(programs, self._weights[HOST], callbacks.call)
         self._inputs = [
             (name, index, len(external.symbols) if external.dtype is not None else None)
             for name, index in plan.inputs.items()
@@ -69,18 +117,24 @@ class Executable:
         self._symbols = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
         self._stages = []
         for segment in plan.segments:
-            binder, host = Binder(plan, segment, self._symbols, module, threads), segment.host
-            self._stages.append((binder.bind, host, host and host_function(host)))
+            stage, host = (
+                Stage(plan, segment, self._symbols, stations, loaded, threads),
+                segment.host,
+            )
+            self._stages.append((stage, host, host and callbacks.host(host)))
             for index in host.outputs if host else ():
                 self._symbols += plan.externals[index].symbols
         # The caller owns its outputs, so only an array that this run made can be handed over.
-        unclaimed = {index for segment in plan.segments for index in segment.allocations}
+        unclaimed = {index for segment in plan.segments for _, index in segment.allocations}
+        unclaimed -= {*plan.inputs.values(), *plan.constants}
+        unclaimed -= {i for _, host, _ in self._stages if host for i in host.outputs}
         self._outputs = []
         for name, index in plan.outputs.items():
             self._outputs.append((name, index, index in unclaimed))
             unclaimed.discard(index)
+        self._homes = {i: stations[device].backend for i, device in _sole_devices(plan).items()}
 
-    def run(self, run: Run, workspace: Workspace) -> dict[str, Any] | None:
+    def run(self, run: Run, resources: Resources) -> dict[str, Any] | None:
         """The outputs, or None if a guard fails."""
         plan, feeds = self.plan, run.feeds
         if len(feeds) != len(self._inputs):
@@ -93,21 +147,48 @@ class Executable:
             values[index] = feeds[name]
             if rank:
                 sizes += feeds[name].shape
+        frame = Frame(resources.workspaces, values)
+        wishes = None if run.targets is None else self._adopt(frame, run.targets)
         for name, fixed in plan.fixed.items():
-            if feeds[name].shape != fixed.shape or feeds[name].tobytes() != fixed.tobytes():
+            fed = values[plan.inputs[name]]
+            if fed.shape != fixed.shape or fed.tobytes() != fixed.tobytes():
                 return None
         if run.times:
             run.times.clear()
-        for stage, (bind, host, function) in enumerate(self._stages):
-            if (bound := bind(sizes)) is None:
+        for number, (stage, host, function) in enumerate(self._stages):
+            if (bound := stage.bind(sizes)) is None:
                 return None
             for index, shape, dtype in bound.allocations:
-                values[index] = allocate(shape, dtype)
-            if faults := bound.commands.replay(workspace, values, run.times):
-                raise self._index_error(faults, sizes)
+                if wishes and index in wishes:
+                    values[index] = buffer = _buffer_for(wishes[index], shape, np.dtype(dtype))
+                    frame.resident[index] = buffer._memory
+                else:
+                    values[index] = allocate(shape, dtype)
+            try:
+                stage.replay(bound, frame, resources, run.times)
+            except Fault as fault:
+                raise self._explain(fault, sizes) from None
             if host and function:
-                sizes += self._call_host(stage, host, function, run, values)
+                sizes += self._call_host(number, host, function, run, values)
         return {name: values[i] if own else _copy(values[i]) for name, i, own in self._outputs}
+
+    def _adopt(
+        self, frame: Frame, targets: Mapping[str, Device | Buffer]
+    ) -> dict[int, Device | Buffer]:
+        """Uses the caller's buffers where they are, if it can. Gives the outputs that stay, too."""
+        for index in self.plan.inputs.values():
+            if isinstance(buffer := frame.values[index], Buffer):
+                if self._homes.get(index) is buffer.device._backend:
+                    frame.resident[index] = buffer._memory
+                else:
+                    frame.values[index] = buffer._read()
+        return {
+            index: target
+            for name, target in targets.items()
+            for index in [self.plan.outputs[name]]
+            if self._homes.get(index)
+            is (target.device if isinstance(target, Buffer) else target)._backend
+        }
 
     def sizes(self, run: Run) -> dict[str, int]:
         """The value of each symbol in a run that this plan served."""
@@ -144,14 +225,26 @@ class Executable:
             run.times.append(time.perf_counter() - start)
         return sizes
 
-    def _index_error(self, faults: Sequence[int], sizes: Sequence[int]) -> Error:
-        failed = list(faults[::2]).index(1)
-        check, index = self.plan.checks[failed], faults[2 * failed + 1]
+    def _explain(self, fault: Fault, sizes: Sequence[int]) -> Error:
+        number, index = fault.args
+        check = self.plan.checks[number]
+        if isinstance(check, StatusCheck):
+            return Fail(
+                f"Node {check.node!r} ({printable(check.operator)}) failed: its native function "
+                f"returned {index}."
+            )
         size = dims.evaluate(check.size, dict(zip(self._symbols, sizes, strict=False)))
         return InvalidArgument(
             f"Node {check.node!r} failed{_on(check.sources)}: index {index} is out of range. "
             f"The axis has {size} elements, so indices go from {-size} to {size - 1}."
         )
+
+
+def _buffer_for(target: Device | Buffer, shape: tuple[int, ...], dtype: DType) -> Buffer:
+    if isinstance(target, Device):
+        return target._empty(shape, dtype)
+    fits = (target.shape, target.dtype) == (shape, dtype)
+    return target if fits else target.device._empty(shape, dtype)
 
 
 def _on(sources: Sequence[str]) -> str:

@@ -5,30 +5,38 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Sequence
 
-from onnxjit.devices.base import Buffer, Device
+import numpy as np
+
+from onnxjit.devices.base import Backend, Memory, bytes_of
 from onnxjit.plan.records import Array
 
 
 class WeightStore:
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._uploaded: dict[Hashable, weakref.WeakSet[Buffer]] = {}
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._uploaded: dict[Hashable, weakref.WeakSet[Memory]] = {}
 
-    def upload(self, arrays: Sequence[Array]) -> list[Buffer]:
-        """The caller keeps the buffers alive for as long as they should be shared."""
+    def upload(self, arrays: Sequence[Array]) -> list[Memory]:
+        """The caller keeps the results alive for as long as they should be shared."""
         keys = [_fingerprint(array) for array in arrays]
         found = [
-            next((b for b in self._uploaded.get(key, ()) if b.holds(array)), None)
+            next((m for m in self._uploaded.get(key, ()) if _holds(m, array)), None)
             for key, array in zip(keys, arrays, strict=True)
         ]
-        missing = [array for array, buffer in zip(arrays, found, strict=True) if buffer is None]
-        fresh = iter(self._device.upload(missing))
-        buffers = [buffer or next(fresh) for buffer in found]
+        missing = [array for array, memory in zip(arrays, found, strict=True) if memory is None]
+        fresh = iter(self._backend.pack(missing))
+        memories = [memory or next(fresh) for memory in found]
         self._uploaded = {key: alive for key, alive in self._uploaded.items() if alive}
-        for key, buffer in zip(keys, buffers, strict=True):
-            self._uploaded.setdefault(key, weakref.WeakSet()).add(buffer)
-        return buffers
+        for key, memory in zip(keys, memories, strict=True):
+            self._uploaded.setdefault(key, weakref.WeakSet()).add(memory)
+        return memories
 
 
 def _fingerprint(array: Array) -> Hashable:
     return array.dtype, array.shape, array.flat[:4].tobytes()
+
+
+def _holds(memory: Memory, array: Array) -> bool:
+    bits = f"u{array.itemsize}"
+    memory.read(bytes_of(stored := np.empty(array.shape, bits)))
+    return np.array_equal(stored, array.view(bits))

@@ -145,4 +145,4 @@ def test_variants_are_bounded_and_share_weights():
     feeds = [{"x": normal(2, 64), "repeats": np.array([n, 1])} for n in range(1, 21)]
     executables = agree_on_all(net.model(), feeds)._variants._executables
     assert len(executables) == 16
-    assert len({id(weight) for one in executables for weight in one._weights}) == 1
+    assert len({id(weight) for one in executables for weight in one._weights[0]}) == 1

@@ -11,7 +11,7 @@ import pytest
 from support import Net, assert_close, check, normal, run
 
 from onnxjit.compiler import target
-from onnxjit.compiler.driver import compile_model
+from onnxjit.compiler.driver import Setup, compile_model
 from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.frontend.source import Source
 from onnxjit.devices.cpu import commands, linker
@@ -43,11 +43,10 @@ def test_mcjit_links_the_same_code(monkeypatch):
 )
 def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, features, tile):
     model = Model(Source(every_engine().SerializeToString()))
-    plan = compile_model(model, target.describe(triple, cpu, features))
-    assert tile in next(
-        task.detail[-1] for task in plan.segments[0].kernels if task.engine == "conv"
-    )
-    for code in (*plan.module.objects, plan.module.pool):
+    plan = compile_model(model, Setup([target.Site("cpu", target.describe(triple, cpu, features))]))
+    assert tile in next(task.detail[-1] for task in plan.segments[0].tasks if task.engine == "conv")
+    module = plan.devices[0].module
+    for code in (*module.objects, module.pool):
         assert linker.undefined_symbols(code) == []
 
 
@@ -81,8 +80,8 @@ def test_workers_take_the_callers_rounding_mode():
 def test_a_long_run_returns_to_python_between_tasks(monkeypatch):
     monkeypatch.setattr(commands, "_EFFORT_PER_CALL", 1000)
     session = check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
-    bind = session._variants.latest._stages[0][0]
-    assert len(bind((1, 3, 20, 20)).commands.calls) > 3
+    bind = session._variants.latest._stages[0][0].bind
+    assert len(bind((1, 3, 20, 20)).commands[0].calls) > 3
 
 
 def test_the_process_exits_cleanly_while_workers_spin_or_sleep():

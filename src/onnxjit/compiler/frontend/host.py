@@ -33,7 +33,7 @@ def refuse_unknown(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> Non
     if unknown:
         raise Unimplemented(
             f"onnxjit does not know these operators: {', '.join(sorted(unknown))}. "
-            "Export the model with standard ONNX operators."
+            "Export the model with standard ONNX operators, or see onnxjit.register_op."
         )
 
 

@@ -47,7 +47,7 @@ class KnownValues:
 
     def symbolic(self, wanted: Node) -> Array:
         needed = postorder([wanted], lambda node: () if node in self._values else node.inputs)
-        given = [node for node in needed if isinstance(node.op, p.Given)]
+        given = [node for node in needed if isinstance(node.op, p.Given | p.Call)]
         if given:
             names = [node.op.name for node in given if isinstance(node.op, p.Input)]
             small = all(dims.hint(dims.product(n.shape)) <= _SMALL for n in given)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +13,15 @@ from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.calls import Extensions, dump, key_of, lower_custom
 from onnxjit.compiler.frontend.host import HostLowering, refuse_unknown
 from onnxjit.compiler.frontend.model import Model, Port, reads
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes, label
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsValues, Unify, Unsupported
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Origin
+from onnxjit.compiler.graph.node import Graph, Node, Origin
+from onnxjit.devices import Buffer
 from onnxjit.errors import InvalidArgument, InvalidGraph
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -34,6 +36,11 @@ class Witness:
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The sizes of the host results that the run got to see."""
 
+    def value(self, name: str) -> Array:
+        if isinstance(fed := self.feeds[name], Buffer):
+            return fed._read()
+        return np.array(fed)
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -46,14 +53,23 @@ def has_lowering(node: NodeProto) -> bool:
     return not node.domain and node.op_type in OPERATORS
 
 
-def lower(model: Model, witness: Witness | None = None) -> Lowered:
+def lower(
+    model: Model, witness: Witness | None = None, extensions: Extensions | None = None
+) -> Lowered:
     """Raises `NeedsFeed` if there is no witness and the model cannot do without one."""
-    refuse_unknown([node for node in model.nodes if not has_lowering(node)], model.opsets)
-    check_nodes(filter(has_lowering, model.nodes), model.opsets)
+    extensions = extensions or Extensions()
+    nodes = [n for n in model.nodes if key_of(n.domain, n.op_type) not in extensions.operators]
+    refuse_unknown([node for node in nodes if not has_lowering(node)], model.opsets)
+    check_nodes(filter(has_lowering, nodes), model.opsets)
+    if missing := sorted(extensions.dumps - {node.name for node in model.nodes}):
+        raise InvalidArgument(
+            f"dump_nodes names {missing}, but no output of the model needs such a node. "
+            "explain() shows the names of nodes."
+        )
     inputs = _Inputs(model, witness)
     while True:
         try:
-            return _Lowering(model, inputs).run()
+            return _Lowering(model, inputs, extensions).run()
         except Unify as unify:
             inputs.unify(unify.symbol, unify.dim)
         except NeedsValues as needs:
@@ -113,14 +129,15 @@ class _Inputs:
     def fix(self, names: set[str]) -> None:
         if not self.witness:
             raise NeedsFeed
-        self.fixed.update({name: self.witness.feeds[name].copy() for name in names})
+        self.fixed.update({name: self.witness.value(name) for name in names})
 
 
 class _Lowering:
     """One attempt."""
 
-    def __init__(self, model: Model, inputs: _Inputs) -> None:
-        self._model, self._inputs = model, inputs
+    def __init__(self, model: Model, inputs: _Inputs, extensions: Extensions) -> None:
+        self._model, self._inputs, self._extensions = model, inputs, extensions
+        self._dumps: list[Node] = []
         self._g = Builder(Assumptions(inputs.sizes, inputs.hints), model.opsets.get("", 0))
         self._host = HostLowering(self._g, model)
         self._values: dict[str, Tensor] = {}
@@ -134,14 +151,17 @@ class _Lowering:
         for index, node in enumerate(self._model.nodes):
             g.origin = Origin(epoch=self._host.count)
             operands = {name: self._value(name) for name in reads(node)}
-            g.origin = Origin(node.name, self._host.count)
+            g.origin = Origin(node.name, self._host.count, node.op_type)
+            self._dump(node, "input", node.input)
             try:
                 results = self._lower(node, operands)
             except Unsupported as unsupported:
                 results = self._host.lower(node, index, operands, str(unsupported))
             self._values.update(zip(node.output, results, strict=False))
+            g.origin = Origin(node.name, self._host.count, node.op_type)
+            self._dump(node, "output", node.output)
         outputs = {port.name: self._value(port.name).node for port in self._model.interface.outputs}
-        graph = Graph(inputs, outputs, tuple(self._host.results))
+        graph = Graph(inputs, outputs, (*self._dumps, *self._host.results))
         return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed)
 
     def _input(self, port: Port) -> Tensor:
@@ -161,7 +181,17 @@ class _Lowering:
             self._values[name] = self._g.constant(self._model.array(name))
         return self._values[name]
 
+    def _dump(self, node: NodeProto, side: str, names: Sequence[str]) -> None:
+        if node.name in self._extensions.dumps:
+            tensors = [self._values[name] if name else None for name in names]
+            self._dumps.append(dump(self._g, node, side, tensors).node)
+
     def _lower(self, node: NodeProto, operands: dict[str, Tensor]) -> list[Tensor]:
+        if custom := self._extensions.operators.get(key_of(node.domain, node.op_type)):
+            try:
+                return lower_custom(self._g, node, list(map(operands.get, node.input)), custom)
+            except Mismatch as error:
+                raise self._rejection(node, operands, error) from error
         if not has_lowering(node):
             raise Unsupported("it has no lowering")
         if any(tensor.node.opaque for tensor in operands.values()):
@@ -192,7 +222,9 @@ class _Lowering:
                 upstream.update(reads(earlier))
         for name, feed in witness.feeds.items():
             if name in upstream:
-                shape = f" of shape {list(feed.shape)}" if isinstance(feed, np.ndarray) else ""
+                shape = (
+                    f" of shape {list(feed.shape)}" if isinstance(feed, np.ndarray | Buffer) else ""
+                )
                 wanted.append(f"input {name!r}{shape}")
         return InvalidArgument(
             f"{label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."

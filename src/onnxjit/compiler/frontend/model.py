@@ -38,6 +38,8 @@ class Interface:
     overridable: tuple[Port, ...]
     """Inputs that have an initializer, and so may be left out."""
     outputs: tuple[Port, ...]
+    weights: frozenset[str]
+    """The names of the initializers."""
 
 
 class Model:
@@ -66,6 +68,7 @@ class Model:
             inputs=tuple(port for port in inputs if port.name not in self.initializers),
             overridable=tuple(port for port in inputs if port.name in defaults),
             outputs=tuple(_port(info) for info in graph.output),
+            weights=frozenset(self.initializers),
         )
 
     def array(self, name: str) -> Array:

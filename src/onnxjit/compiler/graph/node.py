@@ -33,6 +33,7 @@ class Origin:
     name: str = ""
     epoch: int = 0
     """How many host tasks come before it. It may rely on guards over their results' sizes."""
+    operator: str = ""
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -62,7 +63,7 @@ class Graph:
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()
-    """Host results, in order. They stay even if unread, since their sizes may be in use."""
+    """What stays even if unread: dumps, and host results, since their sizes may be in use."""
 
     def nodes(self) -> list[Node]:
         """All that is needed, each node after its operands."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -53,6 +53,32 @@ class HostResult(Given):
 
     def compute(self, size: Size, *inputs: Any) -> Any:
         return inputs[0][self.index]
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Primitive):
+    """A function from outside, whose results have known shapes. `CallResult`s take them apart."""
+
+    engine: Literal["native", "python", "dump"]
+    function: str
+    operator: str
+    node: bytes
+    present: tuple[bool, ...]
+    """Which of the node's inputs are there. The operands are just those."""
+    results: tuple[tuple[Shape, DType] | None, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return (), OPAQUE
+
+
+@dataclass(frozen=True, eq=False)
+class CallResult(Primitive):
+    shape: Shape
+    dtype: DType
+    index: int
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return self.shape, self.dtype
 
 
 @dataclass(frozen=True, eq=False)

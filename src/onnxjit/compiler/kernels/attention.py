@@ -23,10 +23,10 @@ from onnxjit.compiler.kernels.row import RowProgram
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
-from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
+from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
 
-_SCORES = "scores"
+SCORES = "scores"
 
 _SCORES_BYTES = 192 * 1024
 """A block's scores should stay in the second-level cache."""
@@ -54,7 +54,7 @@ class AttentionKernel:
         for item in k.range(*k.items()):
             *batch, down = k.unravel(item, values(k, self.grid))
             rows = down * tall, ((down + 1) * tall).min(height)
-            k.locate(_SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
+            k.locate(SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
             self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), keys)))
             for row in k.range(*rows):
                 starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
@@ -64,24 +64,31 @@ class AttentionKernel:
             )
 
 
-def launch(problem: Attention, target: Target) -> Launch:
-    args, shape = Arguments(), problem.scores.body.shape
-    rank, keys = len(shape) - 2, shape[-1]
-    pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
+def with_scores_held(
+    args: Arguments, problem: Attention, pitch: Dim
+) -> tuple[Contraction, Body, Contraction]:
+    """The three parts, each with one row axis, and with the scores wherever `SCORES` is located."""
+    rank = len(problem.scores.body.shape) - 2
     virtual = Access(problem.mix.a.memory, 0, (*[0] * rank, pitch, 1))
-    args.hold(virtual.memory, _SCORES)
+    args.hold(virtual.memory, SCORES)
     hidden = {body.written()[0].buffer for body in (problem.scores.body, problem.softmax.body)}
 
     def in_scratch(body: Body) -> Body:
         operands = tuple(virtual if x.buffer in hidden else x for x in body.operands)
         return dataclasses.replace(body, operands=operands)
 
-    dtype = problem.scores.a.memory.dtype
-    scores = _one_row_axis(
-        dataclasses.replace(problem.scores, body=in_scratch(problem.scores.body))
+    return (
+        _one_row_axis(dataclasses.replace(problem.scores, body=in_scratch(problem.scores.body))),
+        in_scratch(problem.softmax.body),
+        _one_row_axis(dataclasses.replace(problem.mix, a=virtual)),
     )
-    softmax = in_scratch(problem.softmax.body)
-    mix = _one_row_axis(dataclasses.replace(problem.mix, a=virtual))
+
+
+def launch(problem: Attention, target: Target) -> Launch:
+    args, shape = Arguments(), problem.scores.body.shape
+    rank, keys, dtype = len(shape) - 2, shape[-1], problem.scores.a.memory.dtype
+    pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
+    scores, softmax, mix = with_scores_held(args, problem, pitch)
     first, second = (Geometry.of(part, target) for part in (scores, mix))
     parts = batch_strides(first), [x.strides for x in softmax.operands], batch_strides(second)
     batch = merge_axes(shape, [strides for part in parts for strides in part], range(rank))

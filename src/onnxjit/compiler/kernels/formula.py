@@ -89,7 +89,10 @@ class Evaluation:
                 return self._result
             case "position":
                 start, stride = self._place(step.operand or 0)
-                return start + k.lane_numbers(self._span.lanes) * stride
+                lanes = self._span.lanes if stride.known != 0 else 1
+                return (
+                    start + k.lane_numbers(lanes).to(I64) * stride.to(I64) if lanes > 1 else start
+                )
             case "load":
                 return self._load(*self._place(step.operand or 0), *args)
             case "check":
@@ -107,7 +110,8 @@ class Evaluation:
 
     def _load(self, pointer: Value, stride: Value, moved: Value | None = None) -> Value:
         if moved and moved.lanes > 1:
-            return pointer.load(self._span, moved + self._k.lane_numbers(moved.lanes) * stride)
+            steps = self._k.lane_numbers(moved.lanes) * stride
+            return pointer.load(self._span, moved + steps.to(I64))
         pointer = pointer + (moved or 0)
         if stride.known == 0:
             return pointer.load()

@@ -32,6 +32,8 @@ class Passed:
     """A scalar argument."""
 
     index: int
+    wide: bool = False
+    """Whether it is data, and so an int64 on every device."""
 
 
 Size: TypeAlias = int | Passed
@@ -39,7 +41,7 @@ Size: TypeAlias = int | Passed
 
 
 def value(k: Code, size: Size) -> Value:
-    return k.scalar(size.index) if isinstance(size, Passed) else k.const(size)
+    return k.scalar(size.index, size.wide) if isinstance(size, Passed) else k.const(size)
 
 
 def values(k: Code, sizes: Iterable[Size]) -> list[Value]:
@@ -68,8 +70,16 @@ class Strided:
 
     def at(self, k: Code, coordinates: Sequence[Value] = ()) -> Value:
         """The pointer or position at these coordinates along the leading axes."""
-        base = value(k, self.start) if self.buffer is None else k.buffer(self.buffer, self.dtype)
-        return base + dot(coordinates, values(k, self.strides[: len(coordinates)]))
+        start = value(k, self.start).to(I64) if self.buffer is None else None
+        return self.moved(k, start or k.buffer(self.buffer or 0, self.dtype), coordinates)
+
+    def moved(self, k: Code, start: Value, coordinates: Sequence[Value], axis: int = 0) -> Value:
+        """A pointer or position, moved by coordinates along the axes from `axis` on."""
+        strides = values(k, self.strides[axis : axis + len(coordinates)])
+        if self.buffer is not None:
+            return start + dot(coordinates, strides)
+        pairs = [(c, s) for c, s in zip(coordinates, strides, strict=True) if s.known != 0]
+        return sum((c.to(I64) * s.to(I64) for c, s in pairs), start)
 
 
 class Arguments:
@@ -80,6 +90,9 @@ class Arguments:
         """Each with an offset in elements."""
         self.scalars: list[Dim] = []
         self.scratch: Dim = 0
+        self.temporaries: set[Buffer] = set()
+        """Buffers that the kernel has for itself."""
+        self._wide: set[int] = set()
         self._held: dict[Buffer, str] = {}
 
     def hold(self, buffer: Buffer, name: str) -> None:
@@ -95,10 +108,22 @@ class Arguments:
         """Bakes in 0 and 1, which simplify code, and passes anything else."""
         return dim if isinstance(dim, int) and dim in (0, 1) else self.size(dim)
 
+    def _datum(self, dim: Dim) -> Size:
+        if isinstance(size := self.simple(dim), int):
+            return size
+        self._wide.add(size.index)
+        return Passed(size.index, wide=True)
+
+    def extents(self) -> list[Dim]:
+        """All that the kernel counts in its own index type."""
+        counts = [dim for index, dim in enumerate(self.scalars) if index not in self._wide]
+        return counts + [buffer.size for buffer, _ in self.buffers]
+
     def strided(self, access: Access, strides: Iterable[Dim]) -> Strided:
-        sizes = tuple(map(self.simple, strides))
         if access.buffer is None:
-            return Strided(None, I64, self.simple(access.offset), sizes)
+            start, *steps = map(self._datum, (access.offset, *strides))
+            return Strided(None, I64, start, tuple(steps))
+        sizes = tuple(map(self.simple, strides))
         if access.buffer in self._held:
             return Strided(self._held[access.buffer], storage(access.buffer.dtype), 0, sizes)
         self.buffers.append((access.buffer, access.offset))
@@ -118,6 +143,8 @@ class Launch:
     items: Dim
     flops: Dim
     detail: Text
+    group: int = 1
+    """On a GPU, the threads of a work-group, which takes one item."""
 
 
 class Axes(NamedTuple):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.kernels.launch import Arguments, Local, Size, value
-from onnxjit.compiler.kernels.problems import Windows
+from onnxjit.compiler.kernels.problems import Contraction, Windows
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.plan.dims import Dim, Shape
@@ -40,6 +41,36 @@ def slides(windows: Windows, strides: Shape) -> list[Slide]:
         size if padded else None for size, padded in zip(spatial, s.padded(spatial), strict=True)
     ]
     return list(map(Slide, s.positions, strides, s.taps, s.strides, s.dilations, s.before, limits))
+
+
+def rows_and_depth(problem: Contraction) -> tuple[tuple[Slide, ...], Dim]:
+    """The axes of a contraction's rows, and the contiguous run that each of their taps reads."""
+    shape, a, first = problem.body.shape, problem.a, problem.batch_rank
+    depth = problem.depth
+    rows = list(map(Slide, shape[first:-1], a.strides[first:-1]))
+    if problem.windows:
+        rows[1:] = slides(problem.windows, a.strides[first + 1 : -1])
+        last = rows[-1]
+        if last.limit is None and last.dilation == 1 and last.stride == depth:
+            depth, rows[-1] = depth * last.taps, dataclasses.replace(last, taps=1)
+    return _joined(rows), depth
+
+
+def _joined(rows: Sequence[Slide]) -> tuple[Slide, ...]:
+    """Joins plain axes that run evenly through memory, which makes a 1×1 convolution a matmul."""
+    result: list[Slide] = []
+    plain = False
+    for slide in rows:
+        if slide.taps != 1 or slide.limit is not None:
+            result.append(slide)
+            plain = False
+        elif slide.positions != 1:
+            count, stride = slide.positions, slide.stride * slide.step
+            if plain and result[-1].stride == count * stride:
+                count *= result.pop().positions
+            result.append(Slide(count, stride))
+            plain = True
+    return tuple(result) or (Slide(1, 0),)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from onnxjit.compiler.graph.primitives import Host, Sliding
+from onnxjit.compiler.graph.primitives import Call, Host, Sliding
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import Array, DType, External, IndexCheck
+from onnxjit.plan.records import HOST, Array, DType, External, IndexCheck, StatusCheck
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +19,13 @@ class Buffer:
     size: Dim
     constant: Array | None = None
     external: External | None = None
-    check: IndexCheck | None = None
+    check: IndexCheck | StatusCheck | None = None
+    function: str = ""
+    """The name of a native operator, whose code this stands for."""
 
     @property
     def temporary(self) -> bool:
-        return self.constant is None and self.external is None and self.check is None
+        return self.constant is None and not (self.external or self.check or self.function)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Body:
     operands: tuple[Access, ...]
     nodes: tuple[str, ...]
     note: str = ""
+    device: int = HOST
 
     def written(self) -> list[Access]:
         return [self.operands[operand] for _, operand in self.formula.stores]
@@ -174,16 +178,41 @@ class HostCall:
     outputs: tuple[Buffer, ...]
 
 
+class Dense(NamedTuple):
+    access: Access
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A call, with its tensors in memory."""
+
+    op: Call
+    node: str
+    inputs: tuple[Dense | None, ...]
+    outputs: tuple[Dense | None, ...]
+    status: Buffer | None
+    """Where a native operator's failure is reported."""
+    earlier: Buffer | None
+    """The status of the one before. After a failure, no other is called."""
+
+
+Work = Problem | HostCall | Invocation
+
+
 @dataclass(frozen=True)
 class Program:
-    """A model as problems and host calls, in the order that they run."""
+    """A model as problems and calls, in the order that they run."""
 
-    work: tuple[Problem | HostCall, ...]
+    work: tuple[Work, ...]
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, Buffer]
 
 
-def buffers_read(work: Problem | HostCall) -> Iterator[Buffer]:
+def buffers_read(work: Work) -> Iterator[Buffer]:
+    if isinstance(work, Invocation):
+        yield from (x.access.memory for x in work.inputs if x)
+        return
     if isinstance(work, HostCall):
         yield from work.inputs
         return

@@ -10,7 +10,6 @@ Between slices the sums wait in scratch memory, and so each is added up in one f
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +27,13 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.patches import TABLE_LANES, RowTable, Slide, fill_padding, slides
+from onnxjit.compiler.kernels.patches import (
+    TABLE_LANES,
+    RowTable,
+    Slide,
+    fill_padding,
+    rows_and_depth,
+)
 from onnxjit.compiler.kernels.problems import Access, Buffer, Contraction
 from onnxjit.compiler.kernels.tiles import Lookahead, Tile
 from onnxjit.compiler.language.code import Code, dot
@@ -54,22 +59,15 @@ class Geometry:
 
     @staticmethod
     def of(problem: Contraction, target: Target) -> Geometry:
-        shape, a, first = problem.body.shape, problem.a, problem.batch_rank
-        tile = tiles.choose_tile(target, a.memory.dtype, shape[-1])
-        depth = problem.depth
-        rows = list(map(Slide, shape[first:-1], a.strides[first:-1]))
-        if problem.windows:
-            rows[1:] = slides(problem.windows, a.strides[first + 1 : -1])
-            last = rows[-1]
-            if last.limit is None and last.dilation == 1 and last.stride == depth:
-                depth, rows[-1] = depth * last.taps, dataclasses.replace(last, taps=1)
+        tile = tiles.choose_tile(target, problem.a.memory.dtype, problem.body.shape[-1])
+        rows, depth = rows_and_depth(problem)
         most = SLICE_BYTES // (tile.columns * tile.dtype.itemsize)
         depth_slice, tap_slice = most // tiles.UNROLL * tiles.UNROLL, 1
         if isinstance(depth, int):
             taps = math.prod(slide.taps for slide in rows)
             depth_slice = dims.static(dims.round_up(_evenly(depth, most), tiles.UNROLL))
             tap_slice = _evenly(taps, max(most // depth, 1))
-        return Geometry(problem, tile, _joined(rows), depth, depth_slice, tap_slice)
+        return Geometry(problem, tile, rows, depth, depth_slice, tap_slice)
 
     @property
     def taps(self) -> int:
@@ -91,23 +89,6 @@ class Geometry:
 def _evenly(total: int, most: int) -> int:
     """The size of the fewest equal parts that are no larger than `most`."""
     return math.ceil(total / math.ceil(total / most))
-
-
-def _joined(rows: Sequence[Slide]) -> tuple[Slide, ...]:
-    """Joins plain axes that run evenly through memory, which makes a 1×1 convolution a matmul."""
-    result: list[Slide] = []
-    plain = False
-    for slide in rows:
-        if slide.taps != 1 or slide.limit is not None:
-            result.append(slide)
-            plain = False
-        elif slide.positions != 1:
-            count, stride = slide.positions, slide.stride * slide.step
-            if plain and result[-1].stride == count * stride:
-                count *= result.pop().positions
-            result.append(Slide(count, stride))
-            plain = True
-    return tuple(result) or (Slide(1, 0),)
 
 
 def batch_strides(geometry: Geometry) -> list[Shape]:
@@ -170,7 +151,7 @@ class Product:
             right = args.strided(b, (*on_b, *b.strides[-2:]))
             panel = args.local(geometry.depth_slice * geometry.tap_slice * tile.columns, dtype)
         else:
-            packed = tiles.pack_constant(b, problem.batch_rank, tile)
+            packed = tiles.pack_constant(b, problem.batch_rank, tile.columns)
             right = args.strided(Access(Buffer(dtype, packed.size, packed), 0, ()), on_b)
         every = [access.strides for access in body.operands]
         rows = merge_axes(body.shape, every, range(problem.batch_rank, len(body.shape) - 1), True)

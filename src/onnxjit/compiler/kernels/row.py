@@ -17,7 +17,7 @@ from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
-_SUM_BLOCK = 256
+SUM_BLOCK = 256
 """Terms that one lane adds up before they join the total, which keeps long sums accurate."""
 
 
@@ -33,8 +33,8 @@ class Pass:
 
 
 @functools.lru_cache(256)
-def _passes(formula: Formula, moving: tuple[bool, ...]) -> tuple[Pass, ...]:
-    """`moving` says which operands change along the row."""
+def passes_of(formula: Formula, moving: tuple[bool, ...], keep: bool = True) -> tuple[Pass, ...]:
+    """`moving` says which operands change along the row. Without `keep`, passes recompute."""
     steps = formula.steps
     varies: list[bool] = []
     layer: list[int] = []
@@ -58,7 +58,7 @@ def _passes(formula: Formula, moving: tuple[bool, ...]) -> tuple[Pass, ...]:
         computed = set(needed(formula, roots, known)) - set(known)
         later = [root for _, _, others in work[depth + 1 :] for root in others]
         reused = computed.intersection(needed(formula, later, [*known, *computed]))
-        kept = tuple(index for index in sorted(reused) if costly(index, known))
+        kept = tuple(index for index in sorted(reused) if keep and costly(index, known))
         known += kept
         before = tuple(i for i in fixed if layer[i] == depth and steps[i].op != "reduce")
         scans = tuple(i for i in sorted(computed) if steps[i].op == "scan")
@@ -107,7 +107,7 @@ class RowProgram:
         compact: bool = False,
     ) -> RowProgram:
         """`compact` asks for the least code, for a formula without reductions that seldom runs."""
-        passes = _passes(formula, tuple(any(s != 0 for s in operand) for operand in strides))
+        passes = passes_of(formula, tuple(any(s != 0 for s in operand) for operand in strides))
         wide, narrow, room = across, 0, dims.product(sizes) * across
         if not across:
             lanes, size = vector_lanes(target, formula), sizes[-1]
@@ -210,9 +210,9 @@ class _RowWriter:
             if not any(steps[i].detail == "add" for i in one.reductions):
                 yield 0, bulk, totals
                 return
-            for start in k.range(0, bulk, advance * _SUM_BLOCK):
+            for start in k.range(0, bulk, advance * SUM_BLOCK):
                 parts = accumulators(program.wide)
-                yield start, (start + advance * _SUM_BLOCK).min(bulk), parts
+                yield start, (start + advance * SUM_BLOCK).min(bulk), parts
                 for step, total in totals.items():
                     total.set(combine(step, total.get(), parts[step].get()))
 

@@ -91,7 +91,26 @@ def _outermost_first(body: Body, main: Access) -> list[int]:
     return sorted(range(len(body.shape)), key=distance, reverse=True)
 
 
-def _operands(args: Arguments, body: Body, *parts: Axes) -> tuple[Strided, ...]:
+def map_axes(body: Body) -> Axes:
+    """A map's axes, in the order in which its first result lies."""
+    order = _outermost_first(body, body.written()[0])
+    return merge_axes(body.shape, [a.strides for a in body.operands], order, at_least_one=True)
+
+
+def row_axes(problem: Rows) -> tuple[Axes, Axes, bool]:
+    """The axes that count rows, those within a row, and whether the former are contiguous."""
+    body = problem.body
+    strides = [access.strides for access in body.operands]
+    order = _outermost_first(body, _fullest([*body.read(), *body.written()]))
+    moving = [axis for axis in order if body.shape[axis] != 1]
+    outer, inner = (
+        merge_axes(body.shape, strides, (a for a in moving if (a in problem.reduced) == on), True)
+        for on in (False, True)
+    )
+    return outer, inner, moving[-1] not in problem.reduced
+
+
+def operands_over(args: Arguments, body: Body, *parts: Axes) -> tuple[Strided, ...]:
     return tuple(
         args.strided(access, [stride for part in parts for stride in part.strides[index]])
         for index, access in enumerate(body.operands)
@@ -99,9 +118,7 @@ def _operands(args: Arguments, body: Body, *parts: Axes) -> tuple[Strided, ...]:
 
 
 def _map(body: Body, target: Target) -> Launch:
-    args, strides = Arguments(), [access.strides for access in body.operands]
-    order = _outermost_first(body, body.written()[0])
-    axes = merge_axes(body.shape, strides, order, at_least_one=True)
+    args, axes = Arguments(), map_axes(body)
     if len(axes.sizes) > 1 and dims.hint(axes.sizes[-1]) < min(dims.hint(axes.sizes[-2]), 6):
         # A few channels would leave most lanes idle. Strided access is the smaller loss.
         swapped = (*range(len(axes.sizes) - 2), -1, -2)
@@ -111,23 +128,17 @@ def _map(body: Body, target: Target) -> Launch:
     program = RowProgram.plan(args, target, body.formula, (width,), [s[-1:] for s in axes.strides])
     sizes = tuple(map(args.size, outer))
     kernel = MapKernel(
-        program, _operands(args, body, axes), sizes, args.simple(pieces), args.size(width)
+        program, operands_over(args, body, axes), sizes, args.simple(pieces), args.size(width)
     )
     return Launch("map", kernel, args, dims.product(outer) * pieces, 0, show(body.shape))
 
 
 def _rows(problem: Rows, target: Target) -> Launch:
     body, args = problem.body, Arguments()
-    strides = [access.strides for access in body.operands]
-    order = _outermost_first(body, _fullest([*body.read(), *body.written()]))
-    moving = [axis for axis in order if body.shape[axis] != 1]
-    outer, inner = (
-        merge_axes(body.shape, strides, (a for a in moving if (a in problem.reduced) == on), True)
-        for on in (False, True)
-    )
+    outer, inner, side_by_side = row_axes(problem)
     counts, lanes, across, ragged = outer.sizes, 0, None, False
     # Vectors lie along whichever axis is contiguous.
-    if moving[-1] not in problem.reduced:
+    if side_by_side:
         *others, width = outer.sizes
         lanes = vector_lanes(target, body.formula)
         widest = unrolling(body.formula, [operand[-1] for operand in outer.strides])
@@ -137,7 +148,7 @@ def _rows(problem: Rows, target: Target) -> Launch:
     program = RowProgram.plan(args, target, body.formula, inner.sizes, inner.strides, lanes)
     kernel = RowsKernel(
         program,
-        _operands(args, body, outer, inner),
+        operands_over(args, body, outer, inner),
         tuple(map(args.size, counts)),
         tuple(map(args.size, inner.sizes)),
         across,

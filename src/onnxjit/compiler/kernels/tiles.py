@@ -63,12 +63,12 @@ def choose_tile(target: Target, dtype: DType, columns: Dim) -> Tile:
     return min(options, key=cost)
 
 
-def pack_constant(b: Array, batch_rank: int, tile: Tile) -> Array:
+def pack_constant(b: Array, batch_rank: int, columns: int) -> Array:
     """`[*batch, *depth, n]` as `[*batch, panels, *depth, columns]`, padded with zeros."""
-    spare = -b.shape[-1] % tile.columns
+    spare = -b.shape[-1] % columns
     if spare:
         b = np.pad(b, [(0, 0)] * (b.ndim - 1) + [(0, spare)])
-    return np.moveaxis(b.reshape(*b.shape[:-1], -1, tile.columns), -2, batch_rank)
+    return np.moveaxis(b.reshape(*b.shape[:-1], -1, columns), -2, batch_rank)
 
 
 def pack_panel(

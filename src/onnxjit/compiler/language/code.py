@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from onnxjit.compiler.dtypes import I64, U8
+from onnxjit.compiler.dtypes import I32, I64, U8
 from onnxjit.compiler.language.ir import (
     Branch,
     Function,
@@ -39,16 +39,22 @@ class Code(Function):
     """Builds a function. `for i in code.range(...)` and `with code.when(...)` run their Python
     body once, and record it as the body of a loop or branch."""
 
-    def __init__(self, name: str, arity: int | None = None) -> None:
-        super().__init__(name, arity)
-        self._parameters: dict[tuple[str, int], Value] = {}
+    def __init__(
+        self,
+        name: str,
+        arity: int | None = None,
+        index: DType = I64,
+        builtins: frozenset[str] = frozenset(),
+    ) -> None:
+        super().__init__(name, arity, index, builtins)
+        self._parameters: dict[tuple[str, Hashable, Type], Value] = {}
         self._named: dict[str, Value] = {}
 
-    def _parameter(self, kind: str, index: int, type: Type) -> Value:
-        if (kind, index) not in self._parameters:
-            self._parameters[kind, index] = Value(self, kind, type, (), index)
-            self.prologue.append(self._parameters[kind, index])
-        return self._parameters[kind, index]
+    def _parameter(self, kind: str, detail: Hashable, type: Type) -> Value:
+        if (key := (kind, detail, type)) not in self._parameters:
+            self._parameters[key] = Value(self, kind, type, (), detail)
+            self.prologue.append(self._parameters[key])
+        return self._parameters[key]
 
     def argument(self, index: int) -> Value:
         return self._parameter("argument", index, Type(I64))
@@ -63,8 +69,9 @@ class Code(Function):
         """Says where a buffer that is no parameter lies, for the code written from here on."""
         self._named[name] = pointer
 
-    def scalar(self, index: int) -> Value:
-        return self._parameter("scalar", index, Type(I64))
+    def scalar(self, index: int, wide: bool = False) -> Value:
+        """A wide one is an int64 whatever the function counts in."""
+        return self._parameter("scalar", index, Type(I64 if wide else self.index))
 
     def items(self) -> tuple[Value, Value]:
         """The range of the parallel index that this call works on."""
@@ -74,11 +81,27 @@ class Code(Function):
         """Bytes that are this thread's own for the call. They start out undefined."""
         return self._parameter("scratch", 0, Type(U8, pointer=True))
 
+    def group(self) -> Value:
+        """On a GPU, the item that this thread's work-group has."""
+        return self._parameter("group", 0, Type(self.index))
+
+    def member(self) -> Value:
+        """The thread's number within its work-group."""
+        return self._parameter("member", 0, Type(self.index))
+
+    def shared(self, name: str, count: int, dtype: DType) -> Value:
+        """An array in the work-group's local memory. Equal arguments give the same array."""
+        return self._parameter("shared", (name, count), Type(dtype, 1, True, True))
+
+    def barrier(self, everywhere: bool = False) -> None:
+        """Waits for the work-group, and for its writes to local memory, or to all memory."""
+        self.emit("barrier", Type(I64), detail=everywhere)
+
     def var(self, initial: Operand) -> Var:
         return Var(self, self.const(initial))
 
     def vector(self, numbers: Sequence[int]) -> Value:
-        return Value(self, "vector", Type(I64, len(numbers)), (), tuple(numbers))
+        return Value(self, "vector", Type(self.index, len(numbers)), (), tuple(numbers))
 
     def lane_numbers(self, lanes: int) -> Value:
         return self.vector(range(lanes)) if lanes > 1 else self.const(0)
@@ -135,6 +158,10 @@ class Code(Function):
             self.emit("call", Type(I64), *values, detail=function)
         else:
             self.emit("call", Type(I64), function, *values)
+
+    def call_for_status(self, function: Value, argument: Value) -> Value:
+        """Calls the address of a C function that returns an int32."""
+        return self.emit("status", Type(I32), function, argument).to(I64)
 
     def machine(self, op: str, *arguments: Value) -> Value:
         """`pause` in a spin loop, or `get_float_mode` and `set_float_mode` for the thread."""

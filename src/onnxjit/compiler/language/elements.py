@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxjit.compiler.dtypes import BF16, BOOL, F16, F32, HALVES, U16, U32, carrier
+import numpy as np
+
+from onnxjit.compiler.dtypes import BF16, BOOL, F16, F32, HALVES, I64, U16, U32, carrier
 from onnxjit.compiler.language import math
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import DType
@@ -61,6 +63,28 @@ def _extreme(name: str) -> Callable[[Value, Value], Value]:
     return pick
 
 
+def _wrapping(name: str) -> Callable[..., Value]:
+    """Signed integers wrap in a model, but C leaves that undefined."""
+
+    def apply(x: Value, *others: Value) -> Value:
+        if x.dtype.kind != "i" or x.function.index == I64:  # the CPU's renderer wraps by itself
+            return x.apply(name, *others)
+        unsigned = np.dtype(f"u{x.dtype.itemsize}")
+        return x.bits(unsigned).apply(name, *(y.bits(unsigned) for y in others)).bits(x.dtype)
+
+    return apply
+
+
+_multiply, _subtract = _wrapping("mul"), _wrapping("sub")
+
+
+def _built_in(name: str, spelled_out: Callable[..., Value]) -> Callable[..., Value]:
+    """The spelled-out form goes through float64, which a GPU may lack."""
+    return lambda x, *others: (
+        x.apply(name, *others) if name in x.function.builtins else spelled_out(x, *others)
+    )
+
+
 def _divide(a: Value, b: Value) -> Value:
     """The processor traps on an integer divisor of 0, and on the least integer over -1."""
     if a.dtype.kind == "f":
@@ -68,16 +92,16 @@ def _divide(a: Value, b: Value) -> Value:
     if a.dtype.kind == "u":
         return b.eq(0).select(0, a / b.max(1))
     special = b.eq(0) | b.eq(-1)
-    return special.select(a * b, a / special.select(1, b))
+    return special.select(_multiply(a, b), a / special.select(1, b))
 
 
 def _power(base: Value, exponent: Value) -> Value:
     if base.dtype.kind == "f":
-        return math.power(base, exponent)
+        return _built_in("pow", math.power)(base, exponent)
     result, square = base.like(1), base
     for bit in range(8 * base.dtype.itemsize):
-        result = ((exponent >> bit) & 1).ne(0).select(result * square, result)
-        square = square * square
+        result = ((exponent >> bit) & 1).ne(0).select(_multiply(result, square), result)
+        square = _multiply(square, square)
     return ((exponent < 0) & base.apply("abs").ne(1)).select(0, result)
 
 
@@ -85,12 +109,13 @@ def _instruction(name: str) -> Callable[..., Value]:
     return lambda x, *others: x.apply(name, *others)
 
 
-_INSTRUCTIONS = "add sub mul neg abs sqrt floor ceil round eq lt le and or xor"
+_INSTRUCTIONS = "abs sqrt floor ceil round eq lt le and or xor"
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: _instruction(name) for name in _INSTRUCTIONS.split()},
+    **{name: _wrapping(name) for name in ("add", "sub", "mul", "neg")},
     "div": _divide,
-    "rem": lambda a, b: b.eq(0).select(0, a - _divide(a, b) * b),
+    "rem": lambda a, b: b.eq(0).select(0, _subtract(a, _multiply(_divide(a, b), b))),
     "pow": _power,
     "max": _extreme("max"),
     "min": _extreme("min"),
@@ -104,8 +129,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "log1p": math.log1p,
     "tanh": math.tanh,
     "erf": math.erf,
-    "sin": math.sin,
-    "cos": math.cos,
+    "sin": _built_in("sin", math.sin),
+    "cos": _built_in("cos", math.cos),
 }
 
 COSTLY = frozenset(("pow", "exp", "decay", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"))

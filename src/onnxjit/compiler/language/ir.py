@@ -22,6 +22,8 @@ class Type(NamedTuple):
     dtype: DType
     lanes: int = 1
     pointer: bool = False
+    shared: bool = False
+    """Whether a pointer is into a work-group's local memory."""
 
 
 class Span(NamedTuple):
@@ -29,6 +31,8 @@ class Span(NamedTuple):
 
     lanes: int
     active: Value | None = None
+    aligned: bool = False
+    """Whether the address is a multiple of the vector's size, which a GPU's wide loads need."""
 
 
 SCALAR = Span(1)
@@ -56,10 +60,19 @@ class Function:
 
     A kernel is called by the pool, with buffers, scalars, a range of items and scratch memory.
     Any other function takes and returns int64s, by the C convention.
+
+    `index` is the type that the function counts in. Signed arithmetic must not overflow.
+    `builtins` are the math functions that the device brings, and that need not be spelled out.
     """
 
-    def __init__(self, name: str, arity: int | None = None) -> None:
-        self.name, self.arity = name, arity
+    def __init__(
+        self,
+        name: str,
+        arity: int | None = None,
+        index: DType = I64,
+        builtins: frozenset[str] = frozenset(),
+    ) -> None:
+        self.name, self.arity, self.index, self.builtins = name, arity, index, builtins
         self.body: list[Statement] = []
         self.block = self.body
         self.prologue: list[Value] = []
@@ -70,10 +83,10 @@ class Function:
         self.block.append(value)
         return value
 
-    def const(self, number: Operand, dtype: DType = I64, lanes: int = 1) -> Value:
+    def const(self, number: Operand, dtype: DType | None = None, lanes: int = 1) -> Value:
         if isinstance(number, Value):
             return number.splat(lanes) if lanes > 1 else number
-        return Value(self, "const", Type(dtype, lanes), (), number)
+        return Value(self, "const", Type(self.index if dtype is None else dtype, lanes), (), number)
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
@@ -107,7 +120,8 @@ class Value:
     @property
     def known(self) -> int | None:
         """The value of a constant index."""
-        return int(self.detail) if self.op == "const" and self.type == Type(I64) else None
+        constant = self.op == "const" and self.type == Type(self.function.index)
+        return int(self.detail) if constant else None
 
     # Arithmetic
 
@@ -118,7 +132,8 @@ class Value:
         """An instruction whose operands share a type. `min` and `max` keep `self` if unordered."""
         args = [self, *map(self.like, others)]
         assert all(arg.dtype == self.dtype and not arg.type.pointer for arg in args), op
-        if self.dtype == I64 and len(args) == 2 and (simpler := _simplified(op, *args)):
+        is_index = self.dtype == self.function.index
+        if is_index and len(args) == 2 and (simpler := _simplified(op, *args)):
             return simpler
         lanes = max(arg.lanes for arg in args)
         result = Type(BOOL if op in _COMPARISONS else self.dtype, lanes)
@@ -249,7 +264,7 @@ class Value:
 
     def pointer(self, dtype: DType) -> Value:
         """This pointer or address, as a pointer to `dtype`."""
-        return self.function.emit("pointer", Type(dtype, pointer=True), self)
+        return self.function.emit("pointer", Type(dtype, 1, True, self.type.shared), self)
 
     def address(self) -> Value:
         return self.function.emit("address", Type(I64), self)
@@ -258,15 +273,17 @@ class Value:
         """Consecutive elements, or those at a vector of offsets. Unused lanes read as 0."""
         args = [arg for arg in (offsets and offsets.splat(span.lanes), span.active) if arg]
         op = "gather" if offsets else "load"
-        return self.function.emit(op, Type(self.dtype, span.lanes), self, *args)
+        return self.function.emit(
+            op, Type(self.dtype, span.lanes), self, *args, detail=span.aligned
+        )
 
     def store(self, value: Operand, span: Span | None = None, offsets: Value | None = None) -> None:
         stored = self.function.const(value, self.dtype)
         assert stored.dtype == self.dtype
-        lanes, count = span or Span(stored.lanes)
+        lanes, count, aligned = span or Span(stored.lanes)
         args = [arg for arg in (offsets, count) if arg]
         op = "scatter" if offsets else "store"
-        self.function.emit(op, self.type, self, stored.splat(lanes), *args)
+        self.function.emit(op, self.type, self, stored.splat(lanes), *args, detail=aligned)
 
     def prefetch(self) -> None:
         """Asks for the cache line. The address need not be valid."""
@@ -281,7 +298,7 @@ def _simplified(op: str, a: Value, b: Value) -> Value | None:
     """Index arithmetic is full of zeros and ones, and dropping them here is cheaper than later."""
     if a.known is not None and b.known is not None and op in _FOLDS:
         folded = _FOLDS[op](a.known, b.known)
-        return a.like(folded) if abs(folded) < 1 << 63 else None
+        return a.like(folded) if abs(folded) < 1 << (8 * a.dtype.itemsize - 1) else None
     if op in ("add", "mul") and a.known is not None:
         a, b = b, a
     if b.known == (0 if op in ("add", "sub") else 1) and op in ("add", "sub", "mul", "index_div"):

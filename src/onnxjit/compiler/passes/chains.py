@@ -12,15 +12,15 @@ from onnxjit.compiler.kernels.problems import (
     Body,
     Buffer,
     Contraction,
-    HostCall,
-    Problem,
     Program,
     Rows,
     Stencil,
+    Work,
     buffers_read,
 )
 from onnxjit.compiler.passes import views
 from onnxjit.plan.dims import Shape, hint, product
+from onnxjit.plan.records import HOST
 
 _LARGE_IMAGE = 1 << 18
 """Elements of one image that no second-level cache holds."""
@@ -37,7 +37,7 @@ def join_chains(program: Program) -> Program:
     for index, step in enumerate(program.work):
         for buffer in buffers_read(step):
             readers[buffer].add(index)
-    work: dict[int, Problem | HostCall] = dict(enumerate(program.work))
+    work: dict[int, Work] = dict(enumerate(program.work))
 
     def sole_reader(body: Body) -> int:
         """The one problem that reads the body's only result, which is all of a temporary."""
@@ -55,12 +55,15 @@ def join_chains(program: Program) -> Program:
         if not isinstance(middle := work.get(second := sole_reader(head.body)), Rows | Stencil):
             continue
         tail = work.get(third := sole_reader(middle.body))
-        tail = tail if isinstance(tail, Contraction) else None
+        device = head.body.device
+        if middle.body.device != device:
+            continue
+        tail = tail if isinstance(tail, Contraction) and tail.body.device == device else None
         if isinstance(middle, Rows):
             if tail and _is_matmul(head) and _is_matmul(tail) and _same_rows(head, middle, tail):
                 del work[first], work[second]
                 work[third] = Attention(head, middle, tail)
-        elif _feeds_window(head, middle):
+        elif device == HOST and _feeds_window(head, middle):
             tail = tail if tail and _is_pointwise_after(middle, tail) else None
             del work[first]
             work[second] = Band(head, middle, tail)

@@ -39,7 +39,7 @@ def filled(emit: Emit, like: Node, value: float) -> Node:
 
 def _empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
     """Leaves no primitive with an empty operand, and only constants with an empty result."""
-    if isinstance(op, p.Given | p.Host | p.Constant):
+    if isinstance(op, p.Given | p.Host | p.Call | p.CallResult | p.Constant):
         return None
     if 0 in node.shape:
         settled = isinstance(op, p.Broadcast) and isinstance(node.inputs[0].op, p.Constant)
@@ -74,7 +74,7 @@ def _stored(node: Node) -> Array | None:
 
 
 def _constant(emit: Emit, op: Primitive, node: Node) -> Node | None:
-    if isinstance(op, p.Given | p.Host | p.Constant | p.Broadcast) or not _is_static(node):
+    if isinstance(op, p.Given | p.Host | p.Call | p.Constant | p.Broadcast) or not _is_static(node):
         return None
     stored = [array for array in map(_stored, node.inputs) if array is not None]
     if len(stored) < len(node.inputs):

@@ -2,6 +2,7 @@
 
 - A map joins the kernel of an operand, through any reshapes and transposes between them.
 - Reductions over the same axes, and the maps around them, are one kernel.
+- Nothing fuses across devices.
 - An index map becomes strides, and a concatenation is written by the kernels of its parts.
 """
 
@@ -9,34 +10,35 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node
-from onnxjit.compiler.kernels.problems import Access, Buffer, HostCall, Program
+from onnxjit.compiler.kernels.problems import Access, Buffer, Dense, HostCall, Invocation, Program
 from onnxjit.compiler.passes import terms, views
 from onnxjit.compiler.passes.anchors import anchor
-from onnxjit.compiler.passes.groups import LARGEST_GROUP, RESHAPE_COPY, Group, Groups, Value
+from onnxjit.compiler.passes.groups import RESHAPE_COPY, Group, Groups, Value
 from onnxjit.compiler.passes.terms import Term
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import External, IndexCheck
+from onnxjit.plan.records import DType, External, IndexCheck, StatusCheck
 
 _ANCHORS = (p.MatMul, p.Conv, p.Window)
 
 
-def fuse(graph: Graph) -> Program:
-    return _Fuser(graph).run()
+def fuse(graph: Graph, devices: Mapping[Node, int]) -> Program:
+    return _Fuser(graph, devices).run()
 
 
 def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
     """Cheap nodes as early as they can go, so that they find their operands' kernels open."""
 
     def urgency(node: Node) -> tuple[int, int, int]:
-        weight = 2 if isinstance(node.op, p.Host) else 1 if isinstance(node.op, _ANCHORS) else 0
+        costly = (isinstance(node.op, p.Call) and node.op.results) or isinstance(node.op, _ANCHORS)
+        weight = 2 if isinstance(node.op, p.Host) else 1 if costly else 0
         return node.origin.epoch, weight, position[node]
 
     position = {node: index for index, node in enumerate(nodes)}
@@ -55,10 +57,12 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, devices: Mapping[Node, int]) -> None:
+        self._graph, self._devices = graph, devices
         self._nodes = graph.nodes()
-        self._groups = Groups(self._nodes)
+        self._groups = Groups(self._nodes, devices)
+        self._returned: dict[Node, Access] = {}
+        self._status: Buffer | None = None
         self._externals: dict[Node, Buffer] = {}
         self._exported = set(graph.outputs.values())
         self._feeds_anchor: set[Node] = set()
@@ -72,14 +76,19 @@ class _Fuser:
                 self._exported.update(node.inputs)
             elif isinstance(node.op, _ANCHORS):
                 self._feeds_anchor.update(node.inputs)
+            elif isinstance(node.op, p.CallResult):
+                self._results[node.inputs[0]].append(node)
         for node in graph.effects:
-            self._results[node.inputs[0]].append(node)
+            if isinstance(node.op, p.HostResult):
+                self._results[node.inputs[0]].append(node)
 
     def run(self) -> Program:
         groups = self._groups
         for node in _visiting_order(self._nodes):
             if isinstance(node.op, p.Host):
                 self._call_host(node, node.op)
+            elif isinstance(node.op, p.Call):
+                self._invoke(node, node.op)
             else:
                 groups.define(node, self._value(node))
                 if node in self._exported and node not in self._externals:
@@ -96,6 +105,8 @@ class _Fuser:
         match op := node.op:
             case p.Given():
                 return _loaded(node, views.dense(self._external(node), node.shape))
+            case p.CallResult():
+                return _loaded(node, self._returned[node])
             case p.Constant():
                 return self._constant(node, op)
             case p.Ramp():
@@ -109,7 +120,7 @@ class _Fuser:
             case p.Concat() | p.Pad():
                 return self._assemble(node, op)
             case p.MatMul() | p.Conv() | p.Window():
-                group = Group(node.shape, anchor(self._groups, node))
+                group = Group(node.shape, self._devices[node], anchor(self._groups, node))
                 return Value(Term("result", node.dtype), group, node.shape)
         return self._view(node)
 
@@ -130,6 +141,30 @@ class _Fuser:
         call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
         self._groups.work.append(call)
 
+    def _invoke(self, node: Node, op: p.Call) -> None:
+        def operand(x: Node) -> Dense:
+            if x.opaque:
+                return Dense(views.dense(self._external(x), ()), ())
+            strides = views.dense(None, x.shape).strides
+            return Dense(self._groups.memory(x, node, lambda a: a.strides == strides), x.shape)
+
+        def result(index: int, shape: Shape, dtype: DType) -> Dense:
+            reader = readers.get(index)
+            exported = reader and reader in self._exported and self._external(reader)
+            access = views.dense(exported or Buffer(dtype, dims.product(shape)), shape)
+            if reader:
+                self._returned[reader] = access
+            return Dense(access, shape)
+
+        readers = {r.op.index: r for r in self._results[node] if isinstance(r.op, p.CallResult)}
+        operands = map(operand, node.inputs)
+        inputs = tuple(next(operands) if present else None for present in op.present)
+        outputs = tuple(type and result(i, *type) for i, type in enumerate(op.results))
+        name, status, earlier = node.origin.name, None, self._status
+        if op.engine == "native":
+            status = self._status = Buffer(I64, 2, check=StatusCheck(name, op.operator))
+        self._groups.work.append(Invocation(op, name, inputs, outputs, status, earlier))
+
     def _constant(self, node: Node, op: p.Constant) -> Value:
         if node in self._exported:
             self._external(node)
@@ -149,7 +184,8 @@ class _Fuser:
             return Value(value.term, group, value.base, views.extend(value.chain, view))
         if term := terms.remap(value.term, lambda access: views.forward(access, (view,))):
             return Value(term)
-        return Value(value.term, Group(x.shape, note=RESHAPE_COPY), x.shape, (view,))
+        group = Group(x.shape, self._devices[node], note=RESHAPE_COPY)
+        return Value(value.term, group, x.shape, (view,))
 
     def _map(self, node: Node, name: str) -> Value:
         groups = self._groups
@@ -158,7 +194,7 @@ class _Fuser:
             if (args := self._joined(node, owner, owner.group)) is not None:
                 return Value(Term(name, node.dtype, args), owner.group, owner.base, owner.chain)
             groups.close(owner.group)
-        group = Group(node.shape)
+        group = Group(node.shape, self._devices[node])
         args = tuple(groups.expression(operand, node, group) for operand in node.inputs)
         return Value(Term(name, node.dtype, args), group, node.shape)
 
@@ -167,7 +203,8 @@ class _Fuser:
         best: tuple[int, Value | None] = (0, None)
         for operand in node.inputs:
             value = self._groups.values[operand]
-            if (group := value.group) and views.invertible(value.chain):
+            group = value.group
+            if group and group.device == self._devices[node] and views.invertible(value.chain):
                 rank = 3 if group.anchor else 2 if group.reduced else int(not value.chain)
                 if rank > best[0]:
                     best = (rank, value)
@@ -176,7 +213,7 @@ class _Fuser:
     def _joined(self, node: Node, owner: Value, group: Group) -> tuple[Term, ...] | None:
         """The map's operands over the owner's domain, if they can all be brought there."""
         groups, args = self._groups, []
-        if group.size >= LARGEST_GROUP:
+        if group.room <= 0:
             return None
         for operand in node.inputs:
             value = groups.values[operand]
@@ -201,8 +238,9 @@ class _Fuser:
         value = self._groups.values[x]
         group, term = value.group, value.term
         whole = group and not group.anchor and not value.chain and value.base == group.shape
-        if not (group and whole and group.reduced in ((), axes)):
-            group = Group(x.shape)
+        device = self._devices[node]
+        if not (group and whole and group.reduced in ((), axes) and group.device == device):
+            group = Group(x.shape, device)
             term = self._groups.expression(x, node, group)
         group.reduced = axes
         kind, fold = ("reduce", op.name) if isinstance(op, p.Reduce) else ("scan", "add")
@@ -210,7 +248,7 @@ class _Fuser:
 
     def _gather(self, node: Node, op: p.Gather) -> Value:
         data, *indices = node.inputs
-        source, group = self._groups.memory(data, node), Group(node.shape)
+        source, group = self._groups.memory(data, node), Group(node.shape, self._devices[node])
         strides: list[Dim] = [0] * len(node.shape)
         offset: Term | None = None
         for follows, size, stride in zip(op.follows, data.shape, source.strides, strict=True):
@@ -259,7 +297,7 @@ class _Fuser:
                 for start, count in ((0, op.before[axis]), (end, op.after[axis])):
                     shape = (*x.shape[:axis], count, *node.shape[axis + 1 :])
                     border = part(shape, (*op.before[:axis], start, *starts[axis + 1 :]))
-                    groups.copy(fill, border, shape, [node.origin.name], "padding")
+                    groups.copy(fill, border, shape, node, "padding")
         for operand in node.inputs:
             groups.settled(operand)
         return _loaded(node, whole)
@@ -277,8 +315,8 @@ class _Fuser:
 
 def _fits(other: Group, group: Group) -> bool:
     same_rows = not other.reduced or other.reduced == group.reduced
-    small = other.size + group.size <= LARGEST_GROUP
-    return not other.anchor and other.shape == group.shape and same_rows and small
+    alike = (other.shape, other.device) == (group.shape, group.device)
+    return not other.anchor and alike and same_rows and other.size <= group.room
 
 
 def _loaded(node: Node, access: Access) -> Value:

@@ -10,22 +10,24 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.compiler.kernels.problems import Access, Body, Buffer, HostCall, Problem, Rows
+from onnxjit.compiler.kernels.problems import Access, Body, Buffer, Problem, Rows, Work
 from onnxjit.compiler.passes import terms, views
 from onnxjit.compiler.passes.terms import Term
 from onnxjit.compiler.passes.views import Chain
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import HOST
 
 
 @dataclass(eq=False)
 class Group:
     shape: Shape
+    device: int
     anchor: Callable[[Body], Problem] | None = None
     """For a contraction or window, makes the problem once its epilogue is known."""
     reduced: tuple[int, ...] = ()
@@ -43,6 +45,11 @@ class Group:
     def plain(self) -> bool:
         return not self.anchor and not self.reduced
 
+    @property
+    def room(self) -> int:
+        """How many more primitives it may take."""
+        return (_LARGEST_GROUP if self.device == HOST else _LARGEST_GPU_GROUP) - self.size
+
 
 @dataclass(frozen=True)
 class Value:
@@ -56,8 +63,9 @@ class Value:
 
 
 class Groups:
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self.work: list[Problem | HostCall] = []
+    def __init__(self, nodes: Iterable[Node], devices: Mapping[Node, int]) -> None:
+        self.devices = devices
+        self.work: list[Work] = []
         self.values: dict[Node, Value] = {}
         self._readers = Counter(operand for node in nodes for operand in node.inputs)
 
@@ -93,12 +101,13 @@ class Groups:
     def expression(self, node: Node, reader: Node, into: Group) -> Term:
         """`node` in its own shape. Maps that only `reader` wants are computed by `into`."""
         value = self.values[node]
-        if (group := value.group) and group.plain and not group.stores:
+        group = value.group
+        if group and group.plain and not group.stores and group.device == into.device:
             alone = all(self._readers[n] == reader.inputs.count(n) for n in group.live)
             repeated = any(isinstance(view.op, p.Broadcast) for view in value.chain)
             # A scalar made from sizes is cheaper to compute again than to pass through memory.
             free = dims.product(group.shape) == 1 and not terms.loads([value.term])
-            if (free or (alone and not repeated)) and into.size + group.size <= LARGEST_GROUP:
+            if (free or (alone and not repeated)) and group.size <= into.room:
                 term = terms.remap(value.term, lambda access: views.forward(access, value.chain))
                 if term:
                     into.nodes = group.nodes | into.nodes
@@ -122,7 +131,7 @@ class Groups:
             return term.access
         access = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
         note = "a copy, into the layout that the node's kernel reads"
-        self.copy(term, access, node.shape, [reader.origin.name], note)
+        self.copy(term, access, node.shape, reader, note)
         self.values[node] = Value(Term("load", node.dtype, access=access))
         return access
 
@@ -134,17 +143,20 @@ class Groups:
         value = self.values[node]
         if 0 in node.shape:
             return
-        if value.group and (target := views.backward(access, value.chain)):
+        # All writes to one buffer are on one device, so that a copy of it has them all.
+        near = value.group and value.group.device == self.devices[reader]
+        if value.group and near and (target := views.backward(access, value.chain)):
             value.group.stores.append((value.term, target))
             value.group.nodes[reader.origin.name] = None
             if not value.group.anchor or _contiguous(target, value.base):
                 value.group.readable[value.term, value.base] = target
         else:
-            self.copy(self.settled(node), access, node.shape, [reader.origin.name], note)
+            self.copy(self.settled(node), access, node.shape, reader, note)
 
-    def copy(self, term: Term, to: Access, shape: Shape, nodes: Iterable[str], note: str) -> None:
+    def copy(self, term: Term, to: Access, shape: Shape, owner: Node, note: str) -> None:
         if 0 not in shape:
-            self.close(Group(shape, note=note, nodes=dict.fromkeys(nodes), stores=[(term, to)]))
+            device, nodes = self.devices[owner], {owner.origin.name: None}
+            self.close(Group(shape, device, note=note, nodes=nodes, stores=[(term, to)]))
 
     def close(
         self, group: Group, wanted: tuple[Node, Callable[[Access], bool]] | None = None
@@ -162,7 +174,7 @@ class Groups:
         if group.stores:
             formula, operands = terms.linearize(group.stores)
             names = tuple(filter(None, group.nodes))
-            body = Body(group.shape, formula, operands, names, group.note)
+            body = Body(group.shape, formula, operands, names, group.note, group.device)
             self.work.append(group.anchor(body) if group.anchor else Rows(body, group.reduced))
             group.stores = []
         for node in live:
@@ -175,7 +187,7 @@ class Groups:
     def _reshaped(self, access: Access, view: views.View, node: Node) -> Access:
         buffer = Buffer(node.dtype, dims.product(view.source))
         load, to = Term("load", node.dtype, access=access), views.dense(buffer, view.source)
-        self.copy(load, to, view.source, [node.origin.name], RESHAPE_COPY)
+        self.copy(load, to, view.source, node, RESHAPE_COPY)
         return views.dense(buffer, view.result)
 
     def _layout(
@@ -208,8 +220,11 @@ class Groups:
         return min(candidates, key=misses)
 
 
-LARGEST_GROUP = 160
+_LARGEST_GROUP = 160
 """Primitives in one kernel. It bounds the time that a kernel takes to compile."""
+
+_LARGEST_GPU_GROUP = 40
+"""Each may bring three buffers, and OpenCL promises room for 128 arguments."""
 
 RESHAPE_COPY = "a copy, since strides cannot express the reshape"
 

@@ -185,6 +185,10 @@ class _Renderer:
             )
         self._lines.append(f"call void {callee}({', '.join(map(self._typed, arguments))})")
 
+    def _op_status(self, value: Value, function: Value, argument: Value) -> str:
+        callee = self._let(f"inttoptr {self._typed(function)} to ptr")
+        return self._let(f"call i32 {callee}({self._typed(argument)})")
+
     # Parameters and variables
 
     def _word(self, table: str, index: object) -> str:

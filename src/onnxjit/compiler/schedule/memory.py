@@ -1,7 +1,8 @@
-"""Decides which temporaries share bytes of the arena. That choice holds for every shape."""
+"""Decides which temporaries share a slot of the arena. That choice holds for every shape."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,30 +15,47 @@ from onnxjit.plan.dims import Dim
 @dataclass(eq=False)
 class _Slot:
     size: Dim
+    branch: int
 
 
-def place(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, Dim], Dim]:
-    """Given the temporaries of each task, returns their byte offsets and the arena's size."""
-    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+@dataclass(frozen=True)
+class Arena:
+    places: dict[Buffer, tuple[int, Dim]]
+    """Each buffer's slot, and its byte offset in the slot's allocation."""
+    sizes: tuple[Dim, ...]
+    """The bytes of each allocation."""
+
+
+def place(uses: Sequence[tuple[int, Sequence[Buffer]]], contiguous: bool) -> Arena:
+    """Takes the branch and the temporaries of each task.
+
+    A slot serves one branch, since reusing it on another would make that wait for no reason.
+    """
+    last_use = {buffer: index for index, (_, buffers) in enumerate(uses) for buffer in buffers}
     homes: dict[Buffer, _Slot] = {}
-    free: list[_Slot] = []
-    for index, buffers in enumerate(uses):
+    free: dict[int, list[_Slot]] = defaultdict(list)
+    for index, (branch, buffers) in enumerate(uses):
         for buffer in buffers:
             if buffer not in homes:
-                homes[buffer] = _take(free, buffer.size * buffer.dtype.itemsize)
-        free += [homes[buffer] for buffer in dict.fromkeys(buffers) if last_use[buffer] == index]
-    offsets: dict[_Slot, Dim] = {}
+                homes[buffer] = _take(free[branch], buffer.size * buffer.dtype.itemsize, branch)
+        for buffer in dict.fromkeys(buffers):
+            if last_use[buffer] == index:
+                free[homes[buffer].branch].append(homes[buffer])
+    places: dict[_Slot, tuple[int, Dim]] = {}
     end: Dim = 0
     for slot in dict.fromkeys(homes.values()):
-        offsets[slot], end = end, end + dims.round_up(slot.size, CACHE_LINE)
-    return {buffer: offsets[slot] for buffer, slot in homes.items()}, end
+        places[slot] = len(places), end
+        if contiguous:
+            end += dims.round_up(slot.size, CACHE_LINE)
+    sizes = (end,) if contiguous else tuple(slot.size for slot in places)
+    return Arena({buffer: places[slot] for buffer, slot in homes.items()}, sizes)
 
 
-def _take(free: list[_Slot], size: Dim) -> _Slot:
+def _take(free: list[_Slot], size: Dim, branch: int) -> _Slot:
     """The tightest slot that likely fits, or else the largest, grown. Among equals, the one freed
     last, which is likeliest to be in cache."""
     if not free:
-        return _Slot(size)
+        return _Slot(size, branch)
 
     def misfit(slot: _Slot) -> tuple[bool, int]:
         spare = dims.hint(slot.size) - dims.hint(size)

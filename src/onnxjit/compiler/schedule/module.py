@@ -1,34 +1,43 @@
-"""Compiles each distinct template once, and collects the kernels of a plan."""
+"""Renders each distinct template once, and collects the kernels of one device."""
 
 from __future__ import annotations
 
 import functools
 
+from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.kernels.pool import pool_functions
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.render.llvm import render
+from onnxjit.compiler.render import c, llvm
 from onnxjit.compiler.render.objects import compile_object
+from onnxjit.compiler.render.opencl import OpenCL
 from onnxjit.compiler.target import Target
+from onnxjit.devices.base import Traits
 from onnxjit.plan.records import ModuleCode, Signature
 
 _ENTRY = "onnxjit_kernel"
+_DIALECTS: dict[str, c.Dialect] = {"opencl": OpenCL()}
 
 
 @functools.lru_cache(1024)
-def _kernel(template: Template, buffers: int, target: Target) -> bytes:
+def _object(template: Template, buffers: int, target: Target) -> bytes:
     """Variants, and other models too, mostly need kernels that are already here."""
     template.write(code := Code(_ENTRY))
-    return compile_object(render([code], target, buffers), target)
+    return compile_object(llvm.render([code], target, buffers), target)
 
 
 @functools.cache
 def _pool(target: Target) -> bytes:
-    return compile_object(render(pool_functions(), target), target)
+    return compile_object(llvm.render(pool_functions(), target), target)
+
+
+def _source(template: Template, entry: Signature, dialect: c.Dialect) -> str:
+    template.write(code := Code(entry.symbol, index=I32, builtins=dialect.builtins))
+    return c.render(code, entry, dialect)
 
 
 class ModuleBuilder:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target | Traits) -> None:
         self._target = target
         self._functions: dict[Template, Signature] = {}
 
@@ -36,11 +45,18 @@ class ModuleBuilder:
         """The name of the launch's kernel."""
         if launch.template not in self._functions:
             args, name = launch.arguments, f"{launch.engine}_{len(self._functions)}"
-            signature = Signature(name, _ENTRY, len(args.buffers), len(args.scalars))
+            symbol = _ENTRY if isinstance(self._target, Target) else name
+            signature = Signature(name, symbol, len(args.buffers), len(args.scalars), launch.group)
             self._functions[launch.template] = signature
         return self._functions[launch.template].name
 
     def finish(self) -> ModuleCode:
-        functions = self._functions
-        objects = tuple(_kernel(t, entry.buffers, self._target) for t, entry in functions.items())
-        return ModuleCode(objects, tuple(functions.values()), _pool(self._target))
+        target, entries = self._target, tuple(self._functions.values())
+        if not entries:
+            return ModuleCode(())
+        if isinstance(target, Target):
+            objects = (_object(t, entry.buffers, target) for t, entry in self._functions.items())
+            return ModuleCode(entries, tuple(objects), _pool(target))
+        dialect = _DIALECTS[target.language]
+        kernels = (_source(*pair, dialect) for pair in self._functions.items())
+        return ModuleCode(entries, source="\n\n".join([dialect.preamble(target), *kernels]))

@@ -1,29 +1,34 @@
-"""Turns a program into a plan: tasks in segments, with a place for every buffer."""
+"""Turns a program into a plan: tasks in segments, on queues, with a place for every buffer."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnxjit.compiler.kernels import engines
-from onnxjit.compiler.kernels.formula import length
-from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.problems import Buffer, HostCall, Problem, Program, parts
+from onnxjit.compiler.kernels.problems import Buffer, HostCall, Program
 from onnxjit.compiler.schedule import memory
+from onnxjit.compiler.schedule.drafts import Draft, Use, Whereabouts
+from onnxjit.compiler.schedule.launches import drafts_of
 from onnxjit.compiler.schedule.module import ModuleBuilder
-from onnxjit.compiler.target import Target
+from onnxjit.compiler.schedule.queues import assign_queues
+from onnxjit.compiler.target import Site
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim
+from onnxjit.plan.fences import with_waits
 from onnxjit.plan.records import (
+    HOST,
     Array,
+    CopyTask,
+    DevicePlan,
     External,
     Guard,
     HostTask,
-    KernelTask,
     Plan,
     Region,
     Segment,
     Space,
+    Task,
 )
 
 
@@ -31,86 +36,107 @@ from onnxjit.plan.records import (
 class _Stretch:
     """What becomes one segment."""
 
-    launches: list[tuple[Problem, Launch]] = field(default_factory=list)
+    arrived: Iterable[Buffer]
+    drafts: list[Draft] = field(default_factory=list)
+    wanted: Iterable[Buffer] = ()
+    """What the host task or the caller reads after the tasks."""
     host: HostCall | None = None
-
-    def buffers(self) -> list[list[Buffer]]:
-        return [[buffer for buffer, _ in launch.arguments.buffers] for _, launch in self.launches]
 
 
 def schedule(
-    program: Program, guards: Iterable[Guard], fixed: Mapping[str, Array], target: Target
+    program: Program, guards: Iterable[Guard], fixed: Mapping[str, Array], sites: Sequence[Site]
 ) -> Plan:
-    stretches = [_Stretch()]
+    modules = [ModuleBuilder(site.target) for site in sites]
+    stretches, whereabouts = [stretch := _Stretch(program.inputs.values())], Whereabouts()
+    whereabouts.arrive(stretch.arrived)
     for work in program.work:
         if isinstance(work, HostCall):
-            stretches[-1].host = work
-            stretches.append(_Stretch())
+            stretch.host, stretch.wanted = work, work.inputs
+            stretch.drafts += whereabouts.to_host(stretch.wanted)
+            stretches.append(stretch := _Stretch(work.outputs))
+            whereabouts.arrive(stretch.arrived)
         else:
-            stretches[-1].launches.append((work, engines.launch(work, target)))
-    return _Scheduler(stretches, target).plan(program, list(guards), fixed)
+            for draft in drafts_of(work, sites, modules):
+                stretch.drafts += whereabouts.before(draft)
+    stretch.wanted = program.outputs.values()
+    stretch.drafts += whereabouts.to_host(stretch.wanted)
+    return _Scheduler(stretches, sites).plan(program, list(guards), fixed, modules)
 
 
 class _Scheduler:
-    def __init__(self, stretches: Sequence[_Stretch], target: Target) -> None:
-        self._stretches = stretches
-        self._module = ModuleBuilder(target)
-        self._numbers: dict[Space, dict[Buffer, int]] = {space: {} for space in Space}
+    def __init__(self, stretches: Sequence[_Stretch], sites: Sequence[Site]) -> None:
+        self._stretches, self._sites = stretches, sites
+        self._numbers: dict[tuple[Space, int], dict[Buffer, int]] = defaultdict(dict)
+        self._allocated: dict[tuple[int, int], None] = {}
         # The arena is laid out anew for each segment, so what outlives one is held outside it.
-        self._carried: set[Buffer] = set()
-        seen: set[Buffer] = set()
+        self._carried: set[tuple[Buffer, int]] = set()
+        seen: set[tuple[Buffer, int]] = set()
         for stretch in stretches:
-            used = {buffer for task in stretch.buffers() for buffer in task if buffer.temporary}
+            used = {use.home for draft in stretch.drafts for use in draft.present}
             self._carried |= used & seen
             seen |= used
 
-    def _number(self, space: Space, buffer: Buffer) -> int:
-        return self._numbers[space].setdefault(buffer, len(self._numbers[space]))
+    def _table(self, space: Space, device: int = HOST) -> dict[Buffer, int]:
+        """Only weights are numbered for each device."""
+        return self._numbers[space, device if space is Space.WEIGHT else HOST]
+
+    def _number(self, space: Space, buffer: Buffer, device: int = HOST) -> int:
+        table = self._table(space, device)
+        return table.setdefault(buffer, len(table))
 
     def _external(self, buffer: Buffer) -> int:
         return self._number(Space.EXTERNAL, buffer)
 
-    def plan(self, program: Program, guards: list[Guard], fixed: Mapping[str, Array]) -> Plan:
-        inputs = {name: self._external(buffer) for name, buffer in program.inputs.items()}
-        arrived: Iterable[Buffer] = program.inputs.values()
+    def plan(
+        self,
+        program: Program,
+        guards: list[Guard],
+        fixed: Mapping[str, Array],
+        modules: Sequence[ModuleBuilder],
+    ) -> Plan:
         symbols: set[str] = set()
         segments = []
         for stretch in self._stretches:
-            symbols.update(name for b in arrived if b.external for name in b.external.symbols)
+            for buffer in stretch.arrived:
+                symbols.update(buffer.external.symbols if buffer.external else ())
+                self._allocated[HOST, self._external(buffer)] = None
             ready = [guard for guard in guards if dims.symbols(guard.dim) <= symbols]
             guards = [guard for guard in guards if guard not in ready]
-            last = stretch.host.inputs if stretch.host else program.outputs.values()
-            segments.append(self._segment(stretch, ready, last))
-            arrived = stretch.host.outputs if stretch.host else ()
+            segments.append(self._segment(stretch, ready))
         assert not guards
-        externals = self._numbers[Space.EXTERNAL]
+        externals = self._table(Space.EXTERNAL)
         return Plan(
-            inputs=inputs,
+            inputs={name: self._external(buffer) for name, buffer in program.inputs.items()},
             outputs={name: self._external(buffer) for name, buffer in program.outputs.items()},
             externals=tuple(b.external or External(b.dtype, (b.size,)) for b in externals),
             constants={i: b.constant for b, i in externals.items() if b.constant is not None},
             fixed=fixed,
-            weights=tuple(
-                b.constant for b in self._numbers[Space.WEIGHT] if b.constant is not None
+            devices=tuple(
+                DevicePlan(module.finish(), tuple(w for w in weights if w is not None))
+                for device, module in enumerate(modules)
+                for weights in [[b.constant for b in self._table(Space.WEIGHT, device)]]
             ),
-            module=self._module.finish(),
             segments=tuple(segments),
-            checks=tuple(b.check for b in self._numbers[Space.FAULTS] if b.check),
+            checks=tuple(b.check for b in self._table(Space.FAULTS) if b.check),
+            functions=tuple(b.function for b in self._table(Space.FUNCTION)),
         )
 
-    def _segment(self, stretch: _Stretch, guards: list[Guard], last: Iterable[Buffer]) -> Segment:
-        """`last` is what the host task or the caller reads after the kernels."""
-        in_arena = [
-            [buffer for buffer in task if buffer.temporary and buffer not in self._carried]
-            for task in stretch.buffers()
+    def _segment(self, stretch: _Stretch, guards: list[Guard]) -> Segment:
+        assign_queues(stretch.drafts, self._sites)
+        arenas = [self._arena(stretch.drafts, device) for device in range(len(self._sites))]
+        known = len(self._allocated)
+        tasks: Sequence[Task] = [
+            dataclasses.replace(
+                draft.task, bindings=tuple(self._region(use, arenas) for use in draft.uses)
+            )
+            for draft in stretch.drafts
         ]
-        offsets, arena = memory.place(in_arena)
-        externals = self._numbers[Space.EXTERNAL]
-        known = len(externals)
-        kernels = tuple(self._task(*launch, offsets) for launch in stretch.launches)
-        for buffer in last:
-            self._external(buffer)
-        allocations = tuple(i for b, i in externals.items() if i >= known and b.constant is None)
+        if len({task.lane for task in tasks}) > 1:
+            tasks = with_waits(tasks)
+        for buffer in stretch.wanted:
+            index = self._external(buffer)
+            if buffer.constant is None:
+                self._allocated[HOST, index] = None
         host = None
         if call := stretch.host:
             inputs, outputs = (tuple(map(self._external, b)) for b in (call.inputs, call.outputs))
@@ -118,30 +144,36 @@ class _Scheduler:
             host = HostTask(
                 op.model, inputs, outputs, call.node, op.operator, op.reason, call.sources
             )
-        return Segment(tuple(guards), allocations, arena, kernels, host)
+        allocations, sizes = tuple(self._allocated)[known:], tuple(a.sizes for a in arenas)
+        return Segment(tuple(guards), allocations, sizes, tuple(tasks), host)
 
-    def _region(self, buffer: Buffer, elements: Dim, offsets: Mapping[Buffer, Dim]) -> Region:
-        offset = elements * buffer.dtype.itemsize
-        if buffer in offsets:
-            return Region(Space.ARENA, 0, offsets[buffer] + offset)
-        space = Space.FAULTS if buffer.check else Space.EXTERNAL
-        if buffer.constant is not None:
+    def _arena(self, drafts: Sequence[Draft], device: int) -> memory.Arena:
+        def is_local(use: Use) -> bool:
+            return use.device == device and use.buffer.temporary and use.home not in self._carried
+
+        uses = [
+            (
+                0 if isinstance(draft.task, CopyTask) else draft.task.queue,
+                [use.buffer for use in draft.present if is_local(use)],
+            )
+            for draft in drafts
+        ]
+        return memory.place(uses, contiguous=device == HOST)
+
+    def _region(self, use: Use | None, arenas: Sequence[memory.Arena]) -> Region | None:
+        if use is None:
+            return None
+        buffer, device = use.home
+        offset = use.offset * buffer.dtype.itemsize
+        if buffer in arenas[device].places:
+            slot, start = arenas[device].places[buffer]
+            return Region(Space.ARENA, device, slot, start + offset, use.written)
+        space = Space.EXTERNAL
+        if buffer.check or buffer.function:
+            space = Space.FAULTS if buffer.check else Space.FUNCTION
+        elif buffer.constant is not None and not buffer.external:
             space = Space.WEIGHT
-        return Region(space, self._number(space, buffer), offset)
-
-    def _task(self, problem: Problem, launch: Launch, offsets: Mapping[Buffer, Dim]) -> KernelTask:
-        args = launch.arguments
-        bodies = [part.body for part in parts(problem)]
-        elementwise = sum(dims.product(body.shape) * length(body.formula) for body in bodies)
-        return KernelTask(
-            function=self._module.function(launch),
-            bindings=tuple(self._region(*binding, offsets) for binding in args.buffers),
-            scalars=tuple(args.scalars),
-            items=launch.items,
-            scratch=args.scratch,
-            flops=launch.flops,
-            effort=launch.flops + 4 * elementwise,
-            engine=launch.engine,
-            nodes=tuple(dict.fromkeys(node for body in bodies for node in body.nodes)),
-            detail=(*launch.detail, *(f"; {body.note}" for body in bodies if body.note)),
-        )
+        index = self._number(space, buffer, device)
+        if space is Space.EXTERNAL and buffer.constant is None:
+            self._allocated[device, index] = None
+        return Region(space, device, index, offset, use.written)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import array
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ from onnxjit.devices.cpu.memory import Growable, address_of, allocate
 from onnxjit.devices.cpu.pool import pool_for
 from onnxjit.errors import Fail
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region, Space
+from onnxjit.plan.records import HOST, Array, KernelTask, ModuleCode, Region, Space
 
 _LEAST_EFFORT = 150_000
 """About two microseconds. Handing out less work than that costs more than it saves."""
@@ -26,30 +27,40 @@ _EFFORT_PER_CALL = 4_000_000_000
 """About 50 ms of one thread's time. A run returns to Python that often, to notice Ctrl-C."""
 
 
+class _Job:
+    """What one queue hands to the pool."""
+
+    def __init__(self) -> None:
+        self.scratch = Growable()
+        words = allocate(8 * (abi.Job.SEATS + abi.LINE * abi.MOST_THREADS)).view(np.int64)
+        self.words, self.address = words.data.cast("B").cast("q"), address_of(words)
+
+
 class Workspace(base.Workspace):
     def __init__(self) -> None:
-        self.arena, self.scratch = Growable(), Growable()
-        words = allocate(8 * (abi.Job.SEATS + abi.LINE * abi.MOST_THREADS)).view(np.int64)
-        self.job, self.job_address = words.data.cast("B").cast("q"), address_of(words)
+        self.arena, self.arena_address = Growable(), 0
+        self.jobs: dict[int, _Job] = defaultdict(_Job)
+
+    def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
+        self.arena_address = self.arena.reserve(arena[0])
 
 
-class Module(base.Module):
-    """A run's table of base addresses has the arena, the externals, the fault buffer and the
-    weights, in that order."""
+class Program(base.Program):
+    """A run's table of base addresses has the arena, the externals, the fault buffer, the native
+    operators and the weights, in that order."""
 
-    def __init__(
-        self, code: ModuleCode, weights: Sequence[Array], externals: int, checks: int
-    ) -> None:
+    def __init__(self, code: ModuleCode, tables: base.Tables) -> None:
         self.pool_code = code.pool
-        self._weights = weights
+        self._tables = tables
         self._image = link(code.objects, [[entry.symbol] for entry in code.functions])
         self._functions = {
             entry.name: (entry, found[entry.symbol])
             for entry, found in zip(code.functions, self._image.addresses, strict=True)
         }
-        self.faults_slot = 1 + externals
-        self.bases = array.array("q", [0] * (2 + externals) + list(map(address_of, weights)))
-        self.no_faults = array.array("q", [0] * 2 * checks)
+        self.faults_slot = 1 + tables.externals
+        fixed = [*tables.functions, *(weight.handle for weight in tables.weights)]
+        self.bases = array.array("q", [0] * (2 + tables.externals) + fixed)
+        self.no_faults = array.array("q", [0] * 2 * tables.checks)
 
     def _binding(self, region: Region) -> tuple[int, Dim]:
         match region.space:
@@ -59,12 +70,13 @@ class Module(base.Module):
                 return 1 + region.index, region.offset
             case Space.FAULTS:
                 return self.faults_slot, region.offset + 16 * region.index
+            case Space.FUNCTION:
+                return self.faults_slot + 1 + region.index, 0
             case Space.WEIGHT:
-                return self.faults_slot + 1 + region.index, region.offset
+                first = self.faults_slot + 1 + len(self._tables.functions)
+                return first + region.index, region.offset
 
-    def record(
-        self, tasks: Sequence[KernelTask], arena: Dim, row: Callable[[Dim], int]
-    ) -> Recording:
+    def record(self, tasks: Sequence[KernelTask], row: base.Row) -> Recording:
         heads: list[Dim] = []
         arguments: list[Dim] = []
         for task in tasks:
@@ -78,26 +90,26 @@ class Module(base.Module):
                 abi.Task.GRAIN: task.effort,  # until binding works the grain out from it
             }
             heads += [head[word] for word in range(abi.Task.WORDS)]
-            arguments += [word for region in task.bindings for word in self._binding(region)]
+            arguments += [word for region in task.regions for word in self._binding(region)]
             arguments += task.scalars
-        used = {r.index for task in tasks for r in task.bindings if r.space is Space.EXTERNAL}
+        used = {r.index for task in tasks for r in task.regions if r.space is Space.EXTERNAL}
         return Recording(
             self,
             words=np.array([row(word) for word in (*heads, *arguments)], np.intp),
             scratch=np.array([row(task.scratch) for task in tasks], np.intp),
-            arena=row(arena),
+            queue=tasks[0].queue,
             externals=tuple(used),
         )
 
 
 @dataclass(frozen=True)
 class Recording(base.Recording):
-    """Its numbers are rows of the table of sizes."""
+    """Its arrays hold rows of the table of sizes."""
 
-    module: Module
+    program: Program
     words: Array
     scratch: Array
-    arena: int
+    queue: int
     externals: tuple[int, ...]
 
     def bind(self, table: Array, threads: int) -> Commands:
@@ -114,7 +126,6 @@ class Recording(base.Recording):
             words,
             address_of(words),
             calls=tuple(itertools.pairwise(edges)),
-            arena=int(table[self.arena]),
             scratch=scratch + -scratch % 4096,
             threads=threads,
         )
@@ -126,34 +137,30 @@ class Commands(base.Commands):
     words: Array
     address: int
     calls: tuple[tuple[int, int], ...]
-    arena: int
     scratch: int
     threads: int
 
-    def replay(
-        self,
-        workspace: base.Workspace,
-        externals: Mapping[int, Array],
-        times: list[float] | None = None,
-    ) -> Sequence[int] | None:
+    def replay(self, frame: base.Frame, times: list[float] | None, stream: object) -> None:
+        workspace, program = frame.workspaces[HOST], self.recording.program
         assert isinstance(workspace, Workspace)
-        module, job = self.recording.module, workspace.job
-        pool = pool_for(module.pool_code, self.threads)
-        bases, faults = module.bases[:], module.no_faults[:]
-        bases[0] = workspace.arena.reserve(self.arena)
-        bases[module.faults_slot] = faults.buffer_info()[0]
+        job = workspace.jobs[self.recording.queue]
+        pool, words = pool_for(program.pool_code, self.threads), job.words
+        bases, faults = program.bases[:], program.no_faults[:]
+        bases[0] = workspace.arena_address
+        bases[program.faults_slot] = faults.buffer_info()[0]
         for index in self.recording.externals:
-            bases[1 + index] = address_of(externals[index])
-        job[abi.Job.TABLE], job[abi.Job.BASES] = self.address, bases.buffer_info()[0]
-        job[abi.Job.SCRATCH] = workspace.scratch.reserve(self.scratch * self.threads)
-        job[abi.Job.SCRATCH_STRIDE], job[abi.Job.THREADS] = self.scratch, self.threads
+            bases[1 + index] = address_of(frame.values[index])
+        words[abi.Job.TABLE], words[abi.Job.BASES] = self.address, bases.buffer_info()[0]
+        words[abi.Job.SCRATCH] = job.scratch.reserve(self.scratch * self.threads)
+        words[abi.Job.SCRATCH_STRIDE], words[abi.Job.THREADS] = self.scratch, self.threads
         if times is None:
-            for job[abi.Job.FIRST], job[abi.Job.END] in self.calls:
-                pool.replay(pool.address, workspace.job_address)
+            for words[abi.Job.FIRST], words[abi.Job.END] in self.calls:
+                pool.replay(pool.address, job.address)
         else:
             for index in range(len(self.recording.scratch)):
-                job[abi.Job.FIRST], job[abi.Job.END] = index, index + 1
+                words[abi.Job.FIRST], words[abi.Job.END] = index, index + 1
                 start = time.perf_counter()
-                pool.replay(pool.address, workspace.job_address)
+                pool.replay(pool.address, job.address)
                 times.append(time.perf_counter() - start)
-        return None if faults == module.no_faults else faults
+        if faults != program.no_faults:
+            raise base.Fault.of(faults)

@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 
+from onnxjit.devices import base
 from onnxjit.errors import Fail
 from onnxjit.plan.records import Array
 
@@ -50,6 +51,21 @@ def trim_heap() -> None:
     """glibc keeps freed memory that lies below something live, as a model's parsed weights do."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+class Memory(base.Memory):
+    def __init__(self, content: Array) -> None:
+        self.bytes, self.size = content, content.size
+
+    @property
+    def handle(self) -> int:
+        return address_of(self.bytes)
+
+    def read(self, target: Array) -> None:
+        target[:] = self.bytes[: target.size]
+
+    def write(self, source: Array) -> None:
+        self.bytes[: source.size] = source
 
 
 class Growable:

@@ -1,0 +1,188 @@
+"""`IOBinding`: inputs and outputs that stay where they are from one run to the next."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxjit.api import values
+from onnxjit.api.values import OrtValue
+from onnxjit.devices import Buffer, Device, usage
+from onnxjit.devices.timeline import Timeline
+from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.plan.records import Array
+from onnxjit.runtime.executable import Run
+
+if TYPE_CHECKING:
+    from onnxjit.api.session import InferenceSession
+    from onnxjit.api.variants import Variants
+
+Target = Array | Buffer | Device | None
+"""Memory for an output to go into, or the device to allocate it on. None is the host."""
+
+
+class IOBinding:
+    """One thread uses a binding at a time."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        self._targets: dict[str, Target] = {}
+        self._outputs: list[OrtValue] | None = None
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        """Each run reads the array as it is then."""
+        self._session._check_feed.check_one(name, arr_on_cpu)
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, _unwrapped(ortvalue))
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        self._session._check_feed.check_name(name)
+        tensor: Any = _tensor_at(device_type, device_id, element_type, shape, buffer_ptr)
+        self.bind_cpu_input(name, tensor)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Without `buffer_ptr`, each run gives a new value on that device."""
+        self._session._check_names([name])
+        if buffer_ptr is None:
+            self._targets[name] = values.device_named(device_type, device_id)
+        else:
+            self._targets[name] = _tensor_at(
+                device_type, device_id, element_type, shape, buffer_ptr
+            )
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._session._check_names([name])
+        tensor = OrtValue(_unwrapped(ortvalue))._tensor()
+        if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
+            raise InvalidArgument(f"Output {name!r} cannot go into an array that is read-only.")
+        self._targets[name] = tensor
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Those of the last run, in the order in which they were bound."""
+        if self._outputs is None:
+            raise Fail("This binding has no outputs: it has not run, or its last run failed.")
+        return list(self._outputs)
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        arrays = (value.numpy() for value in self.get_outputs())
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
+
+    def synchronize_inputs(self) -> None:
+        """Nothing to do: a run waits for its inputs."""
+
+    def synchronize_outputs(self) -> None:
+        """Nothing to do: a run returns when its outputs are complete."""
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._targets.clear()
+        self._outputs = None
+
+    def _run(self) -> None:
+        if not self._targets:
+            raise InvalidArgument("No output is bound. Call bind_output first.")
+        self._outputs = None  # so that their memory can serve this run, if the user has let go
+        feeds = self._session._check_feed(self._inputs)
+        results = run_bound(self._session._variants, feeds, self._targets)
+        self._outputs = list(map(OrtValue, results))
+
+
+def run_bound(
+    variants: Variants, feeds: Mapping[str, Any], targets: Mapping[str, Target]
+) -> list[Any]:
+    """A run that takes its turn among the work of all queues on the same buffers."""
+    reads = [x for x in feeds.values() if isinstance(x, Buffer)]
+    writes = [x for x in targets.values() if isinstance(x, Buffer)]
+    # Kernels do not expect two tensors in one buffer, so such an output is copied there afterwards.
+    wishes = {
+        name: x.device if isinstance(x, Buffer) and (*reads, *writes).count(x) > 1 else x
+        for name, x in targets.items()
+        if isinstance(x, Buffer | Device)
+    }
+    outputs: dict[str, Any] = {}
+    failure: list[BaseException] = []
+
+    def run(_: object) -> None:
+        # It is the caller's error, and must not spoil the buffers for the next run.
+        try:
+            outputs.update(variants.run(Run(feeds, targets=wishes))[0])
+        except BaseException as error:
+            failure.append(error)
+
+    here = Timeline("the caller's thread", None, inline=True)
+    usage.submit(here, run, [x._usage for x in reads], [x._usage for x in writes], True).wait()
+    if failure:
+        raise failure.pop()
+    for name, target in targets.items():
+        if isinstance(target, np.ndarray | Buffer) and not _fits(outputs[name], target):
+            result = outputs[name]
+            given = values.describe(result) if OrtValue(result).is_tensor() else "no tensor"
+            raise InvalidArgument(
+                f"Output {name!r} is {given}, but it is bound to {values.describe(target)}."
+            )
+    return [_delivered(outputs[name], target) for name, target in targets.items()]
+
+
+def _fits(result: Any, target: Array | Buffer) -> bool:
+    return isinstance(result, np.ndarray | Buffer) and values.alike(result, target)
+
+
+def _delivered(result: Any, target: Target) -> Any:
+    if target is None or result is target:
+        return result
+    if isinstance(target, Device):
+        return result if isinstance(result, Buffer) else target.upload(result)
+    values.assign(target, result)
+    return target
+
+
+def _unwrapped(value: OrtValue) -> Any:
+    if not isinstance(value, OrtValue):
+        raise InvalidArgument(f"Expected an OrtValue, not {type(value)}.")
+    return value._data
+
+
+def _tensor_at(
+    device_type: str, device_id: int, element_type: Any, shape: Any, pointer: Any
+) -> Array | Buffer:
+    dtype = values.dtype_of(element_type)
+    try:
+        sizes, address = tuple(map(operator.index, shape)), operator.index(pointer)
+    except TypeError:
+        raise InvalidArgument(f"{shape!r} and {pointer!r} are no shape and address.") from None
+    if device := values.device_named(device_type, device_id):
+        buffer = values.lent_buffer(device, address)
+        if (buffer.shape, buffer.dtype) != (sizes, dtype):
+            raise InvalidArgument(f"That buffer_ptr holds {values.describe(buffer)}.")
+        return buffer
+    size = math.prod(sizes) * dtype.itemsize
+    if dtype.hasobject or min(sizes, default=0) < 0 or size >= 1 << 48 or (size and address <= 0):
+        raise InvalidArgument(f"There can be no {dtype}{list(sizes)} at the address {address}.")
+    content: Any = (ctypes.c_uint8 * size).from_address(address) if size else bytearray()
+    return np.frombuffer(content, dtype).reshape(sizes)

@@ -1,0 +1,80 @@
+"""The code that a session's plans name: host tasks, the user's operators, and dumps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from onnxjit.api import custom, dumps
+from onnxjit.api.options import Settings
+from onnxjit.compiler.frontend.calls import Custom, Extensions, key_of
+from onnxjit.compiler.frontend.schema import attributes_of, label
+from onnxjit.errors import Fail, printable
+from onnxjit.plan.records import Array, CallTask, HostTask
+from onnxjit.runtime.executable import HostFunction
+from onnxjit.runtime.runners import Call
+
+
+class Callbacks:
+    """It keeps the operators as they were registered when the session was created."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._operators = {key_of(*key): one for key, one in custom.registered().items()}
+        operators = {
+            key: Custom(not one.function, one.outputs and functools.partial(_apply, one.outputs))
+            for key, one in self._operators.items()
+        }
+        self.extensions = Extensions(operators, frozenset(settings.dump_nodes))
+
+    def host(self, task: HostTask) -> HostFunction:
+        from onnxjit.compiler.frontend.reference import host_function  # slow to import
+
+        return host_function(task)
+
+    def address(self, function: str) -> int:
+        return self._operators[function].address
+
+    def call(self, task: CallTask) -> Call:
+        node = NodeProto.FromString(task.node)
+        if task.engine == "dump":
+            return dumps.writer(self._settings, node.name, task.function)
+        function = self._operators[task.function].function
+        assert function
+        attributes = custom.accepted(function, len(node.input), attributes_of(node))
+        return functools.partial(_call, functools.partial(function, **attributes), label(node))
+
+
+def _apply(rule: Callable[..., Any], inputs: Sequence[Any], node: NodeProto) -> Any:
+    return rule(*inputs, **custom.accepted(rule, len(inputs), attributes_of(node)))
+
+
+def _call(
+    function: Callable[..., Any], node: str, inputs: Sequence[Any], outputs: Sequence[Array | None]
+) -> None:
+    # Copies, since a function may keep what it is given, and the arena is reused.
+    given = [x.copy() if isinstance(x, np.ndarray) else x for x in inputs]
+    try:
+        answer = function(*given)
+    except Exception as error:
+        cause = printable(f"{type(error).__name__}: {error}")[:300]
+        raise Fail(f"{node} failed: its function raised {cause}") from error
+    results = list(answer) if isinstance(answer, list | tuple) else [answer]
+    needed = max((i + 1 for i, output in enumerate(outputs) if output is not None), default=0)
+    if len(results) < needed:
+        raise Fail(f"{node} has {needed} outputs, but its function returned {len(results)}.")
+    for position, (result, output) in enumerate(zip(results, outputs, strict=False)):
+        if output is None:
+            continue
+        is_array = isinstance(result, np.ndarray | np.generic)
+        if not is_array or (result.shape, result.dtype) != (output.shape, output.dtype):
+            got = f"{result.dtype}{list(result.shape)}" if is_array else type(result).__name__
+            raise Fail(
+                f"{node} must give an array of {output.dtype}{list(output.shape)} as output "
+                f"{position}, but its function returned {got}. Mend it, or its shape rule."
+            )
+        output[...] = result

@@ -1,0 +1,117 @@
+"""Turns a list of execution providers into the devices of a session."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from onnxjit import devices
+from onnxjit.api.options import Settings
+from onnxjit.errors import InvalidArgument, Unavailable
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
+
+CPU_PROVIDER = "CPUExecutionProvider"
+PROVIDERS = {"opencl": "OpenCLExecutionProvider", "cpu": CPU_PROVIDER}
+"""By the kind of their devices."""
+
+_KINDS = {name: kind for kind, name in PROVIDERS.items()}
+_MOST_QUEUES = 64
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A provider that has started."""
+
+    name: str
+    device: devices.Device
+    queues: int = 1
+    excluded: frozenset[str] = frozenset()
+
+
+def get_available_providers() -> list[str]:
+    """The providers that have a working device on this machine."""
+    kinds = {name.partition(":")[0] for name in devices.available()}
+    return [name for kind, name in PROVIDERS.items() if kind in kinds]
+
+
+def cpu_choice() -> Choice:
+    return Choice(CPU_PROVIDER, devices.get("cpu"))
+
+
+def start_providers(
+    providers: Sequence[Provider] | None,
+    options: Sequence[Mapping[str, Any]] | None,
+    settings: Settings,
+) -> list[Choice]:
+    """In the order of preference. Of two on one device, the first counts."""
+    started: dict[devices.Device, Choice] = {}
+    problems = []
+    for name, own in _paired(providers, options):
+        try:
+            choice = _start(name, own)
+            started.setdefault(choice.device, choice)
+        except Unavailable as error:
+            problems.append(f"Cannot start {name!r}. {error}")
+    choices = list(started.values()) or [cpu_choice()]
+    if problems:
+        where = choices[0].device.name.replace("cpu", "the CPU")
+        settings.fall_back(" ".join(problems), f"The model runs on {where}.")
+    return choices
+
+
+def _paired(
+    providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
+) -> list[tuple[str, Mapping[str, Any]]]:
+    if providers is not None and not isinstance(providers, list | tuple):
+        raise InvalidArgument(f"providers must be a list, such as [{CPU_PROVIDER!r}].")
+    if not providers:
+        return []
+    if options and (not isinstance(options, list | tuple) or len(options) != len(providers)):
+        raise InvalidArgument("provider_options must be a list with a dict for each provider.")
+    pairs: list[tuple[str, Mapping[str, Any]]] = []
+    for provider, shared in zip(providers, options or [{}] * len(providers), strict=True):
+        paired = isinstance(provider, tuple | list) and len(provider) == 2
+        name, own = (provider[0], provider[1] or {}) if paired else (provider, {})
+        if not isinstance(name, str) or not isinstance(own, Mapping):
+            raise InvalidArgument(f"A provider is a name or a (name, options) pair: {provider!r}.")
+        if not isinstance(shared or {}, Mapping):
+            raise InvalidArgument(f"The options of {name!r} must be a dict, not {shared!r}.")
+        pairs.append((name, {**(shared or {}), **own}))
+    return pairs
+
+
+def _start(name: str, options: Mapping[str, Any]) -> Choice:
+    """As in ONNX Runtime, an option that the provider does not know is ignored."""
+    if name not in _KINDS:
+        raise Unavailable(f"onnxjit has only {' and '.join(map(repr, _KINDS))}.")
+    index = 0 if name == CPU_PROVIDER else _number(options, "device_id", 0, range(10**6))
+    device = devices.get(f"{_KINDS[name]}:{index}")
+    traits = device._backend.traits
+    # Where copies are transfers, a second queue lets them overlap with kernels.
+    usual = 2 if traits and not traits.shares_memory else 1
+    queues = _number(options, "queues", usual, range(1, _MOST_QUEUES + 1))
+    return Choice(name, device, queues, _operators(options.get("exclude_ops", "")))
+
+
+def _number(options: Mapping[str, Any], key: str, default: int, allowed: range) -> int:
+    given = options.get(key, default)
+    try:
+        number = int(given) if isinstance(given, str) else operator.index(given)
+    except (TypeError, ValueError):
+        number = -1
+    if number not in allowed:
+        raise InvalidArgument(
+            f"The provider option {key} must be a whole number from {allowed[0]} to "
+            f"{allowed[-1]}, not {given!r}."
+        )
+    return number
+
+
+def _operators(given: Any) -> frozenset[str]:
+    names = given.split(",") if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise InvalidArgument(f"exclude_ops must look like 'Add,Softmax', not {given!r}.")
+    return frozenset(filter(None, map(str.strip, names)))

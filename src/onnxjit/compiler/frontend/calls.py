@@ -1,0 +1,134 @@
+"""Lowers the user's own operators, and the dumps of flagged nodes, to calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from onnxjit.compiler.dtypes import COMPILED
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.host import operator_name
+from onnxjit.compiler.frontend.schema import label
+from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, Unify, Unsupported
+from onnxjit.compiler.frontend.sizes import dim_of, for_user
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.errors import InvalidArgument, Unimplemented, printable
+from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import DType
+
+
+class TensorType(NamedTuple):
+    """What a shape rule is told of an input."""
+
+    shape: tuple[Any, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Custom:
+    native: bool
+    rule: Callable[[Sequence[TensorType | None], NodeProto], Any] | None
+
+
+@dataclass(frozen=True)
+class Extensions:
+    operators: Mapping[str, Custom] = field(default_factory=dict)
+    """By the name that `key_of` gives."""
+    dumps: frozenset[str] = frozenset()
+    """Names of nodes."""
+
+
+def key_of(domain: str, operator: str) -> str:
+    return f"{domain}\0{operator}"
+
+
+def lower_custom(
+    g: Builder, node: NodeProto, inputs: Sequence[Tensor | None], custom: Custom
+) -> list[Tensor]:
+    if custom.native and any(x and x.node.opaque for x in inputs):
+        raise Unimplemented(f"{label(node)} is native, so it takes numbers of known rank only.")
+    types = _result_types(g, node, inputs, custom)
+    op = p.Call(
+        "native" if custom.native else "python",
+        key_of(node.domain, node.op_type),
+        operator_name(node),
+        node.SerializeToString(),
+        tuple(x is not None for x in inputs),
+        tuple(type if name else None for name, type in zip(node.output, types, strict=False)),
+    )
+    call = g.emit(op, *filter(None, inputs))
+    return [
+        g.emit(p.CallResult(*type, index), call) if type else call
+        for index, type in enumerate(op.results)
+    ]
+
+
+def dump(g: Builder, node: NodeProto, side: str, tensors: Sequence[Tensor | None]) -> Tensor:
+    """`side` is `input` or `output`."""
+    named = NodeProto(name=node.name).SerializeToString()
+    op = p.Call("dump", side, f"{side}s", named, tuple(x is not None for x in tensors), ())
+    return g.emit(op, *filter(None, tensors))
+
+
+def _result_types(
+    g: Builder, node: NodeProto, inputs: Sequence[Tensor | None], custom: Custom
+) -> list[tuple[Shape, DType] | None]:
+    needed = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
+    if custom.rule is None:
+        if needed > 1 or not inputs or not inputs[0] or inputs[0].node.opaque:
+            raise InvalidArgument(
+                f"{label(node)} needs a shape rule: pass outputs= to register_op. Without one, an "
+                "operator has one output, which is like its first input, a tensor of numbers."
+            )
+        types: list[tuple[Shape, DType] | None] = [(inputs[0].shape, inputs[0].dtype)]
+    else:
+        described = [
+            TensorType(for_user(g.assume, x.shape), x.dtype) if x else None for x in inputs
+        ]
+        try:
+            answer = custom.rule(described, node)
+        except (NeedsFeed, Unify):
+            raise
+        except Unsupported as error:
+            raise Unimplemented(f"The shape rule of {label(node)} cannot run: {error}.") from None
+        except Exception as error:
+            cause = printable(f"{type(error).__name__}: {error}")
+            raise Mismatch(f"its shape rule raised {cause}") from error
+        types = [_checked(g, node, one) for one in _listed(answer)]
+    if len(types) < needed or any(
+        t is None and n for t, n in zip(types, node.output, strict=False)
+    ):
+        raise InvalidArgument(
+            f"{label(node)} has {needed} outputs, but its shape rule does not describe them all."
+        )
+    return types + [None] * (len(node.output) - len(types))
+
+
+def _listed(answer: Any) -> Iterable[Any]:
+    """A rule may give one pair in place of a list of them."""
+    if not isinstance(answer, list | tuple):
+        return [answer]
+    single = len(answer) == 2 and not isinstance(answer[1], list | tuple | None)
+    return [answer] if single else answer
+
+
+def _checked(g: Builder, node: NodeProto, answer: Any) -> tuple[Shape, DType] | None:
+    if answer is None:
+        return None
+    try:
+        sizes, kind = answer
+        shape, dtype = tuple(map(dim_of, sizes)), np.dtype(kind)
+    except (TypeError, ValueError):
+        shape, dtype, kind = (), p.OPAQUE, None
+    if dtype not in COMPILED or kind is None:
+        raise InvalidArgument(
+            f"The shape rule of {label(node)} must give a (shape, dtype) for each output, of "
+            f"integers and a numeric type, but gave {printable(repr(answer))[:200]}."
+        )
+    if not all(g.assume.non_negative(size) for size in shape):
+        raise Mismatch(f"its shape rule gives the shape {g.assume.show(shape)}")
+    return tuple(map(g.assume.extent, shape)), dtype

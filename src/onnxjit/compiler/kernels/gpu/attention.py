@@ -1,0 +1,110 @@
+"""The engine `attention`: a work-group takes one block of rows through scores, softmax and mix.
+
+Local memory cannot hold a block's scores for every length. So each group has a block's worth of
+global memory, which stays in the cache, and a fixed number of groups take the blocks in turn.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.attention import SCORES, with_scores_held
+from onnxjit.compiler.kernels.gpu import tiling
+from onnxjit.compiler.kernels.gpu.cells import formula_lanes, power_of_two
+from onnxjit.compiler.kernels.gpu.product import Product, batch_strides
+from onnxjit.compiler.kernels.gpu.team import Seat, Team, scans
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Axes,
+    Launch,
+    Size,
+    Strided,
+    merge_axes,
+    show,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.problems import Access, Attention, Buffer
+from onnxjit.compiler.language.code import Code
+from onnxjit.devices.base import Traits
+from onnxjit.plan import dims
+
+_GROUPS_PER_UNIT = 4
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    scores: Product
+    softmax: Team
+    mix: Product
+    held: Strided
+    """By group and row. The softmax overwrites the scores."""
+    grid: tuple[Size, ...]
+    blocks: Size
+    groups: Size
+
+    def write(self, k: Code) -> None:
+        tile, team, height = self.scores.tiling, self.softmax.size, value(k, self.scores.height)
+        for block in k.range(k.group(), value(k, self.blocks), value(k, self.groups)):
+            *batch, down = k.unravel(block, values(k, self.grid))
+            top = down * tile.height
+            k.locate(SCORES, self.held.at(k, [k.group(), 0 - top]))
+            for left in k.range(0, value(k, self.scores.width), tile.width):
+                self.scores.write(k, batch, top, left)
+            self._barrier(k)
+            for first in k.range(0, tile.height, tile.group // team):
+                row, end = top + first + k.member() // team, height.min(top + tile.height)
+                seat = Seat(k.member() % team, 1, row < end)
+                self.softmax.write(k, [*batch, row.min(end - 1)], seat)
+            self._barrier(k)
+            for left in k.range(0, value(k, self.mix.width), tile.width):
+                self.mix.write(k, batch, top, left)
+            self._barrier(k)
+
+    def _barrier(self, k: Code) -> None:
+        if self.scores.tiling.group > 1:
+            k.barrier(everywhere=True)
+
+
+def launch(problem: Attention, traits: Traits) -> Launch:
+    args, shape, dtype = Arguments(), problem.scores.body.shape, problem.scores.a.memory.dtype
+    *leading, height, keys = shape
+    pitch = dims.round_up(keys, 16)
+    scores, softmax, mix = with_scores_held(args, problem, pitch)
+    width = mix.body.shape[-1]
+    tile = tiling.choose(traits, dtype, dims.product(leading), height, width, whole_rows=True)
+    parts = (
+        batch_strides(scores, tile),
+        [x.strides for x in softmax.operands],
+        batch_strides(mix, tile),
+    )
+    batch = merge_axes(shape, [strides for part in parts for strides in part], range(len(leading)))
+    remaining = iter(batch.strides)
+    on_scores, on_softmax, on_mix = (tuple(next(remaining) for _ in part) for part in parts)
+
+    grid = (*batch.sizes, dims.ceil_div(height, tile.height))
+    groups = dims.minimum(dims.product(grid), _GROUPS_PER_UNIT * traits.units)
+    held = Buffer(dtype, groups * tile.height * pitch)
+    args.temporaries.add(held)
+    args.size(height * pitch)  # only so that it is checked to fit the index type
+
+    formula, team, lanes = softmax.formula, 1, 1
+    if not scans(formula):
+        team = power_of_two(max(tile.group // tile.height, min(tile.group, 8)))
+        lanes = formula_lanes(traits, formula, keys, (x.strides[-1] for x in softmax.operands))
+    operands = tuple(
+        args.strided(access, (*outer, *access.strides[-2:]))
+        for access, outer in zip(softmax.operands, on_softmax, strict=True)
+    )
+    kernel = AttentionKernel(
+        scores=Product.plan(args, tile, scores, Axes(batch.sizes, on_scores)),
+        softmax=Team.plan(args, formula, operands, (keys,), team, tile.group, lanes),
+        mix=Product.plan(args, tile, mix, Axes(batch.sizes, on_mix)),
+        held=args.strided(Access(held, 0, ()), (tile.height * pitch, pitch)),
+        grid=tuple(map(args.size, grid)),
+        blocks=args.size(dims.product(grid)),
+        groups=args.size(groups),
+    )
+    detail = (*show(shape), " scores, depth ", scores.depth, f", tile {tile}")
+    flops = 2 * dims.product(shape) * (scores.depth + width)
+    return Launch("attention", kernel, args, groups, flops, detail, tile.group)

@@ -1,0 +1,85 @@
+"""The knobs of a contraction: a work-group's tile, and each thread's share of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.gpu.cells import group_size, lanes_of
+from onnxjit.devices.base import Traits
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import DType
+
+SKEW = 4
+"""Added to a staged line, so that threads which write down a column meet different banks."""
+
+_SLICE = 16
+_BUSY_THREADS = 128
+"""With fewer threads than this, a compute unit waits on latency and takes just as long."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    down: int
+    across: int
+    """The work-group's threads."""
+    rows: int
+    vectors: int
+    lanes: int
+    """Each thread's sums, which stay in registers."""
+    staged: int
+    """How much of the depth goes through local memory at a time. With 0, threads read for
+    themselves, through the caches."""
+
+    @property
+    def group(self) -> int:
+        return self.down * self.across
+
+    @property
+    def height(self) -> int:
+        return self.down * self.rows
+
+    @property
+    def width(self) -> int:
+        return self.across * self.vectors * self.lanes
+
+    def __str__(self) -> str:
+        return f"{self.height}×{self.width}, threads {self.down}×{self.across}"
+
+
+def choose(
+    traits: Traits, dtype: DType, batches: Dim, height: Dim, width: Dim, whole_rows: bool = False
+) -> Tiling:
+    """With `whole_rows`, one work-group takes all columns of its rows."""
+    lanes = lanes_of(traits, dtype, width)
+    if traits.serial:
+        # Twelve sums, two vectors of `b` and one of `a` fit the 16 registers that all have.
+        vectors = 1 if dims.bounds(width)[1] <= lanes else 2
+        return Tiling(1, 1, min(6, dims.bounds(height)[1]), vectors, lanes, staged=0)
+    most, staged = group_size(traits), _SLICE * traits.fast_shared
+    shapes = [(1, 1), (4, 4), (4, 16), (8, 8), (16, 4), (16, 8), (16, 16), (32, 8)]
+    candidates = [
+        Tiling(down, across, rows, 1, lanes, staged)
+        for down, across in shapes
+        for rows in ((1, 2, 4, 8) if staged else (1, 2, 4))
+        if down * across <= most
+    ]
+
+    def fits(tiling: Tiling) -> bool:
+        """Two groups share a unit, so that one computes while the other loads."""
+        need = tiling.staged * (tiling.height + tiling.width + 2 * SKEW) * dtype.itemsize
+        return 2 * need <= traits.shared_bytes
+
+    def cost(tiling: Tiling) -> float:
+        """Instructions for one step of the depth, on the busiest compute unit."""
+        down, across = (
+            -(-max(dims.hint(size), 1) // tile)
+            for size, tile in ((height, tiling.height), (width, tiling.width))
+        )
+        groups, rounds = (down, across) if whole_rows else (down * across, 1)
+        threads = -(-groups * dims.hint(batches) // traits.units) * max(tiling.group, 32)
+        own, staging = tiling.rows + lanes, (tiling.height + tiling.width) / tiling.group
+        loads = 2 * own + 8 * staging if staged else 4 * own
+        return rounds * max(threads, _BUSY_THREADS) * (tiling.rows * lanes + loads)
+
+    return min(filter(fits, candidates), key=cost, default=Tiling(1, 1, 1, 1, lanes, 0))

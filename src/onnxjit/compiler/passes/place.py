@@ -1,0 +1,50 @@
+"""Gives each primitive to the first device that will take it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxjit.compiler.dtypes import F64
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.target import Site, Target
+from onnxjit.plan.records import HOST
+
+_NO_KERNEL = (p.Given, p.Constant, p.Ramp, p.Host, p.Call, p.CallResult)
+
+
+class Refusal(NamedTuple):
+    """A node that no listed provider takes, and that is left to the CPU."""
+
+    operator: str
+    node: str
+    reason: str
+
+
+def place(
+    graph: Graph, sites: Sequence[Site], preference: Sequence[int]
+) -> tuple[dict[Node, int], list[Refusal]]:
+    devices: dict[Node, int] = {}
+    refusals = []
+    for node in graph.nodes():
+        order = list(preference)
+        if isinstance(node.op, p.VIEWS) and not isinstance(node.inputs[0].op, _NO_KERNEL):
+            order.insert(0, devices[node.inputs[0]])  # it costs nothing where its operand is
+        elif isinstance(node.op, p.Call):
+            order = [HOST]
+        device = next((d for d in order if not _objection(sites[d], node)), None)
+        devices[node] = HOST if device is None else device
+        if device is None and not isinstance(node.op, _NO_KERNEL):
+            reason = ", and ".join(_objection(sites[d], node) for d in preference)
+            refusals.append(Refusal(node.origin.operator, node.origin.name, reason))
+    return devices, refusals
+
+
+def _objection(site: Site, node: Node) -> str:
+    if node.origin.operator in site.excluded:
+        return f"{site.name} excludes it"
+    lacks_float64 = not isinstance(site.target, Target) and not site.target.float64
+    if lacks_float64 and any(value.dtype == F64 for value in (node, *node.inputs)):
+        return f"{site.name} has no float64"
+    return ""

@@ -1,0 +1,121 @@
+"""The OpenCL C 1.2 dialect. A vector of bools is a vector of ints that are 0 or -1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import BOOL, I32, U8
+from onnxjit.compiler.language.ir import Type
+from onnxjit.devices.base import Traits
+from onnxjit.plan.records import Signature
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS |= {"shl": "<<", "shr": ">>"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_RENAMED = {"round": "rint"}
+
+
+class OpenCL:
+    builtins = frozenset(("sin", "cos", "pow"))
+    group = "get_group_id(0)"
+    member = "get_local_id(0)"
+
+    def preamble(self, traits: Traits) -> str:
+        return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" if traits.float64 else ""
+
+    def head(self, entry: Signature) -> str:
+        words, name = entry.buffers + entry.scalars, entry.symbol
+        sizes = f"{name}_sizes sizes" if entry.by_value else "constant long *sizes"
+        parameters = ", ".join([*(f"global uchar *b{i}" for i in range(entry.buffers)), sizes])
+        return (
+            f"typedef struct {{ long words[{words}]; }} {name}_sizes;\n"
+            f"kernel __attribute__((reqd_work_group_size({entry.group}, 1, 1)))\n"
+            f"void {name}({parameters})"
+        )
+
+    def word(self, entry: Signature, index: int) -> str:
+        return f"sizes.words[{index}]" if entry.by_value else f"sizes[{index}]"
+
+    def type(self, type: Type) -> str:
+        dtype = type.dtype
+        if type.pointer:
+            element = self.type(Type(U8 if dtype == BOOL else dtype))
+            return f"{_space(type)} {element} *"
+        if dtype == BOOL:
+            name = "bool" if type.lanes == 1 else "int"
+        elif dtype.kind == "f":
+            name = "float" if dtype.itemsize == 4 else "double"
+        else:
+            name = "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
+        return name if type.lanes == 1 else f"{name}{type.lanes}"
+
+    def shared(self, name: str, type: Type, count: int) -> str:
+        return f"local {self.type(type)} {name}[{count}] __attribute__((aligned(64)));"
+
+    def barrier(self, everywhere: bool) -> str:
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * everywhere});"
+
+    def vector(self, type: Type, lanes: Sequence[str]) -> str:
+        if type.dtype == BOOL:
+            lanes = [f"-(int)({lane})" for lane in lanes]
+        return f"(({self.type(type)})({', '.join(lanes)}))"
+
+    def lane(self, type: Type, vector: str, index: int) -> str:
+        if type.lanes == 1:
+            return vector
+        return f"({vector}.s{index:x} != 0)" if type.dtype == BOOL else f"{vector}.s{index:x}"
+
+    def load(self, type: Type, pointer: Type, place: str, aligned: bool) -> str:
+        if aligned:
+            return f"*({_space(pointer)} {self.type(type)} *){place}"
+        return f"vload{type.lanes}(0, {place})"
+
+    def store(self, type: Type, pointer: Type, place: str, vector: str, aligned: bool) -> str:
+        if aligned:
+            return f"{self.load(type, pointer, place, aligned)} = {vector};"
+        return f"vstore{type.lanes}({vector}, 0, {place});"
+
+    def arithmetic(self, op: str, result: Type, types: Sequence[Type], args: Sequence[str]) -> str:
+        name, first, a, b = self.type(result), types[0], args[0], args[-1]
+        is_float, is_vector = first.dtype.kind == "f", result.lanes > 1
+        if op == "mul" and not is_vector and first.dtype.itemsize < 4:
+            return f"(uint){a} * (uint){b}"  # C would widen to int, which may overflow
+        if op in _OPERATORS:
+            return f"{a} {_OPERATORS[op]} {b}"
+        if op in _COMPARISONS:
+            test = f"{a} {_COMPARISONS[op]} {b}"
+            return f"convert_{name}({test})" if is_vector and _mask(first) != I32 else test
+        match op:
+            case "index_div":
+                return f"as_{name}(as_u{name}({a}) / as_u{name}({b}))"
+            case "neg":
+                return f"-{a}"
+            case "fma":
+                return f"{a} * {args[1]} + {b}"
+            case "abs":
+                return f"fabs({a})" if is_float else f"as_{name}(abs({a}))"
+            case "min" | "max" if is_float:
+                return f"{b} {'<' if op == 'min' else '>'} {a} ? {b} : {a}"
+            case "select":
+                if is_vector and _mask(result) != I32:
+                    a = f"convert_{self.type(Type(_mask(result), result.lanes))}({a})"
+                return f"{a} ? {args[1]} : {b}"
+            case "bitcast":
+                return f"as_{name}({a})"
+            case "convert" if first.dtype == BOOL:
+                return f"convert_{name}(-{a})" if is_vector else f"({name}){a}"
+            case "convert":
+                return f"convert_{name}{'_sat' * (is_float and result.dtype.kind != 'f')}({a})"
+        return f"{_RENAMED.get(op, op)}({', '.join(args)})"
+
+
+def _space(pointer: Type) -> str:
+    return "local" if pointer.shared else "global"
+
+
+def _mask(type: Type) -> np.dtype[np.generic]:
+    """The element of what comparing such vectors gives, and choosing between them takes."""
+    return I32 if type.dtype == BOOL else np.dtype(f"i{type.dtype.itemsize}")

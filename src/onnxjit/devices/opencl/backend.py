@@ -1,0 +1,47 @@
+"""An OpenCL device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from onnxjit.devices import base
+from onnxjit.devices.opencl import platforms
+from onnxjit.devices.opencl.driver import Driver, Memory, Stream
+from onnxjit.devices.opencl.library import Library
+from onnxjit.devices.opencl.program import Program
+from onnxjit.devices.opencl.workspace import Workspace
+from onnxjit.plan.records import Array, ModuleCode
+
+
+class OpenCL(base.Backend):
+    traits: base.Traits
+
+    def __init__(self, name: str, device: cl.Device) -> None:
+        self.name, self._driver = name, Driver(name, device)
+        with self._driver:
+            self.description, self.traits = platforms.describe(device), platforms.traits(device)
+
+    def allocate(self, size: int) -> Memory:
+        return Memory(self._driver, size)
+
+    def pack(self, arrays: Sequence[Array]) -> list[base.Memory]:
+        packed: list[base.Memory] = []
+        for array in arrays:
+            packed.append(memory := self.allocate(array.nbytes))
+            memory.write(base.bytes_of(np.ascontiguousarray(array)))
+        return packed
+
+    def stream(self) -> Stream:
+        return Stream(self, self._driver)
+
+    def load(self, code: ModuleCode, tables: base.Tables) -> Program:
+        return Program(self._driver, code, tables)
+
+    def workspace(self) -> Workspace:
+        return Workspace(self._driver, mapped=self.traits.shares_memory)
+
+    def build(self, source: str, saved: base.Binary | None) -> Library:
+        return Library(self._driver, source, saved)

@@ -1,0 +1,189 @@
+"""Builds a plan's kernels, and launches them.
+
+A kernel takes its buffers, and then a block of int64s: each buffer's offset, and the scalars.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyopencl as cl
+
+from onnxjit.devices import base
+from onnxjit.devices.opencl.driver import Driver, buffer_of, queue_of
+from onnxjit.devices.opencl.workspace import FAULTS, Key, Workspace
+from onnxjit.errors import Fail
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region, Signature, Space
+
+_LARGEST_EXTENT = 2**31 - 2**20
+"""Kernels count in 32 bits, and overshoot by up to a tile."""
+
+
+@functools.lru_cache(8)
+def _build(driver: Driver, source: str) -> cl.Program:
+    """Sessions of one model share the program, and with it what the driver compiles late."""
+    with driver:
+        exact = driver.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return driver.build(source, ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])
+
+
+class Program(base.Program):
+    def __init__(self, driver: Driver, code: ModuleCode, tables: base.Tables) -> None:
+        self.driver, self.tables = driver, tables
+        self._built = _build(driver, code.source) if code.functions else None
+        self._functions = {entry.name: entry for entry in code.functions}
+
+    def kernel(self, entry: Signature) -> cl.Kernel:
+        assert self._built
+        return cl.Kernel(self._built, entry.symbol)
+
+    def record(self, tasks: Sequence[KernelTask], row: base.Row) -> Recording:
+        launches = []
+        words: list[Dim] = []
+        for task in tasks:
+            entry = self._functions[task.function]
+            if (len(task.bindings), len(task.scalars)) != (entry.buffers, entry.scalars):
+                raise Fail(f"The plan passes the wrong arguments to its kernel {task.function}.")
+            start = len(words)
+            words += [*map(_offset, task.regions), *task.scalars]
+            keys = tuple(map(_key, task.regions))
+            launches.append(_Launch(entry, keys, slice(start, len(words))))
+        extents = {row(extent): task for task in tasks for extent in task.extents}
+        changing = {key: None for one in launches for key in one.keys if key[0] != Space.WEIGHT}
+        return Recording(
+            self,
+            tasks[0].device,
+            tuple(launches),
+            tuple(changing),
+            words=np.array([row(word) for word in words], np.intp),
+            items=np.array([row(task.items) for task in tasks], np.intp),
+            extents=np.array(list(extents), np.intp),
+            owners=tuple(task.nodes[-1] if task.nodes else "" for task in extents.values()),
+        )
+
+
+def _key(region: Region) -> Key:
+    return FAULTS if region.space is Space.FAULTS else (region.space, region.index)
+
+
+def _offset(region: Region) -> Dim:
+    return region.offset + 16 * region.index if region.space is Space.FAULTS else region.offset
+
+
+@dataclass(frozen=True)
+class _Launch:
+    entry: Signature
+    keys: tuple[Key, ...]
+    words: slice
+
+
+@dataclass(frozen=True, eq=False)
+class Recording(base.Recording):
+    """Its arrays hold rows of the table of sizes."""
+
+    program: Program
+    device: int
+    launches: tuple[_Launch, ...]
+    changing: tuple[Key, ...]
+    """The memory that may differ from one run to the next."""
+    words: Array
+    items: Array
+    extents: Array
+    owners: tuple[str, ...]
+    """A node for each extent."""
+
+    def bind(self, table: Array, threads: int) -> Commands:
+        extents = np.abs(table[self.extents])
+        if extents.max(initial=0) > _LARGEST_EXTENT:
+            raise Fail(
+                f"Node {self.owners[extents.argmax()]!r} would work on {extents.max():,} elements, "
+                f"but kernels on {self.program.driver.name} take {_LARGEST_EXTENT:,} at the most. "
+                "Use a smaller batch, or the CPU."
+            )
+        pairs = zip(self.launches, table[self.items].tolist(), strict=True)
+        sizes = tuple(((items * one.entry.group,), (one.entry.group,)) for one, items in pairs)
+        return Commands(self, table[self.words], sizes)
+
+
+@dataclass
+class _Kernels:
+    """A workspace's kernel objects for one recording, and what their arguments were set from."""
+
+    objects: list[cl.Kernel]
+    words: Array | None = None
+    memories: list[weakref.ref[base.Memory]] = field(default_factory=list)
+    blocks: dict[int, cl.Buffer] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Commands(base.Commands):
+    recording: Recording
+    words: Array
+    sizes: tuple[tuple[tuple[int], tuple[int]], ...]
+    """The global and the local size of each launch."""
+
+    def replay(
+        self, frame: base.Frame, times: list[float] | None, stream: base.Stream | None
+    ) -> None:
+        queue, launch = queue_of(stream), cl.enqueue_nd_range_kernel
+        with self.recording.program.driver:
+            kernels = self._prepare(frame)
+            if times is None:
+                for kernel, (threads, group) in zip(kernels, self.sizes, strict=True):
+                    if threads[0] > 0:
+                        launch(queue, kernel, threads, group)
+                return
+            queue.finish()
+            for kernel, (threads, group) in zip(kernels, self.sizes, strict=True):
+                start = time.perf_counter()
+                if threads[0] > 0:
+                    launch(queue, kernel, threads, group).wait()
+                times.append(time.perf_counter() - start)
+
+    def _prepare(self, frame: base.Frame) -> list[cl.Kernel]:
+        """Sets only the arguments that have changed since the workspace's last run."""
+        recording, program = self.recording, self.recording.program
+        workspace = frame.workspaces[recording.device]
+        assert isinstance(workspace, Workspace)
+        if (kernels := workspace.kernels.get(recording)) is None:
+            objects = [program.kernel(one.entry) for one in recording.launches]
+            kernels = workspace.kernels[recording] = _Kernels(objects)
+        found: dict[Key, base.Memory] = {}
+        for key in recording.changing:
+            if key == FAULTS:
+                workspace.expect_faults(program.tables.checks)
+            own = frame.resident.get(key[1]) if key[0] is Space.EXTERNAL else None
+            found[key] = own or workspace.memories[key]
+        # Weak references, so that memory which a workspace has outgrown is freed.
+        if (memories := list(map(weakref.ref, found.values()))) != kernels.memories:
+            kernels.memories = []
+            for kernel, one in zip(kernels.objects, recording.launches, strict=True):
+                for position, key in enumerate(one.keys):
+                    memory = found.get(key) or program.tables.weights[key[1]]
+                    kernel.set_arg(position, buffer_of(memory))
+            kernels.memories = memories
+        if kernels.words is not self.words:
+            kernels.words = None
+            for position, one in enumerate(recording.launches):
+                self._set_block(kernels, position, one)
+            kernels.words = self.words
+        return kernels.objects
+
+    def _set_block(self, kernels: _Kernels, position: int, launch: _Launch) -> None:
+        kernel, entry = kernels.objects[position], launch.entry
+        block = self.words[launch.words]
+        if entry.by_value:
+            kernel.set_arg(entry.buffers, block.tobytes())
+            return
+        driver = self.recording.program.driver
+        if position not in kernels.blocks:
+            kernels.blocks[position] = driver.buffer(block.nbytes)
+            kernel.set_arg(entry.buffers, kernels.blocks[position])
+        cl.enqueue_copy(driver.transfers, kernels.blocks[position], block)
+        driver.transfers.finish()

@@ -1,0 +1,92 @@
+"""Orders the uses of a buffer on several queues, and recycles memory once they have all ended."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+
+from onnxjit.devices.base import Backend, Memory
+from onnxjit.devices.timeline import Fence, Timeline, Work
+from onnxjit.errors import Error
+
+_MOST_SPARES = 64
+_MOST_SPARE_BYTES = 256 << 20
+
+_ordering = threading.Lock()
+"""Held while work takes its place, so that all buffers see all work in one order: no cycles."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_ordering.acquire,
+        after_in_parent=_ordering.release,
+        after_in_child=_ordering.release,
+    )
+
+
+class Usage:
+    """An allocation, with its last write and each queue's latest read since."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.fences: tuple[tuple[Fence, ...], tuple[Fence, ...]] = ((), ())
+        """The write and the reads. They are replaced as one, so reading them takes no lock."""
+
+    def idle(self) -> bool:
+        return all(fence.done() for fences in self.fences for fence in fences)
+
+
+def submit(
+    timeline: Timeline, work: Work, reads: Sequence[Usage], writes: Sequence[Usage], on_host: bool
+) -> Fence:
+    with _ordering:
+        waits = [fence for usage in reads for fence in usage.fences[0]]
+        waits += [fence for usage in writes for fences in usage.fences for fence in fences]
+        fence = timeline.add(work, dict.fromkeys(waits), on_host)
+        for usage in reads:
+            write, others = usage.fences
+            kept = (f for f in others if f._timeline is not timeline and _matters(f))
+            usage.fences = write, (*kept, fence)
+        for usage in writes:
+            usage.fences = (fence,), ()
+    timeline.flush()
+    return fence
+
+
+def _matters(fence: Fence) -> bool:
+    return not fence.done() or fence._timeline.failed
+
+
+class Recycler:
+    """Keeps the memory of dropped buffers for new ones of the same size."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._spares: deque[Usage] = deque()
+
+    def give(self, usage: Usage) -> None:
+        """The garbage collector calls this at any moment, so it takes no lock."""
+        self._spares.append(usage)
+        try:
+            while len(self._spares) > _MOST_SPARES or self._spare_bytes() > _MOST_SPARE_BYTES:
+                self._spares.popleft()  # pending work holds on to its memory by itself
+        except IndexError:
+            pass
+
+    def _spare_bytes(self) -> int:
+        return sum(usage.memory.size for usage in self._spares.copy())
+
+    def take(self, size: int) -> Usage:
+        for usage in reversed(self._spares.copy()):
+            if usage.memory.size == size and usage.idle():
+                try:
+                    self._spares.remove(usage)
+                except (ValueError, IndexError):  # another thread was first
+                    continue
+                return Usage(usage.memory)
+        try:
+            return Usage(self._backend.allocate(size))
+        except Error:
+            self._spares.clear()
+            return Usage(self._backend.allocate(size))

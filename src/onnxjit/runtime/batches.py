@@ -1,0 +1,94 @@
+"""Fits a segment's tasks to the queues that exist, and cuts them into what is submitted at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from onnxjit.errors import InvalidGraph
+from onnxjit.plan.fences import find_race
+from onnxjit.plan.records import HOST, CopyTask, Task
+from onnxjit.runtime.queues import Station
+
+
+@dataclass(eq=False)
+class Batch:
+    """Neighbours of one kind on one queue. Only the first waits, and only the last is awaited."""
+
+    tasks: list[Task] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    waits: list[Batch] = field(default_factory=list)
+
+
+def fit(tasks: Sequence[Task], stations: Sequence[Station]) -> list[Task]:
+    """The tasks on queues that exist, and checked for races."""
+    fitted = []
+    for position, task in enumerate(tasks):
+        station, label = stations[task.device], f"Task {position} ({task.engine}) of the plan"
+        if station.queues == 1:
+            task = dataclasses.replace(task, queue=0) if task.queue else task
+        elif not 0 <= task.queue < station.queues:
+            raise InvalidGraph(
+                f"{label} names queue {task.queue} of {station.backend.name}, which has only "
+                f"the queues 0 to {station.queues - 1}."
+            )
+        if not all(0 <= earlier < position for earlier in task.waits):
+            raise InvalidGraph(f"{label} waits for a task that does not come before it.")
+        fitted.append(task)
+    if len({task.lane for task in fitted}) > 1 and (race := find_race(fitted)):
+        raise InvalidGraph("Tasks {} and {} of the plan race: no fence orders them.".format(*race))
+    return fitted
+
+
+def _kind(task: Task) -> object:
+    return type(task), isinstance(task, CopyTask) and task.upward
+
+
+def cut(tasks: Sequence[Task], stations: Sequence[Station]) -> list[Batch]:
+    """The batches in the order in which to submit them."""
+    waits = [[w for w in task.waits if tasks[w].lane != task.lane] for task in tasks]
+    awaited = {earlier for own in waits for earlier in own}
+    batches: list[Batch] = []
+    home: list[Batch] = []
+    tails: dict[Hashable, Batch] = {}
+    needs: dict[Batch, set[Batch]] = {}
+    for position, task in enumerate(tasks):
+        batch = tail = tails.get(task.lane)
+        if (
+            batch is None
+            or waits[position]
+            or batch.positions[-1] in awaited
+            or _kind(batch.tasks[0]) != _kind(task)
+        ):
+            batch = tails[task.lane] = Batch(waits=[home[w] for w in waits[position]])
+            batches.append(batch)
+            needs[batch] = {*batch.waits, *filter(None, [tail])}
+        batch.tasks.append(task)
+        batch.positions.append(position)
+        home.append(batch)
+
+    # The caller does the host's share itself, so the devices get all that they can have before.
+    def urgency(batch: Batch) -> tuple[bool, int]:
+        return _blocks(batch.tasks[0], stations), batch.positions[0]
+
+    followers = defaultdict(list)
+    for batch in batches:
+        for earlier in needs[batch]:
+            followers[earlier].append(batch)
+    ready, order = sorted(urgency(batch) for batch in batches if not needs[batch]), []
+    while ready:
+        order.append(batch := home[heapq.heappop(ready)[1]])
+        for follower in followers[batch]:
+            needs[follower].remove(batch)
+            if not needs[follower]:
+                heapq.heappush(ready, urgency(follower))
+    return order
+
+
+def _blocks(task: Task, stations: Sequence[Station]) -> bool:
+    if isinstance(task, CopyTask):
+        return not task.upward
+    return task.lane == (HOST, 0)

@@ -1,0 +1,70 @@
+"""Replays the tasks of one segment: submits its batches to their queues, and waits for them all."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from onnxjit.devices.base import Frame
+from onnxjit.devices.timeline import Fence
+from onnxjit.plan.records import HOST, Plan, Segment
+from onnxjit.runtime.batches import cut, fit
+from onnxjit.runtime.binding import Binder, Bound
+from onnxjit.runtime.queues import Resources, Station
+from onnxjit.runtime.runners import Loaded
+
+
+class Stage:
+    def __init__(
+        self,
+        plan: Plan,
+        segment: Segment,
+        symbols: Sequence[str],
+        stations: Sequence[Station],
+        loaded: Loaded,
+        threads: int,
+    ) -> None:
+        batches = cut(fit(segment.tasks, stations), stations)
+        self.bind = Binder(plan, segment, batches, symbols, loaded, threads).bind
+        number = {batch: index for index, batch in enumerate(batches)}
+        self._batches = [(b.tasks[0].lane, [number[w] for w in b.waits]) for b in batches]
+        self._positions = [position for batch in batches for position in batch.positions]
+        self._alone = all(lane == (HOST, 0) for lane, _ in self._batches)
+        """Whether the caller's thread does it all, which takes no fences."""
+
+    def replay(
+        self, bound: Bound, frame: Frame, resources: Resources, times: list[float] | None
+    ) -> None:
+        """Nothing is in flight afterwards, whatever happens."""
+        for workspace, (arena, mirrors) in zip(frame.workspaces, bound.memory, strict=True):
+            if frame.resident:
+                mirrors = {i: size for i, size in mirrors.items() if i not in frame.resident}
+            workspace.reserve(arena, mirrors)
+        if self._alone:
+            for commands in bound.commands:
+                commands.replay(frame, times, None)
+            return
+        try:
+            self._submit(bound, frame, resources, times)
+        except BaseException:
+            resources.recover()
+            raise
+
+    def _submit(
+        self, bound: Bound, frame: Frame, resources: Resources, times: list[float] | None
+    ) -> None:
+        fences: list[Fence] = []
+        ends: dict[tuple[int, int], Fence] = {}
+        measured: list[float] | None = None if times is None else []
+        for (lane, waits), commands in zip(self._batches, bound.commands, strict=True):
+            work = functools.partial(commands.replay, frame, measured)
+            ends[lane] = resources.timeline(lane).submit(work, [fences[w] for w in waits])
+            fences.append(ends[lane])
+            if measured is not None:
+                ends[lane].wait()
+        for fence in ends.values():
+            fence.wait()
+        for workspace in frame.workspaces:
+            workspace.check()
+        if times is not None and measured:
+            times += [seconds for _, seconds in sorted(zip(self._positions, measured, strict=True))]
