@@ -10,6 +10,7 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
 
 import hypothesis
 import numpy as np
+import pyopencl
 import pytest
 import support
 from support import Fenced
@@ -73,9 +74,9 @@ def fenced_memory(request, monkeypatch):
 @pytest.fixture
 def shape_opencl(monkeypatch):
     """Changes the properties that the first OpenCL device reports."""
-    backend = onnxjit.devices.get("opencl:0")._backend
 
     def change(**traits):
+        backend = onnxjit.devices.get("opencl:0")._backend
         monkeypatch.setattr(backend, "traits", dataclasses.replace(backend.traits, **traits))
 
     return change
@@ -93,19 +94,53 @@ def use_device(monkeypatch, shape_opencl):
     return use
 
 
-@pytest.fixture(params=["cpu", "opencl", "discrete gpu"])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on",
+        choices=list(support.SHAPES),
+        help="Run every model on the first OpenCL device, with the knobs of such a device.",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    only = metafunc.config.getoption("--on")
+    for fixture, usual in (
+        ("any_device", ["cpu", "opencl", "discrete-gpu"]),
+        ("any_target", ["cpu", "16-lanes", "4-lanes", "opencl", "discrete-gpu"]),
+    ):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [only] if only else usual, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def chosen_device(request, use_device):
+    use_device(request.config.getoption("--on") or "cpu")
+
+
+@pytest.fixture
 def any_device(request, use_device):
     use_device(request.param)
 
 
-@pytest.fixture(params=["host", "16 lanes", "4 lanes"])
-def any_width(request, monkeypatch):
-    """Generates code in the shape that AVX-512 and NEON get, for this machine's instructions."""
+@pytest.fixture
+def any_target(request, monkeypatch, use_device):
+    """Generates code in the shapes that AVX-512, NEON and GPUs get, for this machine to run."""
     host = target.host_target()
-    if request.param != "host":
-        width = 4 * int(request.param.split()[0])
+    if request.param in support.SHAPES:
+        use_device(request.param)
+    elif request.param != "cpu":
+        width = 4 * int(request.param.split("-")[0])
         shaped = target.Target(host.triple, host.cpu, host.features, width, registers=32)
         monkeypatch.setattr(target, "host_target", lambda: shaped)
+    return request.param
+
+
+@pytest.fixture
+def allocations(monkeypatch):
+    """A list of the sizes that OpenCL is asked for."""
+    sizes, buffer = [], pyopencl.Buffer
+    monkeypatch.setattr(pyopencl, "Buffer", lambda *a: sizes.append(a[2]) or buffer(*a))
+    return sizes
 
 
 @pytest.fixture

@@ -22,9 +22,9 @@ PROVIDERS = None
 _GPU = {"serial": False, "vector_bytes": 16, "group": 256, "shared_bytes": 32768}
 SHAPES = {
     "opencl": {},
-    "discrete gpu": _GPU | {"units": 4, "fast_shared": True, "shares_memory": False},
-    "large gpu": _GPU | {"units": 128, "fast_shared": True, "shares_memory": False},
-    "mobile gpu": _GPU | {"units": 4, "fast_shared": False, "group": 64},
+    "discrete-gpu": _GPU | {"units": 4, "fast_shared": True, "shares_memory": False},
+    "large-gpu": _GPU | {"units": 128, "fast_shared": True, "shares_memory": False},
+    "mobile-gpu": _GPU | {"units": 4, "fast_shared": False, "group": 64},
 }
 """Properties that give the kernels of such a device, which any driver can then run."""
 

@@ -59,6 +59,6 @@ def check_graph(random, steps):
 
 @settings(max_examples=EXAMPLES)
 @given(random=st.randoms(use_true_random=True), steps=st.integers(2, 14))
-def test_random_graph(any_width, monkeypatch, random, steps):
+def test_random_graph(any_target, monkeypatch, random, steps):
     monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)  # so that small images make bands too
     check_graph(random, steps)

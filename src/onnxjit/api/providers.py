@@ -37,6 +37,11 @@ def get_available_providers() -> list[str]:
     return [name for kind, name in PROVIDERS.items() if kind in kinds]
 
 
+def provider_for(device: devices.Device) -> Provider:
+    kind, _, index = device.name.partition(":")
+    return PROVIDERS[kind], {"device_id": int(index or 0)}
+
+
 def cpu_choice() -> Choice:
     return Choice(CPU_PROVIDER, devices.get("cpu"))
 

@@ -17,8 +17,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 import onnxjit
+from onnxjit.api.providers import provider_for
 from onnxjit.cli import reports
 from onnxjit.cli.inputs import build_feed
+from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, printable
 from onnxjit.plan.records import Array
 
@@ -41,6 +43,10 @@ Shapes = Annotated[
 ]
 Threads = Annotated[int, typer.Option(min=0, help="0 means one for each core.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse operators that are not compiled.")]
+Devices = Annotated[
+    list[str] | None,
+    typer.Option("--device", "-d", help="Such as opencl:0. Give several in order of preference."),
+]
 Seconds = Annotated[float, typer.Option(min=0, max=86400, help="How long to measure for.")]
 
 
@@ -54,9 +60,10 @@ def run(
     ] = None,
     threads: Threads = 0,
     strict: Strict = False,
+    on: Devices = None,
 ) -> None:
     """Run a model once and show its outputs."""
-    session = _load(model, threads, strict)
+    session = _load(model, threads, strict, on)
     feed = _feed(session, files, shapes)
     with _working("Running"):
         values = session.run(None, feed)
@@ -74,10 +81,11 @@ def bench(
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
+    on: Devices = None,
 ) -> None:
     """Measure how long a model takes to load and to run."""
     start = time.perf_counter()
-    session = _load(model, threads, strict)
+    session = _load(model, threads, strict, on)
     load = time.perf_counter() - start
     feed = _feed(session, files, shapes)
 
@@ -93,10 +101,14 @@ def bench(
 
 @app.command()
 def explain(
-    model: Model, files: Files = None, shapes: Shapes = None, strict: Strict = False
+    model: Model,
+    files: Files = None,
+    shapes: Shapes = None,
+    strict: Strict = False,
+    on: Devices = None,
 ) -> None:
     """List the kernels and host tasks that a model becomes. With inputs, those that they take."""
-    session = _load(model, 0, strict)
+    session = _load(model, 0, strict, on)
     if files or shapes or session._variants.latest is None:
         feed = _feed(session, files, shapes)
         with _working("Running"):
@@ -112,13 +124,20 @@ def profile(
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
+    on: Devices = None,
 ) -> None:
     """Show each kernel's time, nodes, GFLOP/s and share of the machine's peak."""
     from onnxjit.api.profile import profile as measure
 
-    session = _load(model, threads, strict)
+    session = _load(model, threads, strict, on)
     feed = _feed(session, files, shapes)
     print(reports.profile_report(measure(session, feed, _rounds(seconds))))
+
+
+@app.command()
+def devices() -> None:
+    """List the devices that work, and say what the others need."""
+    print(reports.devices_report(survey()))
 
 
 def _working(what: str) -> AbstractContextManager[object]:
@@ -143,10 +162,11 @@ def _rounds(seconds: float) -> Iterator[None]:
             yield
 
 
-def _load(model: str, threads: int, strict: bool) -> onnxjit.InferenceSession:
+def _load(model: str, threads: int, strict: bool, on: list[str] | None) -> onnxjit.InferenceSession:
+    providers = [provider_for(onnxjit.devices.get(name)) for name in on or ()]
     options = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=strict)
     with _working("Loading and compiling"):
-        return onnxjit.InferenceSession(model, options)
+        return onnxjit.InferenceSession(model, options, providers)
 
 
 def _feed(

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxjit import devices
 from onnxjit.api.explain import summary, table
+from onnxjit.api.providers import PROVIDERS
+from onnxjit.devices.discovery import Candidate
+from onnxjit.errors import Error, printable
 
 if TYPE_CHECKING:
     from onnxjit.api.profile import Profile, Timing
@@ -28,6 +32,29 @@ def outputs_report(outputs: Mapping[str, Any]) -> str:
     return table(("output", "type", "shape", "values"), rows)
 
 
+def devices_report(candidates: Sequence[Candidate]) -> str:
+    rows, problems = [], []
+    for candidate in candidates:
+        problem = candidate.problem or _trouble(candidate.name)
+        provider = PROVIDERS[candidate.name.partition(":")[0]]
+        rows.append((candidate.name, "no" if problem else "yes", provider, candidate.description))
+        problems += [printable(f"{candidate.name}: {problem}")] * bool(problem)
+    return "\n\n".join([table(("device", "works", "provider", "description"), rows), *problems])
+
+
+def _trouble(name: str) -> str:
+    """A driver may list a device that it then cannot run anything on."""
+    try:
+        device = devices.get(name)
+        if device._backend.traits is None:
+            return ""
+        source = "kernel void probe(global int *x) { x[get_global_id(0)] = 7; }"
+        devices.Module(source)["probe"](x := device.zeros(1, np.int32), grid=1, block=1)
+        return "" if x.numpy()[0] == 7 else "a test kernel gave a wrong result. Update its driver."
+    except Error as error:
+        return f"{' '.join(str(error).split())} Update or reinstall its driver."
+
+
 def latency_report(load: float, first: float, times: Sequence[float], threads: int) -> str:
     figures = {
         "load": load,
@@ -43,10 +70,11 @@ def latency_report(load: float, first: float, times: Sequence[float], threads: i
 def profile_report(profile: Profile) -> str:
     total = sum(timing.seconds for timing in profile.timings)
 
-    def figures(timings: Iterable[Timing]) -> tuple[str, ...]:
+    def figures(timings: Sequence[Timing]) -> tuple[str, ...]:
         seconds, flops = map(sum, zip(*((t.seconds, t.flops) for t in timings), strict=True))
-        rate = flops / seconds
-        speed = (f"{rate / 1e9:.1f}", f"{rate / profile.peak_flops:.0%}") if flops else ("", "")
+        rate, on_cpu = flops / seconds, all(t.task.device in ("cpu", "host") for t in timings)
+        share = f"{rate / profile.peak_flops:.0%}" if on_cpu else ""
+        speed = (f"{rate / 1e9:.1f}", share) if flops else ("", "")
         return f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}", *speed
 
     columns = ("ms", "of time", "GFLOP/s", "of peak")
@@ -63,6 +91,7 @@ def profile_report(profile: Profile) -> str:
         (
             table(("#", "engine", *columns, "detail", "nodes"), tasks, right=(0, 2, 3, 4, 5)),
             table(("tasks", "engine", *columns), totals, right=(0, 2, 3, 4, 5)),
-            f"Peak: {profile.peak_flops / 1e9:.0f} GFLOP/s in float32, threads: {profile.threads}",
+            f"Peak of the CPU: {profile.peak_flops / 1e9:.0f} GFLOP/s in float32, "
+            f"threads: {profile.threads}",
         )
     )

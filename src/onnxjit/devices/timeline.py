@@ -35,11 +35,35 @@ class Fence:
 
     def wait(self) -> None:
         """Blocks until it is reached, and raises an `Error` if any of that work failed."""
+        refuse_deadlock([self])
         self._timeline.settle(self._count)
         self._timeline.check(self._count)
 
     def __repr__(self) -> str:
         return f"<Fence {self._count} of a queue on {self._timeline.name}>"
+
+
+class _Thread(threading.local):
+    inside: tuple[Fence, ...] = ()
+    """The fences of the work that this thread is in the middle of."""
+
+
+_thread = _Thread()
+
+
+def refuse_deadlock(fences: Iterable[Fence]) -> None:
+    """Raises if the caller is a task, and one of these fences comes after that task."""
+    if not _thread.inside:
+        return
+    pending, seen = list(fences), set()
+    while pending:
+        fence = pending.pop()
+        for held in fence._timeline._held.copy():
+            if held.fence._count <= fence._count and held.fence not in seen:
+                if held.fence in _thread.inside:
+                    raise Fail("A task waited for itself, or for work that comes after it.")
+                seen.add(held.fence)
+                pending += held.waits
 
 
 class _Submission(NamedTuple):
@@ -53,7 +77,7 @@ class Timeline:
     """With `inline`, whoever submits does the waiting, and no thread is started."""
 
     def __init__(self, name: str, stream: Stream | None, inline: bool = False) -> None:
-        self.name, self._stream, self._inline = name, stream, inline
+        self.name, self.inline, self._stream = name, inline, stream
         self._changed = threading.Condition()
         self._held: deque[_Submission] = deque()
         # The work is kept too, since it owns the host memory that the driver is using.
@@ -92,7 +116,7 @@ class Timeline:
             if self._feeder is not None:
                 return
             self._feeder = os.getpid()
-        self._feed(may_block=self._inline)
+        self._feed(may_block=self.inline)
 
     def _feed(self, may_block: bool) -> None:
         interrupt: BaseException | None = None
@@ -133,11 +157,13 @@ class Timeline:
         fence, work, waits, on_host = submission
         previous, stream = Fence(self, fence._count - 1), self._stream
         event, failure, interrupt = None, None, None
+        outer = _thread.inside
         try:
             self.check(previous._count)
             if on_host or stream is None:
                 for earlier in (previous, *waits):
                     earlier.wait()
+                _thread.inside = (*outer, fence)
                 work(stream)
             else:
                 stream.follow([e for earlier in waits if (e := self._event_for(earlier))])
@@ -156,6 +182,7 @@ class Timeline:
                 pass
             except BaseException as again:
                 interrupt = again
+        _thread.inside = outer
         with self._changed:
             self._held.popleft()
             self._started = fence._count
@@ -221,7 +248,7 @@ class Timeline:
     def abandon(self) -> None:
         """Waits until nothing runs, also where an interrupt has cut a submission short."""
         with contextlib.suppress(Error):
-            if not self._inline:
+            if not self.inline:
                 self.flush()
                 self.settle(self._submitted)
             elif self._stream:

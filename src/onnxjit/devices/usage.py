@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from onnxjit.devices.base import Backend, Memory
-from onnxjit.devices.timeline import Fence, Timeline, Work
+from onnxjit.devices.timeline import Fence, Timeline, Work, refuse_deadlock
 from onnxjit.errors import Error
 
 _MOST_SPARES = 64
@@ -43,6 +43,8 @@ def submit(
     with _ordering:
         waits = [fence for usage in reads for fence in usage.fences[0]]
         waits += [fence for usage in writes for fences in usage.fences for fence in fences]
+        if timeline.inline:
+            refuse_deadlock(waits)
         fence = timeline.add(work, dict.fromkeys(waits), on_host)
         for usage in reads:
             write, others = usage.fences

@@ -76,8 +76,8 @@ def dense(array: Array) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
 
-def _sole_devices(plan: Plan) -> dict[int, int]:
-    """The inputs and outputs that just one device works on, which is not the host."""
+def _users(plan: Plan) -> dict[int, set[int]]:
+    """For each external, the devices that need its contents. Copying it is no need."""
     users: dict[int, set[int]] = defaultdict(set)
     for segment in plan.segments:
         for task in segment.tasks:
@@ -90,8 +90,9 @@ def _sole_devices(plan: Plan) -> dict[int, int]:
     for name in plan.fixed:
         users[plan.inputs[name]].add(HOST)
     roles = Counter((*plan.inputs.values(), *plan.outputs.values(), *plan.constants))
-    alone = {i: min(devices) for i, devices in users.items() if len(devices) == roles[i] == 1}
-    return {index: device for index, device in alone.items() if device != HOST}
+    for index, count in roles.items():
+        users[index].update([HOST] * (count > 1))
+    return users
 
 
 class Executable:
@@ -132,7 +133,10 @@ class Executable:
         for name, index in plan.outputs.items():
             self._outputs.append((name, index, index in unclaimed))
             unclaimed.discard(index)
-        self._homes = {i: stations[device].backend for i, device in _sole_devices(plan).items()}
+        self._users = {
+            index: {stations[device].backend for device in devices}
+            for index, devices in _users(plan).items()
+        }
 
     def run(self, run: Run, resources: Resources) -> dict[str, Any] | None:
         """The outputs, or None if a guard fails."""
@@ -176,18 +180,21 @@ class Executable:
         self, frame: Frame, targets: Mapping[str, Device | Buffer]
     ) -> dict[int, Device | Buffer]:
         """Uses the caller's buffers where they are, if it can. Gives the outputs that stay, too."""
+
+        def may_stay(index: int, device: Device) -> bool:
+            return device._backend.traits is not None and self._users[index] <= {device._backend}
+
         for index in self.plan.inputs.values():
             if isinstance(buffer := frame.values[index], Buffer):
-                if self._homes.get(index) is buffer.device._backend:
+                if may_stay(index, buffer.device):
                     frame.resident[index] = buffer._memory
                 else:
                     frame.values[index] = buffer._read()
         return {
             index: target
             for name, target in targets.items()
-            for index in [self.plan.outputs[name]]
-            if self._homes.get(index)
-            is (target.device if isinstance(target, Buffer) else target)._backend
+            if self._users[index := self.plan.outputs[name]]
+            and may_stay(index, target.device if isinstance(target, Buffer) else target)
         }
 
     def sizes(self, run: Run) -> dict[str, int]:

@@ -1,10 +1,10 @@
-"""Each engine at sizes that cross its tile, slice and block edges, at every vector width."""
+"""Each engine at sizes that cross its tile, slice and block edges, on every kind of target."""
 
 import numpy as np
 import pytest
-from support import Net, assert_close, check, engines, load, normal, one_node, run
+from support import SHAPES, Net, assert_close, check, engines, load, normal, one_node, run
 
-pytestmark = pytest.mark.usefixtures("any_width")
+pytestmark = pytest.mark.usefixtures("any_target")
 
 
 @pytest.mark.parametrize("constant", [True, False])
@@ -82,7 +82,7 @@ def test_reductions(operator, axes):
     ],
 )
 @pytest.mark.parametrize(("taps", "projected"), [(1, True), (3, False)])
-def test_band(window, taps, projected):
+def test_band(window, taps, projected, any_target):
     net = Net()
     x = net.input("x", ["n", 3, "h", "w"])
     y = net.Relu(net.Conv(x, normal(20, 3, taps, taps), normal(20), pads=[taps // 2] * 4))
@@ -90,7 +90,8 @@ def test_band(window, taps, projected):
     if projected:
         y = net.Conv(y, normal(11, 20, 1, 1))
     for shape in ((1, 3, 67, 75), (3, 3, 5, 4)):
-        assert engines(check(net.model(), {"x": normal(*shape)}))[-1] == "band"
+        last = engines(check(net.model(), {"x": normal(*shape)}))[-1]
+        assert (last == "band") == (any_target not in SHAPES)
 
 
 def attention_net(width):
@@ -104,12 +105,13 @@ def attention_net(width):
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 70), (16, 16), (197, 197), (130, 900)])
 @pytest.mark.parametrize("width", [20, 64])
-def test_attention(queries, keys, width):
+def test_attention(queries, keys, width, any_target):
     mask = np.where(normal(2, 1, queries, keys) > 1, -np.inf, 0).astype(np.float32)
     mask[1, 0, 0] = -np.inf  # a row with nothing to attend to
     feed = {"q": normal(2, 2, queries, width), "mask": mask}
     feed |= {name: normal(2, 2, keys, width, seed=seed) for seed, name in enumerate("kv", 1)}
-    assert engines(check(attention_net(width).model(), feed)) == ["attention"]
+    *copies, last = engines(check(attention_net(width).model(), feed))
+    assert last == "attention" and copies == ["map"] * (any_target in ("opencl", "mobile-gpu"))
 
 
 def test_results_have_the_same_bits_at_any_thread_count():

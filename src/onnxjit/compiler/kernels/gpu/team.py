@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -46,6 +45,7 @@ class Team:
     lanes: int
     """Along the row."""
     counts: tuple[Size, ...]
+    total: Size
     width: Size | None
     """The row's last axis, if its last vector may be partial."""
 
@@ -60,10 +60,11 @@ class Team:
         lanes: int,
     ) -> Team:
         moving = tuple(any(s != 0 for s in x.strides[-len(shape) :]) for x in operands)
-        counts = tuple(map(args.size, (*shape[:-1], dims.ceil_div(shape[-1], lanes))))
+        cells = (*shape[:-1], dims.ceil_div(shape[-1], lanes))
+        counts, total = tuple(map(args.size, cells)), args.size(dims.product(cells))
         width = None if divides(lanes, shape[-1]) else args.size(shape[-1])
         passes = passes_of(formula, moving, keep=False)
-        return Team(formula, passes, operands, size, group, lanes, counts, width)
+        return Team(formula, passes, operands, size, group, lanes, counts, total, width)
 
     def write(self, k: Code, row: Sequence[Value], seat: Seat, across: Span | None = None) -> None:
         """`row` has the coordinates along the operands' other axes. `across` is along the last."""
@@ -119,7 +120,7 @@ class Team:
             here.store(one.stores)
 
         totals, carries = accumulators(one.reductions), accumulators(one.scans)
-        end = seat.active.select(functools.reduce(Value.__mul__, counts), 0)
+        end = seat.active.select(value(k, self.total), 0)
         if any(steps[i].detail == "add" for i in one.reductions):
             for start in k.range(seat.member, end, self.size * SUM_BLOCK):
                 parts = accumulators(one.reductions)
