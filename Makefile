@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint test-opencl test-intel test-oclgrind bench bench-opencl
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
@@ -19,9 +19,48 @@ lint: $(VENV)/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Every operator, engine and case through other OpenCL compilers than PoCL's, with each kind of knobs.
+test-opencl: test-intel test-oclgrind
+
+KNOBS ?= opencl discrete-gpu large-gpu mobile-gpu
+SIMULATED := tests/test_cases.py tests/test_random_graphs.py tests/compiler/frontend/test_ops.py
+COMPILED := $(SIMULATED) tests/compiler/language tests/compiler/kernels/test_engines.py \
+	tests/compiler/frontend/test_onnx_cases.py
+LAYER := tests/compiler/kernels/test_gpu.py tests/devices/test_conformance.py \
+	tests/devices/test_module.py tests/runtime tests/api
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 3600
+
+test-intel: export OCL_ICD_VENDORS := $(abspath $(VENV))/intel/lib/libintelocl.so
+test-intel: export ONNXJIT_TEST_DRIVER := Intel
+test-intel: $(VENV)/has-dev $(VENV)/intel/ready
+	$(PYTEST) $(LAYER)
+	for knobs in $(KNOBS); do $(PYTEST) --on $$knobs $(COMPILED) || exit; done
+
+OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
+test-oclgrind: export OCL_ICD_VENDORS := $(OCLGRIND_ICD)
+test-oclgrind: export ONNXJIT_TEST_DRIVER := Oclgrind
+test-oclgrind: export OCLGRIND_LOG := $(abspath $(VENV))/oclgrind/log
+test-oclgrind: export OCLGRIND_DATA_RACES := 1
+test-oclgrind: export OCLGRIND_UNIFORM_WRITES := 1
+test-oclgrind: $(VENV)/has-dev
+	@test -f $(OCLGRIND_ICD) || { echo "Install Oclgrind (apt install oclgrind), or set OCLGRIND_ICD."; exit 1; }
+	rm -rf $(VENV)/oclgrind && mkdir $(VENV)/oclgrind
+	$(PYTEST) tests/compiler/kernels/test_gpu.py
+	for knobs in $(KNOBS); do $(PYTEST) --on $$knobs $(SIMULATED) || exit; done
+
 bench: $(VENV)/has-bench
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m bench $(ARGS)
+
+# pyclblast builds against CLBlast and OpenCL: apt install libclblast-dev ocl-icd-opencl-dev
+bench-opencl: $(VENV)/has-bench-opencl
+	$(BIN)/python -m bench.opencl $(ARGS)
+
+# Intel's runtime for processors has an environment of its own, where only test-intel finds it.
+$(VENV)/intel/ready:
+	$(PYTHON) -m venv $(VENV)/intel
+	$(VENV)/intel/bin/python -m pip install --quiet intel-opencl-rt intel-cmplr-lib-rt==2026.2.1
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,58 +1,18 @@
 """Prints latency, start-up time and the cost of a new shape, as Markdown tables."""
 
 import argparse
-import contextlib
 import sys
-import tempfile
-import time
 from importlib.metadata import version
-from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
 
+from bench.method import ORT, compare, heading, row, start
 from bench.models import model_path, with_open_image_size
 from bench.worker import Worker
 from bench.workloads import NEW_SHAPES, WORKLOADS, Workload
 
-ENGINES = OURS, ORT, OPENVINO = "onnxjit", "onnxruntime", "openvino"
-ACCURACY_BAR = 1e-3
-SETTLE = 0.25
-"""Seconds for one engine's spinning threads to go to sleep before the next one's turn."""
-
-
-def start(worker: Worker, engine: str, workload: Workload, threads: int, path=None) -> float:
-    path = path or model_path(workload.model)
-    return worker.call("start", engine, path, threads, workload.model, workload.shape)
-
-
-def errors(workers: dict[str, Worker]) -> dict[str, float]:
-    """Each engine's worst relative L2 error against ONNX Runtime."""
-    outputs = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for engine, worker in workers.items():
-            worker.call("save_outputs", path := Path(folder) / f"{engine}.npz")
-            with np.load(path) as saved:
-                outputs[engine] = [array.astype(np.float64) for array in saved.values()]
-    return {
-        engine: np.max(
-            [
-                np.linalg.norm(a - b) / np.linalg.norm(b)
-                for a, b in zip(got, outputs[ORT], strict=True)
-            ]
-        )
-        for engine, got in outputs.items()
-    }
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    row(*columns)
-    print("|---|" + "--:|" * (len(columns) - 1))
+ENGINES = OURS, _, OPENVINO = "onnxjit", ORT, "openvino"
 
 
 def latency(names: list[str], threads: int, rounds: int) -> None:
@@ -60,18 +20,7 @@ def latency(names: list[str], threads: int, rounds: int) -> None:
     heading("Latency in ms, and how many times as fast onnxjit is", "Workload", *columns)
     speedups: dict[str, list[float]] = {ORT: [], OPENVINO: []}
     for name in names:
-        with contextlib.ExitStack() as stack:
-            workers = {engine: stack.enter_context(Worker()) for engine in ENGINES}
-            for engine, worker in workers.items():
-                start(worker, engine, WORKLOADS[name], threads)
-            error = errors(workers)
-            if wrong := {engine: e for engine, e in error.items() if not e < ACCURACY_BAR}:
-                raise SystemExit(f"{name}: outputs differ from ONNX Runtime's: {wrong}")
-            times: dict[str, list[float]] = {engine: [] for engine in ENGINES}
-            for turn in range(rounds):
-                for engine in np.roll(ENGINES, turn):
-                    time.sleep(SETTLE)
-                    times[engine].append(workers[engine].call("latency", 0.3))
+        times, error = compare(ENGINES, WORKLOADS[name], threads, rounds)
         for peer, ratios in speedups.items():
             ratios.append(median(np.divide(times[peer], times[OURS])))
         row(

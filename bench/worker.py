@@ -14,8 +14,44 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+_CPU, _OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
+_PROVIDERS = {
+    "": [_CPU],
+    "opencl": [_OPENCL],
+    "split": [(_OPENCL, {"exclude_ops": "Add,Softmax"}), _CPU],
+}
+"""By what follows a colon in the engine's name."""
+
+
+def _open_tinygrad(path: str, beam: str) -> Callable[[dict], list]:
+    """Under its JIT, on the device that onnxjit calls opencl:0. `beam` makes it search kernels."""
+    import onnxjit
+
+    ours = onnxjit.devices.get("opencl:0")
+    # pyopencl brings its own loader, which alone knows of drivers that pip installed.
+    loaded = [line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    loader = next(name for name in loaded if "libOpenCL" in name)
+    os.environ.update(DEV="CL", OPENCL_PATH=loader, JITBEAM=beam or "0")
+    from tinygrad import Device, Tensor, TinyJit
+    from tinygrad.nn.onnx import OnnxRunner
+
+    if not ours.description.startswith(theirs := Device["CL"].device_name.strip()):
+        raise SystemExit(f"tinygrad took {theirs}, and onnxjit {ours.description}.")
+    runner = OnnxRunner(path)
+    jitted = TinyJit(lambda **feed: [y.realize() for y in runner(feed).values()], prune=True)
+
+    def run(feed: dict) -> list:
+        for _ in range(1 if jitted.cnt else 3):  # its second call is the one that it records
+            outputs = jitted(**{name: Tensor(x).realize() for name, x in feed.items()})
+        return [y.numpy() for y in outputs]
+
+    return run
+
 
 def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
+    engine, _, variant = engine.partition(":")
+    if engine == "tinygrad":
+        return _open_tinygrad(path, variant)
     if engine == "openvino":
         import openvino
 
@@ -34,7 +70,7 @@ def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
     options.intra_op_num_threads = threads
     if engine == "onnxjit":
         options.strict = True
-    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(path, options, providers=_PROVIDERS[variant])
     return lambda feed: session.run(None, feed)
 
 

@@ -3,10 +3,13 @@
 import collections
 import dataclasses
 import os
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
+if "OCLGRIND_LOG" in os.environ:
+    os.environ["OCLGRIND_LOG"] += f".{os.getpid()}"
 
 import hypothesis
 import numpy as np
@@ -71,6 +74,19 @@ def fenced_memory(request, monkeypatch):
         assert (content[block.size - GUARD :] == 0xFF).all(), "a kernel wrote past a buffer"
 
 
+@pytest.fixture(autouse=True)
+def expected_driver():
+    """Oclgrind exits with 0 whatever it finds, so its log is read after each test."""
+    if wanted := os.environ.get("ONNXJIT_TEST_DRIVER"):
+        assert wanted in onnxjit.devices.get("opencl:0").description
+    yield
+    if "OCLGRIND_LOG" in os.environ:
+        log = Path(os.environ["OCLGRIND_LOG"])
+        findings = log.read_text().strip("\0")
+        log.write_text("")
+        assert not findings, findings[:3000]
+
+
 @pytest.fixture
 def shape_opencl(monkeypatch):
     """Changes the properties that the first OpenCL device reports."""
@@ -120,6 +136,7 @@ def chosen_device(request, use_device):
 @pytest.fixture
 def any_device(request, use_device):
     use_device(request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_graphs import Grower
-from support import assert_close, load, onnxruntime_result, run, unfused_result
+from support import CPU, OPENCL, SHAPES, assert_close, load, onnxruntime_result, run, unfused_result
 
 import onnxjit
 from onnxjit.compiler.passes import chains
@@ -38,10 +38,16 @@ def resized(feed, session, random):
     return result
 
 
-def check_graph(random, steps):
+def check_graph(random, steps, split=False):
     grower = Grower(random)
     model = grower.model(steps)
-    session, expected = load(model), unfused_result(model, grower.feed)
+    providers = None
+    if split:
+        operators = sorted({node.op_type for node in model.graph.node})
+        excluded = random.sample(operators, random.randint(0, len(operators) // 2))
+        options = {"exclude_ops": excluded, "queues": random.randint(1, 4)}
+        providers = [(OPENCL, options), (CPU, {"queues": random.randint(1, 2)})]
+    session, expected = load(model, providers=providers), unfused_result(model, grower.feed)
     assert_agree(run(session, **grower.feed), expected)
     assert_agree(expected, onnxruntime_result(model, grower.feed))
 
@@ -57,8 +63,13 @@ def check_graph(random, steps):
         assert_agree(run(session, **other), expected)
 
 
-@settings(max_examples=EXAMPLES)
-@given(random=st.randoms(use_true_random=True), steps=st.integers(2, 14))
-def test_random_graph(any_target, monkeypatch, random, steps):
+def test_random_graphs(any_target, monkeypatch):
     monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)  # so that small images make bands too
-    check_graph(random, steps)
+    on_device = any_target in SHAPES
+
+    @settings(max_examples=EXAMPLES // 4 if on_device else EXAMPLES)  # drivers compile slowly
+    @given(random=st.randoms(use_true_random=True), steps=st.integers(2, 14))
+    def check(random, steps):
+        check_graph(random, steps, split=on_device and random.random() < 0.5)
+
+    check()

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
-from support import apply
+from support import Net, apply, run
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, -1e-40, 3e38, -3e38]
 
@@ -44,16 +44,19 @@ FUNCTIONS = {
     + [(name, np.float64) for name in FUNCTIONS if name not in ("Sin", "Cos")],
 )
 @np.errstate(all="ignore")
-def test_functions(name, dtype):
+def test_functions(name, dtype, any_device):
     x, (exact, ulps) = samples(dtype), FUNCTIONS[name]
+    if any_device != "cpu" and name in ("Sin", "Cos"):
+        ulps = 4  # the driver's own, as OpenCL bounds them
     assert_ulps(apply(name, x), exact(x.astype(np.float64)), ulps)
 
 
 @np.errstate(all="ignore")
-def test_powers():
+def test_powers(any_device):
     values = [*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 2.5, 10, -7, 1.0001, 100, 16777217]
     base, exponent = (np.array(x, np.float32) for x in np.meshgrid(values, values))
-    assert_ulps(apply("Pow", base, exponent), np.power(base.astype(np.float64), exponent), 1)
+    exact, ulps = np.power(base.astype(np.float64), exponent), 1 if any_device == "cpu" else 16
+    assert_ulps(apply("Pow", base, exponent), exact, ulps)
     whole = apply("Pow", np.array([2, -3, 7, -1, 5]), np.array([62, 3, 0, -3, -1]))
     assert whole.tolist() == [2**62, -27, 1, -1, 0]
 
@@ -64,7 +67,7 @@ def cast(x, dtype, **options):
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 @np.errstate(all="ignore")
-def test_every_half_converts_exactly_and_ties_go_to_even(half):
+def test_every_half_converts_exactly_and_ties_go_to_even(half, any_device):
     every = np.arange(1 << 16, dtype=np.uint16).view(half)
     wide = every.astype(np.float32)
     np.testing.assert_array_equal(cast(every, np.float32), wide)
@@ -81,7 +84,10 @@ TYPES = ["bool", "int8", "uint8", "int16", "uint32", "int32", "int64", "uint64",
 
 @pytest.mark.parametrize("source", TYPES)
 @np.errstate(all="ignore")
-def test_a_cast_is_the_same_in_a_kernel_as_when_folded(source):
+def test_a_cast_is_the_same_in_a_kernel_as_when_folded(source, any_device):
     x = np.array([*SPECIAL, 0.7, -0.7, 200.5, -200.5, 70000, 3e9, -3e9, 1e19, 2e19]).astype(source)
-    for target in TYPES:
-        np.testing.assert_array_equal(cast(x, target), cast(x, target, constants=[0]), target)
+    net, codes = Net(), [helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in TYPES]
+    net.input("x", x.shape, x.dtype)
+    results = run(net.session(*(net.Cast("x", to=code) for code in codes)), x=x)
+    for target, result in zip(TYPES, results, strict=True):
+        np.testing.assert_array_equal(result, cast(x, target, constants=[0]), target)

@@ -161,6 +161,11 @@ class _Renderer:
     def _op_splat(self, value: Value, x: Value) -> str:
         return self._dialect.vector(value.type, [self._use(x)])
 
+    def _op_select(self, value: Value, condition: Value, yes: Value, no: Value) -> str:
+        if condition.op == "splat":  # one test serves all lanes
+            return f"{self._use(condition.args[0])} ? {self._use(yes)} : {self._use(no)}"
+        return self._arithmetic(value, condition, yes, no)
+
     def _op_shuffle(self, value: Value, a: Value, b: Value) -> str:
         lanes = [self._lane((a, b)[pick // a.lanes], pick % a.lanes) for pick in value.detail]
         return lanes[0] if value.lanes == 1 else self._dialect.vector(value.type, lanes)

@@ -107,8 +107,15 @@ class OpenCL:
                 return f"as_{name}({a})"
             case "convert" if first.dtype == BOOL:
                 return f"convert_{name}(-{a})" if is_vector else f"({name}){a}"
+            case "convert" if is_float and result.dtype.kind != "f":
+                # PoCL does not turn NaN into 0 by itself.
+                return f"convert_{name}_sat({a} == {a} ? {a} : ({self.type(first)})0)"
             case "convert":
-                return f"convert_{name}{'_sat' * (is_float and result.dtype.kind != 'f')}({a})"
+                return f"convert_{name}({a})"
+            case _ if op in self.builtins and is_vector:
+                # In PoCL's vector forms, one huge lane spoils the others.
+                lanes = ([self.lane(first, x, i) for x in args] for i in range(result.lanes))
+                return self.vector(result, [f"{op}({', '.join(each)})" for each in lanes])
         return f"{_RENAMED.get(op, op)}({', '.join(args)})"
 
 

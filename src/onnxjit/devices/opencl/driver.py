@@ -55,18 +55,16 @@ class Driver:
     def build(self, code: str | bytes, options: Sequence[str] = ()) -> cl.Program:
         """From source, or from a binary that this device and driver made."""
         with self:
-            if isinstance(code, str):
-                # Wrapping it ourselves keeps pyopencl from writing a cache and temporary files.
-                program = cl.Program(cl._cl._Program(self.context, code))
-            else:
-                program = cl.Program(self.context, [self.device], [code])
+            # pyopencl's wrapper would write a cache and temporary files, and warn of any log.
+            sources = (code,) if isinstance(code, str) else ([self.device], [code])
+            program = cl._cl._Program(self.context, *sources)
             try:
-                program.build(["-w", *options])
+                program._build(options=" ".join(["-w", *options]).encode(), devices=None)
             except cl.Error as error:
-                log = str(program.get_build_info(self.device, cl.program_build_info.LOG)).strip()
+                log = program.get_build_info(self.device, cl.program_build_info.LOG).strip()
                 lines = "\n".join(map(printable, (log or str(error)).splitlines()))
                 raise Fail(f"The kernels do not build on {self.name}:\n{lines}") from None
-        return program
+        return cl.Program(program)
 
 
 class Memory(base.Memory):

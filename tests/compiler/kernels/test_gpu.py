@@ -1,0 +1,113 @@
+"""Each GPU engine with each kind of knobs, at ragged sizes that are small enough to simulate."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import SHAPES, Net, assert_close, check, engines, normal, run
+
+import onnxjit
+from onnxjit.compiler.kernels.gpu import tiling
+from onnxjit.devices.base import Traits
+from onnxjit.plan.dims import symbol
+
+
+@pytest.fixture(params=SHAPES)
+def any_knobs(request, use_device):
+    use_device(request.param)
+
+
+def test_image_engines(any_knobs):
+    net = Net()
+    y = net.Conv(net.input("x", ["n", 3, "h", "w"]), normal(10, 3, 3, 3), normal(10), pads=[1] * 4)
+    z = net.Conv(net.Relu(y), normal(10, 1, 3, 3), group=10, pads=[1] * 4)
+    z = net.Add(net.Conv(z, normal(10, 5, 2, 3), group=2, pads=[1, 1, 0, 1]), y)
+    z = net.MaxPool(z, kernel_shape=[4, 3], strides=[2, 2], pads=[1, 0, 1, 1])
+    session = check(net.model(z, net.GlobalAveragePool(z)), {"x": normal(2, 3, 5, 7)})
+    assert {"map", "conv", "depthwise", "pool", "rows"} == set(engines(session))
+
+
+def test_text_engines(any_knobs):
+    net = Net()
+    x = net.Gather(normal(9, 12), net.input("ids", ["n", "t"], np.int64))
+    x = net.LayerNormalization(x, normal(12))
+    q = net.Gelu(net.MatMul(x, normal(12, 12)))
+    y = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(x, perm=[0, 2, 1]))), x)
+    session = check(net.model(y, net.CumSum(y, 1)), {"ids": np.arange(38).reshape(2, 19) % 9})
+    assert {"rows", "matmul", "attention"} <= set(engines(session))
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        (1, 1, 1, 1, 4, 16),
+        (4, 16, 8, 1, 4, 16),
+        (32, 8, 1, 1, 4, 16),
+        (4, 4, 2, 2, 2, 16),
+        (4, 4, 4, 1, 4, 0),
+    ],
+    ids=str,
+)
+def test_any_tiling_is_right(knobs, use_device, monkeypatch):
+    use_device("discrete-gpu")
+    monkeypatch.setattr(tiling, "choose", lambda *_, **__: tiling.Tiling(*knobs))
+    net, a, b = Net(), normal(35, 21), normal(21, 67)
+    left, right = net.input("a", [None, 21]), net.input("b", [21, None])
+    turned = net.Transpose(net.input("c", [None, 21]))
+    session = net.session(*(net.MatMul(left, x) for x in (b, right, turned)))
+    assert_close(run(session, a=a, b=b, c=b.T.copy()), [a @ b] * 3)
+
+
+def test_more_sizes_than_fit_among_the_arguments(use_device):
+    use_device("opencl")
+    net, random = Net(), np.random.default_rng(0)
+    shapes = [[[1, 3][bit] for bit in random.integers(0, 2, 6)] for _ in range(36)]
+    net.Sum(*(net.input(f"x{i}", shape) for i, shape in enumerate(shapes)))
+    session = check(net.model(), {f"x{i}": normal(*s, seed=i) for i, s in enumerate(shapes)})
+    assert not session._variants.latest.plan.devices[1].module.functions[0].by_value
+
+
+def test_positions_keep_64_bits(any_knobs):
+    net = Net()
+    count = net.Squeeze(net.Shape(net.input("x", ["n"])))
+    net.Range(net.Mul(count, 1 << 33), net.Mul(count, 1 << 34), 1 << 33)
+    assert run(net.session(), x=normal(5))[0].tolist() == [n << 33 for n in range(5, 10)]
+
+
+def test_signed_integers_wrap(any_knobs):
+    net, x = Net(), np.int32([2**31 - 1, -(2**31), 5])
+    net.Greater(net.Add(net.input("x", ["n"], np.int32), np.int32(1)), "x")
+    assert run(net.session(), x=x)[0].tolist() == [False, True, True]
+
+
+def test_knobs_follow_the_device():
+    gpu = Traits("opencl", 4, 1024, 48 << 10, True, 16, False, True, False)
+
+    def choose(rows, columns=512, **changed):
+        return tiling.choose(dataclasses.replace(gpu, **changed), np.dtype("f4"), 1, rows, columns)
+
+    assert choose(4096).rows * choose(4096).lanes == 32
+    assert (
+        choose(64, units=128).height * choose(64, units=128).width
+        < 1024
+        <= choose(64).height * choose(64).width
+    )
+    assert choose(symbol("rows", 4096), group=64).group <= 64
+    small = choose(4096, shared_bytes=4096)
+    assert 4 * small.staged * (small.height + small.width) <= 2048
+    assert not choose(4096, fast_shared=False).staged
+
+
+@pytest.mark.skipif("OCLGRIND_LOG" not in os.environ, reason="only under Oclgrind")
+@pytest.mark.parametrize(
+    ("body", "words"), [("x[0] = 1;", "data race"), ("x[get_global_id(0)] = 1;", "Invalid write")]
+)
+def test_the_simulator_does_report_faults(body, words):
+    x = onnxjit.devices.get("opencl:0").zeros(3, np.int32)
+    module = onnxjit.devices.Module(f"kernel void bad(global int *x) {{ {body} }}")
+    module["bad"](x, grid=1, block=4).wait()
+    log = Path(os.environ["OCLGRIND_LOG"])
+    assert words in log.read_text()
+    log.write_text("")
