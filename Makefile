@@ -52,7 +52,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m bench $(ARGS)
 
-# pyclblast builds against CLBlast and OpenCL: apt install libclblast-dev ocl-icd-opencl-dev
+# pyclblast and tinygrad need: apt install libclblast-dev ocl-icd-opencl-dev clang
 bench-opencl: $(VENV)/has-bench-opencl
 	$(BIN)/python -m bench.opencl $(ARGS)
 

@@ -84,6 +84,20 @@ def test_a_loop_on_the_device_neither_copies_nor_allocates(monkeypatch, allocati
     assert_close([state.numpy()], [expected], 1e-3)
 
 
+def test_an_output_from_before_a_host_task_stays_on_the_device():
+    net = Net()
+    early = net.Neg(net.input("x", ["n", 6]))
+    late = net.Neg(net.NonZero(net.input("mask", ["m"], bool)))
+    session = net.session(early, late, providers=[OPENCL], strict=False, quiet=True)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_cpu_input("mask", np.array([False, True, True]))
+    for name in (early, late):
+        binding.bind_output(name, "opencl")
+    session.run_with_iobinding(binding)
+    assert_close(binding.copy_outputs_to_cpu(), [-X, np.array([[-1, -2]])])
+
+
 def test_an_output_that_is_kept_is_not_overwritten():
     session, values = recurrence([OPENCL]), []
     binding = session.io_binding()

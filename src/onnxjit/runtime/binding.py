@@ -26,8 +26,8 @@ _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 class Bound:
     commands: tuple[Commands, ...]
     """One for each batch."""
-    allocations: tuple[tuple[int, tuple[int, ...], DType | None], ...]
-    """The index, shape and type of each external that the tasks write on the host."""
+    allocations: tuple[tuple[int, int, tuple[int, ...], DType | None], ...]
+    """The device, index, shape and type of each external that the tasks are the first to write."""
     memory: tuple[tuple[list[int], dict[int, int]], ...]
     """For each device, the bytes of its arena's allocations, and of its new mirrors."""
 
@@ -79,9 +79,8 @@ class Binder:
             memory, arrays = [(table[arena].tolist(), {}) for arena in arenas], []
             for device, index, axes, dtype in allocations:
                 shape = tuple(table[axes].tolist())
-                if device == HOST:
-                    arrays.append((index, shape, dtype))
-                else:
+                arrays.append((device, index, shape, dtype))
+                if device != HOST:
                     memory[device][1][index] = math.prod(shape) * np.dtype(dtype).itemsize
             commands = tuple(recording.bind(table, threads) for recording in recordings)
             return Bound(commands, tuple(arrays), tuple(memory))

@@ -162,12 +162,13 @@ class Executable:
         for number, (stage, host, function) in enumerate(self._stages):
             if (bound := stage.bind(sizes)) is None:
                 return None
-            for index, shape, dtype in bound.allocations:
-                if wishes and index in wishes:
+            for device, index, shape, dtype in bound.allocations:
+                if not wishes or index not in wishes:
+                    if device == HOST:
+                        values[index] = allocate(shape, dtype)
+                elif device != HOST:
                     values[index] = buffer = _buffer_for(wishes[index], shape, np.dtype(dtype))
                     frame.resident[index] = buffer._memory
-                else:
-                    values[index] = allocate(shape, dtype)
             try:
                 stage.replay(bound, frame, resources, run.times)
             except Fault as fault:

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("any_target")
     ("rows", "depth", "columns"),
     [(1, 1, 1), (1, 777, 1001), (5, 3, 17), (49, 960, 24), (300, 400, 530), (1100, 16, 96)],
 )
-def test_matmul(rows, depth, columns, constant):
+def test_matmul(rows, depth, columns, constant, any_target):
     a, b, bias = normal(rows, depth), normal(depth, columns), normal(columns)
     net = Net()
     right = b if constant else net.input("b", [None, None])
@@ -21,7 +21,8 @@ def test_matmul(rows, depth, columns, constant):
     feed = {"a": a} if constant else {"a": a, "b": b}
     expected = np.maximum(a.astype(np.float64) @ b + bias, 0).astype(np.float32)
     assert_close(run(session, **feed), [expected])
-    assert engines(session) == ["matmul"]
+    *copies, last = engines(session)
+    assert last == "matmul" and not (copies and (constant or any_target not in SHAPES))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32, np.int64])
@@ -111,7 +112,7 @@ def test_attention(queries, keys, width, any_target):
     feed = {"q": normal(2, 2, queries, width), "mask": mask}
     feed |= {name: normal(2, 2, keys, width, seed=seed) for seed, name in enumerate("kv", 1)}
     *copies, last = engines(check(attention_net(width).model(), feed))
-    assert last == "attention" and copies == ["map"] * (any_target in ("opencl", "mobile-gpu"))
+    assert last == "attention" and set(copies) <= ({"map"} if any_target in SHAPES else set())
 
 
 def test_results_have_the_same_bits_at_any_thread_count():

@@ -32,7 +32,7 @@ def drafts_of(
     if isinstance(target, Target):
         launches = [(work, engines.launch(work, target))]
     else:
-        launches = list(gpu_engines.launches(work, target))
+        launches = gpu_engines.launches(work, target)
     for problem, launch in launches:
         bodies = [part.body for part in parts(problem)]
         elementwise = sum(dims.product(body.shape) * length(body.formula) for body in bodies)

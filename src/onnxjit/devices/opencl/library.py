@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 import weakref
 from collections.abc import Sequence
 
-import numpy as np
 import pyopencl as cl
 
 from onnxjit.devices import base
@@ -30,14 +30,21 @@ class Library(base.Library):
             names = filter(
                 None, str(self._program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
             )
-            self._probes = {name: cl.Kernel(self._program, name) for name in names}
+            probes = {name: cl.Kernel(self._program, name) for name in names}
+            info = cl.kernel_work_group_info
+            asked = (info.WORK_GROUP_SIZE, info.COMPILE_WORK_GROUP_SIZE, info.LOCAL_MEM_SIZE)
+            self._needs = {
+                name: [kernel.get_work_group_info(what, driver.device) for what in asked]
+                for name, kernel in probes.items()
+            }
+            self._limits = driver.device.max_work_item_sizes, driver.device.local_mem_size
             # Drivers need not describe the arguments of a binary.
             self.functions = (
                 saved.functions
                 if saved
                 else {
                     name: tuple(_parameter(kernel, i) for i in range(kernel.num_args))
-                    for name, kernel in self._probes.items()
+                    for name, kernel in probes.items()
                 }
             )
 
@@ -46,30 +53,25 @@ class Library(base.Library):
             return bytes(self._program.binaries[0])
 
     def check(self, name: str, arguments: Sequence[base.Argument], block: Sequence[int]) -> None:
-        device, info = self._driver.device, cl.kernel_work_group_info
-        with self._driver:
-            most, required = (
-                self._probes[name].get_work_group_info(what, device)
-                for what in (info.WORK_GROUP_SIZE, info.COMPILE_WORK_GROUP_SIZE)
-            )
-            limits, room = device.max_work_item_sizes, device.local_mem_size
-            probe = cl.Kernel(self._program, name)
-            for position, argument in enumerate(arguments):
-                try:
-                    probe.set_arg(position, _passed(argument))
-                except cl.Error as error:
-                    parameter = self.functions[name][position]
-                    raise InvalidArgument(f"{name} cannot take its {parameter}: {error}") from None
-            shared = probe.get_work_group_info(info.LOCAL_MEM_SIZE, device)
+        (most, required, shared), (limits, room) = self._needs[name], self._limits
+        for position, parameter in enumerate(self.functions[name]):
+            if parameter.kind == "value" and not parameter.dtype:  # only the driver knows its size
+                with self._driver:
+                    try:
+                        cl.Kernel(self._program, name).set_arg(position, arguments[position])
+                    except cl.Error as error:
+                        raise InvalidArgument(
+                            f"{name} cannot take its {parameter}: {error}"
+                        ) from None
         where = f"{name} on {self._driver.name}"
         if any(required) and [*block, 1, 1][:3] != list(required):
             raise InvalidArgument(f"{where} requires the block {tuple(required)}, not {block}.")
-        if np.prod(block, dtype=object) > most or any(map(int.__gt__, block, limits)):
+        if math.prod(block) > most or any(map(int.__gt__, block, limits)):
             raise InvalidArgument(
                 f"The block {block} is too large: {where} takes {most} threads in one, and "
                 f"{tuple(limits)} along each axis."
             )
-        if max(shared, sum(x for x in arguments if isinstance(x, int))) > room:
+        if shared + sum(x for x in arguments if isinstance(x, int)) > room:
             raise InvalidArgument(f"{where} needs more than the {room:,} bytes of local memory.")
 
     def launch(

@@ -66,13 +66,18 @@ class AttentionKernel:
             k.barrier(everywhere=True)
 
 
-def launch(problem: Attention, traits: Traits) -> Launch:
+def choose_tiling(problem: Attention, traits: Traits) -> tiling.Tiling:
+    *leading, height, width = problem.mix.body.shape
+    dtype = problem.scores.a.memory.dtype
+    return tiling.choose(traits, dtype, dims.product(leading), height, width, whole_rows=True)
+
+
+def launch(problem: Attention, traits: Traits, tile: tiling.Tiling) -> Launch:
     args, shape, dtype = Arguments(), problem.scores.body.shape, problem.scores.a.memory.dtype
     *leading, height, keys = shape
     pitch = dims.round_up(keys, 16)
     scores, softmax, mix = with_scores_held(args, problem, pitch)
     width = mix.body.shape[-1]
-    tile = tiling.choose(traits, dtype, dims.product(leading), height, width, whole_rows=True)
     parts = (
         batch_strides(scores, tile),
         [x.strides for x in softmax.operands],

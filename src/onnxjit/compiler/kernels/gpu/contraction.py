@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.gpu import tiling
-from onnxjit.compiler.kernels.gpu.product import Product, batch_strides, height_of, terms_of
+from onnxjit.compiler.kernels.gpu.panels import height_of, terms_of
+from onnxjit.compiler.kernels.gpu.product import Product, batch_strides
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, value, values
 from onnxjit.compiler.kernels.problems import Contraction
 from onnxjit.compiler.language.code import Code
@@ -32,10 +33,15 @@ class ContractionKernel:
         self.product.write(k, batch, (first + row) * tile.height, column * tile.width)
 
 
-def launch(problem: Contraction, traits: Traits) -> Launch:
+def choose_tiling(problem: Contraction, traits: Traits) -> tiling.Tiling:
+    shape, dtype = problem.body.shape, problem.a.memory.dtype
+    batches = dims.product(shape[: problem.batch_rank])
+    return tiling.choose(traits, dtype, batches, height_of(problem), shape[-1])
+
+
+def launch(problem: Contraction, tile: tiling.Tiling) -> Launch:
     args, shape, rank = Arguments(), problem.body.shape, problem.batch_rank
     batches, height, width = dims.product(shape[:rank]), height_of(problem), shape[-1]
-    tile = tiling.choose(traits, problem.a.memory.dtype, batches, height, width)
     batch = merge_axes(shape, batch_strides(problem, tile), range(rank))
     down, across = dims.ceil_div(height, tile.height), dims.ceil_div(width, tile.width)
     kernel = ContractionKernel(

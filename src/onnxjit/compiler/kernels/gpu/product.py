@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxjit.compiler.kernels.gpu import maps
+from onnxjit.compiler.kernels.gpu.panels import Panels, height_of
 from onnxjit.compiler.kernels.gpu.stencil import locate
 from onnxjit.compiler.kernels.gpu.tiling import SKEW, Tiling
 from onnxjit.compiler.kernels.launch import (
@@ -38,19 +39,10 @@ from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.dims import Shape
 
 Line = tuple[Value, Value | None]
 """Where a run of the depth starts, and if it may be padding, whether it is not."""
-
-
-def height_of(problem: Contraction) -> Dim:
-    return dims.product(problem.body.shape[problem.batch_rank : -1])
-
-
-def terms_of(problem: Contraction) -> Dim:
-    """How many products each sum has."""
-    return problem.depth * math.prod(problem.windows.sliding.taps if problem.windows else ())
 
 
 def batch_strides(problem: Contraction, tiling: Tiling) -> list[Shape]:
@@ -73,7 +65,7 @@ class Product:
     b: Strided
     """Its last strides are along the depth and the columns."""
     packed: bool
-    """Whether `b` is in panels as wide as the tile, each contiguous and filled up with zeros."""
+    """Whether `b` is in panels as wide as the tile, each contiguous and with room for all."""
     formula: Formula
     operands: tuple[Strided, ...]
     result_rows: tuple[Size, ...]
@@ -113,7 +105,7 @@ class Product:
             axes=tuple(Axis.plan(args, slide) for slide in slides),
             zeros=zeros,
             b=right,
-            packed=not isinstance(b, Access),
+            packed=isinstance(b, Panels | np.ndarray),
             formula=body.formula,
             operands=tuple(map(args.strided, body.operands, strides)),
             result_rows=tuple(map(args.size, rows.sizes)),
