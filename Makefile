@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-opencl test-intel test-oclgrind bench bench-opencl
+.PHONY: demo test lint test-clients test-opencl test-intel test-oclgrind bench bench-opencl
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
@@ -19,13 +19,22 @@ lint: $(VENV)/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The clients have an environment of their own, since they pin what they like.
+test-clients: $(VENV)/clients/ready
+	$(VENV)/clients/bin/pytest -q clients
+
+$(VENV)/clients/ready: pyproject.toml clients/requirements.txt
+	$(PYTHON) -m venv $(VENV)/clients
+	$(VENV)/clients/bin/python -m pip install --quiet --editable . --requirement clients/requirements.txt
+	touch $@
+
 # Every operator, engine and case through other OpenCL compilers than PoCL's, with each kind of knobs.
 test-opencl: test-intel test-oclgrind
 
 KNOBS ?= opencl discrete-gpu large-gpu mobile-gpu
 SIMULATED := tests/test_cases.py tests/test_random_graphs.py tests/compiler/frontend/test_ops.py
 COMPILED := $(SIMULATED) tests/compiler/language tests/compiler/kernels/test_engines.py \
-	tests/compiler/frontend/test_onnx_cases.py
+	tests/compiler/frontend/test_onnx_cases.py tests/compiler/frontend/test_microsoft.py
 LAYER := tests/compiler/kernels/test_gpu.py tests/devices/test_conformance.py \
 	tests/devices/test_module.py tests/runtime tests/api
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 3600

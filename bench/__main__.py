@@ -7,10 +7,10 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from bench.method import ORT, compare, heading, row, start
+from bench.method import ORT, SETTLE, compare, heading, row, start
 from bench.models import model_path, with_open_image_size
 from bench.worker import Worker
-from bench.workloads import NEW_SHAPES, WORKLOADS, Workload
+from bench.workloads import NEW_SHAPES, PROMPT, WORKLOADS, Workload
 
 ENGINES = OURS, _, OPENVINO = "onnxjit", ORT, "openvino"
 
@@ -52,7 +52,9 @@ def new_shapes(names: list[str], threads: int) -> None:
         if model not in NEW_SHAPES:
             continue
         first, *shapes = NEW_SHAPES[model]
-        resized = any(shape[2:] != first[2:] for shape in shapes)
+        resized = model in ("resnet50", "mobilenetv2") and any(
+            shape[2:] != first[2:] for shape in shapes
+        )
         path = with_open_image_size(model) if resized else None
         samples = []
         for _ in range(3):
@@ -64,12 +66,39 @@ def new_shapes(names: list[str], threads: int) -> None:
         row(model, len(shapes), f"{median(ratios):.2f}", f"{ratios.max():.2f}", worst)
 
 
+def generation(threads: int, rounds: int) -> None:
+    heading("SmolLM2-135M-Instruct, 64 greedy tokens", "Engine", "Prompt, ms", "Tokens/s", "vs ORT")
+    runs: dict[str, list[dict]] = {OURS: [], ORT: []}
+    with Worker() as ours, Worker() as theirs:
+        for _ in range(1 + rounds):
+            for engine, worker in ((OURS, ours), (ORT, theirs)):
+                time.sleep(SETTLE)
+                runs[engine].append(
+                    worker.call("generate", engine, model_path("smollm2"), threads, PROMPT, 64)
+                )
+    if any(run["tokens"] != runs[ORT][0]["tokens"] for run in runs[OURS]):
+        raise SystemExit("The tokens differ from ONNX Runtime's.")
+    if late := sum(runs[OURS][0]["compiles"][2:]) + sum(
+        sum(run["compiles"]) for run in runs[OURS][1:]
+    ):
+        raise SystemExit(f"{late} plans were compiled as the text grew.")
+    rates = {e: np.array([63 / sum(run["seconds"][1:]) for run in runs[e][1:]]) for e in runs}
+    for engine, own in runs.items():
+        prompt = median(run["seconds"][0] for run in own[1:])
+        row(
+            engine,
+            f"{prompt * 1e3:.0f}",
+            f"{median(rates[engine]):.1f}",
+            f"{median(rates[engine] / rates[ORT]):.2f}",
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"from {', '.join(WORKLOADS)}")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", choices=("latency", "start", "shapes"))
+    parser.add_argument("--only", choices=("latency", "start", "shapes", "generation"))
     options = parser.parse_args()
     names = options.workloads or list(WORKLOADS)
     if unknown := set(names) - WORKLOADS.keys():
@@ -85,6 +114,8 @@ def main() -> None:
         cold_start(names, options.threads)
     if options.only in (None, "shapes"):
         new_shapes(names, options.threads)
+    if options.only == "generation" or not (options.only or options.workloads):
+        generation(options.threads, min(options.rounds, 5))
 
 
 main()

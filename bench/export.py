@@ -21,6 +21,34 @@ class FirstOutput(torch.nn.Module):
         return self.model(*inputs)[0]
 
 
+class WithCache(torch.nn.Module):
+    """A language model that takes and gives each layer's keys and values as plain tensors."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor, past: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+        logits = self.model(ids, past_key_values=cache, logits_to_keep=1).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def smollm2() -> torch.onnx.ONNXProgram:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config, count = model.config, 2 * model.config.num_hidden_layers
+    past = [torch.randn(1, config.num_key_value_heads, 7, config.head_dim) for _ in range(count)]
+    return torch.onnx.export(
+        WithCache(model).eval(),
+        (torch.randint(1000, 2000, (1, 5)), past),
+        input_names=["input_ids", *(f"past.{i}" for i in range(count))],
+        output_names=["logits", *(f"present.{i}" for i in range(count))],
+        dynamic_shapes=({1: "length"}, [{2: "past"}] * count),
+        dynamo=True,
+    )
+
+
 def mobilenetv2() -> torch.nn.Module:
     """Seeded random weights. Calibrated batch norms keep the activations from dying out."""
     torch.manual_seed(0)
@@ -38,7 +66,7 @@ def mobilenetv2() -> torch.nn.Module:
     return model
 
 
-def export(name: str, path: Path) -> None:
+def encoder(name: str) -> torch.onnx.ONNXProgram:
     batch = Dim("batch")
     if name == "distilbert":
         model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
@@ -55,7 +83,7 @@ def export(name: str, path: Path) -> None:
         inputs = {"pixel_values": torch.randn(IMAGE)}
         dims = {0: batch}
         output = "logits"
-    program = torch.onnx.export(
+    return torch.onnx.export(
         FirstOutput(model).eval(),
         tuple(inputs.values()),
         input_names=list(inputs),
@@ -63,6 +91,10 @@ def export(name: str, path: Path) -> None:
         dynamic_shapes=((dims,) * len(inputs),),
         dynamo=True,
     )
+
+
+def export(name: str, path: Path) -> None:
+    program = smollm2() if name == "smollm2" else encoder(name)
     partial = path.with_suffix(".part")
     program.save(partial, external_data=False)
     partial.replace(path)

@@ -14,6 +14,8 @@ from bench.workloads import Workload
 
 ORT = "onnxruntime"
 ACCURACY_BAR = 1e-3
+QUANTIZED_BAR = 1.3
+"""Times ONNX Runtime's own error."""
 SETTLE = 0.25
 """Seconds for one engine's spinning threads to go to sleep before the next one's turn."""
 
@@ -23,8 +25,8 @@ def start(worker: Worker, engine: str, workload: Workload, threads: int, path=No
     return worker.call("start", engine, path, threads, workload.model, workload.shape)
 
 
-def errors(workers: dict[str, Worker]) -> dict[str, float]:
-    """Each engine's worst relative L2 error against ONNX Runtime."""
+def errors(workers: dict[str, Worker], reference: str) -> dict[str, float]:
+    """Each engine's worst relative L2 error against one of them."""
     outputs = {}
     with tempfile.TemporaryDirectory() as folder:
         for engine, worker in workers.items():
@@ -35,7 +37,7 @@ def errors(workers: dict[str, Worker]) -> dict[str, float]:
         engine: np.max(
             [
                 np.linalg.norm(a - b) / np.linalg.norm(b)
-                for a, b in zip(got, outputs[ORT], strict=True)
+                for a, b in zip(got, outputs[reference], strict=True)
             ]
         )
         for engine, got in outputs.items()
@@ -60,8 +62,15 @@ def compare(
         workers = {e: stack.enter_context(Worker()) for e in dict.fromkeys((*engines, ORT))}
         for engine, worker in workers.items():
             start(worker, engine, workload, threads)
-        error = errors(workers)
-        if wrong := {engine: e for engine, e in error.items() if not e < ACCURACY_BAR}:
+        reference = ORT
+        if quantized := workload.model.endswith("_int8"):
+            # A last bit becomes a whole step there, so engines are held to the float32 model.
+            workers[reference := "float32"] = stack.enter_context(Worker())
+            unquantized = Workload(workload.model.removesuffix("_int8"), workload.shape)
+            start(workers[reference], ORT, unquantized, threads)
+        error = errors(workers, reference)
+        bar = QUANTIZED_BAR * error[ORT] if quantized else ACCURACY_BAR
+        if wrong := {engine: e for engine, e in error.items() if not e < bar}:
             raise SystemExit(f"{workload}: outputs differ from ONNX Runtime's: {wrong}")
         times: dict[str, list[float]] = {engine: [] for engine in engines}
         for turn in range(rounds):

@@ -14,7 +14,7 @@ from pyopencl import array as cl_array
 
 import onnxjit
 from bench.method import ACCURACY_BAR, compare, heading, row
-from bench.workloads import WORKLOADS
+from bench.workloads import CORE, WORKLOADS
 
 WHOLE, SPLIT = "onnxjit:opencl", "onnxjit:split"
 MATMULS = [(16, 384, 1536), (128, 768, 3072), (3136, 64, 256), (512, 512, 512), (2048, 2048, 2048)]
@@ -99,7 +99,7 @@ def main() -> None:
     print(f"Device: {onnxjit.devices.get('opencl:0').description}.")
     print(", ".join(f"{name} {version(name)}" for name in ("onnxjit", "tinygrad", "pyclblast")))
     if options.only != "matmul":
-        latency(options.workloads or list(WORKLOADS), options.threads, options.rounds, options.beam)
+        latency(options.workloads or list(CORE), options.threads, options.rounds, options.beam)
     if options.only != "latency":
         matmul(options.rounds)
 

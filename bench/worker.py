@@ -74,6 +74,14 @@ def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
     return lambda feed: session.run(None, feed)
 
 
+def _count_compiles() -> list:
+    from onnxjit.api import variants
+
+    calls, compile_model = [], variants.compile_model
+    variants.compile_model = lambda *arguments: calls.append(1) or compile_model(*arguments)
+    return calls
+
+
 class _Engine:
     def start(self, engine: str, path: str, threads: int, model: str, shape: list[int]) -> float:
         """Seconds from import to first result."""
@@ -101,6 +109,26 @@ class _Engine:
         while sum(times) < seconds or len(times) < 2:
             times.append(self._timed(len(times)))
         return statistics.median(times)
+
+    def generate(self, engine: str, path: str, threads: int, prompt: list[int], count: int) -> dict:
+        """Greedy tokens, the seconds that each took, and the plans that were compiled for each."""
+        import numpy as np
+
+        if not hasattr(self, "_compiled"):
+            self._compiled = _count_compiles() if engine == "onnxjit" else []
+            self._run = _open(engine, path, threads)
+        cache, ids = [np.zeros((1, 3, 0, 64), np.float32)] * 60, prompt
+        result: dict[str, list] = {"tokens": [], "seconds": [], "compiles": []}
+        for _ in range(count):
+            self._compiled.clear()
+            start = time.perf_counter()
+            feed = {"input_ids": np.array([ids])} | {f"past.{i}": x for i, x in enumerate(cache)}
+            logits, *cache = self._run(feed)
+            ids = [int(logits[0, -1].argmax())]
+            step = ids[0], time.perf_counter() - start, len(self._compiled)
+            for values, value in zip(result.values(), step, strict=True):
+                values.append(value)
+        return result
 
     def first_over_repeated(self, shape: list[int]) -> float:
         feeds = self._feeds_for(shape)

@@ -12,17 +12,26 @@ class Workload:
 
     def feed(self, seed: int) -> dict[str, np.ndarray]:
         random = np.random.default_rng(seed)
+        if self.model == "piper":
+            phonemes, scales = random.integers(3, 60, self.shape), np.float32([0, 1, 0])  # no noise
+            return {"input": phonemes, "input_lengths": np.array(self.shape[1:]), "scales": scales}
+        if self.model == "silero":
+            sound = 0.1 * random.standard_normal(self.shape, np.float32)
+            return {"input": sound, **{state: np.zeros((1, 1, 128), np.float32) for state in "hc"}}
+        if self.model == "magika":
+            return {"bytes": random.integers(32, 127, self.shape, np.int32)}
         if len(self.shape) == 4:
-            return {"pixel_values": random.standard_normal(self.shape, np.float32)}
+            name = "x" if self.model.startswith("ocr") else "pixel_values"
+            return {name: random.standard_normal(self.shape, np.float32)}
         mask = np.ones(self.shape, np.int64)
         mask[1::2, self.shape[1] * 3 // 4 :] = 0
         feed = {"input_ids": random.integers(1000, 30000, self.shape), "attention_mask": mask}
-        if self.model == "minilm":
+        if self.model.startswith("minilm"):
             feed["token_type_ids"] = np.zeros(self.shape, np.int64)
         return feed
 
 
-WORKLOADS = {
+CORE = {
     "resnet50": Workload("resnet50", (1, 3, 224, 224)),
     "mobilenetv2": Workload("mobilenetv2", (1, 3, 224, 224)),
     "vit": Workload("vit", (1, 3, 224, 224)),
@@ -31,12 +40,46 @@ WORKLOADS = {
     "minilm_batch": Workload("minilm", (16, 128)),
 }
 
+WORKLOADS = CORE | {
+    "minilm_int8": Workload("minilm_int8", (1, 128)),
+    "ocr_det": Workload("ocr_det", (1, 3, 640, 640)),
+    "ocr_rec": Workload("ocr_rec", (6, 3, 48, 320)),
+    "piper": Workload("piper", (1, 63)),
+    "silero": Workload("silero", (195, 576)),
+    "magika": Workload("magika", (1, 2048)),
+}
+
 _IMAGES = [(1, 3, 224, 224), (1, 3, 160, 192), (1, 3, 256, 320), (2, 3, 97, 131), (4, 3, 224, 224)]
 
 NEW_SHAPES = {
     "minilm": [(1, 16), (1, 5), (1, 23), (2, 9), (1, 77), (4, 50), (16, 128)],
     "mobilenetv2": [*_IMAGES, (1, 3, 64, 64), (1, 3, 640, 640)],
+    "ocr_det": [(1, 3, 640, 640), (1, 3, 320, 480), (1, 3, 736, 960)],
+    "ocr_rec": [(6, 3, 48, 320), (1, 3, 48, 123), (3, 3, 48, 700)],
+    "piper": [(1, 63), (1, 17), (1, 140)],
     "resnet50": _IMAGES,
     "vit": [(1, 3, 224, 224), (2, 3, 224, 224), (3, 3, 224, 224)],
 }
 """After the first, each shape is new to the process that runs it."""
+
+PROMPT = [
+    1,
+    4093,
+    198,
+    31530,
+    549,
+    253,
+    1977,
+    563,
+    253,
+    33059,
+    40061,
+    30,
+    2,
+    198,
+    1,
+    520,
+    9531,
+    198,
+]
+"""In the chat format of SmolLM2: Tell me a story about a lighthouse keeper."""

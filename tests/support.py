@@ -13,6 +13,7 @@ from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.frontend.source import Source
 from onnxjit.compiler.graph.interpreter import interpret
+from onnxjit.compiler.passes.loops import enclose_loops
 
 CPU, OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
 
@@ -61,8 +62,8 @@ class Net:
     """`net.Add(x, 1.0)` adds a node and gives its output's name. Other operands become
     initializers: Python floats as float32, and Python ints as int64."""
 
-    def __init__(self, opset=21):
-        self.opset = opset
+    def __init__(self, opset=21, prefix=""):
+        self.opset, self.prefix = opset, prefix
         self.graph = helper.make_graph([], "test", [], [])
 
     def input(self, name, shape, dtype=np.float32):
@@ -74,13 +75,13 @@ class Net:
         array = np.asarray(value)
         if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32)
-        name = name or f"c{len(self.graph.initializer)}"
+        name = name or f"{self.prefix}c{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
     def __getattr__(self, operator):
         def add(*inputs, outputs=1, name=None, **attributes):
-            name = name or f"{operator.lower()}{len(self.graph.node)}"
+            name = name or f"{self.prefix}{operator.lower()}{len(self.graph.node)}"
             operands = [x if isinstance(x, str) else self.constant(x) for x in inputs]
             results = [f"{name}:{i}" for i in range(outputs)]
             node = helper.make_node(operator, operands, results, name, **attributes)
@@ -92,10 +93,16 @@ class Net:
     def model(self, *outputs):
         """With no outputs named, the last node's."""
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(d, 1) for d in {n.domain for n in self.graph.node} - {""}]
         model = helper.make_model(self.graph, opset_imports=opsets, ir_version=10)
         names = outputs or self.graph.node[-1].output
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         return model
+
+    def body(self, *outputs):
+        """As a subgraph. Its names must differ from those around it."""
+        self.graph.output.extend(onnx.ValueInfoProto(name=self.Identity(x)) for x in outputs)
+        return self.graph
 
     def session(self, *outputs, **options):
         return load(self.model(*outputs), **options)
@@ -142,7 +149,7 @@ def onnxruntime_result(model, feed):
 def unfused_result(model, feed):
     """The primitives as the frontend made them, evaluated one by one in NumPy."""
     graph = lower(Model(Source(model.SerializeToString())), Witness(feed)).graph
-    return list(interpret(graph, feed).values())
+    return list(interpret(enclose_loops(graph), feed).values())
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -7,4 +7,8 @@ from onnxjit.compiler.frontend.lower import OPERATORS
 def test_the_operator_list_is_the_registry():
     page = (Path(__file__).parents[1] / "docs/operators.md").read_text(encoding="utf-8")
     listed = page.split("## Compiled\n\n")[1].split("\n\n")[0]
-    assert re.findall(r"\w+", listed) == sorted(OPERATORS)
+    assert re.findall(r"\w+", listed) == sorted(name for name in OPERATORS if "." not in name)
+    listed = page.split("## `com.microsoft`\n\n")[1].split("\n\n")[0]
+    assert [f"com.microsoft.{name}" for name in re.findall(r"\w+", listed)] == sorted(
+        name for name in OPERATORS if "." in name
+    )

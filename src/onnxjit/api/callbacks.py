@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import os
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto
 
-from onnxjit.api import custom, dumps
+from onnxjit.api import control, custom, dumps
 from onnxjit.api.options import Settings
 from onnxjit.compiler.frontend.calls import Custom, Extensions, key_of
 from onnxjit.compiler.frontend.schema import attributes_of, label
@@ -20,11 +23,12 @@ from onnxjit.runtime.runners import Call
 
 
 class Callbacks:
-    """It keeps the operators as they were registered when the session was created."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._operators = {key_of(*key): one for key, one in custom.registered().items()}
+    def __init__(
+        self, settings: Settings, registered: custom.Registry, open_body: control.Open
+    ) -> None:
+        self._settings, self._open_body = settings, open_body
+        self._runs, self._key = itertools.count(), secrets.randbits(63)
+        self._operators = {key_of(*key): one for key, one in registered.items()}
         operators = {
             key: Custom(not one.function, one.outputs and functools.partial(_apply, one.outputs))
             for key, one in self._operators.items()
@@ -32,9 +36,15 @@ class Callbacks:
         self.extensions = Extensions(operators, frozenset(settings.dump_nodes))
 
     def host(self, task: HostTask) -> HostFunction:
+        if not task.reason:
+            return control.steer(task, self._open_body)
         from onnxjit.compiler.frontend.reference import host_function  # slow to import
 
         return host_function(task)
+
+    def entropy(self) -> Array:
+        """Forked processes must not all draw the same numbers."""
+        return np.array([next(self._runs), self._key + (os.getpid() << 32)], np.uint64)
 
     def address(self, function: str) -> int:
         return self._operators[function].address

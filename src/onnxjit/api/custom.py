@@ -21,7 +21,9 @@ class Registration:
     outputs: Callable[..., Any] | None
 
 
-_registered: dict[tuple[str, str], Registration] = {}
+Registry = dict[tuple[str, str], Registration]
+
+_registered: Registry = {}
 
 
 def register_op(
@@ -58,7 +60,8 @@ def get_include() -> str:
     return str(Path(__file__).parents[1] / "include")
 
 
-def registered() -> dict[tuple[str, str], Registration]:
+def registered() -> Registry:
+    """A session keeps the operators as they are when it is created."""
     return dict(_registered)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnxjit.errors import printable
 from onnxjit.plan import dims, records
-from onnxjit.plan.records import HostTask, Plan
+from onnxjit.plan.records import HostTask, Plan, SizeRead
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def summary(nodes: Sequence[str], most: int = 4) -> str:
     return ", ".join(shown)
 
 
-def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask]:
+def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask | SizeRead]:
     """With waits counted from the start of the plan, not of the segment."""
     start = 0
     for segment in plan.segments:
@@ -82,9 +82,13 @@ def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask]:
 
 
 def describe(
-    task: records.Task | HostTask, devices: Sequence[str], sizes: Mapping[str, int]
+    task: records.Task | HostTask | SizeRead, devices: Sequence[str], sizes: Mapping[str, int]
 ) -> Task:
     """A size that depends on symbols missing from `sizes` shows as a question mark."""
+    if isinstance(task, SizeRead):
+        return Task("cpu", "read", (task.node,), "sizes that depend on data")
+    if isinstance(task, HostTask) and not task.reason:
+        return Task("cpu", task.operator.lower(), (task.node,), "runs the plans of its bodies")
     if isinstance(task, HostTask):
         return Task("host", "reference", (task.node,), f"{task.operator}: {task.reason}")
     parts = (x if isinstance(x, str) else dims.substitute(x, sizes) for x in task.detail)

@@ -1,16 +1,18 @@
-"""Session options."""
+"""Options of sessions and of runs."""
 
 from __future__ import annotations
 
+import enum
 import itertools
 import operator
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Collection, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from onnxjit.devices.cpu.abi import MOST_THREADS
 from onnxjit.devices.cpu.cores import default_threads
@@ -18,6 +20,28 @@ from onnxjit.errors import InvalidArgument, Unimplemented
 
 _WARNING = 2
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+default_severity = _WARNING
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL, ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED, ORT_ENABLE_LAYOUT = range(4)
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL, ORT_PARALLEL = range(2)
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT, PRIORITY_BASED, MEMORY_EFFICIENT = range(3)
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise InvalidArgument(f"There is no configuration entry {key!r}.")
+    return entries[key]
 
 
 @dataclass(kw_only=True)
@@ -34,6 +58,63 @@ class SessionOptions:
     """Names of nodes whose inputs and outputs each run writes to .npy files."""
     dump_dir: str | os.PathLike[str] = "."
 
+    # These are ONNX Runtime's, and have no effect.
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """It can be read back, and has no effect."""
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fixes the inputs' axes of that name."""
+        if not name or not 0 <= (size := whole_number(f"The size of {name!r}", size)) < 1 << 40:
+            raise InvalidArgument(f"An axis cannot have the name {name!r} and the size {size}.")
+        self._sizes[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self.add_free_dimension_override_by_name(denotation.upper(), size)
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise Unimplemented(
+            f"Cannot load {path!r}: it is built for ONNX Runtime. See onnxjit.register_op."
+        )
+
+
+@dataclass(kw_only=True)
+class RunOptions:
+    """Only `terminate` has an effect: a run that is given it does not start."""
+
+    terminate: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -44,6 +125,7 @@ class Settings:
     quiet: bool
     dump_nodes: tuple[str, ...]
     dump_dir: Path
+    sizes: Mapping[str, int]
 
     @staticmethod
     def of(options: SessionOptions | None) -> Settings:
@@ -52,10 +134,11 @@ class Settings:
             raise InvalidArgument(
                 f"sess_options must be onnxjit.SessionOptions, not {type(options)}."
             )
-        threads = _integer(options, "intra_op_num_threads")
+        threads = whole_number("intra_op_num_threads", options.intra_op_num_threads)
         if threads < 0:
             raise InvalidArgument(f"intra_op_num_threads must not be negative, but is {threads}.")
-        quiet = _integer(options, "log_severity_level") > _WARNING
+        severity = whole_number("log_severity_level", options.log_severity_level)
+        quiet = (default_severity if severity < 0 else severity) > _WARNING
         nodes, folder = _node_names(options.dump_nodes), _folder(options.dump_dir)
         return Settings(
             min(threads, MOST_THREADS) or default_threads(),
@@ -63,6 +146,7 @@ class Settings:
             quiet,
             nodes,
             folder.absolute() if nodes else folder,
+            dict(options._sizes),
         )
 
     def fall_back(self, problem: str, consequence: str) -> None:
@@ -77,13 +161,11 @@ class Settings:
             )
 
 
-def _integer(options: SessionOptions, name: str) -> int:
+def whole_number(name: str, given: Any) -> int:
     try:
-        return operator.index(getattr(options, name))
+        return operator.index(given)
     except TypeError:
-        raise InvalidArgument(
-            f"{name} must be an integer, not {getattr(options, name)!r}."
-        ) from None
+        raise InvalidArgument(f"{name} must be an integer, not {given!r}.") from None
 
 
 def _node_names(given: object) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from onnxjit.devices.base import Frame, Tables
 from onnxjit.devices.cpu.backend import Cpu
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import KernelTask
+from onnxjit.plan.records import KernelTask, RepeatTask
 from onnxjit.runtime.executable import Run
 
 
@@ -54,7 +54,7 @@ def profile(
         Timing(
             describe(task, names, sizes),
             statistics.median(seconds),
-            dims.evaluate(task.flops, sizes) if isinstance(task, KernelTask) else 0,
+            dims.evaluate(task.flops, sizes) if isinstance(task, KernelTask | RepeatTask) else 0,
         )
         for task, *seconds in zip(tasks, *samples, strict=True)
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -30,11 +31,21 @@ class Choice:
     queues: int = 1
     excluded: frozenset[str] = frozenset()
 
+    def options(self) -> dict[str, str]:
+        """As ONNX Runtime reports them: in text, and for a plain CPU, none."""
+        own = {} if self.name == CPU_PROVIDER else {"device_id": self.device.name.partition(":")[2]}
+        own |= {"queues": str(self.queues)} if own or self.queues > 1 else {}
+        return own | ({"exclude_ops": ",".join(sorted(self.excluded))} if self.excluded else {})
+
 
 def get_available_providers() -> list[str]:
     """The providers that have a working device on this machine."""
     kinds = {name.partition(":")[0] for name in devices.available()}
     return [name for kind, name in PROVIDERS.items() if kind in kinds]
+
+
+def get_all_providers() -> list[str]:
+    return list(PROVIDERS.values())
 
 
 def provider_for(device: devices.Device) -> Provider:
@@ -54,7 +65,7 @@ def start_providers(
     """In the order of preference. Of two on one device, the first counts."""
     started: dict[devices.Device, Choice] = {}
     problems = []
-    for name, own in _paired(providers, options):
+    for name, own in _from_environment() or _paired(providers, options):
         try:
             choice = _start(name, own)
             started.setdefault(choice.device, choice)
@@ -65,6 +76,15 @@ def start_providers(
         where = choices[0].device.name.replace("cpu", "the CPU")
         settings.fall_back(" ".join(problems), f"The model runs on {where}.")
     return choices
+
+
+def _from_environment() -> list[tuple[str, Mapping[str, Any]]]:
+    """Names of providers or of devices, which override what a program hard-codes."""
+    pairs: list[tuple[str, Mapping[str, Any]]] = []
+    for entry in filter(None, map(str.strip, os.environ.get("ONNXJIT_PROVIDERS", "").split(","))):
+        kind, _, index = entry.partition(":")
+        pairs.append((PROVIDERS.get(kind.lower(), kind), {"device_id": index or 0}))
+    return pairs
 
 
 def _paired(

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from onnxjit.api import hub
+from onnxjit.api import custom, hub
 from onnxjit.api.binding import IOBinding, run_bound
 from onnxjit.api.explain import Explanation, describe, tasks_of
 from onnxjit.api.feeds import FeedChecker
 from onnxjit.api.options import SessionOptions, Settings
-from onnxjit.api.providers import CPU_PROVIDER, Provider, start_providers
+from onnxjit.api.providers import CPU_PROVIDER, Choice, Provider, start_providers
 from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer
-from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.errors import Error, Fail, InvalidArgument
 from onnxjit.runtime.executable import Run
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from onnxjit.compiler.frontend.model import Port
+    from onnxjit.api.graph import Graph
+    from onnxjit.api.variants import Variants
+    from onnxjit.compiler.frontend.model import Metadata, Port
+    from onnxjit.compiler.frontend.source import Source
 
 
 @dataclass(frozen=True)
@@ -35,25 +41,56 @@ class NodeArg:
 
 
 class InferenceSession:
-    """Compiles a model, given as a path, an `hf://owner/repo/file` path, bytes or a `ModelProto`.
+    """Compiles a model, given as a path, an `hf://owner/repo/file` path, bytes or an object.
 
     Any number of threads may call `run` at once.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | bytes | ModelProto,
+        model: str | os.PathLike[str] | bytes | ModelProto | Graph | None = None,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **others: Any,
     ) -> None:
-        from onnxjit.api.variants import Variants  # so that importing onnxjit loads no compiler
+        """`path_or_bytes` is ONNX Runtime's name for `model`. Its other keywords are ignored."""
+        from onnxjit.compiler.frontend.source import (
+            Source,
+        )  # so importing onnxjit loads no compiler
 
-        settings = Settings.of(sess_options)
-        self._choices = start_providers(providers, provider_options, settings)
-        self._variants = Variants(_locate(model), self._choices, settings)
-        self._check_feed = FeedChecker(self._variants.interface)
-        self._output_names = [port.name for port in self._variants.interface.outputs]
+        self._settings, self._registered = Settings.of(sess_options), custom.registered()
+        self._sess_options = sess_options or SessionOptions()
+        choices = start_providers(providers, provider_options, self._settings)
+        located = _locate(others.get("path_or_bytes") if model is None else model)
+        self._model_path = str(located) if isinstance(located, Path) else None
+        self._model_bytes = located if isinstance(located, bytes) else None
+        self._compile(Source(located), choices)
+        self._interface = self._variants.interface
+        self._check_feed = FeedChecker(self._interface)
+        self._output_names = [port.name for port in self._interface.outputs]
+
+    def _compile(self, source: Source, choices: list[Choice]) -> None:
+        from onnxjit.api.variants import Variants
+
+        self._open: Variants | None = Variants(source, choices, self._settings, self._registered)
+        self._choices = choices
+
+    @property
+    def _variants(self) -> Variants:
+        if (variants := self._open) is None:
+            raise Fail("This session is closed.")
+        return variants
+
+    def close(self) -> None:
+        """Frees the weights and memory, once the runs in flight have ended."""
+        self._open = self._model_bytes = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def run(
         self,
@@ -62,6 +99,8 @@ class InferenceSession:
         run_options: object = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None or an empty list. The caller owns them."""
+        if run_options is not None:
+            _check_not_terminated(run_options)
         if output_names:
             self._check_names(output_names)
         feeds, names = self._check_feed(input_feed), output_names or self._output_names
@@ -79,7 +118,27 @@ class InferenceSession:
         run_options: object = None,
     ) -> list[OrtValue]:
         """Like `run`. The outputs are on the host."""
-        return list(map(OrtValue, self.run(output_names, input_dict_ort_values)))
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: object = None,
+    ) -> None:
+        """Runs on another thread, which then calls `callback(outputs, user_data, error_text)`."""
+        feed = self._check_feed(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, problem = self.run(output_names, feed, run_options), ""
+            except Error as error:
+                outputs, problem = [], str(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work, name="onnxjit-run").start()
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -88,18 +147,53 @@ class InferenceSession:
         """Returns when the bound outputs are complete."""
         if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
             raise InvalidArgument("The binding must come from this session's io_binding().")
+        _check_not_terminated(run_options)
         iobinding._run()
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a feed must have."""
-        return list(map(_node_arg, self._variants.interface.inputs))
+        return list(map(_node_arg, self._interface.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._variants.interface.outputs))
+        return list(map(_node_arg, self._interface.outputs))
 
     def get_providers(self) -> list[str]:
         """The providers that started, in order. The CPU is always there, if only as the last."""
         return list(dict.fromkeys([*(choice.name for choice in self._choices), CPU_PROVIDER]))
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        own = {choice.name: choice.options() for choice in reversed(self._choices)}
+        return {name: own.get(name, {}) for name in self.get_providers()}
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Compiles the model again, if they differ from those that it has."""
+        if (
+            choices := start_providers(providers, provider_options, self._settings)
+        ) != self._choices:
+            self._compile(self._variants.source, choices)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that a feed may leave out."""
+        return list(map(_node_arg, self._interface.overridable))
+
+    def get_modelmeta(self) -> Metadata:
+        return copy.deepcopy(self._interface.metadata)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def disable_fallback(self) -> None:
+        """No effect: a run that fails is never tried again on other providers."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """The profile's file. None is written, so this is empty."""
+        return ""
 
     def explain(self) -> Explanation:
         """The tasks of the plan that ran last, or before any run, of the one for likely shapes."""
@@ -116,13 +210,18 @@ class InferenceSession:
             raise InvalidArgument(f"output_names must be a list of names or None, not {names!r}.")
         for name in names:
             if name not in self._output_names:
-                if isinstance(name, str) and name in self._variants.interface.weights:
+                if isinstance(name, str) and name in self._interface.weights:
                     raise InvalidArgument(
                         f"{name!r} is no output, but a weight that the plan owns."
                     )
                 raise InvalidArgument(
                     f"The model has no output {name!r}. Its outputs are {self._output_names}."
                 )
+
+
+def _check_not_terminated(run_options: object) -> None:
+    if getattr(run_options, "terminate", False):
+        raise Fail("The run did not start, because RunOptions.terminate is set.")
 
 
 def _node_arg(port: Port) -> NodeArg:
@@ -138,6 +237,18 @@ def _locate(model: object) -> bytes | Path:
         return Path(path)
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
+    if type(model).__module__.startswith("onnx_ir") and hasattr(model, "opset_imports"):
+        model = sys.modules["onnx_ir"].to_proto(model)
+    elif type(model).__module__ == "onnxjit.api.graph" and hasattr(model, "to_onnx"):
+        model = model.to_onnx()
     if serialize := getattr(model, "SerializeToString", None):
-        return bytes(serialize())
-    raise InvalidArgument(f"The model must be a path, bytes or a ModelProto, not {type(model)}.")
+        try:
+            return bytes(serialize())
+        except Exception as error:  # protobuf's implementations raise different kinds
+            raise InvalidArgument(
+                f"Cannot serialize the model ({error}). One of 2 GB or more must be saved with "
+                "external data, and loaded by its path."
+            ) from error
+    raise InvalidArgument(
+        f"The model must be a path, bytes, a ModelProto or a Graph, not {type(model)}."
+    )

@@ -48,6 +48,14 @@ def lent_buffer(device: devices.Device, handle: int) -> devices.Buffer:
     return buffer
 
 
+class _Capsule:
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
+
+
 class OrtValue:
     """Wraps a NumPy array or an `onnxjit.devices.Buffer`, without a copy."""
 
@@ -72,6 +80,36 @@ class OrtValue:
         device = device_named(device_type, device_id)
         zeros = (device or devices.get("cpu")).zeros(shape, dtype_of(element_type))
         return cls(zeros if device else zeros.numpy())
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Shares the memory of a tensor on the CPU: an object with `__dlpack__`, or its capsule."""
+        try:
+            return cls(np.from_dlpack(data if hasattr(data, "__dlpack__") else _Capsule(data)))
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidArgument(f"Cannot take this tensor through DLPack: {error}") from error
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._shared().__dlpack__(**options)
+
+    to_dlpack = __dlpack__
+
+    def __dlpack_device__(self) -> Any:
+        return self._shared().__dlpack_device__()
+
+    def _shared(self) -> Array:
+        if not isinstance(data := self._tensor(), np.ndarray):
+            raise InvalidArgument("Only a value on the CPU goes through DLPack. Use numpy().")
+        return data
+
+    def has_value(self) -> bool:
+        return self._data is not None
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._data, list)
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._tensor().nbytes
 
     def buffer(self) -> devices.Buffer:
         """Its memory on the device, for queues and kernels of your own."""

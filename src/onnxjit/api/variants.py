@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from onnxjit.api.callbacks import Callbacks
+from onnxjit.api.custom import Registry
 from onnxjit.api.options import Settings
 from onnxjit.api.providers import CPU_PROVIDER, Choice, cpu_choice
 from onnxjit.compiler import target
@@ -19,11 +20,13 @@ from onnxjit.compiler.driver import Setup, compile_model
 from onnxjit.compiler.frontend.calls import key_of
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.lower import Witness, has_lowering
-from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.frontend.model import Model, all_nodes, subgraphs
+from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.compiler.frontend.source import Source
 from onnxjit.devices.cpu.memory import trim_heap
 from onnxjit.errors import Fail, InvalidArgument, printable
+from onnxjit.plan.records import HostTask
 from onnxjit.runtime.executable import Executable, Run
 from onnxjit.runtime.queues import Resources, Station
 
@@ -44,8 +47,17 @@ if hasattr(os, "register_at_fork"):
 
 
 class Variants:
-    def __init__(self, model: bytes | Path, choices: Sequence[Choice], settings: Settings) -> None:
-        self.settings, self._callbacks = settings, Callbacks(settings)
+    def __init__(
+        self,
+        source: Source,
+        choices: Sequence[Choice],
+        settings: Settings,
+        registered: Registry,
+    ) -> None:
+        inner = dataclasses.replace(settings, dump_nodes=(), sizes={})
+        open_body = functools.partial(_open_body, choices, inner, registered)
+        self.settings, self._callbacks = settings, Callbacks(settings, registered, open_body)
+        _check_exclusions(choices, registered)
         host = next((choice for choice in choices if choice.name == CPU_PROVIDER), cpu_choice())
         used = [host, *(choice for choice in choices if choice is not host)]
         self._stations = [Station.on(choice.device._backend, choice.queues) for choice in used]
@@ -53,23 +65,25 @@ class Variants:
         self.setup = Setup(list(map(_site, used)), preference, self._callbacks.extensions)
         self.latest: Executable | None = None
         """The plan that ran last, or before any run, the one for the likely shapes."""
-        self._source = Source(model)
+        self.source = source
         self._executables: tuple[Executable, ...] = ()
         self._idle: list[Resources] = []
         self._reported: set[str] = set()
-        parsed = Model(self._source)
+        parsed = Model(source, settings.sizes)
         self.interface = parsed.interface
-        _check_exclusions(choices, parsed)
+        own, opset = self.setup.extensions.operators, parsed.opsets.get("", 0)
         with _compiling:
             try:
                 self.latest = self._compile(parsed, None)
+                unplanned = [inner for n in parsed.nodes for g in subgraphs(n) for inner in g.node]
+                unplanned *= any(isinstance(s.host, HostTask) for s in self.latest.plan.segments)
             except NeedsFeed:
-                own = self.setup.extensions.operators
-                self._report_hosts(
-                    (operator_name(node), node.name, "it has no lowering")
-                    for node in parsed.nodes
-                    if not has_lowering(node) and key_of(node.domain, node.op_type) not in own
-                )
+                unplanned = parsed.nodes
+            self._report_hosts(
+                (operator_name(node), node.name, "it has no lowering")
+                for node in all_nodes(unplanned)
+                if not has_lowering(node, opset) and key_of(node.domain, node.op_type) not in own
+            )
         self._model = parsed if parsed.size <= _KEPT_MODEL_BYTES else None
         if self._model is None:
             del parsed
@@ -82,11 +96,13 @@ class Variants:
         except IndexError:
             resources = Resources(self._stations)
         try:
-            candidates = self._executables
+            # A plan may fail late, at a size that depends on data, so the last to serve goes first.
+            candidates: tuple[Executable, ...] = (self.latest,) if self.latest else ()
             tried: set[Executable] = set()
             while True:
                 for executable in candidates:
-                    if (outputs := executable.run(run, resources)) is not None:
+                    outputs = executable.run(run, resources)
+                    if outputs is not None and self._is_whole(executable):
                         self.latest = executable
                         return outputs, executable
                 tried.update(candidates)
@@ -94,17 +110,25 @@ class Variants:
         finally:
             self._idle.append(resources)
 
+    def _is_whole(self, executable: Executable) -> bool:
+        return bool(executable.plan.outputs) or not self.interface.outputs
+
     def _more(self, run: Run, tried: set[Executable]) -> tuple[Executable, ...]:
+        if others := tuple(e for e in self._executables if e not in tried):
+            return others
         with _compiling:
             if others := tuple(e for e in self._executables if e not in tried):
                 return others  # another thread has compiled meanwhile
-            # A variant holds for all that its witness saw, so only new host results can fail it.
-            if run.witnessed == len(run.sizes):
+            # A variant holds for all that its witness saw, so only what is new can fail it.
+            sizes, types = dict(run.sizes), dict(run.types)
+            if (sizes, types) in run.witnessed:
                 raise Fail("A plan failed the guards that it was compiled for. Please report this.")
-            run.witnessed = len(run.sizes)
-            witness = Witness(run.feeds, dict(run.sizes))
+            run.witnessed.append((sizes, types))
+            witness = Witness(run.feeds, sizes, types)
             try:
-                return (self._compile(self._model or Model(self._source), witness),)
+                return (
+                    self._compile(self._model or Model(self.source, self.settings.sizes), witness),
+                )
             finally:
                 if self._model is None:
                     trim_heap()
@@ -113,14 +137,15 @@ class Variants:
         try:
             setup = dataclasses.replace(self.setup, on_refusals=self._report_refusals)
             plan = compile_model(model, setup, witness)
-            hosts = [segment.host for segment in plan.segments if segment.host]
-            self._report_hosts((host.operator, host.node, host.reason) for host in hosts)
+            hosts = [s.host for s in plan.segments if isinstance(s.host, HostTask)]
+            self._report_hosts((x.operator, x.node, x.reason) for x in hosts if x.reason)
             executable = Executable(plan, self._stations, self._callbacks, self.settings.threads)
         except MemoryError as error:
             raise Fail("Out of memory while compiling the model.") from error
         # The first plan is the most general, so it stays when the oldest of the others goes.
-        kept = self._executables
-        self._executables = (*kept[:1], executable, *kept[1 : _MOST_VARIANTS - 1])
+        if self._is_whole(executable):
+            kept = self._executables
+            self._executables = (*kept[:1], executable, *kept[1 : _MOST_VARIANTS - 1])
         return executable
 
     def _report_hosts(self, nodes: Iterable[tuple[str, str, str]]) -> None:
@@ -144,17 +169,26 @@ class Variants:
             self._reported.update(new)
 
 
+def _open_body(
+    choices: Sequence[Choice], settings: Settings, registered: Registry, model: bytes
+) -> Callable[[dict[str, Any]], Mapping[str, Any]]:
+    variants = Variants(Source(model), choices, settings, registered)
+    return lambda feeds: variants.run(Run(feeds))[0]
+
+
 def _site(choice: Choice) -> target.Site:
     traits = choice.device._backend.traits or target.host_target()
     return target.Site(choice.device.name, traits, choice.queues, choice.excluded)
 
 
-def _check_exclusions(choices: Sequence[Choice], model: Model) -> None:
+def _check_exclusions(choices: Sequence[Choice], registered: Registry) -> None:
     """A misspelled name would silently leave its operator where it is."""
-    present = {node.op_type for node in model.nodes}
-    names = {name for choice in choices for name in choice.excluded} - present
+    names = {name for choice in choices for name in choice.excluded} - {
+        name for _, name in registered
+    }
+    names -= {name.rpartition(".")[2] for name in OPERATORS}
     if names and (unknown := names - {schema.name for schema in onnx.defs.get_all_schemas()}):
         raise InvalidArgument(
-            f"exclude_ops names {sorted(unknown)}, but ONNX has no such operator, and nor has the "
-            "model. Names look like 'Add,Softmax'."
+            f"exclude_ops names {sorted(unknown)}, but onnxjit has no such operator. Names look "
+            "like 'Add,Softmax'."
         )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+import subprocess
 import sys
 import time
 import warnings
@@ -17,6 +20,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 import onnxjit
+from onnxjit.api import alias
 from onnxjit.api.providers import provider_for
 from onnxjit.cli import reports
 from onnxjit.cli.inputs import build_feed
@@ -138,6 +142,31 @@ def profile(
 def devices() -> None:
     """List the devices that work, and say what the others need."""
     print(reports.devices_report(survey()))
+
+
+@app.command(
+    "exec", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
+)
+def execute(
+    command: Annotated[
+        list[str], typer.Argument(help="SCRIPT.py, -m MODULE or a program, and its arguments.")
+    ],
+) -> None:
+    """Run a program with onnxjit in place of onnxruntime, in the Pythons that it starts too."""
+    program = (
+        None
+        if command[0].startswith("-") or command[0].endswith(".py")
+        else shutil.which(command[0])
+    )
+    line = [program, *command[1:]] if program else [sys.executable, *command]
+    paths = filter(None, [str(alias.FOLDER), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    try:
+        if os.name == "posix":
+            os.execve(line[0], line, environment)
+        raise typer.Exit(subprocess.call(line, env=environment))
+    except OSError as error:
+        raise Fail(f"Cannot run {command[0]!r}: {error.strerror}.") from error
 
 
 def _working(what: str) -> AbstractContextManager[object]:

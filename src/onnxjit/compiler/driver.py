@@ -11,6 +11,7 @@ from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.passes.chains import join_chains
 from onnxjit.compiler.passes.fuse import fuse
 from onnxjit.compiler.passes.layout import lay_out
+from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.place import Refusal, place
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.schedule.tasks import schedule
@@ -33,7 +34,7 @@ class Setup:
 def compile_model(model: Model, setup: Setup, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
     lowered = lower(model, witness, setup.extensions)
-    graph = lay_out(simplify(lowered.graph))
+    graph = enclose_loops(lay_out(simplify(lowered.graph)))
     devices, refusals = place(graph, setup.sites, setup.preference)
     setup.on_refusals(refusals)
     program = join_chains(fuse(graph, devices))

@@ -8,6 +8,7 @@ from onnxjit.plan.records import DType
 BOOL: DType = np.dtype(np.bool_)
 U8: DType = np.dtype(np.uint8)
 U16: DType = np.dtype(np.uint16)
+U64: DType = np.dtype(np.uint64)
 U32: DType = np.dtype(np.uint32)
 I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
@@ -20,7 +21,15 @@ HALVES = (F16, BF16)
 """Stored and converted, but computed with in float32."""
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-COMPILED = frozenset((BOOL, *INTEGERS, *HALVES, F32, F64))
+
+_NARROW = "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn"
+_NARROW += " float6_e2m3fn float6_e3m2fn int4 uint4 int2 uint2"
+NARROW = frozenset(
+    np.dtype(getattr(ml_dtypes, n)) for n in _NARROW.split() if hasattr(ml_dtypes, n)
+)
+"""An element takes a byte. Kernels only move it, and the frontend spells out its conversions."""
+
+COMPILED = frozenset((BOOL, *INTEGERS, *HALVES, F32, F64, *NARROW))
 
 
 def identity(reduction: str, dtype: DType) -> float:

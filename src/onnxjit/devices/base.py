@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from onnxjit.errors import Error, printable
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region
@@ -151,6 +153,18 @@ class Recording(ABC):
     @abstractmethod
     def bind(self, table: Array, threads: int) -> Commands:
         """Packs the arguments for one shape, given the table's int64 values."""
+
+    def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
+        """For kernels that were recorded three times over, as the first rounds of a loop: `count`
+        rounds, whose arguments go on as those began."""
+        raise NotImplementedError
+
+
+def rounds_of(first_three: Array, count: int) -> Array:
+    """A row for each round. The values move evenly from each round to the next but one."""
+    rounds = np.arange(count)[:, None]
+    rows: Array = first_three[rounds[:, 0] % 2] + rounds // 2 * (first_three[2] - first_three[0])
+    return rows
 
 
 class Program(ABC):

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 LARGEST = 1 << 40
-"""No symbol exceeds this, which lets a slice that ends at 2**63 - 1 be simplified."""
+"""No size exceeds this, which lets a slice that ends at 2**63 - 1 be simplified."""
 
 
 class Atom:
@@ -116,9 +116,9 @@ Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def symbol(name: str, hint: int = 1, low: int = 1) -> Expr:
-    """A size of at least `low`. The hint steers heuristics, never correctness."""
-    return _atom("symbol", name, (), low, LARGEST, hint)
+def symbol(name: str, hint: int = 1, low: int = 1, high: int = LARGEST) -> Expr:
+    """A number from `low` to `high`. The hint steers heuristics, never correctness."""
+    return _atom("symbol", name, (), low, high, hint)
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:

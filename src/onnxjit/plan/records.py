@@ -22,6 +22,13 @@ THREADS = symbol("threads", hint=4)
 """Sizes blocks of work. It never decides the order of a sum."""
 
 
+ROUND = symbol("round", low=0)
+"""Counts the rounds of a `RepeatTask`."""
+
+ENTROPY = "\0entropy"
+"""The input that random operators read: the run's number, and a key for those without a seed."""
+
+
 @dataclass(frozen=True)
 class Guard:
     """Something about sizes that the compiler assumed: `dim <relation> 0`."""
@@ -73,6 +80,8 @@ class External:
     shape: Shape
     symbols: tuple[str, ...] = ()
     """For a feed or a host result, the symbol that each axis gives its size to."""
+    name: str = ""
+    """For a host result, what all plans of the model call it. Its symbols add `.N` to that."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,19 @@ class KernelTask(Task):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RepeatTask(Task):
+    """Runs its kernels `count` times. Its bindings are theirs, one after another.
+
+    Their offsets may depend on `ROUND`, and move evenly from each round to the next but one.
+    """
+
+    kernels: tuple[tuple[KernelTask, int], ...]
+    """Each with its number of bindings."""
+    count: Dim
+    flops: Dim
+
+
+@dataclass(frozen=True, kw_only=True)
 class CopyTask(Task):
     """Moves bytes between the host and the task's device, from one binding to the other."""
 
@@ -169,7 +191,7 @@ class CallTask(Task):
 
 @dataclass(frozen=True)
 class HostTask:
-    """One ONNX node that runs in Python. Inputs and outputs are indices of externals."""
+    """One ONNX node that Python runs or steers. Inputs and outputs are indices of externals."""
 
     model: bytes
     """A serialized model that holds just this node."""
@@ -178,13 +200,23 @@ class HostTask:
     node: str
     operator: str
     reason: str
+    """Why it has no lowering. With none, it is a branch or loop whose bodies are compiled."""
     sources: tuple[str, ...]
     """The model's inputs that it depends on."""
 
 
 @dataclass(frozen=True)
+class SizeRead:
+    """Gives the elements of a small external of integers to symbols."""
+
+    source: int
+    symbols: tuple[str, ...]
+    node: str
+
+
+@dataclass(frozen=True)
 class Segment:
-    """Tasks whose sizes are all known, then a host task whose results may define new sizes."""
+    """Tasks whose sizes are all known, then a step on the host that may define new sizes."""
 
     guards: tuple[Guard, ...]
     allocations: tuple[tuple[int, int], ...]
@@ -192,7 +224,7 @@ class Segment:
     arenas: tuple[tuple[Dim, ...], ...]
     """For each device, the bytes of each allocation."""
     tasks: tuple[Task, ...]
-    host: HostTask | None
+    host: HostTask | SizeRead | None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from onnxjit.devices.device import Buffer, Device
 from onnxjit.errors import Error, Fail, InvalidArgument, printable
 from onnxjit.plan import dims
 from onnxjit.plan.records import (
+    ENTROPY,
     HOST,
     Array,
     CallTask,
@@ -23,6 +24,7 @@ from onnxjit.plan.records import (
     DType,
     HostTask,
     Plan,
+    SizeRead,
     Space,
     StatusCheck,
 )
@@ -42,6 +44,9 @@ class Callbacks(Protocol):
 
     def address(self, function: str) -> int: ...
 
+    def entropy(self) -> Array:
+        """For the next run that has random operators: see `ENTROPY`."""
+
 
 @dataclass(slots=True)
 class Run:
@@ -51,11 +56,14 @@ class Run:
     """Tensors among them are of the right type: dense and aligned arrays, or buffers that
     the run has its turn on."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """The symbols that host results have defined."""
-    host_results: dict[tuple[int, str], list[Any]] = field(default_factory=dict)
+    """The symbols that reads and host results have defined."""
+    types: dict[str, tuple[DType | None, int]] = field(default_factory=dict)
+    """The type and rank of each host result, by its name. What is no tensor has no type."""
+    entropy: Array | None = None
+    host_results: dict[tuple[str, ...], list[Any]] = field(default_factory=dict)
     """Kept from one try to the next, so that a random operator cannot fail every plan in turn."""
-    witnessed: int = -1
-    """How many of those symbols there were when a plan was last compiled for this run."""
+    witnessed: list[object] = field(default_factory=list)
+    """What was known of the run each time that a plan was compiled for it."""
     times: list[float] | None = None
     """If a list, it gets the seconds of each task."""
     targets: Mapping[str, Device | Buffer] | None = None
@@ -85,8 +93,11 @@ def _users(plan: Plan) -> dict[int, set[int]]:
                 passing = isinstance(task, CopyTask) and region.device == HOST
                 if region.space is Space.EXTERNAL and not passing:
                     users[region.index].add(region.device)
-        for index in (*segment.host.inputs, *segment.host.outputs) if segment.host else ():
-            users[index].add(HOST)
+        if isinstance(host := segment.host, SizeRead):
+            users[host.source].add(HOST)
+        elif host:
+            for index in (*host.inputs, *host.outputs):
+                users[index].add(HOST)
     for name in plan.fixed:
         users[plan.inputs[name]].add(HOST)
     roles = Counter((*plan.inputs.values(), *plan.outputs.values(), *plan.constants))
@@ -109,26 +120,30 @@ class Executable:
             station.backend.load(part.module, Tables(weights, *counts, functions))
             for (station, part), weights in zip(parts, self._weights, strict=True)
         ]
+        self._entropy = callbacks.entropy
         loaded = Loaded(programs, self._weights[HOST], callbacks.call)
         self._inputs = [
             (name, index, len(external.symbols) if external.dtype is not None else None)
             for name, index in plan.inputs.items()
+            if name != ENTROPY
             for external in [plan.externals[index]]
         ]
         self._symbols = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
-        self._stages = []
-        for segment in plan.segments:
-            stage, host = (
-                Stage(plan, segment, self._symbols, stations, loaded, threads),
-                segment.host,
-            )
-            self._stages.append((stage, host, host and callbacks.host(host)))
-            for index in host.outputs if host else ():
-                self._symbols += plan.externals[index].symbols
+        self._stages: list[tuple[Stage, HostTask | SizeRead | None, HostFunction | None]] = []
         # The caller owns its outputs, so only an array that this run made can be handed over.
         unclaimed = {index for segment in plan.segments for _, index in segment.allocations}
         unclaimed -= {*plan.inputs.values(), *plan.constants}
-        unclaimed -= {i for _, host, _ in self._stages if host for i in host.outputs}
+        for segment in plan.segments:
+            stage, function = Stage(plan, segment, self._symbols, stations, loaded, threads), None
+            if isinstance(host := segment.host, SizeRead):
+                self._symbols += host.symbols
+            elif host:
+                function = callbacks.host(host)
+                self._symbols += [
+                    s for index in host.outputs for s in plan.externals[index].symbols
+                ]
+                unclaimed -= set(host.outputs)
+            self._stages.append((stage, host, function))
         self._outputs = []
         for name, index in plan.outputs.items():
             self._outputs.append((name, index, index in unclaimed))
@@ -151,6 +166,10 @@ class Executable:
             values[index] = feeds[name]
             if rank:
                 sizes += feeds[name].shape
+        if ENTROPY in plan.inputs:
+            if run.entropy is None:
+                run.entropy = self._entropy()
+            values[plan.inputs[ENTROPY]] = run.entropy
         frame = Frame(resources.workspaces, values)
         wishes = None if run.targets is None else self._adopt(frame, run.targets)
         for name, fixed in plan.fixed.items():
@@ -159,7 +178,7 @@ class Executable:
                 return None
         if run.times:
             run.times.clear()
-        for number, (stage, host, function) in enumerate(self._stages):
+        for stage, host, function in self._stages:
             if (bound := stage.bind(sizes)) is None:
                 return None
             for device, index, shape, dtype in bound.allocations:
@@ -173,8 +192,16 @@ class Executable:
                 stage.replay(bound, frame, resources, run.times)
             except Fault as fault:
                 raise self._explain(fault, sizes) from None
-            if host and function:
-                sizes += self._call_host(number, host, function, run, values)
+            if isinstance(host, SizeRead):
+                numbers = values[host.source].ravel().tolist()
+                run.sizes.update(zip(host.symbols, numbers, strict=True))
+                sizes += tuple(numbers)
+                if run.times is not None:
+                    run.times.append(0.0)
+            elif host and function:
+                if (more := self._call_host(host, function, run, values)) is None:
+                    return None
+                sizes += more
         return {name: values[i] if own else _copy(values[i]) for name, i, own in self._outputs}
 
     def _adopt(
@@ -205,10 +232,11 @@ class Executable:
         return dict(fed) | run.sizes
 
     def _call_host(
-        self, stage: int, host: HostTask, function: HostFunction, run: Run, values: dict[int, Any]
-    ) -> tuple[int, ...]:
-        """Returns the sizes that the results bring."""
-        start, key = time.perf_counter(), (stage, host.node)
+        self, host: HostTask, function: HostFunction, run: Run, values: dict[int, Any]
+    ) -> tuple[int, ...] | None:
+        """Returns the sizes that the results bring, or None if one has another rank or type."""
+        externals = [self.plan.externals[index] for index in host.outputs]
+        start, key = time.perf_counter(), tuple(external.name for external in externals)
         label = f"Node {host.node!r} ({printable(host.operator)})"
         if key not in run.host_results:
             try:
@@ -219,19 +247,28 @@ class Executable:
                 cause = printable(str(error.__cause__ or error))[:300]
                 raise InvalidArgument(f"{label} failed{_on(host.sources)}: {cause}") from error
         sizes: tuple[int, ...] = ()
-        for index, result in zip(host.outputs, run.host_results[key], strict=True):
-            external = self.plan.externals[index]
+        fits = True
+        for index, external, result in zip(
+            host.outputs, externals, run.host_results[key], strict=True
+        ):
+            if isinstance(result, np.ndarray | np.generic):
+                # The evaluator is careless with types, and with the ranks of single elements.
+                rank = len(external.symbols)
+                result = np.asarray(result, external.dtype if host.reason else None)
+                if host.reason and external.dtype is not None and result.size == 1:
+                    result = result.reshape((1,) * rank)
+                result = dense(result)
+                run.types[external.name] = result.dtype, result.ndim
+                run.sizes.update((f"{external.name}.{a}", n) for a, n in enumerate(result.shape))
+            else:
+                run.types[external.name] = None, 0
             if external.dtype is not None:
-                result, rank = dense(np.asarray(result, external.dtype)), len(external.symbols)
-                if result.ndim != rank and result.size != 1:
-                    raise Fail(f"{label} gave a result of rank {result.ndim}, not {rank}.")
-                result = result.reshape((1,) * rank) if result.ndim != rank else result
-                run.sizes.update(zip(external.symbols, result.shape, strict=True))
-                sizes += result.shape
+                fits &= run.types[external.name] == (external.dtype, len(external.symbols))
+                sizes += result.shape if fits else ()
             values[index] = result
         if run.times is not None:
             run.times.append(time.perf_counter() - start)
-        return sizes
+        return sizes if fits else None
 
     def _explain(self, fault: Fault, sizes: Sequence[int]) -> Error:
         number, index = fault.args

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,7 +24,19 @@ from onnxjit.devices.base import (
 )
 from onnxjit.devices.cpu.commands import Workspace as HostWorkspace
 from onnxjit.devices.cpu.memory import Memory as HostMemory
-from onnxjit.plan.records import HOST, Array, CallTask, CopyTask, KernelTask, Region, Space, Task
+from onnxjit.plan import dims
+from onnxjit.plan.records import (
+    HOST,
+    ROUND,
+    Array,
+    CallTask,
+    CopyTask,
+    KernelTask,
+    Region,
+    RepeatTask,
+    Space,
+    Task,
+)
 
 Call: TypeAlias = Callable[[Sequence[Any], Sequence[Array | None]], None]
 """Given a task's inputs, fills its outputs."""
@@ -52,6 +66,37 @@ class Loaded:
 
 def _kernels(tasks: Sequence[KernelTask], loaded: Loaded, row: Row) -> Recording:
     return loaded.programs[tasks[0].device].record(tasks, row)
+
+
+class _Repeats(Recording):
+    def __init__(self, tasks: Sequence[RepeatTask], loaded: Loaded, row: Row) -> None:
+        self._loops = [
+            (_kernels([k for n in range(3) for k in _round(task, n)], loaded, row), row(task.count))
+            for task in tasks
+        ]
+
+    def bind(self, table: Array, threads: int) -> Commands:
+        loops = self._loops
+        return _InTurn([one.bind_rounds(table, threads, int(table[count])) for one, count in loops])
+
+
+def _round(task: RepeatTask, number: int) -> Iterator[KernelTask]:
+    regions = (
+        dataclasses.replace(region, offset=dims.substitute(region.offset, {str(ROUND): number}))
+        for region in task.regions
+    )
+    for kernel, count in task.kernels:
+        bindings = tuple(itertools.islice(regions, count))
+        yield dataclasses.replace(kernel, bindings=bindings, queue=task.queue)
+
+
+@dataclass(frozen=True)
+class _InTurn(Commands):
+    parts: Sequence[Commands]
+
+    def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
+        for part in self.parts:
+            part.replay(frame, times, stream)
 
 
 class _Copies(Recording):
@@ -130,6 +175,7 @@ class _BoundCalls(Commands):
 
 RUNNERS: dict[type[Task], Callable[[Any, Loaded, Row], Recording]] = {
     KernelTask: _kernels,
+    RepeatTask: _Repeats,
     CopyTask: _Copies,
     CallTask: _Calls,
 }

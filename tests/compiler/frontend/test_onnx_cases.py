@@ -1,8 +1,10 @@
-"""ONNX's own node tests, for every case whose operators all have a lowering."""
+"""All of ONNX's own node tests. Each must pass under `strict`, unless it is listed here."""
 
+import collections
 import functools
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,20 +13,25 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from support import load
 
-from onnxjit.compiler.frontend.lower import has_lowering
+import onnxjit
 
 DIFFERENT = {
     r"averagepool_3d.*large_count_include_pad_is_1_ceil_mode_is_True": "counts the overhang",
-    r"training_dropout(_default)?(_mask)?$": "random numbers",
-    r"logsoftmax_small_log_probability_float16.*_expanded": "expects unrounded float16 steps",
+    r"training_dropout(_default)?(_mask)?$|bernoulli": "random numbers",
+    r"logsoftmax_small_log_probability_float16_axis_-?\d_expanded(_ver18)?$": (
+        "expects unrounded float16 steps"
+    ),
 }
+REFUSED = {r"test_not_\dd": "opset 1"}
 ON_HOST = {
-    r"cast.*(FLOAT8|FLOAT4|FLOAT6|INT4|INT2|E8M0|e8m0|STRING)": "types that kernels do not take",
-    r"equal_string|identity_(sequence|opt)": "values that are not numeric tensors",
-    r"training": "training modes",
-    r"maxpool_with_argmax": "the second output",
-    r"mod_.*float": "the remainder of floats",
-    r"resize_.*(antialias|tf_crop|not_larger|not_smaller)": "rare modes",
+    r"string|strnormalizer|regex|tfidf": "strings",
+    r"sequence_(map|insert)|_sequence$|split_to_sequence|_seq(_none)?$": "sequences",
+    r"_opt$|element_optional|has_element_(empty_optional|tensor)": "optionals",
+    r"ai_onnx_ml": "ai.onnx.ml",
+    r"image_decoder": "image files",
+    r"adagrad|adam|momentum|flexattention(?!.*expanded)": "preview domains",
+    r"mean_integer": "a mean of int64",
+    r"dequantizepacked": "GGUF's formats",
 }
 SHARDS = 8
 
@@ -33,50 +40,76 @@ SHARDS = 8
 def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        every = collect_testcases(None)
-    return {
-        case.name: case
-        for case in every
-        if all(map(has_lowering, case.model.graph.node)) and case.model.opset_import[0].version >= 7
-    }
+        return {case.name: case for case in collect_testcases(None)}
 
 
 def plain(value):
+    if isinstance(value, list):
+        return list(map(plain, value))
     if isinstance(value, onnx.TensorProto):
         return numpy_helper.to_array(value)
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
+def assert_matches(got, wanted, case):
+    if isinstance(wanted, list):
+        for pair in zip(got, wanted, strict=True):
+            assert_matches(*pair, case)
+    elif not isinstance(wanted, np.ndarray):
+        np.testing.assert_equal(got, wanted)
+    elif wanted.dtype.kind in "OU":
+        assert got.tolist() == wanted.tolist()
+    else:
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": 2**-9}.get(wanted.dtype.name, 0))
+        if wanted.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, wanted)
+        wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
+        got, wanted = (x.astype(wide) for x in (got, wanted))
+        np.testing.assert_allclose(got, wanted, rtol=rtol, atol=max(case.atol, 2e-6))
+
+
 def run_case(case):
-    """Returns whether it was wholly compiled."""
-    session = load(case.model, strict=False, quiet=True)
-    for inputs, outputs in case.data_sets:
-        feed = {port.name: plain(x) for port, x in zip(session.get_inputs(), inputs, strict=True)}
-        for got, wanted in zip(session.run(None, feed), map(plain, outputs), strict=True):
-            if not isinstance(wanted, np.ndarray):
-                np.testing.assert_equal(got, wanted)
-                continue
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-            rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": 2**-9}.get(wanted.dtype.name, 0))
-            got, wanted = (x.astype(np.float64) for x in (got, wanted))
-            np.testing.assert_allclose(got, wanted, rtol=rtol, atol=max(case.atol, 2e-6))
-    return all(task.device != "host" for task in session.explain().tasks)
+    """Returns whether it ran wholly compiled, as `strict` demands."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        session = load(case.model, strict=False)
+        for inputs, outputs in case.data_sets:
+            feed = {x.name: plain(v) for x, v in zip(session.get_inputs(), inputs, strict=True)}
+            assert_matches(session.run(None, feed), list(map(plain, outputs)), case)
+    return not any("host tasks" in str(warning.message) for warning in caught)
 
 
 def listed(name, table):
     return any(re.search(pattern, name) for pattern in table)
 
 
+def expected_outcome(name):
+    tables = {"differs": DIFFERENT, "refused": REFUSED, "on the host": ON_HOST}
+    return next((outcome for outcome, table in tables.items() if listed(name, table)), "strict")
+
+
+def outcome(case):
+    try:
+        return "strict" if run_case(case) else "on the host", ""
+    except (AssertionError, onnxjit.Error) as error:
+        return "differs" if isinstance(error, AssertionError) else "refused", str(error)[:300]
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_cases(shard):
-    assert len(cases()) > 1300
     problems = {}
     for name in sorted(cases())[shard::SHARDS]:
-        try:
-            if not listed(name, DIFFERENT) and not (
-                run_case(cases()[name]) or listed(name, ON_HOST)
-            ):
-                problems[name] = "ran on the host"
-        except Exception as error:
-            problems[name] = repr(error)[:300]
+        got, why = outcome(cases()[name])
+        if got != expected_outcome(name) and not (got == "strict" and "bernoulli" in name):
+            problems[name] = got, why
     assert not problems
+
+
+def test_the_manual_has_the_totals():
+    counts = collections.Counter(map(expected_outcome, cases()))
+    page = " ".join((Path(__file__).parents[3] / "docs/operators.md").read_text().split())
+    assert (
+        f"Of ONNX's {len(cases()):,} node tests, {counts['strict'] + counts['on the host']:,} "
+        f"pass, {counts['strict']:,} of them under `strict`. {counts['differs']} differ"
+    ) in page

@@ -128,8 +128,11 @@ def test_an_input_whose_value_decides_a_shape(compiles):
     net.ReduceSum(shaped, net.input("axis", [1], np.int64))
     choices = [([3, 4], 0), ([2, -1], 1), ([3, 4], 0)]
     feeds = [{"x": normal(12), "shape": np.array(s), "axis": np.array([a])} for s, a in choices]
-    agree_on_all(net.model(), feeds)
-    assert len(compiles) == 3  # one try on loading, and one for each distinct value
+    session = agree_on_all(net.model(), feeds)
+    compiles.clear()
+    for feed in (*feeds, feeds[0] | {"shape": np.array([6, 2])}):
+        session.run(None, feed)
+    assert not compiles
 
 
 def test_an_input_of_open_rank():
@@ -141,8 +144,8 @@ def test_an_input_of_open_rank():
 def test_variants_are_bounded_and_share_weights():
     net = Net()
     y = net.MatMul(net.input("x", [2, 64]), normal(64, 40))
-    net.Tile(y, net.input("repeats", [2], np.int64))
-    feeds = [{"x": normal(2, 64), "repeats": np.array([n, 1])} for n in range(1, 21)]
+    net.Resize(y, "", net.input("scales", [2]))
+    feeds = [{"x": normal(2, 64), "scales": np.float32([n, 1])} for n in range(1, 21)]
     executables = agree_on_all(net.model(), feeds)._variants._executables
     assert len(executables) == 16
-    assert len({id(weight) for one in executables for weight in one._weights[0]}) == 1
+    assert len({id(x) for one in executables for x in one._weights[0] if x.size > 9999}) == 1

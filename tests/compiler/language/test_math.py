@@ -33,6 +33,12 @@ FUNCTIONS = {
     "Erf": (np.vectorize(math.erf), 12),
     "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 3),
     "Softplus": (lambda x: np.logaddexp(0, x), 6),
+    **{
+        f"A{name}": (getattr(np, f"arc{name}"), 6)
+        for name in ("tan", "sin", "cos", "sinh", "cosh", "tanh")
+    },
+    "Sinh": (np.sinh, 5),
+    "Cosh": (np.cosh, 5),
     "Sin": (np.sin, 1),
     "Cos": (np.cos, 1),
 }
@@ -59,6 +65,32 @@ def test_powers(any_device):
     assert_ulps(apply("Pow", base, exponent), exact, ulps)
     whole = apply("Pow", np.array([2, -3, 7, -1, 5]), np.array([62, 3, 0, -3, -1]))
     assert whole.tolist() == [2**62, -27, 1, -1, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_the_remainder_of_floats_is_exact(dtype, any_device):
+    a, b = samples(dtype)[::7], np.random.default_rng(0).permutation(samples(dtype))[::7]
+    a, b = (
+        np.append(x, y.ravel())
+        for x, y in zip((a, b), np.meshgrid(*[dtype(SPECIAL)] * 2), strict=True)
+    )
+    np.testing.assert_array_equal(apply("Mod", a, b, fmod=1), np.fmod(a, b))
+
+
+@pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
+@np.errstate(all="ignore")
+def test_every_8_bit_float_converts_exactly_and_ties_go_to_even(name):
+    every = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, f"float8_{name}"))
+    wide = every.astype(np.float32)
+    np.testing.assert_array_equal(cast(every, np.float32), wide)
+    ties = wide[:-1] / 2 + wide[1:] / 2
+    x = np.concatenate(
+        [wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32([1e9])]
+    )
+    np.testing.assert_array_equal(
+        cast(x, every.dtype, saturate=0).astype("f4"), x.astype(every.dtype).astype("f4")
+    )
 
 
 def cast(x, dtype, **options):

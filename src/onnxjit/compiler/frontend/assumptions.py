@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, Unify, Unsupported
+from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsRun, Unify
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Expr
 from onnxjit.plan.records import Guard
@@ -22,6 +22,8 @@ class Assumptions:
 
     def __init__(self, witness: Mapping[str, int], input_symbols: Iterable[str]) -> None:
         self.guards: dict[Guard, None] = {}
+        self.guessed = False
+        """Whether the witness has left a question open."""
         self._witness = witness
         self._input_symbols = set(input_symbols)
 
@@ -57,7 +59,7 @@ class Assumptions:
         if isinstance(value, Expr):
             if dims.symbols(value) <= self._input_symbols:
                 raise NeedsFeed
-            raise Unsupported("it needs a size that depends on data")
+            raise NeedsRun
         self.equal(dim, value)
         return value
 
@@ -69,6 +71,13 @@ class Assumptions:
             if self._decide(Guard(difference, "=="), Guard(difference, "!="), likely=True):
                 return expected
         return dims.symbol(name, hint) if self.non_negative(actual - 1) else 0
+
+    def read(self, name: str, hint: int) -> Dim:
+        """An integer that a run reads back. Only what can be a size stays symbolic."""
+        actual = dims.symbol(name, hint, -(1 << 63), 1 << 63)
+        if self.non_negative(actual - 1) and self.non_negative(dims.LARGEST - actual):
+            return dims.symbol(name, hint)
+        return self.fix(actual)
 
     def show(self, value: Dim | Iterable[Dim]) -> str:
         """A size or shape for an error message, in the feed's numbers."""
@@ -83,6 +92,8 @@ class Assumptions:
         answer = likely
         if isinstance(value, int):
             answer = value >= 0 if yes.relation == ">=" else value == 0
+        else:
+            self.guessed = True
         self.guards[yes if answer else no] = None
         return answer
 

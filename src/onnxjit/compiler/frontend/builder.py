@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from onnx import GraphProto
 
-from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64
+from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64, NARROW
+from onnxjit.compiler.frontend import narrow
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.known import KnownValues
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Origin, Primitive
 from onnxjit.compiler.graph.scalars import SCALAR_OPS
+from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Expr, Shape
 from onnxjit.plan.records import Array, DType
@@ -25,6 +31,14 @@ Ints: TypeAlias = "Tensor | Sequence[int]"
 """A list that older opsets give as an attribute, and newer ones as an input."""
 
 _MOST_ELEMENTS = 1 << 48
+_MOST_READ = 1024
+
+
+class Quantized(NamedTuple):
+    integers: Node
+    """As int32, with the zero point taken off."""
+    scale: Node
+    """Of the same rank."""
 
 
 class Builder:
@@ -33,7 +47,17 @@ class Builder:
     def __init__(self, assume: Assumptions, opset: int) -> None:
         self.assume = assume
         self.opset = opset
-        self.known = KnownValues(assume)
+        self.known = KnownValues(assume, weakref.WeakMethod(self._read))
+        self.effects: list[Node] = []
+        self.path = ""
+        """Identifies the node in every lowering of the model, for naming symbols."""
+        self.in_loop = False
+        self.inline: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]] | None = None
+        """Lowers a subgraph of the node in its place."""
+        self.entropy: Node | None = None
+        self.quantized: dict[Node, Quantized] = {}
+        """For each result of DequantizeLinear, what it was made from."""
+        self._reads: Counter[str] = Counter()
         self.origin = Origin()
         self.output_count = 1
         """How many outputs the node has, up to the last one that it names."""
@@ -45,6 +69,27 @@ class Builder:
         if math.prod(n for n in node.shape if isinstance(n, int)) >= _MOST_ELEMENTS:
             raise Mismatch(f"a tensor of shape {self.assume.show(node.shape)} is too large")
         return Tensor(self, node)
+
+    def next_epoch(self) -> None:
+        """What follows may use the sizes that have just been defined."""
+        if self.in_loop:
+            raise Unsupported("it interrupts a loop")
+        self.origin = dataclasses.replace(self.origin, epoch=self.origin.epoch + 1)
+
+    def _read(self, node: Node) -> Array:
+        shape = tuple(map(self.assume.fix, node.shape))
+        if self.in_loop or math.prod(shape) > _MOST_READ:
+            raise Unsupported("its shape depends on data that cannot be read back")
+        self._reads[self.path] += 1
+        names = [f"read{self.path}.{self._reads[self.path]}.{i}" for i in range(math.prod(shape))]
+        if names:
+            numbers = Tensor(self, node).conform(shape).cast(I64)
+            self.effects.append(self.emit(p.Read(tuple(names)), numbers).node)
+            self.next_epoch()
+        values = np.array([self.assume.read(name, 64) for name in names], object).reshape(shape)
+        return (
+            values if any(isinstance(x, Expr) for x in values.flat) else values.astype(node.dtype)
+        )
 
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
         with np.errstate(over="ignore"):
@@ -65,11 +110,13 @@ class Builder:
         """Integers that decide a shape, and may stay symbolic."""
         if not isinstance(values, Tensor):
             return list(values)
-        return list(self.known.symbolic(values.node).reshape(-1).tolist())
+        return list(self.known.sizes(values.node).reshape(-1).tolist())
 
     def ints(self, values: Ints) -> list[int]:
         """Integers that decide axes or steps, and so must be constant."""
-        return [self.assume.fix(value) for value in self.sizes(values)]
+        if not isinstance(values, Tensor):
+            return list(values)
+        return [self.assume.fix(x) for x in self.known.symbolic(values.node).reshape(-1).tolist()]
 
     def array(self, tensor: Tensor) -> Array:
         return self.known.concrete(tensor.node)
@@ -90,11 +137,17 @@ class Builder:
                     raise Mismatch(f"shapes {listed} do not broadcast")
         return tuple(result)
 
+    def full(self, shape: Iterable[Dim], value: float, dtype: DType) -> Tensor:
+        return self.constant(value, dtype).expand(tuple(shape))
+
+    def stack(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return self.concat([part.insert(axis) for part in parts], axis % (parts[0].rank + 1))
+
     def map(self, name: str, *operands: Operand) -> Tensor:
         """An elementwise operation. Plain numbers and dims take the tensors' type."""
         typed = operands[1:] if name == "select" else operands
         dtype = same_type(*(operand for operand in typed if isinstance(operand, Tensor)))
-        if dtype.kind not in SCALAR_OPS[name].kinds:
+        if name != "select" and (dtype in NARROW or dtype.kind not in SCALAR_OPS[name].kinds):
             raise Unsupported(f"it has no kernel for {dtype}")
         tensors = [self.tensor(operand, dtype) for operand in operands]
         shape = self.common_shape(*(tensor.shape for tensor in tensors))
@@ -203,10 +256,19 @@ class Tensor:
     def cast(self, dtype: DType) -> Tensor:
         if dtype not in COMPILED:
             raise Unsupported(f"it has no kernel for {dtype}")
-        return self if dtype == self.dtype else self.g.emit(p.Cast(dtype), self)
+        if dtype == self.dtype:
+            return self
+        if self.dtype in NARROW:
+            return narrow.decode(self).cast(dtype)
+        return narrow.encode(self, dtype) if dtype in NARROW else self.g.emit(p.Cast(dtype), self)
+
+    def bits(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else self.g.emit(p.BitCast(dtype), self)
 
     def widen(self) -> Tensor:
         """The tensor in the type that arithmetic on it is done in."""
+        if self.dtype in NARROW:
+            return narrow.decode(self)
         return self.cast(F32) if self.dtype in HALVES else self
 
     def reshape(self, shape: Iterable[Dim]) -> Tensor:
@@ -267,6 +329,43 @@ class Tensor:
         shape = (*self.shape[:axis], *indices.shape, *self.shape[axis + 1 :])
         follows = (*range(axis), None, *range(axis + indices.rank, len(shape)))
         return self.gather(follows, shape, indices.along(axis, len(shape)))
+
+    def scatter(
+        self, follows: Sequence[int | None], updates: Tensor, *indices: Tensor, fold: str = ""
+    ) -> Tensor:
+        same_type(self, updates)
+        if 0 in self.shape and 0 not in updates.shape:
+            raise Mismatch("it scatters into an empty tensor, so every index is out of range")
+        wide = (index.cast(I64).expand(updates.shape) for index in indices)
+        return self.g.emit(Scatter(tuple(follows), fold), self, updates, *wide)
+
+    def at(self, axis: int, index: Dim) -> Tensor:
+        """One slice, without its axis."""
+        axis %= self.rank
+        return self.slice(axis, index, 1).drop([axis])
+
+    def move(self, source: int, target: int) -> Tensor:
+        """NumPy's `moveaxis`."""
+        order = list(range(self.rank))
+        order.insert(target % self.rank, order.pop(source))
+        return self.transpose(*order)
+
+    def insert(self, axis: int) -> Tensor:
+        """NumPy's `expand_dims`."""
+        axis %= self.rank + 1
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def flip(self, axis: int) -> Tensor:
+        size = self.shape[axis]
+        return self if size in (0, 1) else self.slice(axis, size - 1, size, -1)
+
+    def pad(self, axis: int, before: Dim, after: Dim, fill: float = 0) -> Tensor:
+        sides = (tuple(n if a == axis else 0 for a in range(self.rank)) for n in (before, after))
+        return self.g.emit(p.Pad(*sides), self, self.g.constant(fill, self.dtype))
+
+    def scalar(self) -> Tensor:
+        """A tensor that must have one element."""
+        return self.conform((1,) * self.rank).reshape(())
 
     def reduce(self, name: str, axes: Iterable[int]) -> Tensor:
         """Keeps the reduced axes, at size 1."""

@@ -13,7 +13,7 @@ from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.schema import label
-from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, Unify, Unsupported
+from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsRun, Unify
 from onnxjit.compiler.frontend.sizes import dim_of, for_user
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.errors import InvalidArgument, Unimplemented, printable
@@ -62,7 +62,7 @@ def lower_custom(
     )
     call = g.emit(op, *filter(None, inputs))
     return [
-        g.emit(p.CallResult(*type, index), call) if type else call
+        g.emit(p.Result(*type, index), call) if type else call
         for index, type in enumerate(op.results)
     ]
 
@@ -91,10 +91,8 @@ def _result_types(
         ]
         try:
             answer = custom.rule(described, node)
-        except (NeedsFeed, Unify):
+        except (NeedsFeed, NeedsRun, Unify):
             raise
-        except Unsupported as error:
-            raise Unimplemented(f"The shape rule of {label(node)} cannot run: {error}.") from None
         except Exception as error:
             cause = printable(f"{type(error).__name__}: {error}")
             raise Mismatch(f"its shape rule raised {cause}") from error

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
 import onnx
 from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor
-from onnxjit.compiler.frontend.model import Model, element_type
+from onnxjit.compiler.frontend.model import Model, domain_of, element_type
+from onnxjit.compiler.frontend.signals import NeedsRun
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.errors import Unimplemented, printable
 from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import DType
 
 _INLINED = 64
 """Constants up to this size go into the node's own model, where shape inference can read them."""
 
+_CAPTURED = 1 << 26
+
+ResultType = tuple[DType | None, int]
+
 
 def operator_name(node: NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
 
 
 def refuse_unknown(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> None:
     unknown = {
         printable(operator_name(node))
         for node in nodes
-        if not onnx.defs.has(node.op_type, opsets.get(node.domain, 0), node.domain)
+        for domain in [domain_of(node.domain)]
+        if not onnx.defs.has(node.op_type, opsets.get(domain, 0), domain)
     }
     if unknown:
         raise Unimplemented(
@@ -38,25 +44,29 @@ def refuse_unknown(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> Non
 
 
 class HostLowering:
-    def __init__(self, g: Builder, model: Model) -> None:
-        self.results: list[Node] = []
-        self.count = 0
-        self._g, self._model = g, model
-        self._types = {info.name: info.type for info in model.graph.input}
+    def __init__(self, g: Builder, model: Model, seen: Mapping[str, ResultType]) -> None:
+        """`seen` has the types of the results that a run has got to."""
+        self._g, self._model, self._seen = g, model, seen
+        self._types: dict[Node, TypeProto] = {}
 
-    def lower(
-        self, node: NodeProto, index: int, operands: Mapping[str, Tensor], reason: str
-    ) -> list[Tensor]:
+    def declare(self, tensor: Tensor, type: TypeProto) -> None:
+        self._types[tensor.node] = type
+
+    def lower(self, node: NodeProto, operands: Mapping[str, Tensor], reason: str) -> list[Tensor]:
         g = self._g
         sizes: dict[str, Dim] = {}
         graph = helper.make_graph([node], "host", [], [])
         passed = []
         for name, tensor in operands.items():
             op = tensor.node.op
-            if isinstance(op, p.Constant) and op.value.size <= _INLINED:
+            # A body's plan packs the weights that it reads, so it has to see them.
+            captured = not reason and name not in node.input
+            if isinstance(op, p.Constant) and op.value.size <= (
+                _CAPTURED if captured else _INLINED
+            ):
                 graph.initializer.append(numpy_helper.from_array(op.value, name))
             else:
-                graph.input.add(name=name, type=self._type(name, tensor, sizes))
+                graph.input.add(name=name, type=self._type(tensor, sizes))
                 passed.append(tensor)
         names = [name for name in node.output if name]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
@@ -67,38 +77,67 @@ class HostLowering:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             inferred = graph.output
         host = g.emit(p.Host(alone.SerializeToString(), operator_name(node), reason), *passed)
-        self.count += 1
-        results = {}
+        results, unseen = {}, False
         for position, info in enumerate(inferred):
-            self._types[info.name] = info.type
-            op = self._result(info.type, f"host{index}.{position}", position, sizes)
-            results[info.name] = g.emit(op, host)
-            self.results.append(results[info.name].node)
+            name, proto = f"host{g.path}.{position}", info.type
+            if (
+                not reason
+                and node.op_type == "Loop"
+                and info.name in node.output[: len(node.input) - 2]
+            ):
+                start = operands[node.input[2 + list(node.output).index(info.name)]]
+                proto = self._type(start, {}, with_sizes=False)
+            unseen |= name not in self._seen and _is_vague(proto)
+            results[info.name] = g.emit(self._result(proto, name, position, sizes), host)
+            g.effects.append(results[info.name].node)
+            self.declare(results[info.name], proto)
+        g.next_epoch()
+        if unseen and self._model.is_read(names):
+            raise NeedsRun
         return [results.get(name, host) for name in node.output]
 
-    def _type(self, name: str, tensor: Tensor, sizes: dict[str, Dim]) -> TypeProto:
+    def _type(self, tensor: Tensor, sizes: dict[str, Dim], with_sizes: bool = True) -> TypeProto:
         op = tensor.node.op
         shape, dtype = tensor.shape, tensor.dtype
         if isinstance(op, p.Constant):
             shape, dtype = op.value.shape, op.value.dtype
         elif tensor.node.opaque:
-            return self._types.get(name, TypeProto())
+            return self._types.get(tensor.node, TypeProto())
         spelled = [size if isinstance(size, int) else f"size{hash(size)}" for size in shape]
         sizes.update((str(key), size) for key, size in zip(spelled, shape, strict=True))
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), spelled)
+        code = helper.np_dtype_to_tensor_dtype(dtype)
+        return helper.make_tensor_type_proto(code, spelled if with_sizes else [None] * len(shape))
 
     def _result(
-        self, proto: TypeProto, prefix: str, position: int, sizes: Mapping[str, Dim]
+        self, proto: TypeProto, name: str, position: int, sizes: Mapping[str, Dim]
     ) -> p.HostResult:
         tensor = proto.tensor_type
-        dtype = element_type(tensor.elem_type) if tensor.elem_type else np.dtype(object)
-        if dtype not in COMPILED or not tensor.HasField("shape"):
-            return p.HostResult((), p.OPAQUE, (), position)
-        symbols = tuple(f"{prefix}.{axis}" for axis in range(len(tensor.shape.dim)))
-        shape = []
-        for name, dim in zip(symbols, tensor.shape.dim, strict=True):
-            static = dim.HasField("dim_value") and dim.dim_value >= 0
-            # What inference says is a likely size, which a guard checks like any other.
-            expected = dim.dim_value if static else sizes.get(dim.dim_param)
-            shape.append(self._g.assume.arriving(name, 128, expected))
-        return p.HostResult(tuple(shape), dtype, symbols, position)
+        declared = (
+            element_type(tensor.elem_type)
+            if tensor.HasField("shape") and tensor.elem_type
+            else None
+        )
+        dtype, rank = self._seen.get(name, (declared, len(tensor.shape.dim)))
+        if dtype not in COMPILED or proto.HasField("optional_type") or dtype is None:
+            return p.HostResult((), p.OPAQUE, (), position, name)
+        # What inference says is a likely size, which a guard checks like any other.
+        expected = [
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else sizes.get(dim.dim_param)
+            for dim in tensor.shape.dim
+        ]
+        symbols = tuple(f"{name}.{axis}" for axis in range(rank))
+        likely = expected if len(expected) == rank else [None] * rank
+        shape = tuple(map(self._g.assume.arriving, symbols, [128] * rank, likely))
+        return p.HostResult(shape, dtype, symbols, position, name)
+
+
+def _is_vague(proto: TypeProto) -> bool:
+    """Whether it may be a tensor for kernels, of which the type or the rank is unknown."""
+    tensor = proto.tensor_type
+    if proto.WhichOneof("value") not in (None, "tensor_type"):
+        return False
+    return not tensor.elem_type or (
+        element_type(tensor.elem_type) in COMPILED and not tensor.HasField("shape")
+    )

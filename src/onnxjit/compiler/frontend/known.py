@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
 from typing import Any
+from weakref import WeakMethod
 
 import numpy as np
 
@@ -17,13 +18,16 @@ from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.signals import NeedsValues, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.graph.repeat import Varying
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Expr
-from onnxjit.plan.records import Array
+from onnxjit.plan.records import ENTROPY, Array
 
 _SMALL = 64
 """An input with more elements is data, and its value is never compiled in."""
+
+_GIVEN = (p.Given, p.Result, Varying)
 
 
 @dataclass(frozen=True)
@@ -41,20 +45,60 @@ class _Inexact(Exception):
 class KnownValues:
     """Evaluates nodes on demand. An array that holds dims has the type `object`."""
 
-    def __init__(self, assume: Assumptions) -> None:
-        self._assume = assume
+    def __init__(self, assume: Assumptions, read: WeakMethod[Callable[[Node], Array]]) -> None:
+        """`read` is weak, since a cycle through the builder would keep the weights alive."""
+        self._assume, self._read = assume, read
         self._values: dict[Node, Array] = {}
 
+    def sources(self, wanted: Node) -> list[Node]:
+        """The values that it depends on, and that only a run has."""
+        return [node for node in self._needed(wanted) if self._is_given(node)]
+
+    def _needed(self, wanted: Node) -> list[Node]:
+        def operands(node: Node) -> tuple[Node, ...]:
+            return () if node in self._values or self._is_given(node) else node.inputs
+
+        return postorder([wanted], operands)
+
+    def _is_given(self, node: Node) -> bool:
+        return node not in self._values and isinstance(node.op, _GIVEN)
+
+    def sizes(self, wanted: Node) -> Array:
+        """Integers as dims. Those that depend on data are read back, as few as it takes."""
+        from_data: set[Node] = set()
+        for node in self._needed(wanted):
+            if self._is_given(node) or from_data.intersection(node.inputs):
+                from_data.add(node)
+
+        def operands(node: Node) -> list[Node]:
+            return [x for x in node.inputs if x in from_data] if is_plain(node) else []
+
+        def is_plain(node: Node) -> bool:
+            linear = isinstance(node.op, p.Map) and node.op.name in ("add", "sub", "mul", "neg")
+            moves = isinstance(node.op, (*p.VIEWS, p.Concat, p.Cast))
+            return (linear or moves) and all(map(_is_small_integer, node.inputs))
+
+        if wanted in from_data:
+            if wanted.dtype.kind not in "iu":
+                return self.symbolic(wanted)
+            for node in postorder([wanted], operands):
+                if not is_plain(node):
+                    read = self._read()
+                    assert read
+                    self._values[node] = read(node)
+        return self.symbolic(wanted)
+
     def symbolic(self, wanted: Node) -> Array:
-        needed = postorder([wanted], lambda node: () if node in self._values else node.inputs)
-        given = [node for node in needed if isinstance(node.op, p.Given | p.Call)]
-        if given:
-            names = [node.op.name for node in given if isinstance(node.op, p.Input)]
+        """The values of small inputs are compiled in, which leaves only dims unknown."""
+        if given := self.sources(wanted):
+            names = {node.op.name for node in given if isinstance(node.op, p.Input)} - {ENTROPY}
             small = all(dims.hint(dims.product(n.shape)) <= _SMALL for n in given)
-            if len(names) < len(given) or not small or any(n.opaque for n in given):
-                raise Unsupported("its shape depends on data")
-            raise NeedsValues(set(names))
-        for node in needed:
+            if len(names) == len(given) and small and not any(n.opaque for n in given):
+                raise NeedsValues(names)
+            if wanted.dtype.kind not in "iu":
+                raise Unsupported("its form depends on computed data")
+            return self.sizes(wanted)
+        for node in self._needed(wanted):
             if node not in self._values:
                 self._values[node] = self._evaluate(node)
         return self._values[wanted]
@@ -145,6 +189,11 @@ class KnownValues:
             "lt": lambda a, b: assume.non_negative(b - a - 1, dims.hint(b - a) > 0),
             "select": lambda condition, a, b: a if condition else b,
         }
+
+
+def _is_small_integer(node: Node) -> bool:
+    count = dims.product(node.shape)
+    return node.dtype in (I32, I64) and isinstance(count, int) and count <= _SMALL
 
 
 def _array(values: Any, node: Node) -> Array:

@@ -2,71 +2,74 @@
 
 from __future__ import annotations
 
+import functools
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
+import onnx
+from onnx import GraphProto, NodeProto, numpy_helper
 
-from onnxjit.compiler.dtypes import COMPILED
+from onnxjit.compiler.frontend import functions
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.calls import Extensions, dump, key_of, lower_custom
-from onnxjit.compiler.frontend.host import HostLowering, refuse_unknown
-from onnxjit.compiler.frontend.model import Model, Port, reads
+from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
+from onnxjit.compiler.frontend.inputs import Inputs
+from onnxjit.compiler.frontend.inputs import Witness as Witness
+from onnxjit.compiler.frontend.model import Model, Port, all_nodes, reads, sorted_nodes
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes, label
-from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsValues, Unify, Unsupported
+from onnxjit.compiler.frontend.signals import (
+    Mismatch,
+    NeedsFeed,
+    NeedsRun,
+    NeedsValues,
+    Steered,
+    Unify,
+    Unsupported,
+)
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node, Origin
+from onnxjit.compiler.graph.node import Graph, Origin
 from onnxjit.devices import Buffer
-from onnxjit.errors import InvalidArgument, InvalidGraph
-from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import Array, Guard
+from onnxjit.errors import InvalidArgument, InvalidGraph, Unimplemented
+from onnxjit.plan.records import ENTROPY, Array, Guard
 
-
-@dataclass(frozen=True)
-class Witness:
-    """A run that no plan so far could serve. The next lowering must hold for it."""
-
-    feeds: Mapping[str, Any]
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    """The sizes of the host results that the run got to see."""
-
-    def value(self, name: str) -> Array:
-        if isinstance(fed := self.feeds[name], Buffer):
-            return fed._read()
-        return np.array(fed)
+Scope = ChainMap[str, Tensor | None]
+"""An initializer of the model has no tensor until it is first used."""
 
 
 @dataclass(frozen=True)
 class Lowered:
     graph: Graph
+    """Without outputs, it only goes far enough to show a run the sizes that the rest needs."""
     guards: tuple[Guard, ...]
     fixed: Mapping[str, Array]
 
 
-def has_lowering(node: NodeProto) -> bool:
-    return not node.domain and node.op_type in OPERATORS
+def has_lowering(node: NodeProto, opset: int) -> bool:
+    return operator_name(node) in OPERATORS or functions.has_body(node, opset)
 
 
 def lower(
     model: Model, witness: Witness | None = None, extensions: Extensions | None = None
 ) -> Lowered:
     """Raises `NeedsFeed` if there is no witness and the model cannot do without one."""
-    extensions = extensions or Extensions()
-    nodes = [n for n in model.nodes if key_of(n.domain, n.op_type) not in extensions.operators]
-    refuse_unknown([node for node in nodes if not has_lowering(node)], model.opsets)
-    check_nodes(filter(has_lowering, nodes), model.opsets)
+    extensions, opset = extensions or Extensions(), model.opsets.get("", 0)
+    every = list(all_nodes(model.nodes))
+    nodes = [
+        node for node in every if key_of(node.domain, node.op_type) not in extensions.operators
+    ]
+    refuse_unknown([node for node in nodes if not has_lowering(node, opset)], model.opsets)
+    check_nodes((node for node in nodes if has_lowering(node, opset)), model.opsets)
     if missing := sorted(extensions.dumps - {node.name for node in model.nodes}):
         raise InvalidArgument(
             f"dump_nodes names {missing}, but no output of the model needs such a node. "
             "explain() shows the names of nodes."
         )
-    inputs = _Inputs(model, witness)
+    inputs = Inputs(model, witness)
     while True:
         try:
             return _Lowering(model, inputs, extensions).run()
@@ -76,98 +79,44 @@ def lower(
             inputs.fix(needs.names)
 
 
-class _Inputs:
-    """The inputs' sizes in terms of each other, which each attempt at lowering refines."""
-
-    def __init__(self, model: Model, witness: Witness | None) -> None:
-        self.witness = witness
-        self.fixed: dict[str, Array] = {}
-        self.sizes = dict(witness.sizes) if witness else {}
-        self.ports = list(model.interface.inputs)
-        self.ports += [
-            i for i in model.interface.overridable if witness and i.name in witness.feeds
-        ]
-        self.symbols: dict[str, tuple[str, ...]] = {}
-        self.expected: dict[str, Dim] = {}
-        self.hints: dict[str, int] = {}
-        self.guessed = False
-        """Whether a size was taken to be something that the file does not promise."""
-        self._named: dict[tuple[str, int | None], Dim] = {}
-        for port in self.ports:
-            if port.dtype in COMPILED:
-                self._declare(port)
-
-    def _declare(self, port: Port) -> None:
-        declared, actual = port.shape, None
-        if self.witness:
-            actual = self.witness.feeds[port.name].shape
-            declared = (None,) * len(actual) if declared is None else declared
-        if declared is None:
-            raise NeedsFeed
-        names = tuple(f"in{len(self.symbols)}.{axis}" for axis in range(len(declared)))
-        self.symbols[port.name] = names
-        for axis, (name, size) in enumerate(zip(names, declared, strict=True)):
-            self.hints[name] = (
-                2 if axis == 0 and len(names) > 1 else 256 if len(names) == 4 else 128
-            )
-            if actual:
-                self.sizes[name] = actual[axis]
-            if isinstance(size, int):
-                self.expected[name] = size
-            elif size and size.isidentifier() and self.sizes.get(name) != 0:
-                # Axes with one name are likely equal, but only a guard makes it so.
-                own = dims.symbol(name, self.hints[name])
-                first = self._named.setdefault((size, self.sizes.get(name)), own)
-                if first != own:
-                    self.expected[name], self.guessed = first, True
-
-    def unify(self, symbol: str, dim: Dim) -> None:
-        for name, expected in self.expected.items():
-            self.expected[name] = dims.substitute(expected, {symbol: dim})
-        self.expected[symbol], self.guessed = dim, True
-
-    def fix(self, names: set[str]) -> None:
-        if not self.witness:
-            raise NeedsFeed
-        self.fixed.update({name: self.witness.value(name) for name in names})
-
-
 class _Lowering:
     """One attempt."""
 
-    def __init__(self, model: Model, inputs: _Inputs, extensions: Extensions) -> None:
+    def __init__(self, model: Model, inputs: Inputs, extensions: Extensions) -> None:
         self._model, self._inputs, self._extensions = model, inputs, extensions
-        self._dumps: list[Node] = []
         self._g = Builder(Assumptions(inputs.sizes, inputs.hints), model.opsets.get("", 0))
-        self._host = HostLowering(self._g, model)
-        self._values: dict[str, Tensor] = {}
+        self._host = HostLowering(self._g, model, inputs.witness.types if inputs.witness else {})
+        self._values: dict[str, Tensor | None] = dict.fromkeys(model.initializers)
+        self._within: NodeProto | None = None
+        """The node whose definition is being expanded. Its parts go by its name."""
         self._certain = 0
         """How many of the guards only restate what the inputs declare."""
 
     def run(self) -> Lowered:
-        g = self._g
+        g, scope, outputs = self._g, ChainMap(self._values), {}
         inputs = {port.name: self._input(port).node for port in self._inputs.ports}
         self._certain = len(g.assume.guards)
-        for index, node in enumerate(self._model.nodes):
-            g.origin = Origin(epoch=self._host.count)
-            operands = {name: self._value(name) for name in reads(node)}
-            g.origin = Origin(node.name, self._host.count, node.op_type)
-            self._dump(node, "input", node.input)
-            try:
-                results = self._lower(node, operands)
-            except Unsupported as unsupported:
-                results = self._host.lower(node, index, operands, str(unsupported))
-            self._values.update(zip(node.output, results, strict=False))
-            g.origin = Origin(node.name, self._host.count, node.op_type)
-            self._dump(node, "output", node.output)
-        outputs = {port.name: self._value(port.name).node for port in self._model.interface.outputs}
-        graph = Graph(inputs, outputs, (*self._dumps, *self._host.results))
+        try:
+            self._nodes(self._model.nodes, scope)
+            outputs = {
+                x.name: self._value(x.name, scope).node for x in self._model.interface.outputs
+            }
+        except NeedsRun:
+            if not self._inputs.witness:
+                raise NeedsFeed from None
+        finally:
+            g.inline = None  # it refers back to this, and a cycle would keep the weights alive
+        if g.entropy:
+            inputs[ENTROPY] = g.entropy
+        graph = Graph(inputs, outputs, tuple(g.effects))
         return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed)
 
     def _input(self, port: Port) -> Tensor:
         g, inputs = self._g, self._inputs
         if port.dtype is None or port.name not in inputs.symbols:
             tensor = g.emit(p.Input((), p.OPAQUE, (), port.name))
+            declared = next(x.type for x in self._model.graph.input if x.name == port.name)
+            self._host.declare(tensor, declared)
         else:
             names = inputs.symbols[port.name]
             shape = [g.assume.arriving(n, inputs.hints[n], inputs.expected.get(n)) for n in names]
@@ -176,47 +125,109 @@ class _Lowering:
         self._values[port.name] = tensor if fixed is None else g.constant(fixed)
         return tensor
 
-    def _value(self, name: str) -> Tensor:
-        if name not in self._values:
-            self._values[name] = self._g.constant(self._model.array(name))
-        return self._values[name]
+    def _value(self, name: str, scope: Scope) -> Tensor:
+        if (tensor := scope[name]) is None:
+            origin, self._g.origin = self._g.origin, Origin()
+            tensor = self._values[name] = self._g.constant(self._model.array(name))
+            self._g.origin = origin
+        return tensor
 
-    def _dump(self, node: NodeProto, side: str, names: Sequence[str]) -> None:
-        if node.name in self._extensions.dumps:
-            tensors = [self._values[name] if name else None for name in names]
-            self._dumps.append(dump(self._g, node, side, tensors).node)
+    def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+        g = self._g
+        outer = g.origin, g.path, g.inline, g.output_count
+        try:
+            for index, node in enumerate(nodes):
+                operands, named = (
+                    {n: self._value(n, scope) for n in reads(node)},
+                    self._within or node,
+                )
+                g.origin = Origin(named.name, g.origin.epoch, named.op_type)
+                g.path, g.inline = f"{outer[1]}/{index}", functools.partial(self._inline, scope)
+                self._dump(node, "input", node.input, scope)
+                try:
+                    results = self._lower(node, operands)
+                except Unsupported as unsupported:
+                    if self._within or g.in_loop:
+                        raise
+                    if not onnx.defs.has(node.op_type, node.domain):
+                        raise Unimplemented(f"{label(node)} cannot run: {unsupported}.") from None
+                    results = self._host.lower(node, operands, str(unsupported))
+                scope.update(zip(node.output, results, strict=False))
+                self._dump(node, "output", node.output, scope)
+        finally:
+            origin, g.path, g.inline, g.output_count = outer
+            g.origin = Origin(origin.name, g.origin.epoch, origin.operator)
+
+    def _inline(self, outer: Scope, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+        g, scope = self._g, outer.new_child()
+        if len(inputs) != len(graph.input):
+            raise TypeError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
+        scope.update({x.name: g.constant(numpy_helper.to_array(x)) for x in graph.initializer})
+        scope.update(zip((info.name for info in graph.input), inputs, strict=True))
+        self._nodes(sorted_nodes(graph, scope, f"{g.origin.name}/"), scope)
+        return [self._value(info.name, scope) for info in graph.output]
+
+    def _expand(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        g = self._g
+        outer = self._within, g.opset
+        body, g.opset = functions.body_of(node, inputs, g.opset)
+        self._within = self._within or node
+        try:
+            results = iter(self._inline(ChainMap(), body, list(filter(None, inputs))))
+        finally:
+            self._within, g.opset = outer
+        return [next(results) if name else g.constant(0) for name in node.output]
+
+    def _dump(self, node: NodeProto, side: str, names: Sequence[str], scope: Scope) -> None:
+        if node.name in self._extensions.dumps and len(scope.maps) == 1 and not self._within:
+            tensors = [scope[name] if name else None for name in names]
+            self._g.effects.append(dump(self._g, node, side, tensors).node)
 
     def _lower(self, node: NodeProto, operands: dict[str, Tensor]) -> list[Tensor]:
-        if custom := self._extensions.operators.get(key_of(node.domain, node.op_type)):
-            try:
-                return lower_custom(self._g, node, list(map(operands.get, node.input)), custom)
-            except Mismatch as error:
-                raise self._rejection(node, operands, error) from error
-        if not has_lowering(node):
+        g, inputs = self._g, [operands.get(name) for name in node.input]
+        custom = self._extensions.operators.get(key_of(node.domain, node.op_type))
+        operator = OPERATORS.get(operator_name(node))
+        if custom and g.in_loop:
+            raise Unsupported("it interrupts a loop")
+        if not custom and not has_lowering(node, g.opset):
             raise Unsupported("it has no lowering")
-        if any(tensor.node.opaque for tensor in operands.values()):
-            raise Unsupported("an input has a type or an unknown rank that kernels do not take")
-        self._g.output_count = max((i + 1 for i, n in enumerate(node.output) if n), default=0)
-        inputs = [operands.get(name) for name in node.input]
+        if not custom and any(tensor.node.opaque for tensor in operands.values()):
+            if node.op_type in ("If", "Loop", "Scan"):
+                raise Steered
+            raise Unsupported("an input is not a tensor of numbers")
+        g.output_count = max((i + 1 for i, n in enumerate(node.output) if n), default=0)
         try:
-            check_inputs(node.op_type, inputs)
+            if custom:
+                return lower_custom(g, node, inputs, custom)
+            if not node.domain:
+                check_inputs(node.op_type, inputs)
+            if not operator:
+                return self._expand(node, inputs)
             while inputs and inputs[-1] is None:
                 inputs.pop()
-            return OPERATORS[node.op_type].lower(self._g, inputs, attributes_of(node))
+            return operator.lower(g, inputs, attributes_of(node))
+        except (InvalidArgument, InvalidGraph):
+            raise
         except (Mismatch, IndexError, ValueError, ZeroDivisionError) as error:
+            if self._within:
+                raise
             raise self._rejection(node, operands, error) from error
         except (TypeError, KeyError, OverflowError) as error:
-            raise InvalidGraph(f"{label(node)} is invalid: {error}.") from error
+            raise InvalidGraph(f"{label(self._within or node)} is invalid: {error}.") from error
 
     def _rejection(self, node: NodeProto, operands: dict[str, Tensor], why: Exception) -> Exception:
         witness = self._inputs.witness
         if witness is None:
             sizes = (size for tensor in operands.values() for size in tensor.shape)
             symbolic = not all(isinstance(size, int) for size in sizes)
-            if symbolic or self._inputs.guessed or len(self._g.assume.guards) > self._certain:
+            if self._inputs.guessed or len(self._g.assume.guards) > self._certain:
                 return NeedsFeed()
+            if symbolic:
+                return NeedsFeed(str(why))
             return InvalidGraph(f"{label(node)} is invalid: {why}.")
-        upstream, wanted = set(operands), []
+        if self._g.assume.guessed:
+            return NeedsRun()
+        upstream, wanted = {*operands, *node.output}, []
         for earlier in reversed(self._model.nodes):
             if upstream.intersection(earlier.output):
                 upstream.update(reads(earlier))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
+from onnxjit.compiler.dtypes import NARROW
 from onnxjit.compiler.frontend.source import Source, stays_inside
 from onnxjit.compiler.walk import postorder
 from onnxjit.errors import Error, InvalidGraph, InvalidProtobuf, Unimplemented, printable
@@ -33,6 +36,17 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Metadata:
+    custom_metadata_map: dict[str, str]
+    description: str
+    domain: str
+    graph_description: str
+    graph_name: str
+    producer_name: str
+    version: int
+
+
+@dataclass(frozen=True)
 class Interface:
     inputs: tuple[Port, ...]
     overridable: tuple[Port, ...]
@@ -40,12 +54,14 @@ class Interface:
     outputs: tuple[Port, ...]
     weights: frozenset[str]
     """The names of the initializers."""
+    metadata: Metadata
 
 
 class Model:
     """A parsed model. It holds the weights, so it is dropped once a plan has packed them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, sizes: Mapping[str, int] | None = None) -> None:
+        """`sizes` fixes axes of the inputs, by their names or denotations."""
         self._source = source
         self._arrays: dict[str, Array] = {}
         self.size = 0
@@ -61,7 +77,10 @@ class Model:
         for tensor in _attribute_tensors(graph.node):
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(self._with_data(tensor))
-        self.nodes = _sorted_nodes(graph, {*self.initializers, *(i.name for i in graph.input)})
+        self.nodes = sorted_nodes(graph, {*self.initializers, *(i.name for i in graph.input)})
+        for dim in (dim for info in graph.input for dim in info.type.tensor_type.shape.dim):
+            for key in (sizes or {}).keys() & {dim.dim_param, dim.denotation.upper()}:
+                dim.dim_value = (sizes or {})[key]
         inputs = [_port(info) for info in graph.input]
         defaults = self.initializers.keys() if proto.ir_version >= 4 else ()
         self.interface = Interface(
@@ -69,18 +88,37 @@ class Model:
             overridable=tuple(port for port in inputs if port.name in defaults),
             outputs=tuple(_port(info) for info in graph.output),
             weights=frozenset(self.initializers),
+            metadata=Metadata(
+                {entry.key: entry.value for entry in proto.metadata_props},
+                proto.doc_string,
+                proto.domain,
+                graph.doc_string,
+                graph.name,
+                proto.producer_name,
+                proto.model_version,
+            ),
         )
 
     def array(self, name: str) -> Array:
         """An initializer's value."""
         if name not in self._arrays:
             try:
-                self._arrays[name] = numpy_helper.to_array(self._with_data(self.initializers[name]))
+                self._arrays[name] = self._to_array(self.initializers[name])
             except Error:
                 raise
             except (ValueError, TypeError, KeyError) as error:
                 raise InvalidGraph(f"Initializer {name!r} is damaged: {error}") from error
         return self._arrays[name]
+
+    def is_read(self, names: Iterable[str]) -> bool:
+        """Whether a node, at any depth, reads one of these values."""
+        return not self._read.isdisjoint(names)
+
+    @functools.cached_property
+    def _read(self) -> set[str]:
+        inner = (g for node in all_nodes(self.nodes) for g in subgraphs(node))
+        handed_on = {output.name for graph in inner for output in graph.output}
+        return handed_on | {name for node in all_nodes(self.nodes) for name in node.input}
 
     def _parse(self) -> onnx.ModelProto:
         content = self._source.content()
@@ -117,20 +155,32 @@ class Model:
                 f"{newest}. Convert it with onnx.version_converter."
             )
 
-    def _with_data(self, tensor: TensorProto) -> TensorProto:
+    def _to_array(self, tensor: TensorProto) -> Array:
+        dtype = element_type(tensor.data_type)
         if tensor.data_location != TensorProto.EXTERNAL:
-            return tensor
+            return numpy_helper.to_array(tensor)
+        if dtype in NARROW or dtype.hasobject:
+            return numpy_helper.to_array(self._with_data(tensor))
+        # Protobuf holds less than 2 GB, and would copy the bytes twice more.
+        data = self._external(tensor, math.prod(tensor.dims) * dtype.itemsize)
+        return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
+
+    def _with_data(self, tensor: TensorProto) -> TensorProto:
+        data = self._external(tensor, None)
+        return TensorProto(
+            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
+        )
+
+    def _external(self, tensor: TensorProto, usual: int | None) -> bytes:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         try:
             offset = int(fields.get("offset", 0))
-            length = int(fields["length"]) if "length" in fields else None
+            length = int(fields["length"]) if "length" in fields else usual
         except ValueError:
             raise InvalidGraph(f"Tensor {tensor.name!r} has a bad external offset.") from None
         data = self._source.external(fields.get("location", ""), offset, length)
         self.size += len(data)
-        return TensorProto(
-            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
-        )
+        return data
 
 
 def external_locations(path: Path) -> list[str]:
@@ -166,15 +216,26 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from attribute.graphs
 
 
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def captures(graph: GraphProto) -> list[str]:
+    """The values that a subgraph reads from around it."""
+    local = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
+    local.update(name for node in graph.node for name in node.output)
+    used = [name for node in graph.node for name in reads(node)] + [o.name for o in graph.output]
+    return [name for name in dict.fromkeys(used) if name not in local]
+
+
 def reads(node: NodeProto) -> list[str]:
     """The values that a node uses, with those that its subgraphs capture, each once."""
-    names = list(node.input)
-    for graph in subgraphs(node):
-        local = {value.name for value in graph.input} | {t.name for t in graph.initializer}
-        local.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in reads(inner)]
-        names += [name for name in used + [o.name for o in graph.output] if name not in local]
-    return [name for name in dict.fromkeys(names) if name]
+    captured = (name for graph in subgraphs(node) for name in captures(graph))
+    return [name for name in dict.fromkeys((*node.input, *captured)) if name]
 
 
 def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:
@@ -197,15 +258,18 @@ def _attribute_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
             yield from _attribute_tensors(graph.node)
 
 
-def _sorted_nodes(graph: GraphProto, given: set[str]) -> list[NodeProto]:
-    """The nodes that the outputs need, each after its producers, and every one with a name."""
+def sorted_nodes(graph: GraphProto, given: Container[str], prefix: str = "") -> list[NodeProto]:
+    """The nodes that the outputs need, each after its producers, and every one with a name.
+
+    A subgraph has a `prefix` for those names, and may hide values that are `given`.
+    """
     nodes = list(graph.node)
     producer: dict[str, int] = {}
     for index, node in enumerate(nodes):
-        node.name = node.name or f"{node.op_type}_{index}"
+        node.name = node.name or f"{prefix}{node.op_type}_{index}"
         node.domain = domain_of(node.domain)
         for name in filter(None, node.output):
-            if name in given or producer.setdefault(name, index) != index:
+            if (name in given and not prefix) or producer.setdefault(name, index) != index:
                 raise InvalidGraph(f"Node {node.name!r} defines {name!r} a second time.")
 
     def producers(names: Iterable[str]) -> list[int]:
@@ -218,15 +282,15 @@ def _sorted_nodes(graph: GraphProto, given: set[str]) -> list[NodeProto]:
     ordered = [
         nodes[i] for i in postorder(sorted(postorder(producers(wanted), operands)), operands)
     ]
-    defined = set(given)
+    defined: set[str] = set()
     for node in ordered:
         for name in reads(node):
-            if name not in defined:
+            if name not in defined and name not in given:
                 cause = "is part of a cycle" if name in producer else "nothing defines"
                 raise InvalidGraph(f"Node {node.name!r} reads {name!r}, which {cause}.")
         defined.update(node.output)
     for name in wanted:
-        if name not in defined:
+        if name not in defined and name not in given:
             raise InvalidGraph(f"Nothing defines the output {name!r}.")
     return ordered
 

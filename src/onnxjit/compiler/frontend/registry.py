@@ -21,12 +21,13 @@ class Operator:
 
     function: Function
     widens: bool
-    parameters: frozenset[str]
+    parameters: frozenset[str] | None
+    """None if it hands its attributes on."""
 
     def lower(
         self, g: Builder, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
     ) -> list[Tensor]:
-        if unknown := attributes.keys() - self.parameters:
+        if self.parameters is not None and (unknown := attributes.keys() - self.parameters):
             raise Unsupported(f"its attribute {min(unknown)!r} has no lowering")
         first = inputs[0] if inputs else None
         if self.widens:
@@ -44,14 +45,15 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, widens: bool = True) -> Callable[[F], F]:
-    """Registers a lowering.
+    """Registers a lowering. A name outside ONNX's own domain starts with its domain and a dot.
 
     It sees float16 and bfloat16 as float32, and its results are rounded back. An operator that
     only moves elements, or sees to types itself, turns that off with `widens=False`.
     """
 
     def register(function: F) -> F:
-        parameters = frozenset(inspect.signature(function).parameters)
+        own = inspect.signature(function).parameters
+        parameters = None if any(x.kind is x.VAR_KEYWORD for x in own.values()) else frozenset(own)
         OPERATORS.update(dict.fromkeys(names, Operator(function, widens, parameters)))
         return function
 

@@ -11,7 +11,7 @@ from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Tensor
-from onnxjit.compiler.frontend.model import OLDEST_OPSET, densify, element_name
+from onnxjit.compiler.frontend.model import OLDEST_OPSET, densify, element_name, subgraphs
 from onnxjit.errors import InvalidGraph, printable
 from onnxjit.plan.records import DType
 
@@ -25,6 +25,10 @@ def check_nodes(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> None:
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = dict(opsets)
     for node in nodes:
+        if (
+            node.domain or not onnx.defs.has(node.op_type) or any(subgraphs(node))
+        ):  # the checker knows no outer scope
+            continue
         try:
             onnx.checker.check_node(node, context)
         except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
@@ -49,7 +53,8 @@ def _allowed_types(operator: str) -> list[tuple[set[DType], bool]]:
 
 
 def check_inputs(operator: str, inputs: list[Tensor | None]) -> None:
-    allowed = _allowed_types(operator)
+    if not (allowed := _allowed_types(operator)):
+        return
     for position, tensor in enumerate(inputs):
         types, optional = allowed[min(position, len(allowed) - 1)]
         if tensor is None and not optional:

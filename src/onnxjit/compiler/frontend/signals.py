@@ -7,12 +7,23 @@ class Unsupported(Exception):
     """This use of the operator has no lowering, so the node becomes a host task."""
 
 
+class Steered(Unsupported):
+    """This branch or loop becomes a task, which runs plans of its bodies."""
+
+
 class Mismatch(Exception):
     """The operator rejects these shapes or values."""
 
 
 class NeedsFeed(Exception):
-    """Nothing can be compiled before the caller's inputs are seen."""
+    """Nothing can be compiled before the caller's inputs are seen.
+
+    It has an argument if a node rejected all sizes but perhaps 0: the reason.
+    """
+
+
+class NeedsRun(Exception):
+    """Lowering cannot go on before the sizes or ranks so far have been seen in a run."""
 
 
 class NeedsValues(Exception):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.graph.node import Graph, Node
-from onnxjit.compiler.graph.primitives import Input
+from onnxjit.compiler.graph import repeat
+from onnxjit.compiler.graph.node import Graph, Node, ancestry
+from onnxjit.compiler.graph.primitives import Input, Read
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
@@ -20,13 +22,35 @@ def compute(node: Node, operands: Sequence[Array], sizes: Mapping[str, int] | No
 
 
 def interpret(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """The outputs of a graph that has no host nodes."""
+    """The outputs of a graph that has no host nodes or calls, and whose loops are enclosed."""
     sizes: dict[str, int] = {}
-    values: dict[Node, Array] = {}
-    for node in graph.nodes():
-        if isinstance(node.op, Input):
-            values[node] = feeds[node.op.name]
-            sizes.update(zip(node.op.symbols, values[node].shape, strict=True))
-        else:
-            values[node] = compute(node, [values[operand] for operand in node.inputs], sizes)
+    values: dict[Node, Any] = {}
+    for node in graph.inputs.values():
+        assert isinstance(node.op, Input)
+        values[node] = feeds[node.op.name]
+        sizes.update(zip(node.op.symbols, values[node].shape, strict=True))
+    _evaluate((node for node in graph.nodes() if node not in values), values, sizes)
     return {name: values[node] for name, node in graph.outputs.items()}
+
+
+def _evaluate(nodes: Iterable[Node], values: dict[Node, Any], sizes: dict[str, int]) -> None:
+    for node in nodes:
+        operands = [values[operand] for operand in node.inputs]
+        if isinstance(node.op, Read):
+            sizes.update(zip(node.op.symbols, operands[0].ravel().tolist(), strict=True))
+        elif isinstance(node.op, repeat.Repeat):
+            values[node] = _repeat(node.op, operands, sizes)
+        else:
+            values[node] = compute(node, operands, sizes)
+
+
+def _repeat(op: repeat.Repeat, operands: list[Array], sizes: dict[str, int]) -> list[Array]:
+    states, fixed = operands[: op.states], operands[op.states + op.slices :]
+    nodes, collected = ancestry(op.body), []
+    for turn in range(dims.evaluate(op.count, sizes)):
+        given = [*states, *(x[turn] for x in operands[op.states :][: op.slices]), *fixed]
+        values = {n: np.asarray(given[n.op.index]) for n in nodes if isinstance(n.op, repeat.Outer)}
+        _evaluate((node for node in nodes if node not in values), values, sizes)
+        states = [values[node] for node in op.body[: op.states]]
+        collected.append([values[node] for node in op.body[op.states :]])
+    return [*states, *map(np.stack, zip(*collected, strict=True))]

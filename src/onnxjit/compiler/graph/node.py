@@ -32,7 +32,7 @@ class Origin:
 
     name: str = ""
     epoch: int = 0
-    """How many host tasks come before it. It may rely on guards over their results' sizes."""
+    """How many host tasks and reads come before it. It may rely on the sizes that they give."""
     operator: str = ""
 
 
@@ -63,11 +63,12 @@ class Graph:
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()
-    """What stays even if unread: dumps, and host results, since their sizes may be in use."""
+    """What stays even if unread: dumps, and the reads and host results that give sizes."""
 
     def nodes(self) -> list[Node]:
         """All that is needed, each node after its operands."""
-        return ancestry([*self.inputs.values(), *self.effects, *self.outputs.values()])
+        effects = sorted(self.effects, key=lambda node: node.origin.epoch)
+        return ancestry([*self.inputs.values(), *effects, *self.outputs.values()])
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:

@@ -13,7 +13,7 @@ from onnxjit.compiler.dtypes import BOOL, I64, identity
 from onnxjit.compiler.graph.node import Node, Primitive, Size, ancestry
 from onnxjit.compiler.graph.scalars import SCALAR_OPS, convert
 from onnxjit.plan.dims import Dim, Shape, bounds
-from onnxjit.plan.records import Array, DType
+from onnxjit.plan.records import ENTROPY, Array, DType
 
 OPAQUE: DType = np.dtype(object)
 
@@ -48,8 +48,19 @@ class Host(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class Read(Primitive):
+    """Gives the elements of its int64 operand to symbols, which later nodes may use as sizes."""
+
+    symbols: tuple[str, ...]
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return (), OPAQUE
+
+
+@dataclass(frozen=True, eq=False)
 class HostResult(Given):
     index: int
+    name: str
 
     def compute(self, size: Size, *inputs: Any) -> Any:
         return inputs[0][self.index]
@@ -57,7 +68,7 @@ class HostResult(Given):
 
 @dataclass(frozen=True, eq=False)
 class Call(Primitive):
-    """A function from outside, whose results have known shapes. `CallResult`s take them apart."""
+    """A function from outside, whose results have known shapes. `Result`s take them apart."""
 
     engine: Literal["native", "python", "dump"]
     function: str
@@ -72,7 +83,9 @@ class Call(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class CallResult(Primitive):
+class Result(Primitive):
+    """One of the results of a call or of a repetition."""
+
     shape: Shape
     dtype: DType
     index: int
@@ -80,11 +93,16 @@ class CallResult(Primitive):
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return self.shape, self.dtype
 
+    def compute(self, size: Size, *inputs: Any) -> Any:
+        return inputs[0][self.index]
+
 
 @dataclass(frozen=True, eq=False)
 class Constant(Primitive):
     value: Array
     opaque: bool = False
+    frozen: bool = False
+    """Whether it stays as it is, since anything computed from it would take more memory."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return ((), OPAQUE) if self.opaque else (self.value.shape, self.value.dtype)
@@ -133,6 +151,19 @@ class Cast(Primitive):
 
     def compute(self, size: Size, *inputs: Array) -> Array:
         return convert(inputs[0], self.dtype)
+
+
+@dataclass(frozen=True)
+class BitCast(Primitive):
+    """The same bits, as another type of the same size."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return inputs[0].shape, self.dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return inputs[0].view(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -261,15 +292,18 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Scan(Primitive):
-    """The running sum along an axis."""
+    """The running sum or product along an axis."""
 
     axis: int
+    name: str = "add"
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return inputs[0].shape, inputs[0].dtype
 
     def compute(self, size: Size, *inputs: Array) -> Array:
-        return np.cumsum(inputs[0], self.axis, inputs[0].dtype)
+        return (np.cumsum if self.name == "add" else np.cumprod)(
+            inputs[0], self.axis, inputs[0].dtype
+        )
 
 
 @dataclass(frozen=True)
@@ -371,4 +405,5 @@ class Window(Primitive):
 
 def sources(*nodes: Node) -> tuple[str, ...]:
     """The names of the model's inputs that `nodes` are computed from."""
-    return tuple(node.op.name for node in ancestry(nodes) if isinstance(node.op, Input))
+    names = (node.op.name for node in ancestry(nodes) if isinstance(node.op, Input))
+    return tuple(name for name in names if name != ENTROPY)

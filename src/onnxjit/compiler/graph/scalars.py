@@ -53,7 +53,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "sub": ScalarOp(np.subtract, "iuf"),
     "mul": ScalarOp(np.multiply, "iuf"),
     "div": ScalarOp(_divide, "iuf"),
-    "rem": ScalarOp(np.fmod, "iu"),  # with the dividend's sign
+    "rem": ScalarOp(np.fmod, "iuf"),  # with the dividend's sign
     "pow": ScalarOp(_power, "iuf"),
     "max": ScalarOp(np.maximum, "biuf"),
     "min": ScalarOp(np.minimum, "biuf"),
@@ -75,12 +75,16 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "erf": ScalarOp(_erf, "f"),
     "sin": ScalarOp(np.sin, "f"),
     "cos": ScalarOp(np.cos, "f"),
+    "atan": ScalarOp(np.arctan, "f"),
     "eq": ScalarOp(np.equal, "biuf", compares=True),
     "lt": ScalarOp(np.less, "iuf", compares=True),
     "le": ScalarOp(np.less_equal, "iuf", compares=True),
     "and": ScalarOp(np.bitwise_and, "biu"),
     "or": ScalarOp(np.bitwise_or, "biu"),
     "xor": ScalarOp(np.bitwise_xor, "biu"),
+    # The count must be less than the type's bits.
+    "shl": ScalarOp(np.left_shift, "iu"),
+    "shr": ScalarOp(np.right_shift, "iu"),
     "not": ScalarOp(np.invert, "biu"),
     "select": ScalarOp(np.where, "biufV"),  # V is bfloat16
 }

@@ -96,9 +96,11 @@ class Evaluation:
             case "load":
                 return self._load(*self._place(step.operand or 0), *args)
             case "check":
-                return self._checked(self._place(step.operand or 0)[0], *args)
+                return checked(k, self._span, self._place(step.operand or 0)[0], *args)
             case "cast":
                 return cast(args[0], steps[step.args[0]].dtype, step.dtype)
+            case "bits":
+                return args[0].bits(storage(step.dtype))
             case "add":
                 for product, addend in (step.args, step.args[::-1]):
                     factors = steps[product].args
@@ -117,14 +119,15 @@ class Evaluation:
             return pointer.load()
         return pointer.load(self._span, self._offsets(stride))
 
-    def _checked(self, fault: Value, index: Value, size: Value) -> Value:
-        k = self._k
-        place = (index < 0).select(index + size, index)
-        outside = (place < 0) | (place >= size)
-        wrong = outside
-        if index.lanes > 1 and self._span.active:
-            wrong = outside & (k.lane_numbers(index.lanes) < self._span.active)
-        with k.when(wrong.fold(Value.__or__)):
-            fault.store(1)
-            (fault + 1).store(wrong.select(index, np.iinfo(I64).min).fold(Value.max))
-        return outside.select(0, place)
+
+def checked(k: Code, span: Span, fault: Value, index: Value, size: Value) -> Value:
+    """The place that an index means, or 0 after reporting that it is out of range."""
+    place = (index < 0).select(index + size, index)
+    outside = (place < 0) | (place >= size)
+    wrong = outside
+    if index.lanes > 1 and span.active:
+        wrong = outside & (k.lane_numbers(index.lanes) < span.active)
+    with k.when(wrong.fold(Value.__or__)):
+        fault.store(1)
+        (fault + 1).store(wrong.select(index, np.iinfo(I64).min).fold(Value.max))
+    return outside.select(0, place)

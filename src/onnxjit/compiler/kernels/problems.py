@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxjit.compiler.graph.primitives import Call, Host, Sliding
+from onnxjit.compiler.graph.primitives import Call, Host, Read, Sliding
+from onnxjit.compiler.graph.serial import Serial
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import HOST, Array, DType, External, IndexCheck, StatusCheck
 
@@ -53,9 +54,9 @@ class Step:
     - `load` of an operand, moved by its argument's number of elements if it has one;
     - `position`, the number that an operand without a buffer stands for;
     - `check` of an index against a size, which reports to its operand;
-    - `cast`;
+    - `cast`, or `bits`, which reads the same bits as another type;
     - `reduce` over the problem's reduced axes, with the operation named by `detail`;
-    - `scan`, the running sum along the one reduced axis;
+    - `scan`, the running fold along the one reduced axis;
     - `result`, the sum that the problem's contraction or window has produced.
     """
 
@@ -171,14 +172,14 @@ def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
 
 @dataclass(frozen=True)
 class HostCall:
-    op: Host
+    op: Host | Read
     node: str
     sources: tuple[str, ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 
 
-class Dense(NamedTuple):
+class Stored(NamedTuple):
     access: Access
     shape: Shape
 
@@ -189,15 +190,37 @@ class Invocation:
 
     op: Call
     node: str
-    inputs: tuple[Dense | None, ...]
-    outputs: tuple[Dense | None, ...]
+    inputs: tuple[Stored | None, ...]
+    outputs: tuple[Stored | None, ...]
     status: Buffer | None
     """Where a native operator's failure is reported."""
     earlier: Buffer | None
     """The status of the one before. After a failure, no other is called."""
 
 
-Work = Problem | HostCall | Invocation
+@dataclass(frozen=True)
+class Steps:
+    """A serial primitive, with its operands in memory. A scatter's result has its data already."""
+
+    op: Serial
+    node: str
+    device: int
+    inputs: tuple[Stored, ...]
+    output: Stored
+    faults: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Work that is done `count` times, on accesses whose offsets depend on `ROUND`."""
+
+    count: Dim
+    work: tuple[Work, ...]
+    node: str
+    device: int
+
+
+Work = Problem | HostCall | Invocation | Steps | Rounds
 
 
 @dataclass(frozen=True)
@@ -210,7 +233,10 @@ class Program:
 
 
 def buffers_read(work: Work) -> Iterator[Buffer]:
-    if isinstance(work, Invocation):
+    if isinstance(work, Rounds):
+        yield from (buffer for step in work.work for buffer in buffers_read(step))
+        return
+    if isinstance(work, Invocation | Steps):
         yield from (x.access.memory for x in work.inputs if x)
         return
     if isinstance(work, HostCall):

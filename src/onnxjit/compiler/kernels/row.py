@@ -139,11 +139,12 @@ class RowProgram:
         _RowWriter(k, self, starts, sizes, strides, across, results).write()
 
 
-def _running(x: Value) -> Value:
-    """Each lane plus all the lanes before it."""
-    lanes, shift, zeros = range(x.lanes), 1, x.like(0).splat(x.lanes)
+def _running(x: Value, fold: str) -> Value:
+    """Each lane folded with all the lanes before it."""
+    lanes, shift, nothing = range(x.lanes), 1, x.like(identity(fold, x.dtype)).splat(x.lanes)
     while shift < x.lanes:
-        x = x + x.shuffle([lane - shift if lane >= shift else x.lanes for lane in lanes], zeros)
+        picks = [lane - shift if lane >= shift else x.lanes for lane in lanes]
+        x = x.apply(fold, x.shuffle(picks, nothing))
         shift *= 2
     return x
 
@@ -178,11 +179,12 @@ class _RowWriter:
         advance = 1 if self.across else program.wide or 1
         bulk = size // advance * program.wide if program.narrow else size
         cursor = k.var(0)
-        carries = {i: k.var(k.const(0, steps[i].dtype, program.wide // advance)) for i in one.scans}
 
-        def accumulators(lanes: int) -> dict[int, Var]:
-            starts = {i: identity(str(steps[i].detail), steps[i].dtype) for i in one.reductions}
+        def accumulators(lanes: int, among: Sequence[int] = one.reductions) -> dict[int, Var]:
+            starts = {i: identity(str(steps[i].detail), steps[i].dtype) for i in among}
             return {i: k.var(k.const(start, steps[i].dtype, lanes)) for i, start in starts.items()}
+
+        carries = accumulators(program.wide // advance, one.scans)
 
         def combine(step: int, a: Value, b: Value) -> Value:
             return OPERATIONS[str(steps[step].detail)](a, b)
@@ -191,7 +193,8 @@ class _RowWriter:
             here = self._evaluation(where, span, known, stashed, cursor.get())
             for step, carry in carries.items():
                 terms = here.value(steps[step].args[0]).splat(span.lanes)
-                sums = here.values[step] = carry.get() + (terms if self.across else _running(terms))
+                terms = terms if self.across else _running(terms, str(steps[step].detail))
+                sums = here.values[step] = combine(step, carry.get(), terms)
                 carry.set(sums if self.across else sums.shuffle([span.lanes - 1]))
             for step, total in totals.items():
                 updated = combine(step, total.get(), here.value(steps[step].args[0]))

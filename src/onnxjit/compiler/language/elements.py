@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BF16, BOOL, F16, F32, HALVES, I64, U16, U32, carrier
+from onnxjit.compiler.dtypes import BF16, BOOL, F16, F32, HALVES, I64, NARROW, U8, U16, U32, carrier
 from onnxjit.compiler.language import math
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import DType
 
 
 def storage(dtype: DType) -> DType:
-    """Kernels hold float16 and bfloat16 as their bits."""
-    return U16 if dtype in HALVES else dtype
+    """Kernels hold the types that they do not compute in as their bits."""
+    return U16 if dtype in HALVES else U8 if dtype in NARROW else dtype
 
 
 def cast(x: Value, source: DType, target: DType) -> Value:
@@ -95,6 +95,12 @@ def _divide(a: Value, b: Value) -> Value:
     return special.select(_multiply(a, b), a / special.select(1, b))
 
 
+def _remainder(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        return math.remainder(a, b)
+    return b.eq(0).select(0, _subtract(a, _multiply(_divide(a, b), b)))
+
+
 def _power(base: Value, exponent: Value) -> Value:
     if base.dtype.kind == "f":
         return _built_in("pow", math.power)(base, exponent)
@@ -109,13 +115,13 @@ def _instruction(name: str) -> Callable[..., Value]:
     return lambda x, *others: x.apply(name, *others)
 
 
-_INSTRUCTIONS = "abs sqrt floor ceil round eq lt le and or xor"
+_INSTRUCTIONS = "abs sqrt floor ceil round eq lt le and or xor shr"
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: _instruction(name) for name in _INSTRUCTIONS.split()},
-    **{name: _wrapping(name) for name in ("add", "sub", "mul", "neg")},
+    **{name: _wrapping(name) for name in ("add", "sub", "mul", "neg", "shl")},
     "div": _divide,
-    "rem": lambda a, b: b.eq(0).select(0, _subtract(a, _multiply(_divide(a, b), b))),
+    "rem": _remainder,
     "pow": _power,
     "max": _extreme("max"),
     "min": _extreme("min"),
@@ -129,9 +135,12 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "log1p": math.log1p,
     "tanh": math.tanh,
     "erf": math.erf,
+    "atan": math.atan,
     "sin": _built_in("sin", math.sin),
     "cos": _built_in("cos", math.cos),
 }
 
-COSTLY = frozenset(("pow", "exp", "decay", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"))
+COSTLY = frozenset(
+    ("pow", "exp", "decay", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan")
+)
 """Operations that take a dozen instructions or more."""

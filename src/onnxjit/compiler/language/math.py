@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, F64, I32, I64
+from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 
 _EXP_TAIL = {  # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
@@ -141,6 +142,44 @@ def erf(x: Value) -> Value:
     terms = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)]
     value = near * _polynomial(near * near, terms) * exp(-(near * near)) * (2 / math.sqrt(math.pi))
     return (x.apply("abs") > 6).select(x, value).max(-1).min(1)
+
+
+def atan(x: Value) -> Value:
+    """Halving the angle twice leaves less than 0.2, where the plain series is short."""
+    size = x.apply("abs")
+    t = (size > 1).select(1 / size, size)
+    for _ in range(2):
+        t = t / (t.fma(t, 1).apply("sqrt") + 1)
+    terms = 6 if x.dtype == F32 else 12
+    angle = t * _polynomial(t * t, [4 * (-1) ** n / (2 * n + 1) for n in range(terms)])
+    angle = (size < 2.0**-30).select(size, angle)  # halving would lose the bits of a subnormal
+    return (size > 1).select(math.pi / 2 - angle, angle).apply("copysign", x)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """C's fmod, which is exact: long division, in which every subtraction is."""
+    k, lanes = a.function, max(a.lanes, b.lanes)
+    assert isinstance(k, Code)
+    (integer, mantissa, _), size, divisor = _layout(a), a.apply("abs"), b.apply("abs")
+    defined = (size < math.inf) & (divisor > 0)
+    rest = k.var(defined.select(size, math.nan).splat(lanes))
+
+    def normal(x: Value) -> tuple[Value, Value]:
+        """The bits of a value that is scaled if it is subnormal, and what undoes that."""
+        tiny = x < float(np.finfo(x.dtype).tiny)
+        scaled = tiny.select(x * 2.0**mantissa, x).bits(integer)
+        return scaled, tiny.select(x.like(2.0**-mantissa), 1)
+
+    fraction = normal(divisor)[0] & (1 << mantissa) - 1
+    with k.loop():
+        left = rest.get()
+        k.break_if(~(left >= divisor).fold(Value.__or__))
+        # The largest multiple of the divisor by a power of two that fits is over half of the rest.
+        bits, undo = normal(left)
+        alike = (bits & -(1 << mantissa)) | fraction
+        multiple = alike.bits(a.dtype) * (alike > bits).select(undo * 0.5, undo)
+        rest.set((left >= divisor).select(left - multiple, left))
+    return rest.get().apply("copysign", a)
 
 
 def _sine_of_turns(x: Value, phase: float) -> Value:

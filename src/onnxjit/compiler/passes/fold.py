@@ -10,6 +10,8 @@ from onnxjit.compiler.dtypes import identity
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.interpreter import compute
 from onnxjit.compiler.graph.node import Node, Primitive
+from onnxjit.compiler.graph.repeat import Ends, Varying
+from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.compiler.passes.rewrite import Emit, Rules
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -20,6 +22,9 @@ _SMALL = 1 << 16
 
 _MOST_PRODUCTS = 1 << 28
 """A longer contraction would stall loading, so it is left to a kernel."""
+
+
+_UNFOLDED = (p.Given, p.Host, p.Read, p.Call, p.Result, p.Constant, Varying, Ends)
 
 
 def scalar_value(node: Node) -> float | None:
@@ -39,13 +44,15 @@ def filled(emit: Emit, like: Node, value: float) -> Node:
 
 def _empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
     """Leaves no primitive with an empty operand, and only constants with an empty result."""
-    if isinstance(op, p.Given | p.Host | p.Call | p.CallResult | p.Constant):
+    if isinstance(op, _UNFOLDED):
         return None
     if 0 in node.shape:
         settled = isinstance(op, p.Broadcast) and isinstance(node.inputs[0].op, p.Constant)
         return None if settled else filled(emit, node, 0)
     if not any(0 in operand.shape for operand in node.inputs):
         return None
+    if isinstance(op, Scatter):
+        return node.inputs[0]
     if isinstance(op, p.Pad):
         fill = emit(p.Reshape((1,) * len(node.shape)), node.inputs[1])
         return emit(p.Broadcast(node.shape), fill)
@@ -70,11 +77,11 @@ def _is_static(node: Node) -> bool:
 def _stored(node: Node) -> Array | None:
     """The elements that a constant keeps. A broadcast of one is a constant too."""
     source = node.inputs[0] if isinstance(node.op, p.Broadcast) and _is_static(node) else node
-    return source.op.value if isinstance(source.op, p.Constant) else None
+    return source.op.value if isinstance(source.op, p.Constant) and not source.op.frozen else None
 
 
 def _constant(emit: Emit, op: Primitive, node: Node) -> Node | None:
-    if isinstance(op, p.Given | p.Host | p.Call | p.Constant | p.Broadcast) or not _is_static(node):
+    if isinstance(op, (*_UNFOLDED, p.Broadcast)) or not _is_static(node):
         return None
     stored = [array for array in map(_stored, node.inputs) if array is not None]
     if len(stored) < len(node.inputs):

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,14 +18,17 @@ import numpy as np
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node
-from onnxjit.compiler.kernels.problems import Access, Buffer, Dense, HostCall, Invocation, Program
+from onnxjit.compiler.graph.repeat import Outer, Repeat
+from onnxjit.compiler.graph.serial import Serial
+from onnxjit.compiler.kernels.problems import Access, Buffer, HostCall, Program, Work
 from onnxjit.compiler.passes import terms, views
 from onnxjit.compiler.passes.anchors import anchor
 from onnxjit.compiler.passes.groups import RESHAPE_COPY, Group, Groups, Value
 from onnxjit.compiler.passes.terms import Term
+from onnxjit.compiler.passes.unfused import Unfused
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import DType, External, IndexCheck, StatusCheck
+from onnxjit.plan.records import External, IndexCheck
 
 _ANCHORS = (p.MatMul, p.Conv, p.Window)
 
@@ -37,8 +41,9 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
     """Cheap nodes as early as they can go, so that they find their operands' kernels open."""
 
     def urgency(node: Node) -> tuple[int, int, int]:
-        costly = (isinstance(node.op, p.Call) and node.op.results) or isinstance(node.op, _ANCHORS)
-        weight = 2 if isinstance(node.op, p.Host) else 1 if costly else 0
+        costly = isinstance(node.op, (*_ANCHORS, Serial, Repeat))
+        costly |= isinstance(node.op, p.Call) and bool(node.op.results)
+        weight = 2 if isinstance(node.op, p.Host | p.Read) else 1 if costly else 0
         return node.origin.epoch, weight, position[node]
 
     position = {node: index for index, node in enumerate(nodes)}
@@ -57,60 +62,96 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, devices: Mapping[Node, int]) -> None:
+    def __init__(
+        self, graph: Graph, devices: Mapping[Node, int], given: Sequence[Term] = ()
+    ) -> None:
+        """`given` is for the body of a loop, and has what its `Outer`s are."""
         self._graph, self._devices = graph, devices
         self._nodes = graph.nodes()
         self._groups = Groups(self._nodes, devices)
-        self._returned: dict[Node, Access] = {}
-        self._status: Buffer | None = None
+        self._given = given
         self._externals: dict[Node, Buffer] = {}
         self._exported = set(graph.outputs.values())
         self._feeds_anchor: set[Node] = set()
         self._results: dict[Node, list[Node]] = defaultdict(list)
         self._sources: dict[Node, tuple[str, ...]] = {}
         for node in self._nodes:
-            own = [node.op.name] if isinstance(node.op, p.Input) else []
+            own = p.sources(node) if isinstance(node.op, p.Input) else ()
             inherited = (name for operand in node.inputs for name in self._sources[operand])
             self._sources[node] = tuple(dict.fromkeys((*own, *inherited)))
-            if isinstance(node.op, p.Host):
+            if isinstance(node.op, p.Host | p.Read):
                 self._exported.update(node.inputs)
             elif isinstance(node.op, _ANCHORS):
                 self._feeds_anchor.update(node.inputs)
-            elif isinstance(node.op, p.CallResult):
+            elif isinstance(node.op, p.Result):
                 self._results[node.inputs[0]].append(node)
         for node in graph.effects:
             if isinstance(node.op, p.HostResult):
                 self._results[node.inputs[0]].append(node)
 
     def run(self) -> Program:
-        groups = self._groups
-        for node in _visiting_order(self._nodes):
-            if isinstance(node.op, p.Host):
-                self._call_host(node, node.op)
-            elif isinstance(node.op, p.Call):
-                self._invoke(node, node.op)
-            else:
-                groups.define(node, self._value(node))
-                if node in self._exported and node not in self._externals:
-                    access = views.dense(self._external(node), node.shape)
-                    groups.store(node, access, node, "a copy, which hands the value over")
-            groups.retire(node)
+        for node in self._visit():
+            if node in self._exported and node not in self._externals:
+                access = views.dense(self._external(node), node.shape)
+                self._groups.store(node, access, node, "a copy, which hands the value over")
         return Program(
-            tuple(groups.work),
+            tuple(self._groups.work),
             {name: self._external(node) for name, node in self._graph.inputs.items()},
             {name: self._external(node) for name, node in self._graph.outputs.items()},
         )
 
-    def _value(self, node: Node) -> Value:
+    def _visit(self) -> Iterator[Node]:
+        """Yields each node once it has a value, and while it can still be stored."""
+        # It refers to this object, and as an attribute would keep the weights alive in a cycle.
+        whole = Unfused(self._groups, self._home, self._external)
+        for node in _visiting_order(self._nodes):
+            if isinstance(node.op, p.Host | p.Read):
+                self._call_host(node, node.op)
+            elif isinstance(node.op, p.Call):
+                whole.call(node, node.op, self._results[node])
+            elif isinstance(node.op, Repeat):
+                fuse_body = functools.partial(self._body, node, node.op)
+                whole.repeat(node, node.op, self._results[node], fuse_body)
+            else:
+                self._groups.define(node, self._value(node, whole))
+                yield node
+            self._groups.retire(node)
+
+    def _body(
+        self, loop: Node, op: Repeat, given: Sequence[Term], targets: Sequence[Access | None]
+    ) -> list[Work]:
+        places: dict[Node, list[Access]] = defaultdict(list)
+        for node, target in zip(op.body, targets, strict=True):
+            places[node] += filter(None, [target])
+        graph = Graph({}, {str(i): node for i, node in enumerate(places) if places[node]})
+        inner = _Fuser(graph, dict.fromkeys(graph.nodes(), self._devices[loop]), given)
+        inner._exported.clear()
+        for node in inner._visit():
+            for target in places[node]:
+                inner._groups.store(node, target, node, "a copy, which carries the value on")
+        return inner._groups.work
+
+    def _home(self, node: Node) -> Buffer:
+        """For a value that is written densely and as a whole."""
+        exported = node in self._exported
+        return self._external(node) if exported else Buffer(node.dtype, dims.product(node.shape))
+
+    def _value(self, node: Node, whole: Unfused) -> Value:
         match op := node.op:
             case p.Given():
                 return _loaded(node, views.dense(self._external(node), node.shape))
-            case p.CallResult():
-                return _loaded(node, self._returned[node])
+            case p.Result():
+                return _loaded(node, whole.results[node])
+            case Outer():
+                return Value(self._given[op.index])
+            case Serial():
+                return _loaded(node, whole.serial(node, op, self._sources[node]))
             case p.Constant():
                 return self._constant(node, op)
             case p.Ramp():
                 return Value(_position(node.shape, op.start, op.steps))
+            case p.BitCast():
+                return self._map(node, "bits")
             case p.Map() | p.Cast():
                 return self._map(node, op.name if isinstance(op, p.Map) else "cast")
             case p.Reduce() | p.Scan():
@@ -127,12 +168,13 @@ class _Fuser:
     def _external(self, node: Node) -> Buffer:
         if node not in self._externals:
             symbols = node.op.symbols if isinstance(node.op, p.Given) else ()
-            external = External(None if node.opaque else node.dtype, node.shape, symbols)
+            name = node.op.name if isinstance(node.op, p.HostResult) else ""
+            external = External(None if node.opaque else node.dtype, node.shape, symbols, name)
             constant = node.op.value if isinstance(node.op, p.Constant) else None
             self._externals[node] = Buffer(node.dtype, dims.product(node.shape), constant, external)
         return self._externals[node]
 
-    def _call_host(self, node: Node, op: p.Host) -> None:
+    def _call_host(self, node: Node, op: p.Host | p.Read) -> None:
         for operand in node.inputs:
             self._groups.settled(operand)
         inputs, outputs = (
@@ -140,30 +182,6 @@ class _Fuser:
         )
         call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
         self._groups.work.append(call)
-
-    def _invoke(self, node: Node, op: p.Call) -> None:
-        def operand(x: Node) -> Dense:
-            if x.opaque:
-                return Dense(views.dense(self._external(x), ()), ())
-            strides = views.dense(None, x.shape).strides
-            return Dense(self._groups.memory(x, node, lambda a: a.strides == strides), x.shape)
-
-        def result(index: int, shape: Shape, dtype: DType) -> Dense:
-            reader = readers.get(index)
-            exported = reader and reader in self._exported and self._external(reader)
-            access = views.dense(exported or Buffer(dtype, dims.product(shape)), shape)
-            if reader:
-                self._returned[reader] = access
-            return Dense(access, shape)
-
-        readers = {r.op.index: r for r in self._results[node] if isinstance(r.op, p.CallResult)}
-        operands = map(operand, node.inputs)
-        inputs = tuple(next(operands) if present else None for present in op.present)
-        outputs = tuple(type and result(i, *type) for i, type in enumerate(op.results))
-        name, status, earlier = node.origin.name, None, self._status
-        if op.engine == "native":
-            status = self._status = Buffer(I64, 2, check=StatusCheck(name, op.operator))
-        self._groups.work.append(Invocation(op, name, inputs, outputs, status, earlier))
 
     def _constant(self, node: Node, op: p.Constant) -> Value:
         if node in self._exported:
@@ -243,7 +261,7 @@ class _Fuser:
             group = Group(x.shape, device)
             term = self._groups.expression(x, node, group)
         group.reduced = axes
-        kind, fold = ("reduce", op.name) if isinstance(op, p.Reduce) else ("scan", "add")
+        kind, fold = ("reduce", op.name) if isinstance(op, p.Reduce) else ("scan", op.name)
         return Value(Term(kind, node.dtype, (term,), detail=fold), group, node.shape)
 
     def _gather(self, node: Node, op: p.Gather) -> Value:

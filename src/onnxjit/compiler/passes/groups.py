@@ -135,10 +135,13 @@ class Groups:
         self.values[node] = Value(Term("load", node.dtype, access=access))
         return access
 
-    def store(self, node: Node, access: Access, reader: Node, note: str) -> None:
+    def store(
+        self, node: Node, access: Access, reader: Node, note: str, lasting: bool = True
+    ) -> None:
         """Writes `node` to a given place: from the kernel that computes it, if that is open.
 
-        The write is only certain to have happened once `node` is settled.
+        The write is only certain to have happened once `node` is settled. If the place is going to
+        be overwritten, the write is not `lasting`.
         """
         value = self.values[node]
         if 0 in node.shape:
@@ -148,7 +151,7 @@ class Groups:
         if value.group and near and (target := views.backward(access, value.chain)):
             value.group.stores.append((value.term, target))
             value.group.nodes[reader.origin.name] = None
-            if not value.group.anchor or _contiguous(target, value.base):
+            if lasting and (not value.group.anchor or _contiguous(target, value.base)):
                 value.group.readable[value.term, value.base] = target
         else:
             self.copy(self.settled(node), access, node.shape, reader, note)

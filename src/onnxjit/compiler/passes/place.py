@@ -8,10 +8,11 @@ from typing import NamedTuple
 from onnxjit.compiler.dtypes import F64
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.graph.repeat import nodes_in
 from onnxjit.compiler.target import Site, Target
 from onnxjit.plan.records import HOST
 
-_NO_KERNEL = (p.Given, p.Constant, p.Ramp, p.Host, p.Call, p.CallResult)
+_NO_KERNEL = (p.Given, p.Constant, p.Ramp, p.Host, p.Read, p.Call, p.Result)
 
 
 class Refusal(NamedTuple):
@@ -42,6 +43,11 @@ def place(
 
 
 def _objection(site: Site, node: Node) -> str:
+    """A loop goes to one device as a whole."""
+    return next(filter(None, (_own_objection(site, part) for part in nodes_in(node))), "")
+
+
+def _own_objection(site: Site, node: Node) -> str:
     if node.origin.operator in site.excluded:
         return f"{site.name} excludes it"
     lacks_float64 = not isinstance(site.target, Target) and not site.target.float64

@@ -97,7 +97,7 @@ class OpenCL:
                 return f"{a} * {args[1]} + {b}"
             case "abs":
                 return f"fabs({a})" if is_float else f"as_{name}(abs({a}))"
-            case "min" | "max" if is_float:
+            case "min" | "max":  # the built-ins drop NaN, and have crashed Intel's compiler
                 return f"{b} {'<' if op == 'min' else '>'} {a} ? {b} : {a}"
             case "select":
                 if is_vector and _mask(result) != I32:

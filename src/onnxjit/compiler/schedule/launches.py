@@ -4,22 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnxjit.compiler.kernels import engines, native
+from onnxjit.compiler.kernels import engines, native, serial
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.gpu import engines as gpu_engines
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.problems import Buffer, Invocation, Problem, parts
+from onnxjit.compiler.kernels.problems import (
+    Buffer,
+    HostCall,
+    Invocation,
+    Rounds,
+    Steps,
+    Work,
+    parts,
+)
 from onnxjit.compiler.schedule.drafts import Draft, Use
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import Site, Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import HOST, CallTask, External, KernelTask, Text
+from onnxjit.plan.records import HOST, CallTask, External, KernelTask, RepeatTask, Text
+
+_STEP_EFFORT = 64
+"""A serial step takes as long as so many flops in vectors."""
 
 
 def drafts_of(
-    work: Problem | Invocation, sites: Sequence[Site], modules: Sequence[ModuleBuilder]
+    work: Work, sites: Sequence[Site], modules: Sequence[ModuleBuilder]
 ) -> Iterator[Draft]:
+    assert not isinstance(work, HostCall)
+    if isinstance(work, Rounds):
+        yield _repeat(work, [d for step in work.work for d in drafts_of(step, sites, modules)])
+        return
+    if isinstance(work, Steps):
+        launch, written = (
+            serial.launch(work, sites[work.device].target),
+            {work.output.access.memory},
+        )
+        effort = _STEP_EFFORT * dims.product(work.inputs[0].shape)
+        yield _kernel(launch, work.device, modules, written, (work.node,), launch.detail, effort)
+        return
     if isinstance(work, Invocation):
         if work.op.engine != "native":
             yield _call(work)
@@ -74,6 +97,22 @@ def _kernel(
     )
     written = written | args.temporaries
     return Draft(task, [Use(buffer, device, at, buffer in written) for buffer, at in args.buffers])
+
+
+def _repeat(rounds: Rounds, drafts: Sequence[Draft]) -> Draft:
+    kernels = [(d.task, len(d.uses)) for d in drafts if isinstance(d.task, KernelTask)]
+    assert len(kernels) == len(drafts)
+    task = RepeatTask(
+        bindings=(),
+        device=rounds.device,
+        engine="repeat",
+        nodes=tuple(dict.fromkeys((rounds.node, *(n for k, _ in kernels for n in k.nodes)))),
+        detail=(rounds.count, " rounds of ", ", ".join(kernel.engine for kernel, _ in kernels)),
+        kernels=tuple(kernels),
+        count=rounds.count,
+        flops=rounds.count * sum(kernel.flops for kernel, _ in kernels),
+    )
+    return Draft(task, [use for draft in drafts for use in draft.uses])
 
 
 def _call(call: Invocation) -> Draft:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxjit.compiler.graph.primitives import Read
 from onnxjit.compiler.kernels.problems import Buffer, HostCall, Program
 from onnxjit.compiler.schedule import memory
 from onnxjit.compiler.schedule.drafts import Draft, Use, Whereabouts
@@ -27,6 +28,7 @@ from onnxjit.plan.records import (
     Plan,
     Region,
     Segment,
+    SizeRead,
     Space,
     Task,
 )
@@ -102,7 +104,8 @@ class _Scheduler:
                 self._allocated[HOST, self._external(buffer)] = None
             ready = [guard for guard in guards if dims.symbols(guard.dim) <= symbols]
             guards = [guard for guard in guards if guard not in ready]
-            segments.append(self._segment(stretch, ready))
+            segments.append(segment := self._segment(stretch, ready))
+            symbols.update(segment.host.symbols if isinstance(segment.host, SizeRead) else ())
         assert not guards
         externals = self._table(Space.EXTERNAL)
         return Plan(
@@ -137,15 +140,15 @@ class _Scheduler:
             index = self._external(buffer)
             if buffer.constant is None:
                 self._allocated[HOST, index] = None
-        host = None
-        if call := stretch.host:
-            inputs, outputs = (tuple(map(self._external, b)) for b in (call.inputs, call.outputs))
-            op = call.op
-            host = HostTask(
-                op.model, inputs, outputs, call.node, op.operator, op.reason, call.sources
-            )
+        host = self._host(stretch.host) if stretch.host else None
         allocations, sizes = tuple(self._allocated)[known:], tuple(a.sizes for a in arenas)
         return Segment(tuple(guards), allocations, sizes, tuple(tasks), host)
+
+    def _host(self, call: HostCall) -> HostTask | SizeRead:
+        inputs, outputs = (tuple(map(self._external, b)) for b in (call.inputs, call.outputs))
+        if isinstance(op := call.op, Read):
+            return SizeRead(inputs[0], op.symbols, call.node)
+        return HostTask(op.model, inputs, outputs, call.node, op.operator, op.reason, call.sources)
 
     def _arena(self, drafts: Sequence[Draft], device: int) -> memory.Arena:
         def is_local(use: Use) -> bool:

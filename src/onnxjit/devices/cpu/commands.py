@@ -113,7 +113,21 @@ class Recording(base.Recording):
     externals: tuple[int, ...]
 
     def bind(self, table: Array, threads: int) -> Commands:
-        words, count = table[self.words], len(self.scratch)
+        return self._commands(table, table[self.words], len(self.scratch), threads)
+
+    def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
+        heads, arguments = np.split(table[self.words], [abi.Task.WORDS * len(self.scratch)])
+        heads, arguments = (
+            base.rounds_of(part.reshape(3, -1), count) for part in (heads, arguments)
+        )
+        tasks = len(self.scratch) // 3
+        heads[:, abi.Task.ARGUMENTS :: abi.Task.WORDS] += abi.Task.WORDS * tasks * (count - 3)
+        words = np.concatenate([heads.ravel(), arguments.ravel()])
+        return self._commands(table, words, tasks * count, threads, as_one=True)
+
+    def _commands(
+        self, table: Array, words: Array, count: int, threads: int, as_one: bool = False
+    ) -> Commands:
         heads = words[: abi.Task.WORDS * count].reshape(count, abi.Task.WORDS)
         items, effort = heads[:, abi.Task.ITEMS], heads[:, abi.Task.GRAIN].copy()
         heads[:, abi.Task.GRAIN] = grain = np.ceil(items * (_LEAST_EFFORT / np.maximum(effort, 1)))
@@ -128,6 +142,7 @@ class Recording(base.Recording):
             calls=tuple(itertools.pairwise(edges)),
             scratch=scratch + -scratch % 4096,
             threads=threads,
+            timed=range(0, count + 1, max(count, 1) if as_one else 1),
         )
 
 
@@ -139,6 +154,8 @@ class Commands(base.Commands):
     calls: tuple[tuple[int, int], ...]
     scratch: int
     threads: int
+    timed: range
+    """Where one task's kernels end and those of the next begin."""
 
     def replay(self, frame: base.Frame, times: list[float] | None, stream: object) -> None:
         workspace, program = frame.workspaces[HOST], self.recording.program
@@ -157,8 +174,7 @@ class Commands(base.Commands):
             for words[abi.Job.FIRST], words[abi.Job.END] in self.calls:
                 pool.replay(pool.address, job.address)
         else:
-            for index in range(len(self.recording.scratch)):
-                words[abi.Job.FIRST], words[abi.Job.END] = index, index + 1
+            for words[abi.Job.FIRST], words[abi.Job.END] in itertools.pairwise(self.timed):
                 start = time.perf_counter()
                 pool.replay(pool.address, job.address)
                 times.append(time.perf_counter() - start)

@@ -110,6 +110,10 @@ class Recording(base.Recording):
         sizes = tuple(((items * one.entry.group,), (one.entry.group,)) for one, items in pairs)
         return Commands(self, table[self.words], sizes)
 
+    def bind_rounds(self, table: Array, threads: int, count: int) -> Rounds:
+        commands = self.bind(table, threads)
+        return Rounds(self, commands.words, commands.sizes, count)
+
 
 @dataclass
 class _Kernels:
@@ -133,7 +137,7 @@ class Commands(base.Commands):
     ) -> None:
         queue, launch = queue_of(stream), cl.enqueue_nd_range_kernel
         with self.recording.program.driver:
-            kernels = self._prepare(frame)
+            kernels = self._prepare(frame).objects
             if times is None:
                 for kernel, (threads, group) in zip(kernels, self.sizes, strict=True):
                     if threads[0] > 0:
@@ -146,7 +150,7 @@ class Commands(base.Commands):
                     launch(queue, kernel, threads, group).wait()
                 times.append(time.perf_counter() - start)
 
-    def _prepare(self, frame: base.Frame) -> list[cl.Kernel]:
+    def _prepare(self, frame: base.Frame) -> _Kernels:
         """Sets only the arguments that have changed since the workspace's last run."""
         recording, program = self.recording, self.recording.program
         workspace = frame.workspaces[recording.device]
@@ -171,13 +175,12 @@ class Commands(base.Commands):
         if kernels.words is not self.words:
             kernels.words = None
             for position, one in enumerate(recording.launches):
-                self._set_block(kernels, position, one)
+                self._set_block(kernels, position, self.words[one.words])
             kernels.words = self.words
-        return kernels.objects
+        return kernels
 
-    def _set_block(self, kernels: _Kernels, position: int, launch: _Launch) -> None:
-        kernel, entry = kernels.objects[position], launch.entry
-        block = self.words[launch.words]
+    def _set_block(self, kernels: _Kernels, position: int, block: Array) -> None:
+        kernel, entry = kernels.objects[position], self.recording.launches[position].entry
         if entry.by_value:
             kernel.set_arg(entry.buffers, block.tobytes())
             return
@@ -187,3 +190,30 @@ class Commands(base.Commands):
             kernel.set_arg(entry.buffers, kernels.blocks[position])
         cl.enqueue_copy(driver.transfers, kernels.blocks[position], block)
         driver.transfers.finish()
+
+
+@dataclass(frozen=True)
+class Rounds(Commands):
+    count: int
+
+    def replay(
+        self, frame: base.Frame, times: list[float] | None, stream: base.Stream | None
+    ) -> None:
+        queue, launches = queue_of(stream), self.recording.launches
+        with self.recording.program.driver:
+            kernels = self._prepare(frame)
+            if times is not None:
+                queue.finish()
+            start = time.perf_counter()
+            for words in base.rounds_of(self.words.reshape(3, -1), self.count):
+                for position, one in enumerate(launches[: len(launches) // 3]):
+                    if not one.entry.by_value:  # the last round may still be reading its block
+                        queue.finish()
+                    self._set_block(kernels, position, words[one.words])
+                    if self.sizes[position][0][0] > 0:
+                        cl.enqueue_nd_range_kernel(
+                            queue, kernels.objects[position], *self.sizes[position]
+                        )
+            if times is not None:
+                queue.finish()
+                times.append(time.perf_counter() - start)

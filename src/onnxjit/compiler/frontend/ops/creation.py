@@ -10,6 +10,7 @@ import numpy as np
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, same_type
 from onnxjit.compiler.frontend.known import Ratio
+from onnxjit.compiler.frontend.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Ramp
@@ -64,21 +65,29 @@ def size_of(g: Builder, x: Tensor) -> Tensor:
 @operator("Range")
 def arange(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     dtype = same_type(start, limit, delta)
-    step = g.array(delta).item()
+    step = None if g.known.sources(delta.node) else g.array(delta).item()
     if step == 0:
         raise Mismatch("its delta is 0")
     first, last = (_whole(g, bound) for bound in (start, limit))
-    if first is None or last is None or not float(step).is_integer():
-        span = (g.array(limit).item() - g.array(start).item()) / step
-        if not math.isfinite(span):
-            raise Mismatch("its bounds are not finite")
-        count = max(math.ceil(span), 0)
-        return g.positions(count).cast(dtype) * delta.reshape(()) + start.reshape(())
-    length = dims.ceil_div(last - first if step > 0 else first - last, abs(int(step)))
-    return g.emit(Ramp((g.assume.extent(length),), first, (int(step),))).cast(dtype)
+    if step is not None and first is not None and last is not None and float(step).is_integer():
+        length = dims.ceil_div(last - first if step > 0 else first - last, abs(int(step)))
+        return g.emit(Ramp((g.assume.extent(length),), first, (int(step),))).cast(dtype)
+    start, span, delta = start.scalar(), limit.scalar() - start.scalar(), delta.scalar()
+    if dtype.kind == "f":
+        rounds = (span / delta).map("ceil")
+    else:
+        rounds = (span + delta - g.where(delta < 0, g.constant(-1, dtype), 1)) / delta
+    # A delta of 0, or bounds that are not finite, give a count that is refused.
+    finite = ~delta.map("eq", 0) & (rounds.cast(F32).map("abs") < math.inf)
+    (count,) = g.sizes(g.where(finite, rounds.cast(I64).map("max", 0), -1))
+    if not g.assume.non_negative(count):
+        raise Mismatch("its delta is 0, or its bounds are not finite")
+    return g.positions(g.assume.extent(count)).cast(dtype) * delta + start
 
 
 def _whole(g: Builder, scalar: Tensor) -> Dim | None:
+    if g.known.sources(scalar.node):
+        return None
     value = g.known.symbolic(scalar.node).item()
     if isinstance(value, Ratio):
         return dims.exact_quotient(value.top, value.bottom)
@@ -86,6 +95,13 @@ def _whole(g: Builder, scalar: Tensor) -> Dim | None:
         return int(value) if value.is_integer() else None
     whole: Dim = value
     return whole
+
+
+@operator("EyeLike", widens=False)
+def eye_like(g: Builder, x: Tensor, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    diagonal = (g.positions(columns, 1, 2) - g.positions(rows, 0, 2)).map("eq", k)
+    return diagonal.cast(x.dtype if dtype is None else element_type(dtype))
 
 
 @operator("OneHot", widens=False)

@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from onnxjit.compiler.dtypes import BOOL, F32, F64
+from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, F64, NARROW
+from onnxjit.compiler.frontend import narrow
 from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor
 from onnxjit.compiler.frontend.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
+from onnxjit.plan.records import DType
 
 _UNARY = {
     "Abs": "abs",
@@ -96,33 +96,15 @@ def mod(g: Builder, a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
     if fmod or a.dtype.kind == "u":
         return rest
     # The result takes the divisor's sign.
-    return g.where(g.where(b < 0, rest > 0, rest < 0), rest + b, rest)
+    rest = g.where(g.where(b < 0, rest > 0, rest < 0), rest + b, rest)
+    if a.dtype.kind != "f":
+        return rest
+    return g.where(rest.map("eq", 0), g.where(b < 0, g.constant(-0.0, a.dtype), 0), rest)
 
 
 @operator("Erf")
 def erf(g: Builder, x: Tensor) -> Tensor:
     return x.map("erf") if x.dtype.kind == "f" else x.cast(F32).map("erf").cast(x.dtype)
-
-
-def _circular(name: str, x: Tensor) -> Tensor:
-    if x.dtype == F64:
-        raise Unsupported("it has no kernel for float64")
-    return x.map(name)
-
-
-@operator("Sin")
-def sin(g: Builder, x: Tensor) -> Tensor:
-    return _circular("sin", x)
-
-
-@operator("Cos")
-def cos(g: Builder, x: Tensor) -> Tensor:
-    return _circular("cos", x)
-
-
-@operator("Tan")
-def tan(g: Builder, x: Tensor) -> Tensor:
-    return _circular("sin", x) / _circular("cos", x)
 
 
 @operator("Sign")
@@ -162,29 +144,45 @@ def where(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
 
 @operator("Cast", widens=False)
 def cast(g: Builder, x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(element_type(to))
+    return _cast(x, element_type(to), saturate, round_mode)
 
 
 @operator("CastLike", widens=False)
 def cast_like(
     g: Builder, x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
-    return x.cast(like.dtype)
+    return _cast(x, like.dtype, saturate, round_mode)
 
 
-@operator("Identity", widens=False)
+def _cast(x: Tensor, dtype: DType, saturate: int, rounding: str) -> Tensor:
+    narrows = dtype in NARROW and dtype != x.dtype
+    return narrow.encode(x, dtype, bool(saturate), rounding) if narrows else x.cast(dtype)
+
+
+@operator("Identity", "OptionalGetElement", widens=False)
 def identity(g: Builder, x: Tensor) -> Tensor:
     return x
 
 
-@operator("Dropout", widens=False)
-def dropout(
-    g: Builder,
-    x: Tensor,
-    ratio: Operand | None = None,
-    training_mode: Tensor | None = None,
-    seed: int = 0,
-) -> tuple[Tensor, Tensor]:
-    if training_mode and np.any(g.array(training_mode)):
-        raise Unsupported("it is in training mode")
-    return x, g.constant(1, BOOL if g.opset >= 10 else x.dtype).expand(x.shape)
+@operator("OptionalHasElement", widens=False)
+def has_element(g: Builder, x: Tensor | None = None) -> Tensor:
+    """For a plain tensor, or none at all. A real optional is the host's."""
+    return g.constant(x is not None)
+
+
+@operator("BitCast", widens=False)
+def bit_cast(g: Builder, x: Tensor, to: int) -> Tensor:
+    dtype = element_type(to)
+    if {x.dtype, dtype} & NARROW or dtype == BOOL or dtype not in COMPILED:
+        raise Unsupported(f"it has no kernel from {x.dtype} to {dtype}")
+    if dtype.itemsize != x.dtype.itemsize:
+        raise TypeError(f"{x.dtype} and {dtype} differ in size")
+    return x.cast(dtype) if x.dtype == BOOL else x.bits(dtype)
+
+
+@operator("BitShift")
+def bit_shift(g: Builder, x: Tensor, count: Tensor, direction: str) -> Tensor:
+    last = 8 * x.dtype.itemsize - 1
+    valid = (count >= 0) & (count <= last)
+    shifted = x.map({"LEFT": "shl", "RIGHT": "shr"}[direction], g.where(valid, count, last))
+    return shifted if direction == "RIGHT" and x.dtype.kind == "i" else g.where(valid, shifted, 0)

@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnxjit.compiler.dtypes import F64, I32
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
-from onnxjit.compiler.graph.primitives import MatMul
+from onnxjit.compiler.graph.primitives import MatMul, Transpose
+
+
+def quantized(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+    """The integers and the scale that a tensor was dequantized from, perhaps before a transpose,
+    if that scale varies along no other axes than these."""
+    order = x.node.op.order if isinstance(x.node.op, Transpose) else None
+    if (source := x.g.quantized.get(x.node if order is None else x.node.inputs[0])) is None:
+        return None
+    integers, scale = (Tensor(x.g, node).transpose(*order or range(x.rank)) for node in source)
+    free = {axis % x.rank for axis in axes}
+    return (
+        None
+        if any(n != 1 for a, n in enumerate(scale.shape) if a not in free)
+        else (integers, scale)
+    )
 
 
 @operator("MatMul")
@@ -14,6 +31,9 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     same_type(a, b)
     if 0 in (a.rank, b.rank):
         raise Mismatch("an operand is a scalar")
+    if (qa := quantized(a, ())) and (qb := quantized(b, [-1] * (b.rank > 1))):
+        scale = qa[1].scalar() * qb[1].reshape(qb[1].shape[-1:] if b.rank > 1 else ())
+        return matmul(g, qa[0], qb[0]).cast(a.dtype) * scale
     left = a.with_rank(2)
     right = b.along(0, 2) if b.rank == 1 else b
     depth, columns = right.shape[-2:]

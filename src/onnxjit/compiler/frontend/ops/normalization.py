@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axes, normal_axis
 from onnxjit.compiler.frontend.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
@@ -36,12 +36,19 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Tensor:
-    if training_mode or not spatial:
-        raise Unsupported("it is in training mode" if training_mode else "it is not spatial")
-    rows = x.reshape((*x.shape, 1)) if x.rank == 1 else x
+) -> list[Tensor]:
+    if not spatial:
+        raise Unsupported("it is not spatial")
+    rows, running = x.reshape((*x.shape, 1)) if x.rank == 1 else x, []
     scale, bias, mean, variance = (_per_channel(v, rows) for v in (scale, bias, mean, variance))
-    return ((rows - mean) * (scale / (variance + epsilon).map("sqrt")) + bias).reshape(x.shape)
+    if training_mode:
+        axes, before = [0, *range(2, rows.rank)], (mean, variance)
+        mean = rows.mean(axes)
+        variance = ((rows - mean) * (rows - mean)).mean(axes)
+        pairs = zip(before, (mean, variance), strict=True)
+        running = [(old * momentum + new * (1 - momentum)).drop(axes) for old, new in pairs]
+    y = (rows - mean) * (scale / (variance + epsilon).map("sqrt")) + bias
+    return [y.reshape(x.shape), *running]
 
 
 @operator("LayerNormalization", widens=False)
@@ -97,6 +104,15 @@ def group_normalization(
     if g.opset < 21:  # one scale and bias for each group
         return (y * _per_channel(scale, y) + _per_channel(bias, y)).reshape(x.shape)
     return y.reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(
+    g: Builder, x: Tensor, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    chosen = normal_axes(axes or range(x.rank), x.rank)
+    centred = x - x.mean(chosen)
+    return centred / ((centred * centred).mean(chosen).map("sqrt") + epsilon)
 
 
 @operator("LRN")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from onnxjit.compiler.dtypes import F64
+from onnxjit.compiler.dtypes import F64, identity
 from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axes, normal_axis
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
-from onnxjit.compiler.graph.primitives import Pad, Scan
+from onnxjit.compiler.graph.primitives import Scan
 from onnxjit.plan.dims import product
 
 
@@ -55,24 +55,23 @@ for _name, _fold in _REDUCTIONS.items():
     operator(_name)(_reduction(_fold))
 
 
-@operator("CumSum")
-def cumulative_sum(
-    g: Builder, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0
-) -> Tensor:
-    (along,) = normal_axes(g.ints(axis), x.rank)
-    size = x.shape[along]
+def _cumulative(fold: str) -> Callable[..., Tensor]:
+    def lower(g: Builder, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        (along,) = normal_axes(g.ints(axis), x.rank)
+        x = x.flip(along) if reverse else x
+        if exclusive:
+            x = x.pad(along, 1, 0, identity(fold, x.dtype)).slice(along, 0, x.shape[along])
+        y = g.emit(Scan(along, fold), x)
+        return y.flip(along) if reverse else y
 
-    def in_order(y: Tensor) -> Tensor:
-        return y.slice(along, size - 1, size, -1) if reverse else y
-
-    x = in_order(x)
-    if exclusive:
-        shift = Pad(tuple(int(a == along) for a in range(x.rank)), (0,) * x.rank)
-        x = g.emit(shift, x, g.constant(0, x.dtype)).slice(along, 0, size)
-    return in_order(g.emit(Scan(along), x))
+    return lower
 
 
-def _position_of(extreme: str, x: Tensor, axis: int, last: bool) -> Tensor:
+operator("CumSum")(_cumulative("add"))
+operator("CumProd")(_cumulative("mul"))
+
+
+def position_of(extreme: str, x: Tensor, axis: int, last: bool) -> Tensor:
     """Where the least or greatest element is. As in NumPy, a NaN wins."""
     g, size = x.g, x.shape[axis]
     if size == 0:
@@ -89,7 +88,7 @@ def _arg(extreme: str) -> Callable[..., Tensor]:
         g: Builder, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
         axis = normal_axis(axis, x.rank)
-        place = _position_of(extreme, x, axis, bool(select_last_index))
+        place = position_of(extreme, x, axis, bool(select_last_index))
         return place if keepdims else place.drop([axis])
 
     return lower
@@ -127,5 +126,5 @@ def hardmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
         return x
     rows = x.reshape((*x.shape[:first], product(x.shape[first:]))) if others else x
     places = g.positions(rows.shape[first], first, rows.rank)
-    winner = places.map("eq", _position_of("max", rows, first, last=False))
+    winner = places.map("eq", position_of("max", rows, first, last=False))
     return winner.cast(x.dtype).reshape(x.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,6 +16,8 @@ from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.plan.dims import Dim
 
+_WIDEST_FILTER = 64
+
 
 @dataclass(frozen=True)
 class _Method:
@@ -23,6 +26,11 @@ class _Method:
     rounding: str
     cubic_a: float = -0.75
     exclude_outside: bool = False
+    antialias: bool = False
+    policy: str = "stretch"
+    crop: Tensor | None = None
+    outside: float = 0.0
+    """The value of what a crop takes from beyond the edge."""
 
 
 @operator("Upsample")
@@ -54,12 +62,21 @@ def resize(
 ) -> Tensor:
     if g.opset < 11 and roi:  # the second input was the scales
         return upsample(g, x, roi, mode)
-    if antialias or keep_aspect_ratio_policy != "stretch":
-        raise Unsupported("antialiasing and aspect ratio policies have no lowering")
     chosen = normal_axes(range(x.rank) if axes is None else axes, x.rank)
     scales, sizes = (t if t and t.shape != (0,) else None for t in (scales, sizes))
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if crops and not roi:
+        raise TypeError("tf_crop_and_resize needs a roi")
     method = _Method(
-        mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, bool(exclude_outside)
+        mode,
+        coordinate_transformation_mode,
+        nearest_mode,
+        cubic_coeff_a,
+        bool(exclude_outside),
+        bool(antialias),
+        keep_aspect_ratio_policy,
+        roi.conform((2 * len(chosen),)).cast(F32) if roi and crops else None,
+        extrapolation_value,
     )
     return _interpolate(x, chosen, scales, sizes, method)
 
@@ -76,41 +93,73 @@ def _interpolate(
         counts = [_scaled(g, x.shape[a], f or 0) for a, f in zip(axes, factors, strict=True)]
     elif sizes and not scales:
         counts = g.sizes(sizes.conform((len(axes),)))
+        if method.policy != "stretch":
+            olds, fix = [g.assume.fix(x.shape[axis]) for axis in axes], g.assume.fix
+            pick = {"not_larger": min, "not_smaller": max}[method.policy]
+            common = pick(fix(count) / old for count, old in zip(counts, olds, strict=True))
+            factors, counts = [common] * len(axes), [int(common * old + 0.5) for old in olds]
     else:
         raise TypeError("it needs either scales or sizes")
-    for axis, factor, count in zip(axes, factors, extents(g, counts), strict=True):
-        size = x.shape[axis]
-        if count == size and factor in (None, 1):
+    masks = []
+    for i, (axis, factor, count) in enumerate(zip(axes, factors, extents(g, counts), strict=True)):
+        size, index = x.shape[axis], g.positions(count).cast(F32)
+        if count == size and factor in (None, 1) and not method.crop:
             continue
         scale = g.tensor(count, F32) / size if factor is None else g.constant(factor, F32)
-        place = _source(g.positions(count).cast(F32), size, count, scale, method.coordinates)
+        if method.crop:
+            start, end = (method.crop.at(0, i + side) for side in (0, len(axes)))
+            share = g.where(g.tensor(count, I64) > 1, index / g.tensor(count - 1, F32), 0.5)
+            place = (start + share * (end - start)) * (size - 1)
+            masks.append(((place >= 0) & (place <= size - 1)).along(axis, x.rank))
+        else:
+            place = _source(index, size, count, scale, method.coordinates)
         if mode == "nearest":
             x = x.take(_nearest(place, scale, method.rounding).cast(I64).clamp(0, size - 1), axis)
             continue
+        stretch = max(1 / g.array(scale).item(), 1) if method.antialias else 1
         first, *others = (
-            x.take(index.cast(I64).clamp(0, size - 1), axis)
+            x.take(near.cast(I64).clamp(0, size - 1), axis)
             * weight.cast(x.dtype).along(axis, x.rank)
-            for index, weight in _neighbours(place, size, method)
+            for near, weight in _neighbours(place, size, method, stretch)
         )
         x = sum(others, first)
+    for inside in masks:
+        x = g.where(inside, x, method.outside)
     return x
 
 
-def _neighbours(place: Tensor, size: Dim, method: _Method) -> list[tuple[Tensor, Tensor]]:
-    """The indices around each place, which may lie outside the axis, and their weights."""
-    if method.mode == "linear":
+def cubic_weight(distance: Tensor, a: float) -> Tensor:
+    t = distance.map("abs")
+    far = distance.g.where(t < 2, (((t - 5) * t + 8) * t - 4) * a, 0)
+    return distance.g.where(t <= 1, (t * (a + 2) - (a + 3)) * t * t + 1, far)
+
+
+def _neighbours(
+    place: Tensor, size: Dim, method: _Method, stretch: float
+) -> list[tuple[Tensor, Tensor]]:
+    """The indices around each place, which may lie outside the axis, and their weights.
+
+    Antialiasing stretches the filter.
+    """
+    if method.mode == "linear" and stretch == 1:
         place = place.clamp(0, size - 1)
         below = place.map("floor")
         return [(below, 1 - (place - below)), (below + 1, place - below)]
-    a, g, indices, weights = method.cubic_a, place.g, [], []
-    for offset in (-1, 0, 1, 2):
+    reach, indices, weights = math.ceil(stretch * (1 if method.mode == "linear" else 2)), [], []
+    if reach > _WIDEST_FILTER:
+        raise Unsupported("it shrinks too much to antialias")
+    for offset in range(1 - reach, reach + 1):
         indices.append(index := place.map("floor") + offset)
-        t = (place - index).map("abs")
-        near = offset in (0, 1)
-        weight = (t * (a + 2) - (a + 3)) * t * t + 1 if near else (((t - 5) * t + 8) * t - 4) * a
+        distance = (place - index) / stretch
+        is_linear = method.mode == "linear"
+        weight = (
+            (1 - distance.map("abs")).map("max", 0)
+            if is_linear
+            else cubic_weight(distance, method.cubic_a)
+        )
         inside = (index >= 0) & (index < size)
-        weights.append(g.where(inside, weight, 0) if method.exclude_outside else weight)
-    if method.exclude_outside:
+        weights.append(place.g.where(inside, weight, 0) if method.exclude_outside else weight)
+    if method.exclude_outside or stretch != 1:
         total = sum(weights[1:], weights[0])
         weights = [weight / total for weight in weights]
     return list(zip(indices, weights, strict=True))

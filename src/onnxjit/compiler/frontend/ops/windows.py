@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
+from onnxjit.compiler.frontend.ops.linear import quantized
+from onnxjit.compiler.frontend.ops.reduction import position_of
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Conv, Sliding, Window
@@ -78,6 +81,10 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     same_type(x, w)
+    if (qx := quantized(x, ())) and (qw := quantized(w, [0])):
+        sums = conv(g, qx[0], qw[0], None, auto_pad, dilations, group, kernel_shape, pads, strides)
+        y = sums.cast(x.dtype) * (qx[1] * qw[1].transpose(1, 0, *range(2, w.rank)))
+        return y + bias.conform(y.shape[1:2]).along(1, y.rank) if bias else y
     filters, depth, *taps = shape = [g.assume.fix(size) for size in w.shape]
     if group < 1 or filters % group or list(kernel_shape or taps) != taps:
         raise Mismatch(f"weights of shape {shape} do not fit its group and kernel_shape")
@@ -97,6 +104,73 @@ def conv(
     return _channels_first(y + bias.conform((filters,)) if bias else y)
 
 
+@operator("ConvTranspose")
+def conv_transpose(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    """An ordinary convolution gives every phase of the stride as channels, which then interleave.
+    So it multiplies no inserted zeros."""
+    same_type(x, w)
+    channels, each, *taps = shape = [g.assume.fix(size) for size in w.shape]
+    rank, batch = len(taps), x.shape[0]
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
+    if group < 1 or channels % group or list(kernel_shape or taps) != taps or 0 in x.shape[2:]:
+        raise Mismatch(f"weights of shape {shape} do not fit its input, group and kernel_shape")
+    if min(*strides, *dilations) < 1 or min(*pads, *extra) < 0:
+        raise TypeError("its strides and dilations must be positive, and no pad negative")
+    w, phases, spans = w.conform(tuple(shape)), [], []
+    for a, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        span, axis = (taps[a] - 1) * dilations[a] + 1, 2 + 2 * a
+        if dilations[a] > 1:
+            w = w.insert(axis + 1).pad(axis + 1, 0, dilations[a] - 1)
+            w = w.reshape((*w.shape[:axis], taps[a] * dilations[a], *w.shape[axis + 2 :]))
+        phases.append(count := -(-span // stride))
+        w = w.slice(axis, 0, span).pad(axis, 0, count * stride - span)
+        w = w.reshape((*w.shape[:axis], count, stride, *w.shape[axis + 1 :])).flip(axis)
+        whole = (size - 1) * stride + span + extra[a]
+        start: Dim = 0 if auto_pad == "VALID" else pads[a]
+        length = whole if auto_pad == "VALID" else whole - pads[a] - pads[rank + a]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[a - rank] if output_shape else size * stride
+            cut = dims.maximum(whole - length, 0)
+            start = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+        if not g.assume.non_negative(length - 1):
+            raise Mismatch(f"shape {g.assume.show(x.shape)} is too small for its pads")
+        spans.append((start, length))
+
+    # [groups, *taps, depth, *phases, filters]
+    w = w.reshape((group, channels // group, *w.shape[1:]))
+    w = w.transpose(0, *range(3, w.rank, 2), 1, *range(4, w.rank, 2), 2)
+    w = w.reshape((*w.shape[: rank + 2], math.prod(strides) * each))
+    positions = tuple(dims.ceil_div(a + n, s) for (a, n), s in zip(spans, strides, strict=True))
+    sliding = Sliding(
+        tuple(phases), (1,) * rank, (1,) * rank, tuple(n - 1 for n in phases), positions
+    )
+    y = g.emit(Conv(sliding), _channels_last(x.conform((batch, channels, *x.shape[2:]))), w)
+    y = y.reshape((batch, *positions, group, *strides, each))
+    if bias:
+        y = y + bias.conform((group * each,)).reshape((group, *[1] * rank, each))
+    y = y.transpose(
+        0, *(axis for a in range(rank) for axis in (1 + a, rank + 2 + a)), rank + 1, y.rank - 1
+    )
+    y = y.reshape((batch, *(n * s for n, s in zip(positions, strides, strict=True)), group * each))
+    for a, (start, length) in enumerate(spans):
+        y = y.slice(1 + a, start, length)
+    return _channels_first(y)
+
+
 @operator("MaxPool")
 def max_pool(
     g: Builder,
@@ -108,9 +182,54 @@ def max_pool(
     pads: Sequence[int] = (),
     storage_order: int = 0,
     strides: Sequence[int] = (),
+) -> list[Tensor]:
+    sliding, _ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    y = _channels_first(g.emit(Window("max", sliding), _channels_last(x)))
+    return [y, _winners(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
+
+
+def _winners(x: Tensor, y: Tensor, sliding: Sliding, column_major: bool) -> Tensor:
+    """Where in `x` each window's first maximum is. A last axis runs over the taps."""
+    g, spatial, rank = x.g, x.shape[2:], y.rank + 1
+    tap, places = g.positions(math.prod(sliding.taps), y.rank, rank), []
+    for a, count in enumerate(sliding.taps):
+        own = (tap / math.prod(sliding.taps[a + 1 :])).map("rem", count) * sliding.dilations[a]
+        places.append(
+            g.positions(y.shape[2 + a], 2 + a, rank) * sliding.strides[a] + own - sliding.before[a]
+        )
+    clamped = [place.clamp(0, size - 1) for place, size in zip(places, spatial, strict=True)]
+    under = x.gather([0, 1, *[None] * len(spatial)], (*y.shape, *tap.shape[-1:]), *clamped)
+    wins = under.map("eq", y.insert(-1)) | ~under.map("eq", under)
+    flat = (
+        g.positions(x.shape[0], 0, rank) * x.shape[1] + g.positions(x.shape[1], 1, rank)
+    ) * dims.product(spatial)
+    for a, (place, near) in enumerate(zip(places, clamped, strict=True)):
+        wins = wins & place.map("eq", near)
+        flat = flat + near * dims.product(spatial[:a] if column_major else spatial[a + 1 :])
+    first = position_of("max", wins, y.rank, last=False)
+    return g.where(tap.map("eq", first), flat, 0).reduce("add", [y.rank]).drop([y.rank])
+
+
+@operator("LpPool")
+def lp_pool(
+    g: Builder,
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    p: int = 2,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
 ) -> Tensor:
     sliding, _ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _channels_first(g.emit(Window("max", sliding), _channels_last(x)))
+    powers = _channels_last(x.map("abs").map("pow", p))
+    return _channels_first(g.emit(Window("add", sliding), powers)).map("pow", 1 / p)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(g: Builder, x: Tensor, p: int = 2) -> Tensor:
+    return x.map("abs").map("pow", p).reduce("add", range(2, x.rank)).map("pow", 1 / p)
 
 
 @operator("AveragePool")

@@ -1,0 +1,30 @@
+"""Published programs give the same answers under `onnxjit exec`. Run by `make test-clients`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+def answer(*command):
+    # A host task or any other fallback gives a warning, which must not go unnoticed here.
+    strict = {
+        "ORT_DISABLE_TELEMETRY": "1",
+        "PYTHONWARNINGS": "error:These operators:RuntimeWarning",
+    }
+    output = subprocess.check_output([sys.executable, *command], env=os.environ | strict, text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", ["magika", "rapidocr", "piper", "voice_detection", "fastembed"])
+def test_client(name, tmp_path):
+    program = Path(__file__).with_name("programs.py"), name, tmp_path
+    theirs, ours = answer(*program), answer("-m", "onnxjit", "exec", *program)
+    assert theirs["native"] and not ours["native"]
+    assert ours["exact"] == theirs["exact"] and len(ours["exact"]) >= 2
+    error = np.subtract(ours["numbers"], theirs["numbers"])
+    assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(theirs["numbers"])

@@ -1,0 +1,87 @@
+"""ONNX's backend interface: `onnxjit.backend.prepare(model).run(inputs)`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxjit.api.options import SessionOptions
+from onnxjit.api.providers import CPU_PROVIDER, PROVIDERS, Provider
+from onnxjit.api.session import InferenceSession
+from onnxjit.devices import available
+from onnxjit.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
+
+__all__ = ["is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
+
+
+class Prepared:
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+
+    def run(self, inputs: Any, **_: Any) -> list[Any]:
+        """The inputs by name, or as a list in order, or the only one by itself."""
+        names = [port.name for port in self.session.get_inputs()]
+        if not isinstance(inputs, Mapping):
+            given = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(given) != len(names):
+                raise InvalidArgument(f"The model takes {names}, but got {len(given)} inputs.")
+            inputs = dict(zip(names, given, strict=True))
+        return self.session.run(None, inputs)
+
+
+def supports_device(device: str) -> bool:
+    """Such as `"CPU"` or `"OPENCL:0"`."""
+    kind, _, index = device.lower().partition(":")
+    return kind == "cpu" or (kind in PROVIDERS and f"{kind}:{index or 0}" in available())
+
+
+def is_compatible(model: Any, device: str = "CPU", **_: Any) -> bool:
+    return supports_device(device)
+
+
+def prepare(model: Any, device: str = "CPU", **options: Any) -> Prepared:
+    """Keywords that name attributes of `SessionOptions` set them."""
+    if not supports_device(device):
+        raise InvalidArgument(f"There is no device {device!r}. These work: {available()}.")
+    kind, _, index = device.lower().partition(":")
+    providers: list[Provider] = [(PROVIDERS[kind], {"device_id": index or 0}), CPU_PROVIDER]
+    settings = SessionOptions()
+    vars(settings).update({name: options[name] for name in options.keys() & vars(settings)})
+    return Prepared(InferenceSession(model, settings, providers))
+
+
+def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> list[Any]:
+    return prepare(model, device, **options).run(inputs)
+
+
+run = run_model
+
+
+def run_node(
+    node: NodeProto,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: object = None,
+    **options: Any,
+) -> list[Any]:
+    """At the newest opset, or at `opset_version`."""
+    from onnx import ValueInfoProto, defs, helper
+
+    feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=False))
+    code = helper.np_dtype_to_tensor_dtype
+    ports = [
+        helper.make_tensor_value_info(name, code(x.dtype), x.shape) for name, x in feed.items()
+    ]
+    graph = helper.make_graph(
+        [node], "node", ports, [ValueInfoProto(name=n) for n in node.output if n]
+    )
+    versions = {node.domain: 1, "": options.get("opset_version", defs.onnx_opset_version())}
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*v) for v in versions.items()]
+    )
+    return run_model(model, feed, device, **options)

@@ -1,0 +1,76 @@
+"""The bodies of the operators that ONNX defines in terms of others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+
+from onnxjit.compiler.frontend.builder import Tensor
+from onnxjit.compiler.frontend.model import subgraphs
+from onnxjit.compiler.frontend.signals import Unsupported
+
+
+def has_body(node: NodeProto, opset: int) -> bool:
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def body_of(node: NodeProto, inputs: Sequence[Tensor | None], opset: int) -> tuple[GraphProto, int]:
+    """With the node's attributes filled in, and the opset that it is written in. Its inputs and
+    outputs are those that the node has."""
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    dependent = schema.has_context_dependent_function  # type: ignore[attr-defined]
+    versions = (
+        schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        if dependent
+        else schema.function_opset_versions  # type: ignore[attr-defined]
+    )
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    try:
+        if dependent:
+            types = [_type(tensor).SerializeToString() for tensor in inputs]
+            build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+            content = build(version, node.SerializeToString(), types)
+        else:
+            content = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError):
+        content = b""
+    if not (function := FunctionProto.FromString(content)).node:
+        raise Unsupported("ONNX does not define this form of it")
+    defaults = {name: one.default_value for name, one in schema.attributes.items()}
+    attributes = {name: one for name, one in defaults.items() if one.type}
+    present = [name for name, tensor in zip(function.input, inputs, strict=False) if tensor]
+    absent = set(function.input) - set(present)
+    _fill(function.node, attributes | {one.name: one for one in node.attribute}, absent)
+    wanted = [name for name, own in zip(function.output, node.output, strict=False) if own]
+    ports = ([onnx.ValueInfoProto(name=name) for name in names] for names in (present, wanted))
+    own_opset = next(
+        (entry.version for entry in function.opset_import if not entry.domain), version
+    )
+    return helper.make_graph(function.node, node.op_type, *ports), own_opset  # type: ignore[arg-type]
+
+
+def _type(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in tensor.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
+
+
+def _fill(
+    nodes: Iterable[NodeProto], attributes: Mapping[str, AttributeProto], absent: set[str]
+) -> None:
+    for node in nodes:
+        node.input[:] = ["" if name in absent else name for name in node.input]
+        for attribute in list(node.attribute):
+            if reference := attribute.ref_attr_name:
+                node.attribute.remove(attribute)
+                if reference in attributes:
+                    node.attribute.append(attributes[reference])
+                    node.attribute[-1].name = attribute.name
+        for graph in subgraphs(node):
+            _fill(graph.node, attributes, absent)

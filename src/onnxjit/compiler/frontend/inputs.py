@@ -1,0 +1,89 @@
+"""What lowering knows of the model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import COMPILED
+from onnxjit.compiler.frontend.host import ResultType
+from onnxjit.compiler.frontend.model import Model, Port
+from onnxjit.compiler.frontend.signals import NeedsFeed
+from onnxjit.devices import Buffer
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Array
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A run that no plan so far could serve. The next lowering must hold for it."""
+
+    feeds: Mapping[str, Any]
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The sizes that the run got to see, of reads and of host results."""
+    types: Mapping[str, ResultType] = field(default_factory=dict)
+
+    def value(self, name: str) -> Array:
+        if isinstance(fed := self.feeds[name], Buffer):
+            return fed._read()
+        return np.array(fed)
+
+
+class Inputs:
+    """The inputs' sizes in terms of each other, which each attempt at lowering refines."""
+
+    def __init__(self, model: Model, witness: Witness | None) -> None:
+        self.witness = witness
+        self.fixed: dict[str, Array] = {}
+        self.sizes = dict(witness.sizes) if witness else {}
+        self.ports = list(model.interface.inputs)
+        self.ports += [
+            i for i in model.interface.overridable if witness and i.name in witness.feeds
+        ]
+        self.symbols: dict[str, tuple[str, ...]] = {}
+        self.expected: dict[str, Dim] = {}
+        self.hints: dict[str, int] = {}
+        self.guessed = False
+        """Whether a size was taken to be something that the file does not promise."""
+        self._named: dict[tuple[str, int | None], Dim] = {}
+        for port in self.ports:
+            if port.dtype in COMPILED:
+                self._declare(port)
+
+    def _declare(self, port: Port) -> None:
+        declared, actual = port.shape, None
+        if self.witness:
+            actual = self.witness.feeds[port.name].shape
+            declared = (None,) * len(actual) if declared is None else declared
+        if declared is None:
+            raise NeedsFeed
+        names = tuple(f"in{len(self.symbols)}.{axis}" for axis in range(len(declared)))
+        self.symbols[port.name] = names
+        for axis, (name, size) in enumerate(zip(names, declared, strict=True)):
+            self.hints[name] = (
+                2 if axis == 0 and len(names) > 1 else 256 if len(names) == 4 else 128
+            )
+            if actual:
+                self.sizes[name] = actual[axis]
+            if isinstance(size, int):
+                self.expected[name] = size
+            elif size and size.isidentifier() and self.sizes.get(name) != 0:
+                # Axes with one name are likely equal, but only a guard makes it so.
+                own = dims.symbol(name, self.hints[name])
+                first = self._named.setdefault((size, self.sizes.get(name)), own)
+                if first != own:
+                    self.expected[name], self.guessed = first, True
+
+    def unify(self, symbol: str, dim: Dim) -> None:
+        for name, expected in self.expected.items():
+            self.expected[name] = dims.substitute(expected, {symbol: dim})
+        self.expected[symbol], self.guessed = dim, True
+
+    def fix(self, names: set[str]) -> None:
+        if not self.witness:
+            raise NeedsFeed
+        self.fixed.update({name: self.witness.value(name) for name in names})

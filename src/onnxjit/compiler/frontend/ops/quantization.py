@@ -1,0 +1,165 @@
+"""Quantizing, and products of quantized tensors, whose sums are exact in int32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxjit.compiler.dtypes import F32, I32, NARROW, U8
+from onnxjit.compiler.frontend import narrow
+from onnxjit.compiler.frontend.builder import Builder, Quantized, Tensor, normal_axis
+from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.ops.linear import matmul_integer
+from onnxjit.compiler.frontend.ops.windows import conv
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.plan import dims
+from onnxjit.plan.records import DType
+
+
+def _is_integer(dtype: DType) -> bool:
+    return narrow.is_integer(dtype) if dtype in NARROW else dtype.kind in "iu"
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or zero point for the tensor, an axis or each block, in the rank of `x`."""
+    if block_size:
+        axis = normal_axis(axis, x.rank)
+        count = dims.ceil_div(x.shape[axis], block_size)
+        parameter = parameter.conform((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+        return parameter.take(x.g.positions(x.shape[axis]) / block_size, axis)
+    if x.g.assume.equal(dims.product(parameter.shape), 1, likely=False):
+        return parameter.scalar().with_rank(x.rank)
+    axis = normal_axis(axis, x.rank)
+    return parameter.conform((x.shape[axis],)).along(axis, x.rank)
+
+
+def saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """Rounds to even, adds the zero point, and clamps to an integer type."""
+    x = x.map("round") + zero.cast(x.dtype) if zero else x.map("round")
+    return x.clamp(*narrow.limits(dtype)).cast(dtype)
+
+
+@operator("QuantizeLinear", widens=False)
+def quantize_linear(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else U8
+    working = (
+        element_type(precision)
+        if precision
+        else F32
+        if scale.dtype in NARROW or scale.dtype.kind == "i"
+        else scale.dtype
+    )
+    scale = _spread(scale.cast(working).widen(), x, axis, block_size)
+    ratio = (x.cast(working).widen() / scale).cast(working).widen()
+    zero = zero and _spread(zero.widen(), x, axis, block_size)
+    if _is_integer(dtype):
+        return saturated(ratio, zero, dtype)
+    if zero:  # adding 0 would lose the sign of a zero
+        ratio = g.where(zero.map("eq", 0), ratio, ratio + zero.cast(ratio.dtype))
+    return narrow.encode(ratio, dtype, bool(saturate))
+
+
+@operator("DequantizeLinear", widens=False)
+def dequantize_linear(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    dtype = (
+        element_type(output_dtype)
+        if output_dtype
+        else F32
+        if scale.dtype in NARROW
+        else scale.dtype
+    )
+    centred = x.cast(I32 if _is_integer(x.dtype) else F32)
+    if zero:
+        centred = centred - _spread(zero.cast(centred.dtype), x, axis, block_size)
+    scale = _spread(scale.widen(), x, axis, block_size)
+    y = (centred.cast(scale.dtype) * scale).cast(dtype)
+    if _is_integer(x.dtype) and x.dtype.itemsize == 1 and dtype == F32:
+        g.quantized[y.node] = Quantized(centred.node, scale.node)
+    return y
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = (x.reduce(name, range(x.rank)).scalar().map(name, 0) for name in ("min", "max"))
+    scale = g.where(high > low, (high - low) / 255, 1)
+    zero = saturated(-low / scale, None, U8)
+    return saturated(x / scale, zero, U8), scale, zero
+
+
+def _rescaled(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
+    if not _is_integer(zero.dtype):
+        return (sums.cast(F32) * factor + zero.cast(F32)).cast(zero.dtype)
+    return saturated(sums.cast(F32) * factor, zero, zero.dtype)
+
+
+@operator("QLinearMatMul", widens=False)
+def qlinear_matmul(
+    g: Builder,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    def per_row(x: Tensor) -> Tensor:
+        return x.along(0, 2) if x.rank == 1 and a.rank > 1 and x.shape != (1,) else x
+
+    factor = per_row(a_scale.widen()) * b_scale.widen() / per_row(scale.widen())
+    return _rescaled(matmul_integer(g, a, b, a_zero, b_zero), factor, per_row(zero))
+
+
+@operator("ConvInteger")
+def conv_integer(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    x, w = (
+        t.cast(I32) - _spread(zero.cast(I32), t, 0) if zero else t.cast(I32)
+        for t, zero in ((x, x_zero), (w, w_zero))
+    )
+    return conv(g, x, w, **attributes)
+
+
+@operator("QLinearConv")
+def qlinear_conv(
+    g: Builder,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    sums = conv_integer(g, x, w, x_zero, w_zero, **attributes)
+    sums = sums + _spread(bias, sums, 1) if bias else sums
+    return _rescaled(
+        sums, x_scale.scalar() * _spread(w_scale, sums, 1) / scale.scalar(), zero.scalar()
+    )

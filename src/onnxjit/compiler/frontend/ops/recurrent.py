@@ -1,0 +1,227 @@
+"""RNN, GRU and LSTM. The inputs of all steps are projected at once, before the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.ops import activation
+from onnxjit.compiler.frontend.ops.control import repeat
+from onnxjit.compiler.frontend.ops.linear import matmul
+from onnxjit.compiler.frontend.registry import operator
+
+Function: TypeAlias = Callable[[Tensor], Tensor]
+Project: TypeAlias = Callable[[Tensor, int], Tensor]
+"""Multiplies by the weights of one direction."""
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (activation.relu, ()),
+    "tanh": (lambda g, x: x.map("tanh"), ()),
+    "sigmoid": (activation.sigmoid, ()),
+    "affine": (lambda g, x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "leakyrelu": (activation.leaky_relu, (0.01,)),
+    "thresholdedrelu": (activation.thresholded_relu, (1.0,)),
+    "scaledtanh": (lambda g, x, alpha, beta: (x * beta).map("tanh") * alpha, (1.0, 1.0)),
+    "hardsigmoid": (activation.hard_sigmoid, (0.2, 0.5)),
+    "elu": (activation.elu, (1.0,)),
+    "softsign": (activation.softsign, ()),
+    "softplus": (activation.softplus, ()),
+}
+"""Each with the defaults of its alpha and beta."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """The attributes that all three operators have."""
+
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[bytes] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+
+    @property
+    def backwards(self) -> Sequence[bool]:
+        return {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[
+            self.direction
+        ]
+
+    def functions(self, g: Builder, *defaults: str) -> list[list[Function]]:
+        """For each direction."""
+        names = [name.decode().lower() for name in self.activations] or defaults * 2
+        given = iter(self.activation_alpha), iter(self.activation_beta)
+
+        def function(name: str) -> Function:
+            apply, usual = _ACTIVATIONS[name]
+            parameters = list(map(next, given, usual))
+            return lambda x: apply(g, x, *parameters)
+
+        return [
+            [function(names[d * len(defaults) + i]) for i in range(len(defaults))]
+            for d in range(len(self.backwards))
+        ]
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self.clip is None else x.clamp(-self.clip, self.clip)
+
+    def run(
+        self,
+        x: Tensor,
+        project: Project,
+        lengths: Tensor | None,
+        firsts: Sequence[Tensor | None],
+        hidden: Any,
+        cell: Callable[[int, Tensor, list[Tensor]], list[Tensor]],
+    ) -> list[Tensor]:
+        """`cell` takes the direction, the projected input and the states, and gives the next."""
+        g = x.g
+        x = x.transpose(1, 0, 2) if self.layout else x
+        (steps, batch, _), count, outputs = x.shape, len(self.backwards), []
+        given = [
+            s and (s.transpose(1, 0, 2) if self.layout else s).conform((count, batch, hidden))
+            for s in firsts
+        ]
+        for d, backwards in enumerate(self.backwards):
+            sliced = [project(x, d)]
+            if lengths:
+                sliced.append(
+                    g.positions(steps, 0, 3) < lengths.conform((batch,)).cast(I64).along(1, 3)
+                )
+
+            def step(states: list[Tensor], items: list[Tensor], d: int = d) -> list[Tensor]:
+                new = cell(d, items[0], states)
+                if not lengths:
+                    return [*new, new[0]]
+                kept = (g.where(items[1], a, b) for a, b in zip(new, states, strict=True))
+                return [*kept, g.where(items[1], new[0], 0)]
+
+            states = [s.at(0, d) if s else g.full((batch, hidden), 0, x.dtype) for s in given]
+            *last, y = repeat(g, states, [s.flip(0) if backwards else s for s in sliced], step)
+            if lengths:  # as in ONNX Runtime, an empty sequence ends in zeros
+                last = [g.where(lengths.conform((batch,)).along(0, 2) > 0, s, 0) for s in last]
+            outputs.append([y.flip(0) if backwards else y, *last])
+        ys, *finals = zip(*outputs, strict=True)
+        y = g.stack(ys, 1)
+        return [
+            y.transpose(2, 0, 1, 3) if self.layout else y,
+            *(g.stack(s, self.layout) for s in finals),
+        ]
+
+
+def _gates(x: Tensor, count: int) -> list[Tensor]:
+    size = x.shape[-1] // count
+    return [x.slice(x.rank - 1, i * size, size) for i in range(count)]
+
+
+def _times(weights: Tensor) -> Project:
+    return lambda x, d: matmul(x.g, x, weights.at(0, d).transpose(1, 0))
+
+
+def _with_bias(project: Project, bias: Tensor | None) -> Project:
+    if bias is None:
+        return project
+    first, second = _gates(bias, 2)
+    return lambda x, d: project(x, d) + (first + second).at(0, d)
+
+
+@operator("RNN")
+def rnn(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    **attributes: Any,
+) -> list[Tensor]:
+    layer = Layer(**attributes)
+    functions = layer.functions(g, "tanh")
+
+    def cell(d: int, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        return [functions[d][0](layer.clipped(_times(r)(states[0], d) + projected))]
+
+    return layer.run(x, _with_bias(_times(w), bias), lengths, [initial], r.shape[-1], cell)
+
+
+@operator("GRU")
+def gru(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    layer, hidden = Layer(**attributes), r.shape[-1]
+    functions = layer.functions(g, "sigmoid", "tanh")
+    on_input, on_state = _gates(bias or g.full((r.shape[0], 6 * hidden), 0, x.dtype), 2)
+
+    def cell(d: int, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (h,), (gate, squash) = states, functions[d]
+
+        def recur(x: Tensor, first: int, count: int) -> Tensor:
+            part = first * hidden, count * hidden
+            return _times(r.slice(1, *part))(x, d) + on_state.slice(1, *part).at(0, d)
+
+        own = _gates(recur(h, 0, 2 + linear_before_reset), 2 + linear_before_reset)
+        *inputs, new = _gates(projected, 3)
+        update, reset = (gate(layer.clipped(a + b)) for a, b in zip(inputs, own, strict=False))
+        new = new + (reset * own[2] if linear_before_reset else recur(reset * h, 2, 1))
+        return [(1 - update) * squash(layer.clipped(new)) + update * h]
+
+    return layer.run(
+        x, lambda x, d: _times(w)(x, d) + on_input.at(0, d), lengths, [initial], hidden, cell
+    )
+
+
+@operator("LSTM")
+def lstm(
+    g: Builder, x: Tensor, w: Tensor, r: Tensor, *rest: Any, **attributes: Any
+) -> list[Tensor]:
+    return lstm_with(x, _times(w), _times(r), r.shape[-1], *rest, **attributes)
+
+
+def lstm_with(
+    x: Tensor,
+    project: Project,
+    recur: Project,
+    hidden: Any,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    initial_cell: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    layer = Layer(**attributes)
+    functions = layer.functions(x.g, "sigmoid", "tanh", "tanh")
+
+    def cell(d: int, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (h, c), (sigmoid, squash, squash_cell) = states, functions[d]
+        sums = _gates(recur(h, d) + projected, 4)
+
+        def gate(index: int, seen: Tensor) -> Tensor:
+            peeped = (
+                sums[index] + _gates(peepholes.at(0, d), 3)[index] * seen
+                if peepholes
+                else sums[index]
+            )
+            return sigmoid(layer.clipped(peeped))
+
+        let_in = gate(0, c)
+        c = (1 - let_in if input_forget else gate(2, c)) * c + let_in * squash(
+            layer.clipped(sums[3])
+        )
+        return [gate(1, c) * squash_cell(c), c]
+
+    return layer.run(x, _with_bias(project, bias), lengths, [initial, initial_cell], hidden, cell)

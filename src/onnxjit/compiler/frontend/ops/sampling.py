@@ -1,0 +1,211 @@
+"""Operators that sample images at computed coordinates."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxjit.compiler.dtypes import F32, I64
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.ops.creation import extents
+from onnxjit.compiler.frontend.ops.linear import matmul
+from onnxjit.compiler.frontend.ops.resize import cubic_weight
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+
+class _Tap(NamedTuple):
+    """One neighbour along one axis."""
+
+    place: Tensor
+    """A whole number, which may lie outside the axis."""
+    weight: Tensor | None
+
+
+def _linear(place: Tensor) -> list[_Tap]:
+    below = place.map("floor")
+    return [_Tap(below, 1 - (place - below)), _Tap(below + 1, place - below)]
+
+
+def _samples(
+    x: Tensor, leading: Sequence[int | Tensor], shape: Shape, taps: Sequence[Sequence[_Tap]]
+) -> list[Tensor]:
+    """The weighted corners, with 0 outside the image. `leading` has, for each axis of `x` before
+    the spatial ones, the result's axis that it follows, or its indices."""
+    g, terms = x.g, []
+    follows = [*(a if isinstance(a, int) else None for a in leading), *[None] * len(taps)]
+    for corner in itertools.product(*taps):
+        clamped = [
+            tap.place.clamp(0, size - 1)
+            for tap, size in zip(corner, x.shape[len(leading) :], strict=True)
+        ]
+        term = x.gather(follows, shape, *(a for a in leading if isinstance(a, Tensor)), *clamped)
+        for tap, near in zip(corner, clamped, strict=True):
+            term = g.where(
+                near.map("eq", tap.place),
+                term * tap.weight.cast(x.dtype) if tap.weight else term,
+                0,
+            )
+        terms.append(term)
+    return terms
+
+
+def _reflected(place: Tensor, size: Dim, corners: bool) -> Tensor:
+    low, span = (0.0, size - 1) if corners else (-0.5, size)
+    length = place.g.tensor(span, place.dtype)
+    phase = (place - low).map("abs").map("rem", length * 2)
+    return place.g.where(length > 0, phase.map("min", length * 2 - phase) + low, 0)
+
+
+@operator("GridSample", widens=False)
+def grid_sample(
+    g: Builder,
+    x: Tensor,
+    grid: Tensor,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    (batch, channels, *spatial), grid = x.shape, grid.widen()
+    grid = grid.conform((batch, *grid.shape[1 : 1 + len(spatial)], len(spatial))).insert(1)
+    mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
+    if padding_mode not in ("zeros", "border", "reflection") or mode not in (
+        "nearest",
+        "linear",
+        "cubic",
+    ):
+        raise TypeError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
+
+    def padded(place: Tensor, size: Dim) -> Tensor:
+        place = (
+            _reflected(place, size, bool(align_corners)) if padding_mode == "reflection" else place
+        )
+        return place if padding_mode == "zeros" else place.clamp(0, size - 1)
+
+    taps = []
+    for axis, size in enumerate(spatial):
+        unit = grid.at(-1, len(spatial) - 1 - axis) + 1
+        place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
+        if mode == "cubic":
+            near = [place.map("floor") + offset for offset in (-1, 0, 1, 2)]
+            taps.append([_Tap(padded(n, size), cubic_weight(place - n, -0.75)) for n in near])
+        else:
+            place = padded(place, size)
+            taps.append(_linear(place) if mode == "linear" else [_Tap(place.map("round"), None)])
+    values = x.widen() if x.widen().dtype.kind == "f" or mode == "nearest" else x.cast(F32)
+    first, *others = _samples(values, (0, 1), (batch, channels, *grid.shape[2:-1]), taps)
+    return sum(others, first).cast(x.dtype)
+
+
+@operator("RoiAlign")
+def roi_align(
+    g: Builder,
+    x: Tensor,
+    rois: Tensor,
+    images: Tensor,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    """Works over `[roi, channel, row, column, sample down, sample across]`."""
+    shifted = (coordinate_transformation_mode or "half_pixel" * (g.opset >= 16)) == "half_pixel"
+    corners = rois.conform((images.shape[0], 4)) * spatial_scale - 0.5 * shifted
+    shape: list[Dim] = [*images.shape, x.shape[1], *extents(g, [output_height, output_width])]
+    if 0 in shape:
+        return g.full(shape, 0, x.dtype)
+    taps, counted, inside = [], [], []
+    for axis, size in enumerate(x.shape[2:]):
+        start, end = (corners.at(1, i - axis).along(0, 6) for i in (1, 3))
+        step = (end - start if shifted else (end - start).map("max", 1)) / shape[2 + axis]
+        count = (
+            g.full(step.shape, sampling_ratio, x.dtype) if sampling_ratio > 0 else step.map("ceil")
+        )
+        shape += (
+            g.sizes(count.cast(I64).reduce("max", [0]).map("max", 1))
+            if sampling_ratio <= 0
+            else [sampling_ratio]
+        )
+        cell, sample = (g.positions(shape[a], a, 6).cast(x.dtype) for a in (2 + axis, 4 + axis))
+        place = start + cell * step + (sample + 0.5) * step / count.map("max", 1)
+        counted.append(sample < count)
+        inside.append((place >= -1) & (place <= size))
+        taps.append(_linear(place.clamp(0, size - 1)))
+    first, *others = _samples(x, (images.along(0, 6), 1), tuple(shape), taps)
+    for term in others:
+        first = first.map({"avg": "add", "max": "max"}[mode], term)
+    values, used = g.where(inside[0] & inside[1], first, 0), counted[0] & counted[1]
+    count = used.cast(x.dtype).reduce("add", [4, 5])
+    if mode == "avg":
+        return (g.where(used, values, 0).reduce("add", [4, 5]) / count.map("max", 1)).drop([4, 5])
+    return g.where(count > 0, g.where(used, values, -math.inf).reduce("max", [4, 5]), 0).drop(
+        [4, 5]
+    )
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(
+    g: Builder, x: Tensor, rois: Tensor, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    scaled = rois.conform((rois.shape[0], 5)) * spatial_scale
+    corners = g.where(scaled < 0, (scaled - 0.5).map("ceil"), (scaled + 0.5).map("floor"))
+    y, filled = x.take(rois.at(1, 0).cast(I64), 0), []
+    for axis, cells in zip((2, 3), extents(g, pooled_shape), strict=True):
+        start, end = (corners.at(1, i - axis).along(0, 5) for i in (4, 6))
+        step = (end - start + 1).map("max", 1) / cells
+        cell, place = (
+            g.positions(n, a, 5).cast(x.dtype)
+            for n, a in ((cells, axis), (x.shape[axis], axis + 1))
+        )
+        within = (place >= (cell * step).map("floor") + start) & (
+            place < ((cell + 1) * step).map("ceil") + start
+        )
+        y = g.where(within, y.insert(axis), -math.inf).reduce("max", [axis + 1]).drop([axis + 1])
+        filled.append(within.reduce("max", [axis + 1]).drop([axis + 1]))
+    return g.where(filled[0] & filled[1], y, 0)
+
+
+@operator("DeformConv")
+def deform_conv(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    """Samples `[batch, offset group, channel, *taps, *positions]`, and applies the weights."""
+    (batch, _, *spatial), (filters, depth, *window), positions = x.shape, w.shape, offsets.shape[2:]
+    rank, channels, count = len(spatial), depth * group, dims.product(window)
+    pads, strides, dilations = pads or [0] * rank, strides or [1] * rank, dilations or [1] * rank
+    shape = (batch, offset_group, channels // offset_group, *window, *positions)
+    x = x.conform((batch, shape[2] * offset_group, *spatial)).reshape((*shape[:3], *spatial))
+    offsets = offsets.conform((batch, offset_group * count * rank, *positions))
+    offsets, taps = offsets.reshape((batch, offset_group, 1, *window, rank, *positions)), []
+    for a in range(rank):
+        tap, position = (g.positions(shape[i], i, len(shape)) for i in (3 + a, 3 + rank + a))
+        regular = tap * dilations[a] + position * strides[a] - pads[a]
+        taps.append(_linear(regular.cast(x.dtype) + offsets.at(3 + rank, a)))
+    first, *others = _samples(x, (0, 1, 2), shape, taps)
+    patches = sum(others, first)
+    if mask:
+        patches = patches * mask.conform((batch, offset_group * count, *positions)).reshape(
+            (*shape[:2], 1, *shape[3:])
+        )
+    weights = w.conform((filters // group * group, depth, *window)).reshape(
+        (group, filters // group, depth * count)
+    )
+    y = matmul(g, weights, patches.reshape((batch, group, depth * count, dims.product(positions))))
+    y = y.reshape((batch, filters, *positions))
+    return y + bias.conform((filters,)).along(1, y.rank) if bias else y

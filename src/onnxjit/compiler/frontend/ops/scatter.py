@@ -1,0 +1,153 @@
+"""Operators that write elements by position."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.compiler.dtypes import F64, I64
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.ops.creation import extents
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.plan import dims
+
+
+def _scatter(
+    x: Tensor,
+    follows: Sequence[int | None],
+    updates: Tensor,
+    indices: Sequence[Tensor],
+    reduction: str,
+) -> Tensor:
+    if reduction == "none":
+        return x.scatter(follows, updates, *indices)
+    fold = {"mean": "add", "add": "add", "mul": "mul", "max": "max", "min": "min"}[reduction]
+    if x.dtype.kind == "b":
+        fold = "max" if fold in ("add", "max") else "min"
+    if reduction == "mean" and x.dtype.kind in "iu":
+        if x.dtype.itemsize == 8:
+            raise Unsupported("the sums for its mean may overflow")
+        return (
+            _scatter(x.cast(F64), follows, updates.cast(F64), indices, "mean")
+            .map("floor")
+            .cast(x.dtype)
+        )
+    total = x.widen().scatter(follows, updates.widen(), *indices, fold=fold)
+    if reduction == "mean":
+        ones = (x.g.full(t.shape, 1, total.dtype) for t in (x, updates))
+        total = total / next(ones).scatter(follows, next(ones), *indices, fold="add")
+    return total.cast(x.dtype)
+
+
+@operator("Scatter", "ScatterElements", widens=False)
+def scatter_elements(
+    g: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    axis = normal_axis(axis, x.rank)
+    follows = [None if a == axis else a for a in range(x.rank)]
+    if indices.rank != x.rank or not all(
+        g.assume.non_negative(x.shape[a] - indices.shape[a]) for a in follows if a is not None
+    ):
+        shapes = g.assume.show(indices.shape), g.assume.show(x.shape)
+        raise Mismatch("indices of shape {} do not fit data of shape {}".format(*shapes))
+    return _scatter(x, follows, updates.conform(indices.shape), [indices], reduction)
+
+
+@operator("ScatterND", widens=False)
+def scatter_nd(
+    g: Builder, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none"
+) -> Tensor:
+    last, depth = indices.rank - 1, g.assume.fix(indices.shape[-1])
+    if depth > x.rank:
+        raise Mismatch(f"indices of depth {depth} do not fit data of rank {x.rank}")
+    updates = updates.conform((*indices.shape[:-1], *x.shape[depth:]))
+    parts = [indices.at(last, i).along(0, updates.rank) for i in range(depth)]
+    return _scatter(x, (*[None] * depth, *range(last, updates.rank)), updates, parts, reduction)
+
+
+@operator("TensorScatter", widens=False)
+def tensor_scatter(
+    g: Builder,
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = normal_axis(axis, cache.rank)
+    update = update.conform((*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
+    places = g.positions(update.shape[axis], axis, cache.rank)
+    if starts:
+        places = places + starts.conform(cache.shape[:1]).along(0, cache.rank)
+    if mode == "circular":
+        places = places.map("rem", cache.shape[axis])
+    return cache.scatter([None if a == axis else a for a in range(cache.rank)], update, places)
+
+
+@operator("MaxUnpool", widens=False)
+def max_unpool(
+    g: Builder,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    rank = len(kernel_shape)
+    pads, strides = pads or [0] * 2 * rank, strides or [1] * rank
+    axes = zip(x.shape[2:], strides, kernel_shape, pads[:rank], pads[rank:], strict=True)
+    usual = [*x.shape[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in axes)]
+    shape = extents(g, g.sizes(output_shape) if output_shape else usual)
+    flat = (t.conform(x.shape).reshape([dims.product(x.shape)]) for t in (x, indices))
+    return g.full([dims.product(shape)], 0, x.dtype).scatter([None], *flat).reshape(shape)
+
+
+@operator("Col2Im")
+def col2im(
+    g: Builder,
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    image, block = extents(g, g.sizes(image_shape)), g.ints(block_shape)
+    rank, (batch, depth, _) = len(block), x.shape
+    pads, strides, dilations = (
+        pads or [0] * 2 * rank,
+        strides or [1] * rank,
+        dilations or [1] * rank,
+    )
+    padded = [size + pads[a] + pads[rank + a] for a, size in enumerate(image)]
+    counts = extents(
+        g, [(padded[a] - (block[a] - 1) * dilations[a] - 1) // strides[a] + 1 for a in range(rank)]
+    )
+    channels = depth // dims.product(block)
+    x = x.conform((batch, channels * dims.product(block), dims.product(counts)))
+    x = x.reshape((batch, channels, *block, *counts))
+    places = [
+        g.positions(block[a], 2 + a, x.rank) * dilations[a]
+        + g.positions(counts[a], 2 + rank + a, x.rank) * strides[a]
+        for a in range(rank)
+    ]
+    y = g.full((batch, channels, *padded), 0, x.dtype).scatter(
+        (0, 1, *[None] * rank), x, *places, fold="add"
+    )
+    for a, size in enumerate(image):
+        y = y.slice(2 + a, pads[a], size)
+    return y
+
+
+@operator("ReverseSequence", widens=False)
+def reverse_sequence(
+    g: Builder, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise TypeError("its batch_axis and time_axis must be 0 and 1")
+    ends = lengths.conform((x.shape[batch_axis],)).cast(I64).along(batch_axis, x.rank)
+    time = g.positions(x.shape[time_axis], time_axis, x.rank)
+    follows = [None if axis == time_axis else axis for axis in range(x.rank)]
+    return x.gather(follows, x.shape, g.where(time < ends, ends - 1 - time, time))

@@ -1,0 +1,165 @@
+"""Sizes that depend on data, branches and loops, all under `strict`."""
+
+import numpy as np
+import onnx
+import pytest
+from support import Net, assert_close, engines, load, normal, onnxruntime_result, run
+
+import onnxjit
+
+FLOAT, INT64, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
+
+
+def agree(model, *feeds):
+    session = load(model)
+    for feed in feeds:
+        feed = {name: np.asarray(value) for name, value in feed.items()}
+        assert_close(run(session, **feed), onnxruntime_result(model, feed))
+    return session
+
+
+def test_a_count_that_depends_on_data(any_device, compiles):
+    net = Net()
+    x = net.input("x", ["n"])
+    found = net.NonZero(net.Greater(x, 0.0))
+    ramp = net.Cast(net.Range(0, net.Size(found), 1), to=FLOAT)
+    model = net.model(net.Add(net.Gather(net.Exp(x), found), ramp), net.Neg(ramp))
+    values = ([1, -1, 2, 3], [5, -5], [-1, -2], [1] * 40, [-3], [2, 2])
+    assert "read" in engines(agree(model, *({"x": np.float32(x)} for x in values)))
+    assert len(compiles) == 2  # the second is for no elements at all
+
+
+def test_a_predicted_length_is_read_once_and_other_sizes_stay_symbolic(compiles):
+    net = Net()
+    x = net.input("x", ["n", "t"])
+    length = net.Cast(net.ReduceMax(net.Ceil(net.Exp(x)), keepdims=0), to=INT64)
+    shape = net.Concat(net.Shape(x, end=1), net.Unsqueeze(net.Add(length, 1), [0]), axis=0)
+    net.Add(net.Expand(net.ReduceSum(x, [1]), shape), net.Cast(net.Range(-1, length, 1), to=FLOAT))
+    session = agree(net.model(), *({"x": normal(n, t)} for n, t in ((1, 1), (3, 50), (2, 7))))
+    assert len(compiles) == 1 and engines(session).count("read") == 1
+
+
+def test_sizes_that_are_fed_compile_nothing(compiles):
+    net = Net()
+    y = net.Slice(
+        net.input("x", [20, 6]), net.input("a", [1], np.int64), net.input("b", [1], np.int64)
+    )
+    net.TopK(
+        net.Tile(y, net.input("repeats", [2], np.int64)), net.input("k", [1], np.int64), outputs=2
+    )
+    agree(
+        net.model(),
+        *(
+            {"x": normal(20, 6), "a": [n], "b": [2 * n + 1], "repeats": [n, 2], "k": [n]}
+            for n in range(1, 9)
+        ),
+    )
+    assert len(compiles) == 1
+
+
+def test_a_size_that_the_model_rejects_names_the_node():
+    net = Net()
+    found = net.Compress(net.input("x", ["n"]), net.Greater("x", 0.0))
+    net.Reshape(found, [2, 2], name="square")
+    session = net.session()
+    for _ in range(2):
+        with pytest.raises(onnxjit.Error, match=r"'square'.*input 'x'.*cannot reshape \[3\]"):
+            run(session, x=np.float32([1, 2, 3, -4]))
+        assert run(session, x=np.float32([1, 2, -1, 3, 4]))[0].tolist() == [[1, 2], [3, 4]]
+
+
+def branches(condition):
+    net, yes, no = Net(opset=11), Net(prefix="yes"), Net(prefix="no")
+    y, w = net.Mul(net.input("x", ["n", 3, 4]), 2.0), net.constant(normal(4, 40))
+    first, second = yes.body(yes.Softmax(y, axis=1)), no.body(no.Add(no.MatMul(y, w), normal(40)))
+    net.Neg(net.If(condition(net), then_branch=first, else_branch=second))
+    return net.model()
+
+
+def test_a_branch_on_a_switch_or_a_shape_is_fused_with_what_surrounds_it():
+    model = branches(lambda net: net.input("on", [1], bool))
+    session = agree(
+        model, *({"x": normal(2, 3, 4), "on": [on]} for on in (True, False, True, False))
+    )
+    assert "if" not in engines(session) and engines(session)[-1] == "matmul"
+    model = branches(lambda net: net.Equal(net.Gather(net.Shape("x"), 0), 1))
+    assert "if" not in engines(agree(model, *({"x": normal(n, 3, 4)} for n in (1, 5, 1))))
+
+
+def test_a_branch_on_data_is_a_task(any_device, compiles):
+    model = branches(lambda net: net.Greater(net.ReduceSum("x", keepdims=0), 0.0))
+    session = agree(model, *({"x": normal(2, 3, 4) + shift} for shift in (5, -5)))
+    compiles.clear()
+    for n, shift in ((7, 5), (1, -5), (3, 5)):
+        feed = {"x": normal(n, 3, 4) + shift}
+        assert_close(run(session, **feed), onnxruntime_result(model, feed))
+    assert not compiles and "if" in engines(session)
+
+
+def declared(body, *types):
+    graph = body.body(*(name for name, _, _ in types))
+    for output, (_, code, shape) in zip(graph.output, types, strict=True):
+        output.type.CopyFrom(onnx.helper.make_tensor_type_proto(code, shape))
+    return graph
+
+
+@pytest.mark.parametrize("condition", ["", True])
+def test_a_loop_whose_state_grows(condition, compiles):
+    body, net = Net(prefix="in"), Net()
+    i, _, y = (
+        body.input("i", [], np.int64),
+        body.input("going", [], bool),
+        body.input("y", [None, 3]),
+    )
+    longer = body.Concat(y, body.Mul(body.ReduceMean(y, [0]), "step:0"), axis=0)
+    graph = declared(
+        body,
+        (body.Less(i, 5), BOOL, []),
+        (longer, FLOAT, [None, 3]),
+        (body.ReduceSum(longer, [0]), FLOAT, [1, 3]),
+    )
+    net.Abs(net.ReduceMax(x := net.input("x", ["n", 3]), [0]), name="step")
+    last, sums = net.Loop(net.input("count", [], np.int64), condition, x, body=graph, outputs=2)
+    model = net.model(net.Neg(last), sums)
+    agree(model, *({"x": normal(n, 3), "count": count} for n, count in ((2, 3), (1, 9), (4, 1))))
+    assert len(compiles) == 2
+    agree(model, {"x": normal(2, 3), "count": 0})
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_scan_is_one_task_unless_its_body_reads_sizes(counts, any_device):
+    body, net = Net(prefix="in"), Net()
+    a, b, item = body.input("a", ["n", 4]), body.input("b", ["n", 4]), body.input("item", ["n", 4])
+    mixed = body.Tanh(body.Add(body.MatMul(a, normal(4, 4)), body.Mul(item, "gain:0")))
+    extra = (
+        body.ReduceSum(body.Compress(item, body.Reshape(body.Greater(item, 0.0), [-1])))
+        if counts
+        else body.ReduceSum("gain:0")
+    )
+    graph = declared(
+        body, (b, FLOAT, None), (mixed, FLOAT, None), (body.Add(mixed, extra), FLOAT, None)
+    )
+    net.Exp(first := net.input("first", ["n", 4]), name="gain")
+    axes = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [-1]}
+    net.Scan(
+        first,
+        "gain:0",
+        net.input("x", ["n", "t", 4]),
+        body=graph,
+        num_scan_inputs=1,
+        outputs=3,
+        **axes,
+    )
+    session = agree(
+        net.model(),
+        *({"first": normal(n, 4), "x": normal(n, t, 4)} for n, t in ((2, 5), (1, 1), (3, 4))),
+    )
+    assert ("scan" if counts else "repeat") in engines(session)
+
+
+def test_strict_refuses_a_host_task_inside_a_body_on_loading():
+    body, net = Net(prefix="in"), Net()
+    graph = declared(body, (body.SequenceAt(body.SequenceConstruct("x"), 0), FLOAT, []))
+    net.If(net.Greater(net.input("x", []), 0.0), then_branch=graph, else_branch=graph)
+    with pytest.raises(onnxjit.Error, match=r"SequenceConstruct.*strict"):
+        net.session()
