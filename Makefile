@@ -32,7 +32,8 @@ $(VENV)/clients/ready: pyproject.toml clients/requirements.txt
 test-opencl: test-intel test-oclgrind
 
 KNOBS ?= opencl discrete-gpu large-gpu mobile-gpu
-SIMULATED := tests/test_cases.py tests/test_random_graphs.py tests/compiler/frontend/test_ops.py
+SIMULATED := tests/test_cases.py tests/test_random_graphs.py tests/compiler/frontend/test_ops.py \
+	tests/compiler/frontend/test_control.py
 COMPILED := $(SIMULATED) tests/compiler/language tests/compiler/kernels/test_engines.py \
 	tests/compiler/frontend/test_onnx_cases.py tests/compiler/frontend/test_microsoft.py
 LAYER := tests/compiler/kernels/test_gpu.py tests/devices/test_conformance.py \

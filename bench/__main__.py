@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 from importlib.metadata import version
 from statistics import geometric_mean, median
 

@@ -119,10 +119,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
+    """PoCL compiles slowly, so each test gets one set of knobs. `make test-opencl` takes all."""
     only = metafunc.config.getoption("--on")
     for fixture, usual in (
-        ("any_device", ["cpu", "opencl", "discrete-gpu"]),
-        ("any_target", ["cpu", "16-lanes", "4-lanes", "opencl", "discrete-gpu"]),
+        ("any_device", ["cpu", "opencl"]),
+        ("any_target", ["cpu", "16-lanes", "4-lanes", "discrete-gpu"]),
     ):
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, [only] if only else usual, indirect=True)
