@@ -56,7 +56,7 @@ def random_tasks(seed):
 class Stirring:
     """A task's function is a salt, and a delay between its reading and its writing."""
 
-    address = None
+    address = entropy = None
 
     def __init__(self):
         self.threads = set()

@@ -279,3 +279,10 @@ def test_products_between_dequantizations_are_exact(operator):
     np.testing.assert_allclose(
         run(net.session(), x=x.reshape(shape))[0].ravel(), [0.03, 0.07], rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("depth", [33_025, 40_000])
+def test_a_product_between_dequantizations_does_not_overflow(depth):
+    net, x = Net(), np.full((1, depth), 255, np.uint8)
+    net.MatMul(*(net.DequantizeLinear(y, 1.0) for y in (net.input("x", x.shape, x.dtype), x.T)))
+    np.testing.assert_allclose(run(net.session(), x=x)[0], [[255 * 255 * depth]], rtol=1e-3)

@@ -74,16 +74,21 @@ def gather(g: Builder, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@operator("GatherElements", widens=False)
-def gather_elements(g: Builder, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    axis = normal_axis(axis, x.rank)
+def elementwise_follows(x: Tensor, indices: Tensor, axis: int) -> list[int | None]:
+    """For indices that pick along one axis, and run along all others."""
+    assume, axis = x.g.assume, normal_axis(axis, x.rank)
     follows = [None if a == axis else a for a in range(x.rank)]
     if indices.rank != x.rank or not all(
-        g.assume.non_negative(x.shape[a] - indices.shape[a]) for a in follows if a is not None
+        assume.non_negative(x.shape[a] - indices.shape[a]) for a in follows if a is not None
     ):
-        shapes = g.assume.show(indices.shape), g.assume.show(x.shape)
+        shapes = assume.show(indices.shape), assume.show(x.shape)
         raise Mismatch("indices of shape {} do not fit data of shape {}".format(*shapes))
-    return x.gather(follows, indices.shape, indices)
+    return follows
+
+
+@operator("GatherElements", widens=False)
+def gather_elements(g: Builder, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return x.gather(elementwise_follows(x, indices, axis), indices.shape, indices)
 
 
 @operator("GatherND", widens=False)

@@ -9,11 +9,14 @@ from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import MatMul, Transpose
+from onnxjit.plan.dims import Dim, bounds
 
 
-def quantized(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+def quantized(x: Tensor, axes: Sequence[int], depth: Dim) -> tuple[Tensor, Tensor] | None:
     """The integers and the scale that a tensor was dequantized from, perhaps before a transpose,
-    if that scale varies along no other axes than these."""
+    if that scale varies along no other axes than these, and int32 holds any sum of `depth`."""
+    if bounds(depth)[1] * 255 * 255 >= 2**31:
+        return None
     order = x.node.op.order if isinstance(x.node.op, Transpose) else None
     if (source := x.g.quantized.get(x.node if order is None else x.node.inputs[0])) is None:
         return None
@@ -31,7 +34,8 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     same_type(a, b)
     if 0 in (a.rank, b.rank):
         raise Mismatch("an operand is a scalar")
-    if (qa := quantized(a, ())) and (qb := quantized(b, [-1] * (b.rank > 1))):
+    qa, qb = quantized(a, (), a.shape[-1]), quantized(b, [-1] * (b.rank > 1), a.shape[-1])
+    if qa and qb:
         scale = qa[1].scalar() * qb[1].reshape(qb[1].shape[-1:] if b.rank > 1 else ())
         return matmul(g, qa[0], qb[0]).cast(a.dtype) * scale
     left = a.with_rank(2)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnxjit.compiler.dtypes import F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.ops.creation import extents
+from onnxjit.compiler.frontend.ops.indexing import elementwise_follows
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.plan import dims
@@ -43,13 +44,7 @@ def _scatter(
 def scatter_elements(
     g: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    axis = normal_axis(axis, x.rank)
-    follows = [None if a == axis else a for a in range(x.rank)]
-    if indices.rank != x.rank or not all(
-        g.assume.non_negative(x.shape[a] - indices.shape[a]) for a in follows if a is not None
-    ):
-        shapes = g.assume.show(indices.shape), g.assume.show(x.shape)
-        raise Mismatch("indices of shape {} do not fit data of shape {}".format(*shapes))
+    follows = elementwise_follows(x, indices, axis)
     return _scatter(x, follows, updates.conform(indices.shape), [indices], reduction)
 
 

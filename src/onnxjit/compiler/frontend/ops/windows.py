@@ -81,7 +81,8 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     same_type(x, w)
-    if (qx := quantized(x, ())) and (qw := quantized(w, [0])):
+    terms = dims.product(w.shape[1:])
+    if (qx := quantized(x, (), terms)) and (qw := quantized(w, [0], terms)):
         sums = conv(g, qx[0], qw[0], None, auto_pad, dilations, group, kernel_shape, pads, strides)
         y = sums.cast(x.dtype) * (qx[1] * qw[1].transpose(1, 0, *range(2, w.rank)))
         return y + bias.conform(y.shape[1:2]).along(1, y.rank) if bias else y
