@@ -68,6 +68,7 @@ class Variants:
         self.source = source
         self._executables: tuple[Executable, ...] = ()
         self._idle: list[Resources] = []
+        self._usual: dict[str, int] = {}
         self._reported: set[str] = set()
         parsed = Model(source, settings.sizes)
         self.interface = parsed.interface
@@ -103,7 +104,7 @@ class Variants:
                 for executable in candidates:
                     outputs = executable.run(run, resources)
                     if outputs is not None and self._is_whole(executable):
-                        self.latest = executable
+                        self.latest, self._usual = executable, run.sizes
                         return outputs, executable
                 tried.update(candidates)
                 candidates = self._more(run, tried)
@@ -124,7 +125,7 @@ class Variants:
             if (sizes, types) in run.witnessed:
                 raise Fail("A plan failed the guards that it was compiled for. Please report this.")
             run.witnessed.append((sizes, types))
-            witness = Witness(run.feeds, sizes, types)
+            witness = Witness(run.feeds, sizes, types, self._usual)
             try:
                 return (
                     self._compile(self._model or Model(self.source, self.settings.sizes), witness),

@@ -29,6 +29,20 @@ def test_a_count_that_depends_on_data(any_device, compiles):
     assert len(compiles) == 2  # the second is for no elements at all
 
 
+def test_one_unusual_count_among_many_compiles_once(compiles):
+    net = Net()
+    x = net.input("x", [4, "n"])
+    model = net.model(*(net.NonZero(net.Gather(x, row)) for row in range(4)))
+    session, unusual = (
+        agree(model, {"x": np.zeros((4, 3), np.float32)}),
+        np.zeros((4, 5), np.float32),
+    )
+    unusual[0, 2] = 1
+    compiles.clear()
+    assert [y.tolist() for y in run(session, x=unusual)] == [[[2]], [[]], [[]], [[]]]
+    assert len(compiles) == 1
+
+
 def test_a_predicted_length_is_read_once_and_other_sizes_stay_symbolic(compiles):
     net = Net()
     x = net.input("x", ["n", "t"])

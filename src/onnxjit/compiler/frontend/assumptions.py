@@ -20,7 +20,11 @@ class Assumptions:
     that no kernel ever meets an empty loop.
     """
 
-    def __init__(self, witness: Mapping[str, int], input_symbols: Iterable[str]) -> None:
+    def __init__(
+        self, witness: Mapping[str, int], input_symbols: Iterable[str], usual: Mapping[str, int]
+    ) -> None:
+        """`usual` has the sizes of an earlier run, for guessing what the witness has not seen."""
+        self._usual = usual
         self.guards: dict[Guard, None] = {}
         self.guessed = False
         """Whether the witness has left a question open."""
@@ -77,7 +81,7 @@ class Assumptions:
         actual = dims.symbol(name, hint, -(1 << 63), 1 << 63)
         if self.non_negative(actual - 1) and self.non_negative(dims.LARGEST - actual):
             return dims.symbol(name, hint)
-        return self.fix(actual)
+        return 0 if self.equal(actual, 0) else self.fix(actual)
 
     def show(self, value: Dim | Iterable[Dim]) -> str:
         """A size or shape for an error message, in the feed's numbers."""
@@ -90,10 +94,10 @@ class Assumptions:
             return yes in self.guards
         value = dims.substitute(yes.dim, self._witness)
         answer = likely
+        if not isinstance(value, int):
+            self.guessed, value = True, dims.substitute(value, self._usual)
         if isinstance(value, int):
             answer = value >= 0 if yes.relation == ">=" else value == 0
-        else:
-            self.guessed = True
         self.guards[yes if answer else no] = None
         return answer
 

@@ -112,12 +112,11 @@ class HostLowering:
         self, proto: TypeProto, name: str, position: int, sizes: Mapping[str, Dim]
     ) -> p.HostResult:
         tensor = proto.tensor_type
-        declared = (
-            element_type(tensor.elem_type)
-            if tensor.HasField("shape") and tensor.elem_type
-            else None
-        )
-        dtype, rank = self._seen.get(name, (declared, len(tensor.shape.dim)))
+        declared = element_type(tensor.elem_type) if tensor.elem_type else None
+        dtype, rank = declared if tensor.HasField("shape") else None, len(tensor.shape.dim)
+        if name in self._seen:  # the evaluator may have been careless with the type
+            dtype, rank = self._seen[name]
+            dtype = dtype if dtype is None or declared is None else declared
         if dtype not in COMPILED or proto.HasField("optional_type") or dtype is None:
             return p.HostResult((), p.OPAQUE, (), position, name)
         # What inference says is a likely size, which a guard checks like any other.

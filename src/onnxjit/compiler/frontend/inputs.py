@@ -26,6 +26,8 @@ class Witness:
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The sizes that the run got to see, of reads and of host results."""
     types: Mapping[str, ResultType] = field(default_factory=dict)
+    usual: Mapping[str, int] = field(default_factory=dict)
+    """The sizes of an earlier run that got to its end."""
 
     def value(self, name: str) -> Array:
         if isinstance(fed := self.feeds[name], Buffer):

@@ -84,8 +84,10 @@ class _Lowering:
 
     def __init__(self, model: Model, inputs: Inputs, extensions: Extensions) -> None:
         self._model, self._inputs, self._extensions = model, inputs, extensions
-        self._g = Builder(Assumptions(inputs.sizes, inputs.hints), model.opsets.get("", 0))
-        self._host = HostLowering(self._g, model, inputs.witness.types if inputs.witness else {})
+        witness = inputs.witness or Witness({})
+        assume = Assumptions(inputs.sizes, inputs.hints, witness.usual)
+        self._g = Builder(assume, model.opsets.get("", 0))
+        self._host = HostLowering(self._g, model, witness.types)
         self._values: dict[str, Tensor | None] = dict.fromkeys(model.initializers)
         self._within: NodeProto | None = None
         """The node whose definition is being expanded. Its parts go by its name."""
