@@ -56,7 +56,7 @@ test-oclgrind: $(VENV)/has-dev
 	@test -f $(OCLGRIND_ICD) || { echo "Install Oclgrind (apt install oclgrind), or set OCLGRIND_ICD."; exit 1; }
 	rm -rf $(VENV)/oclgrind && mkdir $(VENV)/oclgrind
 	$(PYTEST) tests/compiler/kernels/test_gpu.py
-	for knobs in $(KNOBS); do $(PYTEST) --on $$knobs $(SIMULATED) || exit; done
+	for knobs in $(KNOBS); do $(PYTEST) --on $$knobs -m "not unsimulated" $(SIMULATED) || exit; done
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry

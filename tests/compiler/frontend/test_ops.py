@@ -207,6 +207,7 @@ def test_recurrent_layers(operator, attributes, any_device, compiles):
     assert len(compiles) == 1 and engines(session).count("repeat") == count
 
 
+@pytest.mark.unsimulated
 @pytest.mark.parametrize("length", [1, 12, 1031, 2400])
 def test_fourier_transforms(length):
     x = normal(2, length, 2)
@@ -223,6 +224,7 @@ def test_sorting_puts_nan_last(any_device):
         assert run(load(model), **feed)[1].tolist() == order
 
 
+@pytest.mark.unsimulated
 def test_scattering_leaves_its_data_alone_and_checks_indices(any_device):
     net = Net()
     data = net.Exp(net.input("x", ["n", 11]))
@@ -236,6 +238,7 @@ def test_scattering_leaves_its_data_alone_and_checks_indices(any_device):
     )
 
 
+@pytest.mark.unsimulated
 def test_random_numbers(any_device):
     net = Net()
     x = net.input("x", ["n"])
@@ -264,6 +267,7 @@ def test_random_numbers(any_device):
     np.testing.assert_allclose(np.bincount(picks[0]) / 40_000, [0.25, 0, 0.75], atol=0.02)
 
 
+@pytest.mark.unsimulated
 @pytest.mark.parametrize("operator", ["MatMul", "Gemm", "Conv"])
 def test_products_between_dequantizations_are_exact(operator):
     """Float32 would lose the 1 beside sums of 2**24 and more, which then cancel."""
@@ -281,6 +285,7 @@ def test_products_between_dequantizations_are_exact(operator):
     )
 
 
+@pytest.mark.unsimulated
 @pytest.mark.parametrize("depth", [33_025, 40_000])
 def test_a_product_between_dequantizations_does_not_overflow(depth):
     net, x = Net(), np.full((1, depth), 255, np.uint8)
