@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from onnxjit.api.options import Settings
 from onnxjit.errors import Fail
+from onnxjit.files import replacing
 from onnxjit.plan.records import Array
 from onnxjit.runtime.runners import Call
 
@@ -47,13 +47,9 @@ def _arrays(value: Any) -> Iterator[tuple[str, Array]]:
 
 def _save(path: Path, array: Array) -> None:
     """Whole or not at all, since concurrent runs write the same names."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with replacing(path) as file:
             np.save(file, array, allow_pickle=False)
-        partial.replace(path)
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
         raise Fail(f"Cannot dump a tensor to {str(path)!r}: {error.strerror}.") from error

@@ -26,6 +26,7 @@ from onnxjit.cli import reports
 from onnxjit.cli.inputs import build_feed
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, printable
+from onnxjit.files import replacing
 from onnxjit.plan.records import Array
 
 app = typer.Typer(
@@ -210,16 +211,12 @@ def _feed(
 
 def _save(path: Path, outputs: Mapping[str, Any]) -> None:
     """Like `numpy.savez`, which cannot take every name. An existing file goes only on success."""
-    partial = path.parent / f"{path.name}.partial"
     try:
-        with zipfile.ZipFile(partial, "w") as archive:
+        with replacing(path) as whole, zipfile.ZipFile(whole, "w") as archive:
             for name, value in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, np.asarray(value), allow_pickle=False)
-        partial.replace(path)
     except (OSError, ValueError) as error:
-        if partial.is_file():
-            partial.unlink()
         raise Fail(f"Cannot save the outputs to {str(path)!r}: {error}") from error
 
 

@@ -10,7 +10,6 @@ import dataclasses
 import io
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from onnxjit.devices.base import Binary, Parameter
 from onnxjit.errors import Fail, InvalidArgument, NoSuchFile, Unimplemented
+from onnxjit.files import replacing
 
 _FORMAT, _VERSION = "onnxjit-module", 1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
@@ -69,14 +69,10 @@ def write_binary(path: Path, contents: Contents) -> None:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """An existing file goes only on success."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
-        if partial.is_file():
-            partial.unlink()
         raise Fail(f"Cannot save the module to {str(path)!r}: {error.strerror}.") from error
 
 
