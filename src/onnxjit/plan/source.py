@@ -27,11 +27,14 @@ class Source:
 
     Large weights are not kept beside their packed form, so a variant reads them again. Files
     are held open for that, which outlasts their deletion, and a changed file is refused.
+
+    A model given as bytes finds its external data in `folder`, and a file finds it beside itself.
     """
 
-    def __init__(self, model: bytes | Path) -> None:
+    def __init__(self, model: bytes | Path, *, folder: Path | None = None) -> None:
         self._content = model if isinstance(model, bytes) else None
         self._path = None if isinstance(model, bytes) else model.absolute()
+        self._folder = self._path.parent if self._path else folder and folder.absolute()
         self._held: dict[Path, BinaryIO] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
         weakref.finalize(self, _close_all, self._held)
@@ -69,14 +72,15 @@ class Source:
         return path.resolve() in {own.resolve() for own in self._stamps}
 
     def _located(self, location: str) -> Path:
-        if self._path is None:
+        if self._folder is None:
             raise InvalidArgument(
-                f"The model keeps weights in {location!r}. Load it by its path, not from bytes."
+                f"The model keeps weights in {location!r}. Load it by its path, not from bytes, "
+                "or set session.model_external_initializers_file_folder_path."
             )
-        path = self._path.parent / location
+        path = self._folder / location
         if path not in self._held:
             # In Hugging Face's cache, a model and its data are links into one folder of blobs.
-            homes = (self._path.parent.resolve(), self._path.resolve().parent)
+            homes = [_real(self._folder), *([_real(self._path).parent] if self._path else [])]
             if not stays_inside(location) or not any(map(_real(path).is_relative_to, homes)):
                 raise InvalidGraph(f"External data {location!r} is outside the folder of {self}.")
         return path
