@@ -1,16 +1,23 @@
 """The errors that onnxjit raises. Subclasses are named after their ONNX Runtime counterparts."""
 
+import functools
+from typing import Any, TypeVar
+
 
 class Error(Exception):
     """The base of every error that onnxjit raises."""
+
+
+class Fail(Error):
+    """Something went wrong while compiling or running."""
 
 
 class InvalidArgument(Error, ValueError):
     """A feed or an option that the model cannot take."""
 
 
-class InvalidGraph(Error):
-    """A model that breaks ONNX's rules."""
+class InvalidGraph(Fail):
+    """A model that breaks ONNX's rules. ONNX Runtime reports most such models as `Fail`."""
 
 
 class InvalidProtobuf(Error):
@@ -21,7 +28,7 @@ class NoSuchFile(Error, FileNotFoundError):
     """A model file, or its external data, is missing."""
 
 
-class Unimplemented(Error):
+class Unimplemented(Fail):
     """A valid model that onnxjit cannot run, or may not under `strict`."""
 
 
@@ -29,8 +36,42 @@ class Unavailable(Error):
     """A device that is missing, or cannot be used."""
 
 
-class Fail(Error):
-    """Something went wrong while compiling or running."""
+_E = TypeVar("_E", bound=Error)
+
+
+def also(own: type[_E], *others: type[Exception]) -> type[_E]:
+    """The error class `own`, extended by the classes that ONNX Runtime raises in the same case."""
+    added = [other for other in others if not issubclass(own, other)]
+    combined: type[_E] = _combined(*getattr(own, "_parts", [own]), *added) if added else own
+    return combined
+
+
+@functools.cache
+def _combined(*bases: type[Exception]) -> Any:
+    """Pickle cannot find this class by its name, so its errors pickle with its bases."""
+    members = {"__module__": __name__, "__reduce__": _reduce, "_parts": bases}
+    return type(bases[0].__name__, bases, members)
+
+
+def _reduce(error: Any) -> object:
+    return _restored, (error._parts, error.args), vars(error)
+
+
+def _restored(parts: tuple[Any, ...], arguments: tuple[object, ...]) -> Any:
+    return _combined(*parts)(*arguments)
+
+
+RejectedInput = also(InvalidArgument, Fail)
+"""A node cannot take the shapes or values that a run gives it."""
+
+UnknownOperator = also(Unimplemented, InvalidGraph)
+"""The model names an operator that nothing defines."""
+
+WrongType = also(InvalidArgument, TypeError)
+"""An argument is of a Python type that the function does not take."""
+
+InvalidCall = also(InvalidArgument, RuntimeError)
+"""An argument that ONNX Runtime refuses in its Python bindings, before its core sees it."""
 
 
 def printable(text: str) -> str:

@@ -15,10 +15,10 @@ from typing import Any
 
 from onnxjit.devices.cpu.abi import MOST_THREADS
 from onnxjit.devices.cpu.cores import default_threads
-from onnxjit.errors import InvalidArgument, Unimplemented
+from onnxjit.errors import InvalidArgument, InvalidCall, Unimplemented, WrongType
 from onnxjit.frozen import frozen
 
-_WARNING = 2
+_INFO, _WARNING = 1, 2
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -40,7 +40,7 @@ class ExecutionOrder(enum.IntEnum):
 
 def _entry(entries: dict[str, str], key: str) -> str:
     if key not in entries:
-        raise InvalidArgument(f"There is no configuration entry {key!r}.")
+        raise InvalidCall(f"There is no configuration entry {key!r}.")
     return entries[key]
 
 
@@ -51,7 +51,7 @@ class SessionOptions:
     intra_op_num_threads: int = 0
     """Threads that work on one run, the caller's included. 0 means one for each core."""
     log_severity_level: int = -1
-    """At 3 (errors) and above, warnings are not shown."""
+    """At 0 or 1, stderr shows why a run compiles. At 3 and above, warnings are not shown."""
     strict: bool = False
     """Makes errors of host tasks, of a provider that cannot start, and of using an unlisted CPU."""
     dump_nodes: Sequence[str] = ()
@@ -127,27 +127,27 @@ class Settings:
     dump_nodes: tuple[str, ...]
     dump_dir: Path
     sizes: Mapping[str, int]
+    verbose: bool = False
 
     @staticmethod
     def of(options: SessionOptions | None) -> Settings:
         options = SessionOptions() if options is None else options
         if not isinstance(options, SessionOptions):
-            raise InvalidArgument(
-                f"sess_options must be onnxjit.SessionOptions, not {type(options)}."
-            )
+            raise WrongType(f"sess_options must be onnxjit.SessionOptions, not {type(options)}.")
         threads = whole_number("intra_op_num_threads", options.intra_op_num_threads)
         if threads < 0:
             raise InvalidArgument(f"intra_op_num_threads must not be negative, but is {threads}.")
         severity = whole_number("log_severity_level", options.log_severity_level)
-        quiet = (default_severity if severity < 0 else severity) > _WARNING
+        severity = default_severity if severity < 0 else severity
         nodes, folder = _node_names(options.dump_nodes), _folder(options.dump_dir)
         return Settings(
             min(threads, MOST_THREADS) or default_threads(),
             bool(options.strict),
-            quiet,
+            severity > _WARNING,
             nodes,
             folder.absolute() if nodes else folder,
             dict(options._sizes),
+            severity <= _INFO,
         )
 
     def fall_back(self, problem: str, consequence: str) -> None:
@@ -155,6 +155,14 @@ class Settings:
         if self.strict:
             raise Unimplemented(f"{problem} SessionOptions.strict forbids falling back.")
         self.warn(f"{problem} {consequence}")
+
+    def inform(self, message: str) -> None:
+        """Logs at INFO to the logger "onnxjit". At severity 0 or 1 it also goes to stderr."""
+        if self.verbose:
+            print(f"onnxjit: {message}", file=sys.stderr)
+        # A program that has not imported logging has no handler, and is spared the import.
+        if logging := sys.modules.get("logging"):
+            logging.getLogger("onnxjit").info("%s", message)
 
     def warn(self, message: str) -> None:
         if not self.quiet:
@@ -169,7 +177,7 @@ def whole_number(name: str, given: Any) -> int:
     try:
         return operator.index(given)
     except TypeError:
-        raise InvalidArgument(f"{name} must be an integer, not {given!r}.") from None
+        raise WrongType(f"{name} must be an integer, not {given!r}.") from None
 
 
 def _node_names(given: object) -> tuple[str, ...]:
