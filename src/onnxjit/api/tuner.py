@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxjit.api import tuned
-from onnxjit.api.diff import distance
+from onnxjit.api.distance import distance
 from onnxjit.api.explain import describe, tasks_of
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.variants import Variants
