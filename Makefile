@@ -21,14 +21,10 @@ lint: $(VENV)/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The PoCL on PyPI is refused on processors with AVX-512, which its LLVM fails on. There, the
-# environment's entry for it is pointed at conda-forge's.
+# Where no driver could be had, the next run tries again.
 $(VENV)/has-driver: $(VENV)/has-dev
-	$(BIN)/onnxjit devices | grep -q '^opencl:0  *yes' || { \
-	command -v micromamba || { echo "No OpenCL driver works here. Install one, or micromamba."; exit 1; }; \
-	micromamba create --quiet --yes --prefix $(abspath $(VENV))/pocl --override-channels --channel conda-forge pocl-cpu=6.0 && \
-	cp $(VENV)/pocl/etc/OpenCL/vendors/pocl.icd $(VENV)/lib/python*/site-packages/pyopencl/.libs/; }
-	touch $@
+	$(BIN)/python tests/opencl_driver.py
+	test -e $(VENV)/no-opencl-driver || touch $@
 
 # The clients have an environment of their own, since they pin what they like.
 test-clients: $(VENV)/clients/ready
@@ -113,10 +109,8 @@ soak: $(VENV)/has-bench
 bench-opencl: $(VENV)/has-bench-opencl $(VENV)/has-driver
 	$(BIN)/python -m bench.opencl $(ARGS)
 
-# Intel's runtime for processors has an environment of its own, where only test-intel finds it.
-$(VENV)/intel/ready:
-	$(PYTHON) -m venv $(VENV)/intel
-	$(VENV)/intel/bin/python -m pip install --quiet intel-opencl-rt intel-cmplr-lib-rt==2026.2.1
+$(VENV)/intel/ready: | $(VENV)/has-dev
+	$(BIN)/python tests/opencl_driver.py intel
 	touch $@
 
 $(BIN)/python:

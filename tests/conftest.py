@@ -16,6 +16,7 @@ if "OCLGRIND_LOG" in os.environ:
 import emulator
 import hypothesis
 import numpy as np
+import opencl_driver
 import pyopencl
 import pytest
 import support
@@ -24,6 +25,7 @@ from support import Fenced
 import onnxjit
 from onnxjit.api.providers import provider_for
 from onnxjit.compiler import target
+from onnxjit.devices import discovery
 from onnxjit.devices.cpu import memory
 from onnxjit.devices.gpu.slots import Slots
 from onnxjit.plan.records import Space
@@ -31,6 +33,10 @@ from onnxjit.runtime import executable
 
 GUARD = 0 if "OCLGRIND_LOG" in os.environ else 256
 """Bytes after each buffer on a device. Oclgrind sees stray reads too, and needs exact sizes."""
+
+NO_OPENCL = opencl_driver.RECORD.exists() and any(x.problem for x in discovery.survey("opencl")[:1])
+"""Without the set-up's record, a missing driver is a failure like any other."""
+SKIPPED_OPENCL = "no OpenCL driver works here"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -145,6 +151,38 @@ def pytest_configure(config):
     elif shutil.which(emulator.COMPILER):
         emulator.install()
     config.addinivalue_line("filterwarnings", "ignore:.*has not run on hardware")
+    config.addinivalue_line("markers", "opencl: needs a driver, though it may not open one itself")
+    if NO_OPENCL and config.getoption("--on") in support.SHAPES:
+        raise pytest.UsageError(f"--on needs OpenCL, but {SKIPPED_OPENCL}.")
+    if NO_OPENCL:
+        skip_what_opens_opencl()
+
+
+def skip_what_opens_opencl():
+    open_device = discovery._open
+
+    def open_or_skip(name, *others):
+        if name.startswith("opencl"):
+            pytest.skip(SKIPPED_OPENCL)
+        return open_device(name, *others)
+
+    discovery._open = open_or_skip
+
+
+def pytest_runtest_setup(item):
+    """A test that leaves OpenCL to another process has the marker, or the word in a parameter."""
+    parameters = item.name.partition("[")[2].lower()
+    if NO_OPENCL and (item.get_closest_marker("opencl") or "opencl" in parameters):
+        pytest.skip(SKIPPED_OPENCL)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if NO_OPENCL:
+        skipped = terminalreporter.stats.get("skipped", [])
+        count = sum(SKIPPED_OPENCL in str(report.longrepr) for report in skipped)
+        title = f"OPENCL WAS NOT TESTED: {count} tests were skipped, since {SKIPPED_OPENCL}"
+        terminalreporter.section(title, "!", red=True, bold=True)
+        terminalreporter.line(opencl_driver.RECORD.read_text())
 
 
 def pytest_generate_tests(metafunc):

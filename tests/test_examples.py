@@ -17,7 +17,9 @@ SHARED = [
     [
         ("two_queues.py", SHARED),
         ("two_queues.py opencl:0", SHARED),
-        ("own_kernel.py", ["mean brightness on opencl:0: 0.500"]),
+        pytest.param(
+            "own_kernel.py", ["mean brightness on opencl:0: 0.500"], marks=pytest.mark.opencl
+        ),
         ("native_operator.py", ["native", "[-1.  0.  7.]"]),
         ("native_operator.py OpenCLExecutionProvider", ["download", "native", "[-1.  0.  7.]"]),
     ],

@@ -29,6 +29,7 @@ except onnxjit.Error as error:
 """
 
 
+@pytest.mark.opencl
 def test_names():
     assert devices.available()[:2] == ["cpu", "opencl:0"]
     assert devices.get("opencl") is devices.get("opencl:0")
@@ -38,6 +39,7 @@ def test_names():
             devices.get(name)
 
 
+@pytest.mark.opencl
 @pytest.mark.parametrize(
     ("prelude", "environment", "cure"),
     [

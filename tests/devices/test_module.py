@@ -69,6 +69,7 @@ def test_every_kind_of_argument(module, device):
         np.testing.assert_array_equal(out.numpy(), expected)
 
 
+@pytest.mark.opencl
 def test_it_builds_on_first_use_and_once_for_each_device_under_threads(builds):
     module, used = Module(SOURCE), [devices.get(x) for x in devices.available() if "opencl" in x]
     module["scale"]
