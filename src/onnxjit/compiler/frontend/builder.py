@@ -32,6 +32,8 @@ Ints: TypeAlias = "Tensor | Sequence[int]"
 
 _MOST_READ = 1024
 
+_MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Gather, Scatter)
+
 
 class Quantized(NamedTuple):
     integers: Node
@@ -74,6 +76,10 @@ class Builder:
         """How many outputs the node has, up to the last one that it names."""
 
     def emit(self, op: Primitive, *inputs: Tensor) -> Tensor:
+        half = next((x.dtype for x in inputs if x.is_unrounded), None)
+        if half is not None and (isinstance(op, _MOVES) or op == p.Map("select")):
+            wide = (x.widen() if x.dtype == half else x for x in inputs)
+            return self.emit(op, *wide).cast(half)
         node = Node.of(op, (tensor.node for tensor in inputs), self.origin)
         if any(dims.bounds(size)[1] < 0 for size in node.shape):
             raise Mismatch(f"shape {self.assume.show(node.shape)} has a negative size")
@@ -277,14 +283,26 @@ class Tensor:
     def clamp(self, low: Operand, high: Operand) -> Tensor:
         return self.map("max", low).map("min", high)
 
-    def cast(self, dtype: DType) -> Tensor:
+    @property
+    def is_unrounded(self) -> bool:
+        """Whether the tensor has a 16-bit type, but its elements are still held in float32."""
+        return isinstance(self.node.op, p.Cast) and self.node.op.deferred
+
+    def cast(self, dtype: DType, rounds: bool = False) -> Tensor:
+        """From float32 to a 16-bit float, the elements keep their precision unless it `rounds`."""
         if dtype not in COMPILED:
             raise Unsupported(f"it has no kernel for {dtype}")
         if dtype == self.dtype:
             return self
+        if self.is_unrounded:
+            return Tensor(self.g, self.node.inputs[0]).cast(dtype, rounds)
         if self.dtype in NARROW:
-            return narrow.decode(self).cast(dtype)
-        return narrow.encode(self, dtype) if dtype in NARROW else self.g.emit(p.Cast(dtype), self)
+            return narrow.decode(self).cast(dtype, rounds)
+        if dtype in NARROW:
+            return narrow.encode(self, dtype)
+        return self.g.emit(
+            p.Cast(dtype, self.dtype == F32 and dtype in HALVES and not rounds), self
+        )
 
     def bits(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else self.g.emit(p.BitCast(dtype), self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Operator:
             raise Unsupported(f"its attribute {min(unknown)!r} has no lowering")
         first = inputs[0] if inputs else None
         g.given_type = first.dtype if first else None
+        if first and first.dtype in HALVES:
+            g.origin = dataclasses.replace(g.origin, half=first.dtype)
         if self.widens:
             inputs = [tensor and tensor.widen() for tensor in inputs]
         result = self.function(g, *inputs, **attributes)
@@ -48,8 +51,8 @@ OPERATORS: dict[str, Operator] = {}
 def operator(*names: str, widens: bool = True) -> Callable[[F], F]:
     """Registers a lowering. A name outside ONNX's own domain starts with its domain and a dot.
 
-    It sees float16 and bfloat16 as float32, and its results are rounded back. An operator that
-    only moves elements, or sees to types itself, turns that off with `widens=False`.
+    It sees float16 and bfloat16 as float32, and its results get the first input's type again. An
+    operator that only moves elements, or sees to types itself, turns that off with `widens=False`.
     """
 
     def register(function: F) -> F:

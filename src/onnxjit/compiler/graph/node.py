@@ -34,6 +34,8 @@ class Origin:
     epoch: int = 0
     """How many host tasks and reads come before it. It may rely on the sizes that they give."""
     operator: str = ""
+    half: DType | None = None
+    """The 16-bit float type of the node's first input, if it has one."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

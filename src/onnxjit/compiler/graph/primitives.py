@@ -171,6 +171,9 @@ class Map(Primitive):
 @dataclass(frozen=True)
 class Cast(Primitive):
     dtype: DType
+    deferred: bool = False
+    """Whether it only gives a float32 result the 16-bit type that the model declares. Operators
+    read the operand in its place, so it rounds only what leaves the compiled graph."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return inputs[0].shape, self.dtype

@@ -124,7 +124,7 @@ def _launch(problem: Band, target: Target, knobs: Knobs) -> Launch:
         window=stencil.plan(args, target, window, knobs, ring),
         after=product(problem.after) if problem.after else None,
         ring=args.local(ring * width * channels, dtype),
-        line=args.local(length * channels, dtype) if problem.after else None,
+        line=problem.after and args.local(length * channels, problem.after.a.memory.dtype),
         input_size=(args.size(height), args.size(width)),
         reach=reach,
         bands=args.size(bands),

@@ -1,6 +1,7 @@
-"""Lets a contraction of widened 16-bit floats read them as they are stored, for tensor cores.
+"""Gives a contraction on tensor cores its operands as 16-bit floats.
 
-Their products are exact in float32, so only the order of the sum changes.
+Where the model declares such a type for them, they are rounded to it. Otherwise they must have been
+widened from it, and then only the order of the sum changes.
 """
 
 from __future__ import annotations
@@ -34,18 +35,22 @@ def _narrow(
     sources = [x for x in upstream if not isinstance(x.op, _MOVES)]
     sources.sort(key=lambda x: isinstance(x.op, p.Constant))  # these take long to check
     fitting = (
-        x for x in HALVES if x.name in types_for(node) and all(_holds(x, y) for y in sources)
+        half
+        for half in HALVES
+        if half.name in types_for(node)
+        and (half == node.origin.half or all(_holds(half, x) for x in sources))
     )
     if (half := next(fitting, None)) is None:
         return None
     stored: dict[Node, Node] = {}
     for x in upstream:
         if isinstance(x.op, p.Constant):
-            stored[x] = emit(p.Constant(x.op.value.astype(half)))
-        elif isinstance(x.op, p.Cast):
-            stored[x] = x.inputs[0]
-        else:
+            with np.errstate(over="ignore"):
+                stored[x] = emit(p.Constant(x.op.value.astype(half)))
+        elif isinstance(x.op, _MOVES):
             stored[x] = Node.of(x.op, map(stored.__getitem__, x.inputs), x.origin)
+        else:
+            stored[x] = x.inputs[0] if _holds(half, x) else emit(p.Cast(half), x)
     return emit(op, *map(stored.__getitem__, node.inputs))
 
 

@@ -155,8 +155,10 @@ def cast_like(
 
 
 def _cast(x: Tensor, dtype: DType, saturate: int, rounding: str) -> Tensor:
-    narrows = dtype in NARROW and dtype != x.dtype
-    return narrow.encode(x, dtype, bool(saturate), rounding) if narrows else x.cast(dtype)
+    if dtype in NARROW and dtype != x.dtype:
+        return narrow.encode(x, dtype, bool(saturate), rounding)
+    # A cast within another operator's definition only restores the type of that operator.
+    return x.cast(dtype, rounds=x.g.origin.operator in ("Cast", "CastLike"))
 
 
 @operator("Identity", "OptionalGetElement", widens=False)
