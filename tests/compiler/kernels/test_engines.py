@@ -109,6 +109,24 @@ def test_band(window, taps, projected, any_target):
         assert ("band" in used) == (any_target not in GPUS)
 
 
+@pytest.mark.parametrize("left", [np.uint8, np.int16])
+@pytest.mark.parametrize("stored", [np.uint8, np.int8])
+def test_quantized_band(left, stored, monkeypatch, any_target):
+    monkeypatch.setattr(Target, "quantized", np.dtype(left))
+    net, random, limits = Net(), np.random.default_rng(0), np.iinfo(stored)
+
+    def conv(x, *shape, **attributes):
+        w, form = random.integers(-60, 60, shape, np.int8), (np.float32(2**-4), stored(100))
+        return net.QLinearConv(x, *form, w, np.float32(2**-8), np.int8(0), *form, **attributes)
+
+    y = conv(net.input("x", [1, 16, 56, 56], stored), 96, 16, 1, 1)
+    conv(conv(y, 96, 1, 3, 3, group=96, pads=[1] * 4), 24, 96, 1, 1)
+    feed = {"x": random.integers(limits.min, limits.max, (1, 16, 56, 56), stored)}
+    session = net.session()
+    assert_close(run(session, **feed), unfused_result(net.model(), feed))
+    assert ("band" in engines(session)) == (any_target not in GPUS)
+
+
 def attention_net(width):
     net = Net()
     q, k, v = (net.input(name, ["b", 2, "t" if name == "q" else "keys", width]) for name in "qkv")

@@ -92,12 +92,12 @@ def _options(problem: Band, target: Target) -> Options:
 
 
 def _launch(problem: Band, target: Target, knobs: Knobs) -> Launch:
-    args, window = Arguments(), problem.window
+    args, window, after = Arguments(), problem.window, problem.after
     dtype, (height, width) = window.x.memory.dtype, window.windows.spatial
     batch, lines, length, channels = window.body.shape
     args.hold(window.x.memory, _RING)
-    if problem.after:
-        args.hold(problem.after.a.memory, _LINE)
+    if after:
+        args.hold(after.a.memory, _LINE)
     flops: list[Dim] = [stencil.flops(window)]
 
     def product(contraction: Contraction) -> Product:
@@ -122,15 +122,15 @@ def _launch(problem: Band, target: Target, knobs: Knobs) -> Launch:
     kernel = BandKernel(
         before=product(problem.before),
         window=stencil.plan(args, target, window, knobs, ring),
-        after=product(problem.after) if problem.after else None,
+        after=product(after) if after else None,
         ring=args.local(ring * width * channels, dtype),
-        line=problem.after and args.local(length * channels, problem.after.a.memory.dtype),
+        line=args.local(length * channels, after.a.memory.dtype) if after else None,
         input_size=(args.size(height), args.size(width)),
         reach=reach,
         bands=args.size(bands),
         band_height=args.size(band_height),
     )
-    then = (", then to ", problem.after.body.shape[-1]) if problem.after else ()
+    then = (", then to ", after.body.shape[-1]) if after else ()
     detail = (*show((batch, height, width, channels)), ", window ", *show(sliding.taps), *then)
     return Launch("band", kernel, args, dims.product((batch, bands)), sum(flops), detail)
 
