@@ -1,6 +1,8 @@
 """The errors that onnxjit raises. Subclasses are named after their ONNX Runtime counterparts."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 
@@ -41,13 +43,31 @@ _E = TypeVar("_E", bound=Error)
 
 def also(own: type[_E], *others: type[Exception]) -> type[_E]:
     """The error class `own`, extended by the classes that ONNX Runtime raises in the same case."""
-    added = [other for other in others if not issubclass(own, other)]
-    combined: type[_E] = _combined(*getattr(own, "_parts", [own]), *added) if added else own
+    if all(issubclass(own, other) for other in others):
+        return own
+    parts = dict.fromkeys(part for kind in (own, *others) for part in _parts_of(kind))
+    bases = [a for a in parts if not any(a is not b and issubclass(b, a) for b in parts)]
+    combined: type[_E] = _combined(*bases) if len(bases) > 1 else bases[0]
     return combined
 
 
+@contextmanager
+def also_raising(*others: type[Exception]) -> Iterator[None]:
+    """Extends the class of each onnxjit error that leaves the block."""
+    try:
+        yield
+    except Error as error:
+        error.__class__ = also(type(error), *others)
+        raise
+
+
+def _parts_of(kind: type[Exception]) -> tuple[Any, ...]:
+    parts: tuple[Any, ...] = vars(kind).get("_parts", (kind,))
+    return parts
+
+
 @functools.cache
-def _combined(*bases: type[Exception]) -> Any:
+def _combined(*bases: Any) -> Any:
     """Pickle cannot find this class by its name, so its errors pickle with its bases."""
     members = {"__module__": __name__, "__reduce__": _reduce, "_parts": bases}
     return type(bases[0].__name__, bases, members)
