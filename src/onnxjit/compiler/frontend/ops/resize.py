@@ -14,9 +14,16 @@ from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axes
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import DType
 
 _WIDEST_FILTER = 64
+
+_TIED = ("round_prefer_floor", "round_prefer_ceil")
+
+_HALF_TOLERANCE = 1e-6
+"""A scale such as 0.3 is itself rounded, so a coordinate this near to a half counts as a tie."""
 
 
 @dataclass(frozen=True)
@@ -85,19 +92,21 @@ def _interpolate(
     x: Tensor, axes: Sequence[int], scales: Tensor | None, sizes: Tensor | None, method: _Method
 ) -> Tensor:
     g, mode = x.g, method.mode
+    if mode != "nearest" and x.dtype.kind in "iu" and x.dtype.itemsize <= 4:
+        return _to_integers(_interpolate(x.cast(F32), axes, scales, sizes, method), x.dtype, method)
     if mode != "nearest" and (mode not in ("linear", "cubic") or x.dtype.kind != "f"):
         raise Unsupported(f"mode {mode!r} has no lowering for {x.dtype}")
-    factors: list[float | None] = [None] * len(axes)
+    factors: list[float | Fraction | None] = [None] * len(axes)
     if scales and not sizes:
-        factors = g.array(scales.conform((len(axes),))).tolist()
-        counts = [_scaled(g, x.shape[a], f or 0) for a, f in zip(axes, factors, strict=True)]
+        factors = given = g.array(scales.conform((len(axes),))).tolist()
+        counts = [_scaled(g, x.shape[a], f) for a, f in zip(axes, given, strict=True)]
     elif sizes and not scales:
         counts = g.sizes(sizes.conform((len(axes),)))
         if method.policy != "stretch":
             olds, fix = [g.assume.fix(x.shape[axis]) for axis in axes], g.assume.fix
             pick = {"not_larger": min, "not_smaller": max}[method.policy]
-            common = pick(fix(count) / old for count, old in zip(counts, olds, strict=True))
-            factors, counts = [common] * len(axes), [int(common * old + 0.5) for old in olds]
+            common = pick(Fraction(fix(n), old) for n, old in zip(counts, olds, strict=True))
+            factors, counts = [common] * len(axes), [(2 * common * old + 1) // 2 for old in olds]
     else:
         raise TypeError("it needs either scales or sizes")
     masks, picks = [], {}
@@ -105,12 +114,18 @@ def _interpolate(
         size, index = x.shape[axis], g.positions(count).cast(F32)
         if count == size and factor in (None, 1) and not method.crop:
             continue
-        scale = g.tensor(count, F32) / size if factor is None else g.constant(factor, F32)
+        scale = g.tensor(count, F32) / size if factor is None else g.constant(float(factor), F32)
         if method.crop:
             start, end = (method.crop.at(0, i + side) for side in (0, len(axes)))
-            share = g.where(g.tensor(count, I64) > 1, index / g.tensor(count - 1, F32), 0.5)
-            place = (start + share * (end - start)) * (size - 1)
+            spread = index * (end - start) * (size - 1) / g.tensor(count - 1, F32) + start * (
+                size - 1
+            )
+            place = g.where(g.tensor(count, I64) > 1, spread, (start + end) * 0.5 * (size - 1))
             masks.append(((place >= 0) & (place <= size - 1)).along(axis, x.rank))
+        elif mode == "nearest" and method.rounding in _TIED and not isinstance(factor, float):
+            ratio = factor.as_integer_ratio() if factor else (count, size)
+            picks[axis] = _rounded_exactly(g, size, count, ratio, method).clamp(0, size - 1)
+            continue
         else:
             place = _source(index, size, count, scale, method.coordinates)
         if mode == "nearest":
@@ -130,6 +145,14 @@ def _interpolate(
     for inside in masks:
         x = g.where(inside, x, method.outside)
     return x
+
+
+def _to_integers(y: Tensor, dtype: DType, method: _Method) -> Tensor:
+    """As in ONNX Runtime, plain linear interpolation truncates, and the other kinds round."""
+    truncates, limits = method.mode == "linear" and not method.antialias, np.iinfo(dtype)
+    # Weights that sum to just under 1 must not darken a flat area.
+    y = y + (y * 2**-21).clamp(-0.25, 0.25) if truncates else y.map("round")
+    return y.cast(I64).clamp(limits.min, limits.max).cast(dtype)
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
@@ -191,7 +214,7 @@ def _source(index: Tensor, size: Dim, count: Dim, scale: Tensor, mode: str) -> T
         case "half_pixel":
             return centred
         case "half_pixel_symmetric":
-            return centred + (g.tensor(size, F32) - g.tensor(count, F32) / scale) / 2
+            return (index - g.tensor(count - 1, F32) / 2) / scale + g.tensor(size - 1, F32) / 2
         case "pytorch_half_pixel":
             return g.where(g.tensor(count, I64) > 1, centred, 0)
         case "align_corners":
@@ -203,12 +226,42 @@ def _source(index: Tensor, size: Dim, count: Dim, scale: Tensor, mode: str) -> T
     raise Unsupported(f"coordinate mode {mode!r} has no lowering")
 
 
+def _rounded_exactly(
+    g: Builder, size: Dim, count: Dim, scale: tuple[Dim, Dim], method: _Method
+) -> Tensor:
+    """The nearest input index for each output, in integers, so that every tie is seen as one.
+
+    The input coordinate of output `i`, plus a half, is `(2 * i * old + offset) / (2 * new)`.
+    """
+    new, old = scale
+    match method.coordinates:
+        case "half_pixel":
+            offset = old
+        case "half_pixel_symmetric":
+            offset = size * new - (count - 1) * old
+        case "pytorch_half_pixel":
+            offset = old * dims.minimum(count - 1, 1)
+        case "align_corners":
+            offset = new = dims.maximum(count - 1, 1)
+            old = size - 1
+        case "asymmetric":
+            offset = new
+        case "tf_half_pixel_for_nn":
+            offset = old + new
+        case unknown:
+            raise Unsupported(f"coordinate mode {unknown!r} has no lowering")
+    tie_goes_down = method.rounding == "round_prefer_floor"
+    return (g.positions(count) * (2 * old) + (offset - int(tie_goes_down))) / (2 * new)
+
+
 def _nearest(place: Tensor, scale: Tensor, mode: str) -> Tensor:
+    """`floor` and `ceil` take the float32 coordinate as it is, as in ONNX Runtime."""
+    below = place.map("floor")
     match mode:
         case "round_prefer_floor":
-            return (place - 0.5).map("ceil")
+            return place.g.where(place - below - 0.5 > _HALF_TOLERANCE, below + 1, below)
         case "round_prefer_ceil":
-            return (place + 0.5).map("floor")
+            return place.g.where(place - below - 0.5 < -_HALF_TOLERANCE, below, below + 1)
         case "floor" | "ceil":
             return place.map(mode)
         case "by_direction":  # what ONNX Runtime does before opset 11, which left it open
