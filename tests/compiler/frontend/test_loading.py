@@ -159,7 +159,7 @@ def broken(build):
         (broken(lambda net, x: net.Max(x, "")), "input 1 has no name"),
         (broken(lambda net, x: net.LeakyRelu(net.Shape(x))), "input 0 cannot be int64"),
         (one_node("DepthToSpace", normal(1, 4, 2, 2), blocksize=-2)[0], "negative size"),
-        (one_node("Relu", normal(2), opset=6)[0], "opset 6"),
+        (one_node("Relu", normal(2), opset=99)[0], "opset 99"),
     ],
 )
 def test_an_invalid_model_is_refused_with_the_cause(model, words):

@@ -22,7 +22,6 @@ DIFFERENT = {
         "expects unrounded float16 steps"
     ),
 }
-REFUSED = {r"test_not_\dd": "opset 1"}
 ON_HOST = {
     r"string|strnormalizer|regex|tfidf": "strings",
     r"sequence_(map|insert)|_sequence$|split_to_sequence|_seq(_none)?$": "sequences",
@@ -85,7 +84,7 @@ def listed(name, table):
 
 
 def expected_outcome(name):
-    tables = {"differs": DIFFERENT, "refused": REFUSED, "on the host": ON_HOST}
+    tables = {"differs": DIFFERENT, "on the host": ON_HOST}
     return next((outcome for outcome, table in tables.items() if listed(name, table)), "strict")
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from onnxjit.compiler.frontend.builder import Tensor
-from onnxjit.compiler.frontend.model import subgraphs
+from onnxjit.compiler.frontend.inlining import instantiate
 from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.errors import printable
 
@@ -44,17 +44,21 @@ def body_of(node: NodeProto, inputs: Sequence[Tensor | None], opset: int) -> tup
         content = b""
     if not (function := FunctionProto.FromString(content)).node:
         raise Unsupported("ONNX does not define this form of it")
-    defaults = {name: one.default_value for name, one in schema.attributes.items()}
-    attributes = {name: one for name, one in defaults.items() if one.type}
-    present = [name for name, tensor in zip(function.input, inputs, strict=False) if tensor]
-    absent = set(function.input) - set(present)
-    _fill(function.node, attributes | {one.name: one for one in node.attribute}, absent)
+    for name, one in schema.attributes.items():
+        if one.default_value.type:
+            function.attribute_proto.append(one.default_value)
+            function.attribute_proto[-1].name = name
+    call = NodeProto(
+        input=[name if x else "" for name, x in zip(function.input, inputs, strict=False)],
+        attribute=node.attribute,
+    )
+    nodes, present = instantiate(function, call, local=str), filter(None, call.input)
     wanted = [name for name, own in zip(function.output, node.output, strict=False) if own]
     ports = ([onnx.ValueInfoProto(name=name) for name in names] for names in (present, wanted))
     own_opset = next(
         (entry.version for entry in function.opset_import if not entry.domain), version
     )
-    return helper.make_graph(function.node, node.op_type, *ports), own_opset  # type: ignore[arg-type]
+    return helper.make_graph(nodes, node.op_type, *ports), own_opset  # type: ignore[arg-type]
 
 
 def _type(tensor: Tensor | None) -> onnx.TypeProto:
@@ -62,18 +66,3 @@ def _type(tensor: Tensor | None) -> onnx.TypeProto:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in tensor.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
-
-
-def _fill(
-    nodes: Iterable[NodeProto], attributes: Mapping[str, AttributeProto], absent: set[str]
-) -> None:
-    for node in nodes:
-        node.input[:] = ["" if name in absent else name for name in node.input]
-        for attribute in list(node.attribute):
-            if reference := attribute.ref_attr_name:
-                node.attribute.remove(attribute)
-                if reference in attributes:
-                    node.attribute.append(attributes[reference])
-                    node.attribute[-1].name = attribute.name
-        for graph in subgraphs(node):
-            _fill(graph.node, attributes, absent)

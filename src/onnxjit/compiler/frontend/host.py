@@ -9,11 +9,12 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor
-from onnxjit.compiler.frontend.model import Model, domain_of, element_type
+from onnxjit.compiler.frontend.model import Model, element_type
+from onnxjit.compiler.frontend.nodes import domain_of, opset_of
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsRun
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.errors import Unimplemented, printable
+from onnxjit.errors import UnknownOperator, printable
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
 
@@ -33,11 +34,10 @@ def refuse_unknown(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> Non
     unknown = {
         printable(operator_name(node))
         for node in nodes
-        for domain in [domain_of(node.domain)]
-        if not onnx.defs.has(node.op_type, opsets.get(domain, 0), domain)
+        if not onnx.defs.has(node.op_type, opset_of(node, opsets), domain_of(node.domain))
     }
     if unknown:
-        raise Unimplemented(
+        raise UnknownOperator(
             f"onnxjit does not know these operators: {', '.join(sorted(unknown))}. "
             "Export the model with standard ONNX operators, or see onnxjit.register_op."
         )
@@ -71,7 +71,8 @@ class HostLowering:
                 passed.append(tensor)
         names = [name for name in node.output if name]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        opsets = [helper.make_opsetid(*entry) for entry in self._model.opsets.items()]
+        versions = self._model.opsets | {node.domain: opset_of(node, self._model.opsets)}
+        opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
         alone = helper.make_model(graph, opset_imports=opsets)
         try:
             inferred = onnx.shape_inference.infer_shapes(alone).graph.output

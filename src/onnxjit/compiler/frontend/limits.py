@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, NodeProto
 
+from onnxjit.compiler.frontend.nodes import FunctionKey, callee
 from onnxjit.errors import InvalidGraph, Unimplemented
 
 MOST_NODES = 250_000
@@ -27,15 +28,31 @@ def check_shape(what: str, shape: Sequence[int]) -> None:
         )
 
 
-def check_model(model: ModelProto) -> None:
-    _Census(model.functions).graph(model.graph, 0)
+def check_depth(depth: int) -> None:
+    if depth > DEEPEST:
+        raise InvalidGraph(
+            f"Subgraphs or functions are nested more than {DEEPEST} deep, which is the limit, "
+            "or a function calls itself."
+        )
+
+
+def check_count(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise Unimplemented(
+            f"The model has more than {MOST_NODES:,} nodes, which is the limit. Those of "
+            "subgraphs count, and those of a function for each call."
+        )
+
+
+def check_graph(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) -> None:
+    _Census(functions).graph(graph, 0)
 
 
 class _Census:
     """Counts nodes as they will be once functions are expanded, without expanding them."""
 
-    def __init__(self, functions: Iterable[FunctionProto]) -> None:
-        self._functions = {(x.domain, x.name, x.overload): x for x in functions}
+    def __init__(self, functions: Mapping[FunctionKey, FunctionProto]) -> None:
+        self._functions = functions
         self._counts: dict[tuple[object, int], int] = {}
 
     def graph(self, graph: GraphProto, depth: int) -> int:
@@ -50,27 +67,16 @@ class _Census:
         return self._nodes(graph.node, depth)
 
     def _nodes(self, nodes: Sequence[NodeProto], depth: int) -> int:
-        if depth > DEEPEST:
-            raise InvalidGraph(
-                f"Subgraphs or functions are nested more than {DEEPEST} deep, which is the limit, "
-                "or a function calls itself."
-            )
+        check_depth(depth)
         total = len(nodes)
         for node in nodes if total <= MOST_NODES else ():
             for attribute in node.attribute:
                 if attribute.type in (attribute.GRAPH, attribute.GRAPHS, attribute.UNDEFINED):
                     inner = [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]
                     total += sum(self.graph(graph, depth + 1) for graph in inner)
-            if (
-                self._functions
-                and (key := (node.domain, node.op_type, node.overload)) in self._functions
-            ):
+            if self._functions and (key := callee(node)) in self._functions:
                 if (key, depth) not in self._counts:
                     self._counts[key, depth] = self._nodes(self._functions[key].node, depth + 1)
                 total += self._counts[key, depth]
-        if total > MOST_NODES:
-            raise Unimplemented(
-                f"The model has more than {MOST_NODES:,} nodes, which is the limit. Those of "
-                "subgraphs count, and those of a function for each call."
-            )
+        check_count(total)
         return total

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, numpy_helper
 
-from onnxjit.compiler.frontend import functions
+from onnxjit.compiler.frontend import functions, legacy
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, Devices, Tensor
@@ -20,9 +20,10 @@ from onnxjit.compiler.frontend.empties import INDIFFERENT, settled
 from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
 from onnxjit.compiler.frontend.inputs import Inputs
 from onnxjit.compiler.frontend.inputs import Witness as Witness
-from onnxjit.compiler.frontend.model import Model, all_nodes, reads, sorted_nodes
+from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.frontend.nodes import all_nodes, label, opset_of, reads, sorted_nodes
 from onnxjit.compiler.frontend.registry import OPERATORS
-from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes, label
+from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes
 from onnxjit.compiler.frontend.signals import (
     Mismatch,
     NeedsFeed,
@@ -35,7 +36,7 @@ from onnxjit.compiler.frontend.signals import (
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Origin
 from onnxjit.devices import Buffer
-from onnxjit.errors import InvalidArgument, InvalidGraph, Unimplemented, too_long
+from onnxjit.errors import InvalidArgument, InvalidGraph, RejectedInput, Unimplemented, too_long
 from onnxjit.plan import dims
 from onnxjit.plan.interface import Port, key_of
 from onnxjit.plan.records import ENTROPY, Array, Guard
@@ -53,7 +54,7 @@ class Lowered:
 
 
 def has_lowering(node: NodeProto, opset: int) -> bool:
-    return operator_name(node) in OPERATORS or functions.has_body(node, opset)
+    return operator_name(node) in OPERATORS or functions.has_body(node, opset_of(node, {"": opset}))
 
 
 def lower(
@@ -144,7 +145,7 @@ class _Lowering:
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         g = self._g
-        outer = g.origin, g.path, g.inline, g.output_count
+        outer = g.origin, g.path, g.inline, g.output_count, g.opset
         try:
             for index, node in enumerate(nodes):
                 operands, named = (
@@ -153,6 +154,7 @@ class _Lowering:
                 )
                 g.origin = Origin(named.name, g.origin.epoch, named.op_type)
                 g.path, g.inline = f"{outer[1]}/{index}", functools.partial(self._inline, scope)
+                g.opset = outer[4] if node.domain else opset_of(node, {"": outer[4]})
                 self._dump(node, "input", node.input, scope)
                 own = key_of(node.domain, node.op_type) in self._extensions.operators
                 g.assume.indifferent = not own and operator_name(node) in INDIFFERENT
@@ -169,7 +171,7 @@ class _Lowering:
                 scope.update(zip(node.output, results, strict=False))
                 self._dump(node, "output", node.output, scope)
         finally:
-            origin, g.path, g.inline, g.output_count = outer
+            origin, g.path, g.inline, g.output_count, g.opset = outer
             g.assume.indifferent = False
             g.origin = Origin(origin.name, g.origin.epoch, origin.operator)
 
@@ -209,7 +211,6 @@ class _Lowering:
     def _lower(self, node: NodeProto, operands: dict[str, Tensor]) -> list[Tensor]:
         g, inputs = self._g, [operands.get(name) for name in node.input]
         custom = self._extensions.operators.get(key_of(node.domain, node.op_type))
-        operator = OPERATORS.get(operator_name(node))
         if custom and g.in_loop:
             raise Unsupported("it interrupts a loop")
         if not custom and not has_lowering(node, g.opset):
@@ -222,13 +223,16 @@ class _Lowering:
         try:
             if custom:
                 return lower_custom(g, node, inputs, custom)
-            if not node.domain:
+            if operator_name(node) not in OPERATORS:
                 check_inputs(node.op_type, inputs)
-            if not operator:
                 return self._expand(node, inputs)
+            call = legacy.Call(operator_name(node), inputs, attributes_of(node))
+            name, inputs, attributes = legacy.upgraded(g, call)
+            if not node.domain:
+                check_inputs(name, inputs)
             while inputs and inputs[-1] is None:
                 inputs.pop()
-            return operator.lower(g, inputs, attributes_of(node))
+            return OPERATORS[name].lower(g, inputs, attributes)
         except (InvalidArgument, InvalidGraph):
             raise
         except (Mismatch, IndexError, ValueError, ZeroDivisionError) as error:
@@ -260,7 +264,7 @@ class _Lowering:
                     f" of shape {list(feed.shape)}" if isinstance(feed, np.ndarray | Buffer) else ""
                 )
                 wanted.append(f"input {name!r}{shape}")
-        return InvalidArgument(
+        return RejectedInput(
             f"{self._too_long(operands, upstream)}"
             f"{label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."
         )

@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import NARROW
 from onnxjit.compiler.frontend import limits
-from onnxjit.compiler.walk import postorder
-from onnxjit.errors import Error, InvalidGraph, InvalidProtobuf, Unimplemented, printable
+from onnxjit.compiler.frontend.inlining import inline_functions
+from onnxjit.compiler.frontend.nodes import all_nodes as all_nodes
+from onnxjit.compiler.frontend.nodes import captures as captures
+from onnxjit.compiler.frontend.nodes import domain_of, graphs_of
+from onnxjit.compiler.frontend.nodes import reads as reads
+from onnxjit.compiler.frontend.nodes import sorted_nodes as sorted_nodes
+from onnxjit.compiler.frontend.nodes import subgraphs as subgraphs
+from onnxjit.errors import Error, InvalidGraph, InvalidProtobuf, Unimplemented
 from onnxjit.plan.interface import Interface, Metadata, Port
 from onnxjit.plan.records import Array, DType
 from onnxjit.plan.sniff import why_no_model
 from onnxjit.plan.source import Source, stays_inside
 
-OLDEST_OPSET = 7
+OLDEST_OPSET = 1
+
+_PACKED_BITS = {
+    code: int(width[1])
+    for name, code in TensorProto.DataType.items()
+    if (width := re.match(r"(?:U?INT|FLOAT)([246])(?![0-9])", name))
+}
+"""The width of each element type that takes less than a byte in a file."""
 
 
 class Model:
@@ -36,15 +51,21 @@ class Model:
         proto = self._parse()
         self.graph = graph = proto.graph
         self.ir_version = proto.ir_version
+        self.locations = _locations(proto)
         self.opsets = {domain_of(entry.domain): entry.version for entry in proto.opset_import}
+        # Files had no opsets before IR version 3. ONNX Runtime reads a missing one as the newest.
+        self.opsets.setdefault("", onnx.defs.onnx_opset_version() if self.opsets else OLDEST_OPSET)
         self._check_opset()
-        self.locations = _locations(graph)
-        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
-        for sparse in graph.sparse_initializer:
-            self.initializers[sparse.values.name] = numpy_helper.from_array(densify(sparse))
-        for tensor in _attribute_tensors(graph.node):
+        if proto.functions:
+            inline_functions(proto, self.opsets)
+        limits.check_graph(graph, {})
+        for tensor in _tensors(graph):
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(self._with_data(tensor))
+        for node in all_nodes(graph.node):
+            _settle_initializers(node, self.opsets[""])
+        dense = (*graph.initializer, *map(_dense_initializer, graph.sparse_initializer))
+        self.initializers = {tensor.name: tensor for tensor in dense}
         self.nodes = sorted_nodes(graph, {*self.initializers, *(i.name for i in graph.input)})
         for dim in (dim for info in graph.input for dim in info.type.tensor_type.shape.dim):
             for key in (sizes or {}).keys() & {dim.dim_param, dim.denotation.upper()}:
@@ -99,21 +120,11 @@ class Model:
             raise InvalidProtobuf(f"Cannot load {self._source}: {why_no_model(content)}")
         if not all(isinstance(name, str) for name in _names(proto)):
             raise InvalidProtobuf(f"Cannot load {self._source}: a name in it is not valid UTF-8.")
-        limits.check_model(proto)
-        if proto.functions:
-            from onnx.inliner import inline_local_functions
-
-            try:
-                proto = inline_local_functions(proto)
-            except (RuntimeError, onnx.checker.ValidationError) as error:
-                raise InvalidGraph(
-                    f"Cannot expand the model's functions: {printable(str(error))}"
-                ) from error
         return proto
 
     def _check_opset(self) -> None:
         newest = onnx.defs.onnx_opset_version()
-        version = self.opsets.get("", newest)
+        version = self.opsets[""]
         if not OLDEST_OPSET <= version <= newest:
             raise Unimplemented(
                 f"The model uses opset {version}, but onnxjit reads opsets {OLDEST_OPSET} to "
@@ -131,12 +142,14 @@ class Model:
         return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
 
     def _with_data(self, tensor: TensorProto) -> TensorProto:
-        data = self._external(tensor, None)
+        bits = _PACKED_BITS.get(tensor.data_type, 8 * element_type(tensor.data_type).itemsize)
+        data = self._external(tensor, -(-math.prod(tensor.dims) * bits // 8))
         return TensorProto(
             name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
         )
 
-    def _external(self, tensor: TensorProto, usual: int | None) -> bytes:
+    def _external(self, tensor: TensorProto, usual: int) -> bytes:
+        """A tensor's bytes, of which there are the `usual` number unless it has a `length`."""
         fields = {entry.key: entry.value for entry in tensor.external_data}
         try:
             offset = int(fields.get("offset", 0))
@@ -152,21 +165,20 @@ def external_locations(path: Path) -> list[str]:
     """The files within its folder that a model keeps weights in. A damaged model has none."""
     content = path.read_bytes()
     try:
-        graph = onnx.ModelProto.FromString(content if b"location" in content else b"").graph
+        proto = onnx.ModelProto.FromString(content if b"location" in content else b"")
     except DecodeError:
         return []
-    return list(_locations(graph))
+    return list(_locations(proto))
 
 
-def _locations(graph: GraphProto) -> tuple[str, ...]:
-    tensors = (*graph.initializer, *_attribute_tensors(graph.node))
+def _locations(proto: onnx.ModelProto) -> tuple[str, ...]:
+    tensors = [*proto.graph.initializer, *_tensors(proto.graph)]
+    for function in proto.functions:
+        for attributes in (function.attribute_proto, *(node.attribute for node in function.node)):
+            tensors += _attribute_tensors(attributes)
     entries = (entry for tensor in tensors for entry in tensor.external_data)
     named = {e.value for e in entries if e.key == "location" and isinstance(e.value, str)}
     return tuple(sorted(filter(stays_inside, named)))
-
-
-def domain_of(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
 
 
 def densify(sparse: onnx.SparseTensorProto) -> Array:
@@ -179,39 +191,15 @@ def densify(sparse: onnx.SparseTensorProto) -> Array:
     return dense
 
 
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """With those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from all_nodes(graph.node)
-
-
-def captures(graph: GraphProto) -> list[str]:
-    """The values that a subgraph reads from around it."""
-    local = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
-    local.update(name for node in graph.node for name in node.output)
-    used = [name for node in graph.node for name in reads(node)] + [o.name for o in graph.output]
-    return [name for name in dict.fromkeys(used) if name not in local]
-
-
-def reads(node: NodeProto) -> list[str]:
-    """The values that a node uses, with those that its subgraphs capture, each once."""
-    captured = (name for graph in subgraphs(node) for name in captures(graph))
-    return [name for name in dict.fromkeys((*node.input, *captured)) if name]
-
-
 def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:
     """Protobuf gives bytes for a string that it cannot decode."""
     yield from (entry.domain for entry in proto.opset_import)
-    for graph in (graphs := [proto.graph]):
+    graphs = [proto.graph]
+    for function in proto.functions:
+        yield from (*function.input, *function.output, *(x.domain for x in function.opset_import))
+        graphs.append(GraphProto(node=function.node))
+        graphs += (graph for one in function.attribute_proto for graph in graphs_of(one))
+    for graph in graphs:
         yield from (value.name for value in (*graph.input, *graph.output))
         yield from (tensor.name for tensor in graph.initializer)
         for node in graph.node:
@@ -220,49 +208,48 @@ def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:
             graphs += subgraphs(node)
 
 
-def _attribute_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
-    for node in nodes:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for graph in subgraphs(node):
-            yield from graph.initializer
-            yield from _attribute_tensors(graph.node)
+def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Every tensor in a graph, but for its own dense initializers."""
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    for node in graph.node:
+        yield from _attribute_tensors(node.attribute)
 
 
-def sorted_nodes(graph: GraphProto, given: Container[str], prefix: str = "") -> list[NodeProto]:
-    """The nodes that the outputs need, each after its producers, and every one with a name.
+def _attribute_tensors(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for one in attributes:
+        if one.type == AttributeProto.INT or one.type == AttributeProto.INTS:
+            continue
+        yield from (*[one.t] * one.HasField("t"), *one.tensors)
+        for sparse in (*[one.sparse_tensor] * one.HasField("sparse_tensor"), *one.sparse_tensors):
+            yield from (sparse.values, sparse.indices)
+        for graph in graphs_of(one):
+            yield from (*graph.initializer, *_tensors(graph))
 
-    A subgraph has a `prefix` for those names, and may hide values that are `given`.
+
+def _settle_initializers(node: NodeProto, opset: int) -> None:
+    """Leaves each subgraph with dense initializers, none of which is also one of its inputs.
+
+    IR version 3 lists every initializer as an input, which the node then does not feed.
     """
-    nodes = list(graph.node)
-    producer: dict[str, int] = {}
-    for index, node in enumerate(nodes):
-        node.name = node.name or f"{prefix}{node.op_type}_{index}"
-        node.domain = domain_of(node.domain)
-        for name in filter(None, node.output):
-            if (name in given and not prefix) or producer.setdefault(name, index) != index:
-                raise InvalidGraph(f"Node {node.name!r} defines {name!r} a second time.")
+    fed = {"If": 0, "Loop": max(len(node.input), 2), "Scan": len(node.input) - (opset < 9)}
+    for graph in subgraphs(node):
+        graph.initializer.extend(map(_dense_initializer, graph.sparse_initializer))
+        del graph.sparse_initializer[:]
+        both = {x.name for x in graph.input} & {x.name for x in graph.initializer}
+        losers: Any = (
+            graph.initializer if len(graph.input) == fed.get(node.op_type) else graph.input
+        )
+        for index in reversed(range(len(losers))):
+            if losers[index].name in both:
+                del losers[index]
 
-    def producers(names: Iterable[str]) -> list[int]:
-        return [producer[name] for name in names if name in producer]
 
-    def operands(index: int) -> list[int]:
-        return producers(reads(nodes[index]))
-
-    wanted = [output.name for output in graph.output]
-    ordered = [
-        nodes[i] for i in postorder(sorted(postorder(producers(wanted), operands)), operands)
-    ]
-    defined: set[str] = set()
-    for node in ordered:
-        for name in reads(node):
-            if name not in defined and name not in given:
-                cause = "is part of a cycle" if name in producer else "nothing defines"
-                raise InvalidGraph(f"Node {node.name!r} reads {name!r}, which {cause}.")
-        defined.update(node.output)
-    for name in wanted:
-        if name not in defined and name not in given:
-            raise InvalidGraph(f"Nothing defines the output {name!r}.")
-    return ordered
+def _dense_initializer(sparse: onnx.SparseTensorProto) -> TensorProto:
+    try:
+        return numpy_helper.from_array(densify(sparse), sparse.values.name)
+    except (ValueError, TypeError, LookupError) as error:
+        raise InvalidGraph(f"Initializer {sparse.values.name!r} is damaged: {error}") from error
 
 
 def element_type(code: int) -> DType:

@@ -11,46 +11,33 @@ from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Tensor
-from onnxjit.compiler.frontend.model import OLDEST_OPSET, densify, element_name, subgraphs
-from onnxjit.errors import InvalidGraph, printable
+from onnxjit.compiler.frontend.legacy import is_early
+from onnxjit.compiler.frontend.model import densify, element_name
+from onnxjit.compiler.frontend.nodes import label as label
+from onnxjit.compiler.frontend.nodes import opset_of, violation
+from onnxjit.errors import InvalidGraph
 from onnxjit.plan.records import DType
 
 
-def label(node: NodeProto) -> str:
-    return f"Node {node.name!r} ({printable(node.op_type)})"
-
-
 def check_nodes(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> None:
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = onnx.IR_VERSION
-    context.opset_imports = dict(opsets)
     for node in nodes:
         if node.domain or not onnx.defs.has(node.op_type):
             continue
-        try:
-            onnx.checker.check_node(_hollow(node) if any(subgraphs(node)) else node, context)
-        except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
-            cause = printable(str(error).partition("\n")[0])
-            if "deprecated" not in cause:
-                raise InvalidGraph(f"{label(node)} is invalid: {cause}") from error
-
-
-def _hollow(node: NodeProto) -> NodeProto:
-    """With empty subgraphs, since the checker knows no outer scope."""
-    copy = helper.make_node(node.op_type, node.input, node.output, node.name)
-    for one in node.attribute:
-        empty = AttributeProto(name=one.name, type=one.type, g=onnx.GraphProto(name="body"))
-        copy.attribute.append(empty if one.HasField("g") else one)
-    return copy
+        opset = opset_of(node, opsets)
+        if not is_early(node.op_type, opset) and (cause := violation(node, {"": opset})):
+            raise InvalidGraph(f"{label(node)} is invalid: {cause}")
 
 
 @functools.cache
 def _allowed_types(operator: str) -> list[tuple[set[DType], bool]]:
-    """For each input, its types in any version of the operator, and whether it may be left out."""
+    """For each input, its types in any version of the operator, and whether it may be left out.
+
+    Nodes of older opsets than 7 have been upgraded by then.
+    """
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
     names = {f"tensor({element_name(helper.np_dtype_to_tensor_dtype(t))})": t for t in COMPILED}
     result: dict[int, tuple[set[DType], bool]] = {}
-    for version in range(OLDEST_OPSET, onnx.defs.onnx_opset_version() + 1):
+    for version in range(7, onnx.defs.onnx_opset_version() + 1):
         if onnx.defs.has(operator, version):
             for position, formal in enumerate(onnx.defs.get_schema(operator, version).inputs):
                 types, absent = result.get(position, (set(), False))
@@ -71,7 +58,8 @@ def check_inputs(operator: str, inputs: list[Tensor | None]) -> None:
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: _attribute(attribute) for attribute in node.attribute}
+    """The values of a node's attributes. ONNX leaves names that start with `__` to tools."""
+    return {x.name: _attribute(x) for x in node.attribute if not x.name.startswith("__")}
 
 
 def _attribute(attribute: AttributeProto) -> Any:

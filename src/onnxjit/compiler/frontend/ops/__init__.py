@@ -6,6 +6,7 @@ from onnxjit.compiler.frontend.ops import (  # noqa: F401
     control,
     creation,
     elementwise,
+    experimental,
     indexing,
     linear,
     microsoft,
