@@ -61,7 +61,7 @@ def also_raising(*others: type[Exception]) -> Iterator[None]:
         raise
 
 
-def _parts_of(kind: type[Exception]) -> tuple[Any, ...]:
+def _parts_of(kind: type) -> tuple[Any, ...]:
     parts: tuple[Any, ...] = vars(kind).get("_parts", (kind,))
     return parts
 
