@@ -14,6 +14,7 @@ from onnxjit.api.options import Settings
 from onnxjit.api.providers import CPU_PROVIDER, Choice, Placement
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import Setup, compile_model
+from onnxjit.compiler.faults import Fallbacks, is_bug
 from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.lower import Witness, has_lowering
@@ -22,7 +23,7 @@ from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.compiler.kernels.engine import Chooser
-from onnxjit.errors import Error, Fail, InvalidArgument, printable
+from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.plan.bundle import Built, Notice, Outline
 from onnxjit.plan.interface import key_of
 from onnxjit.plan.records import HostTask
@@ -40,6 +41,7 @@ _REFUSED = (
     "No listed provider takes these operators",
     f"They run on the CPU. To choose that, list {CPU_PROVIDER!r} last.",
 )
+_PLAINER = "compiled in a plainer and slower way. Please report this, with the model."
 
 
 class Compiler:
@@ -64,6 +66,7 @@ class Compiler:
             placement.preference,
             Extensions(operators, frozenset(settings.dump_nodes)),
             choose=choose or tuned.Stored(settings.warn),
+            recovers=not settings.strict,
         )
         self._kept: Model | None = None
 
@@ -94,24 +97,21 @@ class Compiler:
 
     def _compile(self, model: Model, witness: Witness | None) -> Built:
         notices: list[Notice] = []
+        demoted: set[str] = set()
 
         def refused(nodes: Iterable[tuple[str, str, str]]) -> None:
             notices.extend(Notice(*_REFUSED, *node) for node in nodes)
 
+        def recovered(fallbacks: Fallbacks) -> None:
+            scope = "The whole model was" if fallbacks.floor else "That part was"
+            notices.append(Notice(fallbacks.describe(), f"{scope} {_PLAINER}", "", "", ""))
+            demoted.update(fallbacks.nodes)
+
+        setup = dataclasses.replace(self.setup, on_refusals=refused, on_fallbacks=recovered)
         try:
-            plan = compile_model(
-                model, dataclasses.replace(self.setup, on_refusals=refused), witness
-            )
-        except (
-            ArithmeticError,
-            AssertionError,
-            AttributeError,
-            LookupError,
-            RecursionError,
-            TypeError,
-            ValueError,
-        ) as error:
-            if isinstance(error, Error):
+            plan = compile_model(model, setup, witness)
+        except Exception as error:
+            if isinstance(error, Fail | NeedsFeed) or not is_bug(error):
                 raise
             cause = printable(repr(error))[:200]
             raise Fail(
@@ -120,6 +120,7 @@ class Compiler:
         finally:
             self._kept = model if model.size <= _KEPT_MODEL_BYTES else None
         hosts = [s.host for s in plan.segments if isinstance(s.host, HostTask)]
+        hosts = [task for task in hosts if task.node not in demoted]
         notices += (Notice(*_HOSTED, x.operator, x.node, x.reason) for x in hosts if x.reason)
         return Built(plan, tuple(notices))
 

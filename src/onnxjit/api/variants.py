@@ -227,7 +227,12 @@ class Variants:
         """Once for each operator."""
         new: dict[tuple[str, str], dict[str, str]] = {}
         for problem, consequence, operator, node, reason in notices:
-            if (problem, operator) not in self._reported:
+            if (problem, operator) in self._reported:
+                continue
+            if not operator:  # the problem names its nodes itself
+                self.settings.fall_back(problem, consequence)
+                self._reported.add((problem, operator))
+            else:
                 text = f"{printable(operator)} (node {node!r}: {reason})"
                 new.setdefault((problem, consequence), {}).setdefault(operator, text)
         for (problem, consequence), texts in new.items():

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit.compiler.dtypes import I16
+from onnxjit.compiler.faults import CompilerBug, Fallbacks, Level, blaming
 from onnxjit.compiler.frontend.builder import Devices
 from onnxjit.compiler.frontend.calls import Extensions
-from onnxjit.compiler.frontend.lower import Witness, lower
+from onnxjit.compiler.frontend.lower import Lowered, Witness, lower
 from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.kernels.engine import Chooser, Pick
 from onnxjit.compiler.passes.chains import join_chains
@@ -20,10 +21,13 @@ from onnxjit.compiler.passes.integers import narrowing
 from onnxjit.compiler.passes.layout import lay_out
 from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.place import Refusal, place, tensor_types
+from onnxjit.compiler.passes.plain import apply_fallbacks
 from onnxjit.compiler.passes.simplify import simplify
+from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.tasks import schedule
 from onnxjit.compiler.target import Site, Target
+from onnxjit.errors import Fail
 from onnxjit.plan.records import HOST, Plan
 
 
@@ -40,25 +44,47 @@ class Setup:
     choose: Chooser = lambda _: Pick()
     observe: Callable[[str, object], None] = lambda *_: None
     """Is shown each stage by name."""
+    recovers: bool = True
+    """Whether a bug of the compiler leads to a plainer plan. Otherwise it is an error."""
+    on_fallbacks: Callable[[Fallbacks], None] = lambda _: None
+    """Is told of the bugs that a plan has been compiled around."""
 
 
 def compile_model(model: Model, setup: Setup, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
     gpus = [site.target for site in setup.sites if not isinstance(site.target, Target)]
-    on_tensor_cores = any(gpu.tensor_types for gpu in gpus)
-    lowered = lower(model, witness, setup.extensions, Devices(not gpus, on_tensor_cores))
+    kinds = Devices(not gpus, any(gpu.tensor_types for gpu in gpus))
+    fallbacks = Fallbacks()
+    while True:
+        try:
+            lowered = lower(model, witness, setup.extensions, kinds)
+            with blaming():
+                plan = _compile(lowered, setup, kinds.tensor_cores, fallbacks)
+        except CompilerBug as bug:
+            if not fallbacks.demote(bug) or not setup.recovers:
+                message = f"{fallbacks.describe()} Please report this, with the model."
+                raise Fail(message) from fallbacks.cause
+        else:
+            if fallbacks.cause:
+                setup.on_fallbacks(fallbacks)
+            return plan
+
+
+def _compile(lowered: Lowered, setup: Setup, on_tensor_cores: bool, fallbacks: Fallbacks) -> Plan:
     first = setup.sites[setup.preference[0]].target
-    graph = simplify(
-        lowered.graph, narrowing(first.quantized if isinstance(first, Target) else I16)
-    )
-    graph = enclose_loops(lay_out(trim(graph)))
+    integers = narrowing(first.quantized if isinstance(first, Target) else I16)
+    graph = simplify(apply_fallbacks(lowered.graph, fallbacks), integers)
+    if fallbacks.floor < Level.UNFUSED:
+        graph = lay_out(trim(graph))
+    graph = enclose_loops(graph)
     if on_tensor_cores:
         graph = keep_halves(graph, functools.partial(tensor_types, setup.sites, setup.preference))
     devices, refusals = place(graph, setup.sites, setup.preference)
-    setup.on_refusals(refusals)
-    program = join_chains(fuse(graph, devices))
+    program = join_chains(fuse(graph, devices), fallbacks)
     modules = [ModuleBuilder(site.target) for site in setup.sites]
-    plan = schedule(program, lowered.guards, lowered.fixed, setup.sites, modules, setup.choose)
+    codegen = Codegen(setup.sites, modules, setup.choose, fallbacks)
+    plan = schedule(program, lowered.guards, lowered.fixed, codegen)
+    setup.on_refusals(refusals)
     stages = {"lowered": lowered.graph, "simplified": graph, "fused": program, "source": modules}
     for name, stage in stages.items():
         setup.observe(name, stage)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from onnxjit.compiler.faults import Level
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
@@ -36,6 +37,7 @@ class Origin:
     operator: str = ""
     half: DType | None = None
     """The 16-bit float type of the node's first input, if it has one."""
+    level: Level = Level.OPTIMIZED
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -71,6 +73,14 @@ class Graph:
         """All that is needed, each node after its operands."""
         effects = sorted(self.effects, key=lambda node: node.origin.epoch)
         return ancestry([*self.inputs.values(), *effects, *self.outputs.values()])
+
+    def replaced(self, new: Mapping[Node, Node]) -> Graph:
+        """The graph with the same interface, over the counterparts of its nodes."""
+        return Graph(
+            {name: new[node] for name, node in self.inputs.items()},
+            {name: new[node] for name, node in self.outputs.items()},
+            tuple(new[node] for node in self.effects),
+        )
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:

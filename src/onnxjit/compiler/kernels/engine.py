@@ -60,6 +60,10 @@ class Menu:
         able.sort(key=lambda engine: not engine.pays(self.problem, self.target))
         return {engine.name: engine.options(self.problem, self.target) for engine in able}
 
+    def most_general(self) -> Menu:
+        """Only the last engine, which serves every problem of the kind."""
+        return Menu(self.problem, self.target, self.engines[-1:])
+
     def settle(self, pick: Pick) -> tuple[Engine, Knobs]:
         """Raises `InvalidArgument` for a pick that cannot serve."""
         serving, by_name = self.serving(), {engine.name: engine for engine in self.engines}

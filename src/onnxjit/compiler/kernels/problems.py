@@ -240,6 +240,13 @@ class Program:
     outputs: Mapping[str, Buffer]
 
 
+def nodes_of(work: Work) -> tuple[str, ...]:
+    """The names of the ONNX nodes that it computes."""
+    if isinstance(work, HostCall | Invocation | Steps | Rounds):
+        return (work.node,)
+    return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
+
+
 def buffers_read(work: Work) -> Iterator[Buffer]:
     if isinstance(work, Rounds):
         yield from (buffer for step in work.work for buffer in buffers_read(step))

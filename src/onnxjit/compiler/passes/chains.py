@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 
+from onnxjit.compiler.faults import Fallbacks, Level
 from onnxjit.compiler.kernels.problems import (
     Access,
     Attention,
@@ -32,7 +33,9 @@ _FEW_WEIGHTS = 1 << 13
 """So many can be read again for each line of an image at no cost."""
 
 
-def join_chains(program: Program) -> Program:
+def join_chains(program: Program, fallbacks: Fallbacks) -> Program:
+    if fallbacks.floor >= Level.SINGLE_ENGINE:
+        return program
     readers: dict[Buffer, set[int]] = defaultdict(set)
     for index, step in enumerate(program.work):
         for buffer in buffers_read(step):
@@ -42,12 +45,17 @@ def join_chains(program: Program) -> Program:
     def sole_reader(body: Body) -> int:
         """The one problem that reads the body's only result, which is all of a temporary."""
         result, *others = body.written()
+        if fallbacks.level(*body.nodes) >= Level.SINGLE_ENGINE:
+            return -1
         found, whole = readers[result.memory], result.memory.size == product(body.shape)
         return (
             min(found)
             if len(found) == 1 and not others and whole and result.memory.temporary
             else -1
         )
+
+    def joins(part: Rows | Stencil | Contraction, device: int) -> bool:
+        return part.body.device == device and not fallbacks.level(*part.body.nodes)
 
     for first in range(len(program.work)):
         if not isinstance(head := work.get(first), Contraction):
@@ -56,9 +64,9 @@ def join_chains(program: Program) -> Program:
             continue
         tail = work.get(third := sole_reader(middle.body))
         device = head.body.device
-        if middle.body.device != device:
+        if not joins(middle, device):
             continue
-        tail = tail if isinstance(tail, Contraction) and tail.body.device == device else None
+        tail = tail if isinstance(tail, Contraction) and joins(tail, device) else None
         if isinstance(middle, Rows):
             if tail and _is_matmul(head) and _is_matmul(tail) and _same_rows(head, middle, tail):
                 del work[first], work[second]

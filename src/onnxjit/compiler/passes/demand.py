@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
+from onnxjit.compiler.faults import Level
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node, Primitive
 from onnxjit.plan import dims
@@ -28,7 +29,7 @@ def trim(graph: Graph) -> Graph:
     wanted: dict[Node, _Rows | None] = dict.fromkeys((*graph.outputs.values(), *graph.effects))
     asked: dict[Node, list[_Rows | None]] = {}
     for node in reversed(nodes):
-        rows = wanted.get(node)
+        rows = wanted.get(node) if node.origin.level < Level.UNFUSED else None
         if not (needs := rows and _needs(node, rows)):
             wanted[node], needs = None, [_cut(node)] * len(node.inputs)
         asked[node] = needs
@@ -50,11 +51,7 @@ def trim(graph: Graph) -> Graph:
             new[node] = operands[0]
             continue
         new[node] = Node.of(op, operands, node.origin)
-    return Graph(
-        {name: new[node] for name, node in graph.inputs.items()},
-        {name: new[node] for name, node in graph.outputs.items()},
-        tuple(new[node] for node in graph.effects),
-    )
+    return graph.replaced(new)
 
 
 def _slice(rows: _Rows, shape: Shape) -> Primitive:
@@ -65,6 +62,8 @@ def _slice(rows: _Rows, shape: Shape) -> Primitive:
 def _cut(node: Node) -> _Rows | None:
     """What a slice takes, if that is a small part of one axis, and known once the axis is."""
     if not isinstance(op := node.op, p.Slice) or set(op.steps) != {1}:
+        return None
+    if node.origin.level >= Level.UNFUSED:
         return None
     source = node.inputs[0].shape
     axes = [axis for axis, size in enumerate(source) if size != op.shape[axis]]

@@ -12,7 +12,7 @@ from onnxjit.compiler.graph.interpreter import compute
 from onnxjit.compiler.graph.node import Node, Primitive
 from onnxjit.compiler.graph.repeat import Ends, Varying
 from onnxjit.compiler.graph.serial import Scatter
-from onnxjit.compiler.passes.rewrite import Emit, Rules
+from onnxjit.compiler.passes.rewrite import Emit
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array
@@ -42,7 +42,7 @@ def filled(emit: Emit, like: Node, value: float) -> Node:
     return emit(p.Broadcast(like.shape), emit(p.Constant(single)))
 
 
-def _empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
+def fold_empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
     """Leaves no primitive with an empty operand, and only constants with an empty result."""
     if isinstance(op, _UNFOLDED):
         return None
@@ -80,7 +80,7 @@ def _stored(node: Node) -> Array | None:
     return source.op.value if isinstance(source.op, p.Constant) and not source.op.frozen else None
 
 
-def _constant(emit: Emit, op: Primitive, node: Node) -> Node | None:
+def fold_constant(emit: Emit, op: Primitive, node: Node) -> Node | None:
     if isinstance(op, (*_UNFOLDED, p.Broadcast)) or not _is_static(node):
         return None
     stored = [array for array in map(_stored, node.inputs) if array is not None]
@@ -98,6 +98,3 @@ def _constant(emit: Emit, op: Primitive, node: Node) -> Node | None:
     except IndexError:  # the kernel's own check reports it
         return None
     return emit(p.Constant(value))
-
-
-FOLDING: Rules = [(Primitive, _empty), (Primitive, _constant)]

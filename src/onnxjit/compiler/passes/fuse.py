@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.faults import Level, blaming
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node
 from onnxjit.compiler.graph.repeat import Outer, Repeat
@@ -89,7 +90,8 @@ class _Fuser:
         for node in self._visit():
             if node in self._exported and node not in self._externals:
                 access = views.dense(self._external(node), node.shape)
-                self._groups.store(node, access, node, "a copy, which hands the value over")
+                with blaming(self._groups.involved(node)):
+                    self._groups.store(node, access, node, "a copy, which hands the value over")
         return Program(
             tuple(self._groups.work),
             {name: self._external(node) for name, node in self._graph.inputs.items()},
@@ -102,18 +104,33 @@ class _Fuser:
         whole = Unfused(self._groups, self._home, self._external)
         assembly = Assembly(self._groups, self._nodes, self._exported, self._external)
         for node in _visiting_order(self._nodes):
-            if isinstance(node.op, p.Host | p.Read):
-                self._call_host(node, node.op)
-            elif isinstance(node.op, p.Call):
-                whole.call(node, node.op, self._results[node])
-            elif isinstance(node.op, Repeat):
-                fuse_body = functools.partial(self._body, node, node.op)
-                whole.repeat(node, node.op, self._results[node], fuse_body)
-            else:
-                self._groups.define(node, self._value(node, whole, assembly))
-                assembly.offer(node)
-                yield node
-            self._groups.retire(node)
+            with blaming(self._groups.involved(node)):
+                if isinstance(node.op, p.Host | p.Read):
+                    self._call_host(node, node.op)
+                elif isinstance(node.op, p.Call):
+                    whole.call(node, node.op, self._results[node])
+                elif isinstance(node.op, Repeat):
+                    fuse_body = functools.partial(self._body, node, node.op)
+                    whole.repeat(node, node.op, self._results[node], fuse_body)
+                elif node.origin.level >= Level.UNFUSED:
+                    self._define_alone(node, whole, assembly)
+                    yield node
+                else:
+                    self._groups.define(node, self._value(node, whole, assembly))
+                    assembly.offer(node)
+                    yield node
+                self._groups.retire(node)
+
+    def _define_alone(self, node: Node, whole: Unfused, assembly: Assembly) -> None:
+        """Only a product stays with its sum, since it is as large as a contraction's work."""
+        groups, product = self._groups, p.Map("mul")
+        for x in node.inputs:
+            summed = isinstance(node.op, p.Reduce) and x.op == product and x.origin == node.origin
+            if x in groups.values and not summed:
+                groups.settled(x)
+        groups.define(node, self._value(node, whole, assembly))
+        if node.op != product:
+            groups.settled(node)
 
     def _body(
         self, loop: Node, op: Repeat, given: Sequence[Term], targets: Sequence[Access | None]

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit.compiler.graph import primitives as p
@@ -76,6 +76,13 @@ class Groups:
             if not isinstance(node.op, p.VIEWS) or not value.group.nodes:
                 value.group.nodes[node.origin.name] = None
             value.group.size += 1
+
+    def involved(self, node: Node) -> Iterator[str]:
+        """The names of the node, and of those in the open kernels that it may join or close."""
+        for x in (*node.inputs, node):
+            if x in self.values and (group := self.values[x].group):
+                yield from group.nodes
+        yield node.origin.name
 
     def retire(self, node: Node) -> None:
         """Notes that `node` has read its operands, and closes groups that nothing else needs."""

@@ -9,7 +9,7 @@ from onnxjit.compiler.passes.rewrite import Emit, rewrite
 
 def enclose_loops(graph: Graph) -> Graph:
     has_loops = any(isinstance(node.op, Ends) for node in graph.nodes())
-    return rewrite(graph, [(Ends, _enclose)]) if has_loops else graph
+    return rewrite(graph, [], required=[(Ends, _enclose)]) if has_loops else graph
 
 
 def _enclose(emit: Emit, op: Ends, node: Node) -> Node | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
+from onnxjit.compiler.faults import Level, blaming
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node, Origin, Primitive
 
@@ -20,10 +21,10 @@ Rules: TypeAlias = Sequence[tuple[type[Primitive] | tuple[type[Primitive], ...],
 class _Rewriter:
     """Not a closure: one that calls itself is a cycle, and would keep the weights alive."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, required: Rules) -> None:
         self.origin = Origin()
-        self._rules = rules
-        self._rules_by_type: dict[type[Primitive], list[Rule]] = {}
+        self._rules, self._required = [*required, *rules], required
+        self._fitting: dict[tuple[type[Primitive], bool], list[Rule]] = {}
         self._made: dict[Hashable, Node] = {}
 
     def emit(self, op: Primitive, *inputs: Node) -> Node:
@@ -31,23 +32,22 @@ class _Rewriter:
         if type(op) is p.Constant and op.value.size <= 8 and not op.opaque:
             key = (op.value.dtype, op.value.shape, op.value.tobytes(), self.origin.epoch)
         if key not in self._made:
-            if type(op) not in self._rules_by_type:
-                fitting = [rule for kinds, rule in self._rules if isinstance(op, kinds)]
-                self._rules_by_type[type(op)] = fitting
+            case = type(op), (plain := self.origin.level >= Level.UNFUSED)
+            if case not in self._fitting:
+                rules = self._required if plain else self._rules
+                self._fitting[case] = [rule for kinds, rule in rules if isinstance(op, kinds)]
             node = Node.of(op, inputs, self.origin)
-            replacements = (rule(self.emit, op, node) for rule in self._rules_by_type[type(op)])
+            replacements = (rule(self.emit, op, node) for rule in self._fitting[case])
             self._made[key] = next(filter(None, replacements), node)
         return self._made[key]
 
 
-def rewrite(graph: Graph, rules: Rules) -> Graph:
-    rewriter = _Rewriter(rules)
+def rewrite(graph: Graph, rules: Rules, required: Rules = ()) -> Graph:
+    """The `required` rules go first, and also apply to nodes that are compiled plainly."""
+    rewriter = _Rewriter(rules, required)
     new: dict[Node, Node] = {}
     for node in graph.nodes():
         rewriter.origin = node.origin
-        new[node] = rewriter.emit(node.op, *(new[operand] for operand in node.inputs))
-    return Graph(
-        {name: new[node] for name, node in graph.inputs.items()},
-        {name: new[node] for name, node in graph.outputs.items()},
-        tuple(new[node] for node in graph.effects),
-    )
+        with blaming([node.origin.name]):
+            new[node] = rewriter.emit(node.op, *(new[operand] for operand in node.inputs))
+    return graph.replaced(new)

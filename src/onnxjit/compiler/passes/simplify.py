@@ -7,7 +7,7 @@ import math
 
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Node, Primitive
-from onnxjit.compiler.passes.fold import FOLDING, filled, scalar_value
+from onnxjit.compiler.passes.fold import filled, fold_constant, fold_empty, scalar_value
 from onnxjit.compiler.passes.rewrite import Emit, Rules, rewrite
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -16,7 +16,7 @@ _LONG_REDUCTION = 1 << 15
 
 
 def simplify(graph: Graph, more: Rules = ()) -> Graph:
-    return rewrite(graph, [*_RULES, *more])
+    return rewrite(graph, [*_RULES, *more], _REQUIRED)
 
 
 def _identity(emit: Emit, op: Primitive, node: Node) -> Node | None:
@@ -150,11 +150,16 @@ def _reduce_in_two_steps(emit: Emit, op: p.Reduce, node: Node) -> Node | None:
     return Node.of(op, [rows], node.origin)
 
 
-_RULES: Rules = [
+_REQUIRED: Rules = [
     ((*p.VIEWS, p.Pad, p.Concat, p.Reduce, p.Scan), _identity),
+    (Primitive, fold_empty),
+]
+"""Fusion relies on these."""
+
+_RULES: Rules = [
     ((p.Reshape, p.Transpose, p.Broadcast), _merge_views),
     ((p.Map, p.Cast), _map_before_broadcast),
-    *FOLDING,
+    (Primitive, fold_constant),
     (p.Transpose, _transpose_before_merge),
     (p.Slice, _slice_of_concat),
     (p.Reduce, _reduce_in_two_steps),

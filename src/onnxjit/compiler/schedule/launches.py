@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from onnxjit.compiler.faults import Fallbacks, Level, blaming
 from onnxjit.compiler.kernels import engines, native, serial
-from onnxjit.compiler.kernels.engine import Chooser
+from onnxjit.compiler.kernels.engine import Chooser, Pick
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.gpu import engines as gpu_engines
 from onnxjit.compiler.kernels.launch import Launch
@@ -16,6 +18,7 @@ from onnxjit.compiler.kernels.problems import (
     Rounds,
     Steps,
     Work,
+    nodes_of,
     parts,
 )
 from onnxjit.compiler.schedule.drafts import Draft, Use
@@ -29,14 +32,26 @@ _STEP_EFFORT = 64
 """A serial step takes as long as so many flops in vectors."""
 
 
-def drafts_of(
-    work: Work, sites: Sequence[Site], modules: Sequence[ModuleBuilder], choose: Chooser
-) -> Iterator[Draft]:
+@dataclass(frozen=True)
+class Codegen:
+    """The devices that kernels are made for, their modules, and how engines are picked."""
+
+    sites: Sequence[Site]
+    modules: Sequence[ModuleBuilder]
+    choose: Chooser
+    fallbacks: Fallbacks
+
+
+def drafts_of(work: Work, codegen: Codegen) -> list[Draft]:
+    with blaming(nodes_of(work)):
+        return list(_drafts(work, codegen))
+
+
+def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
     assert not isinstance(work, HostCall)
+    sites, modules = codegen.sites, codegen.modules
     if isinstance(work, Rounds):
-        yield _repeat(
-            work, [d for step in work.work for d in drafts_of(step, sites, modules, choose)]
-        )
+        yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
         return
     if isinstance(work, Steps):
         launch, written = (
@@ -59,7 +74,10 @@ def drafts_of(
         menu = engines.menu(work, target)
     else:
         menu = gpu_engines.menu(work, target)
-    engine, knobs = menu.settle(choose(menu))
+    plain = codegen.fallbacks.level(*nodes_of(work)) >= Level.SINGLE_ENGINE
+    engine, knobs = (
+        menu.most_general().settle(Pick()) if plain else menu.settle(codegen.choose(menu))
+    )
     main = engine.launch(work, target, knobs)
     for problem, launch in (*main.preparations, (work, main)):
         bodies = [part.body for part in parts(problem)]
@@ -69,10 +87,10 @@ def drafts_of(
             device,
             modules,
             written={access.memory for body in bodies for access in body.written()},
-            nodes=tuple(dict.fromkeys(node for body in bodies for node in body.nodes)),
+            nodes=nodes_of(problem),
             detail=(*launch.detail, *(f"; {body.note}" for body in bodies if body.note)),
             effort=launch.flops + 4 * elementwise,
-            problem=menu.key if knobs else "",
+            problem=menu.key if knobs and not plain else "",
         )
 
 
@@ -94,7 +112,7 @@ def _kernel(
         engine=launch.engine,
         nodes=nodes,
         detail=detail,
-        function=modules[device].function(launch),
+        function=modules[device].function(launch, nodes),
         scalars=tuple(args.scalars),
         items=launch.items,
         scratch=args.scratch,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnxjit.compiler.dtypes import I32
+from onnxjit.compiler.faults import CompilerBug, Fault, blaming
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.kernels.pool import pool_functions
 from onnxjit.compiler.language.code import Code
@@ -61,9 +62,11 @@ class ModuleBuilder:
     def __init__(self, target: Target | Traits) -> None:
         self._target = target
         self._functions: dict[Template, Signature] = {}
+        self._nodes: dict[Template, list[str]] = {}
 
-    def function(self, launch: Launch) -> str:
-        """The name of the launch's kernel."""
+    def function(self, launch: Launch, nodes: Iterable[str] = ()) -> str:
+        """The name of the launch's kernel, which computes the ONNX nodes of these names."""
+        self._nodes.setdefault(launch.template, []).extend(nodes)
         if launch.template not in self._functions:
             args, name = launch.arguments, f"{launch.engine}_{len(self._functions)}"
             symbol = _ENTRY
@@ -82,6 +85,26 @@ class ModuleBuilder:
         return [_source(template, replace(x, symbol=x.name), dialect) for template, x in pairs]
 
     def finish(self) -> ModuleCode:
+        try:
+            with blaming():
+                return self._compile()
+        except CompilerBug as bug:
+            raise CompilerBug(*(self._faults() or bug.faults)) from None
+
+    def _faults(self) -> list[Fault]:
+        """Finds the kernels that do not compile, by trying each alone."""
+        faults: list[Fault] = []
+        for template, signature in self._functions.items():
+            alone = ModuleBuilder(self._target)
+            alone._functions[template] = signature
+            try:
+                with blaming(self._nodes[template]):
+                    alone._compile()
+            except CompilerBug as bug:
+                faults += bug.faults
+        return faults
+
+    def _compile(self) -> ModuleCode:
         target, entries = self._target, tuple(self._functions.values())
         if not entries:
             return ModuleCode(())

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxjit.compiler.faults import CompilerBug, Fault
 from onnxjit.compiler.graph.primitives import Read
-from onnxjit.compiler.kernels.engine import Chooser
 from onnxjit.compiler.kernels.problems import Buffer, HostCall, Program
 from onnxjit.compiler.schedule import memory
 from onnxjit.compiler.schedule.drafts import Draft, Use, Whereabouts
-from onnxjit.compiler.schedule.launches import drafts_of
+from onnxjit.compiler.schedule.launches import Codegen, drafts_of
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.queues import assign_queues
 from onnxjit.compiler.target import Site
@@ -47,13 +47,9 @@ class _Stretch:
 
 
 def schedule(
-    program: Program,
-    guards: Iterable[Guard],
-    fixed: Mapping[str, Array],
-    sites: Sequence[Site],
-    modules: Sequence[ModuleBuilder],
-    choose: Chooser,
+    program: Program, guards: Iterable[Guard], fixed: Mapping[str, Array], codegen: Codegen
 ) -> Plan:
+    faults: list[Fault] = []
     stretches, whereabouts = [stretch := _Stretch(program.inputs.values())], Whereabouts()
     whereabouts.arrive(stretch.arrived)
     for work in program.work:
@@ -62,12 +58,17 @@ def schedule(
             stretch.drafts += whereabouts.to_host(stretch.wanted)
             stretches.append(stretch := _Stretch(work.outputs))
             whereabouts.arrive(stretch.arrived)
-        else:
-            for draft in drafts_of(work, sites, modules, choose):
+            continue
+        try:
+            for draft in drafts_of(work, codegen):
                 stretch.drafts += whereabouts.before(draft)
+        except CompilerBug as bug:  # one more attempt then serves all layers that have this bug
+            faults += bug.faults
+    if faults:
+        raise CompilerBug(*faults)
     stretch.wanted = program.outputs.values()
     stretch.drafts += whereabouts.to_host(stretch.wanted)
-    return _Scheduler(stretches, sites).plan(program, list(guards), fixed, modules)
+    return _Scheduler(stretches, codegen.sites).plan(program, list(guards), fixed, codegen.modules)
 
 
 class _Scheduler:
@@ -102,16 +103,17 @@ class _Scheduler:
         modules: Sequence[ModuleBuilder],
     ) -> Plan:
         symbols: set[str] = set()
-        segments = []
+        segments, waiting = [], {guard: dims.symbols(guard.dim) for guard in guards}
         for stretch in self._stretches:
             for buffer in stretch.arrived:
                 symbols.update(buffer.external.symbols if buffer.external else ())
                 self._allocated[HOST, self._external(buffer)] = None
-            ready = [guard for guard in guards if dims.symbols(guard.dim) <= symbols]
-            guards = [guard for guard in guards if guard not in ready]
+            ready = [guard for guard, needed in waiting.items() if needed <= symbols]
+            for guard in ready:
+                del waiting[guard]
             segments.append(segment := self._segment(stretch, ready))
             symbols.update(segment.host.symbols if isinstance(segment.host, SizeRead) else ())
-        assert not guards
+        assert not waiting
         externals = self._table(Space.EXTERNAL)
         return Plan(
             inputs={name: self._external(buffer) for name, buffer in program.inputs.items()},

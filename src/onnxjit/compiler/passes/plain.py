@@ -1,0 +1,81 @@
+"""Marks the nodes that the compiler has failed on, and spells out their contractions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import identity
+from onnxjit.compiler.faults import Fallbacks, Level
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.interpreter import compute
+from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.passes.rewrite import Emit, rewrite
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Shape
+
+
+def apply_fallbacks(graph: Graph, fallbacks: Fallbacks) -> Graph:
+    if not fallbacks.cause:
+        return graph
+    new: dict[Node, Node] = {}
+    for node in graph.nodes():
+        origin = dataclasses.replace(node.origin, level=fallbacks.level(node.origin.name))
+        new[node] = Node.of(node.op, map(new.__getitem__, node.inputs), origin)
+    return rewrite(graph.replaced(new), [], required=[(p.ANCHORS, _spell_out)])
+
+
+def _spell_out(emit: Emit, op: p.MatMul | p.Conv | p.Window, node: Node) -> Node | None:
+    if node.origin.level < Level.ELEMENTWISE or any(0 in x.shape for x in (node, *node.inputs)):
+        return None
+    x, *weights = node.inputs
+    if isinstance(op, p.MatMul):
+        (b,) = weights
+        if isinstance(b.op, p.Coded):
+            b = emit(p.Constant(compute(b, [])))
+        *batch, depth, columns = b.shape
+        rows = (1,) * (len(x.shape) - len(batch) - 1)
+        left = emit(p.Reshape((*x.shape, 1)), x)
+        right = emit(p.Reshape((*batch, *rows, depth, columns)), b)
+        result = _sum_of_products(emit, left, right, (*x.shape, columns), len(x.shape) - 1)
+        return emit(p.Reshape(node.shape), result)
+
+    patches = _patches(emit, op, x)
+    *outer, taps, channels = patches.shape
+    ones, axis = (1,) * len(outer), len(outer)
+    if isinstance(op, p.Conv):
+        groups, *_, depth, columns = weights[0].shape
+        left = emit(p.Reshape((*outer, taps, groups, depth, 1)), patches)
+        filters = emit(p.Reshape((groups, *ones, taps, depth, columns)), weights[0])
+        right = emit(p.Transpose((*range(1, axis + 2), 0, axis + 2, axis + 3)), filters)
+        result = _sum_of_products(emit, left, right, (*left.shape[:-1], columns), axis, axis + 2)
+    elif weights:
+        filters = emit(p.Reshape((*ones, taps, channels)), weights[0])
+        result = _sum_of_products(emit, patches, filters, patches.shape, axis)
+    else:
+        result = emit(p.Reduce(op.name, (axis,)), patches)
+    return emit(p.Reshape(node.shape), result)
+
+
+def _sum_of_products(emit: Emit, a: Node, b: Node, shape: Shape, *axes: int) -> Node:
+    products = emit(p.Map("mul"), *(emit(p.Broadcast(shape), x) for x in (a, b)))
+    return emit(p.Reduce("add", axes), products)
+
+
+def _patches(emit: Emit, op: p.Conv | p.Window, x: Node) -> Node:
+    """The elements under each window, as `[batch, *positions, taps, channels]`."""
+    sliding, (batch, *spatial, channels) = op.sliding, x.shape
+    fill = identity(op.name, x.dtype) if isinstance(op, p.Window) else 0
+    after = (dims.maximum(n, 0) for n in sliding.overhang(tuple(spatial)))
+    pad = p.Pad((0, *sliding.before, 0), (0, *after, 0))
+    padded = emit(pad, x, emit(p.Constant(np.array(fill, x.dtype))))
+    shape, rank = (batch, *sliding.positions, *sliding.taps, channels), len(spatial)
+    indices = []
+    for axis in range(rank):
+        steps = [0] * len(shape)
+        steps[1 + axis], steps[1 + rank + axis] = sliding.strides[axis], sliding.dilations[axis]
+        indices.append(emit(p.Ramp(shape, 0, tuple(steps))))
+    patches = emit(p.Gather((0, *[None] * rank, len(shape) - 1)), padded, *indices)
+    return emit(p.Reshape((batch, *sliding.positions, math.prod(sliding.taps), channels)), patches)
