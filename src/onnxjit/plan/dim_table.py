@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from onnxjit.frozen import frozen
+from onnxjit.plan import floats
 from onnxjit.plan.dims import Atom, Dim, atoms, terms
 
 _SPELLING = {"div": "({}) // ({})", "min": "min({}, {})", "max": "max({}, {})"}
@@ -28,9 +30,10 @@ class DimTable:
 
     def function(self) -> Callable[..., list[int]]:
         """From the values of the symbols, in order, to those of the dims."""
-        scope: dict[str, Callable[..., list[int]]] = {}
+        scope: dict[str, Any] = {"float_op": floats.apply}
         exec(marshal.loads(self.bytecode), scope)
-        return scope["table"]
+        table: Callable[..., list[int]] = scope["table"]
+        return table
 
 
 def _source(dims: Sequence[Dim], symbols: Sequence[str]) -> str:
@@ -50,6 +53,8 @@ def _source(dims: Sequence[Dim], symbols: Sequence[str]) -> str:
     for atom in atoms(dims):
         if atom.kind == "symbol":
             value = f"sizes[{position[atom.name]}]"
+        elif atom.kind == "float":
+            value = f"float_op({atom.name!r}, {', '.join(map(spell, atom.args))})"
         else:
             value = _SPELLING[atom.kind].format(*map(spell, atom.args))
         names[atom] = f"a{len(names)}"

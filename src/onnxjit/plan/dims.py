@@ -1,4 +1,4 @@
-"""Symbolic sizes: integer polynomials over symbols, floor division, min and max.
+"""Symbolic sizes: integer polynomials over symbols, floor division, min, max and float operations.
 
 A `Dim` is a plain `int` whenever it is constant, so static shapes cost nothing. Expressions are
 kept in a normal form: `==` compares forms, and equal forms have equal values.
@@ -14,12 +14,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-LARGEST = 1 << 40
-"""No size exceeds this, which lets a slice that ends at 2**63 - 1 be simplified."""
+from onnxjit.plan import floats
+from onnxjit.plan.floats import LARGEST as LARGEST
 
 
 class Atom:
-    """A factor that polynomials treat as a variable: a symbol, or an operation on two dims."""
+    """A factor that polynomials treat as a variable: a symbol, or an operation on dims."""
 
     __slots__ = ("__weakref__", "args", "high", "hint", "key", "kind", "low", "name")
 
@@ -40,6 +40,8 @@ class Atom:
     def __repr__(self) -> str:
         if self.kind == "div":
             return "(({})//({}))".format(*self.args)
+        if self.kind == "float":
+            return f"{self.name.split()[0]}({', '.join(map(repr, self.args))})"
         return self.name or f"{self.kind}{self.args}"
 
 
@@ -236,6 +238,14 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return _extreme("max", a, b)
 
 
+def float_op(name: str, *operands: Dim) -> Dim:
+    """The result of `floats.apply`, which binding evaluates unless the operands are constant."""
+    likely = floats.apply(name, *map(hint, operands))
+    if all(isinstance(operand, int) for operand in operands):
+        return likely
+    return _atom("float", name, operands, *floats.result_range(name), likely)
+
+
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
     """Rounds up. The divisor must be positive."""
     return (dividend - 1) // divisor + 1
@@ -284,6 +294,8 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     for atom in atoms([dim]):
         if atom.kind == "symbol":
             values[atom] = sizes.get(atom.name, Expr((((atom,), 1),)))
+        elif atom.kind == "float":
+            values[atom] = float_op(atom.name, *map(value, atom.args))
         else:
             a, b = map(value, atom.args)
             values[atom] = a // b if atom.kind == "div" else _extreme(atom.kind, a, b)

@@ -40,6 +40,43 @@ def test_resizing_by_an_inexact_scale_compiles_nothing(compiles, scale):
     assert len(compiles) == 1
 
 
+FLOAT_SIZES = {
+    "scaled": lambda net, h, w: net.Floor(net.Mul(h, 0.3)),
+    "thirds": lambda net, h, w: net.Ceil(net.Div(h, 3.0)),
+    "fitted": lambda net, h, w: net.Mul(h, net.Min(net.Div(80.0, h), net.Div(133.0, w))),
+    "root": lambda net, h, w: net.Round(net.Sqrt(net.Mul(h, w))),
+    "power": lambda net, h, w: net.Pow(2.0, net.Ceil(net.Div(net.Log(net.Add(h, 0.5)), 0.7))),
+    "longest": lambda net, h, w: net.Mul(net.ReduceMax(net.Concat(h, w, axis=0)), 0.7),
+    "double": lambda net, h, w: net.Mul(net.Cast(h, to=onnx.TensorProto.DOUBLE), np.float64(0.7)),
+    "half": lambda net, h, w: net.Cast(net.Mul(h, 100.1), to=onnx.TensorProto.FLOAT16),
+    "chosen": lambda net, h, w: net.Where(net.Less(net.Div(h, w), 99.5), net.Mul(h, 1.1), w),
+    "steps": lambda net, h, w: net.Shape(net.Range(0.0, 9.0, net.Squeeze(net.Div(3.0, h)))),
+    "strides": lambda net, h, w: net.Shape(net.Range(0, 99, net.Squeeze(net.Cast(h, to=INT64)))),
+}
+
+
+@pytest.mark.parametrize("kind", FLOAT_SIZES)
+def test_sizes_that_pass_through_floats_compile_nothing(compiles, kind):
+    net = Net()
+    h, w = net.Split(
+        net.Cast(net.Shape(net.input("x", ["h", "w"])), to=FLOAT), num_outputs=2, outputs=2
+    )
+    size = net.Cast(FLOAT_SIZES[kind](net, h, w), to=INT64)
+    model = net.model(net.Expand(net.ReduceMax("x"), size), size)
+    agree_on_all(model, [{"x": normal(h, 5 + h * 7 % 31)} for h in range(4, 91)])
+    assert len(compiles) == 1
+
+
+def test_a_float_size_that_is_zero_or_infinite(compiles):
+    net = Net()
+    h = net.Cast(net.Shape(net.input("x", ["h"])), to=FLOAT)
+    net.Expand(1.0, net.Cast(net.Div(7.0, net.Sub(h, 1.0)), to=INT64))
+    session = agree_on_all(net.model(), [{"x": normal(h)} for h in (2, 4, 9, 30, 5)])
+    assert len(compiles) == 2
+    with pytest.raises(onnxjit.Error, match=r"input 'x' of shape \[1\]"):
+        run(session, x=normal(1))
+
+
 def embedding_model():
     net = Net()
     ids = net.input("ids", ["batch", "length"], np.int64)

@@ -5,38 +5,29 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakMethod
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BOOL, F32, F64, I32, I64
-from onnxjit.compiler.frontend import limits
+from onnxjit.compiler.dtypes import BOOL, I32, I64, NARROW
+from onnxjit.compiler.frontend import float_sizes, limits
 from onnxjit.compiler.frontend.assumptions import Assumptions
+from onnxjit.compiler.frontend.float_sizes import Ratio, Rounded
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsValues, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.graph.repeat import Varying
 from onnxjit.compiler.walk import postorder
-from onnxjit.plan import dims
+from onnxjit.plan import dims, floats
 from onnxjit.plan.dims import Dim, Expr
-from onnxjit.plan.records import ENTROPY, Array
+from onnxjit.plan.records import ENTROPY, Array, DType
 
 _SMALL = 64
 """An input with more elements is data, and its value is never compiled in."""
 
 _GIVEN = (p.Given, p.Result, Varying)
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """A float that is a dim over a small power of two, as in `floor(height * 0.5)`."""
-
-    top: Dim
-    bottom: int
 
 
 class _Inexact(Exception):
@@ -108,14 +99,16 @@ class KnownValues:
         values = self.symbolic(node)
         if values.dtype != object or node.opaque:
             return values
-        numbers = [
-            self._assume.fix(v.top) / v.bottom if isinstance(v, Ratio) else self._number(v)
-            for v in values.flat
-        ]
+        numbers = list(map(self._number, values.flat))
         return np.array(numbers).astype(node.dtype).reshape(values.shape)
 
     def _number(self, value: Any) -> Any:
-        return self._assume.fix(value) if isinstance(value, Expr) else value
+        fix = self._assume.fix
+        if isinstance(value, Ratio):
+            return fix(value.top) / value.bottom
+        if isinstance(value, Rounded):
+            return floats.decode(fix(value.bits))
+        return fix(value) if isinstance(value, Expr) else value
 
     def _evaluate(self, node: Node) -> Array:
         op, operands = node.op, [self._values[operand] for operand in node.inputs]
@@ -142,9 +135,10 @@ class KnownValues:
         rule: Callable[..., Any] | None = None
         if isinstance(op, p.Cast):
             rule = self._cast_rule(node)
-        elif isinstance(op, p.Map | p.Reduce):
-            rules = self._integer_rules() if source in (I32, I64) else _RATIO_RULES
-            rule = rules.get(op.name)
+        elif isinstance(op, p.Map | p.Reduce) and source in (I32, I64):
+            rule = self._integer_rules().get(op.name)
+        elif isinstance(op, p.Map | p.Reduce) and source.kind == "f":
+            rule = self._float_rule(op.name, source)
         if rule is None:
             raise _Inexact
         each: Any = np.frompyfunc(rule, len(operands) + isinstance(op, p.Reduce), 1)
@@ -153,17 +147,41 @@ class KnownValues:
         return each(*(operand.astype(object) for operand in operands))
 
     def _cast_rule(self, node: Node) -> Callable[[Any], Any] | None:
-        whole = node.inputs[0].dtype in (I32, I64)
+        source = node.inputs[0].dtype
+        whole = source in (I32, I64)
         if node.dtype in (I32, I64):
             return (lambda v: v) if whole else self._truncate
-        if node.dtype in (F32, F64):
-            return lambda v: Ratio(v, 1) if isinstance(v, Expr) else v
+        if node.dtype.kind == "f" and node.dtype not in NARROW:
+            convert = float_sizes.from_integer if whole else float_sizes.converted
+            return partial(convert, dtype=node.dtype)
         if node.dtype == BOOL and whole:
             return lambda v: not self._assume.equal(v, 0, likely=False)
+        if node.dtype == BOOL:
+            return lambda v: not self._compare("eq", source, v, 0.0)
         return None
 
     def _truncate(self, value: Any) -> Dim:
-        return self._divide(value.top, value.bottom) if isinstance(value, Ratio) else int(value)
+        if isinstance(value, Ratio):
+            return self._divide(value.top, value.bottom)
+        if not isinstance(value, Rounded):
+            if not math.isfinite(value):
+                raise _Inexact
+            return int(value)
+        whole, most = float_sizes.truncated(value), dims.LARGEST - 1
+        if not all(map(self._assume.non_negative, (most - whole, most + whole))):
+            raise _Inexact
+        return whole
+
+    def _float_rule(self, name: str, dtype: DType) -> Callable[..., Any] | None:
+        if name in float_sizes.FUNCTIONS:
+            return partial(float_sizes.apply, name, dtype)
+        if name in float_sizes.COMPARISONS:
+            return partial(self._compare, name, dtype)
+        return _select if name == "select" else None
+
+    def _compare(self, name: str, dtype: DType, a: Any, b: Any) -> bool:
+        holds = float_sizes.compare(name, dtype, a, b)
+        return self._assume.non_negative(holds - 1, likely=bool(dims.hint(holds)))
 
     def _magnitude(self, dim: Dim) -> Dim:
         return dim if self._assume.non_negative(dim) else -dim
@@ -190,8 +208,12 @@ class KnownValues:
             "eq": lambda a, b: assume.equal(a, b, likely=False),
             "le": lambda a, b: assume.non_negative(b - a, dims.hint(b - a) >= 0),
             "lt": lambda a, b: assume.non_negative(b - a - 1, dims.hint(b - a) > 0),
-            "select": lambda condition, a, b: a if condition else b,
+            "select": _select,
         }
+
+
+def _select(condition: bool, a: Any, b: Any) -> Any:
+    return a if condition else b
 
 
 def _count(node: Node) -> int:
@@ -205,43 +227,5 @@ def _is_small_integer(node: Node) -> bool:
 
 def _array(values: Any, node: Node) -> Array:
     array = np.asarray(values, object)
-    symbolic = any(isinstance(value, Expr | Ratio) for value in array.flat)
+    symbolic = any(isinstance(value, Expr | Ratio | Rounded) for value in array.flat)
     return array if symbolic else array.astype(node.dtype)
-
-
-def _ratio(value: Any) -> Ratio:
-    if isinstance(value, Ratio):
-        return value
-    if not math.isfinite(value) or Fraction(value).denominator > 1024:
-        raise _Inexact
-    return Ratio(*Fraction(value).as_integer_ratio())
-
-
-def _ratio_rule(rule: Callable[..., Ratio]) -> Callable[..., Any]:
-    def apply(*values: Any) -> Any:
-        result = rule(*map(_ratio, values))
-        if result.bottom & (result.bottom - 1) or result.bottom <= 0:
-            raise _Inexact
-        return result if isinstance(result.top, Expr) else result.top / result.bottom
-
-    return apply
-
-
-def _ratio_divide(a: Ratio, b: Ratio) -> Ratio:
-    if isinstance(b.top, Expr):
-        raise _Inexact
-    return Ratio(a.top * b.bottom, a.bottom * b.top)
-
-
-_RATIO_RULES = {
-    "add": _ratio_rule(
-        lambda a, b: Ratio(a.top * b.bottom + b.top * a.bottom, a.bottom * b.bottom)
-    ),
-    "sub": _ratio_rule(
-        lambda a, b: Ratio(a.top * b.bottom - b.top * a.bottom, a.bottom * b.bottom)
-    ),
-    "mul": _ratio_rule(lambda a, b: Ratio(a.top * b.top, a.bottom * b.bottom)),
-    "div": _ratio_rule(_ratio_divide),
-    "floor": _ratio_rule(lambda a: Ratio(a.top // a.bottom, 1)),
-    "ceil": _ratio_rule(lambda a: Ratio(dims.ceil_div(a.top, a.bottom), 1)),
-}

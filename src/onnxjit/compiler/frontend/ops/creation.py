@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32, I64
+from onnxjit.compiler.dtypes import F32, F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, same_type
-from onnxjit.compiler.frontend.known import Ratio
+from onnxjit.compiler.frontend.float_sizes import Ratio, Rounded
 from onnxjit.compiler.frontend.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
@@ -65,16 +65,19 @@ def size_of(g: Builder, x: Tensor) -> Tensor:
 @operator("Range")
 def arange(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
     dtype = same_type(start, limit, delta)
-    step = None if g.known.sources(delta.node) else g.array(delta).item()
-    if step == 0:
+    first, last, step = (_whole(g, scalar) for scalar in (start, limit, delta))
+    if step is not None and g.assume.equal(step, 0, likely=False):
         raise Mismatch("its delta is 0")
-    first, last = (_whole(g, bound) for bound in (start, limit))
-    if step is not None and first is not None and last is not None and float(step).is_integer():
-        length = dims.ceil_div(last - first if step > 0 else first - last, abs(int(step)))
-        return g.emit(Ramp((g.assume.extent(length),), first, (int(step),))).cast(dtype)
+    if step is not None and first is not None and last is not None:
+        sign = 1 if g.assume.non_negative(step) else -1
+        length = dims.ceil_div(sign * (last - first), sign * step)
+        return g.emit(Ramp((g.assume.extent(length),), first, (step,))).cast(dtype)
     start, span, delta = start.scalar(), limit.scalar() - start.scalar(), delta.scalar()
     if dtype.kind == "f":
-        rounds = (span / delta).map("ceil")
+        # ONNX Runtime and NumPy divide in float64, which a GPU may not have.
+        on_gpu = not g.devices.cpu_only and any(g.known.sources(x.node) for x in (span, delta))
+        wide = dtype if on_gpu else F64
+        rounds = (span.cast(wide) / delta.cast(wide)).map("ceil")
     else:
         rounds = (span + delta - g.where(delta < 0, g.constant(-1, dtype), 1)) / delta
     # A delta of 0, or bounds that are not finite, give a count that is refused.
@@ -91,6 +94,8 @@ def _whole(g: Builder, scalar: Tensor) -> Dim | None:
     value = g.known.symbolic(scalar.node).item()
     if isinstance(value, Ratio):
         return dims.exact_quotient(value.top, value.bottom)
+    if isinstance(value, Rounded):
+        return None
     if isinstance(value, float):
         return int(value) if value.is_integer() else None
     whole: Dim = value
