@@ -255,6 +255,8 @@ class IndexCheck:
     size: Dim
     by_position: bool = False
     """Whether the index comes from sizes alone, and from no input's values."""
+    complaint: str = ""
+    """The cause in words, where the check stands for another rule than an index's range."""
 
 
 @frozen()

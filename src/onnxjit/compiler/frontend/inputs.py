@@ -61,7 +61,8 @@ class Inputs:
         declared, actual = port.shape, None
         if self.witness:
             actual = self.witness.feeds[port.name].shape
-            declared = (None,) * len(actual) if declared is None else declared
+            # As in ONNX Runtime, an input that is declared as a scalar takes any shape.
+            declared = declared or (None,) * len(actual)
         if declared is None:
             raise NeedsFeed
         names = tuple(f"in{len(self.symbols)}.{axis}" for axis in range(len(declared)))

@@ -295,6 +295,8 @@ class Gather(Primitive):
     """
 
     follows: tuple[int | None, ...]
+    complaint: str = ""
+    """What to report in place of the index, when one is out of range."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return inputs[1].shape, inputs[0].dtype

@@ -291,7 +291,9 @@ class _Fuser:
                 continue
             index = indices.pop(0)
             own = self._sources[index]
-            report = IndexCheck(node.origin.name, own or self._sources[node], size, not own)
+            report = IndexCheck(
+                node.origin.name, own or self._sources[node], size, not own, op.complaint
+            )
             faults = Access(Buffer(I64, 2, check=report), 0, (0,) * len(node.shape))
             args = (self._groups.expression(index, node, group), _position(node.shape, size))
             move = Term(
