@@ -23,7 +23,15 @@ from onnxjit.compiler.frontend.nodes import domain_of, graphs_of
 from onnxjit.compiler.frontend.nodes import reads as reads
 from onnxjit.compiler.frontend.nodes import sorted_nodes as sorted_nodes
 from onnxjit.compiler.frontend.nodes import subgraphs as subgraphs
-from onnxjit.errors import Error, InvalidGraph, InvalidProtobuf, Unimplemented
+from onnxjit.errors import (
+    Error,
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    InvalidProtobuf,
+    Unimplemented,
+    also,
+)
 from onnxjit.plan.interface import Interface, Metadata, Port
 from onnxjit.plan.records import Array, DType
 from onnxjit.plan.sniff import why_no_model
@@ -70,12 +78,12 @@ class Model:
         for dim in (dim for info in graph.input for dim in info.type.tensor_type.shape.dim):
             for key in (sizes or {}).keys() & {dim.dim_param, dim.denotation.upper()}:
                 dim.dim_value = (sizes or {})[key]
-        inputs = [_port(info) for info in graph.input]
+        inputs = [port_of(info) for info in graph.input]
         defaults = self.initializers.keys() if proto.ir_version >= 4 else ()
         self.interface = Interface(
             inputs=tuple(port for port in inputs if port.name not in self.initializers),
             overridable=tuple(port for port in inputs if port.name in defaults),
-            outputs=tuple(_port(info) for info in graph.output),
+            outputs=tuple(port_of(info) for info in graph.output),
             weights=frozenset(self.initializers),
             metadata=Metadata(
                 {entry.key: entry.value for entry in proto.metadata_props},
@@ -113,11 +121,14 @@ class Model:
         content = self._source.content()
         self.size += len(content)
         try:
-            proto = onnx.ModelProto.FromString(content)
+            proto, parses = onnx.ModelProto.FromString(content), True
         except DecodeError:
-            proto = onnx.ModelProto()
+            proto, parses = onnx.ModelProto(), False
         if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):
-            raise InvalidProtobuf(f"Cannot load {self._source}: {why_no_model(content)}")
+            # ONNX Runtime has other errors for a message that parses.
+            theirs = Fail if proto.HasField("graph") else InvalidArgument
+            kind = also(InvalidProtobuf, theirs) if parses else InvalidProtobuf
+            raise kind(f"Cannot load {self._source}: {why_no_model(content)}")
         if not all(isinstance(name, str) for name in _names(proto)):
             raise InvalidProtobuf(f"Cannot load {self._source}: a name in it is not valid UTF-8.")
         return proto
@@ -275,7 +286,7 @@ def _type_name(proto: TypeProto) -> str:
     return f"tensor({element_name(proto.tensor_type.elem_type)})"
 
 
-def _port(info: onnx.ValueInfoProto) -> Port:
+def port_of(info: onnx.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
     shape = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None

@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from onnxjit.compiler.walk import postorder
-from onnxjit.errors import InvalidGraph, printable
+from onnxjit.errors import InvalidArgument, InvalidGraph, also, printable
 
 FunctionKey = tuple[str, str, str]
 """A function's domain, name and overload."""
@@ -127,7 +127,8 @@ def sorted_nodes(graph: GraphProto, given: Container[str], prefix: str = "") -> 
         for name in reads(node):
             if name not in defined and name not in given:
                 cause = "is part of a cycle" if name in producer else "nothing defines"
-                raise InvalidGraph(f"Node {node.name!r} reads {name!r}, which {cause}.")
+                kind = also(InvalidGraph, InvalidArgument)  # the second is ONNX Runtime's
+                raise kind(f"Node {node.name!r} reads {name!r}, which {cause}.")
         defined.update(node.output)
     for name in wanted:
         if name not in defined and name not in given:
