@@ -5,11 +5,26 @@ import textwrap
 from pathlib import Path
 
 import onnx
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from onnxjit.compiler.frontend.lower import OPERATORS, has_lowering
 
 PAGE = Path(__file__).with_name("operators.md")
-_MICROSOFT = "com.microsoft."
+
+
+def lowered_in(domain: str) -> list[str]:
+    return [name for own, _, name in (x.rpartition(".") for x in OPERATORS) if own == domain]
+
+
+def remaining() -> set[str]:
+    """What the installed ONNX Runtime has a CPU kernel for, and is neither ONNX's nor lowered."""
+    return {
+        kernel.op_name
+        for kernel in get_all_opkernel_def()
+        if kernel.provider == "CPUExecutionProvider"
+        and kernel.op_name not in lowered_in(kernel.domain)
+        and not onnx.defs.has(kernel.op_name, kernel.domain)
+    }
 
 
 def lists() -> dict[str, list[str]]:
@@ -18,8 +33,10 @@ def lists() -> dict[str, list[str]]:
     defined = {name for name in others if has_lowering(onnx.NodeProto(op_type=name), newest)}
     defined.discard("SequenceMap")  # its definition is of sequences too
     return {
-        "compiled": [name for name in OPERATORS if "." not in name],
-        "microsoft": [x.removeprefix(_MICROSOFT) for x in OPERATORS if x.startswith(_MICROSOFT)],
+        "compiled": lowered_in(""),
+        "microsoft": lowered_in("com.microsoft"),
+        "nchwc": lowered_in("com.microsoft.nchwc"),
+        "remaining": list(remaining()),
         "defined": list(defined),
         "host": list(others - defined),
     }

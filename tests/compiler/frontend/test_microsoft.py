@@ -1,7 +1,14 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
+import dataclasses
+import platform
+
+import microsoft_cases as cases
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from microsoft_cases import CASES, X, case, codes, grouped, ints
 from support import (
     Net,
     assert_close,
@@ -9,144 +16,130 @@ from support import (
     engines,
     load,
     normal,
-    one_node,
     onnxruntime_result,
     run,
 )
 
 import onnxjit
 
-X, GAIN = normal(2, 5, 16), normal(16)
-SEEN = np.int32([[1, 1, 1, 0, 0], [1] * 5])
-U8 = np.uint8
+
+def ours(one):
+    model, feed = one.model(symbolic=False)
+    return run(load(model), **feed)
 
 
-def codes(*shape, dtype=U8, most=120):
-    return np.random.default_rng(shape).integers(0, most, shape).astype(dtype)
+def theirs(one):
+    return onnxruntime_result(*one.model())
 
 
-def heads(count, length, seed=0):
-    return normal(2, count, length, 8, seed=seed)
+def with_inputs(one, changes):
+    inputs = [*one.inputs, *[""] * (max(changes) + 1 - len(one.inputs))]
+    return dataclasses.replace(one, inputs=[changes.get(i, x) for i, x in enumerate(inputs)])
 
 
-CACHES = [normal(20, 4), normal(20, 4, seed=1)]
-CASES = [
-    ("Gelu", [X], {}),
-    ("BiasGelu", [X, GAIN], {}),
-    ("FastGelu", [X, GAIN], {}),
-    ("QuickGelu", [X], {}),
-    ("SkipLayerNormalization", [X, X[:1] ** 2, GAIN, -GAIN, GAIN / 2], {"epsilon": 1e-3}),
-    ("SkipSimplifiedLayerNormalization", [X, X**2, GAIN, GAIN], {}),
-    (
-        "EmbedLayerNormalization",
-        [
-            codes(2, 5, dtype="i4"),
-            SEEN,
-            normal(120, 16),
-            normal(9, 16),
-            normal(2, 16),
-            GAIN,
-            -GAIN,
-            SEEN,
-        ],
-        {"outputs": 2},
-    ),
-    ("FusedMatMul", [X, normal(3, 5)], {"transA": 1, "transB": 1, "alpha": 0.5}),
-    ("FusedMatMul", [X, normal(16, 5, 3)], {"transBatchA": 1, "transBatchB": 1}),
-    (
-        "FusedGemm",
-        [X[0], normal(16, 3), normal(3)],
-        {"activation": "LeakyRelu", "activation_alpha": 0.2},
-    ),
-    (
-        "FusedConv",
-        [normal(1, 4, 6, 6), normal(3, 4, 3, 3), normal(3)],
-        {"activation": "Clip", "activation_params": [0.0, 2.0]},
-    ),
-    ("Attention", [X, normal(16, 48), normal(48), np.int32([3, 5])], {"num_heads": 2}),
-    ("Attention", [X, normal(16, 48), normal(48), np.int32([4, 5, 1, 0])], {"num_heads": 4}),
-    (
-        "Attention",
-        [X, normal(16, 40), normal(40), SEEN, "", normal(1, 2, 5, 5)],
-        {"num_heads": 2, "qkv_hidden_sizes": [16, 16, 8]},
-    ),
-    (
-        "Attention",
-        [X, normal(16, 48), normal(48), "", normal(2, 2, 2, 3, 8)],
-        {"num_heads": 2, "unidirectional": 1, "outputs": 2},
-    ),
-    ("MultiHeadAttention", [X, -X, X**2, normal(48), SEEN], {"num_heads": 2, "scale": 0.1}),
-    ("MultiHeadAttention", [X, heads(2, 7), heads(2, 7, 1)], {"num_heads": 2}),
-    (
-        "MultiHeadAttention",
-        [X, X, -X, "", "", normal(2, 1, 5, 8), heads(2, 3), heads(2, 3, 1)],
-        {"num_heads": 2, "unidirectional": 1, "outputs": 3},
-    ),
-    ("RotaryEmbedding", [X, np.array([3]), *CACHES], {}),
-    (
-        "RotaryEmbedding",
-        [normal(2, 3, 5, 12), codes(2, 5, dtype="i8", most=20), *CACHES],
-        {"interleaved": 1, "rotary_embedding_dim": 8, "num_heads": 3},
-    ),
-    (
-        "MatMulIntegerToFloat",
-        [
-            codes(2, 5, 16),
-            codes(16, 7, dtype="i1"),
-            np.float32([0.1]),
-            normal(7),
-            U8([9]),
-            codes(7, dtype="i1"),
-            normal(7),
-        ],
-        {},
-    ),
-    ("DynamicQuantizeMatMul", [X, codes(16, 7), np.float32([0.1]), U8([60]), normal(7)], {}),
-    (
-        "QGemm",
-        [codes(5, 16), 0.1, U8(7), codes(3, 16, dtype="i1"), 0.2, np.int8(0), codes(3, dtype="i4")],
-        {"transB": 1},
-    ),
-    ("QLinearAdd", [codes(5, 16), 0.11, U8(7), codes(16), 0.23, U8(70), 0.317, U8(99)], {}),
-    ("QLinearSigmoid", [codes(5, 16), 0.11, U8(70), 1 / 256, U8(0)], {}),
-    (
-        "QLinearGlobalAveragePool",
-        [codes(2, 3, 3, 5), 0.11, U8(7), 0.07, U8(1)],
-        {"channels_last": 1},
-    ),
-    (
-        "QLinearConcat",
-        [0.317, U8(9), codes(2, 3), 0.11, U8(7), codes(2, 4), 0.23, U8(1)],
-        {"axis": 1},
-    ),
-    (
-        "DynamicQuantizeLSTM",
-        [
-            X,
-            codes(2, 16, 24, dtype="i1") - 60,
-            codes(2, 6, 24, dtype="i1") - 60,
-            normal(2, 48),
-            "",
-            "",
-            "",
-            "",
-            *[np.float32([0.01, 0.02]), np.int8([0, 0])] * 2,
-        ],
-        {"hidden_size": 6, "direction": "bidirectional", "outputs": 3},
-    ),
-]
+@pytest.mark.parametrize("one", CASES, ids=lambda one: one.operator)
+def test_operator(one):
+    check(*one.model(), one.tolerance)
 
 
 @pytest.mark.parametrize(
-    ("operator", "inputs", "attributes"), CASES, ids=[case[0] for case in CASES]
+    ("one", "complaint"),
+    [
+        (grouped(1, 3, [7]), "total length of 7 does not fit a past of 3 and 1 new"),
+        (grouped(3, 9, [2]), "total length of 2 does not fit"),
+        (grouped(1, 3, [5], 4), "contradicts"),
+        (grouped(3, 2, [2], 5), "contradicts"),
+        (grouped(3, 0, [0], 3), "contradicts"),
+        (grouped(1, 3, [4], do_rotary=1, optional={9: np.array([[-1]])}), "negative index"),
+        (grouped(1, 3, [4], optional={10: normal(1, 1, 1, 1)}), "should be"),
+        (case("RotaryEmbedding", X, np.array([17]), *cases.CACHES), "out of range"),
+        (case("Attention", X, *cases.QKV, ints([3, -1]), num_heads=2), "negative length"),
+        (case("MultiHeadAttention", X, X, X[:, :4], num_heads=2), "should be"),
+        (
+            case("MultiHeadAttention", X, X, X, "", "", "", *cases.BUFFERS, ints([8]), num_heads=2),
+            "does not fit a cache of 8",
+        ),
+        (
+            case(
+                "EmbedLayerNormalization",
+                -cases.IDS,
+                "",
+                *cases.TABLES[:2],
+                "",
+                *X[0, :2],
+                outputs=2,
+            ),
+            "negative index",
+        ),
+    ],
+    ids=lambda x: getattr(x, "operator", x),
 )
-def test_operator(operator, inputs, attributes):
-    model, feed = one_node(operator, *inputs, domain="com.microsoft", symbolic=True, **attributes)
-    check(model, feed, 1e-4)
+def test_values_that_contradict_each_other_are_an_error(one, complaint):
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        theirs(one)
+    with pytest.raises(onnxjit.Error, match=complaint):
+        ours(one)
 
 
-def test_simplified_layer_normalization():
-    check(*one_node("SimplifiedLayerNormalization", X, GAIN, epsilon=1e-3))
+def test_what_a_cache_holds_past_its_length_does_not_count():
+    one = grouped(1, 9, [4, 2], 4)
+    spoiled = [np.where(np.arange(9)[:, None] < 3, x, np.nan) for x in one.inputs[3:5]]
+    assert_close(ours(with_inputs(one, dict(enumerate(spoiled, 3)))), theirs(one), 1e-4)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_group_query_attention_normalizes_heads_before_it_rotates_them(swapped):
+    gains, plain = normal(2, 16), grouped(3, 2, [5], do_rotary=1)
+    own = (
+        {"q_norm_epsilon": 0.5, "qk_norm_epsilon": 2.0}
+        if swapped
+        else {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 2.0}
+    )
+    fused = grouped(3, 2, [5], do_rotary=1, optional={14: gains[0], 15: gains[1]}, **own)
+    normalized = {}
+    for i, epsilon in enumerate(own.values()):
+        x = plain.inputs[i].reshape(1, 3, -1, 16)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * gains[i]
+        normalized[i] = x.reshape(1, 3, -1)
+    assert_close(ours(fused), theirs(with_inputs(plain, normalized)), 1e-4)
+
+
+@pytest.mark.parametrize(("length", "total"), [(60, 60), (1, 50)])
+def test_sparse_attention(length, total):
+    rows = ints([[0, 1, 3, 5, 8], [0, 1, 3, 6, 9]])
+    columns = ints([[0, 0, 1, 1, 2, 1, 2, 3, -1], [0, 0, 1, 0, 1, 2, 0, 2, 3]])
+    model, feed = case(
+        "SparseAttention",
+        *(normal(1, length, width, seed=i) for i, width in enumerate((64, 32, 32))),
+        *normal(2, 1, 2, 64, 16),
+        rows,
+        columns,
+        ints(total),
+        ints([total]),
+        *normal(2, 64, 8),
+        num_heads=4,
+        kv_num_heads=2,
+        sparse_block_size=16,
+        do_rotary=1,
+        rotary_interleaved=1,
+        scale=0.2,
+        outputs=3,
+    ).model()
+    y, *present = run(load(model), **feed)
+
+    # ONNX Runtime insists on one buffer for the past and the present.
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    binding, names = session.io_binding(), [x.name for x in model.graph.output]
+    values = {k: onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()) for k, x in feed.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output(names[0])
+    binding.bind_ortvalue_output(names[1], values["x3"])
+    binding.bind_ortvalue_output(names[2], values["x4"])
+    session.run_with_iobinding(binding)
+    wanted, *caches = binding.copy_outputs_to_cpu()
+    assert_close([y], [wanted], 1e-4)
+    assert_close(*([x[:, :, :total] for x in side] for side in (present, caches)), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -226,9 +219,176 @@ def test_weights_of_a_few_bits_stay_packed(depth, bits, block, zeros, any_device
         )
 
 
-def test_a_form_that_has_no_lowering_is_refused():
-    model, _ = one_node(
-        "Attention", X, normal(16, 48), normal(48), domain="com.microsoft", num_heads=2, do_rotary=1
+@pytest.mark.parametrize(("bits", "constants"), [(2, ()), (4, range(1, 6)), (8, ())])
+def test_groups_of_weights_heed_their_packed_zero_points(bits, constants):
+    """ONNX Runtime 1.32 does not, so NumPy gives the answer."""
+    one = cases.n_bits(bits, "packed", cases.SHUFFLED, constants=constants)
+    x, weights, scales, zeros, groups, bias = one.inputs
+
+    def fields(packed):
+        return (packed[..., None] >> np.arange(0, 8, bits) & (1 << bits) - 1).reshape(7, -1)
+
+    weights = (fields(weights)[:, :90] - fields(zeros)[:, groups]) * scales[:, groups]
+    assert_close(ours(one), [(x @ weights.T + bias).astype(np.float32)], 1e-4)
+
+
+def test_bnb4_without_its_transpose():
+    weights, how = (codes(96, most=256), normal(6)), {"K": 32, "N": 6, "block_size": 32}
+    (matrix,) = theirs(case("MatMulBnb4", np.eye(32, dtype="f"), *weights, quant_type=1, **how))
+    one = case("MatMulBnb4", normal(5, 6), *weights, quant_type=1, transB=0, **how)
+    assert_close(ours(one), [normal(5, 6) @ matrix.T], 1e-4)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_experts_with_a_separate_gate_equal_those_with_an_interleaved_one(quantized):
+    fused = cases.experts(48, k=2, **cases.SWIGLU)
+    moves = {2: 6, 3: 7}
+    if quantized:
+        fused = cases.quantized_experts(4, 16, True, k=2, **cases.SWIGLU)
+        moves = {2: 8, 3: 9, 4: 10, 11: 13}
+    parts = {
+        place: fused.inputs[source][:, i::2]
+        for source, target in moves.items()
+        for i, place in enumerate((source, target))
+    }
+    apart = with_inputs(fused, parts)
+    apart.attributes = fused.attributes | {"swiglu_fusion": 0}
+    assert_close(ours(apart), theirs(fused), 1e-4)
+
+
+def test_experts_compile_once_however_their_tokens_are_routed(any_device, compiles):
+    model, _ = cases.quantized_experts(4, 16, k=2, **cases.SWIGLU).model()
+    for port, shape in zip(model.graph.input, ([1, "t", 32], ["t", 4]), strict=True):
+        port.CopyFrom(onnx.helper.make_tensor_value_info(port.name, onnx.TensorProto.FLOAT, shape))
+    session = load(model)
+    for tokens, skew in ((1, 0), (7, 0), (23, 9)):
+        feed = {"x0": normal(1, tokens, 32), "x1": normal(tokens, 4) + np.float32([0, skew, 0, 0])}
+        assert_close(run(session, **feed), onnxruntime_result(model, feed), 1e-4)
+    assert len(compiles) == 1
+
+
+def test_a_router_gives_all_its_scores():
+    inputs = normal(3, 256) / 9, normal(8), normal(8, 256)
+    model, feed = case("MoEGroupRouter", *inputs, top_k=2, outputs=3).model()
+    model.graph.node[0].output[0] = ""
+    del model.graph.output[0]
+    check(model, feed, 1e-4)
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def group_normalized(x):
+    groups = x.reshape(2, -1, 4, 4)
+    y = (groups - groups.mean((1, 3), keepdims=True)) / np.sqrt(
+        groups.var((1, 3), keepdims=True) + 0.1
     )
+    return y.reshape(x.shape) * X[0, 0] + X[0, 1]
+
+
+PIXELS, FILTERS = normal(2, 3, 5, 16), normal(4, 16, 1, 1)
+NORM = {"groups": 4, "epsilon": 0.1}
+SUM = PIXELS + X[:, 2, None, None] + X[0, 3]
+
+
+@pytest.mark.parametrize(
+    ("one", "wanted"),
+    [
+        (case("BiasAdd", X, X[0, 0], X**2), [X + X[0, 0] + X**2]),
+        (
+            case("GroupNorm", PIXELS, *X[0, :2], activation=1, **NORM),
+            [silu(group_normalized(PIXELS))],
+        ),
+        (
+            case(
+                "GroupNorm",
+                np.moveaxis(PIXELS, 3, 1),
+                *X[0, :2],
+                activation=0,
+                channels_last=0,
+                **NORM,
+            ),
+            [np.moveaxis(group_normalized(PIXELS), 3, 1)],
+        ),
+        (
+            case(
+                "SkipGroupNorm",
+                PIXELS,
+                *X[0, :2],
+                X[:, 2],
+                X[0, 3],
+                activation=0,
+                outputs=2,
+                **NORM,
+            ),
+            [group_normalized(SUM), SUM],
+        ),
+        (case("NhwcConv", PIXELS, np.moveaxis(FILTERS, 1, 3)), [PIXELS @ FILTERS[..., 0, 0].T]),
+        (
+            case("NhwcFusedConv", PIXELS, FILTERS, "", PIXELS[..., :4], activation="Relu"),
+            [np.maximum(PIXELS @ FILTERS[..., 0, 0].T + PIXELS[..., :4], 0)],
+        ),
+        (
+            case(
+                "QLinearReduceMean",
+                codes(3, 7),
+                0.5,
+                np.uint8(0),
+                0.25,
+                np.uint8(1),
+                axes=[1],
+                keepdims=0,
+            ),
+            [np.rint(codes(3, 7).mean(1) * 2 + 1).astype(np.uint8)],
+        ),
+    ],
+    ids=lambda x: getattr(x, "operator", ""),
+)
+def test_an_operator_that_onnxruntime_has_only_for_other_processors(one, wanted):
+    assert_close(ours(one), wanted, 1e-4)
+
+
+def test_gemm_fast_gelu():
+    wanted = theirs(case("FastGelu", X @ X[0].T, X[0, :, 0]))
+    assert_close(ours(case("GemmFastGelu", X, X[0].T, X[0, :, 0])), wanted, 1e-4)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="no blocked layout")
+def test_a_model_saved_with_blocked_channels(tmp_path):
+    net, same = Net(), {"pads": [1] * 4}
+    x = net.Relu(
+        net.Conv(net.input("x", [1, 3, "h", "w"]), normal(32, 3, 3, 3), normal(32), **same)
+    )
+    x = net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])
+    y = net.HardSigmoid(net.Conv(x, normal(32, 1, 3, 3) / 9, group=32, **same))
+    x = net.Relu(net.Add(net.Conv(y, normal(32, 32, 1, 1)), x))
+    gate = net.Sigmoid(net.Conv(net.GlobalAveragePool(x), normal(32, 32, 1, 1) / 99))
+    x = net.Concat(net.Mul(x, gate), net.AveragePool(y, kernel_shape=[3, 3], **same), axis=1)
+    x = net.Resize(
+        net.Conv(x, normal(32, 32, 3, 3), group=2), "", [1.0, 1.0, 2.0, 2.0], mode="linear"
+    )
+    x = net.Resize(
+        x,
+        "",
+        [1.0, 1.0, 2.0, 3.0],
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
+    last = net.Transpose(net.Conv(x, normal(20, 32, 1, 1)), perm=[0, 2, 3, 1])
+    other = net.Conv(net.input("z", [1, 20, "h", "w"]), normal(7, 20, 3, 3))
+    model = net.model(last, other, net.GlobalMaxPool(y))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "saved.onnx"), 3
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    saved = onnx.load(options.optimized_model_filepath)
+    blocked = {node.op_type for node in saved.graph.node if node.domain == "com.microsoft.nchwc"}
+    assert len(blocked) == 8
+    feed = {"x": normal(1, 3, 10, 12), "z": normal(1, 20, 10, 12)}
+    assert_close(run(load(saved), **feed), onnxruntime_result(model, feed), 1e-4)
+
+
+def test_a_form_that_has_no_lowering_is_refused():
+    model, _ = case("Attention", X, *cases.QKV, num_heads=2, do_rotary=1).model(symbolic=False)
     with pytest.raises(onnxjit.Error, match=r"'attention0'.*cannot run.*rotary"):
         load(model, strict=False)

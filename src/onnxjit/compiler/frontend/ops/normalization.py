@@ -12,12 +12,16 @@ from onnxjit.compiler.graph.primitives import Sliding, Window
 from onnxjit.plan.dims import product
 
 
-def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The standardized tensor, its mean and its inverse deviation."""
     mean = x.mean(axes)
     centred = x - mean
     inverse = 1 / ((centred * centred).mean(axes) + epsilon).map("sqrt")
     return centred * inverse, mean, inverse
+
+
+def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return 1 / ((x * x).mean(axes) + epsilon).map("sqrt")
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -61,7 +65,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, mean, inverse = _standardize(x.widen(), range(normal_axis(axis, x.rank), x.rank), epsilon)
+    y, mean, inverse = standardize(x.widen(), range(normal_axis(axis, x.rank), x.rank), epsilon)
     y = y * scale.widen().expand(x.shape)
     if bias:
         y = y + bias.widen().expand(x.shape)
@@ -74,7 +78,7 @@ def rms_normalization(
     g: Builder, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     x, axes = x.widen(), range(normal_axis(axis, x.rank), x.rank)
-    y = x * (1 / ((x * x).mean(axes) + epsilon).map("sqrt"))
+    y = x * inverse_rms(x, axes, epsilon)
     return (y * scale.cast(y.dtype).expand(x.shape)).cast(scale.dtype)
 
 
@@ -82,7 +86,7 @@ def rms_normalization(
 def instance_normalization(
     g: Builder, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5
 ) -> Tensor:
-    y = _standardize(x, range(2, x.rank), epsilon)[0]
+    y = standardize(x, range(2, x.rank), epsilon)[0]
     return y * _per_channel(scale, x) + _per_channel(bias, x)
 
 
@@ -100,7 +104,7 @@ def group_normalization(
     members = channels // num_groups
     g.assume.require_equal(members * num_groups, channels, "whole groups and the channels")
     grouped = x.reshape((batch, num_groups, members, *spatial))
-    y = _standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    y = standardize(grouped, range(2, grouped.rank), epsilon)[0]
     if g.opset < 21:  # one scale and bias for each group
         return (y * _per_channel(scale, y) + _per_channel(bias, y)).reshape(x.shape)
     return y.reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)

@@ -1,3 +1,16 @@
-"""The operators that ONNX Runtime adds to ONNX, as far as published models hold them."""
+"""The operators that ONNX Runtime adds to ONNX."""
 
-from onnxjit.compiler.frontend.ops.microsoft import attention, fused, quantized  # noqa: F401
+from onnxjit.compiler.frontend.ops.microsoft import (  # noqa: F401
+    attention,
+    block_quantized,
+    experts,
+    fused,
+    grouped_query,
+    hyper_connections,
+    linear_attention,
+    nchwc,
+    normalization,
+    quantized,
+    rotary,
+    tensors,
+)

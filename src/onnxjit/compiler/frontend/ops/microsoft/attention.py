@@ -1,104 +1,98 @@
-"""The attention operators and rotary embedding. Heads lie as `[batch, head, position, size]`."""
+"""The attention operators that take a padding mask, and have as many keys' heads as queries'."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from onnxjit.compiler.dtypes import HALVES, I64
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
+from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require
+from onnxjit.compiler.frontend.ops.microsoft.heads import (
+    Attended,
+    attend,
+    merge_heads,
+    split_heads,
+    split_last,
+)
+from onnxjit.compiler.frontend.ops.microsoft.quantized import matmul_integer_to_float
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
-from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
-
-def _heads(x: Tensor, count: Dim) -> Tensor:
-    batch, length, width = x.shape
-    size = x.g.assume.fix(width) // count
-    return x.conform((batch, length, count * size)).reshape((batch, length, count, size)).move(2, 1)
+_FILTER = -10000.0
 
 
-def _joined(x: Tensor) -> Tensor:
-    batch, count, length, size = x.shape
-    return x.move(1, 2).reshape((batch, length, count * size))
-
-
-def _parts(x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
-    x = x.conform((*x.shape[:-1], sum(sizes)))
-    return [x.slice(x.rank - 1, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    biases: Sequence[Tensor | None],
-    visible: Tensor | None,
-    softcap: float = 0.0,
-    sink: Tensor | None = None,
-) -> Tensor:
-    """Neighbouring heads of `q` may share one of `k`. Biases broadcast to the scores."""
-    g, (batch, heads, length, size), shared = q.g, q.shape, k.shape[1]
-    g.assume.require_equal(heads // shared * shared, heads, "whole groups and the heads")
-
-    def grouped(x: Tensor) -> Tensor:
-        x = x.with_rank(4)
-        split = (1, 1) if x.shape[1] == 1 else (shared, heads // shared)
-        return x.reshape((x.shape[0], *split, *x.shape[2:]))
-
-    def factor(x: Tensor) -> Tensor:
-        """Tensor cores multiply 16-bit floats, as the model's author has allowed."""
-        half = g.given_type
-        return (
-            x.cast(half).widen()
-            if g.devices.tensor_cores and half is not None and half in HALVES
-            else x
-        )
-
-    q, k, v = map(factor, (q, k, v))
-    scores = matmul(g, grouped(q), k.move(3, 2).insert(2)) * (scale or g.assume.fix(size) ** -0.5)
-    scores = (scores / softcap).map("tanh") * softcap if softcap else scores
-    for bias in filter(None, biases):
-        scores = scores + grouped(bias).expand(scores.shape)
-    scores = g.where(grouped(visible), scores, -math.inf) if visible else scores
-    peak = scores.reduce("peak", [4])
-    peak = peak.map("max", grouped(sink)) if sink else peak
-    weights = (scores - peak).map("decay")
-    total = weights.reduce("add", [4])
-    total = total + (grouped(sink) - peak).map("decay") if sink else total
-    y = matmul(g, factor(weights * (1 / total)), v.insert(2))
-    return _joined(y.reshape((batch, heads, length, v.shape[3])))
+def _unpadded(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
+    """Which keys are no padding. A mask has ends, or ends and starts, or is 0 at the padding."""
+    g, assume = mask.g, mask.g.assume
+    if mask.rank > 3:
+        raise Unsupported("its mask has more than three axes")
+    if mask.rank == 3:
+        return mask.conform((batch, length, total)).insert(1) > 0
+    if mask.rank == 2:
+        return mask.conform((batch, total)).reshape((batch, 1, 1, total)) > 0
+    keys = g.positions(total, 3, 4)
+    bounds = require(mask, mask >= 0, "its mask holds a negative length").cast(I64).along(0, 4)
+    if assume.equal(mask.shape[0], batch):
+        return keys < bounds.conform((batch, 1, 1, 1))
+    if assume.equal(mask.shape[0], 2 * batch):
+        return (keys < bounds.slice(0, 0, batch)) & (keys >= bounds.slice(0, batch, batch))
+    # The offsets that follow these lengths serve kernels that pack their batch.
+    return keys < bounds.conform((3 * batch + 2, 1, 1, 1)).slice(0, 0, batch)
 
 
 def _masked(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    past: Dim,
     mask: Tensor | None,
     bias: Tensor | None,
     scale: float,
     penalty: float,
     causal: int,
-) -> Tensor:
-    """A mask has ends, or ends and starts, or is 0 at the keys to leave out."""
+) -> Attended:
+    """The first `past` keys come from the cache. A causal query sees those, and the new keys up to
+    its own position. As in ONNX Runtime, the last query sees every key."""
     g, (batch, _, length, _), total = q.g, q.shape, k.shape[2]
-    keys, seen = g.positions(total, 3, 4), None
-    if mask and mask.rank == 1:
-        bounds = mask.cast(I64).along(0, 4)
-        seen = keys < bounds.slice(0, 0, batch)
-        if not g.assume.equal(mask.shape[0], batch):
-            seen = seen & (keys >= bounds.conform((2 * batch, 1, 1, 1)).slice(0, batch, batch))
-    elif mask and mask.rank > 3:
-        raise Unsupported("its mask has more than three axes")
-    elif mask:
-        seen = (mask.insert(1) if mask.rank == 2 else mask).insert(1) > 0
-    penalties = seen and g.where(seen, g.constant(0, q.dtype), penalty)
-    visible = keys <= g.positions(length, 2, 4) + (total - length) if causal else None
-    return _attend(q, k, v, scale, [bias, penalties], visible)
+    penalties = mask and g.where(
+        _unpadded(mask, batch, length, total), g.constant(0, q.dtype), penalty
+    )
+    bias = bias and bias.conform((*bias.shape[:2], length, total))
+    keys, queries = g.positions(total, 3, 4), g.positions(length, 2, 4)
+    visible = keys <= queries + past
+    if total != past + length:
+        visible = visible | queries.map("eq", length - 1)
+    return attend(q, k, v, scale, [bias, penalties], visible if causal else None)
+
+
+def _self_attention(
+    parts: Sequence[Tensor],
+    mask: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    heads: int,
+    scale: float,
+    penalty: float,
+    causal: int,
+) -> list[Tensor]:
+    """Past and present hold the keys and then the values."""
+    q, k, v = (split_heads(part, heads) for part in parts)
+    g, (batch, _, length, _) = q.g, q.shape
+    present = g.stack([k, v], 0) if past or g.output_count > 1 else None
+    if past and present:
+        present = g.concat([past.conform((2, *past.shape[1:])), present], 3)
+        k, v = present.at(0, 0), present.at(0, 1)
+    # A mask of one column adds the same to every score, so ONNX Runtime leaves it out.
+    if mask and mask.rank == 2 and not g.assume.equal(mask.shape[1], k.shape[2]):
+        mask.expand((batch, 1))
+        mask = None
+    y = _masked(q, k, v, k.shape[2] - length, mask, bias, scale, penalty, causal).output
+    return [y, present] if present else [y]
 
 
 @operator("com.microsoft.Attention")
@@ -110,26 +104,84 @@ def attention(
     mask: Tensor | None = None,
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    past_length: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
+    mask_filter_value: float = _FILTER,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    if do_rotary or past_present_share_buffer:
-        raise Unsupported("it has a rotary embedding or a shared buffer")
-    projected = matmul(g, x, weights) + bias if bias else matmul(g, x, weights)
-    sizes: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    q, k, v = (_heads(part, num_heads) for part in _parts(projected, sizes))
-    if past:
-        k, v = (g.concat([past.at(0, i), new], 2) for i, new in enumerate((k, v)))
-    y = _masked(q, k, v, mask, attention_bias, scale, mask_filter_value, unidirectional)
-    return [y, g.stack([k, v], 0)] if g.output_count > 1 else [y]
+    """`past_sequence_length` and `rotary_embedding_dim` only serve the two refused forms."""
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    projected = matmul(g, x, weights)
+    projected = projected + bias.conform(weights.shape[1:]) if bias else projected
+    parts = split_last(projected, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    return _self_attention(
+        parts, mask, past, attention_bias, num_heads, scale, mask_filter_value, unidirectional
+    )
+
+
+@operator("com.microsoft.QAttention", widens=False)
+def quantized_attention(
+    g: Builder,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _FILTER,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    projected = matmul_integer_to_float(
+        g, x, weights, x_scale.scalar(), weight_scale, x_zero and x_zero.scalar(), weight_zero, bias
+    )
+    parts, past = split_last(projected.widen(), [weights.shape[1] // 3] * 3), past and past.widen()
+    results = _self_attention(
+        parts, mask, past, None, num_heads, scale, mask_filter_value, unidirectional
+    )
+    return [y.cast(bias.dtype) for y in results]
+
+
+def _filled_length(past_length: Tensor, added: Dim, capacity: Dim) -> Dim:
+    """How much of a cache of fixed capacity is in use once the new keys are in it."""
+    g = past_length.g
+    # Only the sum is read back, so that a past of 0 is no special case.
+    (total,) = extents(g, g.sizes((past_length.scalar().cast(I64) + added).map("max", 0)))
+    if not (g.assume.non_negative(total - added) and g.assume.non_negative(capacity - total)):
+        raise Mismatch(
+            f"its past_sequence_length does not fit a cache of {g.assume.show(capacity)}"
+        )
+    return total
+
+
+def _through_beams(cache: Tensor, indirection: Tensor, past: Dim, length: Dim) -> Tensor:
+    """In a step of one token, each earlier position is read from the beam that produced it."""
+    g, (rows, _, total, _), beams = cache.g, cache.shape, indirection.shape[1]
+    if not g.assume.non_negative(indirection.shape[2] - total):
+        raise Mismatch("its cache_indirection is shorter than its sequence")
+    g.assume.require_equal(indirection.shape[0] * beams, rows, "the beams and the batch")
+    row, places = g.positions(rows, 0, 4), g.positions(total, 2, 4)
+    beam = indirection.gather(
+        [None] * 3, (rows, 1, total, 1), row / beams, row.map("rem", beams), places
+    )
+    earlier = (places < past) & g.tensor(length, I64).map("eq", 1)
+    beam = g.where(earlier, beam.cast(I64), row.map("rem", beams))
+    beam = require(beam, (beam >= 0) & (beam < beams), "its cache_indirection names no beam")
+    return cache.gather([None, 1, 2, 3], cache.shape, row / beams * beams + beam)
 
 
 @operator("com.microsoft.MultiHeadAttention")
@@ -147,134 +199,76 @@ def multi_head_attention(
     indirection: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = -10000.0,
+    mask_filter_value: float = _FILTER,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
-    if past_length or indirection:
-        raise Unsupported("it shares a buffer between past and present")
-    if k is None:
-        q, k, v = (_joined(q.at(3, i).move(2, 1)) for i in range(3))
+    """With `past_length`, the cache has a fixed capacity, and the new keys are written into it."""
+    if k is None and q.rank == 3:
+        q, k, v = split_last(q, [q.shape[2] // 3] * 3)
+    elif k is None:
+        q = q.conform((*q.shape[:2], num_heads, 3, q.shape[-1]))
+        q, k, v = (merge_heads(q.at(3, i).move(2, 1)) for i in range(3))
     elif v is None:
-        k, v = (_joined(k.at(3, i).move(2, 1)) for i in range(2))
+        k = k.conform((*k.shape[:2], num_heads, 2, k.shape[-1]))
+        k, v = (merge_heads(k.at(3, i).move(2, 1)) for i in range(2))
     if bias:  # keys and values that come as heads have had theirs
-        biases = _parts(bias, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
+        biases = split_last(bias, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
         q, k, v = (x + b if x.rank == 3 else x for x, b in zip((q, k, v), biases, strict=True))
-    q, k, v = (_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
-    if past_key and past_value:
-        k, v = g.concat([past_key, k], 2), g.concat([past_value, v], 2)
-    return [_masked(q, k, v, mask, attention_bias, scale, mask_filter_value, unidirectional), k, v]
-
-
-def _rotated(
-    x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor, interleaved: int, width: Dim = 0
-) -> Tensor:
-    """`positions` is `[batch, position]`. What lies past the rotated width stays."""
-    g, half = x.g, width // 2 or cosines.shape[1]
-    if not g.assume.non_negative(x.shape[3] - 2 * half) or not g.assume.non_negative(
-        cosines.shape[1] - half
-    ):
-        raise Mismatch(f"caches of shape {g.assume.show(cosines.shape)} do not fit its heads")
-    c, s = (
-        cache.conform(cosines.shape).slice(1, 0, half).take(positions, 0).insert(1)
-        for cache in (cosines, sines)
+    q, k, v = (split_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
+    g.assume.require_equal(k.shape[1], num_heads, "the keys' heads and num_heads")
+    if (past_key is None) != (past_value is None):
+        raise TypeError("it needs both past_key and past_value, or neither")
+    present, added = [k, v], k.shape[2]
+    if past_key and past_value and past_length:
+        total = _filled_length(past_length, added, past_key.shape[2])
+        places = g.positions(added, 2, 4) + (total - added)
+        shape = (*k.shape[:2], past_key.shape[2])
+        present = [
+            past.conform((*shape, new.shape[3])).scatter([0, 1, None, 3], new, places)
+            for past, new in ((past_key, k), (past_value, v))
+        ]
+        k, v = (x.slice(2, 0, total) for x in present)
+        if indirection:
+            k, v = (_through_beams(x, indirection, total - added, q.shape[2]) for x in (k, v))
+    elif past_key and past_value:
+        present = k, v = [g.concat([past_key, k], 2), g.concat([past_value, v], 2)]
+    y = _masked(
+        q, k, v, k.shape[2] - added, mask, attention_bias, scale, mask_filter_value, unidirectional
     )
-    a, b = (x.slice(3, i, half, 2) if interleaved else x.slice(3, i * half, half) for i in (0, 1))
-    turned = g.stack([a * c - b * s, a * s + b * c], 4 if interleaved else 3)
-    return g.concat(
-        [turned.reshape((*x.shape[:3], 2 * half)), x.slice(3, 2 * half, x.shape[3] - 2 * half)], 3
-    )
+    return [y.output, *present, y.scores.map("max", float(np.finfo(F32).min))]
 
 
-@operator("com.microsoft.RotaryEmbedding")
-def rotary_embedding(
-    g: Builder,
-    x: Tensor,
-    positions: Tensor,
-    cosines: Tensor,
-    sines: Tensor,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Tensor:
-    heads = x if x.rank == 4 else _heads(x, num_heads or x.shape[2] // (2 * cosines.shape[1]))
-    if positions.rank < 2:  # the first position of every row
-        positions = positions.scalar() + g.positions(heads.shape[2], 1, 2)
-    y = _rotated(heads, positions, cosines, sines, interleaved, rotary_embedding_dim)
-    return y if x.rank == 4 else _joined(y)
-
-
-@operator("com.microsoft.GroupQueryAttention")
-def group_query_attention(
+@operator("com.microsoft.DecoderMaskedMultiHeadAttention")
+def decoder_masked_multi_head_attention(
     g: Builder,
     q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total_length: Tensor,
-    cosines: Tensor | None = None,
-    sines: Tensor | None = None,
-    position_ids: Tensor | None = None,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    mask: Tensor | None = None,
     attention_bias: Tensor | None = None,
-    head_sink: Tensor | None = None,
-    *others: Tensor | None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_length: Tensor | None = None,
+    beam_width: Tensor | None = None,
+    indirection: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
     num_heads: int,
-    kv_num_heads: int,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    rotary_interleaved: int = 0,
+    mask_filter_value: float = _FILTER,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
     scale: float = 0.0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
 ) -> list[Tensor]:
-    if others:
-        raise Unsupported("it has a quantized cache, or norms of its own")
-    if k is None or v is None:
-        size = q.shape[2] // (num_heads + 2 * kv_num_heads)
-        q, k, v = _parts(q, [size * count for count in (num_heads, kv_num_heads, kv_num_heads)])
-    q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
-    (batch, _, length, _), (total,) = q.shape, extents(g, g.sizes(total_length.scalar()))
-    last = (
-        last_positions.conform((batch, *[1] * (last_positions.rank - 1)))
-        .reshape((batch, 1))
-        .cast(I64)
+    """MultiHeadAttention for one token, with its inputs in another order."""
+    g.assume.require_equal(q.shape[1], 1, "its queries and the one that it takes")
+    if past_key and not (past_present_share_buffer and past_length):
+        raise TypeError("its past needs past_present_share_buffer and past_sequence_length")
+    if indirection and beam_width:
+        agree = beam_width.scalar().map("eq", indirection.shape[1])
+        indirection = require(indirection, agree, "its beam_width does not fit cache_indirection")
+    inputs = q, k, v, bias, mask, attention_bias, past_key, past_value, past_length, indirection
+    results = multi_head_attention(
+        g, *inputs, num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale
     )
-    # A first prompt is padded on the right, and starts at 0 in every row.
-    places = g.where(g.tensor(total - length, I64) > 0, last + 1 - length, 0) + g.positions(
-        length, 1, 2
-    )
-    if do_rotary:
-        if not cosines or not sines:
-            raise TypeError("do_rotary needs both caches")
-        q, k = (
-            _rotated(x, position_ids or places, cosines, sines, rotary_interleaved) for x in (q, k)
-        )
-    places = places.reshape((batch, 1, length, 1))
-
-    def present(past: Tensor | None, new: Tensor) -> Tensor:
-        had = past.shape[2] if past else 0
-        past = (
-            past.conform((batch, kv_num_heads, had, new.shape[3])) if past else new.slice(2, 0, 0)
-        )
-        return past.pad(2, 0, dims.maximum(total - had, 0)).scatter([0, 1, None, 3], new, places)
-
-    k, v, keys = present(past_key, k), present(past_value, v), g.positions(total, 3, 4)
-    visible = keys <= places.map("min", last.along(0, 4))
-    if local_window_size > 0:
-        visible = visible & (keys > places.map("min", last.along(0, 4)) - local_window_size)
-    sink = (
-        head_sink.along(1, 4)
-        if head_sink
-        else g.constant(0, q.dtype)
-        if smooth_softmax == 1
-        else None
-    )
-    bias = attention_bias and attention_bias.conform((*attention_bias.shape[:3], total))
-    y = _attend(
-        q, k.slice(2, 0, total), v.slice(2, 0, total), scale, [bias], visible, softcap, sink
-    )
-    return [y, k, v]
+    return results if output_qk else results[:3]

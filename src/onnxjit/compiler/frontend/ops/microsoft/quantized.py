@@ -1,29 +1,21 @@
-"""ONNX Runtime's quantized operators."""
+"""ONNX Runtime's operators on tensors that are quantized with a scale and a zero point."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from onnxjit.compiler.dtypes import F32, I32, U8
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.dtypes import F32, I32
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.ops import quantization as q
-from onnxjit.compiler.frontend.ops.linear import gemm, matmul, matmul_integer
+from onnxjit.compiler.frontend.ops.linear import gemm, matmul_integer
 from onnxjit.compiler.frontend.ops.recurrent import Project, lstm_with
+from onnxjit.compiler.frontend.ops.windows import average_pool
 from onnxjit.compiler.frontend.registry import OPERATORS, operator
-from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
-from onnxjit.compiler.graph.primitives import Coded, Constant, MatMul, Scaling
-from onnxjit.plan import dims
-from onnxjit.plan.records import Array
-
-_FEW_ROWS = 3
-"""Up to so many rows, unpacking the weights anew for each costs less than storing them unpacked."""
 
 operator("com.microsoft.QuantizeLinear", widens=False)(q.quantize_linear)
 operator("com.microsoft.DequantizeLinear", widens=False)(q.dequantize_linear)
+operator("com.microsoft.MatMulInteger16")(matmul_integer)
 
 
 @operator("com.microsoft.MatMulIntegerToFloat", widens=False)
@@ -87,7 +79,39 @@ def quantized_gemm(
     b = (b.move(1, 0) if transB else b).cast(I32) - b_zero.cast(I32)
     y = gemm(g, a.cast(I32) - a_zero.cast(I32), b, c, transA=transA).cast(F32)
     factor = a_scale * b_scale * alpha
-    return q.saturated(y * (factor / scale), zero, a.dtype) if scale else y * factor
+    return q.saturated(y * (factor / scale), zero, (zero or a).dtype) if scale else y * factor
+
+
+@operator("com.microsoft.QLinearConv")
+def quantized_conv(
+    g: Builder, x: Tensor, *inputs: Any, channels_last: int = 0, **attributes: Any
+) -> Tensor:
+    y = q.qlinear_conv(g, x.move(-1, 1) if channels_last else x, *inputs, **attributes)
+    return y.move(1, -1) if channels_last else y
+
+
+def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return q.dequantize_linear(x.g, x, scale.scalar(), zero and zero.scalar())
+
+
+def _requantized(y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+    return q.saturated(y / scale.scalar(), zero and zero.scalar(), like.dtype)
+
+
+def _average_pool(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
+    """Here `count_include_pad` also counts the padding that `ceil_mode` adds."""
+    y = average_pool(g, x, **attributes)
+    if not (attributes.get("ceil_mode") and attributes.get("count_include_pad")):
+        return y
+    rank, taps = x.rank - 2, attributes["kernel_shape"]
+    if attributes.get("auto_pad", "NOTSET").startswith("SAME"):
+        return y
+    pads = [*attributes.get("pads", [0] * rank)[:rank], *taps]
+    attributes.update(auto_pad="NOTSET", ceil_mode=0, pads=pads)
+    wider = average_pool(g, x, **attributes)
+    for axis in range(2, x.rank):
+        wider = wider.slice(axis, 0, y.shape[axis])
+    return wider
 
 
 def _in_float(name: str) -> Callable[..., Tensor]:
@@ -96,86 +120,45 @@ def _in_float(name: str) -> Callable[..., Tensor]:
     def lower(g: Builder, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
         given: list[Any] = [*inputs, None] if len(inputs) % 3 == 1 else list(inputs)
         scale, zero, *triples = given if name == "Concat" else given[-2:] + given[:-2]
-        floats = [q.dequantize_linear(g, *triples[i : i + 3]) for i in range(0, len(triples), 3)]
+        floats = [_real(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
         floats = [x.move(-1, 1) if channels_last else x for x in floats]
-        (y,) = OPERATORS[name].lower(g, floats, attributes)
-        return q.saturated(
-            (y.move(1, -1) if channels_last else y) / scale.scalar(),
-            zero and zero.scalar(),
-            triples[0].dtype,
-        )
+        function = _average_pool if name == "AveragePool" else OPERATORS[name].function
+        y = function(g, *floats, **attributes)
+        assert isinstance(y, Tensor)
+        return _requantized(y.move(1, -1) if channels_last else y, scale, zero, triples[0])
 
     return lower
 
 
-for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool", "Concat"):
+_IN_FLOAT = "Add Mul Sigmoid LeakyRelu AveragePool GlobalAveragePool Concat ReduceMean"
+for _name in _IN_FLOAT.split():
     operator(f"com.microsoft.QLinear{_name}")(_in_float(_name))
 
 
-def _fields(packed: Array, bits: int) -> Array:
-    """Each byte's fields along the last axis, the lowest first."""
-    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=U8)) & ((1 << bits) - 1)
-    return np.asarray(fields.reshape(*packed.shape[:-1], -1))
+@operator("com.microsoft.QLinearWhere")
+def quantized_where(g: Builder, condition: Tensor, *inputs: Any) -> Tensor:
+    *operands, scale, zero = inputs
+    y = g.where(condition, _real(*operands[:3]), _real(*operands[3:]))
+    return _requantized(y, scale, zero, operands[0])
 
 
-@operator("com.microsoft.MatMulNBits")
-def matmul_n_bits(
+@operator("com.microsoft.QLinearSoftmax")
+def quantized_softmax(
     g: Builder,
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
     *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
+    opset: int,
+    axis: int = -1,
 ) -> Tensor:
-    """The weights stay packed."""
-    if groups or any(x and g.known.sources(x.node) for x in (b, scales, zeros)):
-        raise Unsupported("it has g_idx, or weights that are not constant")
-    if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
-        raise Mismatch(f"it cannot have blocks of {block_size} in {bits} bits for {K}×{N}")
-    blocks, a = -(-K // block_size), a.conform((*a.shape[:-1], K))
-    codes = _fields(g.array(b).reshape(N, blocks, -1), bits)
-    if codes.shape[2] != block_size:
-        raise Mismatch(f"its weights do not hold {blocks} blocks of {block_size} for each column")
-    factors = g.array(scales).reshape(N, blocks, 1)
-    given: Array = g.array(zeros).reshape(N, -1) if zeros else np.full((N, blocks), 1 << bits - 1)
-    given = _fields(given, bits)[:, :blocks] if zeros and zeros.dtype == U8 else given
-    given = given.reshape(N, blocks, 1)
-    unit = math.gcd(block_size, 32)
-    if g.devices.cpu_only and a.dtype == F32 and unit * bits >= 32:
-        each = (np.repeat(x[..., 0].T, block_size // unit, 0) for x in (factors, given))
-        scaling = Scaling(bits, unit, *(x[: -(-K // unit)].astype(F32) for x in each))
-        y = g.emit(MatMul(), a, g.emit(Coded(codes.reshape(N, -1).T[:K], scaling=scaling)))
-    else:
-        y = _through_maps(a, codes, factors, given if zeros else None, bits)
-    return y + bias.conform((N,)) if bias else y
-
-
-def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, bits: int) -> Tensor:
-    """For any device. The arrays are `[columns, blocks, ...]`. A byte is made to hold elements that
-    lie far apart along the depth, so that a vector of bytes gives vectors of neighbours."""
-    g, (width, blocks, _), fields = a.g, codes.shape, 8 // bits
-
-    def by_field(x: Array) -> Array:
-        padded = np.pad(x, [(0, 0), (0, -blocks % fields), (0, 0)])
-        return padded.reshape(width, fields, -1, x.shape[2])
-
-    codes, shifts = by_field(codes), np.arange(0, 8, bits, dtype=U8).reshape(fields, 1, 1)
-    packed = g.emit(Constant(np.bitwise_or.reduce(codes << shifts, 1, keepdims=True), frozen=True))
-    weights = (packed.cast(I32).map("shr", g.constant(shifts, I32)) & (1 << bits) - 1).cast(a.dtype)
-    weights -= 1 << bits - 1 if zeros is None else g.constant(by_field(zeros), a.dtype)
-    weights *= g.constant(by_field(scales), a.dtype)
-
-    *rows, given = a.shape
-    depth = codes[0].size
-    a = a.pad(len(rows), 0, depth - given)
-    if not g.assume.non_negative(_FEW_ROWS - dims.product(rows), likely=False):
-        return matmul(g, a, weights.reshape((width, depth)).move(1, 0))
-    axes = range(len(rows) + 1, len(rows) + 4)
-    return (weights * a.reshape((*rows, 1, *codes.shape[1:]))).reduce("add", axes).drop(axes)
+    """Like ONNX Runtime, this cuts the output's scale to a whole number of steps in 1."""
+    first = normal_axis(axis, x.rank)
+    axes, logits = [first] if opset >= 13 else range(first, x.rank), _real(x, x_scale, x_zero)
+    weights = (logits - logits.reduce("peak", axes)).map("decay")
+    steps = (1 / scale.scalar()).map("floor")
+    return q.saturated(
+        weights * steps / weights.reduce("add", axes), zero and zero.scalar(), x.dtype
+    )

@@ -1,0 +1,259 @@
+"""Operators whose weights have a few bits each, and a scale for each block."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, I32, I64, U8
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.ops.linear import matmul
+from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, rows_of
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.graph.primitives import Coded, Constant, MatMul, Scaling
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import Array
+
+_FEW_ROWS = 3
+"""Up to so many rows, unpacking the weights anew for each costs less than storing them unpacked."""
+
+_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_NF4 = """-1 -0.6961928009986877 -0.5250730514526367 -0.39491748809814453 -0.28444138169288635
+-0.18477343022823334 -0.09105003625154495 0 0.07958029955625534 0.16093020141124725
+0.24611230194568634 0.33791524171829224 0.44070982933044434 0.5626170039176941
+0.7229568362236023 1"""
+_BNB4 = {0: [*_FP4, *(-x for x in _FP4)], 1: list(map(float, _NF4.split()))}
+"""What the 16 codes of bitsandbytes' two types stand for."""
+
+
+def unpack(packed: Tensor, bits: int) -> Tensor:
+    """Each byte's fields as int32 along the last axis, the lowest first."""
+    shifts = packed.g.constant(range(0, 8, bits), I32)
+    fields = packed.cast(I32).insert(-1).map("shr", shifts) & (1 << bits) - 1
+    return fields.reshape((*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
+
+
+def kept_packed(x: Tensor) -> Tensor:
+    """If the tensor is a constant, nothing larger is computed from it while compiling."""
+    op = x.node.op
+    return x.g.emit(Constant(op.value, frozen=True)) if isinstance(op, Constant) else x
+
+
+def reshaped(x: Tensor, shape: Shape, name: str) -> Tensor:
+    """Converters spell the shape of packed data in several ways, so only its size is checked."""
+    assume = x.g.assume
+    if not assume.equal(dims.product(x.shape), dims.product(shape)):
+        raise Mismatch(f"{name} of shape {assume.show(x.shape)} should hold {assume.show(shape)}")
+    return x.reshape(shape)
+
+
+def _fields(packed: Array, bits: int) -> Array:
+    """`unpack` for a constant."""
+    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=U8)) & ((1 << bits) - 1)
+    return np.asarray(fields.reshape(*packed.shape[:-1], -1))
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    g: Builder,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """The weights stay packed. `accuracy_level` is only a least accuracy, which float32 meets."""
+    refuse(weight_prepacked=weight_prepacked)
+    if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
+        raise Mismatch(f"it cannot have blocks of {block_size} in {bits} bits for {K}×{N}")
+    blocks, a = -(-K // block_size), a.conform((*a.shape[:-1], K))
+    if 0 in b.shape:  # stands for a projection that is left out
+        y = g.full((*a.shape[:-1], N), 0, a.dtype)
+    else:
+        row_bytes = blocks * block_size * bits // 8
+        zero_count = -(-blocks * bits // 8) if zeros and zeros.dtype == U8 else blocks
+        for x, name, count in (
+            (b, "weights", row_bytes),
+            (scales, "scales", blocks),
+            (zeros, "zero points", zero_count),
+        ):
+            if x:
+                reshaped(x, (N, count), name)
+        if groups and not g.assume.equal(groups.shape[0], blocks * block_size):
+            groups = groups.conform((K,))
+        given = b, scales, zeros, groups and groups.slice(0, 0, K)
+        y = _with_constants(a, *given, N, bits, block_size) or _dequantizing(
+            a, *given, N, bits, block_size
+        )
+    return y + bias.conform((N,)) if bias else y
+
+
+def _by_rows(x: Tensor, rows: int) -> Tensor:
+    return x.reshape((rows, dims.product(x.shape) // rows))
+
+
+def _dequantizing(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    groups: Tensor | None,
+    width: int,
+    bits: int,
+    block: int,
+) -> Tensor:
+    """For any weights. Each run turns them into floats first."""
+    g, depth, scales = a.g, a.shape[-1], _by_rows(scales, width)
+    groups = groups or g.positions(depth) / block
+    weights = (
+        unpack(_by_rows(kept_packed(b), width), bits).slice(1, 0, depth).move(0, 1).cast(a.dtype)
+    )
+    if zeros:
+        zeros = _by_rows(zeros, width)
+        zeros = unpack(zeros, bits).slice(1, 0, scales.shape[1]) if zeros.dtype == U8 else zeros
+    weights -= rows_of(zeros.cast(a.dtype).move(0, 1), groups, "g_idx") if zeros else 1 << bits - 1
+    return matmul(g, a, weights * rows_of(scales.move(0, 1), groups, "g_idx"))
+
+
+def _with_constants(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    groups: Tensor | None,
+    width: int,
+    bits: int,
+    block: int,
+) -> Tensor | None:
+    """For constant weights, if their groups are whole blocks once the depth is sorted by group."""
+    g, depth = a.g, dims.static(a.shape[-1])
+    if any(x and g.known.sources(x.node) for x in (b, scales, zeros, groups)):
+        return None
+    codes = _fields(g.array(b).reshape(width, -1, block * bits // 8), bits)
+    blocks = codes.shape[1]
+    if groups:
+        order = np.argsort(g.array(groups), kind="stable")
+        if (g.array(groups)[order] != np.arange(depth) // block).any():
+            return None
+        if (order != np.arange(depth)).any():
+            flat = codes.reshape(width, -1)
+            flat[:, :depth], a = flat[:, order], a.take(g.constant(order, I64), a.rank - 1)
+    factors = g.array(scales).reshape(width, blocks, 1)
+    given = g.array(zeros).reshape(width, -1) if zeros else np.full((width, blocks), 1 << bits - 1)
+    given = _fields(given, bits)[:, :blocks] if zeros and zeros.dtype == U8 else given
+    given, unit = given.reshape(width, blocks, 1), math.gcd(block, 32)
+    if not g.devices.cpu_only or a.dtype != F32 or unit * bits < 32:
+        return _through_maps(a, codes, factors, given if zeros else None, bits)
+    each = (np.repeat(x[..., 0].T, block // unit, 0) for x in (factors, given))
+    scaling = Scaling(bits, unit, *(x[: -(-depth // unit)].astype(F32) for x in each))
+    return g.emit(MatMul(), a, g.emit(Coded(codes.reshape(width, -1).T[:depth], scaling=scaling)))
+
+
+def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, bits: int) -> Tensor:
+    """For any device. The arrays are `[columns, blocks, ...]`. A byte is made to hold elements that
+    lie far apart along the depth, so that a vector of bytes gives vectors of neighbours."""
+    g, (width, blocks, _), fields = a.g, codes.shape, 8 // bits
+
+    def by_field(x: Array) -> Array:
+        padded = np.pad(x, [(0, 0), (0, -blocks % fields), (0, 0)])
+        return padded.reshape(width, fields, -1, x.shape[2])
+
+    codes, shifts = by_field(codes), np.arange(0, 8, bits, dtype=U8).reshape(fields, 1, 1)
+    packed = g.emit(Constant(np.bitwise_or.reduce(codes << shifts, 1, keepdims=True), frozen=True))
+    weights = (packed.cast(I32).map("shr", g.constant(shifts, I32)) & (1 << bits) - 1).cast(a.dtype)
+    weights -= 1 << bits - 1 if zeros is None else g.constant(by_field(zeros), a.dtype)
+    weights *= g.constant(by_field(scales), a.dtype)
+
+    *rows, given = a.shape
+    depth = codes[0].size
+    a = a.pad(len(rows), 0, depth - given)
+    if not g.assume.non_negative(_FEW_ROWS - dims.product(rows), likely=False):
+        return matmul(g, a, weights.reshape((width, depth)).move(1, 0))
+    axes = range(len(rows) + 1, len(rows) + 4)
+    return (weights * a.reshape((*rows, 1, *codes.shape[1:]))).reduce("add", axes).drop(axes)
+
+
+@operator("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    g: Builder,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """Blocks run on through the rows of `[N, K]`. A byte has its first code in its high half.
+    `training_mode` changes nothing in the result."""
+    if quant_type not in _BNB4 or block_size < 2 or block_size % 2 or min(K, N) < 1:
+        raise TypeError(f"it cannot have quant_type {quant_type} in blocks of {block_size}")
+    blocks, count = -(-N * K // block_size), -(-N * K // 2)
+    packed = reshaped(kept_packed(b), (count,), "weights").pad(
+        0, 0, blocks * block_size // 2 - count
+    )
+    halves = (
+        packed.reshape((blocks, block_size // 2, 1)).cast(I32).map("shr", g.constant([4, 0], I32))
+    )
+    weights = g.constant(_BNB4[quant_type], a.dtype).take(halves & 15, 0)
+    weights = weights * reshaped(scales, (blocks, 1, 1), "absmax")
+    weights = weights.reshape([blocks * block_size]).slice(0, 0, N * K).reshape((N, K))
+    return matmul(g, a, weights.move(0, 1) if transB else weights)
+
+
+@operator("com.microsoft.GatherBlockQuantized", widens=False)
+def gather_block_quantized(
+    g: Builder,
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """Only the gathered slices are unpacked. An index out of range gives zeros."""
+    picked, blocked = (normal_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
+    in_bytes = data.dtype == U8
+    if block_size < 0 or (
+        in_bytes and (bits not in (2, 4, 8) or picked or (bits < 8 and not blocked))
+    ):
+        raise TypeError("its bits, block_size and axes do not fit its data")
+    shape = (*data.shape[:-1], data.shape[-1] * (8 // bits if in_bytes else 1))
+    block: Dim = block_size or shape[blocked]
+    blocks = (*shape[:blocked], dims.ceil_div(shape[blocked], block), *shape[blocked + 1 :])
+    index = indices.cast(I64)
+    index = g.where(index < 0, index + shape[picked], index)
+    inside = (index >= 0) & (index < shape[picked])
+    index = g.where(inside, index, 0)
+
+    def integers(x: Tensor) -> Tensor:
+        return unpack(x, bits) if in_bytes else x.widen()
+
+    def spread(parameter: Tensor, packed: bool) -> Tensor:
+        """A scale or zero point for each element of the result."""
+        wanted = (*blocks[:-1], dims.ceil_div(blocks[-1] * bits, 8)) if packed else blocks
+        x = parameter.expand(wanted).take(index / block if picked == blocked else index, picked)
+        x = integers(x).slice(x.rank - 1, 0, blocks[-1]) if packed else x.widen()
+        axis = blocked + (index.rank - 1) * (blocked > picked)
+        x = x if picked == blocked else x.take(g.positions(shape[blocked]) / block, axis)
+        return x.cast(F32)
+
+    y = integers(data.take(index, picked)).cast(F32)
+    y = y - (spread(zeros, in_bytes) if zeros else (1 << bits - 1) * in_bytes)
+    return g.where(inside.along(picked, y.rank), y * spread(scales, False), 0).cast(scales.dtype)

@@ -1,0 +1,86 @@
+"""Scaled dot-product attention over heads that lie as `[batch, head, position, size]`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxjit.compiler.dtypes import HALVES
+from onnxjit.compiler.frontend.builder import Tensor
+from onnxjit.compiler.frontend.ops.linear import matmul
+from onnxjit.plan.dims import Dim
+
+
+def split_heads(x: Tensor, count: Dim) -> Tensor:
+    batch, length, width = x.shape
+    size = x.g.assume.fix(width) // count
+    return x.conform((batch, length, count * size)).reshape((batch, length, count, size)).move(2, 1)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, count, length, size = x.shape
+    return x.move(1, 2).reshape((batch, length, count * size))
+
+
+def split_last(x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
+    """Consecutive parts of the last axis, which they must fill."""
+    x = x.conform((*x.shape[:-1], sum(sizes)))
+    return [x.slice(x.rank - 1, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
+class Attended(NamedTuple):
+    output: Tensor
+    """With its heads merged."""
+    scores: Tensor
+    """Before the softmax, and minus infinity where a key is not visible."""
+    probabilities: Tensor
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    biases: Sequence[Tensor | None],
+    visible: Tensor | None,
+    softcap: float = 0.0,
+    sink: Tensor | None = None,
+) -> Attended:
+    """Neighbouring heads of `q` may share one of `k`. Biases broadcast to the scores."""
+    g, (batch, heads, length, size), (_, shared, total, _) = q.g, q.shape, k.shape
+    g.assume.require_equal(heads // shared * shared, heads, "whole groups and the heads")
+    k, v = k.conform((batch, shared, total, size)), v.conform((batch, shared, total, v.shape[3]))
+
+    def grouped(x: Tensor) -> Tensor:
+        x = x.with_rank(4)
+        x = x if x.shape[1] == 1 else x.expand((x.shape[0], heads, *x.shape[2:]))
+        split = (1, 1) if x.shape[1] == 1 else (shared, heads // shared)
+        return x.reshape((x.shape[0], *split, *x.shape[2:]))
+
+    def ungrouped(x: Tensor) -> Tensor:
+        return x.reshape((batch, heads, length, x.shape[4]))
+
+    def factor(x: Tensor) -> Tensor:
+        """Tensor cores multiply 16-bit floats, as the model's author has allowed."""
+        half = g.given_type
+        return (
+            x.cast(half, rounds=True).widen()
+            if g.devices.tensor_cores and half is not None and half in HALVES
+            else x
+        )
+
+    q, k, v = map(factor, (q, k, v))
+    scores = matmul(g, grouped(q), k.move(3, 2).insert(2)) * (scale or g.assume.fix(size) ** -0.5)
+    scores = (scores / softcap).map("tanh") * softcap if softcap > 0 else scores
+    for bias in filter(None, biases):
+        scores = scores + grouped(bias).expand(scores.shape)
+    scores = g.where(grouped(visible), scores, -math.inf) if visible else scores
+    peak = scores.reduce("peak", [4])
+    peak = peak.map("max", grouped(sink)) if sink else peak
+    weights = (scores - peak).map("decay")
+    mass = weights.reduce("add", [4])
+    mass = mass + (grouped(sink) - peak).map("decay") if sink else mass
+    weights = weights * (1 / mass)
+    y = matmul(g, factor(weights), v.insert(2))
+    return Attended(merge_heads(ungrouped(y)), ungrouped(scores), ungrouped(weights))

@@ -1,0 +1,88 @@
+"""How GroupQueryAttention stores keys and values, as `[batch, head, position, size]`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import I8, I32, U8
+from onnxjit.compiler.frontend.builder import Tensor
+from onnxjit.compiler.frontend.ops.microsoft.block_quantized import unpack
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """Floats if there is no scale. Otherwise int8, or 4 bits offset by 8 and two to a byte."""
+
+    scale: Tensor | None
+    bits: int
+
+    @staticmethod
+    def of(kind: str, bits: int, scale: Tensor | None, new: Tensor) -> CacheFormat:
+        if kind == "NONE" and not bits:
+            return CacheFormat(None, 0)
+        if kind not in ("PER_TENSOR", "PER_CHANNEL") or bits not in (4, 8) or not scale:
+            raise TypeError("a quantized cache needs a quant_type, 4 or 8 bits, and its scales")
+        shape = (1, new.shape[1], 1, new.shape[3]) if kind == "PER_CHANNEL" else (1, 1, 1, 1)
+        flat = scale.reshape([dims.product(scale.shape)])
+        return CacheFormat(flat.conform((dims.product(shape),)).reshape(shape), bits)
+
+    def encode(self, x: Tensor) -> Tensor:
+        if not self.scale:
+            return x
+        limit = 1 << self.bits - 1
+        codes = (x * x.g.where(self.scale.map("eq", 0), 1, 1 / self.scale)).map("round")
+        codes = codes.clamp(-limit, limit - 1)
+        if self.bits == 8:
+            return codes.cast(I8)
+        low, high = (codes.slice(3, i, x.shape[3] // 2, 2).cast(I32) + limit for i in (0, 1))
+        return (low | high.map("shl", 4)).cast(U8)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        if not self.scale:
+            return stored
+        codes = stored if self.bits == 8 else unpack(stored, 4) - 8
+        return codes.cast(self.scale.dtype) * self.scale
+
+
+def append(past: Tensor, new: Tensor, start: Tensor, capacity: Dim) -> Tensor:
+    """A cache whose rows hold `start` positions of the past, then the new ones, and then zeros."""
+    g, had, length = new.g, past.shape[2], new.shape[2]
+    kept = g.where(g.positions(had, 2, 4) < start, past, 0)
+    room = g.full((*new.shape[:2], capacity - had, new.shape[3]), 0, new.dtype)
+    return g.concat([kept, room], 2).scatter(
+        [0, 1, None, 3], new, start + g.positions(length, 2, 4)
+    )
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """A cache that holds only the latest positions, from its first row on. When it is full, it
+    drops all that the window no longer needs at once."""
+
+    capacity: Dim
+    window: int
+
+    def evicted(self, count: Tensor) -> Tensor:
+        """How many positions have been dropped after `count` tokens."""
+        stride = self.capacity - self.window + 1
+        return ((count - self.capacity).map("max", 0) + (stride - 1)) / stride * stride
+
+    def positions(self, start: Tensor, length: Dim) -> Tensor:
+        """For the rows of the past and then the new ones, their positions. Unused rows get -1."""
+        g = start.g
+        rows = g.positions(self.capacity + length, 2, 4)
+        old = rows + self.evicted(start)
+        return g.where(
+            rows < self.capacity, g.where(old < start, old, -1), rows - self.capacity + start
+        )
+
+    def present(self, joined: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        """The cache after the step, from the rows of the past followed by the new ones."""
+        g = joined.g
+        places = g.positions(self.capacity, 2, 4) + self.evicted(end)
+        rows = g.where(places < start, places - self.evicted(start), places - start + self.capacity)
+        shape = (*joined.shape[:2], self.capacity, joined.shape[3])
+        moved = joined.gather([0, 1, None, 3], shape, g.where(places < end, rows, 0))
+        return g.where(places < end, moved, 0)

@@ -1,0 +1,320 @@
+"""The layers of decoders that carry a state of fixed size in place of a KV cache."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.dtypes import F32, I64
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.ops import activation as activations
+from onnxjit.compiler.frontend.ops.control import repeat
+from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require
+from onnxjit.compiler.frontend.ops.microsoft.heads import merge_heads, split_heads, split_last
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+
+_RULES = {"linear": (0, 0), "gated": (1, 0), "delta": (0, 1), "gated_delta": (1, 1)}
+"""Whether each update rule has a decay, and whether it corrects what the state already holds."""
+
+
+def _gated(x: Tensor, bias: Tensor | None, name: str) -> Tensor:
+    """A causal convolution's bias and activation, with the channels last."""
+    if name not in ("none", "silu", "swish"):
+        raise TypeError(f"its activation {name!r} is unknown")
+    x = x + bias.conform(x.shape[-1:]) if bias else x
+    return x if name == "none" else activations.swish(x.g, x)
+
+
+def _taps(weights: Tensor, channels: Dim, dilation: int) -> tuple[list[Tensor], int]:
+    """Each tap's weights, and how far back the first one reaches."""
+    count = weights.g.assume.fix(weights.shape[-1])
+    if count < 1 or dilation < 1:
+        raise TypeError("its kernel and its dilation must be positive")
+    weights = weights.conform((channels, 1, count)).drop([1])
+    return [weights.at(1, tap) for tap in range(count)], (count - 1) * dilation
+
+
+@operator("com.microsoft.CausalConvWithState")
+def causal_conv_with_state(
+    g: Builder,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    activation: str = "none",
+    channels_last: int = 0,
+    dilation: int = 1,
+    input_channel_offset: int = 0,
+    input_channels: int = 0,
+    ndim: int = 1,
+    state_channels_last: int = -1,
+    state_length: int = 0,
+    state_update_capacity: int = 0,
+    state_window: int = 0,
+) -> list[Tensor]:
+    refuse(
+        input_channel_offset=input_channel_offset,
+        input_channels=input_channels,
+        ndim=ndim != 1,
+        state_channels_last=state_channels_last != -1,
+        state_length=state_length,
+        state_update_capacity=state_update_capacity,
+        state_window=state_window,
+    )
+    x, state = (x, state) if channels_last else (x.transpose(0, 2, 1), state and state.move(1, -1))
+    batch, length, *channels = x.shape
+    taps, reach = _taps(weights, dims.product(channels), dilation)
+    shape = (batch, reach, *channels)
+    joined = g.concat([state.conform(shape) if state else g.full(shape, 0, x.dtype), x], 1)
+    rows = joined.reshape((batch, reach + length, dims.product(channels)))
+    first, *rest = (rows.slice(1, i * dilation, length) * tap for i, tap in enumerate(taps))
+    results = [
+        _gated(sum(rest, first), bias, activation).reshape(x.shape),
+        joined.slice(1, length, reach),
+    ]
+    return results if channels_last else [y.move(1, 2) for y in results]
+
+
+def _ragged(offsets: Tensor, total: Dim) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each packed sequence starts and ends, and which sequence each token belongs to."""
+    g, batch = offsets.g, offsets.shape[0] - 1
+    starts, ends = (offsets.cast(I64).slice(0, i, batch) for i in (0, 1))
+    whole = starts.at(0, 0).map("eq", 0) & ends.at(0, batch - 1).map("eq", total)
+    ends = require(ends, whole & (starts <= ends), "its offsets do not rise from 0 to its tokens")
+    return starts, ends, (g.positions(total, 0, 2) >= ends).cast(I64).reduce("add", [1]).drop([1])
+
+
+@operator("com.microsoft.VarlenCausalConvWithState")
+def packed_causal_conv_with_state(
+    g: Builder,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    capture_count: Tensor | None = None,
+    kernel_delta: Tensor | None = None,
+    previous_mask: Tensor | None = None,
+    activation: str = "none",
+    delta_offset: int = 0,
+    dilation: int = 1,
+    group_size: int = 1,
+    state_update_capacity: int = 0,
+) -> list[Tensor]:
+    refuse(
+        capture_count=capture_count,
+        kernel_delta=kernel_delta,
+        previous_mask=previous_mask,
+        delta_offset=delta_offset,
+        group_size=group_size != 1,
+        state_update_capacity=state_update_capacity,
+    )
+    (total, channels), batch = x.shape, offsets.shape[0] - 1
+    (starts, ends, owners), (taps, reach) = (
+        _ragged(offsets, total),
+        _taps(weights, channels, dilation),
+    )
+    earlier = state.conform((batch, channels, reach)).move(1, 2).reshape((batch * reach, channels))
+    joined = g.concat([x, earlier], 0)
+
+    def read(places: Tensor, sequence: Tensor) -> Tensor:
+        """The places before a sequence's start lie in its state."""
+        local = places - starts.take(sequence, 0)
+        return joined.take(g.where(local < 0, (sequence + 1) * reach + local + total, places), 0)
+
+    tokens = g.positions(total) - reach
+    first, *rest = (read(tokens + i * dilation, owners) * tap for i, tap in enumerate(taps))
+    last = read(ends.insert(1) - reach + g.positions(reach, 1, 2), g.positions(batch, 0, 2))
+    return [_gated(sum(rest, first), bias, activation), last.move(1, 2)]
+
+
+def _repeated(x: Tensor, heads: Dim) -> Tensor:
+    """Gives each head of `[batch, head, position, size]` as often as it takes to make `heads`."""
+    batch, own, *rest = x.shape
+    x.g.assume.require_equal(heads // own * own, heads, "whole groups and the heads")
+    return x.insert(2).expand((batch, own, heads // own, *rest)).reshape((batch, heads, *rest))
+
+
+def _recur(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor | None,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    rule: str,
+    scale: float,
+) -> list[Tensor]:
+    """The output and the last state, which lies as `[batch, head, key size, value size]`. The rest
+    lie as `[batch, head, position, size]`, and the decay is a logarithm."""
+    g, (batch, heads, length, width), size = q.g, v.shape, q.shape[3]
+    if rule not in _RULES:
+        raise TypeError(f"its update_rule {rule!r} is unknown")
+    decays, corrects = _RULES[rule]
+    if (decays and not decay) or (corrects and not beta):
+        raise TypeError(f"its update_rule {rule!r} lacks its decay or its beta")
+    readers, shape = dims.maximum(q.shape[1], heads), (batch, heads, size, width)
+    g.assume.require_equal(readers // heads * heads, readers, "whole groups and the heads")
+    queries = _repeated(q.conform((batch, q.shape[1], length, size)), readers)
+    queries = queries.reshape((batch, heads, readers // heads, length, size, 1)).move(3, 0)
+    keys = _repeated(k.conform((batch, k.shape[1], length, size)), heads)
+    gates = [
+        x for x, used in ((decay and decay.map("exp"), decays), (beta, corrects)) if x and used
+    ]
+    gates = [x.expand((batch, heads, length, x.shape[3])) for x in gates]
+    sliced = [queries, v.move(2, 0).insert(3), *(x.move(2, 0).insert(4) for x in (keys, *gates))]
+
+    def step(states: list[Tensor], items: list[Tensor]) -> list[Tensor]:
+        query, value, key, *gates = items
+        now = states[0] * gates[0] if decays else states[0]
+        value = (value - (now * key).reduce("add", [2])) * gates[-1] if corrects else value
+        now = now + key * value
+        return [now, (now.insert(2) * query).reduce("add", [3])]
+
+    last, y = repeat(g, [state.conform(shape) if state else g.full(shape, 0, F32)], sliced, step)
+    y = y.reshape((length, batch, readers, width)).move(0, 2)
+    return [y * (scale or g.assume.fix(size) ** -0.5), last]
+
+
+@operator("com.microsoft.LinearAttention", widens=False)
+def linear_attention(
+    g: Builder,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    state_window: int = 0,
+    update_rule: str = "gated_delta",
+) -> list[Tensor]:
+    """`chunk_size` only tunes ONNX Runtime's kernels."""
+    refuse(state_window=state_window)
+    queries = split_heads(q.widen(), q_num_heads)
+    y, last = _recur(
+        queries,
+        split_heads(k.widen(), k.shape[2] // queries.shape[3]),
+        split_heads(v.widen(), kv_num_heads),
+        state and state.widen(),
+        decay and split_heads(decay.widen(), kv_num_heads),
+        beta and split_heads(beta.widen(), beta.shape[2]),
+        update_rule,
+        scale,
+    )
+    return [merge_heads(y).cast(q.dtype), last.cast((state or q).dtype)]
+
+
+@operator("com.microsoft.LinearAttentionGate")
+def linear_attention_gate(
+    g: Builder, a: Tensor, bias: Tensor, scale: Tensor, b: Tensor | None = None
+) -> list[Tensor]:
+    decay = activations.softplus(g, a + bias.conform(a.shape[-1:])) * scale.conform(a.shape[-1:])
+    return [decay, activations.sigmoid(g, b.conform(a.shape))] if b else [decay]
+
+
+def _log_decay(
+    x: Tensor, kind: str, a_log: Tensor | None, bias: Tensor | None, floor: float
+) -> Tensor:
+    """`x` ends in an axis for the heads, and one for the keys' elements that may have size 1."""
+    if kind == "none":
+        return x
+    if kind not in ("softplus", "qwen", "sigmoid", "kda") or not a_log or not bias:
+        raise TypeError(f"its gate_activation {kind!r} is unknown, or lacks a_log or dt_bias")
+    g, heads = x.g, x.shape[-2]
+    rate = a_log.conform((heads,)).map("exp").insert(1)
+    x = x + bias.reshape((heads, dims.product(bias.shape) // heads))
+    if kind in ("softplus", "qwen"):
+        return -rate * activations.softplus(g, x)
+    return activations.sigmoid(g, rate * x) * floor
+
+
+@operator("com.microsoft.GatedDeltaNet", widens=False)
+def gated_delta_net(
+    g: Builder,
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    offsets: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    state: Tensor | None = None,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    capture_count: Tensor | None = None,
+    state_update_active: Tensor | None = None,
+    beta_activation: str = "none",
+    chunk_size: int = 64,
+    gate_activation: str = "none",
+    gate_lower_bound: float = -5.0,
+    qk_l2_norm: int = 0,
+    scale: float = 0.0,
+    state_update_capacity: int = 0,
+    update_rule: str = "gated_delta",
+) -> list[Tensor]:
+    """LinearAttention on tokens that may be packed, with its gates' activations, and with a state
+    whose last two axes are swapped. `chunk_size` only tunes ONNX Runtime's kernels."""
+    refuse(
+        capture_count=capture_count,
+        state_update_active=state_update_active,
+        state_update_capacity=state_update_capacity,
+    )
+    dtype = q.dtype
+    if k is None or v is None:
+        if k or v or not state:
+            raise TypeError("it needs both key and value, or else an initial_state")
+        _, heads, width, size = state.shape
+        shared = (q.shape[-1] - heads * width) // (2 * size)
+        shapes = [(shared, size), (shared, size), (heads, width)]
+        parts = split_last(q, [count * each for count, each in shapes])
+        q, k, v = (x.reshape((*x.shape[:-1], *s)) for x, s in zip(parts, shapes, strict=True))
+    q, k, v, lead = q.widen(), k.widen(), v.widen(), q.shape[:-2]
+    if qk_l2_norm:
+        q, k = (x / ((x * x).reduce("add", [x.rank - 1]) + 1e-12).map("sqrt") for x in (q, k))
+    if decay:
+        decay = decay.widen() if decay.rank == v.rank else decay.widen().insert(-1)
+        decay = _log_decay(decay, gate_activation, a_log, dt_bias, gate_lower_bound)
+    if beta_activation not in ("none", "sigmoid"):
+        raise TypeError(f"its beta_activation {beta_activation!r} is unknown")
+    if beta:
+        beta = beta.widen().insert(-1)
+        beta = activations.sigmoid(g, beta) if beta_activation == "sigmoid" else beta
+    total = dims.product(lead)
+    if offsets:
+        starts, ends, owners = _ragged(offsets, total)
+        places = starts.insert(1) + g.positions(total, 1, 2)
+    elif len(lead) == 1 and not state:
+        raise TypeError("it needs cu_seqlens or an initial_state, to tell its batch")
+
+    def batched(x: Tensor) -> Tensor:
+        """Packed sequences are padded with zeros, which leave a state as it is."""
+        x = x.conform((*lead, *x.shape[-2:]))
+        if offsets:
+            own = places < ends.insert(1)
+            x = g.where(own.along(0, 4), x.take(g.where(own, places, 0), 0), 0)
+        elif len(lead) == 1 and state:
+            sizes = (state.shape[0], total // state.shape[0])
+            x = x.conform((dims.product(sizes), *x.shape[1:])).reshape((*sizes, *x.shape[1:]))
+        return x.move(1, 2)
+
+    gates = decay and batched(decay), beta and batched(beta)
+    y, last = _recur(
+        batched(q),
+        batched(k),
+        batched(v),
+        state and state.move(2, 3),
+        gates[0],
+        gates[1],
+        update_rule,
+        scale,
+    )
+    y = y.move(1, 2)
+    if offsets:
+        steps = g.positions(total) - starts.take(owners, 0)
+        y = y.gather(
+            [None, None, 1, 2], (total, *y.shape[2:]), owners.along(0, 3), steps.along(0, 3)
+        )
+    return [y.reshape((*lead, *y.shape[-2:])).cast(dtype), last.move(2, 3)]

@@ -1,0 +1,110 @@
+"""The operators that ONNX Runtime's optimizer writes for a blocked layout of channels.
+
+A tensor has the shape `[batch, channels, height, width]`, but its elements lie as
+`[batch, block, height, width, channel in block]`. A file does not say how many channels make a
+block. As in ONNX Runtime, that follows from the processor, so a file serves only machines like the
+one that wrote it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnxjit.compiler.dtypes import F32
+from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.ops.microsoft.fused import fused_conv
+from onnxjit.compiler.frontend.registry import OPERATORS, operator
+from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.target import host_target
+
+_DOMAIN = "com.microsoft.nchwc"
+
+
+def _block() -> int:
+    target = host_target()
+    return 8 if target.is_x86 and not target.has("avx512f") else 16
+
+
+def _whole_blocks(g: Builder, channels: Any) -> int:
+    count, rest = divmod(g.assume.fix(channels), _block())
+    if rest:
+        raise Mismatch(
+            f"its {g.assume.show(channels)} channels are not whole blocks of {_block()}, so the "
+            "model was optimized for another kind of processor"
+        )
+    return count
+
+
+def _plain(x: Tensor) -> Tensor:
+    batch, channels, *spatial = x.shape
+    blocked = x.reshape((batch, _whole_blocks(x.g, channels), *spatial, _block()))
+    return blocked.move(-1, 2).reshape(x.shape)
+
+
+def _blocked(x: Tensor) -> Tensor:
+    batch, channels, *spatial = x.shape
+    split = x.reshape((batch, _whole_blocks(x.g, channels), _block(), *spatial))
+    return split.move(2, -1).reshape(x.shape)
+
+
+@operator(f"{_DOMAIN}.ReorderInput")
+def reorder_input(g: Builder, x: Tensor, channels_last: int = 0) -> Tensor:
+    x = x.move(-1, 1) if channels_last else x
+    channels = g.assume.fix(x.shape[1])
+    return _blocked(x.conform((x.shape[0], channels, *x.shape[2:])).pad(1, 0, -channels % _block()))
+
+
+@operator(f"{_DOMAIN}.ReorderOutput")
+def reorder_output(g: Builder, x: Tensor, channels: int = 0, channels_last: int = 0) -> Tensor:
+    if channels < 1 or not g.assume.non_negative(x.shape[1] - channels):
+        raise Mismatch(f"it cannot take {channels} of {g.assume.show(x.shape[1])} channels")
+    y = _plain(x).slice(1, 0, channels)
+    return y.move(1, -1) if channels_last else y
+
+
+@operator(f"{_DOMAIN}.Conv")
+def conv(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    z: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    """Filters are blocked too, and so is their depth if it fills a block. With less depth, the
+    convolution is either depthwise or reads a plain image."""
+    block, (filters, depth, *taps) = _block(), map(g.assume.fix, w.shape)
+    outer = _whole_blocks(g, filters)
+    if depth >= block:
+        weights = w.reshape((outer, _whole_blocks(g, depth), *taps, block, block))
+        weights = weights.move(-2, 2).move(-1, 1)
+    else:
+        weights = w.reshape((outer, depth, *taps, block)).move(-1, 1)
+    if depth >= block or (depth == 1 and attributes.get("group") == filters):
+        x = _plain(x)
+    return _blocked(fused_conv(g, x, weights.reshape(w.shape), bias, z and _plain(z), **attributes))
+
+
+def _on_plain(name: str) -> Callable[..., Tensor]:
+    def lower(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
+        return _blocked(OPERATORS[name].lower(g, [_plain(x)], attributes)[0])
+
+    return lower
+
+
+for _name in ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"):
+    operator(f"{_DOMAIN}.{_name}")(_on_plain(_name))
+
+
+@operator(f"{_DOMAIN}.Upsample")
+def upsample(
+    g: Builder,
+    x: Tensor,
+    scales: Sequence[int],
+    coordinate_transformation_mode: str = "asymmetric",
+    mode: str = "nearest",
+) -> Tensor:
+    how = {"coordinate_transformation_mode": coordinate_transformation_mode, "mode": mode}
+    inputs = _plain(x), None, g.constant(scales, F32)
+    return _blocked(OPERATORS["Resize"].lower(g, inputs, how | {"nearest_mode": "floor"})[0])

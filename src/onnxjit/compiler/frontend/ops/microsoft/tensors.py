@@ -1,0 +1,162 @@
+"""General operators that ONNX Runtime had before ONNX did, or that ONNX still lacks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from onnxjit.compiler.dtypes import I32, I64, U32, U64
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.ops import creation, indexing, sampling, selection, windows
+from onnxjit.compiler.frontend.ops.control import repeat
+from onnxjit.compiler.frontend.ops.microsoft.checks import require
+from onnxjit.compiler.frontend.ops.reduction import position_of
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch
+
+operator("com.microsoft.GatherND", widens=False)(indexing.gather_nd)
+operator("com.microsoft.GridSample", widens=False)(sampling.grid_sample)
+operator("com.microsoft.Pad", widens=False)(indexing.pad)
+operator("com.microsoft.Trilu", widens=False)(indexing.trilu)
+
+
+@operator("com.microsoft.SampleOp", widens=False)
+def sample_op(g: Builder, x: Tensor) -> Tensor:
+    return x
+
+
+@operator("com.microsoft.ExpandDims", widens=False)
+def expand_dims(g: Builder, x: Tensor, axis: Tensor) -> Tensor:
+    return x.insert(normal_axis(g.ints(axis.scalar())[0], x.rank + 1))
+
+
+@operator("com.microsoft.Range")
+def arange(g: Builder, start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
+    return creation.arange(g, start, limit, delta or g.constant(1, start.dtype))
+
+
+@operator("com.microsoft.Unique")
+def unique(g: Builder, x: Tensor) -> list[Tensor]:
+    values, _, places, counts = selection.unique(g, x, sorted=0)
+    return [values, places, counts]
+
+
+@operator("com.microsoft.ConvTransposeWithDynamicPads")
+def conv_transpose_with_dynamic_pads(
+    g: Builder, x: Tensor, w: Tensor, pads: Tensor, bias: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    return windows.conv_transpose(g, x, w, bias, pads=g.ints(pads), **attributes)
+
+
+@operator("com.microsoft.UnfoldTensor", widens=False)
+def unfold(g: Builder, x: Tensor, size: int, dim: int = -1, step: int = 1) -> Tensor:
+    axis = normal_axis(dim, x.rank)
+    if min(size, step) < 1 or not g.assume.non_negative(x.shape[axis] - size):
+        raise Mismatch(f"slices of {size} at steps of {step} do not fit its axis {dim}")
+    starts = g.positions((x.shape[axis] - size) // step + 1, 0, 2) * step
+    return x.take(starts + g.positions(size, 1, 2), axis).move(axis + 1, -1)
+
+
+@operator("com.microsoft.CDist")
+def pairwise_distances(g: Builder, a: Tensor, b: Tensor, metric: str = "sqeuclidean") -> Tensor:
+    if metric not in ("sqeuclidean", "euclidean"):
+        raise TypeError(f"its metric must be euclidean or sqeuclidean, not {metric!r}")
+    (_, width), (count, _) = a.shape, b.shape
+    difference = a.insert(1) - b.conform((count, width))
+    squares = (difference * difference).reduce("add", [2]).drop([2])
+    return squares.map("sqrt") if metric == "euclidean" else squares
+
+
+@operator("com.microsoft.Inverse")
+def inverse(g: Builder, x: Tensor) -> Tensor:
+    """Gauss-Jordan elimination with row pivots, on the matrix beside an identity."""
+    *batch, size, _ = x.shape
+    x, (down, across) = x.conform((*batch, size, size)), (len(batch), len(batch) + 1)
+    rows, follows = g.positions(size, down, x.rank), [*range(down), None, across]
+    identity = rows.map("eq", g.positions(size, across, x.rank)).cast(x.dtype).expand(x.shape)
+
+    def eliminate(states: list[Tensor], items: list[Tensor]) -> list[Tensor]:
+        (both,), (column,) = states, items
+        sizes = g.where(rows >= column, both.take(column, across).map("abs"), -1)
+        best = position_of("max", sizes, down, last=False)
+        top = both.gather(follows, (*batch, 1, 2 * size), best)
+        top = top / top.take(column, across)
+        both = both.gather(follows, both.shape, g.where(rows.map("eq", best), column, rows))
+        return [g.where(rows.map("eq", column), top, both - both.take(column, across) * top)]
+
+    (solved,) = repeat(g, [g.concat([x, identity], across)], [g.positions(size, 0, 2)], eliminate)
+    return solved.slice(across, size, size)
+
+
+@operator("com.microsoft.CropAndResize")
+def crop_and_resize(
+    g: Builder,
+    x: Tensor,
+    boxes: Tensor,
+    images: Tensor,
+    crop_size: Tensor,
+    extrapolation_value: float = 0.0,
+    mode: str = "bilinear",
+) -> Tensor:
+    """A box is `[top, left, bottom, right]`, from 0 at the first pixel to 1 at the last."""
+    crop, (count,) = g.ints(crop_size.conform((2,))), images.shape
+    if mode.lower() not in ("bilinear", "nearest") or min(crop) < 1:
+        raise Mismatch(f"it cannot make crops of {crop} in mode {mode!r}")
+    boxes, shape = boxes.conform((count, 4)), (count, x.shape[1], *crop)
+    images = require(images, images >= 0, "batch_indices holds a negative index").along(0, 4)
+    inside, taps = g.constant(True), []
+    for axis, (steps, size) in enumerate(zip(crop, x.shape[2:], strict=True)):
+        first, last = (boxes.at(1, axis + i).along(0, 4) * (size - 1) for i in (0, 2))
+        step, place = g.positions(steps, 2 + axis, 4), (first + last) / 2
+        if steps > 1:
+            place = first + step.cast(x.dtype) * ((last - first) / (steps - 1))
+            place = g.where(step < steps - 1, place, last)
+        inside = inside & (place >= 0) & (place <= size - 1)
+        low = place.map("floor")
+        pixels = [(low, 1 - (place - low)), (place.map("ceil"), place - low)]
+        if mode.lower() == "nearest":
+            pixels = [((place + 0.5).map("floor"), g.constant(1, x.dtype))]
+        taps.append([(pixel.cast(I64).clamp(0, size - 1), share) for pixel, share in pixels])
+    y, *rest = (
+        x.gather([None, 1, None, None], shape, images, row, column) * (tall * wide)
+        for row, tall in taps[0]
+        for column, wide in taps[1]
+    )
+    return g.where(inside, sum(rest, y), extrapolation_value)
+
+
+@operator("com.microsoft.MurmurHash3")
+def murmur_hash3(g: Builder, x: Tensor, positive: int = 1, seed: int = 0) -> Tensor:
+    """The 32-bit hash of each element's bytes, least significant first."""
+
+    def rotated(word: Tensor, bits: int) -> Tensor:
+        return word.map("shl", bits) | word.map("shr", 32 - bits)
+
+    size = x.dtype.itemsize
+    if size not in (4, 8):
+        raise TypeError(f"it cannot hash {x.dtype}")
+    state = g.constant(seed % 2**32, U32)
+    for word in [x.bits(U32)] if size == 4 else [x.bits(U64).map("shr", n) for n in (0, 32)]:
+        mixed = rotated(word.cast(U32) * 0xCC9E2D51, 15) * 0x1B873593
+        state = rotated(state.map("xor", mixed), 13) * 5 + 0xE6546B64
+    state = state.map("xor", size)
+    for bits, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = state.map("xor", state.map("shr", bits)) * factor
+    return state if positive else state.bits(I32)
+
+
+@operator("com.microsoft.NGramRepeatBlock", widens=False)
+def block_repeated_ngrams(g: Builder, ids: Tensor, scores: Tensor, ngram_size: int) -> Tensor:
+    """Bans each token that has already followed the last `ngram_size - 1` tokens."""
+    (batch, length), context = ids.shape, ngram_size - 1
+    if context < 0:
+        raise TypeError("its ngram_size must be positive")
+    if not g.assume.non_negative(length - ngram_size):
+        return scores
+    count, offsets = length - context, g.positions(context, 2, 3).drop([0])
+    earlier = ids.take(g.positions(count, 0, 2) + offsets, 1)
+    repeats = earlier.map("eq", ids.take(offsets + count, 1)).reduce("min", [2]).drop([2])
+    limits = g.where(repeats, g.constant(-math.inf, scores.dtype), math.inf)
+    banned = g.where(repeats, ids.slice(1, context, count), 0)
+    banned = require(banned, banned >= 0, "input_ids holds a negative index")
+    return scores.conform((batch, scores.shape[1])).scatter([0, None], limits, banned, fold="min")
