@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import itertools
 import json
 import re
@@ -13,32 +14,10 @@ from support import Net, normal
 
 import onnxjit
 from onnxjit.api import tuner
-from onnxjit.cli.main import main
 
 W, X = normal(40, 30), normal(5, 40)
 
 pytestmark = pytest.mark.real_memory
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command line beside m.onnx, and gives its error message, if any, and its output."""
-    net = Net()
-    product = net.MatMul(net.input("x", ["n", 40]), W, name="[red]dense\x1b[0m")
-    model = net.model(net.Add(product, net.input("z", ["n", "m"]), name="file"))
-    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
-    monkeypatch.chdir(tmp_path)
-    np.save("x.npy", X)
-    np.savez("both.npz", x=X, z=np.ones((5, 30), np.float32))
-    np.save("objects.npy", np.array([{}]))
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["onnxjit", *line.split()])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, capsys.readouterr().out
-
-    return call
 
 
 @pytest.mark.parametrize("inputs", ["-i both.npz", "--input x=x.npy -i z=both.npz"])
@@ -173,15 +152,61 @@ def test_a_profile_as_a_trace_and_as_a_page(command, monkeypatch):
     assert "&lt;script&gt;&amp;" in page and not re.search("<script|src=|http", page)
 
 
-def test_diff_finds_where_results_part_and_where_a_nan_starts(command, monkeypatch):
+def test_a_profile_leads_with_the_ten_slowest_kernels(command):
     net = Net()
-    y = net.Abs(net.Relu(net.input("x", X.shape), name="first"), name="second")
-    net.Neg(net.Log(net.Sub(y, 1.0), name="culprit"))
-    onnx.save(net.model(), "nan.onnx")
-    error, shown = command("diff nan.onnx -d cpu -d opencl:0")
-    assert not error and "agree on all 5" in shown
-    assert "On opencl:0, the first NaN is at node 'culprit' (Log)" in shown
-    monkeypatch.setattr(onnxjit.api.custom, "_registered", {})
-    onnxjit.register_op("", "Abs", lambda x: x * np.float32(1.01))
-    error, shown = command("diff nan.onnx")
-    assert error == 1 and "cpu and onnxruntime part ways at node 'second' (Abs)" in shown
+    y = net.input("x", X.shape)
+    for layer in range(12):
+        y = net.MatMul(y, normal(40, 40, seed=layer))
+    onnx.save(net.model(), "deep.onnx")
+    slowest, _, everything, _ = command("profile deep.onnx --seconds 0")[1].split("\n\n")
+    times, all_times = (
+        [float(line.split()[2]) for line in part.splitlines()[2:]] for part in (slowest, everything)
+    )
+    assert len(all_times) == 12 and times == sorted(all_times, reverse=True)[:10]
+
+
+@pytest.mark.parametrize(
+    "name", ["CPU", "CPUExecutionProvider", "cpu:0", "cpuexecutionprovider", "'OpenCL:0, CPU'"]
+)
+def test_a_device_may_be_named_as_a_provider(name, command):
+    error, shown = command(f"explain m.onnx -d {name}")
+    assert not error and re.search(f"{'opencl:0' if ',' in name else 'cpu'} +matmul", shown)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run",
+        "bench --seconds 0",
+        "explain",
+        "explain --stage lowered",
+        "profile --seconds 0",
+        "diff",
+        "tune --seconds 0",
+        "compile -o again.plan",
+    ],
+)
+def test_every_command_takes_a_saved_plan_only_on_trust(line, command, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE", "kept")
+    assert not command("compile m.onnx -o m.plan")[0]
+    Path("m.onnx").unlink()
+    Path("m.data").unlink()
+    assert "add --trust" in command(f"{line} m.plan --dim n=2 --dim m=30")[0]
+    assert not command(f"{line} m.plan --dim n=2 --dim m=30 --trust")[0]
+
+
+def test_a_trusted_plan_runs_without_compiling(command, compiles):
+    command("compile m.onnx -o m.plan -i both.npz")
+    compiles.clear()
+    assert not command("run m.plan --trust -i both.npz -o y.npy")[0] and not compiles
+    np.testing.assert_allclose(np.load("y.npy"), X @ W + 1, atol=1e-5)
+    assert "add --trust" in command("serve m.plan")[0]
+
+
+@pytest.mark.parametrize(("encoding", "shape"), [("cp1252", "5×30"), ("ascii", "5x30")])
+def test_a_terminal_gets_escapes_for_what_it_cannot_show(encoding, shape, command, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE", "模型")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding))
+    assert not command("run m.onnx -i both.npz")[0] and not command("cache")[0]
+    terminal.seek(0)
+    assert shape in (shown := terminal.read()) and r"\u6a21\u578b" in shown

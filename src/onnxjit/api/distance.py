@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,3 +29,32 @@ def distance(got: Any, expected: Any) -> float:
         return 0.0
     apart, size = (np.square(x).sum() for x in (got / scale - expected / scale, expected / scale))
     return float(np.sqrt(apart / size)) if size else np.inf
+
+
+def is_half(value: Any) -> bool:
+    """Whether it is a tensor of floats with 16 bits or fewer."""
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name and value.itemsize <= 2
+
+
+def usual_tolerance(values: Iterable[Any]) -> float:
+    """The distance within which two right engines stay, on a model that has these values."""
+    return 1e-2 if any(map(is_half, values)) else 1e-3
+
+
+def describe_difference(got: Any, expected: Any, apart: float) -> str:
+    """In words. `apart` is their distance."""
+    if np.isfinite(apart):
+        return f"a relative L2 distance of {apart:.1e}"
+    if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray):
+        return "other contents"
+    if got.shape != expected.shape:
+        return f"shape {list(got.shape)} against {list(expected.shape)}"
+    differs = (got != expected) & ((got == got) | (expected == expected))
+    if (
+        got.dtype.kind in "fV"
+        and (odd := differs & ~(np.isfinite(got) & np.isfinite(expected))).any()
+    ):
+        differs = odd
+    place, count = tuple(np.argwhere(differs)[0].tolist()), int(differs.sum())
+    others = f", and {count - 1} more of {got.size} differ" * (count > 1)
+    return f"{got[place]} against {expected[place]} at {list(place)}{others}"

@@ -50,6 +50,10 @@ class Profile:
     """Float32 operations a second on that many threads of the CPU."""
     temporaries: list[Temporary]
 
+    def slowest(self, count: int = 10) -> list[int]:
+        """The positions of the tasks that take the longest, with the slowest first."""
+        return sorted(range(len(self.timings)), key=lambda at: -self.timings[at].seconds)[:count]
+
     def spans(self) -> list[Span]:
         return lay_out((timing.task, timing.seconds) for timing in self.timings)
 

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 import onnxjit
-from onnxjit.api.providers import provider_for
+from onnxjit.api.explain import summary
 from onnxjit.cli import data
-from onnxjit.cli.inputs import build_feed
-from onnxjit.errors import printable
-from onnxjit.plan.records import Array
+from onnxjit.cli.inputs import Feed, build_feed
+from onnxjit.cli.models import ModelFile, providers_named
+from onnxjit.cli.terminal import tell, working
 
-_progress = Console(stderr=True)
+if TYPE_CHECKING:
+    from onnxjit.plan.interface import Interface
 
-Model = Annotated[str, typer.Argument(help="A path, or hf://owner/repo/file.")]
+Model = Annotated[
+    str, typer.Argument(help="A path, hf://owner/repo/file, or with --trust a saved plan.")
+]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Open a saved plan, which runs the machine code in it.")
+]
 Files = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", help="NAME=FILE.npy, or a FILE.npz of inputs by name."),
+    typer.Option(
+        "--input",
+        "-i",
+        help="NAME=FILE (.npy, .json, .csv or .pb), or an .npz or .json file of inputs by name.",
+    ),
 ]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", "-s", help="Make up an input of this shape: NAME=1x3x224x224."),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", help="Fix a named size of the made-up inputs: sequence_length=128."),
 ]
 Threads = Annotated[int, typer.Option(min=0, help="0 means one for each core.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse operators that are not compiled.")]
@@ -44,42 +54,26 @@ def report(as_json: bool, found: object, text: Callable[[], object]) -> None:
     print(data.text(found) if as_json else text())
 
 
-def working(what: str) -> AbstractContextManager[object]:
-    if _progress.is_terminal:
-        return _progress.status(what)
-    print(f"{what}...", file=sys.stderr)
-    return nullcontext()
-
-
-def rounds(seconds: float) -> Iterator[None]:
-    """At least three. The bar is drawn between rounds, so that no thread competes with them."""
-    quiet = not _progress.is_terminal
-    with Progress(console=_progress, auto_refresh=False, transient=True, disable=quiet) as bar:
-        task = bar.add_task("Measuring", total=seconds)
-        start = drawn = time.perf_counter()
-        count = 0
-        while (now := time.perf_counter()) < start + seconds or count < 3:
-            if now > drawn + 0.2:
-                bar.update(task, completed=now - start, refresh=True)
-                drawn = now
-            count += 1
-            yield
-
-
 def load_session(
-    model: str, threads: int, strict: bool, on: list[str] | None
+    model: ModelFile, threads: int, strict: bool, on: list[str] | None
 ) -> onnxjit.InferenceSession:
-    providers = [provider_for(onnxjit.devices.get(name)) for name in on or ()]
     options = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=strict)
+    providers = providers_named(on)
     with working("Loading and compiling"):
-        return onnxjit.InferenceSession(model, options, providers)
+        return model.session(options, providers)
 
 
 def feed_for(
-    session: onnxjit.InferenceSession, files: list[str] | None, shapes: list[str] | None
-) -> dict[str, Array]:
-    feed, made_up = build_feed(session._variants.interface, files or (), shapes or ())
-    if made_up:
-        listed = ", ".join(f"{name} {list(feed[name].shape)}" for name in made_up)
-        print(f"Made-up inputs: {printable(listed)}", file=sys.stderr)
+    interface: Interface, files: list[str] | None, shapes: list[str] | None, dims: list[str] | None
+) -> Feed:
+    """Tells the user what was made up or changed."""
+    feed = build_feed(interface, files or (), shapes or (), dims or ())
+    for note in feed.notes:
+        tell(note)
+    by_shape = defaultdict(list)
+    for name in feed.made_up:
+        by_shape[feed.arrays[name].shape].append(name)
+    if by_shape:
+        listed = (f"{summary(names, 3)} {list(shape)}" for shape, names in by_shape.items())
+        tell(f"Made-up inputs: {'; '.join(listed)}")
     return feed

@@ -16,22 +16,23 @@ from onnxjit.plan.cache import Cache, limit
 if TYPE_CHECKING:
     from onnxjit.api.profile import Profile
     from onnxjit.api.tuner import Tuner
+    from onnxjit.cli.against import Comparison
 
 
 def text(data: Any) -> str:
-    return json.dumps(_plain(data), indent=2)
+    return json.dumps(plain(data), indent=2)
 
 
-def _plain(x: Any) -> Any:
+def plain(x: Any) -> Any:
     """JSON has no NaN or infinity, so they become strings."""
     if dataclasses.is_dataclass(x):
-        return {field.name: _plain(getattr(x, field.name)) for field in dataclasses.fields(x)}
+        return {field.name: plain(getattr(x, field.name)) for field in dataclasses.fields(x)}
     if isinstance(x, Mapping):
-        return {str(key): _plain(value) for key, value in x.items()}
+        return {str(key): plain(value) for key, value in x.items()}
     if isinstance(x, np.ndarray | np.generic):
-        return _plain(x.tolist())
+        return plain(x.tolist())
     if isinstance(x, list | tuple):
-        return list(map(_plain, x))
+        return list(map(plain, x))
     is_number = isinstance(x, int) or (isinstance(x, float) and math.isfinite(x))
     return x if is_number or x is None else str(x)
 
@@ -52,9 +53,16 @@ def latency(load: float, first: float, times: Sequence[float], threads: int) -> 
 
 
 def profile(found: Profile) -> dict[str, Any]:
-    tasks = [_plain(x.task) | {"seconds": x.seconds, "flops": x.flops} for x in found.timings]
+    tasks = [plain(x.task) | {"seconds": x.seconds, "flops": x.flops} for x in found.timings]
     machine = {"threads": found.threads, "peak_flops": found.peak_flops}
-    return {"tasks": tasks, "temporaries": found.temporaries, **machine}
+    return {"slowest": found.slowest(), "tasks": tasks, "temporaries": found.temporaries, **machine}
+
+
+def comparison(found: Comparison) -> dict[str, Any]:
+    described: dict[str, Any] = plain(found)
+    for figures in described["engines"].values():
+        figures["90th_percentile"] = figures.pop("slow")
+    return described
 
 
 def tuning(tuner: Tuner, folder: Path) -> dict[str, Any]:
@@ -64,7 +72,7 @@ def tuning(tuner: Tuner, folder: Path) -> dict[str, Any]:
             "untuned": x.seconds,
             "tuned": x.seconds * x.share,
             "best": x.best,
-            "tried": [_plain(pick) | {"share": share} for pick, share in x.tried],
+            "tried": [plain(pick) | {"share": share} for pick, share in x.tried],
         }
         for x in tuner.contests.values()
     ]

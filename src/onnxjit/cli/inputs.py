@@ -1,15 +1,19 @@
-"""Builds a feed from files on the command line, and makes up whatever they leave out."""
+"""Builds a feed from the files, shapes and sizes on the command line."""
 
 from __future__ import annotations
 
-import re
-import zipfile
-from collections.abc import Sequence
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnxjit.cli import readers
+from onnxjit.cli.made_up import make_up
+from onnxjit.cli.sizes import read_dims, read_shape
+from onnxjit.cli.tables import is_float
 from onnxjit.errors import InvalidArgument, NoSuchFile
 from onnxjit.plan.records import Array, DType
 
@@ -17,88 +21,170 @@ if TYPE_CHECKING:
     from onnxjit.plan.interface import Interface, Port
 
 
+@dataclass(frozen=True)
+class Feed:
+    arrays: dict[str, Array]
+    made_up: list[str]
+    """The names of the arrays that no file gave."""
+    files: list[Path]
+    notes: list[str]
+    """What was converted or left out, for the user to check."""
+
+
 def build_feed(
-    interface: Interface, files: Sequence[str], shapes: Sequence[str]
-) -> tuple[dict[str, Array], list[str]]:
-    """The feed, and the names of the inputs in it that were made up."""
-    ports = {port.name: port for port in (*interface.inputs, *interface.overridable)}
-    required = [port.name for port in interface.inputs]
-    given = [pair for entry in files for pair in _load(entry, list(ports), required)]
-    asked = [_shape(entry, required) for entry in shapes]
+    interface: Interface, files: Sequence[str], shapes: Sequence[str], dims: Sequence[str]
+) -> Feed:
+    loader = _Loader(interface)
+    ports, required = loader.ports, loader.required
+    given = [pair for entry in files for pair in loader.load(entry)]
+    asked = [read_shape(entry, required) for entry in shapes]
     names = [name for name, _ in (*given, *asked)]
     for name in names:
-        if name not in ports:
-            raise InvalidArgument(f"The model has no input {name!r}. Its inputs are {required}.")
+        loader.check_name(name)
         if names.count(name) > 1:
             raise InvalidArgument(f"Input {name!r} is given more than once.")
-    feed, sizes = dict(given), dict(asked)
-    named: dict[str, int] = {}
-    for name, shape in (*sizes.items(), *((name, array.shape) for name, array in given)):
-        declared = zip(ports[name].shape or (), shape, strict=False)
-        named.update((dim, size) for dim, size in declared if isinstance(dim, str))
-    made_up = [name for name in dict.fromkeys((*required, *sizes)) if name not in feed]
-    random = np.random.default_rng(0)
-    for name in made_up:
-        port = ports[name]
-        if port.dtype is None or port.dtype.kind == "O":
-            raise InvalidArgument(f"Cannot make up input {name!r}, which is {port.type}.")
-        shape = sizes[name] if name in sizes else _open_shape(port, named)
-        feed[name] = _invent(name, shape, port.dtype, random)
-    return feed, made_up
+    loader.check_spelling([name for name in required if name not in names])
+    arrays = dict(given)
+    known = dict(asked) | {name: array.shape for name, array in given}
+    made_up = [name for name in dict.fromkeys((*required, *known)) if name not in arrays]
+    arrays |= make_up(made_up, ports, known, read_dims(dims, ports.values()))
+    return Feed(arrays, made_up, loader.files, loader.notes)
 
 
-def _load(entry: str, names: Sequence[str], required: Sequence[str]) -> list[tuple[str, Array]]:
+def split_name(entry: str, names: Sequence[str]) -> tuple[str | None, Path]:
+    """`NAME=FILE` or `FILE`. A name and a path may both have `=` in them."""
     name = next((name for name in names if entry.startswith(f"{name}=")), None)
-    if name is None and "=" in entry and not Path(entry).exists():
-        name = entry.partition("=")[0]
-    path = Path(entry if name is None else entry[len(name) + 1 :]).expanduser()
-    try:
-        loaded = np.load(path, allow_pickle=False)
-        if not isinstance(loaded, np.ndarray):
-            with loaded:
-                if name is None:
-                    return [(key, np.asarray(array)) for key, array in loaded.items()]
-                return [(name, loaded[name if len(loaded) > 1 else next(iter(loaded), name)])]
-    except FileNotFoundError:
-        raise NoSuchFile(f"{str(path)!r} does not exist.") from None
-    except KeyError:
-        raise InvalidArgument(f"{str(path)!r} has no array named {name!r}.") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InvalidArgument(f"{str(path)!r} is not a .npy or .npz file of numbers.") from error
-    if name is None and len(required) != 1 and path.stem not in names:
-        raise InvalidArgument(f"Say which of {required} the file is for: --input NAME={entry}")
-    return [(name or (path.stem if path.stem in names else required[0]), loaded)]
+    return name, Path(entry if name is None else entry[len(name) + 1 :]).expanduser()
 
 
-def _shape(entry: str, required: Sequence[str]) -> tuple[str, tuple[int, ...]]:
-    name, named, text = entry.rpartition("=")
-    sizes = re.split(r"\s*[xX×,]\s*", text.strip()) if text.strip() else []
-    if not all(size.isdecimal() for size in sizes) or (not named and len(required) != 1):
-        example = f"{required[0] if required else 'name'}=1x3x224x224"
-        raise InvalidArgument(f"Cannot read the shape {entry!r}. Write it like --shape {example}")
-    return name if named else required[0], tuple(map(int, sizes))
+class _Loader:
+    """Matches the tensors of files with the model's inputs."""
+
+    def __init__(self, interface: Interface) -> None:
+        self.ports = {port.name: port for port in (*interface.inputs, *interface.overridable)}
+        self.required = [port.name for port in interface.inputs]
+        self.files: list[Path] = []
+        self.notes: list[str] = []
+        self._unused: list[tuple[Path, str]] = []
+
+    def check_name(self, name: str) -> None:
+        if name not in self.ports:
+            raise InvalidArgument(
+                f"The model has no input {name!r}. Its inputs are {self.required}."
+            )
+
+    def check_spelling(self, missing: Sequence[str]) -> None:
+        """An array that is left out must not be the one meant for an input that is made up."""
+        for path, key in self._unused:
+            if meant := difflib.get_close_matches(key.lower(), map(str.lower, missing), 1, 0.8):
+                name = next(name for name in missing if name.lower() == meant[0])
+                raise InvalidArgument(
+                    f"The model has no input {key!r}, which {str(path)!r} has. If that is "
+                    f"{name!r}, rename it."
+                )
+
+    def load(self, entry: str) -> list[tuple[str, Array]]:
+        name, path = split_name(entry, list(self.ports))
+        try:
+            if name is None and "=" in entry and not path.exists():
+                self.check_name(entry.partition("=")[0])
+            paths = sorted(path.glob("input_*.pb")) if name is None and path.is_dir() else []
+        except OSError:  # reading it says why
+            paths = []
+        return [pair for one in paths or [path] for pair in self._load_file(one, name)]
+
+    def _load_file(self, path: Path, name: str | None) -> list[tuple[str, Array]]:
+        def note(text: str) -> None:
+            self.notes.append(f"In {str(path)!r}, {text}.")
+
+        self.files.append(path)
+        try:
+            with readers.opened(path, note) as tensors:
+                keys = self._match(path, list(tensors), name)
+                if name is None and (unused := [x for x in tensors if x not in keys.values()]):
+                    self._unused += [(path, key) for key in unused]
+                    note(f"no input takes {', '.join(map(repr, unused))}")
+                return list(_read(tensors, keys, self.ports, note))
+        except FileNotFoundError:
+            raise NoSuchFile(f"{str(path)!r} does not exist.") from None
+        except OSError as error:
+            raise InvalidArgument(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+        except MemoryError:
+            raise InvalidArgument(f"Cannot read {str(path)!r}: it is too large.") from None
+        except InvalidArgument as error:
+            raise InvalidArgument(f"Cannot read {str(path)!r}: {error}") from error
+
+    def _match(self, path: Path, keys: Sequence[str], name: str | None) -> dict[str, str]:
+        """For each input that the file gives, the key of its tensor."""
+        if not keys:
+            raise InvalidArgument("it has no arrays.")
+        if name is not None:
+            if len(keys) > 1 and name not in keys:
+                raise InvalidArgument(f"it has no array named {name!r}, only {keys}.")
+            return {name: name if name in keys else keys[0]}
+        if named := {key: key for key in keys if key in self.ports}:
+            return named
+        if len(keys) == 1 and path.stem in self.ports:
+            return {path.stem: keys[0]}
+        if len(keys) == len(self.required) == 1:
+            return {self.required[0]: keys[0]}
+        numbered = {readers.position_of(path, key): key for key in keys}
+        by_position = {x: numbered[i] for i, x in enumerate(self.required) if i in numbered}
+        # One array of an .npz does not say which of several inputs it is, as input_1.pb does.
+        is_whole = len(keys) == len(self.required) or keys[0][:4] != "arr_"
+        if is_whole and len(by_position) == len(keys):
+            return by_position
+        if len(keys) == 1:
+            raise InvalidArgument(f"say which of {self.required} it is for: --input NAME={path}")
+        raise InvalidArgument(f"it has {keys}, but the model's inputs are {self.required}.")
 
 
-def _open_shape(port: Port, named: dict[str, int]) -> tuple[int, ...]:
-    """An open axis takes the size given for its name elsewhere. An open first axis is a batch."""
-    shape = [
-        size if isinstance(size, int) else named.get(size or "", 1 if axis == 0 else -1)
-        for axis, size in enumerate(port.shape or ())
-    ]
-    if port.shape is None or -1 in shape:
-        example = "x".join(str(size) if size >= 0 else "N" for size in shape) or "N"
+def _read(
+    tensors: readers.Tensors,
+    keys: Mapping[str, str],
+    ports: Mapping[str, Port],
+    note: Callable[[str], None],
+) -> Iterator[tuple[str, Array]]:
+    for name, key in keys.items():
+        port = ports[name]
+        array = tensors[key](port)
+        if _lacks_batch(array, port):
+            note(f"{name!r} has no batch axis, and is taken as a batch of 1")
+            array = array[np.newaxis]
+        yield name, array if port.dtype is None else _converted(array, port, port.dtype)
+
+
+def _lacks_batch(array: Array, port: Port) -> bool:
+    shape = (1, *array.shape)
+    return len(port.shape or ()) == len(shape) and all(
+        declared == size or not isinstance(declared, int)
+        for declared, size in zip(port.shape or (), shape, strict=True)
+    )
+
+
+def _converted(array: Array, port: Port, dtype: DType) -> Array:
+    """A float may round to another float. No other value may change."""
+    if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind in "US"):
+        return array
+    needs = f"input {port.name!r} must be {port.type}"
+    if array.dtype.name == f"void{8 * dtype.itemsize}" and dtype.kind == "V":
+        return array.view(dtype)  # NumPy saves bfloat16 and its like as plain bytes
+    if dtype.kind == "O" or not np.can_cast(array.dtype, np.complex128, "same_kind"):
+        found = "numbers beyond 64 bits" if array.dtype.hasobject else array.dtype
+        raise InvalidArgument(f"{needs}, but it has {found}.")
+    if array.dtype.kind == "c" != dtype.kind:
+        raise InvalidArgument(f"{needs}, but it has {array.dtype}.")
+    with np.errstate(all="ignore"):
+        typed = array.astype(dtype)
+        if is_float(port) or dtype.kind == "c":
+            kept = np.isfinite(typed) == np.isfinite(array)
+            if array.dtype.kind in "iu":
+                kept &= typed.astype(array.dtype) == array
+        else:
+            kept = typed == array
+    if not kept.all():
+        place = np.unravel_index(np.argmin(kept), array.shape)
         raise InvalidArgument(
-            f"Input {port.name!r} has open sizes, {list(port.shape or ())}. "
-            f"Give them with --shape {port.name}={example}, or give a file with --input."
+            f"{needs}, which cannot hold the {array[place]} at {list(map(int, place))}."
         )
-    return tuple(shape)
-
-
-def _invent(name: str, shape: tuple[int, ...], dtype: DType, random: np.random.Generator) -> Array:
-    """Floats are normal. Anything else is 1: a valid token, and a mask that hides nothing."""
-    try:
-        if dtype.kind in "biu":
-            return np.ones(shape, dtype)
-        return np.asarray(random.standard_normal(shape, np.float32), dtype)
-    except (MemoryError, ValueError):
-        raise InvalidArgument(f"Input {name!r} of shape {list(shape)} is too large.") from None
+    return typed

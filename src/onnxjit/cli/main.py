@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import time
 import warnings
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
-import onnxjit
-from onnxjit.api import alias, shelf, trace
+from onnxjit.api import alias, peer, shelf, trace
 from onnxjit.api.providers import choice_of
 from onnxjit.api.stages import Stage, lines_of
-from onnxjit.cli import data, reports
+from onnxjit.cli import data, outputs, reports
 from onnxjit.cli.common import (
     Devices,
+    Dims,
     Files,
     Json,
     Model,
@@ -31,16 +30,16 @@ from onnxjit.cli.common import (
     Shapes,
     Strict,
     Threads,
+    Trust,
     feed_for,
     load_session,
     report,
-    rounds,
-    working,
 )
+from onnxjit.cli.models import ModelFile, devices_named, providers_named
 from onnxjit.cli.serve import serve
+from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, working
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, printable
-from onnxjit.files import replacing
 from onnxjit.plan.cache import Cache
 
 app = typer.Typer(
@@ -49,6 +48,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+class Peer(enum.StrEnum):
+    onnxruntime = peer.PEER
 
 
 class CacheAction(enum.StrEnum):
@@ -60,23 +63,32 @@ def run(
     model: Model,
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the outputs to this .npz file.")
+        list[str] | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Save the outputs to FILE (.npz, .json, .npy, .csv or .pb), or one: NAME=FILE.",
+        ),
     ] = None,
     threads: Threads = 0,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Run a model once and show its outputs."""
-    session = load_session(model, threads, strict, on)
-    feed = feed_for(session, files, shapes)
+    session = load_session(file := ModelFile.find(model, trust), threads, strict, on)
+    feed = feed_for(session._interface, files, shapes, dims)
+    names = [port.name for port in session.get_outputs()]
+    targets = [outputs.target_of(entry, names) for entry in output or ()]
+    outputs.check_writable((x.path for x in targets), [*file.files(session), *feed.files])
     with working("Running"):
-        values = session.run(None, feed)
-    outputs = dict(zip((port.name for port in session.get_outputs()), values, strict=True))
-    report(as_json, data.outputs(outputs), lambda: reports.outputs_report(outputs))
-    if output:
-        _save(output, outputs)
+        values = dict(zip(names, session.run(None, feed.arrays), strict=True))
+    report(as_json, data.outputs(values), lambda: reports.outputs_report(values))
+    for target in targets:
+        outputs.save(target, values)
 
 
 @app.command()
@@ -84,17 +96,31 @@ def bench(
     model: Model,
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
+    against: Annotated[
+        Peer | None,
+        typer.Option(case_sensitive=False, help="Compare results, latency, start and memory."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure how long a model takes to load and to run."""
+    """Measure how long a model takes to load and to run, alone or beside ONNX Runtime."""
+    file = ModelFile.find(model, trust)
+    if against:
+        from onnxjit.cli.against import compare
+
+        inputs = functools.partial(feed_for, files=files, shapes=shapes, dims=dims)
+        found = compare(file, inputs, providers_named(on), threads, strict, seconds)
+        report(as_json, data.comparison(found), lambda: reports.comparison_report(found))
+        return
     start = time.perf_counter()
-    session = load_session(model, threads, strict, on)
+    session = load_session(file, threads, strict, on)
     load = time.perf_counter() - start
-    feed = feed_for(session, files, shapes)
+    feed = feed_for(session._interface, files, shapes, dims).arrays
 
     def timed() -> float:
         start = time.perf_counter()
@@ -112,15 +138,17 @@ def explain(
     model: Model,
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
     stage: Annotated[Stage, typer.Option(help="How far along to show the model.")] = Stage.plan,
     as_json: Json = False,
 ) -> None:
     """List the kernels and host tasks that a model becomes. With inputs, those that they take."""
-    session, feed = load_session(model, 0, strict, on), None
-    if files or shapes or session._variants.latest is None:
-        feed = feed_for(session, files, shapes)
+    session, feed = load_session(ModelFile.find(model, trust), 0, strict, on), None
+    if files or shapes or dims or session._variants.latest is None:
+        feed = feed_for(session._interface, files, shapes, dims).arrays
     if stage is not Stage.plan:
         with working("Compiling"):
             lines = lines_of(session, feed, stage)
@@ -137,23 +165,26 @@ def profile(
     model: Model,
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
     trace_file: Annotated[
         Path | None, typer.Option("--trace", help="Write a Chrome trace.")
     ] = None,
     page: Annotated[Path | None, typer.Option("--html", help="Write an HTML report.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show each kernel's time, nodes, GFLOP/s and share of the machine's peak."""
+    """Show the ten slowest kernels, and then each one's time, nodes and GFLOP/s."""
     from onnxjit.api.profile import profile as measure
     from onnxjit.cli.page import profile_page
 
-    session = load_session(model, threads, strict, on)
-    feed = feed_for(session, files, shapes)
-    found = measure(session, feed, rounds(seconds))
+    session = load_session(file := ModelFile.find(model, trust), threads, strict, on)
+    feed = feed_for(session._interface, files, shapes, dims)
+    outputs.check_writable([trace_file, page], [*file.files(session), *feed.files])
+    found = measure(session, feed.arrays, rounds(seconds))
     report(as_json, data.profile(found), lambda: reports.profile_report(found))
     if trace_file:
         trace.write(trace_file, [found.spans()])
@@ -166,31 +197,43 @@ def diff(
     model: Model,
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     on: Annotated[
         list[str] | None,
         typer.Option("--device", "-d", help="Two to compare, or one to compare with ONNX Runtime."),
     ] = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="As a relative L2 distance.")] = 1e-3,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="As a relative L2 distance: 1e-3, or 1e-2 for 16-bit floats."),
+    ] = None,
+    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Find the first node at which two devices, or onnxjit and ONNX Runtime, part ways.
 
-    The exit status is then 1. It also names the first node that makes a NaN.
+    The exit status is then 1. It also names the largest jump, the first infinity and the first NaN.
     """
     from onnxjit.api import diff as differ
 
-    chosen = [onnxjit.devices.get(name) for name in on or ["cpu"]]
+    chosen = devices_named(on or ["cpu"])
     if len(chosen) > 2 or len(set(chosen)) < len(chosen):
         raise Fail("Give two different devices, or one to compare with ONNX Runtime.")
-    session = load_session(model, 0, False, [chosen[0].name])
+    if len(chosen) == 1:
+        peer.require_peer()
+    session = load_session(file := ModelFile.find(model, trust), 0, False, [chosen[0].name])
+    feed = feed_for(session._interface, files, shapes, dims).arrays
     sides = {device.name: differ.on_devices(session, [choice_of(device)]) for device in chosen}
-    if len(sides) == 1:
-        sides[differ.PEER] = differ.on_peer(session)
-    feed = feed_for(session, files, shapes)
-    with working("Comparing"):
+    with working("Comparing"), contextlib.ExitStack() as stack:
+        if len(sides) == 1:
+            path, variants = file.path, session._variants
+            if file.is_saved:
+                path = stack.enter_context(
+                    peer.unpacked(variants.source, variants.outline.locations)
+                )
+            sides[peer.PEER] = differ.on_peer(path.parent)
         found = differ.compare(session, feed, sides, tolerance)
-    report(as_json, found, lambda: reports.diff_report(found, tolerance))
-    if found.first or max(found.outputs.values(), default=0) > tolerance:
+    report(as_json, found, lambda: reports.diff_report(found))
+    if found.differs:
         raise typer.Exit(1)
 
 
@@ -199,12 +242,14 @@ def tune(
     model: Model,
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     seconds: Annotated[
         float, typer.Option("--seconds", "--budget", min=0, max=86400, help="The time it may take.")
     ] = 120.0,
     threads: Threads = 0,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Measure engines and knobs for a model on this machine. Later loads use the winners."""
@@ -213,12 +258,13 @@ def tune(
 
     if (folder := tuned.folder()) is None:
         raise Fail("ONNXJIT_CACHE is off, so there is no place for the results. Name a folder.")
-    start, session = time.monotonic(), load_session(model, threads, strict, on)
-    tuner = Tuner(session, feed_for(session, files, shapes), folder)
+    start = time.monotonic()
+    session = load_session(ModelFile.find(model, trust), threads, strict, on)
+    tuner = Tuner(session, feed_for(session._interface, files, shapes, dims).arrays, folder)
 
     def show(tried: int, won: int) -> None:
         counts = f"{tried} candidates tried, {won} of {len(tuner.contests)} problems improved"
-        print(f"{time.monotonic() - start:.0f} of {seconds:.0f} s: {counts}", file=sys.stderr)
+        tell(f"{time.monotonic() - start:.0f} of {seconds:.0f} s: {counts}")
 
     show(0, 0)
     try:
@@ -233,19 +279,22 @@ def compile_to_file(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file for onnxjit.load.")],
     files: Files = None,
     shapes: Shapes = None,
+    dims: Dims = None,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
 ) -> None:
     """Save a model with its compiled plans. With inputs, with the plans that they take too."""
-    session = load_session(model, 0, strict, on)
-    if files or shapes:
-        feed = feed_for(session, files, shapes)
+    session = load_session(file := ModelFile.find(model, trust), 0, strict, on)
+    feed = feed_for(session._interface, files, shapes, dims) if files or shapes or dims else None
+    outputs.check_writable([output], [*file.files(session), *(feed.files if feed else ())])
+    if feed:
         with working("Running"):
-            session._variants.prepare(session._check_feed(feed))
+            session._variants.prepare(session._check_feed(feed.arrays))
     with working("Saving"):
         session.save(output)
     if session._variants.latest is None:
-        print("Warning: this model has no plan without inputs. Give some.", file=sys.stderr)
+        tell("Warning: this model has no plan without inputs. Give some.")
     print(f"Saved {printable(str(output))}: {output.stat().st_size / 2**20:.1f} MB.")
 
 
@@ -302,21 +351,11 @@ def execute(
         raise Fail(f"Cannot run {command[0]!r}: {error.strerror}.") from error
 
 
-def _save(path: Path, outputs: Mapping[str, Any]) -> None:
-    """Like `numpy.savez`, which cannot take every name. An existing file goes only on success."""
-    try:
-        with replacing(path) as whole, zipfile.ZipFile(whole, "w") as archive:
-            for name, value in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.lib.format.write_array(file, np.asarray(value), allow_pickle=False)
-    except (OSError, ValueError) as error:
-        raise Fail(f"Cannot save the outputs to {str(path)!r}: {error}") from error
-
-
 def main() -> None:
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        print(f"Warning: {printable(str(message))}", file=sys.stderr)
+        tell(f"Warning: {message}")
 
+    escape_what_cannot_be_shown()
     warnings.showwarning = show
     try:
         app()

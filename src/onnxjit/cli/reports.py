@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnxjit.api.diff import Difference, Finding
     from onnxjit.api.profile import Profile, Timing
     from onnxjit.api.tuner import Tuner
+    from onnxjit.cli.against import Comparison
 
 
 def outputs_report(outputs: Mapping[str, Any]) -> str:
@@ -100,10 +101,14 @@ def profile_report(profile: Profile) -> str:
         engines[timing.task.engine].append(timing)
     groups = [*engines.items(), ("all", profile.timings)] if engines else []
     totals = [(str(len(timings)), engine, *figures(timings)) for engine, timings in groups]
+    head, right = ("#", "engine", *columns, "detail", "nodes"), (0, 2, 3, 4, 5)
+    slowest = [tasks[index] for index in profile.slowest()]
+    everything = [f"All {len(tasks)} kernels, in order:\n{table(head, tasks, right)}"]
     return "\n\n".join(
         (
-            table(("#", "engine", *columns, "detail", "nodes"), tasks, right=(0, 2, 3, 4, 5)),
-            table(("tasks", "engine", *columns), totals, right=(0, 2, 3, 4, 5)),
+            f"The slowest kernels:\n{table(head, slowest, right)}",
+            f"By engine:\n{table(('tasks', 'engine', *columns), totals, right)}",
+            *everything * (len(tasks) > len(slowest)),
             f"Peak of the CPU: {profile.peak_flops / 1e9:.0f} GFLOP/s in float32, "
             f"threads: {profile.threads}",
         )
@@ -150,19 +155,81 @@ def cache_report(cache: Cache | None, models: Sequence[tuple[float, int, str]]) 
     return "\n".join([*[table(("last used", "MB", "model"), rows, right=(1,))] * bool(rows), last])
 
 
-def diff_report(found: Difference, tolerance: float) -> str:
+def diff_report(found: Difference) -> str:
     def at(x: Finding) -> str:
         return f"node {x.node!r} ({printable(x.operator)}), in {x.value!r}: {printable(x.detail)}."
 
-    sides, apart = " and ".join(found.sides), max(found.outputs.values(), default=0)
+    sides = " and ".join(found.sides)
     lines = [
         f"{sides} part ways at {at(found.first)}"
         if found.first
-        else f"{sides} agree on all {found.compared} values, within {tolerance:g}."
+        else f"{sides} agree on all {found.compared} values, within {found.tolerance:g}."
     ]
-    if apart > tolerance and not found.first:
+    if found.differs and not found.first:
         lines.append("The model as it is does differ, so the cause is in how its nodes are fused.")
-    lines += [f"On {side}, the first NaN is at {at(x)}" for side, x in found.nans.items() if x]
-    lines += ["No node makes a NaN."] * (not any(found.nans.values()))
+    if found.jump:
+        lines.append(f"The largest jump is at {at(found.jump)}")
+    for what, firsts in (("infinity", found.infinities), ("NaN", found.nans)):
+        lines += [f"On {side}, the first {what} is at {at(x)}" for side, x in firsts.items() if x]
+        if not any(firsts.values()):
+            lines.append(f"No node makes {'an' if what == 'infinity' else 'a'} {what}.")
+    lines += [
+        f"On {side}, the outputs change when every value is stored, so a run as usual may not "
+        "have these values."
+        for side in found.disturbed
+    ]
     rows = [(name, f"{distance:.1e}") for name, distance in found.outputs.items()]
     return "\n".join([*lines, "", table(("output", "distance"), rows, right=(1,))])
+
+
+def comparison_report(found: Comparison) -> str:
+    (own, ours), (peer, theirs) = found.engines.items()
+
+    def row(label: str, field: str, unit: float, digits: int) -> tuple[str, ...]:
+        a, b = getattr(ours, field), getattr(theirs, field)
+        if not (a and b):
+            return label, "unknown", "unknown", ""
+        return label, f"{a / unit:.{digits}f}", f"{b / unit:.{digits}f}", f"{a / b:.2f}"
+
+    rows = [
+        ("version", ours.version, theirs.version, ""),
+        (
+            "provider",
+            *(x.providers[0].removesuffix("ExecutionProvider") for x in (ours, theirs)),
+            "",
+        ),
+        row("median latency, ms", "median", 1e-3, 3),
+        row("fastest run, ms", "fastest", 1e-3, 3),
+        row("90th percentile, ms", "slow", 1e-3, 3),
+        row("first start, s", "first_start", 1, 2),
+        row("later start, s", "later_start", 1, 2),
+        row("peak memory of the first start, MB", "first_memory", 2**20, 0),
+        row("peak memory later, MB", "later_memory", 2**20, 0),
+        ("runs", str(ours.runs), str(theirs.runs), ""),
+    ]
+    speedup = theirs.median / ours.median
+    speed = f"{max(speedup, 1 / speedup):.2f} times as {'fast' if speedup >= 1 else 'slow'} as"
+    return "\n".join(
+        [
+            *_agreement(found),
+            f"A run on {own} is {speed} on {peer}, with threads: {found.threads}.",
+            "",
+            table(("", own, peer, "ratio"), rows, right=(1, 2, 3)),
+            "",
+            "A start goes from the import to the first result, in a new process.",
+        ]
+    )
+
+
+def _agreement(found: Comparison) -> list[str]:
+    worst = sorted(found.outputs.items(), key=lambda pair: -pair[1].distance / pair[1].tolerance)
+    if found.agree:
+        apart = max((x.distance for _, x in worst), default=0)
+        return [f"The outputs agree: their relative L2 distance is at most {apart:.1e}."]
+    differing = [(name, x) for name, x in worst if x.distance > x.tolerance]
+    return [
+        f"The outputs DIFFER, {len(differing)} of {len(worst)}:",
+        *(printable(f"  {name}: {x.detail}") for name, x in differing[:5]),
+        "Quantized activations and random operators do that between right engines too. "
+        "`onnxjit diff` shows where it starts.",
+    ]

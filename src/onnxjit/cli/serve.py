@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import secrets
@@ -14,7 +15,9 @@ from typing import Annotated
 
 import typer
 
-from onnxjit.cli.common import Devices, Model, Strict, load_session, working
+from onnxjit.cli.common import Devices, Model, Strict, Trust, load_session
+from onnxjit.cli.models import ModelFile
+from onnxjit.cli.terminal import working
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import Fail
 from onnxjit.ray import serving
@@ -42,19 +45,20 @@ def serve(
     max_request_mb: Annotated[float, typer.Option(min=0)] = 64,
     strict: Strict = False,
     on: Devices = None,
+    trust: Trust = False,
 ) -> None:
     """Serve a model over HTTP, by the Open Inference Protocol (KServe v2)."""
-    name = name or PurePath(model).stem
+    file, name = ModelFile.find(model, trust), name or PurePath(model).stem
     rules = serving.Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
     _check_port(host, port)
     os.environ.update(_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex()} | os.environ)
     ray_serve, ray = serving.import_serve(), sys.modules["ray"]
     threads = threads or max(default_threads() // replicas, 1)
     # What is wrong with the model is said plainly here, and the replicas find it compiled.
-    with load_session(model, threads, strict, on) as session:
+    with load_session(file, threads, strict, on) as session:
         serving.served_outputs(session._interface, rules)
         application = serving.application(
-            os.path.abspath(session._model_path or model),
+            copy.copy(session) if file.is_saved else os.path.abspath(file.path),
             session.get_session_options(),
             session._providers[0],
             **vars(rules),

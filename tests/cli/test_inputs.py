@@ -1,0 +1,239 @@
+"""Feeds from the files, shapes and named sizes of a command line."""
+
+import json
+import re
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from onnxjit.cli.inputs import build_feed
+from onnxjit.errors import InvalidArgument
+from onnxjit.plan.interface import Interface, Port
+
+TABLE = np.float32([[1.5, -2, 3], [4, 5e-3, 6]])
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def port(name="x", shape=("n", 3), dtype=np.float32):
+    return Port(name, f"tensor({np.dtype(dtype)})", np.dtype(dtype), shape)
+
+
+def feed(*ports, files=(), shapes=(), dims=()):
+    return build_feed(Interface(ports, (), (), frozenset(), None), files, shapes, dims)
+
+
+def read(name, content, **declared):
+    if isinstance(content, np.ndarray):
+        np.save(name, content)
+    else:
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return feed(port(**declared), files=[name]).arrays["x"]
+
+
+def assert_same(got, expected):
+    np.testing.assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("array", "dtype"),
+    [
+        (np.float64([0.1, np.nan, -np.inf]), np.float32),
+        (np.float32([0.1, 65504, 1e-30]), np.float16),
+        (np.float32([0.1, 2, 3]), ml_dtypes.bfloat16),
+        (np.array([0.1, 2, 3], ml_dtypes.bfloat16), ml_dtypes.bfloat16),
+        (np.int32([1, -2, 3]), np.int64),
+        (np.int64([1, -2, 3]), np.int32),
+        (np.uint8([0, 1, 255]), np.float32),
+        (np.float64([1, -2, 3]), np.int64),
+        (np.int64([0, 1, 1]), np.bool_),
+        (np.bool_([0, 1, 1]), np.int64),
+        (np.array([1, 2, 3], ">f4"), np.float32),
+    ],
+)
+def test_an_array_takes_the_type_of_its_input(array, dtype):
+    assert_same(read("x.npy", array, shape=(3,), dtype=dtype), array.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("array", "dtype", "words"),
+    [
+        (np.float64([1, 1e39]), np.float32, r"1e\+39 at \[1\]"),
+        (np.float32([7e4, 1]), np.float16, r"70000.0 at \[0\]"),
+        (np.float64([1, 2.5]), np.int64, "2.5 at"),
+        (np.float64([1, np.nan]), np.int64, "nan at"),
+        (np.int64([1, 2**40]), np.int32, "1099511627776 at"),
+        (np.int64([1, -1]), np.uint64, "-1 at"),
+        (np.int64([1, 2**24 + 1]), np.float32, "16777217 at"),
+        (np.int64([1, 9]), ml_dtypes.int4, "9 at"),
+        (np.int64([1, 2]), np.bool_, "2 at"),
+        (np.complex64([1, 2j]), np.float32, "has complex64"),
+        (np.array(["1", "2"]), np.float32, "has <U1"),
+        (np.float32([1, 2]), object, "has float32"),
+    ],
+)
+def test_a_conversion_that_changes_a_value_is_refused(array, dtype, words):
+    with pytest.raises(InvalidArgument, match=f"'x.npy': input 'x' must be .*{words}"):
+        read("x.npy", array, shape=(2,), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.csv", "1.5,-2,3\n4,0.005,6\n"),
+        ("x.CSV", "\ufeff1.5, -2, +3\r\n\r\n4,5E-3,6,\r\n,,\r\n"),
+        ("x.csv", 'Samples of 2026\n\n"a, b",c,d\n"1.5","-2","3"\n4,.005,6'),
+        ("x.csv", "sep=;\n1.5;-2;3\n4;0.005;6\n"),
+        ("x.csv", ",0,1,2\n0,1.5,-2,3\n1,4,0.005,6\n"),
+        ("x.csv", ",a,b,c\nfirst,1.5,-2,3\nsecond,4,0.005,6\n"),
+        ("x.csv", ",1.5,-2,3\n,4,0.005,6\n"),
+        ("x.tsv", "1.5\t-2\t3\r4\t0.005\t6\r"),
+        ("x.txt", "# 2 rows, saved by NumPy\n 1.5e+00  -2 3\n4 5.0e-03 6 \n# end\n"),
+        ("x.json", "[[1.5, -2, 3], [4, 0.005, 6]]"),
+        ("x.json", '\ufeff{"x": [[1.5, -2, 3], [4, "0.005", 6]], "label": null}'),
+        ("x.json", "[[1.5, -2, 3], [4, 0.005, 6]]".encode("utf-16")),
+        ("input_0.pb", onnx.numpy_helper.from_array(TABLE).SerializeToString()),
+        ("t.pb", onnx.numpy_helper.from_array(TABLE.astype("d"), "other").SerializeToString()),
+    ],
+)
+def test_formats(name, content):
+    assert_same(read(name, content), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("x.csv", "1,2,3\n4,5\n", "line 2 has 2 cells, and line 1 3"),
+        ("x.csv", "1,,3\n", "line 1 has an empty cell"),
+        ("x.csv", "1,5;2,5;3,5\n4;5;6\n", "line 1 has '1,5', which is no number"),
+        ("x.csv", "NA,NA,NA\n4,5,6\n", "line 1 has 'NA'"),
+        ("x.csv", "#N/A,2,3\n4,5,6\n", "line 1 has '#N/A'"),
+        ("x.csv", "1,2,3\n#DIV/0!,5,6\n", "line 2 has '#DIV/0!'"),
+        ("x.csv", "a,b,c,d\n1,2,3,\n", "line 2 has 3 cells, and line 1 4"),
+        ("x.csv", "a,b,c,d\n,1,2,3\n", "line 2 has an empty cell"),
+        ("x.csv", "1,two,3\n4,5,6\n", "line 1 has 'two'"),
+        ("x.csv", "0,1,2\n4.0,5.0,6.0\n", "line 1 counts from 0"),
+        ("x.csv", "1,2\n3,4\n5,6\n", "3 rows of 2 values do not fit"),
+        ("x.csv", '1,2,"3\n', "is not CSV"),
+        ("x.csv", "a,b,c\n", "no values"),
+        ("x.csv", "1,2,3".encode("utf-16"), "not text in UTF-8"),
+        ("x.json", "[[1, 2, 3], [4, 5]]", "differ in length"),
+        ("x.json", "[[1, 2, null]]", "numbers, not null"),
+        ("x.json", '{"x": [[1, 2, 3]], "x": [[4, 5, 6]]}', "the key 'x' twice"),
+        ("x.json", "[[1, 2, 3],]", "not JSON.*line 1"),
+        ("x.json", "[" * 100_000, "not JSON"),
+        ("x.json", "{}", "no arrays"),
+        ("x.pb", "1,2,3", "not an ONNX TensorProto"),
+        ("x.pb", "", "not an ONNX TensorProto"),
+        ("x.npz", b"PK\x03\x04", "not a .npy or .npz"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_is_refused_with_the_cause(name, content, words):
+    with pytest.raises(InvalidArgument, match=f"Cannot read '{name}': .*{words}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "declared", "shape"),
+    [
+        ("1\n2\n3\n4\n5\n6", ("n",), (6,)),
+        ("1,2,3,4,5,6", ("n",), (6,)),
+        ("1,2,3,4,5,6", ("n", "t"), (1, 6)),
+        ("1\n2\n3\n4\n5\n6", ("n", 6), (1, 6)),
+        ("1\n2\n3\n4\n5\n6", ("n", 1), (6, 1)),
+        ("1,2,3\n4,5,6", ("n", 1, 3), (2, 1, 3)),
+        ("1,2,3\n4,5,6", ("n", 1, "h", "w"), (1, 1, 2, 3)),
+        ("1,2,3\n4,5,6", ("n", "t", 3), (1, 2, 3)),
+        ("1,2,3\n4,5,6", None, (2, 3)),
+        ("1", (), ()),
+    ],
+)
+def test_a_table_takes_the_shape_of_its_input(content, declared, shape):
+    expected = np.arange(1, 1 + np.prod(shape, dtype=int)).reshape(shape)
+    assert_same(read("x.csv", content, shape=declared, dtype=np.int64), expected)
+
+
+def test_text_keeps_large_integers_strings_and_truth_values():
+    large, row = 2**62 + 1, {"shape": ("n",)}
+    assert read("x.csv", f"{large},1", dtype=np.int64, **row).tolist() == [large, 1]
+    assert read("x.json", f"[{large}, 1]", dtype=np.int64, **row).tolist() == [large, 1]
+    assert read("x.csv", "TRUE,false", dtype=np.bool_, **row).tolist() == [True, False]
+    assert read("x.csv", 'a b\n"1,2"', dtype=object, **row).tolist() == ["a b", "1,2"]
+    assert read("x.json", '["a", "1"]', dtype=object, **row).tolist() == ["a", "1"]
+    assert_same(read("x.json", "[1, 2, 3]"), np.float32([[1, 2, 3]]))
+
+
+def test_arrays_find_their_inputs_by_name_or_by_position():
+    x, y = port(), port("y")
+    np.savez("one.npz", TABLE)
+    np.savez("two.npz", TABLE, -TABLE)
+    np.savez("more.npz", y=-TABLE, x=TABLE, labels=np.array([{}]))
+    Path("data").mkdir()
+    onnx.save_tensor(onnx.numpy_helper.from_array(TABLE), "data/input_0.pb")
+    onnx.save_tensor(onnx.numpy_helper.from_array(-TABLE), "data/input_1.pb")
+    Path("both.json").write_text(json.dumps({"y": (-TABLE).tolist(), "x": TABLE.tolist()}))
+    assert_same(feed(x, files=["one.npz"]).arrays["x"], TABLE)
+    for files in ("two.npz", "more.npz", "both.json", "data", "data/input_1.pb x=one.npz"):
+        found = feed(x, y, files=files.split())
+        assert_same([found.arrays["x"], found.arrays["y"]], np.stack([TABLE, -TABLE]))
+    assert feed(x, y, files=["more.npz"]).notes == ["In 'more.npz', no input takes 'labels'."]
+    for ports, file, words in (
+        ((x, y), "one.npz", "say which of"),
+        ((x,), "two.npz", "it has .'arr_0', 'arr_1'., but"),
+        ((x, port("label")), "more.npz", "If that is 'label', rename it"),
+    ):
+        with pytest.raises(InvalidArgument, match=words):
+            feed(*ports, files=[file])
+
+
+@pytest.mark.parametrize("text", ["2x3", "(2, 3)", "[2,3]", "2 3", "x=(2, 3,)", "x:2x3", "2*3"])
+def test_spellings_of_a_shape(text):
+    assert feed(port(), shapes=[text]).arrays["x"].shape == (2, 3)
+
+
+def decoder(mask, cache="past_key_values.0.key"):
+    tokens = ("batch_size", "sequence_length")
+    return (
+        port("input_ids", tokens, np.int64),
+        port("attention_mask", ("batch_size", mask), np.int64),
+        port("position_ids", tokens, np.int64),
+        port(cache, ("batch_size", 3, "past_sequence_length", 8)),
+    )
+
+
+@pytest.mark.parametrize("past", [0, 4])
+@pytest.mark.parametrize(
+    "mask",
+    ["total_sequence_length", "past_sequence_length + 1", "past_sequence_length + sequence_length"],
+)
+def test_a_language_model_needs_two_sizes(mask, past):
+    dims = ["sequence_length=3", f"past_sequence_length={past}, batch_size=2"]
+    ids, seen, positions, cache = feed(*decoder(mask), dims=dims).arrays.values()
+    assert ids.shape == (2, 3) and cache.shape == (2, 3, past, 8)
+    assert_same(seen, np.ones((2, past + 3), np.int64))
+    assert positions.tolist() == [[past, past + 1, past + 2]] * 2
+    with pytest.raises(InvalidArgument, match=r"with --dim sequence_length=N --dim past\w+=N or"):
+        feed(*decoder(mask))
+
+
+def test_named_sizes():
+    ports = port("a", ("n", "h")), port("b", (2, "n", "2*h + 1", "h//2", "time-steps"))
+    assert feed(*ports, dims=["h=4", "time-steps=5"]).arrays["b"].shape == (2, 1, 9, 2, 5)
+    given = feed(*decoder("total"), dims=["sequence_length=1,past_sequence_length=0,total=9"])
+    assert given.arrays["attention_mask"].shape == (1, 9)
+    for options, words in (
+        ({"dims": ["w=4"]}, "no size named 'w'. Its named sizes are ['n', 'h',"),
+        ({"dims": ["h=-1"]}, "Cannot read the size"),
+        ({"dims": ["h"]}, "Write it like --dim n=8"),
+        ({"dims": ["h=1", "h=2"]}, "two different sizes"),
+        ({"dims": ["h=1"], "shapes": ["a=1x2"]}, "input 'a' has the shape [1, 2]"),
+    ):
+        with pytest.raises(InvalidArgument, match=re.escape(words)):
+            feed(*ports, **options)
