@@ -8,12 +8,18 @@ from onnxjit.api.alias import install
 from onnxjit.api.binding import IOBinding
 from onnxjit.api.custom import get_include, register_op
 from onnxjit.api.environment import (
+    create_and_register_allocator,
+    create_and_register_allocator_v2,
     disable_telemetry_events,
     enable_telemetry_events,
+    get_build_info,
     get_device,
+    get_version_string,
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
 )
 from onnxjit.api.options import (
     ExecutionMode,
@@ -24,12 +30,22 @@ from onnxjit.api.options import (
 )
 from onnxjit.api.providers import get_all_providers, get_available_providers
 from onnxjit.api.session import InferenceSession, NodeArg, load
-from onnxjit.api.values import OrtValue
+from onnxjit.api.values import OrtValue, copy_tensors
 from onnxjit.errors import Error
+from onnxjit.plan.interface import Metadata as ModelMetadata
 
 if TYPE_CHECKING:
     from onnxjit.api.conv import fused_conv as fused_conv
     from onnxjit.api.graph import Graph as Graph
+    from onnxjit.api.memory_info import (
+        OrtAllocatorType,
+        OrtArenaCfg,
+        OrtDevice,
+        OrtDeviceMemoryType,
+        OrtMemoryInfo,
+        OrtMemoryInfoDeviceType,
+        OrtMemType,
+    )
 
 __all__ = [
     "Error",
@@ -38,30 +54,48 @@ __all__ = [
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
+    "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
     "backend",
+    "copy_tensors",
+    "create_and_register_allocator",
+    "create_and_register_allocator_v2",
     "devices",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
     "get_include",
+    "get_version_string",
     "install",
     "load",
     "preload_dlls",
     "register_op",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
 ]
 __version__ = "0.1.0"
 
 
 _LATE = {"Graph": "onnxjit.api.graph", "fused_conv": "onnxjit.api.conv"}
 """These bring in onnx-ir or the compiler, which take half a second each."""
+
+# Few programs use the descriptions of memory, and their enums are slow to define.
+_LATE |= {name: "onnxjit.api.memory_info" for name in __all__ if name not in globals()}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from onnxjit.api.options import SessionOptions
 from onnxjit.api.providers import CPU_PROVIDER, PROVIDERS, Provider
 from onnxjit.api.session import InferenceSession
 from onnxjit.devices import available
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import InvalidCall
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -29,33 +29,42 @@ class Prepared:
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(given) != len(names):
-                raise InvalidArgument(f"The model takes {names}, but got {len(given)} inputs.")
+                raise InvalidCall(f"The model takes {names}, but got {len(given)} inputs.")
             inputs = dict(zip(names, given, strict=True))
         return self.session.run(None, inputs)
 
 
+def _kind_and_index(device: str) -> tuple[str, str]:
+    """`"GPU"` is CUDA, as `get_device` calls it."""
+    kind, _, index = device.lower().partition(":")
+    return "cuda" if kind == "gpu" else kind, index
+
+
 def supports_device(device: str) -> bool:
     """Such as `"CPU"` or `"OPENCL:0"`."""
-    kind, _, index = device.lower().partition(":")
+    kind, index = _kind_and_index(device)
     return kind == "cpu" or (kind in PROVIDERS and f"{kind}:{index or 0}" in available())
 
 
-def is_compatible(model: Any, device: str = "CPU", **_: Any) -> bool:
-    return supports_device(device)
+def is_compatible(model: Any, device: str | None = "CPU", **_: Any) -> bool:
+    return supports_device(device or "CPU")
 
 
-def prepare(model: Any, device: str = "CPU", **options: Any) -> Prepared:
-    """Keywords that name attributes of `SessionOptions` set them."""
+def prepare(model: Any, device: str | None = "CPU", **options: Any) -> Prepared:
+    """Keywords that name attributes of `SessionOptions` set them. A session is taken as it is."""
+    if isinstance(model, Prepared | InferenceSession):
+        return model if isinstance(model, Prepared) else Prepared(model)
+    device = device or "CPU"
     if not supports_device(device):
-        raise InvalidArgument(f"There is no device {device!r}. These work: {available()}.")
-    kind, _, index = device.lower().partition(":")
+        raise InvalidCall(f"There is no device {device!r}. These work: {available()}.")
+    kind, index = _kind_and_index(device)
     providers: list[Provider] = [(PROVIDERS[kind], {"device_id": index or 0}), CPU_PROVIDER]
     settings = SessionOptions()
     vars(settings).update({name: options[name] for name in options.keys() & vars(settings)})
     return Prepared(InferenceSession(model, settings, providers))
 
 
-def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> list[Any]:
+def run_model(model: Any, inputs: Any, device: str | None = "CPU", **options: Any) -> list[Any]:
     return prepare(model, device, **options).run(inputs)
 
 

@@ -102,6 +102,7 @@ def test_dlpack_shares_memory():
         assert np.shares_memory(np.from_dlpack(ort.OrtValue.from_dlpack(given)), array)
 
 
+@pytest.mark.opencl
 def test_the_backend(path):
     assert ort.backend.supports_device("CPU") and not ort.backend.supports_device("CUDA:99")
     for device, inputs in (("CPU", X), ("OPENCL:0", [X]), ("CPU", {"x": X})):

@@ -70,7 +70,7 @@ def test_a_bad_call_is_explained_and_the_next_one_works(model, names, feed, word
 
 def test_providers(model):
     cpu, strict = "CPUExecutionProvider", onnxjit.SessionOptions(strict=True)
-    for providers in (None, [], [cpu], [(cpu, {"unknown": 1})]):
+    for providers in (None, [], cpu, [cpu], [(cpu, {"unknown": 1})]):
         assert onnxjit.InferenceSession(model, strict, providers).get_providers() == [cpu]
     with pytest.warns(RuntimeWarning, match="TensorrtExecutionProvider.*runs on the CPU") as caught:
         onnxjit.InferenceSession(model, providers=["TensorrtExecutionProvider", cpu])
@@ -78,10 +78,10 @@ def test_providers(model):
     with pytest.raises(onnxjit.Error, match="TensorrtExecutionProvider"):
         onnxjit.InferenceSession(model, strict, ["TensorrtExecutionProvider", cpu])
     with pytest.raises(onnxjit.Error, match="must be a list"):
-        onnxjit.InferenceSession(model, providers=cpu)
+        onnxjit.InferenceSession(model, providers={cpu: {}})
 
 
-@pytest.mark.parametrize("threads", [-1, 1.5, "2"])
+@pytest.mark.parametrize("threads", [None, 1.5, "2"])
 def test_a_bad_thread_count(model, threads):
     with pytest.raises(onnxjit.Error, match="intra_op_num_threads"):
         load(model, threads=threads)

@@ -33,9 +33,11 @@ def install() -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] == "onnxruntime"]:
         del sys.modules[name]
     public = {name: getattr(onnxjit, name) for name in onnxjit.__all__}
+    public["get_version_string"] = lambda: _VERSION
     state = public | {name: getattr(errors, name) for name in _ERRORS}
     state |= {"NotImplemented": errors.Unimplemented, "EPFail": errors.Unavailable}
     state |= dict.fromkeys(("RuntimeException", "EngineError"), errors.Fail)
+    state |= {name: type(name, (errors.Error,), {"__module__": _NATIVE}) for name in _NEVER_RAISED}
     inner = [str(Path(folder) / "capi") for folder in folders]
     _add(
         "onnxruntime",
@@ -43,13 +45,26 @@ def install() -> None:
         folders,
     )
     _add("onnxruntime.capi", {}, inner)
-    _add("onnxruntime.capi.onnxruntime_inference_collection", public)
+    _add(
+        "onnxruntime.capi.onnxruntime_inference_collection",
+        public | {"Session": onnxjit.InferenceSession},
+    )
     for name in (_NATIVE, "onnxruntime.capi._pybind_state"):
         _add(name, state | {"__getattr__": lambda attribute: _quantizer(inner, attribute)})
     sys.modules["onnxruntime.backend"] = onnxjit.backend
 
 
 _ERRORS = ("Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuchFile")
+
+_NEVER_RAISED = (
+    "DeviceReset",
+    "ModelLoadCanceled",
+    "ModelLoaded",
+    "ModelRequiresCompilation",
+    "NoModel",
+    "NotFound",
+)
+"""Programs import these to catch them, but their causes do not exist here."""
 
 
 def _add(name: str, content: Mapping[str, Any], folders: list[str] | None = None) -> None:

@@ -14,7 +14,7 @@ from onnxjit.api import values
 from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer, Device, usage
 from onnxjit.devices.timeline import Timeline
-from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.errors import Fail, InvalidArgument, InvalidCall, WrongType, also, also_raising
 from onnxjit.plan.records import Array
 from onnxjit.runtime.executable import Run
 
@@ -34,10 +34,12 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, Target] = {}
         self._outputs: list[OrtValue] | None = None
+        self._has_run = False
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         """Each run reads the array as it is then."""
-        self._session._check_feed.check_one(name, arr_on_cpu)
+        with also_raising(RuntimeError):
+            self._session._check_feed.check_one(name, arr_on_cpu)
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -52,7 +54,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._session._check_feed.check_name(name)
+        with also_raising(RuntimeError):
+            self._session._check_feed.check_name(name)
         tensor: Any = _tensor_at(device_type, device_id, element_type, shape, buffer_ptr)
         self.bind_cpu_input(name, tensor)
 
@@ -66,7 +69,7 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         """Without `buffer_ptr`, each run gives a new value on that device."""
-        self._session._check_names([name])
+        self._check_output(name)
         if buffer_ptr is None:
             self._targets[name] = values.device_named(device_type, device_id)
         else:
@@ -75,15 +78,21 @@ class IOBinding:
             )
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._session._check_names([name])
+        self._check_output(name)
         tensor = OrtValue(_unwrapped(ortvalue))._tensor()
         if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
             raise InvalidArgument(f"Output {name!r} cannot go into an array that is read-only.")
         self._targets[name] = tensor
 
     def get_outputs(self) -> list[OrtValue]:
-        """Those of the last run, in the order in which they were bound."""
+        """Those of the last run, in the order in which they were bound.
+
+        Outputs that are all bound to memory of the caller's are there before any run.
+        """
         if self._outputs is None:
+            bound = list(map(OrtValue, self._targets.values()))
+            if bound and not self._has_run and all(value.is_tensor() for value in bound):
+                return bound
             raise Fail("This binding has no outputs: it has not run, or its last run failed.")
         return list(self._outputs)
 
@@ -102,11 +111,16 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
-        self._outputs = None
+        self._outputs, self._has_run = None, False
+
+    def _check_output(self, name: str) -> None:
+        with also_raising(RuntimeError):
+            self._session._check_names([name])
 
     def _run(self) -> None:
         if not self._targets:
             raise InvalidArgument("No output is bound. Call bind_output first.")
+        self._has_run = True
         self._outputs = None  # so that their memory can serve this run, if the user has let go
         feeds = self._session._check_feed(self._inputs)
         results = run_bound(self._session._variants, feeds, self._targets)
@@ -169,7 +183,7 @@ def _delivered(result: Any, target: Target) -> Any:
 
 def _unwrapped(value: OrtValue) -> Any:
     if not isinstance(value, OrtValue):
-        raise InvalidArgument(f"Expected an OrtValue, not {type(value)}.")
+        raise also(WrongType, AttributeError)(f"Expected an OrtValue, not {type(value)}.")
     return value._data
 
 
@@ -180,10 +194,15 @@ def _tensor_at(
     try:
         sizes, address = tuple(map(operator.index, shape)), operator.index(pointer)
     except TypeError:
-        raise InvalidArgument(f"{shape!r} and {pointer!r} are no shape and address.") from None
+        raise WrongType(f"{shape!r} and {pointer!r} are no shape and address.") from None
     size = math.prod(sizes) * dtype.itemsize
     if dtype.hasobject or min(sizes, default=0) < 0 or size >= 1 << 48 or (size and address <= 0):
-        raise InvalidArgument(f"There can be no {dtype}{list(sizes)} at the address {address}.")
+        raise InvalidCall(f"There can be no {dtype}{list(sizes)} at the address {address}.")
+    if values.is_sub_byte(dtype):
+        raise InvalidCall(
+            f"{dtype} cannot be bound by its address, since onnxjit keeps each element in a byte "
+            "of its own. Bind an OrtValue."
+        )
     if device := values.device_named(device_type, device_id):
         return values.buffer_at(device, address, sizes, dtype)
     content: Any = (ctypes.c_uint8 * size).from_address(address) if size else bytearray()

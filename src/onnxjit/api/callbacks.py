@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 class Callbacks:
     def __init__(self, settings: Settings, registered: custom.Registry, open_body: Open) -> None:
         self._settings, self._open_body = settings, open_body
-        self._runs, self._key = itertools.count(), int.from_bytes(os.urandom(8)) >> 1
+        self._runs, keys = itertools.count(), settings.keys
+        self._key = keys.getrandbits(63) if keys else int.from_bytes(os.urandom(8)) >> 1
         self._operators = {key_of(*key): one for key, one in registered.items()}
 
     def host(self, task: HostTask) -> HostFunction:
@@ -41,8 +42,9 @@ class Callbacks:
         return host_function(task)
 
     def entropy(self) -> Array:
-        """Forked processes must not all draw the same numbers."""
-        return np.array([next(self._runs), self._key + (os.getpid() << 32)], np.uint64)
+        """Without a seed, forked processes must not all draw the same numbers."""
+        salt = 0 if self._settings.keys else os.getpid() << 32
+        return np.array([next(self._runs), self._key + salt], np.uint64)
 
     def address(self, function: str) -> int:
         return self._operators[function].address

@@ -15,6 +15,7 @@ from onnxjit.api.conv_model import BYTES, FLOATS, Layout, checked_type
 from onnxjit.api.explain import Explanation, explanation_of
 from onnxjit.api.options import SessionOptions, Settings
 from onnxjit.api.providers import Choice, choice_of
+from onnxjit.api.values import unwrapped
 from onnxjit.api.variants import Variants
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.kernels.engine import Menu, Pick
@@ -108,7 +109,7 @@ class ConvPlan:
 
 def _stored(name: str, x: Any, layout: Layout) -> Any:
     """The tensor with its axes in the order that the plan has them in memory."""
-    if not isinstance(x, np.ndarray | Buffer):
+    if not isinstance(x := unwrapped(x), np.ndarray | Buffer):
         raise InvalidArgument(f"{name} must be a NumPy array, not {type(x).__name__}.")
     if (x.shape, x.dtype) != (layout.shape, layout.dtype):
         raise InvalidArgument(
@@ -152,6 +153,7 @@ def fused_conv(
     Axes are batch, channels and then the spatial ones. `x` and `z` only give shapes, types and
     strides. `w` and `bias` are copied into the plan.
     """
+    x, w, bias, z = map(unwrapped, (x, w, bias, z))
     source = Layout.of("x", x, (*FLOATS, *BYTES))
     _check_vector(source, vector)
     shape, w = conv_model.unvectored(source.shape, vector), _weights(w, source, vector, mode)

@@ -1,7 +1,8 @@
-"""Exchanges CUDA memory with other libraries through DLPack.
+"""Exchanges memory on the CPU and on CUDA with other libraries through DLPack.
 
-NumPy makes and takes the capsules, since it has their deleters in C. It is given the device's
-address in an array that nobody reads, and the device's name is swapped in the capsule.
+NumPy makes and takes the capsules, since it has their deleters in C. What it does not know is
+swapped in the capsule: a type such as bfloat16 passes as unsigned integers, and a device's memory
+as an array on the host that nobody reads.
 """
 
 from __future__ import annotations
@@ -17,9 +18,25 @@ from onnxjit.devices.base import Stream
 from onnxjit.devices.cpu.memory import address_of
 from onnxjit.devices.device import Buffer
 from onnxjit.errors import InvalidArgument
+from onnxjit.plan.records import Array, DType
 
 HOST, CUDA, _MANAGED = 1, 2, 13
-_UNSIGNED, _BFLOAT = 1, 4
+_UNSIGNED = 1
+
+_CODES = {
+    "bfloat16": 4,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+"""DLPack's codes for the types that NumPy lacks, by their names in ml_dtypes."""
+
+_NAMES = {code: name for name, code in _CODES.items()}
 
 _STARTS = {b"dltensor": 0, b"dltensor_versioned": 32}
 """Where a capsule of each name has its tensor."""
@@ -66,61 +83,97 @@ def device_of(buffer: Buffer) -> tuple[int, int]:
     return CUDA, int(ordinal)
 
 
-def export(buffer: Buffer, **options: Any) -> Any:
+def export(tensor: Array | Buffer, **options: Any) -> Any:
+    """A capsule that shares the tensor's memory. `options` are those of `__dlpack__`."""
+    if isinstance(tensor, Buffer):
+        return _export_buffer(tensor, **options)
+    if tensor.dtype.name not in _CODES:
+        return tensor.__dlpack__(**options)
+    capsule = tensor.view(f"u{tensor.itemsize}").__dlpack__(**options)
+    _tensor_in(capsule).code = _CODES[tensor.dtype.name]
+    return capsule
+
+
+def _export_buffer(buffer: Buffer, **options: Any) -> Any:
     """It waits for the buffer's queued work, so the consumer may go on in any stream."""
     device = device_of(buffer)
     if options.get("copy") or options.get("dl_device") not in (None, device):
         raise BufferError(f"{buffer!r} is only shared where it is. Use numpy() for a copy.")
     buffer._hand_out()
-    is_bfloat = buffer.dtype.name == "bfloat16"
-    layout = {"version": 3, "shape": buffer.shape, "data": (buffer._memory.handle, False)}
-    layout["typestr"] = "=u2" if is_bfloat else buffer.dtype.str
-    holder = types.SimpleNamespace(__array_interface__=layout, buffer=buffer)
     wanted = {"max_version": options["max_version"]} if options.get("max_version") else {}
-    tensor = _tensor_in(capsule := np.asarray(holder).__dlpack__(**wanted))
+    unread = _array_at(buffer._memory.handle, buffer.shape, None, buffer.dtype, buffer)
+    tensor = _tensor_in(capsule := export(unread, **wanted))
     tensor.device, tensor.ordinal = device
-    tensor.code = _BFLOAT if is_bfloat else tensor.code
     return capsule
 
 
-def take(source: Any) -> Any:
+def take(source: Any) -> Array | Buffer:
     """An array or a buffer that shares the memory of a tensor, or of its capsule."""
     if not hasattr(source, "__dlpack__"):
-        if (tensor := _tensor_in(source)).device not in (CUDA, _MANAGED):
-            return np.from_dlpack(_Capsule(source))
-        buffer = _borrowed(source, tensor)
+        if _tensor_in(source).device not in (CUDA, _MANAGED):
+            return _array_in(source)
+        buffer = _borrowed(source)
         buffer.device._backend.synchronize()  # a capsule does not say which stream writes it
         return buffer
     kind, ordinal = (
         source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (HOST, 0)
     )
     if kind not in (CUDA, _MANAGED):
-        return np.from_dlpack(source)
+        try:
+            capsule = source.__dlpack__(max_version=(1, 1))
+        except TypeError:  # the protocol's way to find a producer from before version 1
+            capsule = source.__dlpack__()
+        return _array_in(capsule)
     # The producer makes this queue's stream wait for its own, and all our work follows the queue.
     queue = discovery.get(f"cuda:{ordinal}").queue()
     stream: Stream | None = queue._timeline._stream
     assert stream
-    capsule = source.__dlpack__(stream=stream.handle)
-    buffer = _borrowed(capsule, _tensor_in(capsule))
+    buffer = _borrowed(source.__dlpack__(stream=stream.handle))
     queue._submit(lambda _: None, [], [buffer])
     return buffer
 
 
-def _borrowed(capsule: Any, tensor: _Tensor) -> Buffer:
-    device = discovery.get(f"cuda:{tensor.ordinal}")
+def _array_in(capsule: Any) -> Array:
+    """Uses up the capsule. For a tensor on CUDA, the array has the device's address."""
+    tensor, is_legacy = _tensor_in(capsule), _is_valid(capsule, b"dltensor")
     kind, code = tensor.device, tensor.code
-    tensor.device, tensor.code = HOST, _UNSIGNED if code == _BFLOAT else code
+    tensor.device = HOST if kind in (CUDA, _MANAGED) else kind
+    tensor.code = _UNSIGNED if code in _NAMES else code
     try:
-        unread = np.from_dlpack(_Capsule(capsule))
+        array: Array = np.from_dlpack(_Capsule(capsule))
     finally:
         tensor.device, tensor.code = kind, code
+    if is_legacy:
+        # It has no flag for read-only memory, so producers share none. NumPy assumes the worst.
+        array = _array_at(array.ctypes.data, array.shape, array.strides, array.dtype, array.base)
+    if code in _NAMES:
+        import ml_dtypes
+
+        array = array.view(getattr(ml_dtypes, _NAMES[code]))
+    return array
+
+
+def _array_at(
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: DType,
+    owner: object,
+) -> Array:
+    """A writable array that keeps the owner of its memory alive."""
+    layout = {"version": 3, "shape": shape, "strides": strides, "data": (address, False)}
+    layout["typestr"] = f"|V{dtype.itemsize}"
+    return np.asarray(types.SimpleNamespace(__array_interface__=layout, owner=owner)).view(dtype)
+
+
+def _borrowed(capsule: Any) -> Buffer:
+    device = discovery.get(f"cuda:{_tensor_in(capsule).ordinal}")
+    unread = _array_in(capsule)
     address, size, owner = address_of(unread), unread.nbytes, unread.base
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
     shape, dtype, is_dense = unread.shape, unread.dtype, unread.flags.c_contiguous
     del unread  # a debugger that showed it would read the device's address
     if not is_dense:
         raise InvalidArgument("The tensor is a view with gaps. Make it contiguous first.")
-    if code == _BFLOAT:
-        import ml_dtypes
-
-        dtype = np.dtype(ml_dtypes.bfloat16)
     return Buffer(device, shape, dtype, device._backend.borrow(address, size, owner))

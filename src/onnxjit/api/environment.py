@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from onnxjit.api import options
 from onnxjit.devices.discovery import survey
 
@@ -16,9 +18,32 @@ def set_default_logger_severity(severity: int) -> None:
     options.default_severity = options.whole_number("severity", severity)
 
 
+def set_seed(seed: int) -> None:
+    """Makes the random operators repeatable, in the sessions created from now on."""
+    options.global_seed = options.whole_number("seed", seed)
+
+
+def set_global_thread_pool_sizes(intra_op_num_threads: int, inter_op_num_threads: int) -> None:
+    """Sets the threads of the sessions created from now on without `use_per_session_threads`."""
+    options.global_threads = options.whole_number("intra_op_num_threads", intra_op_num_threads)
+
+
+def get_version_string() -> str:
+    return str(sys.modules["onnxjit"].__version__)
+
+
+def get_build_info() -> str:
+    """The versions of onnxjit and of the packages that decide what it compiles."""
+    from importlib.metadata import version
+
+    packages = ", ".join(f"{name}={version(name)}" for name in ("llvmlite", "numpy", "onnx"))
+    return f"onnxjit {get_version_string()}: {packages}"
+
+
 def _no_effect(*arguments: object, **keywords: object) -> None:
-    """Accepted. onnxjit has no telemetry, no verbose log and no libraries to preload."""
+    """onnxjit has no telemetry, no verbose log, no libraries to preload, and its own arenas."""
 
 
 disable_telemetry_events = enable_telemetry_events = _no_effect
 set_default_logger_verbosity = preload_dlls = _no_effect
+create_and_register_allocator = create_and_register_allocator_v2 = _no_effect

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxjit.api.values import OrtValue
+from onnxjit.api.values import OrtValue, unwrapped
 from onnxjit.devices import Buffer
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import InvalidArgument, InvalidCall, RejectedInput, WrongType, also
 from onnxjit.plan.records import Array, DType
 from onnxjit.runtime.executable import dense
 
@@ -32,20 +32,27 @@ class FeedChecker:
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feed, Mapping):
-            raise InvalidArgument(f"The feed must map input names to arrays, but is {type(feed)}.")
+            raise also(WrongType, AttributeError)(
+                f"The feed must map input names to arrays, but is {type(feed)}."
+            )
         checked: dict[str, Any] = dict.fromkeys(self._optional)
         for name, value in feed.items():
+            if value is None and name not in self._required:  # it counts as left out
+                continue
             if name not in self._ports:
                 self.check_name(name, self._missing(feed))
             port, fixed = self._ports[name]
-            if type(value) is OrtValue:
+            if isinstance(value, OrtValue):
                 value = value._data
-            checked[name] = value if port.dtype is None else _tensor(port, port.dtype, fixed, value)
+            if port.dtype is None:
+                checked[name] = _non_tensor(value)
+            else:
+                checked[name] = _tensor(port, port.dtype, fixed, value)
         if not self._required <= checked.keys():
             raise InvalidArgument(f"{self._missing(checked)}It has {list(feed)}.")
         return checked
 
-    def check_name(self, name: str, also: str = "") -> None:
+    def check_name(self, name: str, note: str = "") -> None:
         if name in self._ports:
             return
         if name in self._weights:
@@ -53,19 +60,39 @@ class FeedChecker:
                 f"The model has no input {name!r}: that is a weight, which the plan owns and has "
                 "packed. To feed it, list it among the graph's inputs too (IR version 4 or later)."
             )
-        raise InvalidArgument(
-            f"The model has no input {name!r}. {also}Its inputs are {list(self._ports)}."
+        raise (InvalidArgument if isinstance(name, str) else WrongType)(
+            f"The model has no input {name!r}. {note}Its inputs are {list(self._ports)}."
         )
 
     def check_one(self, name: str, value: Any) -> None:
         self.check_name(name)
         port, fixed = self._ports[name]
         if port.dtype is not None:
-            _tensor(port, port.dtype, fixed, value)
+            _tensor(port, port.dtype, fixed, unwrapped(value))
 
     def _missing(self, feed: Mapping[str, Any]) -> str:
         names = sorted(self._required - feed.keys())
         return f"Required inputs {names} are missing from the feed. " if names else ""
+
+
+def names_in(given: Any) -> list[str]:
+    """The names of outputs in any collection or iterator. None stands for no names."""
+    if given is None or (isinstance(given, str) and not given):
+        return []
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        names = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in given]
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise WrongType(f"output_names must be a list of names or None, not {given!r}.")
+
+
+def _non_tensor(value: Any) -> Any:
+    """A sequence may hold `OrtValue`s."""
+    if isinstance(value, list):
+        return [x.numpy() if isinstance(x, OrtValue) else x for x in value]
+    return value
 
 
 def _tensor(port: Port, dtype: DType, fixed: list[tuple[int, int]], value: Any) -> Any:
@@ -74,7 +101,7 @@ def _tensor(port: Port, dtype: DType, fixed: list[tuple[int, int]], value: Any) 
             raise InvalidArgument(f"Input {port.name!r} must be {port.type}, but is {value.dtype}.")
     elif type(value) is not np.ndarray or value.dtype != dtype:
         value = _converted(port, dtype, value)
-    if port.shape is not None:
+    if port.shape:  # as in ONNX Runtime, what is declared as a scalar may have any shape
         shape = value.shape
         if len(shape) != len(port.shape):
             raise _misshapen(port, value, f"rank {len(port.shape)}")
@@ -101,15 +128,18 @@ def retyped(numbers: Array, dtype: DType) -> Array | None:
 def _converted(port: Port, dtype: DType, value: Any) -> Array:
     """Python lists and numbers take the input's type, where that loses nothing. Arrays do not."""
     needs = f"Input {port.name!r} must be {port.type}"
+    if value is None:
+        raise RejectedInput(f"{needs}, but is None.")
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InvalidArgument(f"{needs}, but is no array: {error}") from error
-    if array.dtype.newbyteorder("=") == dtype or (dtype.kind == "O" and array.dtype.kind in "US"):
+        raise InvalidCall(f"{needs}, but is no array: {error}") from error
+    if np.can_cast(array.dtype, dtype, "equiv") or (dtype.hasobject and array.dtype.kind in "UST"):
         return array.astype(dtype, copy=False)
     if isinstance(value, np.ndarray | np.generic):
-        raise InvalidArgument(f"{needs}, but is {array.dtype}. Convert it with .astype('{dtype}').")
-    numbers = isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf"
-    if numbers and (typed := retyped(array, dtype)) is not None:
-        return typed
-    raise InvalidArgument(f"{needs}, which this {type(value).__name__} does not convert to.")
+        raise InvalidCall(f"{needs}, but is {array.dtype}. Convert it with .astype('{dtype}').")
+    if isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf":
+        typed = array.astype(str).astype(dtype) if dtype.hasobject else retyped(array, dtype)
+        if typed is not None:
+            return typed
+    raise InvalidCall(f"{needs}, which this {type(value).__name__} does not convert to.")

@@ -18,7 +18,7 @@ from onnxjit.api.inference import infer
 from onnxjit.api.options import SessionOptions
 from onnxjit.api.providers import Provider
 from onnxjit.api.session import InferenceSession
-from onnxjit.api.values import dtype_of
+from onnxjit.api.values import OrtValue, dtype_of
 from onnxjit.compiler.frontend.model import OLDEST_OPSET
 from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.files import replacing
@@ -117,6 +117,7 @@ class Graph:
         self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None, name: str | None = None
     ) -> Value:
         """Takes a copy. Python's floats become float32, and its integers int64."""
+        value = np.asarray(value) if isinstance(value, OrtValue) else value
         try:
             array = np.array(value, dtype)
             if dtype is None and array.dtype == np.float64 and not hasattr(value, "dtype"):
@@ -242,6 +243,7 @@ class Graph:
     def _operand(
         self, inputs: Sequence[Any], position: int, schema: onnx.defs.OpSchema | None
     ) -> ir.Value | None:
+        inputs = [np.asarray(x) if isinstance(x, OrtValue) else x for x in inputs]
         given = inputs[position]
         if isinstance(given, Value) and given._graph is not self:
             raise InvalidArgument(f"{given!r} belongs to another graph.")

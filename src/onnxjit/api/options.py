@@ -11,18 +11,30 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from onnxjit.api.values import OrtValue
 from onnxjit.devices.cpu.abi import MOST_THREADS
 from onnxjit.devices.cpu.cores import default_threads
-from onnxjit.errors import InvalidArgument, InvalidCall, Unimplemented, WrongType
+from onnxjit.errors import InvalidArgument, InvalidCall, Unimplemented, WrongType, also
 from onnxjit.frozen import frozen
+from onnxjit.plan.records import Array
+
+if TYPE_CHECKING:
+    from random import Random
 
 _INFO, _WARNING = 1, 2
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
+# The process's defaults, which a session reads when it is created.
 default_severity = _WARNING
+global_threads = 0
+global_seed: int | None = None
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -49,7 +61,9 @@ class SessionOptions:
     """Settings for an `InferenceSession`, which reads them when it is created."""
 
     intra_op_num_threads: int = 0
-    """Threads that work on one run, the caller's included. 0 means one for each core."""
+    """Threads that work on one run, the caller's included. 0 or less means one for each core."""
+    use_per_session_threads: bool = True
+    """If False, the count of threads comes from `set_global_thread_pool_sizes`."""
     log_severity_level: int = -1
     """At 0 or 1, stderr shows why a run compiles. At 3 and above, warnings are not shown."""
     strict: bool = False
@@ -60,6 +74,10 @@ class SessionOptions:
     enable_profiling: bool = False
     """Times each task of each run, until `end_profiling()` writes them to a file."""
     profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str | os.PathLike[str] = ""
+    """Where to write the model as an ONNX file, with its constants folded."""
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    """It only applies to that file: at `ORT_DISABLE_ALL` nothing is folded."""
 
     # These are ONNX Runtime's, and have no effect.
     enable_cpu_mem_arena: bool = True
@@ -67,18 +85,30 @@ class SessionOptions:
     enable_mem_reuse: bool = True
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     inter_op_num_threads: int = 0
     log_verbosity_level: int = 0
     logid: str = ""
-    optimized_model_filepath: str = ""
     use_deterministic_compute: bool = False
 
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _providers: list[tuple[str, Mapping[str, Any]]] = field(
+        default_factory=list, init=False, repr=False
+    )
+    _initializers: dict[str, Array] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    _external_initializers: dict[str, Array] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    _files: dict[str, Array] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """The pickles of earlier releases lack the newer fields."""
+        vars(self).update(vars(SessionOptions()) | dict(state))
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """It can be read back, and has no effect."""
+        """Any entry can be read back, and a few have an effect."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -92,6 +122,34 @@ class SessionOptions:
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         self.add_free_dimension_override_by_name(denotation.upper(), size)
+
+    def add_initializer(self, name: str, value: OrtValue | Array) -> None:
+        """Replaces the initializer of that name, in any model that has one."""
+        self._initializers |= _named_tensors([name], [value], self._initializers)
+
+    def add_external_initializers(
+        self, names: Sequence[str], values: Sequence[OrtValue | Array]
+    ) -> None:
+        """Replaces initializers that the model must have, whose external data need not exist."""
+        self._external_initializers |= _named_tensors(names, values, self._external_initializers)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Gives the contents of files of external data, under the names that the model uses."""
+        if not len(names) == len(buffers) == len(lengths):
+            raise InvalidCall("Each file needs a name, a buffer and a length.")
+        files = list(map(_file_content, names, buffers, lengths))
+        self._files |= _named_tensors(names, files, self._files)
+
+    def add_provider(self, provider_name: str, provider_options: Mapping[str, Any]) -> None:
+        """Lists a provider for the sessions that are given none of their own."""
+        if not isinstance(provider_name, str) or not isinstance(provider_options, Mapping):
+            raise WrongType("add_provider takes a provider's name, and a dict of its options.")
+        self._providers.append((provider_name, dict(provider_options)))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
 
     def register_custom_ops_library(self, path: str) -> None:
         raise Unimplemented(
@@ -128,6 +186,10 @@ class Settings:
     dump_dir: Path
     sizes: Mapping[str, int]
     verbose: bool = False
+    cpu_fallback: bool = True
+    """False implies `strict`."""
+    keys: Random | None = None
+    """After `set_seed`, it gives the random operators of the model and of each body their key."""
 
     @staticmethod
     def of(options: SessionOptions | None) -> Settings:
@@ -135,25 +197,28 @@ class Settings:
         if not isinstance(options, SessionOptions):
             raise WrongType(f"sess_options must be onnxjit.SessionOptions, not {type(options)}.")
         threads = whole_number("intra_op_num_threads", options.intra_op_num_threads)
-        if threads < 0:
-            raise InvalidArgument(f"intra_op_num_threads must not be negative, but is {threads}.")
+        threads = max(threads if options.use_per_session_threads else global_threads, 0)
+        cpu_fallback = options._entries.get(NO_CPU_FALLBACK) not in ("1", True)
         severity = whole_number("log_severity_level", options.log_severity_level)
         severity = default_severity if severity < 0 else severity
-        nodes, folder = _node_names(options.dump_nodes), _folder(options.dump_dir)
+        nodes, folder = _node_names(options.dump_nodes), checked_path("dump_dir", options.dump_dir)
         return Settings(
             min(threads, MOST_THREADS) or default_threads(),
-            bool(options.strict),
+            bool(options.strict) or not cpu_fallback,
             severity > _WARNING,
             nodes,
             folder.absolute() if nodes else folder,
             dict(options._sizes),
             severity <= _INFO,
+            cpu_fallback,
+            None if global_seed is None else _generator(global_seed),
         )
 
     def fall_back(self, problem: str, consequence: str) -> None:
         """No fallback is silent: it is an error under `strict`, and otherwise a warning."""
         if self.strict:
-            raise Unimplemented(f"{problem} SessionOptions.strict forbids falling back.")
+            option = "SessionOptions.strict" if self.cpu_fallback else NO_CPU_FALLBACK
+            raise Unimplemented(f"{problem} {option} forbids falling back.")
         self.warn(f"{problem} {consequence}")
 
     def inform(self, message: str) -> None:
@@ -187,7 +252,48 @@ def _node_names(given: object) -> tuple[str, ...]:
     return tuple(sorted(names) if isinstance(names, Set) else names)
 
 
-def _folder(given: object) -> Path:
+def checked_path(name: str, given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or "\0" in os.fsdecode(given):
-        raise InvalidArgument(f"dump_dir must be a path, not {given!r}.")
+        raise WrongType(f"{name} must be a path, not {given!r}.")
     return Path(os.fsdecode(given))
+
+
+def data_folder(options: SessionOptions) -> Path | None:
+    """The folder that the options name for a model's external data."""
+    given = options._entries.get(_DATA_FOLDER)
+    return checked_path(_DATA_FOLDER, given) if given else None
+
+
+def _generator(seed: int) -> Random:
+    from random import Random
+
+    return Random(seed % (1 << 64))
+
+
+def _named_tensors(
+    names: Sequence[str], values: Sequence[OrtValue | Array], taken: Collection[str]
+) -> dict[str, Array]:
+    if isinstance(names, str) or len(names) != len(values):
+        raise InvalidCall("Expected a list of names, and a list of as many values.")
+    tensors: dict[str, Array] = {}
+    for name, value in zip(names, values, strict=True):
+        if not isinstance(name, str) or not isinstance(value, OrtValue | np.ndarray):
+            raise also(WrongType, RuntimeError)(
+                f"Expected a name and an OrtValue, not {name!r} and {type(value).__name__}."
+            )
+        if name in taken or name in tensors:
+            raise InvalidCall(f"{name!r} has been added already.")
+        tensors[name] = np.asarray(value)
+        if tensors[name].dtype.kind in "OUST":
+            raise InvalidCall(f"{name!r} must hold numbers, not {tensors[name].dtype}.")
+    return tensors
+
+
+def _file_content(name: str, buffer: Any, length: int) -> Array:
+    try:
+        content = np.frombuffer(buffer, np.uint8)
+    except (TypeError, ValueError, BufferError) as error:
+        raise WrongType(f"The contents of {name!r} are no contiguous buffer: {error}") from None
+    if not 0 <= whole_number(f"The length of {name!r}", length) <= content.size:
+        raise InvalidCall(f"{name!r} has {content.size} bytes, so its length cannot be {length}.")
+    return content[:length]

@@ -21,8 +21,12 @@ VERSION = 1
 
 
 def fields_of(options: SessionOptions) -> dict[str, Any]:
-    """As they are now, since the caller may go on to change them."""
-    return {x.name: copy.copy(getattr(options, x.name)) for x in dataclasses.fields(SessionOptions)}
+    """As they are now, since the caller may go on to change them.
+
+    Their initializers and files are left out, because the packed model holds those.
+    """
+    names = (field.name for field in dataclasses.fields(SessionOptions) if field.compare)
+    return {name: copy.copy(getattr(options, name)) for name in names}
 
 
 def pack(variants: Variants, registered: custom.Registry) -> dict[str, Any]:

@@ -6,13 +6,13 @@ import dataclasses
 import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from onnxjit import devices
-from onnxjit.api.options import Settings
+from onnxjit.api.options import NO_CPU_FALLBACK, Settings
 from onnxjit.devices.base import Traits
-from onnxjit.errors import InvalidArgument, Unavailable
+from onnxjit.errors import Fail, InvalidArgument, Unavailable, WrongType, also
 from onnxjit.frozen import frozen
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
@@ -92,6 +92,14 @@ def cpu_choice() -> Choice:
     return Choice(CPU_PROVIDER, devices.get("cpu"))
 
 
+def as_list(given: Any) -> Any:
+    """A copy of any collection of providers or of their options. One name becomes a list too."""
+    if isinstance(given, str):
+        return [given] if given else []
+    is_collection = isinstance(given, Iterable) and not isinstance(given, Mapping | bytes)
+    return list(given) if is_collection else given
+
+
 def start_providers(
     providers: Sequence[Provider] | None,
     options: Sequence[Mapping[str, Any]] | None,
@@ -100,17 +108,34 @@ def start_providers(
     """In the order of preference. Of two on one device, the first counts."""
     started: dict[devices.Device, Choice] = {}
     problems = []
-    for name, own in _from_environment() or _paired(providers, options):
+    forced = _from_environment()
+    for name, own in forced or _paired(providers, options):
         try:
             choice = _start(name, own)
             started.setdefault(choice.device, choice)
         except Unavailable as error:
             problems.append(f"Cannot start {name!r}. {error}")
+    if not settings.cpu_fallback and not (forced and started):
+        _refuse_cpu(list(started.values()), problems)
     choices = list(started.values()) or [cpu_choice()]
     if problems:
         where = choices[0].device.name.replace("cpu", "the CPU")
-        settings.fall_back(" ".join(problems), f"The model runs on {where}.")
+        problem, consequence = " ".join(problems), f"The model runs on {where}."
+        if settings.cpu_fallback:
+            settings.fall_back(problem, consequence)
+        else:  # another accelerator has taken its place, which that option allows
+            settings.warn(f"{problem} {consequence}")
     return choices
+
+
+def _refuse_cpu(started: Sequence[Choice], problems: Sequence[str]) -> None:
+    if any(choice.name == CPU_PROVIDER for choice in started):
+        raise also(InvalidArgument, Fail)(
+            f"{CPU_PROVIDER} is listed, but {NO_CPU_FALLBACK} forbids it."
+        )
+    if not started:
+        cause = " ".join(problems) or "No provider is listed."
+        raise Fail(f"{cause} {NO_CPU_FALLBACK} forbids falling back to the CPU.")
 
 
 def _from_environment() -> list[tuple[str, Mapping[str, Any]]]:
@@ -126,7 +151,7 @@ def _paired(
     providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
 ) -> list[tuple[str, Mapping[str, Any]]]:
     if providers is not None and not isinstance(providers, list | tuple):
-        raise InvalidArgument(f"providers must be a list, such as [{CPU_PROVIDER!r}].")
+        raise WrongType(f"providers must be a list, such as [{CPU_PROVIDER!r}].")
     if not providers:
         return []
     if options and (not isinstance(options, list | tuple) or len(options) != len(providers)):

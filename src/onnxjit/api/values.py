@@ -5,27 +5,34 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxjit import devices
 from onnxjit.devices.cpu.memory import address_of
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import InvalidArgument, InvalidCall, WrongType, also, also_raising
 from onnxjit.plan.records import Array, DType
+
+if TYPE_CHECKING:
+    from onnxjit.api.memory_info import OrtMemoryInfo
 
 _lent: weakref.WeakValueDictionary[tuple[str, int], devices.Buffer] = weakref.WeakValueDictionary()
 """The buffers whose `data_ptr` was asked for. No other handle can be known to be valid."""
+
+_SUB_BYTE = ("int2", "int4", "float4_", "float6_")
 
 
 def device_named(device_type: str, device_id: int) -> devices.Device | None:
     """None for the host."""
     if not isinstance(device_type, str):
-        raise InvalidArgument(
-            f"device_type must be 'cpu', 'cuda' or 'opencl', not {device_type!r}."
-        )
+        raise WrongType(f"device_type must be 'cpu', 'cuda' or 'opencl', not {device_type!r}.")
     kind = device_type.lower()
-    return None if kind == "cpu" else devices.get(kind if ":" in kind else f"{kind}:{device_id}")
+    if kind == "cpu":
+        return None
+    kind = "cuda" if kind == "gpu" else kind
+    with also_raising(RuntimeError):
+        return devices.get(kind if ":" in kind else f"{kind}:{device_id}")
 
 
 def dtype_of(element_type: Any) -> DType:
@@ -40,7 +47,17 @@ def dtype_of(element_type: Any) -> DType:
             return dtype
     except (TypeError, KeyError):
         pass
-    raise InvalidArgument(f"{element_type!r} is no element type.")
+    raise InvalidCall(f"{element_type!r} is no element type.")
+
+
+def is_sub_byte(dtype: DType) -> bool:
+    """ONNX Runtime packs several such elements into a byte. In NumPy each has its own."""
+    return dtype.name.removeprefix("u").startswith(_SUB_BYTE)
+
+
+def unwrapped(given: Any) -> Any:
+    """The array or buffer of an `OrtValue`. Anything else stays as it is."""
+    return given._data if isinstance(given, OrtValue) else given
 
 
 def buffer_at(
@@ -64,21 +81,49 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         """On the CPU it shares the array's memory. Another device gets a copy."""
-        if not isinstance(numpy_obj, np.ndarray):
-            raise InvalidArgument(f"Expected a NumPy array, not {type(numpy_obj)}.")
-        device = device_named(device_type, device_id)
-        return cls(device.upload(numpy_obj) if device else numpy_obj)
+        array, device = _array(numpy_obj), device_named(device_type, device_id)
+        return cls(device.upload(array) if device else array)
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
+        """Reads the array's memory as another type of the same size, such as uint16 as bfloat16.
+
+        Elements of less than a byte lie packed at the start of the array, and are copied.
+        """
+        array, dtype = _array(data), dtype_of(onnx_element_type)
+        if array.itemsize != dtype.itemsize or dtype.hasobject or array.dtype.hasobject:
+            raise InvalidCall(f"An array of {array.dtype} cannot hold elements of {dtype}.")
+        if not is_sub_byte(dtype) or array.dtype == dtype:
+            return cls(array.view(dtype))
+        from onnx import TensorProto, helper, numpy_helper
+
+        code = helper.np_dtype_to_tensor_dtype(dtype)
+        packed = TensorProto(data_type=code, dims=array.shape, raw_data=array.tobytes())
+        return cls(numpy_helper.to_array(packed))
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        """It starts as zeros."""
+        """It starts as zeros. `memory_info` names the device in place of the other arguments."""
+        if memory_info is not None:
+            from onnxjit.api.memory_info import OrtMemoryInfo
+
+            if not isinstance(memory_info, OrtMemoryInfo):
+                raise WrongType(f"memory_info must be an OrtMemoryInfo, not {memory_info!r}.")
+            device_type, device_id = memory_info._device_type, memory_info.device_id
         device = device_named(device_type, device_id)
-        zeros = (device or devices.get("cpu")).zeros(shape, dtype_of(element_type))
+        with also_raising(RuntimeError, TypeError):
+            zeros = (device or devices.get("cpu")).zeros(shape, dtype_of(element_type))
         return cls(zeros if device else zeros.numpy())
 
     @classmethod
@@ -89,14 +134,20 @@ class OrtValue:
         try:
             return cls(dlpack.take(data))
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise InvalidArgument(f"Cannot take this tensor through DLPack: {error}") from error
+            kind = WrongType if isinstance(error, TypeError) else InvalidCall
+            raise kind(f"Cannot take this tensor through DLPack: {error}") from error
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if isinstance(data := self._tensor(), np.ndarray):
+            return np.array(data, dtype, copy=copy)
+        if copy is False:
+            raise InvalidArgument(f"This value is on {data.device.name}, so NumPy needs a copy.")
+        return np.asarray(data.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         from onnxjit.api import dlpack
 
-        if isinstance(data := self._tensor(), np.ndarray):
-            return data.__dlpack__(**options)
-        return dlpack.export(data, **options)
+        return dlpack.export(self._tensor(), **options)
 
     to_dlpack = __dlpack__
 
@@ -112,6 +163,10 @@ class OrtValue:
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._data, list)
 
+    def is_sparse_tensor(self) -> bool:
+        """Every tensor in onnxjit is dense."""
+        return False
+
     def tensor_size_in_bytes(self) -> int:
         return self._tensor().nbytes
 
@@ -125,11 +180,19 @@ class OrtValue:
         """The array itself on the CPU, and a copy from another device."""
         return self._data.numpy() if isinstance(self._data, devices.Buffer) else self._data
 
-    def update_inplace(self, np_arr: Array) -> None:
-        data = self._tensor()
-        if not isinstance(np_arr, np.ndarray) or not alike(np_arr, data):
-            raise InvalidArgument(f"The new contents must be an array of {describe(data)}.")
-        assign(data, np_arr)
+    def update_inplace(self, np_arr: Array | OrtValue | None = None, *, data: Any = None) -> None:
+        """Copies in a tensor of the same type and shape, or a flat array of as many elements.
+
+        `data` is ONNX Runtime's newer name for the argument.
+        """
+        own, new = self._tensor(), unwrapped(data if np_arr is None else np_arr)
+        if not isinstance(new, np.ndarray | devices.Buffer):
+            raise WrongType(f"The new contents must be an array of {describe(own)}.")
+        if isinstance(new, np.ndarray) and _squeezed(new) in (_squeezed(own), [_size(own)]):
+            new = new.reshape(own.shape)
+        if not alike(new, own):
+            raise InvalidCall(f"The new contents must be {describe(own)}, not {describe(new)}.")
+        assign(own, new)
 
     def is_tensor(self) -> bool:
         return isinstance(self._data, np.ndarray | devices.Buffer)
@@ -154,10 +217,13 @@ class OrtValue:
         return str(self._data.device.name.partition(":")[0]) if on_device else "cpu"
 
     def data_ptr(self) -> int:
-        """Its address on the CPU and on CUDA, and its `cl_mem` on OpenCL."""
+        """Its address on the CPU and on CUDA, and its `cl_mem` on OpenCL.
+
+        A strided view has no one address, so the value holds a dense copy of it from then on.
+        """
         if isinstance(data := self._tensor(), np.ndarray):
             if not data.flags.c_contiguous:
-                raise InvalidArgument("This value is a view with gaps, and so has no one address.")
+                self._data = data = data.copy(order="C")
             return address_of(data)
         _lent[data.device.name, data._memory.handle] = data
         data._hand_out()
@@ -165,8 +231,34 @@ class OrtValue:
 
     def _tensor(self) -> Array | devices.Buffer:
         if not isinstance(self._data, np.ndarray | devices.Buffer):
-            raise InvalidArgument(f"This value is no tensor, but {type(self._data)}.")
+            raise InvalidCall(f"This value is no tensor, but {type(self._data)}.")
         return self._data
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    """Copies each value into its counterpart, between any devices, and waits for the copies."""
+    if len(src) != len(dst) or not all(isinstance(x, OrtValue) for x in (*src, *dst)):
+        raise InvalidCall("copy_tensors takes two lists of OrtValues, of the same length.")
+    for source, target in zip(src, dst, strict=True):
+        target.update_inplace(source)
+
+
+def _array(given: Any) -> Array:
+    if isinstance(given, OrtValue):
+        return np.asarray(given)
+    if not isinstance(given, np.ndarray):
+        raise also(WrongType, RuntimeError)(f"Expected a NumPy array, not {type(given)}.")
+    if given.dtype.kind in "mM" or given.dtype.names:
+        raise InvalidCall(f"ONNX has no element type for {given.dtype}.")
+    return given
+
+
+def _squeezed(tensor: Array | devices.Buffer) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
+
+
+def _size(tensor: Array | devices.Buffer) -> int:
+    return math.prod(tensor.shape)
 
 
 def describe(tensor: Array | devices.Buffer) -> str:

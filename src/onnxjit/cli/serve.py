@@ -60,7 +60,7 @@ def serve(
         application = serving.application(
             copy.copy(session) if file.is_saved else os.path.abspath(file.path),
             session.get_session_options(),
-            session._providers[0],
+            session._requested[0],
             **vars(rules),
             deployment={"num_replicas": replicas, "ray_actor_options": {"num_cpus": 0}},
         )

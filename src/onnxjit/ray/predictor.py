@@ -33,8 +33,7 @@ class Predictor:
         outputs: Sequence[str] | None = None,
     ) -> None:
         self.session = open_session(model, sess_options, providers, provider_options)
-        self.session._check_names(outputs or [])
-        self._outputs = list(outputs or self.session._output_names)
+        self._outputs = list(self.session._check_names(outputs) or self.session._output_names)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, Mapping):

@@ -25,12 +25,12 @@ def open_session(
     if isinstance(model, InferenceSession):
         options = options or model.get_session_options()
         if not providers:
-            providers, provider_options = model._providers
+            providers, provider_options = model._requested
     Settings.of(options)  # refuses what is no options
     options = copy.copy(options) or SessionOptions()
     threads, gpus = _resources()
-    options.intra_op_num_threads = options.intra_op_num_threads or threads
-    if gpus and not providers:
+    options.intra_op_num_threads = max(options.intra_op_num_threads, 0) or threads
+    if gpus and not providers and not options.has_providers():
         providers = [(PROVIDERS["cuda"], {"device_id": _ordinal(gpus[0])}), CPU_PROVIDER]
 
     def start() -> InferenceSession:
