@@ -24,7 +24,7 @@ from support import Fenced
 
 import onnxjit
 from onnxjit.api.providers import provider_for
-from onnxjit.compiler import target
+from onnxjit.compiler import driver, faults, target
 from onnxjit.devices import discovery
 from onnxjit.devices.cpu import memory
 from onnxjit.devices.gpu.slots import Slots
@@ -95,6 +95,12 @@ def expected_driver():
         findings = log.read_text().strip("\0")
         log.write_text("")
         assert not findings, findings[:3000]
+
+
+@pytest.fixture(autouse=True)
+def compiler_bugs_are_errors(monkeypatch):
+    """Even without `strict`, or a plainer compile would hide the bug."""
+    monkeypatch.setattr(driver, "Fallbacks", lambda allowed: faults.Fallbacks(False))
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,13 @@
 """A bug of the compiler makes the nodes that it hits slower, with one warning, and still right."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support import Net, assert_close, engines, load, normal, onnxruntime_result, run
 
 from onnxjit.compiler import driver
+from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.kernels import attention, band, product, stencil
 from onnxjit.compiler.kernels.gpu import product as gpu_product
 from onnxjit.compiler.kernels.gpu import stencil as gpu_stencil
@@ -98,6 +101,23 @@ def test_a_failing_fusion_is_left_out(monkeypatch):
 def test_a_failing_rewrite_is_left_out(monkeypatch):
     monkeypatch.setattr(simplify, "_merged_axes", broken)
     assert "band" in recovered()[0]
+
+
+def test_a_node_whose_lowering_fails_becomes_a_host_task(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Tanh", dataclasses.replace(OPERATORS["Tanh"], function=broken))
+    used, warning = recovered()
+    assert used[-1] == "reference" and "attention" in used and "node 'tanh'" in warning
+
+
+def test_a_node_that_no_kernel_can_compute_becomes_a_host_task(monkeypatch):
+    function = module.ModuleBuilder.function
+    monkeypatch.setattr(
+        module.ModuleBuilder,
+        "function",
+        lambda self, launch, nodes: broken() if "tanh" in nodes else function(self, launch, nodes),
+    )
+    used, warning = recovered()
+    assert used[-1] == "reference" and "attention" in used and "'tanh'" in warning
 
 
 def test_a_bug_in_no_node_makes_the_whole_model_plain(monkeypatch):

@@ -111,7 +111,7 @@ class Compiler:
         try:
             plan = compile_model(model, setup, witness)
         except Exception as error:
-            if isinstance(error, Fail | NeedsFeed) or not is_bug(error):
+            if isinstance(error, Fail) or not is_bug(error):
                 raise
             cause = printable(repr(error))[:200]
             raise Fail(

@@ -74,6 +74,7 @@ class Variants:
         """Plans that no run has needed so far."""
         self._idle: list[Resources] = []
         self._usual: dict[str, int] = {}
+        self._warned_of_churn = False
         self._reported: set[tuple[str, str]] = set()
         try:
             found = saved(self.recipe(), self.placement) if saved else None
@@ -193,10 +194,27 @@ class Variants:
             # A variant holds for all that its witness saw, so only what is new can fail it.
             if (seen := (dict(run.sizes), dict(run.types))) in run.witnessed:
                 raise Fail("A plan failed the guards that it was compiled for. Please report this.")
+            if not run.witnessed:
+                self._announce(run)
             run.witnessed.append(seen)
             executable = self._load(self.compiler.variant(run, self._usual))
             self._tidy(self._is_whole(executable))
             return (executable,)
+
+    def _announce(self, run: Run) -> None:
+        """Logs why the run compiles. It is a warning, once, when plans start to be dropped."""
+        from onnxjit.api.misses import why_not
+
+        why = (
+            why_not(self.latest.plan, run) if self.latest else "no plan can be made without a feed"
+        )
+        self.settings.inform(f"This run compiles, since {why}.")
+        if len(self._executables) == _MOST_VARIANTS and not self._warned_of_churn:
+            self._warned_of_churn = True
+            self.settings.warn(
+                f"This model has needed more than {_MOST_VARIANTS} plans, so runs may keep "
+                f"compiling. This one does since {why}."
+            )
 
     def _load_stored(self) -> Executable | None:
         """The run may not need this one, so it must not fail `strict` for it."""

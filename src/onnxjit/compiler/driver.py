@@ -27,7 +27,6 @@ from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.tasks import schedule
 from onnxjit.compiler.target import Site, Target
-from onnxjit.errors import Fail
 from onnxjit.plan.records import HOST, Plan
 
 
@@ -54,16 +53,14 @@ def compile_model(model: Model, setup: Setup, witness: Witness | None = None) ->
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
     gpus = [site.target for site in setup.sites if not isinstance(site.target, Target)]
     kinds = Devices(not gpus, any(gpu.tensor_types for gpu in gpus))
-    fallbacks = Fallbacks()
+    fallbacks = Fallbacks(setup.recovers)
     while True:
         try:
-            lowered = lower(model, witness, setup.extensions, kinds)
+            lowered = lower(model, witness, setup.extensions, kinds, fallbacks)
             with blaming():
                 plan = _compile(lowered, setup, kinds.tensor_cores, fallbacks)
         except CompilerBug as bug:
-            if not fallbacks.demote(bug) or not setup.recovers:
-                message = f"{fallbacks.describe()} Please report this, with the model."
-                raise Fail(message) from fallbacks.cause
+            fallbacks.demote(bug)
         else:
             if fallbacks.cause:
                 setup.on_fallbacks(fallbacks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from onnxjit.errors import Error, Fail, printable
 
@@ -39,12 +39,16 @@ class CompilerBug(Exception):
         self.faults = faults
 
 
+class Signal(Exception):
+    """The base of the exceptions by which stages of the compiler steer each other."""
+
+
 def is_bug(error: Exception) -> bool:
     """Errors that name a cause in the model, the options or the machine are not bugs.
 
     A plain `Fail` is one, since that is how a device's compiler rejects a generated kernel.
     """
-    deliberate = Error, MemoryError, OSError, Warning, CompilerBug
+    deliberate = Error, MemoryError, OSError, Warning, CompilerBug, Signal
     return type(error) is Fail or not isinstance(error, deliberate)
 
 
@@ -62,7 +66,9 @@ def blaming(nodes: Iterable[str] = ()) -> Iterator[None]:
 class Fallbacks:
     """The level of each node in the next attempt at compiling."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowed: bool) -> None:
+        """Where they are not `allowed`, the first bug is an error."""
+        self.allowed = allowed
         self.nodes: dict[str, Level] = {}
         self.floor = Level.OPTIMIZED
         """The least level of all nodes."""
@@ -74,20 +80,31 @@ class Fallbacks:
         """The level of a kernel that holds all these nodes."""
         return max((self.nodes.get(name, self.floor) for name in names), default=self.floor)
 
-    def demote(self, bug: CompilerBug) -> bool:
-        """Makes the next attempt plainer where this one failed. False if nothing is left to try."""
+    def demote(self, bug: CompilerBug) -> None:
+        """Makes the next attempt plainer where this one failed."""
         self.cause = self.cause or bug.faults[0].cause
         self._retries += 1
         blamed = {name: self.level(name) for fault in bug.faults for name in fault.nodes}
         local = all(fault.nodes for fault in bug.faults) and self._retries <= _MOST_LOCAL_RETRIES
         if local and Level.HOST_TASK not in blamed.values():
             self.nodes.update({name: Level(level + 1) for name, level in blamed.items()})
-            return True
-        if self.floor == Level.ELEMENTWISE:
-            return False
-        self.floor = Level(self.floor + 1)
-        self.nodes = {name: max(level, self.floor) for name, level in self.nodes.items()}
-        return True
+        elif self.floor < Level.ELEMENTWISE:
+            self.floor = Level(self.floor + 1)
+            self.nodes = {name: max(level, self.floor) for name, level in self.nodes.items()}
+        else:
+            self._give_up()
+        if not self.allowed:
+            self._give_up()
+
+    def send_to_host(self, name: str, cause: Exception) -> None:
+        """For a bug in a node's lowering, which no level before the last would change."""
+        self.cause = self.cause or cause
+        self.nodes[name] = Level.HOST_TASK
+        if not self.allowed:
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        raise Fail(f"{self.describe()} Please report this, with the model.") from self.cause
 
     def describe(self) -> str:
         """A sentence that names the first bug and the nodes."""

@@ -38,11 +38,7 @@ class Atom:
         return _interned, (self.kind, self.name, self.args, self.low, self.high, self.hint)
 
     def __repr__(self) -> str:
-        if self.kind == "div":
-            return "(({})//({}))".format(*self.args)
-        if self.kind == "float":
-            return f"{self.name.split()[0]}({', '.join(map(repr, self.args))})"
-        return self.name or f"{self.kind}{self.args}"
+        return _spell_atom(self, {})
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -114,11 +110,7 @@ class Expr:
         return other - other // self * self
 
     def __repr__(self) -> str:
-        products = (
-            "*".join([str(scale)] * (scale != 1 or not factors) + [repr(f) for f in factors])
-            for factors, scale in self.terms
-        )
-        return " + ".join(products).replace("+ -", "- ")
+        return spell(self, {})
 
 
 Dim: TypeAlias = int | Expr
@@ -134,6 +126,26 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     if isinstance(dim, Expr):
         return dim.terms
     return (((), dim),) if dim else ()
+
+
+def spell(dim: Dim, names: Mapping[str, str]) -> str:
+    """The formula, with `names` in place of those symbols' own."""
+    products = (
+        "*".join(
+            [str(scale)] * (scale != 1 or not factors) + [_spell_atom(f, names) for f in factors]
+        )
+        for factors, scale in terms(dim)
+    )
+    return " + ".join(products).replace("+ -", "- ") or "0"
+
+
+def _spell_atom(atom: Atom, names: Mapping[str, str]) -> str:
+    operands = [spell(operand, names) for operand in atom.args]
+    if atom.kind == "symbol":
+        return names.get(atom.name, atom.name)
+    if atom.kind == "div":
+        return "(({})//({}))".format(*operands)
+    return f"{(atom.name or atom.kind).split()[0]}({', '.join(operands)})"
 
 
 def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Dim:

@@ -6,6 +6,7 @@ import pytest
 from support import Net, assert_close, load, normal, onnxruntime_result, run
 
 import onnxjit
+from onnxjit.compiler.frontend import lower
 
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 
@@ -75,6 +76,55 @@ def test_a_float_size_that_is_zero_or_infinite(compiles):
     assert len(compiles) == 2
     with pytest.raises(onnxjit.Error, match=r"input 'x' of shape \[1\]"):
         run(session, x=normal(1))
+
+
+def concatenating(net, x, past):
+    """As Optimum exports a layer: its positions and mask come from the length of the cache."""
+    before = net.Squeeze(net.Shape(past, start=2, end=3))
+    places = net.Range(before, net.Add(before, net.Squeeze(net.Shape(x, start=2, end=3))), 1)
+    present = net.Concat(past, x, axis=2)
+    keys = net.Range(0, net.Squeeze(net.Shape(present, start=2, end=3)), 1)
+    visible = net.LessOrEqual(keys, net.Unsqueeze(places, [1]))
+    scores = net.MatMul(x, net.Transpose(present, perm=[0, 1, 3, 2]))
+    weights = net.Softmax(net.Add(scores, net.Where(visible, 0.0, -np.inf)))
+    return net.MatMul(weights, present), present
+
+
+def attending(net, x, past):
+    return net.Attention(x, x, x, "", past, past, is_causal=1, outputs=3)[:2]
+
+
+def reordering(net, x, past):
+    return concatenating(net, x, net.Gather(net.Cast(past, to=FLOAT), [1, 0]))
+
+
+@pytest.mark.parametrize("length", ["past", None])
+@pytest.mark.parametrize("layer", [concatenating, attending, reordering])
+def test_one_plan_covers_an_empty_and_a_filled_cache(compiles, any_device, layer, length):
+    net, presents = Net(23), []
+    pasts = [net.input(f"past{i}", ["batch", 3, length, 8]) for i in range(2)]
+    x = net.input("x", ["batch", 3, "new", 8])
+    for past in pasts:
+        x, present = layer(net, x, past)
+        presents.append(present)
+    feeds = [
+        {"x": normal(2, 3, new, 8)} | {x: normal(2, 3, old, 8, seed=i) for i, x in enumerate(pasts)}
+        for old, new in ((0, 5), (5, 1), (0, 1), (1, 3), (40, 1))
+    ]
+    agree_on_all(net.model(x, *presents), feeds)
+    assert len(compiles) == 1
+
+
+def test_many_inputs_with_unnamed_axes_take_few_attempts(monkeypatch, compiles):
+    attempts, attempt = [], lower._Lowering.run
+    monkeypatch.setattr(lower._Lowering, "run", lambda self: attempts.append(1) or attempt(self))
+    net = Net()
+    net.Relu(net.Concat(*(net.input(f"x{i}", [None, 1]) for i in range(60)), axis=1))
+    feeds = [{f"x{i}": normal(rows, 1, seed=i) for i in range(60)} for rows in (1, 7)]
+    session = agree_on_all(net.model(), feeds)
+    assert len(compiles) == 1 and len(attempts) <= 6
+    with pytest.raises(onnxjit.Error, match=r"'x59' of shape \[2, 1\]"):
+        run(session, **feeds[1] | {"x59": normal(2, 1)})
 
 
 def embedding_model():
@@ -178,12 +228,64 @@ def test_an_input_of_open_rank():
     agree_on_all(net.model(), [{"x": normal(*shape)} for shape in ((3,), (2, 5), (4,))])
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("source", ["fed", "sizes", "constant"])
+def test_one_plan_resizes_by_any_scale(compiles, any_device, mode, source):
+    net = Net()
+    x = net.input("x", [1, 2, "h", "w"])
+    if source == "sizes":
+        ratio = net.Div(23.0, net.ReduceMin(net.Cast(net.Shape(x, start=2), to=FLOAT)))
+        scales = net.Concat([1.0, 1.0], ratio, ratio, axis=0)
+    else:
+        scales = net.input("scales", [4]) if source == "fed" else [1, 1, 0.7, 1.3]
+    net.Resize(x, "", scales, mode=mode)
+    feeds = [
+        {"x": normal(1, 2, h, w)} | {"scales": np.float32([1, 1, 9 / h, 1.3 + w / 9])}
+        for h, w in ((10, 30), (31, 7), (20, 20), (41, 50), (5, 10))
+    ]
+    agree_on_all(net.model(), [{x.name: f[x.name] for x in net.graph.input} for f in feeds])
+    assert len(compiles) == (3 if source == "fed" else 1)  # two of the three stop at the scales
+
+
+def test_a_fed_scale_must_be_positive():
+    net = Net()
+    net.Resize(net.input("x", [3]), "", net.input("scales", [1]))
+    session = net.session()
+    for scale in (0, -1, np.nan, np.inf):
+        with pytest.raises(onnxjit.Error, match="not a positive number"):
+            run(session, x=normal(3), scales=np.float32([scale]))
+
+
+def test_keeping_the_aspect_ratio_takes_a_plan_for_each_orientation(compiles):
+    net = Net()
+    x, policy = net.input("x", [1, 2, "h", "w"]), {"keep_aspect_ratio_policy": "not_larger"}
+    net.Resize(x, "", "", [16, 16], axes=[2, 3], mode="linear", antialias=1, **policy)
+    sizes = (20, 30), (31, 17), (19, 27), (29, 22), (25, 25)
+    agree_on_all(net.model(), [{"x": normal(1, 2, *size)} for size in sizes])
+    assert len(compiles) == 3  # the first attempt finds that it needs a feed
+
+
+def test_a_run_that_compiles_logs_why_once(caplog):
+    net = Net()
+    x, y = net.input("x", ["n", 3]), net.input("y", [None, 3])
+    net.Expand(net.Add(x, y), net.input("shape", [3], np.int64), name="grow")
+    session = net.session()
+    with caplog.at_level("INFO", "onnxjit"):
+        for rows, copies in ((4, 2), (1, 2), (1, 3), (1, 0), (1, 0)):
+            run(session, x=normal(4, 3), y=normal(rows, 3), shape=np.int64([copies, 4, 3]))
+    broadcast, empty = caplog.messages
+    assert "compiles, since the plan assumes that" in broadcast and "'y'.shape[0] is 1" in broadcast
+    assert empty.endswith("size 0 of 'grow' >= 1, but size 0 of 'grow' is 0.")
+
+
 def test_variants_are_bounded_and_share_weights():
     net = Net()
     y = net.MatMul(net.input("x", [2, 64]), normal(64, 40))
-    net.Resize(y, "", net.input("scales", [2]))
-    feeds = [{"x": normal(2, 64), "scales": np.float32([n, 1])} for n in range(1, 21)]
-    executables = agree_on_all(net.model(), feeds)._variants._executables
+    net.Slice(y, [0], [40], [1], net.input("step", [1], np.int64))
+    feeds = [{"x": normal(2, 64), "step": np.int64([n])} for n in range(1, 21)]
+    with pytest.warns(RuntimeWarning, match="more than 16 plans.*values of 'step'") as caught:
+        executables = agree_on_all(net.model(), feeds)._variants._executables
+    assert len([one for one in caught if "plans" in str(one.message)]) == 1
     assert len(executables) == 16
     weights = [x for one in executables for device in one._weights for x in device]
     assert len({id(x) for x in weights if x.size > 9999}) == 1

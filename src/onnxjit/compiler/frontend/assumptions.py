@@ -16,14 +16,25 @@ class Assumptions:
     Before any feed is seen, each question gets its likely answer. When a feed fails the guards,
     its sizes are the `witness` of a new lowering, and they decide.
 
-    A symbolic extent is at least 1. Where one is 0, a variant has a plain 0 in its place. Only a
-    count of selected elements may be either, while it meets just the operators in `empties`.
+    A symbolic extent is at least 1. Where one is 0, a variant has a plain 0 in its place. A count
+    of selected elements or the length of a cache may be either, while it meets just the operators
+    in `empties`.
     """
 
     def __init__(
-        self, witness: Mapping[str, int], input_symbols: Iterable[str], usual: Mapping[str, int]
+        self,
+        witness: Mapping[str, int],
+        input_symbols: Iterable[str],
+        usual: Mapping[str, int],
+        restarts: bool,
     ) -> None:
-        """`usual` has the sizes of an earlier run, for guessing what the witness has not seen."""
+        """`usual` has the sizes of an earlier run, for guessing what the witness has not seen.
+
+        With `restarts`, the first of `equations` ends the lowering.
+        """
+        self._restarts = restarts
+        self.equations: list[Dim] = []
+        """Dims that are guarded to be 0, each of which could remove a symbol of the inputs."""
         self._usual = usual
         self.guards: dict[Guard, None] = {}
         self.guessed = False
@@ -48,8 +59,10 @@ class Assumptions:
         if dims.terms(difference)[0][1] < 0:
             difference = -difference
         same = self._decide(Guard(difference, "=="), Guard(difference, "!="), likely)
-        if same:
-            self._unify(difference)
+        if same and dims.symbols(difference) <= self._input_symbols and solve(difference):
+            self.equations.append(difference)
+            if self._restarts:
+                raise Unify
         return same
 
     def require_equal(self, a: Dim, b: Dim, what: str) -> None:
@@ -62,7 +75,7 @@ class Assumptions:
         return dim if self.non_negative(dim - least) else 0
 
     def count(self, name: str, hint: int) -> Dim:
-        """A number of selected elements, which a run reads back."""
+        """A size that may be 0 without a variant."""
         self._counts.add(name)
         return dims.symbol(name, hint, low=0)
 
@@ -88,13 +101,17 @@ class Assumptions:
         self.equal(dim, value)
         return value
 
-    def arriving(self, name: str, hint: int, expected: Dim | None = None) -> Dim:
+    def arriving(
+        self, name: str, hint: int, expected: Dim | None = None, grows: bool = False
+    ) -> Dim:
         """The size of an axis of a run-time value, which is given to the symbol `name`."""
         actual = dims.symbol(name, hint, low=0)
         if expected is not None:
             difference = actual - expected
             if self._decide(Guard(difference, "=="), Guard(difference, "!="), likely=True):
                 return expected
+        if grows:
+            return self.count(name, hint)
         return dims.symbol(name, hint) if self.non_negative(actual - 1) else 0
 
     def read(self, name: str, hint: int) -> Dim:
@@ -122,15 +139,14 @@ class Assumptions:
         self.guards[yes if answer else no] = None
         return answer
 
-    def _unify(self, zero: Dim) -> None:
-        """Solves `zero == 0` for an input's symbol, so that equal sizes get equal forms."""
-        if not dims.symbols(zero) <= self._input_symbols:
-            return
-        for factors, scale in dims.terms(zero):
-            if len(factors) == 1 and factors[0].kind == "symbol":
-                rest = Expr(((factors, scale),)) - zero
-                solution = dims.exact_quotient(rest, scale)
-                if solution is None or factors[0].name in dims.symbols(solution):
-                    continue
-                if dims.bounds(solution)[0] >= 1:
-                    raise Unify(factors[0].name, solution)
+
+def solve(zero: Dim) -> tuple[str, Dim] | None:
+    """Solves `zero == 0` for a symbol, in terms that keep its lower bound."""
+    for factors, scale in dims.terms(zero):
+        if len(factors) == 1 and (symbol := factors[0]).kind == "symbol":
+            solution = dims.exact_quotient(Expr(((factors, scale),)) - zero, scale)
+            if solution is None or symbol.name in dims.symbols(solution):
+                continue
+            if dims.bounds(solution)[0] >= symbol.low:
+                return symbol.name, solution
+    return None

@@ -1,5 +1,5 @@
-"""Lets a count that depends on data be 0 without a variant, for as long as operators only move
-elements or work on each alone."""
+"""Lets a count that depends on data, or the length of a cache, be 0 without a variant, for as long
+as operators only move elements or work on each alone."""
 
 from __future__ import annotations
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import COMPILED
+from onnxjit.compiler.frontend.assumptions import solve
+from onnxjit.compiler.frontend.caches import growing_axes
 from onnxjit.compiler.frontend.host import ResultType
 from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.frontend.signals import NeedsFeed
@@ -52,6 +54,9 @@ class Inputs:
         self.hints: dict[str, int] = {}
         self.guessed = False
         """Whether a size was taken to be something that the file does not promise."""
+        self.growing: set[str] = set()
+        """The symbols that may be 0."""
+        self._growing_axes = growing_axes(model.nodes, self.ports)
         self._named: dict[tuple[str, int | None], Dim] = {}
         for port in self.ports:
             if port.dtype in COMPILED:
@@ -73,19 +78,31 @@ class Inputs:
             )
             if actual:
                 self.sizes[name] = actual[axis]
+            if grows := (port.name, axis) in self._growing_axes:
+                self.growing.add(name)
             if isinstance(size, int):
                 self.expected[name] = size
-            elif size and size.isidentifier() and self.sizes.get(name) != 0:
+            elif size and size.isidentifier() and (grows or self.sizes.get(name) != 0):
                 # Axes with one name are likely equal, but only a guard makes it so.
-                own = dims.symbol(name, self.hints[name])
+                own = dims.symbol(name, self.hints[name], low=int(not grows))
                 first = self._named.setdefault((size, self.sizes.get(name)), own)
                 if first != own:
                     self.expected[name], self.guessed = first, True
 
-    def unify(self, symbol: str, dim: Dim) -> None:
-        for name, expected in self.expected.items():
-            self.expected[name] = dims.substitute(expected, {symbol: dim})
-        self.expected[symbol], self.guessed = dim, True
+    def unify(self, equations: Iterable[Dim]) -> None:
+        """Removes a symbol for each dim that is 0, so that equal sizes get equal forms."""
+        solutions: dict[str, Dim] = {}
+
+        def resolved(dim: Dim) -> Dim:
+            while any(name in solutions for name in dims.symbols(dim)):
+                dim = dims.substitute(dim, solutions)
+            return dim
+
+        for zero in equations:
+            if solution := solve(resolved(zero)):
+                solutions.update([solution])
+        self.expected = {name: resolved(dim) for name, dim in (self.expected | solutions).items()}
+        self.guessed = True
 
     def fix(self, names: set[str]) -> None:
         if not self.witness:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, numpy_helper
 
+from onnxjit.compiler.faults import Fallbacks, Level, is_bug
 from onnxjit.compiler.frontend import functions, legacy
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, Devices, Tensor
+from onnxjit.compiler.frontend.caches import past_inputs
 from onnxjit.compiler.frontend.calls import Extensions, dump, lower_custom
 from onnxjit.compiler.frontend.empties import INDIFFERENT, settled
 from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
@@ -36,13 +39,24 @@ from onnxjit.compiler.frontend.signals import (
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Graph, Origin
 from onnxjit.devices import Buffer
-from onnxjit.errors import InvalidArgument, InvalidGraph, RejectedInput, Unimplemented, too_long
+from onnxjit.errors import (
+    Error,
+    InvalidArgument,
+    InvalidGraph,
+    RejectedInput,
+    Unimplemented,
+    too_long,
+)
 from onnxjit.plan import dims
 from onnxjit.plan.interface import Port, key_of
 from onnxjit.plan.records import ENTROPY, Array, Guard
 
 Scope = ChainMap[str, Tensor | None]
 """An initializer of the model has no tensor until it is first used."""
+
+_EARLY_RESTARTS = 4
+"""A few sizes turn out equal in the first nodes of most models, where starting again costs little.
+After these, an attempt goes to its end and gathers all the others."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,7 @@ def lower(
     witness: Witness | None = None,
     extensions: Extensions | None = None,
     devices: Devices | None = None,
+    fallbacks: Fallbacks | None = None,
 ) -> Lowered:
     """Raises `NeedsFeed` if there is no witness and the model cannot do without one."""
     extensions, opset = extensions or Extensions(), model.opsets.get("", 0)
@@ -76,27 +91,33 @@ def lower(
             f"dump_nodes names {missing}, but no output of the model needs such a node. "
             "explain() shows the names of nodes."
         )
-    inputs = Inputs(model, witness)
+    inputs, fallbacks = Inputs(model, witness), fallbacks or Fallbacks(allowed=False)
+    usual, attempts = witness.usual if witness else {}, itertools.count()
     while True:
+        assume = Assumptions(inputs.sizes, inputs.hints, usual, next(attempts) < _EARLY_RESTARTS)
+        builder = Builder(assume, opset, devices or Devices())
         try:
-            return _Lowering(model, inputs, extensions, devices or Devices()).run()
-        except Unify as unify:
-            inputs.unify(unify.symbol, unify.dim)
+            lowered = _Lowering(model, inputs, extensions, builder, fallbacks).run()
+            if not assume.equations:
+                return lowered
         except NeedsValues as needs:
             inputs.fix(needs.names)
+        except (Unify, NeedsFeed, Error):
+            if not assume.equations:
+                raise
+        if assume.equations:
+            inputs.unify(assume.equations)
 
 
 class _Lowering:
     """One attempt."""
 
     def __init__(
-        self, model: Model, inputs: Inputs, extensions: Extensions, devices: Devices
+        self, model: Model, inputs: Inputs, extensions: Extensions, g: Builder, fallbacks: Fallbacks
     ) -> None:
         self._model, self._inputs, self._extensions = model, inputs, extensions
-        witness = inputs.witness or Witness({})
-        assume = Assumptions(inputs.sizes, inputs.hints, witness.usual)
-        self._g = Builder(assume, model.opsets.get("", 0), devices)
-        self._host = HostLowering(self._g, model, witness.types)
+        self._g, self._fallbacks = g, fallbacks
+        self._host = HostLowering(g, model, inputs.witness.types if inputs.witness else {})
         self._values: dict[str, Tensor | None] = dict.fromkeys(model.initializers)
         self._within: NodeProto | None = None
         """The node whose definition is being expanded. Its parts go by its name."""
@@ -105,6 +126,8 @@ class _Lowering:
 
     def run(self) -> Lowered:
         g, scope, outputs = self._g, ChainMap(self._values), {}
+        for name in self._inputs.growing:  # another input may be expected to have its size
+            g.assume.count(name, self._inputs.hints[name])
         inputs = {port.name: self._input(port).node for port in self._inputs.ports}
         self._certain = len(g.assume.guards)
         try:
@@ -130,7 +153,10 @@ class _Lowering:
             self._host.declare(tensor, declared)
         else:
             names = inputs.symbols[port.name]
-            shape = [g.assume.arriving(n, inputs.hints[n], inputs.expected.get(n)) for n in names]
+            shape = [
+                g.assume.arriving(n, inputs.hints[n], inputs.expected.get(n), n in inputs.growing)
+                for n in names
+            ]
             tensor = g.emit(p.Input(tuple(shape), port.dtype, names, port.name))
         fixed = inputs.fixed.get(port.name)
         self._values[port.name] = tensor if fixed is None else g.constant(fixed)
@@ -158,8 +184,11 @@ class _Lowering:
                 self._dump(node, "input", node.input, scope)
                 own = key_of(node.domain, node.op_type) in self._extensions.operators
                 g.assume.indifferent = not own and operator_name(node) in INDIFFERENT
-                if not g.assume.indifferent:
-                    operands = {name: settled(x) for name, x in operands.items()}
+                # The nodes within a definition or a branch see to empty operands themselves.
+                inlined = not own and (node.op_type == "If" or operator_name(node) not in OPERATORS)
+                if not g.assume.indifferent and not inlined:
+                    caches = () if own else past_inputs(node)
+                    operands = {n: x if n in caches else settled(x) for n, x in operands.items()}
                 try:
                     results = self._lower(node, operands)
                 except Unsupported as unsupported:
@@ -176,8 +205,9 @@ class _Lowering:
             g.origin = Origin(origin.name, g.origin.epoch, origin.operator)
 
     def _hosted(self, node: NodeProto, operands: dict[str, Tensor], reason: str) -> list[Tensor]:
+        self._g.assume.indifferent = False
         try:
-            return self._host.lower(node, operands, reason)
+            return self._host.lower(node, {n: settled(x) for n, x in operands.items()}, reason)
         except Mismatch as error:
             raise InvalidGraph(f"{label(node)} is invalid: {error}.") from error
 
@@ -215,6 +245,8 @@ class _Lowering:
             raise Unsupported("it interrupts a loop")
         if not custom and not has_lowering(node, g.opset):
             raise Unsupported("it has no lowering")
+        if not custom and self._fallbacks.level(g.origin.name) == Level.HOST_TASK:
+            raise Unsupported(self._fallbacks.describe().removesuffix("."))
         if not custom and any(tensor.node.opaque for tensor in operands.values()):
             if node.op_type in ("If", "Loop", "Scan"):
                 raise Steered
@@ -241,6 +273,11 @@ class _Lowering:
             raise self._rejection(node, operands, error) from error
         except (TypeError, KeyError, OverflowError) as error:
             raise InvalidGraph(f"{label(self._within or node)} is invalid: {error}.") from error
+        except Exception as error:
+            if custom or isinstance(error, Error) or not is_bug(error):
+                raise
+            self._fallbacks.send_to_host(g.origin.name, error)
+            return self._lower(node, operands)
 
     def _rejection(self, node: NodeProto, operands: dict[str, Tensor], why: Exception) -> Exception:
         witness = self._inputs.witness

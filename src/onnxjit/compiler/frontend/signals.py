@@ -1,9 +1,9 @@
 """How the lowering of one node says that it cannot go on. None of these reaches a user."""
 
-from onnxjit.plan.dims import Dim
+from onnxjit.compiler.faults import Signal
 
 
-class Unsupported(Exception):
+class Unsupported(Signal):
     """This use of the operator has no lowering, so the node becomes a host task."""
 
 
@@ -11,30 +11,27 @@ class Steered(Unsupported):
     """This branch or loop becomes a task, which runs plans of its bodies."""
 
 
-class Mismatch(Exception):
+class Mismatch(Signal):
     """The operator rejects these shapes or values."""
 
 
-class NeedsFeed(Exception):
+class NeedsFeed(Signal):
     """Nothing can be compiled before the caller's inputs are seen.
 
     It has an argument if a node rejected all sizes but perhaps 0: the reason.
     """
 
 
-class NeedsRun(Exception):
+class NeedsRun(Signal):
     """Lowering cannot go on before the sizes or ranks so far have been seen in a run."""
 
 
-class NeedsValues(Exception):
+class NeedsValues(Signal):
     """The values of these inputs decide a shape, so lowering starts again with them fixed."""
 
     def __init__(self, names: set[str]) -> None:
         self.names = names
 
 
-class Unify(Exception):
-    """An input's size is taken to equal `dim`, so lowering starts again without its symbol."""
-
-    def __init__(self, symbol: str, dim: Dim) -> None:
-        self.symbol, self.dim = symbol, dim
+class Unify(Signal):
+    """Sizes of inputs have turned out equal, so lowering starts again with fewer symbols."""

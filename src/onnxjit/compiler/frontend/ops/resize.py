@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axes
-from onnxjit.compiler.frontend.ops.creation import extents
+from onnxjit.compiler.frontend.ops.resize_scales import by_scales, by_sizes
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
@@ -96,25 +94,18 @@ def _interpolate(
         return _to_integers(_interpolate(x.cast(F32), axes, scales, sizes, method), x.dtype, method)
     if mode != "nearest" and (mode not in ("linear", "cubic") or x.dtype.kind != "f"):
         raise Unsupported(f"mode {mode!r} has no lowering for {x.dtype}")
-    factors: list[float | Fraction | None] = [None] * len(axes)
+    olds = [x.shape[axis] for axis in axes]
     if scales and not sizes:
-        factors = given = g.array(scales.conform((len(axes),))).tolist()
-        counts = [_scaled(g, x.shape[a], f) for a, f in zip(axes, given, strict=True)]
+        plans = by_scales(olds, scales.conform((len(axes),)).cast(F32))
     elif sizes and not scales:
-        counts = g.sizes(sizes.conform((len(axes),)))
-        if method.policy != "stretch":
-            olds, fix = [g.assume.fix(x.shape[axis]) for axis in axes], g.assume.fix
-            pick = {"not_larger": min, "not_smaller": max}[method.policy]
-            common = pick(Fraction(fix(n), old) for n, old in zip(counts, olds, strict=True))
-            factors, counts = [common] * len(axes), [(2 * common * old + 1) // 2 for old in olds]
+        plans = by_sizes(olds, sizes.conform((len(axes),)), method.policy)
     else:
         raise TypeError("it needs either scales or sizes")
     masks, picks = [], {}
-    for i, (axis, factor, count) in enumerate(zip(axes, factors, extents(g, counts), strict=True)):
+    for i, (axis, (count, scale, ratio, keeps)) in enumerate(zip(axes, plans, strict=True)):
         size, index = x.shape[axis], g.positions(count).cast(F32)
-        if count == size and factor in (None, 1) and not method.crop:
+        if keeps and not method.crop:
             continue
-        scale = g.tensor(count, F32) / size if factor is None else g.constant(float(factor), F32)
         if method.crop:
             start, end = (method.crop.at(0, i + side) for side in (0, len(axes)))
             spread = index * (end - start) * (size - 1) / g.tensor(count - 1, F32) + start * (
@@ -122,8 +113,7 @@ def _interpolate(
             )
             place = g.where(g.tensor(count, I64) > 1, spread, (start + end) * 0.5 * (size - 1))
             masks.append(((place >= 0) & (place <= size - 1)).along(axis, x.rank))
-        elif mode == "nearest" and method.rounding in _TIED and not isinstance(factor, float):
-            ratio = factor.as_integer_ratio() if factor else (count, size)
+        elif mode == "nearest" and method.rounding in _TIED and ratio:
             picks[axis] = _rounded_exactly(g, size, count, ratio, method).clamp(0, size - 1)
             continue
         else:
@@ -131,11 +121,10 @@ def _interpolate(
         if mode == "nearest":
             picks[axis] = _nearest(place, scale, method.rounding).cast(I64).clamp(0, size - 1)
             continue
-        stretch = max(1 / g.array(scale).item(), 1) if method.antialias else 1
         first, *others = (
             x.take(near.cast(I64).clamp(0, size - 1), axis)
             * weight.cast(x.dtype).along(axis, x.rank)
-            for near, weight in _neighbours(place, size, method, stretch)
+            for near, weight in _neighbours(place, size, method, scale)
         )
         x = sum(others, first)
     if picks:  # one gather for all axes, which then fuses with what reads it
@@ -162,48 +151,38 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
 
 
 def _neighbours(
-    place: Tensor, size: Dim, method: _Method, stretch: float
+    place: Tensor, size: Dim, method: _Method, scale: Tensor
 ) -> list[tuple[Tensor, Tensor]]:
     """The indices around each place, which may lie outside the axis, and their weights.
 
-    Antialiasing stretches the filter.
+    Antialiasing stretches the filter. Only how many pixels it reaches is compiled in.
     """
-    if method.mode == "linear" and stretch == 1:
+    g, is_linear = place.g, method.mode == "linear"
+    reach = radius = 1 if is_linear else 2
+    stretch = (1 / scale).map("max", 1)
+    if method.antialias:
+        reach = g.assume.fix(*g.sizes((stretch * radius).map("ceil").cast(I64)))
+    if reach == 1:
         place = place.clamp(0, size - 1)
         below = place.map("floor")
         return [(below, 1 - (place - below)), (below + 1, place - below)]
-    reach, indices, weights = math.ceil(stretch * (1 if method.mode == "linear" else 2)), [], []
+    indices, weights = [], []
     if reach > _WIDEST_FILTER:
         raise Unsupported("it shrinks too much to antialias")
     for offset in range(1 - reach, reach + 1):
         indices.append(index := place.map("floor") + offset)
-        distance = (place - index) / stretch
-        is_linear = method.mode == "linear"
+        distance = (place - index) / stretch if reach > radius else place - index
         weight = (
             (1 - distance.map("abs")).map("max", 0)
             if is_linear
             else cubic_weight(distance, method.cubic_a)
         )
         inside = (index >= 0) & (index < size)
-        weights.append(place.g.where(inside, weight, 0) if method.exclude_outside else weight)
-    if method.exclude_outside or stretch != 1:
+        weights.append(g.where(inside, weight, 0) if method.exclude_outside else weight)
+    if method.exclude_outside or reach > radius:
         total = sum(weights[1:], weights[0])
         weights = [weight / total for weight in weights]
     return list(zip(indices, weights, strict=True))
-
-
-def _scaled(g: Builder, size: Dim, factor: float) -> Dim:
-    if not 0 < factor < np.inf:
-        raise Mismatch(f"scale {factor} is not a positive number")
-    top, bottom = Fraction(factor).as_integer_ratio()
-    if bottom <= 1024:
-        return size * top // bottom
-    # The product is rounded to float32 first, which lifts it to a whole number that is less than
-    # 2**-25 to 2**-24 of it away. Only a size for which that range leaves doubt must be fixed.
-    least, most = (size * top * (2**bits + 1) // (bottom << bits) for bits in (25, 24))
-    if g.assume.equal(least, most):
-        return least
-    return int(np.float32(g.assume.fix(size)) * np.float32(factor))
 
 
 def _source(index: Tensor, size: Dim, count: Dim, scale: Tensor, mode: str) -> Tensor:
