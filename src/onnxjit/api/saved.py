@@ -17,7 +17,7 @@ from onnxjit.devices.cpu import identity
 from onnxjit.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile, printable
 from onnxjit.files import replacing
 from onnxjit.frozen import frozen
-from onnxjit.plan import archive, bundle
+from onnxjit.plan import archive, bundle, digests
 from onnxjit.plan.archive import Archive
 from onnxjit.plan.records import HOST
 from onnxjit.plan.source import Embedded
@@ -61,7 +61,7 @@ def save(variants: Variants, choices: Sequence[Choice], given: object) -> None:
             for location in outline.locations:
                 if source.digest(location) is not None:  # it may hold only what nothing reads
                     writer.add(_DATA + location, source.pieces(location))
-            if outline.portable:
+            if outline.portable and not digests.code_has_changed():
                 bundle.write(writer, outline, plans := variants.plans())
                 on_cpu = any(built.plan.devices[HOST].module.functions for built, _ in plans)
                 needs = _abilities(variants.placement, on_cpu)
@@ -100,7 +100,8 @@ class Saved:
                 data = {
                     n.removeprefix(_DATA): x for n, x in sections.items() if n.startswith(_DATA)
                 }
-                return Saved(Embedded(name, sections[_MODEL], data), providers, sizes, found)
+                source = Embedded(name, sections[_MODEL], data, found.digest)
+                return Saved(source, providers, sizes, found)
         raise InvalidProtobuf(
             f"Cannot load {name}: it holds no model, as a file of the cache does."
         )

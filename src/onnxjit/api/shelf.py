@@ -85,7 +85,7 @@ class Shelf:
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in weights.values())
         modules = [device.module for built, _ in plans for device in built.plan.devices]
         size += sum(len(x.source) + len(x.pool) + sum(map(len, x.objects)) for x in modules)
-        if not outline.portable or not self._cache.make_room(size):
+        if not outline.portable or digests.code_has_changed() or not self._cache.make_room(size):
             return
         with contextlib.suppress(OSError, Error, MemoryError):
             name = self._name(outline.locations)

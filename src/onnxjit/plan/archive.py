@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import os
 import struct
 from collections.abc import Iterable, Mapping
@@ -22,6 +21,7 @@ from onnxjit.errors import InvalidProtobuf
 from onnxjit.files import read_at
 from onnxjit.frozen import frozen
 from onnxjit.plan import digests
+from onnxjit.plan.mapping import mapped
 
 MAGIC = b"onnxjit\n"
 VERSION = 1
@@ -30,7 +30,6 @@ DIGEST_BYTES = 32
 
 _HEAD, _TAIL = struct.Struct("<8sI"), struct.Struct(f"<Q{DIGEST_BYTES}s")
 _LEAST_MAPPED = 1 << 20
-"""A mapping holds on to a file descriptor, which a small file is not worth."""
 
 
 class Writer:
@@ -64,6 +63,8 @@ class Archive:
     sections: Mapping[str, memoryview]
     """Those of a large file are mapped, and so shared with other processes."""
     about: Mapping[str, Any]
+    digest: memoryview
+    """As the file has it now, where that is mapped."""
 
 
 def read(file: BinaryIO, verify: bool = True) -> Archive:
@@ -79,17 +80,13 @@ def read(file: BinaryIO, verify: bool = True) -> Archive:
     damaged = InvalidProtobuf("it is truncated or damaged. Copy or save it again")
     if size < _HEAD.size + _TAIL.size:
         raise damaged
-    whole = memoryview(
-        read_at(file, 0, size)
-        if size < _LEAST_MAPPED
-        else mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-    )
+    whole = memoryview(read_at(file, 0, size)) if size < _LEAST_MAPPED else mapped(file, size)
     try:
         length, digest = _TAIL.unpack(whole[-_TAIL.size :])
         if verify and digests.of_file(file, size - DIGEST_BYTES) != digest:
             raise damaged
         index = json.loads(bytes(whole[-_TAIL.size - min(length, size) : -_TAIL.size]))
         sections = {name: whole[at : at + n] for name, (at, n) in index["sections"].items()}
-        return Archive(sections, dict(index["about"]))
+        return Archive(sections, dict(index["about"]), whole[-DIGEST_BYTES:])
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, struct.error):
         raise damaged from None

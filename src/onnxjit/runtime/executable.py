@@ -16,7 +16,7 @@ from onnxjit import stopping
 from onnxjit.devices.base import Fault, Frame, Tables
 from onnxjit.devices.cpu import arrays
 from onnxjit.devices.device import Buffer, Device
-from onnxjit.errors import Error, Fail, InvalidArgument, printable, too_long
+from onnxjit.errors import Error, Fail, InvalidArgument, RejectedInput, printable, too_long
 from onnxjit.plan import dims
 from onnxjit.plan.bundle import Weight
 from onnxjit.plan.records import (
@@ -321,6 +321,10 @@ class Executable:
             return Fail(
                 f"Node {check.node!r} ({printable(check.operator)}) failed: its native function "
                 f"returned {index}."
+            )
+        if check.complaint:
+            return RejectedInput(
+                f"Node {check.node!r} failed{_on(check.sources)}: {check.complaint.rstrip('.')}."
             )
         size = dims.evaluate(check.size, dict(zip(self._symbols, sizes, strict=False)))
         beyond = (
