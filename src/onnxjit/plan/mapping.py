@@ -18,7 +18,7 @@ def mapped(file: BinaryIO, size: int) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
     if sys.version_info >= (3, 13):
         return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, trackfd=False))
-    return memoryview(np.asarray(_Mapping(file, size)))
+    return np.asarray(_Mapping(file, size)).data
 
 
 class _Mapping:
