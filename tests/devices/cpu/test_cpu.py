@@ -94,6 +94,18 @@ def test_the_process_exits_cleanly_while_workers_spin_or_sleep():
         assert subprocess.run([sys.executable, "-c", script, pause], cwd=tests).returncode == 0
 
 
+def quota(group, cores):
+    """The files of cgroup v1."""
+    limits = {"quota": max(1000 * cores, -1), "period": 1000}
+    return {f"sys/fs/cgroup/{group}/cpu.cfs_{name}_us": str(n) for name, n in limits.items()}
+
+
+CONTAINER = {
+    "proc/self/mountinfo": "31 30 0:7 /c /sys/fs/cgroup/x\\040y ro - cgroup cgroup rw,cpu,cpuacct\n"
+    "32 30 0:8 /c /sys/fs/cgroup/sets ro - cgroup cgroup rw,cpuset"
+}
+
+
 @pytest.mark.parametrize(
     ("files", "threads"),
     [
@@ -101,12 +113,27 @@ def test_the_process_exits_cleanly_while_workers_spin_or_sleep():
         ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
         ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
         ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "50000 100000"}, 1),
+        (quota("cpu", 2), 2),
+        (quota("cpu", -1), 8),
+        (quota("cpu,cpuacct/a", 3) | {"proc/self/cgroup": "4:cpu,cpuacct:/a/b"}, 3),
+        (quota("cpu/b", 1) | {"proc/self/cgroup": "4:cpu:/a\n3:memory:/b\n2:cpuset:/b"}, 8),
+        ({"proc/self/cgroup": "3:memory:/b\n0::/a", "sys/fs/cgroup/b/cpu.max": "1 1"}, 8),
+        (
+            quota("x y", 5)
+            | quota("x y/job", 2)
+            | CONTAINER
+            | {"proc/self/cgroup": "4:cpu:/c/job"},
+            2,
+        ),
+        (quota("x y", 5) | quota("x y/c", 2) | CONTAINER | {"proc/self/cgroup": "4:cpu:/c"}, 5),
+        (quota("x y", 5) | quota("sets", 1) | CONTAINER | {"proc/self/cgroup": "4:cpu:/../d"}, 5),
         (
             {
-                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "2000",
-                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "1000",
+                "proc/self/mountinfo": "30 20 0:9 / /groups rw shared:4 - cgroup2 none rw",
+                "proc/self/cgroup": "0::/a:b",
+                "groups/a:b/cpu.max": "4000 1000",
             },
-            2,
+            4,
         ),
         (
             {

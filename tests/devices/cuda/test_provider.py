@@ -14,6 +14,7 @@ from support import CPU, CUDA, Net, assert_close, check, engines, load, normal, 
 import onnxjit
 from onnxjit import OrtValue
 from onnxjit.api.profile import profile
+from onnxjit.devices.cuda import gpus, nvrtc
 
 W = normal(6, 6) / 3
 
@@ -274,6 +275,15 @@ main()
         session = onnxjit.load(saved)
         assert_close(run(session, x=normal(5, 6)), expected(normal(5, 6)))
         assert session.get_providers()[0] == CUDA and bool(compiles) != fits
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures"),
+    [(86, [80, 86]), (87, [87]), (89, [80, 86, 89]), (101, []), (103, [100, 103]), (110, [110])],
+)
+def test_tegra_shares_cubins_with_no_other_gpu(capability, architectures, monkeypatch):
+    monkeypatch.setattr(nvrtc, "architectures", lambda: [75, 80, 86, 87, 88, 89, 100, 103, 110])
+    assert gpus.runnable(capability) == architectures
 
 
 def test_a_gpu_that_is_not_there_runs_nothing():

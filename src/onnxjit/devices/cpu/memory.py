@@ -84,8 +84,9 @@ class Growable:
         if size > self.bytes.size:
             self.bytes = np.empty(0, np.uint8)
             try:
-                # Untouched pages cost nothing, while each move makes a run fault all of them in.
-                self.bytes = allocate(4 * size if size < _SMALL else max(4 * size, 256 << 20))
+                # Each move makes a run fault all pages in again, so there is room to grow.
+                # Untouched pages take only address space, but each concurrent run has its own.
+                self.bytes = allocate(4 * size if size < _SMALL else max(2 * size, _HUGE_PAGE))
             except Fail:
                 self.bytes = allocate(size)
             self._address = address_of(self.bytes)

@@ -15,6 +15,8 @@ _FIRST_DRIVERS = {12: 525, 13: 580}
 """The release of the driver that each major version of CUDA needs. Cubins of a later minor version
 load on it."""
 
+_TEGRA = frozenset({87, 88, 101, 110})
+
 _NO_GPU = (
     "NVIDIA's driver finds no GPU. See what nvidia-smi lists, and whether CUDA_VISIBLE_DEVICES "
     "hides it. A container needs to be given the GPU."
@@ -83,8 +85,14 @@ def _read(device: cu.CUdevice) -> Gpu:
 
 
 def runnable(capability: int) -> list[int]:
-    """A cubin runs on the later GPUs of its major version."""
-    return [n for n in nvrtc.architectures() if n // 10 == capability // 10 and n <= capability]
+    """The architectures whose cubins run on a GPU: its own, and earlier ones of its major version.
+    That does not hold for Tegra chips, whose cubins neither serve nor come from other GPUs."""
+    return [
+        n
+        for n in nvrtc.architectures()
+        if n // 10 == capability // 10 and n <= capability
+        if n == capability or _TEGRA.isdisjoint((n, capability))
+    ]
 
 
 def problem(gpu: Gpu) -> str:
