@@ -17,6 +17,8 @@ from typing import Any, TypeAlias
 from onnxjit.plan import floats
 from onnxjit.plan.floats import LARGEST as LARGEST
 
+_LONGEST_SUM = 24
+
 
 class Atom:
     """A factor that polynomials treat as a variable: a symbol, or an operation on dims."""
@@ -272,6 +274,21 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         result = result * dim
     return result
+
+
+def running_sums(sizes: Iterable[Dim]) -> list[Dim]:
+    """0, and the sum up to each size. Every run of many terms becomes one factor, so that the sums
+    of thousands of open sizes stay short."""
+    sums: list[Dim] = [0]
+    sealed: Dim = 0
+    recent: Dim = 0
+    for size in sizes:
+        recent += size
+        if len(terms(recent)) > _LONGEST_SUM:
+            low, high = bounds(recent)
+            sealed, recent = sealed + _atom("max", "", (recent, low), low, high, hint(recent)), 0
+        sums.append(sealed + recent)
+    return sums
 
 
 def atoms(dims: Iterable[Dim]) -> list[Atom]:

@@ -7,6 +7,7 @@ from support import Net, assert_close, load, normal, onnxruntime_result, run
 
 import onnxjit
 from onnxjit.compiler.frontend import lower
+from onnxjit.plan import dims
 
 FLOAT, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 
@@ -125,6 +126,15 @@ def test_many_inputs_with_unnamed_axes_take_few_attempts(monkeypatch, compiles):
     assert len(compiles) == 1 and len(attempts) <= 6
     with pytest.raises(onnxjit.Error, match=r"'x59' of shape \[2, 1\]"):
         run(session, **feeds[1] | {"x59": normal(2, 1)})
+
+
+def test_sums_of_many_open_sizes_stay_short(compiles):
+    net, count = Net(), 120
+    whole = net.Concat(*(net.input(f"x{i}", [None, 2]) for i in range(count)), axis=0)
+    feeds = [{f"x{i}": normal(1 + i % n, 2, seed=i) for i in range(count)} for n in (3, 5)]
+    plan = agree_on_all(net.model(net.Relu(whole)), feeds)._variants.latest.plan
+    (output,) = plan.outputs.values()
+    assert len(compiles) == 1 and len(dims.terms(plan.externals[output].shape[0])) < count / 4
 
 
 def embedding_model():

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from support import Net, check, engines, normal
+from support import Net, assert_close, check, engines, load, normal, run, unfused_result
 
 from onnxjit.api.profile import profile
+from onnxjit.plan import dims
 
 
 def spelled_out_layer_norm(net, x, width):
@@ -136,3 +137,19 @@ def test_a_nearest_resize_takes_no_pass_of_its_own():
     session = check(net.model(), {"x": normal(2, 8, 3, 5), "y": normal(2, 8, 6, 10)})
     *indices, last = session.explain().tasks
     assert last.nodes == ("grow", "add") and not any("8" in task.detail for task in indices)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_causal_mask_is_computed_by_its_readers_and_never_stored(any_device, padded):
+    net, length = Net(23), 600
+    x, feed = net.input("x", [1, 1, "length", 4]), {"x": normal(1, 1, length, 4)}
+    mask = net.input("mask", [1, 1, 1, "length"], bool) if padded else ""
+    feed |= {"mask": np.arange(length).reshape(1, 1, 1, -1) % 7 < 5} if padded else {}
+    for _ in range(2):
+        x = net.Attention(x, x, x, mask, is_causal=1)
+    session = load(net.model())
+    assert_close(run(session, **feed), unfused_result(net.model(), feed))
+    (segment,) = session._variants.latest.plan.segments
+    slots = [size for arena in segment.arenas for size in arena]
+    short, long = (sum(dims.evaluate(x, {"in0.2": n}) for x in slots) for n in (1 << 20, 1 << 21))
+    assert long < 2.1 * short

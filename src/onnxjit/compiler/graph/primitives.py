@@ -12,7 +12,7 @@ import numpy as np
 from onnxjit.compiler.dtypes import BOOL, F32, I64, identity, sum_type
 from onnxjit.compiler.graph.node import Node, Primitive, Size, ancestry
 from onnxjit.compiler.graph.scalars import SCALAR_OPS, convert
-from onnxjit.plan.dims import Dim, Shape, bounds
+from onnxjit.plan.dims import Dim, Shape, bounds, running_sums
 from onnxjit.plan.records import ENTROPY, Array, DType
 
 OPAQUE: DType = np.dtype(object)
@@ -260,7 +260,7 @@ class Concat(Primitive):
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         shape = list(inputs[0].shape)
-        shape[self.axis] = sum(node.shape[self.axis] for node in inputs)
+        shape[self.axis] = running_sums(node.shape[self.axis] for node in inputs)[-1]
         return tuple(shape), inputs[0].dtype
 
     def compute(self, size: Size, *inputs: Array) -> Array:

@@ -31,7 +31,13 @@ class Assembly:
         self._feeds_anchor = {operand for node in anchors for operand in node.inputs}
         self._joins: dict[Node, tuple[Node, int]] = {}
         """For a part, the first concatenation that takes it, and its position there."""
-        for node in (node for node in nodes if isinstance(node.op, p.Concat)):
+        self._offsets: dict[Node, list[Dim]] = {}
+        self._largest: dict[Node, Node] = {}
+        for node in nodes:
+            if not isinstance(node.op, p.Concat):
+                continue
+            self._offsets[node] = dims.running_sums(x.shape[node.op.axis] for x in node.inputs)
+            self._largest[node] = max(node.inputs, key=lambda x: dims.hint(dims.product(x.shape)))
             for position, part in enumerate(node.inputs):
                 near = groups.devices[part] == groups.devices[node]
                 if near and part.origin.epoch == node.origin.epoch:
@@ -42,13 +48,13 @@ class Assembly:
         group = self._groups.values[part].group
         if group and part in self._joins:
             node, position = self._joins[part]
-            if group.anchor or node in self._wholes or part is _largest(node):
+            if group.anchor or node in self._wholes or part is self._largest[node]:
                 place = self._place(node, position, part)
                 if self._groups.store_in_kernel(part, place, node):
                     self._written.add((node, position))
 
     def assemble(self, node: Node, op: p.Concat | p.Pad) -> Access:
-        groups, whole = self._groups, self._whole(node, _largest(node))
+        groups, whole = self._groups, self._whole(node, self._largest.get(node, node.inputs[0]))
         if isinstance(op, p.Concat):
             for position, part in enumerate(node.inputs):
                 if (node, position) not in self._written:
@@ -84,7 +90,7 @@ class Assembly:
     def _place(self, node: Node, position: int, model: Node) -> Access:
         assert isinstance(node.op, p.Concat)
         starts: list[Dim] = [0] * len(node.shape)
-        starts[node.op.axis] = sum(x.shape[node.op.axis] for x in node.inputs[:position])
+        starts[node.op.axis] = self._offsets[node][position]
         return _part(self._whole(node, model), node.inputs[position].shape, starts)
 
     def _order(self, part: Node) -> list[int]:
@@ -107,11 +113,6 @@ class Assembly:
                 shape = (*x.shape[:axis], count, *node.shape[axis + 1 :])
                 border = _part(whole, shape, (*op.before[:axis], start, *[0] * (rank - axis - 1)))
                 groups.copy(fill, border, shape, node, "padding")
-
-
-def _largest(node: Node) -> Node:
-    parts = node.inputs if isinstance(node.op, p.Concat) else node.inputs[:1]
-    return max(parts, key=lambda part: dims.hint(dims.product(part.shape)))
 
 
 def _part(whole: Access, shape: Sequence[Dim], starts: Sequence[Dim]) -> Access:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit.compiler.graph import primitives as p
@@ -53,7 +53,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Value:
-    """A node's value. With no group, its term is a single load, position or literal."""
+    """A node's value. With no group, its term is a load, a position, a literal, or a cheap
+    expression of these that each reader computes again."""
 
     term: Term
     group: Group | None = None
@@ -63,11 +64,12 @@ class Value:
 
 
 class Groups:
-    def __init__(self, nodes: Iterable[Node], devices: Mapping[Node, int]) -> None:
+    def __init__(self, nodes: Sequence[Node], devices: Mapping[Node, int]) -> None:
         self.devices = devices
         self.work: list[Work] = []
         self.values: dict[Node, Value] = {}
         self._readers = Counter(operand for node in nodes for operand in node.inputs)
+        self._one_device = len({devices[node] for node in nodes if node.inputs}) == 1
 
     def define(self, node: Node, value: Value) -> None:
         self.values[node] = value
@@ -120,7 +122,9 @@ class Groups:
                     into.nodes = group.nodes | into.nodes
                     into.size += group.size
                     return term
-        return self.settled(node)
+        term = self.settled(node)
+        into.size += terms.size(term) - 1
+        return term
 
     def settled(self, node: Node) -> Term:
         while group := self.values[node].group:
@@ -182,6 +186,12 @@ class Groups:
     ) -> None:
         live, group.live = list(group.live), {}
         homes = dict(group.readable)
+        for node in [node for node in live if not (wanted and wanted[0] is node)]:
+            if term := self._recomputed(self.values[node], group):
+                self.values[node] = Value(term)
+                live.remove(node)
+        for node in live:
+            self.values[node] = _per_row(self.values[node], group)
         for node in live:
             value = self.values[node]
             key = (value.term, value.base)
@@ -199,6 +209,22 @@ class Groups:
         for node in live:
             value = self.values[node]
             self.define(node, self._seen(homes[value.term, value.base], node, group))
+
+    def _recomputed(self, value: Value, group: Group) -> Term | None:
+        """The value as an expression for its readers, if it is like a causal mask: cheap, and far
+        larger than all that it is made from."""
+        count = dims.product(value.base)
+        if not self._one_device or (isinstance(count, int) and count < _LARGE_MASK):
+            return None
+        if not terms.is_cheap(value.term) or (value.term, value.base) in group.readable:
+            return None
+        for access in terms.loads([value.term]):
+            read = (n for n, stride in zip(value.base, access.strides, strict=True) if stride != 0)
+            if dims.hint(dims.product(read)) * _MASK_GROWTH > dims.hint(count):
+                return None
+        if sum(dims.hint(n) >= _MASK_GROWTH for n in value.base) < 2:
+            return None
+        return terms.remap(value.term, lambda access: views.forward(access, value.chain))
 
     def _seen(self, access: Access, node: Node, closed: Group) -> Value:
         """A stored value through its chain. A copy that this takes stays open to more maps."""
@@ -256,7 +282,23 @@ _LARGEST_GROUP = 160
 _LARGEST_GPU_GROUP = 40
 """Each may bring three buffers, and OpenCL promises room for 128 arguments."""
 
+_LARGE_MASK = 1 << 18
+"""Fewer elements stay in cache, where loading them costs less than computing them again."""
+
+_MASK_GROWTH = 64
+
 RESHAPE_COPY = "a copy, since strides cannot express the reshape"
+
+
+def _per_row(value: Value, group: Group) -> Value:
+    """A row's result that was spread over the row needs to be stored only once."""
+    if not group.reduced or value.base != group.shape or (value.term, value.base) in group.readable:
+        return value
+    if not terms.is_per_row(value.term, group.reduced):
+        return value
+    base = tuple(1 if axis in group.reduced else n for axis, n in enumerate(group.shape))
+    spread = views.View(p.Broadcast(group.shape), base, group.shape)
+    return Value(value.term, group, base, (spread, *value.chain))
 
 
 def _contiguous(access: Access, shape: Shape) -> bool:

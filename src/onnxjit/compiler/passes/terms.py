@@ -10,6 +10,10 @@ from onnxjit.compiler.kernels.problems import Access, Formula, Step
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan.records import DType
 
+_ARITHMETIC = {"add", "sub", "mul", "neg", "min", "max"}
+_CHEAP = frozenset(_ARITHMETIC | {"lt", "le", "eq", "and", "or", "not", "select", "cast"})
+_MOST_CHEAP = 10
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
@@ -28,6 +32,25 @@ def _walk(roots: Iterable[Term]) -> list[Term]:
 
 def loads(roots: Iterable[Term]) -> list[Access]:
     return [term.access for term in _walk(roots) if term.op == "load" and term.access]
+
+
+def size(root: Term) -> int:
+    return len(_walk([root]))
+
+
+def is_cheap(root: Term) -> bool:
+    """Whether the expression takes a few instructions, and reads memory by strides alone."""
+    steps = _walk([root])
+    operations = [step.op for step in steps if step.args]
+    is_short = len(operations) <= _MOST_CHEAP and _CHEAP.issuperset(operations)
+    return is_short and all(step.op != "result" for step in steps)
+
+
+def is_per_row(root: Term, reduced: Sequence[int]) -> bool:
+    """Whether the expression has one value all along the reduced axes."""
+    steps = postorder([root], lambda term: () if term.op == "reduce" else term.args)
+    moves = (step.access.strides[axis] != 0 for step in steps if step.access for axis in reduced)
+    return not any(moves) and all(step.op != "scan" for step in steps)
 
 
 def remap(root: Term, move: Callable[[Access], Access | None]) -> Term | None:
