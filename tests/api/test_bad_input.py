@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -208,3 +210,31 @@ def test_a_definition_whose_scan_cannot_be_compiled_is_a_host_task(monkeypatch):
     net.LinearAttention(*[net.input("x", x.shape)] * 3, outputs=2, **heads)
     with pytest.warns(RuntimeWarning, match="its definition"):
         assert run(load(net.model(), strict=False), x=x)[0].shape == x.shape
+
+
+OUT_OF_MEMORY = """
+import re, resource, sys
+import numpy as np, onnxjit
+import onnxjit.api.compiling
+
+used = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+outcomes = set()
+for spare in range(2 << 20, 200 << 20, 3 << 20):
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare, resource.RLIM_INFINITY))
+    try:
+        onnxjit.InferenceSession(sys.argv[1])
+        break
+    except onnxjit.Error as error:
+        outcomes.add(str(error))
+print(outcomes, spare < 197 << 20)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads its address space from /proc")
+def test_compiling_with_too_little_memory_is_an_error(tmp_path):
+    net = Net()
+    net.Softmax(net.Conv(net.input("x", [1, 8, "h", "w"]), normal(8, 8, 3, 3)))
+    onnx.save(net.model(), tmp_path / "m.onnx")
+    command = [sys.executable, "-c", OUT_OF_MEMORY, tmp_path / "m.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.strip() == "{'Out of memory while loading the model.'} True", done.stderr

@@ -19,6 +19,7 @@ from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.lower import Witness, has_lowering
 from onnxjit.compiler.frontend.model import Model, all_nodes, subgraphs
+from onnxjit.compiler.frontend.outputs import inferred_interface
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.compiler.frontend.signals import NeedsFeed
@@ -89,7 +90,8 @@ class Compiler:
         )
         used = (own.get(key_of(node.domain, node.op_type)) for node in all_nodes(model.nodes))
         portable = not any(one and one.rule for one in used)
-        return Outline(model.interface, notices, model.locations, bool(built), portable), built
+        interface = inferred_interface(model, built.plan if built else None)
+        return Outline(interface, notices, model.locations, bool(built), portable), built
 
     def variant(self, run: Run, usual: Mapping[str, int]) -> Built:
         witness = Witness(run.feeds, dict(run.sizes), dict(run.types), usual)

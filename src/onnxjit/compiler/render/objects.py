@@ -9,8 +9,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from onnxjit.compiler.target import Target
+
+_LEAST_ROOM, _ROOM_PER_CHARACTER = 24 << 20, 64
+"""The memory that LLVM may take for a module, by the length of its source."""
+
+_ROOM_FOR_A_THREAD = 256 << 20
+"""Its stack and its own heap, and what the caller's thread takes meanwhile."""
 
 
 @functools.cache
@@ -27,8 +34,12 @@ def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
     remaining = iter(sources)
     source = next(remaining, None)
     while source is not None:
+        if not _has_room(room := _LEAST_ROOM + _ROOM_PER_CHARACTER * len(source)):
+            raise MemoryError("LLVM has too little memory to compile in.")
         with _module(source, target) as module:
             emission = _Emission(_machine(target), module)
+            if _has_room(room + _ROOM_FOR_A_THREAD):
+                emission.begin()
             try:
                 source = next(remaining, None)
             finally:
@@ -36,10 +47,22 @@ def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
         yield code
 
 
+def _has_room(size: int) -> bool:
+    """LLVM aborts the process when an allocation fails, so an untouched one is tried first."""
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True
+
+
 class _Emission(threading.Thread):
     def __init__(self, machine: Any, module: Any) -> None:
         super().__init__(name="onnxjit-llvm")
         self._emit, self._code = functools.partial(machine.emit_object, module), b""
+
+    def begin(self) -> None:
+        """Without this, `result` does the work."""
         with contextlib.suppress(RuntimeError):  # no thread to spare, or Python is exiting
             self.start()
 

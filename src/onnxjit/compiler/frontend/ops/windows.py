@@ -30,9 +30,10 @@ def _sliding(
     dilations: Sequence[int],
     pads: Sequence[int],
     auto_pad: str,
-    ceil_mode: int = 0,
-) -> tuple[Sliding, Shape]:
-    """How the window moves, and the padding that the node asks for after each axis."""
+    ceil_mode: int | None = None,
+) -> tuple[Sliding, Shape, bool]:
+    """How the window moves, the padding that the node asks for after each axis, and whether a
+    window may reach beyond that padding. A convolution has no `ceil_mode`."""
     rank, assume = len(taps), x.g.assume
     strides, dilations, pads = (
         strides or [1] * rank,
@@ -46,6 +47,7 @@ def _sliding(
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise TypeError(f"auto_pad {auto_pad!r} is unknown")
     axes: list[tuple[Dim, Dim, Dim]] = []
+    overhangs, too_small = False, 0 in x.shape[2:]
     for axis, size in enumerate(x.shape[2:]):
         stride, span = strides[axis], (taps[axis] - 1) * dilations[axis] + 1
         if auto_pad.startswith("SAME"):
@@ -56,15 +58,20 @@ def _sliding(
             continue
         low, high = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])
         slack = high - span
-        if ceil_mode:  # rounds up, but no window may start in the padding at the end
-            slack = min(slack + stride - 1, -1)
-        axes.append((low, high, (size + low + slack) // stride + 1))
+        fits = not ceil_mode and assume.non_negative(size + low + slack)
+        # ONNX Runtime rounds a pool's count toward zero, so up where the input is too short.
+        if not fits:  # no window may start in the padding at the end
+            slack, overhangs = min(slack + stride - 1, -1), True
+        count = (size + low + slack) // stride + 1
+        if not fits and (ceil_mode is None or not assume.non_negative(count - 1)):
+            count, too_small = 0, too_small or ceil_mode is None or not assume.non_negative(count)
+        axes.append((low, high, count))
     befores, afters, counts = zip(*axes, strict=True)
-    if 0 in x.shape[2:] or not all(assume.non_negative(count - 1) for count in counts):
+    if too_small:
         raise Mismatch(f"shape {assume.show(x.shape)} is too small for a window of {list(taps)}")
-    contained = befores[-1] == afters[-1] == 0 and not ceil_mode
+    contained = befores[-1] == afters[-1] == 0 and not overhangs
     sliding = Sliding(tuple(taps), tuple(strides), tuple(dilations), befores, counts, contained)
-    return sliding, afters
+    return sliding, afters, overhangs
 
 
 @operator("Conv")
@@ -89,7 +96,7 @@ def conv(
     filters, depth, *taps = shape = [g.assume.fix(size) for size in w.shape]
     if group < 1 or filters % group or list(kernel_shape or taps) != taps:
         raise Mismatch(f"weights of shape {shape} do not fit its group and kernel_shape")
-    sliding, _ = _sliding(x, taps, strides, dilations, pads, auto_pad)
+    sliding, *_ = _sliding(x, taps, strides, dilations, pads, auto_pad)
     g.assume.require_equal(x.shape[1], group * depth, "the input's channels and the weights'")
     batch, _, *spatial = x.shape
     x = _channels_last(x.conform((batch, group * depth, *spatial)))
@@ -184,7 +191,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Sequence[int] = (),
 ) -> list[Tensor]:
-    sliding, _ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     y = _channels_first(g.emit(Window("max", sliding), _channels_last(x)))
     return [y, _winners(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
 
@@ -223,7 +230,7 @@ def lp_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    sliding, _ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     powers = _channels_last(x.map("abs").map("pow", p))
     return _channels_first(g.emit(Window("add", sliding), powers)).map("pow", 1 / p)
 
@@ -245,14 +252,16 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    sliding, after = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding, after, overhangs = _sliding(
+        x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
+    )
     total = _channels_first(g.emit(Window("add", sliding), _channels_last(x)))
     counted = g.constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):
-        # Count the taps that land in [low, high). What ceil_mode adds never counts.
+        # Count the taps that land in [low, high). What overhangs the padding never counts.
         before, taps, gap = sliding.before[axis], sliding.taps[axis], sliding.dilations[axis]
         low, high = (-before, size + after[axis]) if count_include_pad else (0, size)
-        if not ceil_mode and (count_include_pad or before == after[axis] == 0):
+        if not overhangs and (count_include_pad or before == after[axis] == 0):
             counted = counted * taps
             continue
         start = g.positions(sliding.positions[axis], axis + 2, x.rank) * sliding.strides[axis]
