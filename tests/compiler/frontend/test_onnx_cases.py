@@ -11,6 +11,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
 from support import load
 
 import onnxjit
@@ -18,10 +19,14 @@ import onnxjit
 DIFFERENT = {
     r"averagepool_3d.*large_count_include_pad_is_1_ceil_mode_is_True": "counts the overhang",
     r"training_dropout(_default)?(_mask)?$|bernoulli": "random numbers",
-    r"logsoftmax_small_log_probability_float16_axis_-?\d_expanded(_ver18)?$": (
-        "expects unrounded float16 steps"
-    ),
 }
+NEAR = {
+    r"small_log_probability_float(32|64).*expanded(_ver18)?$": "1 + 3e-8 rounds to 1",
+    r"dft_inverse(_opset19)?$": "2e-7 in place of 0",
+    r"loop16_seq_none": "the runner cannot compare a scalar in a sequence",
+}
+"""ONNX's runner rejects these, so they are held to `NEAR_ENOUGH` in place of their own `atol`."""
+NEAR_ENOUGH = 2e-6
 ON_HOST = {
     r"string|strnormalizer|regex|tfidf": "strings",
     r"sequence_(map|insert)|_sequence$|split_to_sequence|_seq(_none)?$": "sequences",
@@ -51,21 +56,13 @@ def plain(value):
 
 
 def assert_matches(got, wanted, case):
-    if isinstance(wanted, list):
+    if not listed(case.name, NEAR):
+        Runner.assert_similar_outputs(wanted, got, case.rtol, case.atol)
+    elif isinstance(wanted, list):
         for pair in zip(got, wanted, strict=True):
             assert_matches(*pair, case)
-    elif not isinstance(wanted, np.ndarray):
-        np.testing.assert_equal(got, wanted)
-    elif wanted.dtype.kind in "OU":
-        assert got.tolist() == wanted.tolist()
     else:
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": 2**-9}.get(wanted.dtype.name, 0))
-        if wanted.dtype.kind in "biu":
-            np.testing.assert_array_equal(got, wanted)
-        wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
-        got, wanted = (x.astype(wide) for x in (got, wanted))
-        np.testing.assert_allclose(got, wanted, rtol=rtol, atol=max(case.atol, 2e-6))
+        np.testing.assert_allclose(got, wanted, case.rtol, NEAR_ENOUGH, strict=True)
 
 
 def run_case(case):
@@ -106,9 +103,11 @@ def test_node_cases(shard):
 
 
 def test_the_manual_has_the_totals():
-    counts = collections.Counter(map(expected_outcome, cases()))
+    near = {name for name in cases() if listed(name, NEAR)}
+    counts = collections.Counter(map(expected_outcome, cases().keys() - near))
     page = " ".join((Path(__file__).parents[3] / "docs/operators.md").read_text().split())
     assert (
-        f"Of ONNX's {len(cases()):,} node tests, {counts['strict'] + counts['on the host']:,} "
-        f"pass, {counts['strict']:,} of them under `strict`. {counts['differs']} differ"
+        f"Of ONNX's {len(cases()):,} node tests, {counts['strict'] + counts['on the host']:,} pass "
+        f"by its own runner's comparison, {counts['strict']:,} of them under `strict`. The other "
+        f"{len(near) + counts['differs']} are"
     ) in page

@@ -116,7 +116,11 @@ def softmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
 def log_softmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
     axes = _softmax_axes(g, x, axis)
     shifted = x - x.reduce("peak", axes)
-    return shifted - shifted.map("decay").reduce("add", axes).map("log")
+    # The peak's own 1 stays out of the sum, where it would swallow a log-probability near 0.
+    is_peak = shifted.map("eq", 0)
+    others = g.where(is_peak, 0, shifted.map("decay")).reduce("add", axes)
+    ties = is_peak.cast(x.dtype).reduce("add", axes) - 1
+    return shifted - (others + ties).map("log1p")
 
 
 @operator("Hardmax")
