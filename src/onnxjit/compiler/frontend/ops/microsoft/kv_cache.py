@@ -47,13 +47,22 @@ class CacheFormat:
 
 
 def append(past: Tensor, new: Tensor, start: Tensor, capacity: Dim) -> Tensor:
-    """A cache whose rows hold `start` positions of the past, then the new ones, and then zeros."""
-    g, had, length = new.g, past.shape[2], new.shape[2]
-    kept = g.where(g.positions(had, 2, 4) < start, past, 0)
-    room = g.full((*new.shape[:2], capacity - had, new.shape[3]), 0, new.dtype)
-    return g.concat([kept, room], 2).scatter(
-        [0, 1, None, 3], new, start + g.positions(length, 2, 4)
-    )
+    """A cache whose rows hold `start` positions of the past, then the new ones, and then zeros.
+
+    Each row of a batch has its own `start`. Selecting, unlike scattering, copies the past once.
+    """
+    g, had, (batch, heads, length, size) = new.g, past.shape[2], new.shape
+
+    def arriving(first: Dim, count: Dim) -> Tensor:
+        shape, index = (batch, heads, count, size), g.positions(count, 2, 4) + first - start
+        if length == 0:
+            return g.full(shape, 0, new.dtype)
+        return g.where(
+            index < length, new.gather([0, 1, None, 3], shape, index.clamp(0, length - 1)), 0
+        )
+
+    kept = g.where(g.positions(had, 2, 4) < start, past, arriving(0, had))
+    return g.concat([kept, arriving(had, capacity - had)], 2)
 
 
 @dataclass(frozen=True)
