@@ -182,7 +182,21 @@ def pytest_runtest_setup(item):
         pytest.skip(SKIPPED_OPENCL)
 
 
+def report_engines(terminalreporter):
+    """Prints how many of the random graphs of each form had a kernel of each engine."""
+    reports = terminalreporter.stats.get("passed", [])
+    rows = sorted(value for x in reports for key, value in x.user_properties if key == "engines")
+    names = sorted({name for *_, reached in rows for name in reached})
+    if rows:
+        terminalreporter.section("random graphs that reached each engine", "-")
+        terminalreporter.line(" " * 32 + "".join(f"{x:>10}" for x in ("graphs", *names)))
+    for form, count, reached in rows:
+        counts = (count, *(reached.get(name, 0) for name in names))
+        terminalreporter.line(f"{form:32}" + "".join(f"{n:10}" for n in counts))
+
+
 def pytest_terminal_summary(terminalreporter):
+    report_engines(terminalreporter)
     if NO_OPENCL:
         skipped = terminalreporter.stats.get("skipped", [])
         count = sum(SKIPPED_OPENCL in str(report.longrepr) for report in skipped)
@@ -196,6 +210,7 @@ def pytest_generate_tests(metafunc):
     only = metafunc.config.getoption("--on")
     for fixture, usual in (
         ("any_device", ["cpu", "opencl", "cuda"]),
+        ("cpu_and_gpu", ["cpu", "discrete-gpu"]),
         ("any_target", ["cpu", "16-lanes", "4-lanes", "discrete-gpu"]),
     ):
         if fixture in metafunc.fixturenames:
@@ -209,6 +224,12 @@ def chosen_device(request, use_device):
 
 @pytest.fixture
 def any_device(request, use_device):
+    use_device(request.param)
+    return request.param
+
+
+@pytest.fixture
+def cpu_and_gpu(request, use_device):
     use_device(request.param)
     return request.param
 

@@ -166,21 +166,27 @@ def unfused_result(model, feed):
     return list(interpret(enclose_loops(graph), feed).values())
 
 
-def assert_close(actual, expected, tolerance=2e-5):
-    """Floats may differ by `tolerance` of the largest expected value."""
+def assert_close(actual, expected, tolerance=2e-5, floor=0):
+    """A float may differ by `tolerance` of its own size, plus that of a small one among its kind.
+
+    The second part is for sums that cancel. It is the lower quartile of the sizes other than 0, so
+    that large values cannot hide errors in small ones. Where most values cancel, `floor` gives it.
+    """
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         if wanted.dtype.kind == "f":
-            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-30)
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * float(scale))
+            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+            sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
+            small = max(np.quantile(sizes, 0.25, method="lower") if sizes.size else 1e-30, floor)
+            np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * small)
         else:
             np.testing.assert_array_equal(got, wanted)
 
 
-def check(model, feed, tolerance=2e-5, **options):
+def check(model, feed, tolerance=2e-5, floor=0, **options):
     """Asserts that the compiled model agrees with ONNX Runtime, and returns its session."""
     session = load(model, **options)
-    assert_close(run(session, **feed), onnxruntime_result(model, feed), tolerance)
+    assert_close(run(session, **feed), onnxruntime_result(model, feed), tolerance, floor)
     return session
 
 

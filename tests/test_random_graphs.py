@@ -1,13 +1,26 @@
 """Compiled random graphs agree with an unfused evaluation, and that agrees with ONNX Runtime."""
 
+import collections
 import os
+from random import Random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_graphs import Grower
-from support import CPU, GPUS, OPENCL, assert_close, load, onnxruntime_result, run, unfused_result
+from random_forms import with_floats_as, with_functions
+from random_graphs import Grower, LargeGrower, LargeQuantizedGrower, QuantizedGrower
+from support import (
+    CPU,
+    GPUS,
+    OPENCL,
+    assert_close,
+    engines,
+    load,
+    onnxruntime_result,
+    run,
+    unfused_result,
+)
 
 import onnxjit
 from onnxjit.compiler.passes import chains
@@ -17,9 +30,7 @@ EXAMPLES = int(os.environ.get("ONNXJIT_TEST_GRAPHS", "80"))
 
 def assert_agree(actual, expected):
     # Values are near 1, but a difference of two may be much smaller than its rounding error.
-    for got, wanted in zip(actual, expected, strict=True):
-        assert_close([np.append(got, np.float32(1))], [np.append(wanted, np.float32(1))], 2e-4)
-        assert got.shape == wanted.shape
+    assert_close(actual, expected, 1e-4, floor=1)
 
 
 def resized(feed, session, random):
@@ -73,3 +84,58 @@ def test_random_graphs(any_target, monkeypatch):
         check_graph(random, steps, split=on_device and random.random() < 0.5)
 
     check()
+
+
+def in_float32(grower, steps):
+    model = grower.model(steps)
+    return model, grower.feed, onnxruntime_result(model, grower.feed), 1e-4
+
+
+def in_functions(grower, steps):
+    model, *rest = in_float32(grower, steps)
+    return with_functions(model, grower.random), *rest
+
+
+def in_float16(grower, steps):
+    """The results are those of float32 on the same numbers, rounded once."""
+    given = grower.model(steps), grower.feed
+    results = onnxruntime_result(*with_floats_as(*given, np.float16, np.float32))
+    return *with_floats_as(*given, np.float16), [x.astype(np.float16) for x in results], 1e-3
+
+
+def in_8_bits(grower, steps):
+    return *in_float32(grower, steps)[:3], 0
+
+
+SMALL = {"map", "rows", "matmul", "conv", "depthwise", "pool", "attention"}
+QUANTIZED = SMALL - {"rows", "attention"}
+FORMS = {
+    "functions": (Grower, in_functions, SMALL),
+    "float16": (Grower, in_float16, SMALL),
+    "quantized": (QuantizedGrower, in_8_bits, QUANTIZED),
+    "large": (LargeGrower, in_float32, SMALL | {"band", "winograd"}),
+    "large-float16": (LargeGrower, in_float16, SMALL | {"band", "winograd"}),
+    "large-quantized": (LargeQuantizedGrower, in_8_bits, QUANTIZED | {"band"}),
+}
+"""Each form's graphs, and the engines that they must reach on the CPU."""
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms(form, cpu_and_gpu, record_property):
+    grower, prepare, wanted = FORMS[form]
+    device = cpu_and_gpu
+    count = EXAMPLES // (2 if device == "cpu" else 20) // (2 if "large" in form else 1)
+    reached = collections.Counter()
+    for seed in range(count):
+        random = Random(f"{form} {seed}")
+        model, feed, expected, tolerance = prepare(grower(random), random.randint(2, 10))
+        if "float16" in form and device.startswith("cuda"):
+            tolerance = 2e-2  # tensor cores read rounded operands
+        try:
+            assert_close(run(session := load(model), **feed), expected, tolerance, floor=1)
+        except Exception as error:
+            error.add_note(f"The seed is {seed}.")
+            raise
+        reached.update(set(engines(session)))
+    record_property("engines", (f"{form} on {device}", count, dict(reached)))
+    assert device != "cpu" or wanted <= reached.keys()

@@ -65,7 +65,8 @@ def test_matmul_in_other_types(dtype):
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_convolution(image, weights, attributes, symbolic):
     operands = normal(*image), normal(*weights), normal(weights[0])
-    check(*one_node("Conv", *operands, constants=(1, 2), symbolic=symbolic, **attributes))
+    model, feed = one_node("Conv", *operands, constants=(1, 2), symbolic=symbolic, **attributes)
+    check(model, feed, floor=np.prod(weights[1:]) ** 0.5)  # Winograd's error follows a typical sum
 
 
 @pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])

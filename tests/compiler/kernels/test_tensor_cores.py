@@ -88,9 +88,8 @@ def test_attention(name, dtype):
         q, k, v = (x.astype(np.float64) for x in feed.values())
         weights = np.exp(q @ k.swapaxes(2, 3) / 8)
         expected = (weights / weights.sum(-1, keepdims=True) @ v).astype(F32)
-        assert_close(
-            [run(session, **feed)[0].astype(F32)], [expected], 1e-2 if dtype == BF16 else 1e-3
-        )
+        tolerance = 1e-2 if dtype == BF16 else 1e-3  # of the values that rounded weights mix
+        assert_close([run(session, **feed)[0].astype(F32)], [expected], tolerance, floor=1)
     assert engines(session) == ["tensor_attention"]
 
 
@@ -105,7 +104,8 @@ def test_attention_operators_in_float16(operator, more):
     operands = (normal(2, 19, 32, seed=seed, dtype=F16) for seed in range(3))
     model, feed = one_node(operator, *operands, **more)
     session = load(model, providers=on("cuda:0"))
-    assert_close(run(session, **feed), run(load(model, providers=[support.CPU]), **feed), 2e-3)
+    expected = run(load(model, providers=[support.CPU]), **feed)
+    assert_close(run(session, **feed), expected, 1e-3, floor=1)
     assert "tensor_attention" in engines(session)
 
 
