@@ -503,6 +503,9 @@ QUANTIZED = [
     ),
     case("QLinearAdd", BYTES, 0.11, U8(7), codes(16), 0.23, U8(70), 0.317, U8(99)),
     case("QLinearMul", BYTES, 0.11, U8(7), codes(16), 0.23, U8(70), 0.7317, U8(99)),
+    # Every sum is a tie, as where GELU adds 1. The product is a mask of float32's lowest value.
+    case("QLinearAdd", BYTES, 2 / 255, U8(128), U8(255), 1 / 255, U8(0), 2 / 255, U8(1)),
+    case("QLinearMul", BYTES, 1 / 255, U8(0), U8(0), 2.6793887e36, U8(127), 1.33444e36, U8(255)),
     case("QLinearSigmoid", BYTES, 0.11, U8(70), 1 / 256, U8(0)),
     case("QLinearLeakyRelu", BYTES, *UNARY, alpha=0.07),
     case("QLinearGlobalAveragePool", codes(2, 3, 3, 5), *UNARY, channels_last=1),

@@ -130,9 +130,29 @@ def _in_float(name: str) -> Callable[..., Tensor]:
     return lower
 
 
-_IN_FLOAT = "Add Mul Sigmoid LeakyRelu AveragePool GlobalAveragePool Concat ReduceMean"
+_IN_FLOAT = "Sigmoid LeakyRelu AveragePool GlobalAveragePool Concat ReduceMean"
 for _name in _IN_FLOAT.split():
     operator(f"com.microsoft.QLinear{_name}")(_in_float(_name))
+
+
+def _in_steps(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Like ONNX Runtime, this works in ratios of scales and rounds with the zero point added. So a
+    constant of half a step makes the same ties, and the scale of a mask does not overflow."""
+
+    def lower(g: Builder, *inputs: Any) -> Tensor:
+        a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (*inputs, None)[:8]
+        left, right = (
+            x.cast(F32) - own.scalar().cast(F32) if own else x.cast(F32)
+            for x, own in ((a, a_zero), (b, b_zero))
+        )
+        y = combine(left, right, *(x.scalar() for x in (a_scale, b_scale, scale)))
+        return q.saturated(y + zero.scalar().cast(F32) if zero else y, None, a.dtype)
+
+    return lower
+
+
+operator("com.microsoft.QLinearAdd")(_in_steps(lambda a, b, u, v, w: a * (u / w) + b * (v / w)))
+operator("com.microsoft.QLinearMul")(_in_steps(lambda a, b, u, v, w: a * b * (u * v / w)))
 
 
 @operator("com.microsoft.QLinearWhere")
