@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import CPU, Net, assert_close, load, normal, run
+import support
+from support import CPU, Net, assert_close, load, normal, one_node, run
 
 import onnxjit
 from onnxjit import stopping
+from onnxjit.compiler.kernels import serial
 from onnxjit.devices.cpu import arrays, commands
 
 
@@ -76,6 +78,25 @@ def test_one_long_kernel_is_cut_into_pieces_between_which_it_stops(monkeypatch):
     assert len(checks) == 5
     for _ in range(2):
         assert_close(run(session, x=x), [expected])
+
+
+def long_sequences_of_steps():
+    corners, scores = 40 * abs(normal(2, 700, 2)), normal(2, 3, 700)
+    boxes = np.concatenate([corners, corners + 4], 2)
+    limits = np.array([600]), np.float32([0.3])
+    yield one_node("NonMaxSuppression", boxes, scores, *limits, symbolic=True)
+    for count in (90, 700):
+        yield one_node("TopK", scores, [count], symbolic=True, outputs=2)
+
+
+@pytest.mark.parametrize(("model", "feed"), list(long_sequences_of_steps()))
+def test_a_long_sort_or_suppression_returns_to_python_on_the_way(model, feed, monkeypatch):
+    monkeypatch.setattr(commands, "_EFFORT_PER_CALL", 100_000)
+    monkeypatch.setattr(serial, "_PHASE_EFFORT", 400_000)
+    checks = []
+    monkeypatch.setattr(stopping, "check", lambda: checks.append(1))
+    support.check(model, feed, providers=[CPU])
+    assert len(checks) > 20
 
 
 @pytest.mark.real_memory

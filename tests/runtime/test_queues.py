@@ -75,7 +75,7 @@ class Stirring:
 
 def execute(tasks, queues, callbacks=None):
     segment = r.Segment((), ((r.HOST, 0),), ((8 * SLOTS,),), tuple(tasks), None)
-    plan = r.Plan({}, {"y": 0}, (WORD,), {}, {}, (r.DevicePlan(r.ModuleCode(()), ()),), (segment,))
+    plan = r.Plan({}, {"y": 0}, (WORD,), {}, {}, (r.DevicePlan(r.ModuleCode(()), []),), (segment,))
     stations = [Station.on(CPU_BACKEND, queues)]
     executable = Executable(plan, stations, callbacks or Stirring(), 1)
     return executable.run(Run({}), Resources(stations))["y"].item()

@@ -108,7 +108,7 @@ def _plan(sections: Mapping[str, memoryview], index: int) -> Built:
         return np.frombuffer(sections[f"weight/{number}"], dtype).reshape(shape).view(Packed)
 
     devices = tuple(
-        dataclasses.replace(device, weights=tuple(weight(*form) for form in weights))
+        dataclasses.replace(device, weights=[weight(*form) for form in weights])
         for device, weights in zip(plan.devices, forms, strict=True)
     )
     return Built(dataclasses.replace(plan, devices=devices), notices)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,6 +18,16 @@ DType: TypeAlias = np.dtype[Any]
 
 class Packed(np.ndarray[Any, Any]):
     """Weights that already lie as kernels read them. The CPU uses them where they are."""
+
+
+@frozen(eq=False)
+class Deferred:
+    """Weights whose layout takes a copy. It is made on uploading, so that a model's weights are
+    never all in memory twice."""
+
+    dtype: DType
+    size: int
+    make: Callable[[], Array]
 
 
 Text: TypeAlias = tuple[str | Dim, ...]
@@ -148,6 +158,9 @@ class KernelTask(Task):
     scalars: tuple[Dim, ...]
     items: Dim
     """With none, as for padding that turns out to be 0 wide, the kernel is not called."""
+    phases: Dim = 1
+    """On the CPU, the items are so many equal runs, each of which needs those before it. That lets
+    a long sequence of steps be interrupted."""
     scratch: Dim = 0
     """Bytes that each thread of the CPU needs for itself."""
     flops: Dim = 0
@@ -272,8 +285,9 @@ class DevicePlan:
     """What a plan keeps on one device."""
 
     module: ModuleCode
-    weights: tuple[Array, ...]
-    """Kernels read each in C order. They may be strided views, which uploading packs."""
+    weights: list[Array | Deferred]
+    """Kernels read each in C order. They may be strided views, which uploading packs. It also takes
+    them out of this list, so that each original is freed as soon as it has a copy."""
 
 
 @frozen(eq=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +36,6 @@ from onnxjit.runtime.queues import Resources, Station
 from onnxjit.runtime.rerun import Rerun
 from onnxjit.runtime.runners import Call, Loaded
 from onnxjit.runtime.stage import Stage
-from onnxjit.runtime.weights import content_of
 
 HostFunction: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
@@ -121,15 +119,15 @@ class Executable:
     ) -> None:
         parts = list(zip(stations, plan.devices, strict=True))
         self._weights = [station.store.upload(part.weights) for station, part in parts]
-        self._forms = [[(x.dtype, x.shape, x.nbytes) for x in part.weights] for _, part in parts]
+        memories = [[weight.memory for weight in weights] for weights in self._weights]
         counts = len(plan.externals), len(plan.checks)
         functions = list(map(callbacks.address, plan.functions))
         programs = [
             station.backend.load(part.module, Tables(weights, *counts, functions))
-            for (station, part), weights in zip(parts, self._weights, strict=True)
+            for (station, part), weights in zip(parts, memories, strict=True)
         ]
         self._entropy = callbacks.entropy
-        loaded = Loaded(programs, self._weights[HOST], callbacks.call)
+        loaded = Loaded(programs, memories[HOST], callbacks.call)
         self._inputs = [
             (name, index, len(external.symbols) if external.dtype is not None else None)
             for name, index in plan.inputs.items()
@@ -152,10 +150,8 @@ class Executable:
                 ]
                 unclaimed -= set(host.outputs)
             self._stages.append((stage, host, function))
-        bare = tuple(dataclasses.replace(part, weights=()) for part in plan.devices)
         segments = tuple(stage.segment for stage, _, _ in self._stages)
-        self.plan = dataclasses.replace(plan, devices=bare, segments=segments)
-        """Without the originals of its weights, which can then be freed."""
+        self.plan = dataclasses.replace(plan, segments=segments)
         self._outputs = []
         for name, index in plan.outputs.items():
             self._outputs.append((name, index, index in unclaimed))
@@ -175,13 +171,7 @@ class Executable:
 
     def weights(self) -> list[list[Weight]]:
         """For each device."""
-        return [
-            [
-                Weight(memory, dtype, shape, functools.partial(content_of, memory, size))
-                for memory, (dtype, shape, size) in zip(memories, forms, strict=True)
-            ]
-            for memories, forms in zip(self._weights, self._forms, strict=True)
-        ]
+        return [[Weight(*x, x.content) for x in weights] for weights in self._weights]
 
     def run(self, run: Run, resources: Resources) -> dict[str, Any] | None:
         """The outputs, or None if a guard fails."""

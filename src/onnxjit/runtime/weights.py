@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxjit.devices.base import Backend, Memory
 from onnxjit.devices.cpu.memory import Memory as HostMemory
-from onnxjit.devices.cpu.memory import address_of
-from onnxjit.plan.records import Array
+from onnxjit.devices.cpu.memory import address_of, trim_heap
+from onnxjit.plan.records import Array, Deferred, DType, Packed
+
+_BATCH_BYTES = 48 << 20
+"""So many are in memory twice. They share one block, which is then worth its huge pages."""
+
+
+class Uploaded(NamedTuple):
+    memory: Memory
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def content(self) -> Array:
+        return _content_of(self.memory, math.prod(self.shape) * self.dtype.itemsize)
 
 
 class WeightStore:
@@ -18,8 +32,18 @@ class WeightStore:
         self._backend = backend
         self._uploaded: dict[Hashable, weakref.WeakSet[Memory]] = {}
 
-    def upload(self, arrays: Sequence[Array]) -> list[Memory]:
-        """The caller keeps the results alive for as long as they should be shared."""
+    def upload(self, weights: list[Array | Deferred]) -> list[Uploaded]:
+        """Empties the list. The caller keeps the results alive for as long as they should be
+        shared."""
+        uploaded: list[Uploaded] = []
+        weights.reverse()
+        while weights:
+            uploaded += self._upload(list(_next_batch(weights)))
+            if weights and not isinstance(weights[-1], Packed):
+                trim_heap()
+        return uploaded
+
+    def _upload(self, arrays: Sequence[Array]) -> list[Uploaded]:
         keys = [_fingerprint(array) for array in arrays]
         found = [
             next((m for m in self._uploaded.get(key, ()) if _holds(m, array)), None)
@@ -31,7 +55,15 @@ class WeightStore:
         self._uploaded = {key: alive for key, alive in self._uploaded.items() if alive}
         for key, memory in zip(keys, memories, strict=True):
             self._uploaded.setdefault(key, weakref.WeakSet()).add(memory)
-        return memories
+        return [Uploaded(m, x.dtype, x.shape) for m, x in zip(memories, arrays, strict=True)]
+
+
+def _next_batch(stack: list[Array | Deferred]) -> Iterator[Array]:
+    size = 0
+    while stack and size < _BATCH_BYTES:
+        weight = stack.pop()
+        yield (array := weight.make() if isinstance(weight, Deferred) else weight)
+        size += array.nbytes
 
 
 def _fingerprint(array: Array) -> Hashable:
@@ -43,11 +75,11 @@ def _holds(memory: Memory, array: Array) -> bool:
         return True
     bits = f"u{array.itemsize}"
     return np.array_equal(
-        content_of(memory, array.nbytes).view(bits).reshape(array.shape), array.view(bits)
+        _content_of(memory, array.nbytes).view(bits).reshape(array.shape), array.view(bits)
     )
 
 
-def content_of(memory: Memory, size: int) -> Array:
+def _content_of(memory: Memory, size: int) -> Array:
     if isinstance(memory, HostMemory):
         return memory.bytes[:size]
     memory.read(content := np.empty(size, np.uint8))

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import Net, assert_close, check, load, normal, one_node, run
 
 import onnxjit
 from onnxjit.api import compiling
+from onnxjit.runtime import weights
 
 W = normal(30, 20)
 
@@ -110,6 +112,26 @@ def test_a_large_models_own_weights_go_once_they_are_packed(monkeypatch):
     finally:
         gc.enable()
     assert_works(session)
+
+
+@pytest.mark.parametrize("columns", [384, 401])
+def test_weights_are_never_all_in_memory_twice(columns, tmp_path, monkeypatch):
+    """NumPy and `bytes` report to tracemalloc. The packed weights are mapped, and do not."""
+    monkeypatch.setattr(weights, "_BATCH_BYTES", 1)
+    net, layers, held = Net(), 16, []
+    x = net.input("x", ["n", columns])
+    for seed in range(layers):
+        x = net.MatMul(x, normal(columns, columns, seed=seed))
+    onnx.save(net.model(), path := tmp_path / "m.onnx", save_as_external_data=True)
+    onnxjit.InferenceSession(path)  # imports the compiler
+    monkeypatch.setattr(weights, "trim_heap", lambda: held.append(tracemalloc.get_traced_memory()))
+    tracemalloc.start()
+    try:
+        onnxjit.InferenceSession(path)
+    finally:
+        tracemalloc.stop()
+    each, (first, peak), (last, _) = 4 * columns**2, held[0], held[-1]
+    assert peak < 1.5 * layers * each and first - last > (layers - 3) * each
 
 
 def test_unsorted_nodes_and_wrong_annotations():

@@ -17,7 +17,7 @@ from onnxjit.compiler.kernels.launch import CACHE_LINE
 from onnxjit.compiler.kernels.tiles import Tile
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.plan.records import Array
+from onnxjit.plan.records import Array, Deferred
 
 _BYTES_AHEAD = 4096
 
@@ -31,7 +31,12 @@ class Codes:
     def lines(self) -> int:
         return 2 + self.block * self.bits // 32
 
-    def pack(self, codes: Array, scaling: Scaling, columns: int) -> Array:
+    def deferred(self, codes: Array, scaling: Scaling, columns: int) -> Deferred:
+        width = codes.shape[1] + -codes.shape[1] % columns
+        size = width * len(scaling.scales) * self.lines
+        return Deferred(U32, size, lambda: self._pack(codes, scaling, columns))
+
+    def _pack(self, codes: Array, scaling: Scaling, columns: int) -> Array:
         """As `[panels, blocks, lines, columns]`."""
         (depth, width), blocks = codes.shape, len(scaling.scales)
         whole = np.zeros((width + -width % columns, blocks * self.block), U8)

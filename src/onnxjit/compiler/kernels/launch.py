@@ -147,6 +147,9 @@ class Launch:
     """On a GPU, the threads of a work-group, which takes one item."""
     preparations: tuple[tuple[Problem, Launch], ...] = ()
     """What must run first, to lay out its operands."""
+    phases: Dim = 1
+    effort: Dim = 0
+    """The cost of a serial primitive, in flops."""
 
 
 class Axes(NamedTuple):

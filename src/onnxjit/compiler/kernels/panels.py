@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,9 +11,10 @@ from onnxjit.compiler.dtypes import BF16, F16, F32, U32
 from onnxjit.compiler.kernels.tiles import Tile
 from onnxjit.compiler.kernels.turning import transposed
 from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.target import Target
-from onnxjit.plan.records import Array, DType
+from onnxjit.plan.records import Array, Deferred, DType
 
 
 def exact_types(b: Array, target: Target) -> list[DType]:
@@ -42,6 +44,20 @@ def pack_constant(b: Array, batch_rank: int, columns: int, group: int = 1) -> Ar
         b = b.reshape(*b.shape[:batch_rank], -1, group, b.shape[-1] // columns, columns)
         return np.moveaxis(b, (-2, -3), (batch_rank, -1))
     return np.moveaxis(b.reshape(*b.shape[:-1], -1, columns), -2, batch_rank)
+
+
+def packed_size(b: Array, columns: int) -> int:
+    return int(math.prod(b.shape[:-1]) * (b.shape[-1] + -b.shape[-1] % columns))
+
+
+def deferred(b: Array, batch_rank: int, tile: Tile) -> Deferred:
+    """The panels of constant weights, in the type that the tile stores them in."""
+
+    def make() -> Array:
+        stored = b.astype(tile.weights, copy=False).view(storage(tile.weights))
+        return pack_constant(stored, batch_rank, tile.columns, tile.group)
+
+    return Deferred(storage(tile.weights), packed_size(b, tile.columns), make)
 
 
 def pack_panel(

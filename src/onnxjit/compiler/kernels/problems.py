@@ -10,7 +10,7 @@ from onnxjit.compiler.dtypes import sum_type
 from onnxjit.compiler.graph.primitives import Call, Host, Read, Scaling, Sliding
 from onnxjit.compiler.graph.serial import Serial
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import HOST, Array, DType, External, IndexCheck, StatusCheck
+from onnxjit.plan.records import HOST, Array, Deferred, DType, External, IndexCheck, StatusCheck
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Buffer:
 
     dtype: DType
     size: Dim
-    constant: Array | None = None
+    constant: Array | Deferred | None = None
     external: External | None = None
     check: IndexCheck | StatusCheck | None = None
     function: str = ""

@@ -40,7 +40,6 @@ from onnxjit.compiler.kernels.patches import (
 from onnxjit.compiler.kernels.problems import Access, Buffer
 from onnxjit.compiler.kernels.tiles import Lookahead, Tile
 from onnxjit.compiler.language.code import Code, dot
-from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
@@ -124,10 +123,9 @@ class Product:
             right = args.strided(b, (*on_b, *b.strides[-2:]))
         else:
             if codes and scaling:
-                packed = codes.pack(b, scaling, tile.columns)
+                packed = codes.deferred(b, scaling, tile.columns)
             else:
-                stored = b.astype(tile.weights, copy=False).view(storage(tile.weights))
-                packed = panels.pack_constant(stored, problem.batch_rank, tile.columns, tile.group)
+                packed = panels.deferred(b, problem.batch_rank, tile)
             right = args.strided(Access(Buffer(packed.dtype, packed.size, packed), 0, ()), on_b)
         every = [access.strides for access in body.operands]
         rows = merge_axes(body.shape, every, range(problem.batch_rank, len(body.shape) - 1), True)

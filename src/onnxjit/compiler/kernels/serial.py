@@ -1,10 +1,12 @@
 """The engines `scatter`, `sort` and `suppress`, for every device.
 
-Each row is a sequence of steps that one thread takes, so results do not depend on timing.
+Each row is a sequence of steps that one thread takes, so results do not depend on timing. On the
+CPU, a long sort or suppression is cut into phases, between which the run can be interrupted.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +27,17 @@ from onnxjit.plan.dims import Dim, Shape
 _GROUP = 32
 """Rows take very different times, so small groups waste the least."""
 
+_STEP_EFFORT = 64
+"""A serial step takes as long as so many flops in vectors."""
+
+_SINK_EFFORT = 256 * _STEP_EFFORT
+"""Sinking an item through a large heap misses the cache at most levels."""
+
+_OVERLAP_EFFORT = 16
+"""For each pair of boxes, of which half are compared."""
+
+_PHASE_EFFORT = 8_000_000_000
+
 
 @dataclass(frozen=True)
 class _Rows:
@@ -34,15 +47,28 @@ class _Rows:
     total: Size
     group: int
     """0 on the CPU."""
+    phases: Size
 
-    def each(self, k: Code) -> Iterator[list[Value]]:
+    def each(self, k: Code) -> Iterator[tuple[list[Value], Value]]:
+        """The coordinates of each row, and the phase."""
         if self.group:
             first = k.group() * self.group + k.member()
             rows = k.range(first, (first + 1).min(value(k, self.total)))
         else:
             rows = k.range(*k.items())
-        for row in rows:
-            yield k.unravel(row, values(k, self.counts))
+        for item in rows:
+            if self.phases == 1:
+                yield k.unravel(item, values(k, self.counts)), k.const(0)
+            else:
+                phase, *row = k.unravel(item, values(k, (self.phases, *self.counts)))
+                yield row, phase
+
+    def share(self, k: Code, phase: Value, steps: Value) -> tuple[Value, Value]:
+        """The first of a row's steps that falls to this phase, and the first of the next."""
+        if self.phases == 1:
+            return k.const(0), steps
+        first, end = (steps * (phase + n) // value(k, self.phases) for n in (0, 1))
+        return first, end
 
 
 @dataclass(frozen=True)
@@ -60,7 +86,7 @@ class ScatterKernel:
     """Each with its fault record, and the size and stride of the axis that it picks along."""
 
     def write(self, k: Code) -> None:
-        for *row, cell in self.rows.each(k):
+        for (*row, cell), _ in self.rows.each(k):
             row.append(column := cell * self.lanes)
             span = Span(self.lanes, value(k, self.width) - column) if self.lanes > 1 else SCALAR
             for step in k.grid(values(k, self.steps)):
@@ -87,13 +113,12 @@ class SortKernel:
     largest: bool
 
     def write(self, k: Code) -> None:
-        length, count, stride = values(k, (self.length, self.count, self.x.strides[-1]))
-        for row in self.rows.each(k):
-            self._sort(k, self.x.at(k, row), stride, self.result.at(k, row), length, count)
+        for row, phase in self.rows.each(k):
+            self._sort(k, self.x.at(k, row), self.result.at(k, row), phase)
 
-    def _sort(
-        self, k: Code, x: Value, stride: Value, heap: Value, length: Value, count: Value
-    ) -> None:
+    def _sort(self, k: Code, x: Value, heap: Value, phase: Value) -> None:
+        length, count, stride = values(k, (self.length, self.count, self.x.strides[-1]))
+
         def precedes(i: Value, j: Value) -> Value:
             a, b = (
                 (x + n.to(k.index) * stride).load() for n in ((j, i) if self.largest else (i, j))
@@ -115,15 +140,16 @@ class SortKernel:
                 hole.set(child)
             (heap + hole.get()).store(item)
 
-        for i in k.range(0, count):
+        first, end = self.rows.share(k, phase, length + count)
+        for i in k.range(first, end.min(count)):
             sink((count - 1 - i).to(I64), count - 1 - i, count)
-        for i in k.range(count, length):
+        for i in k.range(first.max(count), end.min(length)):
             with k.when(precedes(i.to(I64), heap.load())):
                 sink(i.to(I64), 0, count)
-        for i in k.range(1, count):
-            end = heap + (count - i)
-            item = end.load()
-            end.store(heap.load())
+        for i in k.range((first - length).max(1), end - length):
+            last = heap + (count - i)
+            item = last.load()
+            last.store(heap.load())
             sink(item, 0, count - i)
 
 
@@ -133,32 +159,34 @@ class SuppressKernel:
     inputs: tuple[Strided, ...]
     result: Strided
     kept: Strided
-    """Where each row lists the boxes that stay."""
+    """The boxes that stay in each row, with a line for each of the four coordinates."""
+    totals: Strided
+    """How many have stayed in the phases so far."""
     count: Size
+    lanes: int
 
     def write(self, k: Code) -> None:
-        for row in self.rows.each(k):
-            boxes, (candidates, most, limit) = (
-                self.inputs[0],
-                (x.at(k, row).load() for x in self.inputs[1:]),
-            )
-            stays, kept, total = self.result.at(k, row), self.kept.at(k, row), k.var(0)
-
-            def corners(
-                index: Value, row: Sequence[Value] = row, boxes: Strided = boxes
-            ) -> list[Value]:
-                return [boxes.at(k, [*row, index, k.const(c)]).load() for c in range(4)]
-
-            for i in k.range(0, value(k, self.count)):
+        for row, phase in self.rows.each(k):
+            boxes, sides = self.inputs[0], [k.const(side) for side in range(4)]
+            candidates, most, limit = (x.at(k, row).load() for x in self.inputs[1:])
+            kept = [self.kept.at(k, [*row, side]) for side in sides]
+            total = k.var(0)
+            with k.when(phase > 0):
+                total.set(self.totals.at(k, row).load().to(k.index))
+            for i in k.range(*self.rows.share(k, phase, value(k, self.count))):
                 free = k.var((i.to(I64) < candidates) & (total.get().to(I64) < most))
-                box = corners(i)
-                for j in k.range(0, total.get()):
+                box = [boxes.at(k, [*row, i, side]).load() for side in sides]
+                for j in k.range(0, total.get(), self.lanes):
                     k.break_if(~free.get())
-                    free.set(~(_overlap(box, corners((kept + j).load().to(k.index))) > limit))
-                (stays + i).store(free.get())
+                    span = Span(self.lanes, total.get() - j) if self.lanes > 1 else SCALAR
+                    overlaps = _overlap([(line + j).load(span) for line in kept], box)
+                    free.set(~(overlaps > limit).fold(operator.or_))
+                (self.result.at(k, row) + i).store(free.get())
                 with k.when(free.get()):
-                    (kept + total.get()).store(i.to(I64))
+                    for line, coordinate in zip(kept, box, strict=True):
+                        (line + total.get()).store(coordinate)
                     total.set(total.get() + 1)
+            self.totals.at(k, row).store(total.get().to(I64))
 
 
 def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
@@ -171,11 +199,15 @@ def launch(problem: Steps, target: Target | Traits) -> Launch:
     args, op, result = Arguments(), problem.op, problem.output
     group = 0 if isinstance(target, Target) else min(group_size(target), _GROUP)
     total: Dim = 1
+    effort = _effort(problem)
+    phases: Dim = 1
+    if not group and not isinstance(op, serial.Scatter):
+        phases = effort // _PHASE_EFFORT + 1
 
     def rows(counts: Shape) -> _Rows:
         nonlocal total
         total = dims.product(counts)
-        return _Rows(tuple(map(args.size, counts)), args.size(total), group)
+        return _Rows(tuple(map(args.size, counts)), args.size(total), group, args.simple(phases))
 
     def whole(access: Access) -> Strided:
         return args.strided(access, access.strides)
@@ -188,14 +220,32 @@ def launch(problem: Steps, target: Target | Traits) -> Launch:
         x, heap, length = whole(first.access), whole(result.access), args.size(first.shape[-1])
         kernel = SortKernel(rows(tuple(outer)), x, heap, length, args.size(count), op.largest)
     else:
-        args.temporaries.add(kept := Buffer(I64, dims.product(result.shape)))
+        dtype, size = first.access.memory.dtype, dims.product(result.shape)
+        kept, totals = Buffer(dtype, 4 * size), Buffer(I64, dims.product(outer))
+        args.temporaries.update((kept, totals))
         inputs = tuple(whole(x.access) for x in problem.inputs)
-        lists = whole(Access(kept, 0, result.access.strides))
         kernel = SuppressKernel(
-            rows(tuple(outer)), inputs, whole(result.access), lists, args.size(count)
+            rows(tuple(outer)),
+            inputs,
+            whole(result.access),
+            whole(Access(kept, 0, (4 * count, count))),
+            whole(Access(totals, 0, (1,))),
+            args.size(count),
+            target.lanes(dtype) if isinstance(target, Target) else 1,
         )
-    engine, items = type(op).__name__.lower(), dims.ceil_div(total, group or 1)
-    return Launch(engine, kernel, args, items, 0, show(first.shape), group or 1)
+    engine, items = type(op).__name__.lower(), dims.ceil_div(total, group or 1) * phases
+    detail = show(first.shape)
+    return Launch(engine, kernel, args, items, 0, detail, group or 1, phases=phases, effort=effort)
+
+
+def _effort(problem: Steps) -> Dim:
+    shape, results = problem.inputs[0].shape, dims.product(problem.output.shape)
+    effort = _STEP_EFFORT * dims.product(shape)
+    if isinstance(problem.op, serial.Suppress):
+        return effort + _OVERLAP_EFFORT * results * shape[1]
+    if isinstance(problem.op, serial.Sort):
+        return effort + _SINK_EFFORT * results
+    return effort
 
 
 def _scatter(

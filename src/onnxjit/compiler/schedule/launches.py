@@ -28,9 +28,6 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import HOST, CallTask, External, KernelTask, RepeatTask, Text
 
-_STEP_EFFORT = 64
-"""A serial step takes as long as so many flops in vectors."""
-
 
 @dataclass(frozen=True)
 class Codegen:
@@ -58,8 +55,8 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
             serial.launch(work, sites[work.device].target),
             {work.output.access.memory},
         )
-        effort = _STEP_EFFORT * dims.product(work.inputs[0].shape)
-        yield _kernel(launch, work.device, modules, written, (work.node,), launch.detail, effort)
+        nodes = (work.node,)
+        yield _kernel(launch, work.device, modules, written, nodes, launch.detail, launch.effort)
         return
     if isinstance(work, Invocation):
         if work.op.engine != "native":
@@ -115,6 +112,7 @@ def _kernel(
         function=modules[device].function(launch, nodes),
         scalars=tuple(args.scalars),
         items=launch.items,
+        phases=launch.phases,
         scratch=args.scratch,
         flops=launch.flops,
         effort=effort,

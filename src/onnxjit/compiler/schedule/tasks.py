@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from onnxjit.compiler.faults import CompilerBug, Fault
 from onnxjit.compiler.graph.primitives import Read
 from onnxjit.compiler.kernels.problems import Buffer, HostCall, Program
@@ -119,10 +121,12 @@ class _Scheduler:
             inputs={name: self._external(buffer) for name, buffer in program.inputs.items()},
             outputs={name: self._external(buffer) for name, buffer in program.outputs.items()},
             externals=tuple(b.external or External(b.dtype, (b.size,)) for b in externals),
-            constants={i: b.constant for b, i in externals.items() if b.constant is not None},
+            constants={
+                i: b.constant for b, i in externals.items() if isinstance(b.constant, np.ndarray)
+            },
             fixed=fixed,
             devices=tuple(
-                DevicePlan(module.finish(), tuple(w for w in weights if w is not None))
+                DevicePlan(module.finish(), [w for w in weights if w is not None])
                 for device, module in enumerate(modules)
                 for weights in [[b.constant for b in self._table(Space.WEIGHT, device)]]
             ),

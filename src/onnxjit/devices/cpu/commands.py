@@ -95,7 +95,7 @@ class Program(base.Program):
                 abi.Task.ITEMS: task.items,
                 abi.Task.GRAIN: task.effort,  # until binding works the grain out from it
                 abi.Task.AWAITED: int(awaited),
-                abi.Task.FIRST_ITEM: 0,
+                abi.Task.FIRST_ITEM: task.phases - 1,  # until binding cuts the task into them
             }
             heads += [head[word] for word in range(abi.Task.WORDS)]
             arguments += [word for region in task.regions for word in self._binding(region)]
@@ -166,11 +166,14 @@ class Recording(base.Recording):
         threads = threads if (items > grain).any() else 1
         budget = _EFFORT_PER_CALL * threads
         starts: Sequence[int] = range(count + 1)
-        if effort.max(initial=0) > _LONG_TASK * budget:
+        if effort.max(initial=0) > _LONG_TASK * budget or heads[:, abi.Task.FIRST_ITEM].any():
             # Each piece ends in a wait for the last item, so it should have many.
             pieces = np.maximum(
                 np.minimum(effort // (_LONG_TASK * budget), items // (8 * threads)), 1
             )
+            phases = heads[:, abi.Task.FIRST_ITEM] + 1
+            pieces = np.where(phases > 1, phases, pieces)
+            heads[phases > 1, abi.Task.AWAITED] = 1
             words, effort = _in_pieces(words, pieces), np.repeat(effort // pieces, pieces)
             starts = [0, *np.cumsum(pieces).tolist()]
         calls = np.cumsum(effort, dtype=np.float64) // budget

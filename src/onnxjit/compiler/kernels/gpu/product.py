@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -19,12 +20,12 @@ from onnxjit.compiler.kernels.launch import (
     divides,
     merge_axes,
 )
-from onnxjit.compiler.kernels.panels import pack_constant
+from onnxjit.compiler.kernels.panels import pack_constant, packed_size
 from onnxjit.compiler.kernels.patches import Axis, rows_and_depth
 from onnxjit.compiler.kernels.problems import Access, Buffer, Contraction, Formula
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
-from onnxjit.plan.records import DType
+from onnxjit.plan.records import Array, Deferred, DType
 
 AnyTiling = Tiling | WarpTiling
 
@@ -73,10 +74,10 @@ class Product:
         if isinstance(b, Access):
             right = args.strided(b, (*on_b, *b.strides[-2:]))
         else:
-            panels = pack_constant(b, problem.batch_rank, tiling.width)
+            make = functools.partial(_panels, b, problem.batch_rank, tiling)
+            panels = Deferred(b.dtype, packed_size(b, tiling.width), make)
             within: tuple[Size, Size] = (tiling.width, 1)
             if isinstance(tiling, WarpTiling):  # each column is one run
-                panels = np.moveaxis(panels, -1, problem.batch_rank + 1)
                 within = (1, args.size(terms_of(problem)))
             right = args.strided(Access(Buffer(b.dtype, panels.size, panels), 0, ()), on_b)
             right = dataclasses.replace(right, strides=(*right.strides, *within))
@@ -109,3 +110,8 @@ class Product:
             ragged_width=not divides(tiling.width, body.shape[-1]),
             ragged_depth=not divides(tiling.staged or 1, depth),
         )
+
+
+def _panels(b: Array, batch_rank: int, tiling: Tiling | WarpTiling) -> Array:
+    panels = pack_constant(b, batch_rank, tiling.width)
+    return np.moveaxis(panels, -1, batch_rank + 1) if isinstance(tiling, WarpTiling) else panels
