@@ -140,7 +140,8 @@ def _in_steps(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
     constant of half a step makes the same ties, and the scale of a mask does not overflow."""
 
     def lower(g: Builder, *inputs: Any) -> Tensor:
-        a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (*inputs, None)[:8]
+        a, a_scale, a_zero, b, b_scale, b_zero, scale = inputs[:7]
+        zero = inputs[7] if len(inputs) > 7 else None
         left, right = (
             x.cast(F32) - own.scalar().cast(F32) if own else x.cast(F32)
             for x, own in ((a, a_zero), (b, b_zero))
