@@ -24,6 +24,7 @@ from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.compiler.kernels.engine import Chooser
+from onnxjit.devices.base import Traits
 from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.plan.bundle import Built, Notice, Outline
 from onnxjit.plan.interface import key_of
@@ -73,6 +74,16 @@ class Compiler:
 
     def model(self) -> Model:
         return self._kept or Model(self._source, self._sizes)
+
+    def limit_groups(self, device: str, most: int) -> None:
+        """From now on, the kernels for that device have at most so many threads in a group."""
+        sites = [
+            dataclasses.replace(site, target=dataclasses.replace(site.target, group=most))
+            if site.name == device and isinstance(site.target, Traits)
+            else site
+            for site in self.setup.sites
+        ]
+        self.setup = dataclasses.replace(self.setup, sites=sites)
 
     def first(self, model: Model) -> tuple[Outline, Built | None]:
         """The plan for the likely shapes, unless the model needs a feed to have one."""

@@ -9,13 +9,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxjit.api.callbacks import Callbacks
 from onnxjit.api.custom import Registry
 from onnxjit.api.options import Settings
 from onnxjit.api.providers import Choice, Placement, cpu_choice
 from onnxjit.api.shelf import Plans, Shelf, recipe_of
+from onnxjit.devices.base import GroupTooLarge
 from onnxjit.devices.cpu import arrays
 from onnxjit.devices.cpu.memory import trim_heap
 from onnxjit.errors import Fail, printable
@@ -28,6 +29,8 @@ from onnxjit.runtime.queues import Resources, Station
 if TYPE_CHECKING:
     from onnxjit.api.compiling import Compiler
     from onnxjit.compiler.kernels.engine import Chooser
+
+_T = TypeVar("_T")
 
 _MOST_VARIANTS = 16
 
@@ -90,23 +93,45 @@ class Variants:
                 caveat, backend.caveat = backend.caveat, ""
                 settings.warn(caveat)
 
-    def _adopt(self, found: Bundle) -> None:
-        self.outline, self._stored = found.outline, list(found.plans)
-        if self.outline.has_general_plan:
-            self.latest = self._load(self._stored.pop(0)())
+    def _adopt(self, found: Bundle | None) -> bool:
+        """Returns whether there were stored plans that this driver takes."""
+        if not found:
+            return False
+        self.outline, stored = found.outline, list(found.plans)
+        try:
+            self.latest = self._load(stored.pop(0)()) if self.outline.has_general_plan else None
+        except GroupTooLarge:
+            return False
+        self._stored = stored
         self._report(self.outline.notices)
+        return True
 
     def _start(self, found: Bundle | None) -> None:
-        if found:
-            return self._adopt(found)
+        if self._adopt(found):
+            return
         with compiling, self._shelf.turn() if self._shelf else contextlib.nullcontext():
-            if self._shelf and (found := self._shelf.fetch()):  # another process was first
-                return self._adopt(found)
-            self.outline, built = self.compiler.first(self.compiler.model())
-            self.latest = built and self._load(built)
+            if self._shelf and self._adopt(self._shelf.fetch()):  # another process was first
+                return
+            self.latest = self._fitted(self._first)
             self._report(self.outline.notices)
-            del built
             self._tidy()
+
+    def _first(self) -> Executable | None:
+        self.outline, built = self.compiler.first(self.compiler.model())
+        return built and self._load(built)
+
+    def _fitted(self, compile_and_load: Callable[[], _T]) -> _T:
+        """Compiles again with smaller work-groups until the driver takes them."""
+        limits: dict[str, int] = {}
+        while True:
+            try:
+                return compile_and_load()
+            except GroupTooLarge as error:
+                if not 0 < error.most < limits.get(error.device, error.most + 1):
+                    raise
+                self.settings.inform(f"{error} The model is compiled again.")
+                self.compiler.limit_groups(error.device, error.most)
+                limits[error.device] = error.most
 
     @property
     def has_stored(self) -> bool:
@@ -197,7 +222,7 @@ class Variants:
             if not run.witnessed:
                 self._announce(run)
             run.witnessed.append(seen)
-            executable = self._load(self.compiler.variant(run, self._usual))
+            executable = self._fitted(lambda: self._load(self.compiler.variant(run, self._usual)))
             self._tidy(self._is_whole(executable))
             return (executable,)
 
@@ -221,7 +246,8 @@ class Variants:
         while self._stored:
             built = self._stored.pop(0)()
             if not (built.notices and self.settings.strict):
-                return self._load(built)
+                with contextlib.suppress(GroupTooLarge):
+                    return self._load(built)
         return None
 
     def _load(self, built: Built) -> Executable:

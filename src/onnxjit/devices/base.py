@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxjit.errors import Error, InvalidArgument, printable
+from onnxjit.errors import Error, Fail, InvalidArgument, printable
 from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region
@@ -43,6 +43,15 @@ class Traits:
     """What machine code is built for, such as 90 for sm_90. With 0, the driver builds it."""
     tensor_types: tuple[str, ...] = ()
     """What its tensor cores may multiply, of `float16`, `bfloat16` and `tf32`."""
+
+
+class GroupTooLarge(Fail):
+    """A kernel allows fewer threads in a work-group than its device does, as when it needs many
+    registers. That only shows once the driver has built it."""
+
+    def __init__(self, device: str, most: int) -> None:
+        super().__init__(f"A kernel allows only {most} threads in a work-group on {device}.")
+        self.device, self.most = device, most
 
 
 class Fault(Error):

@@ -11,6 +11,7 @@ from support import SHAPES, Net, assert_close, check, engines, normal, run
 import onnxjit
 from onnxjit.compiler.kernels.gpu import tiling
 from onnxjit.devices.base import Traits
+from onnxjit.devices.opencl import program
 from onnxjit.plan.dims import symbol
 
 
@@ -113,3 +114,13 @@ def test_the_simulator_does_report_faults(body, words):
     log = Path(os.environ["OCLGRIND_LOG"])
     assert words in log.read_text()
     log.write_text("")
+
+
+def test_a_kernel_that_allows_only_a_small_group_gets_one(use_device, monkeypatch, compiles):
+    use_device("discrete-gpu")
+    monkeypatch.setattr(program.Program, "_most_threads", lambda *_: 32)
+    net = Net()
+    net.Softmax(net.MatMul(net.input("x", ["rows", 70]), normal(70, 600) / 8))
+    session = check(net.model(), {"x": normal(90, 70)})
+    _, device = session._variants.latest.plan.devices
+    assert max(x.group for x in device.module.functions) == 32 and len(compiles) == 2

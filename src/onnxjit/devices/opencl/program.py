@@ -34,6 +34,14 @@ class Program(base.Program):
         self.driver, self.tables = driver, tables
         self._built = _build(driver, code.source) if code.functions else None
         self._functions = {entry.name: entry for entry in code.functions}
+        with driver:
+            limits = {x: self._most_threads(x) for x in code.functions if x.group > 1}
+        if exceeded := [most for entry, most in limits.items() if most < entry.group]:
+            raise base.GroupTooLarge(driver.name, min(exceeded))
+
+    def _most_threads(self, entry: Signature) -> int:
+        what = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return int(self.kernel(entry).get_work_group_info(what, self.driver.device))
 
     def kernel(self, entry: Signature) -> cl.Kernel:
         assert self._built
