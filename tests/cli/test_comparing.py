@@ -100,3 +100,13 @@ def test_the_peer_must_be_the_real_one(line, command, monkeypatch):
         patch.delitem(sys.modules, "onnxruntime")
         patch.syspath_prepend(alias.FOLDER)
         assert "compared with itself" in command(line)[0]
+
+
+@pytest.mark.parametrize("line", ["run", BENCH])
+def test_a_size_that_the_nodes_fix_needs_no_option(command, line):
+    net = Net()
+    past = net.input("past", ["batch", 2, "tokens", "head_size"])
+    net.Concat(past, np.ones((1, 2, 1, 24), np.float32), axis=2)
+    onnx.save(net.model(), "cache.onnx")
+    assert not command(f"{line} cache.onnx --dim tokens=5")[0]
+    assert "past [1, 2, 5, 24]" in command.told

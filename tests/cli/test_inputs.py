@@ -223,6 +223,12 @@ def test_a_language_model_needs_two_sizes(mask, past):
         feed(*decoder(mask))
 
 
+def test_the_mask_follows_the_cache_that_holds_every_token():
+    others = port("past.conv", (1, 5, 3)), port("past.window", (1, 3, "past_sliding_length", 8))
+    dims = ["sequence_length=1,past_sequence_length=9,past_sliding_length=4"]
+    assert feed(*others, *decoder("total"), dims=dims).arrays["attention_mask"].shape == (1, 10)
+
+
 def test_named_sizes():
     ports = port("a", ("n", "h")), port("b", (2, "n", "2*h + 1", "h//2", "time-steps"))
     assert feed(*ports, dims=["h=4", "time-steps=5"]).arrays["b"].shape == (2, 1, 9, 2, 5)

@@ -27,9 +27,11 @@ from onnxjit.cli import engine_process
 from onnxjit.cli.inputs import Feed
 from onnxjit.cli.models import ModelFile
 from onnxjit.cli.terminal import working
+from onnxjit.compiler.frontend.lower import lower
 from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.devices.cpu.cores import default_threads
-from onnxjit.errors import Fail, Unavailable
+from onnxjit.errors import Error, Fail, Unavailable
 from onnxjit.plan.interface import Interface
 from onnxjit.plan.source import Source
 
@@ -183,7 +185,11 @@ def compare(
 def _outline(source: Source, sizes: Mapping[str, int]) -> tuple[Interface, Sequence[str]]:
     """Nothing is compiled or kept here, so that the engines have the machine to themselves."""
     model = Model(source, sizes)
-    return model.interface, model.locations
+    try:
+        shapes = {name: node.shape for name, node in lower(model).graph.inputs.items()}
+    except (NeedsFeed, Error):  # starting the engines shows the error, and who has it
+        shapes = {}
+    return model.interface.implying(shapes), model.locations
 
 
 @contextlib.contextmanager

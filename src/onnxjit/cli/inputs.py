@@ -47,7 +47,7 @@ def build_feed(
     arrays = dict(given)
     known = dict(asked) | {name: array.shape for name, array in given}
     made_up = [name for name in dict.fromkeys((*required, *known)) if name not in arrays]
-    arrays |= make_up(made_up, ports, known, read_dims(dims, ports.values()))
+    arrays |= make_up(made_up, ports, known, read_dims(dims, ports.values()), interface.implied)
     return Feed(arrays, made_up, loader.files, loader.notes)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,9 +24,10 @@ def make_up(
     ports: Mapping[str, Port],
     known: Mapping[str, Shape],
     dims: Mapping[str, int],
+    implied: Iterable[tuple[str, int]],
 ) -> dict[str, Array]:
     """The named inputs. `known` has the shapes that files and `--shape` gave."""
-    sizes, dtypes = sizes_of(ports, known, dims), {}
+    sizes, dtypes = dict(implied) | sizes_of(ports, known, dims), {}
     for name in names:
         if (dtype := ports[name].dtype) is None or dtype.kind == "O":
             raise InvalidArgument(
@@ -62,11 +63,16 @@ def make_up(
 
 
 def _cache_axis(ports: Mapping[str, Port]) -> tuple[str, int] | None:
-    """The first input of a KV cache, and its axis of tokens, which is the last but one."""
-    for name, port in ports.items():
-        if name.startswith(_CACHE) and port.shape and len(port.shape) > 2:
-            return name, len(port.shape) - 2
-    return None
+    """An input of a KV cache, and its axis of tokens, which is the last but one. Recurrent states
+    and sliding windows come last, since they do not hold every token."""
+
+    def rank(name: str) -> int:
+        size = shapes[name][-2]
+        return 2 if isinstance(size, int) else int("slid" in str(size))
+
+    shapes = {x.name: x.shape for x in ports.values() if x.shape and len(x.shape) > 2}
+    name = min((x for x in shapes if x.startswith(_CACHE)), key=rank, default=None)
+    return (name, len(shapes[name]) - 2) if name else None
 
 
 def _cached_tokens(

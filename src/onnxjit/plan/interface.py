@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import DType
 
@@ -39,6 +42,14 @@ class Interface:
     weights: frozenset[str]
     """The names of the initializers."""
     metadata: Metadata
+    implied: tuple[tuple[str, int], ...] = ()
+    """Named sizes of the inputs to which the nodes give one value, such as a cache's head size."""
+
+    def implying(self, shapes: Mapping[str, Sequence[object]]) -> Interface:
+        """With the sizes that are numbers in the inputs' shapes, as lowering has found them."""
+        axes = (zip(x.shape or (), shapes.get(x.name, ()), strict=False) for x in self.inputs)
+        found = {a: n for pairs in axes for a, n in pairs if isinstance(a, str) and type(n) is int}
+        return dataclasses.replace(self, implied=tuple(found.items()))
 
 
 def key_of(domain: str, operator: str) -> str:

@@ -31,7 +31,8 @@ def inferred_interface(model: Model, plan: Plan | None) -> Interface:
     if not all(map(_is_complete, outputs)):
         inferred = _inferred(model)
         outputs = tuple(_merged(port, inferred.get(port.name)) for port in outputs)
-    return replace(model.interface, outputs=outputs)
+    shapes = {name: plan.externals[i].shape for name, i in plan.inputs.items()} if plan else {}
+    return replace(model.interface, outputs=outputs).implying(shapes)
 
 
 def _is_complete(port: Port) -> bool:
