@@ -25,6 +25,8 @@ class Layers:
     ours: Outputs
     theirs: Outputs
     """Both hold the model's own outputs."""
+    wide: frozenset[str] = frozenset()
+    """The quantized tensors that have 16 bits."""
 
 
 def compare_layers(path: Path, feed: Feed, providers: Sequence | None) -> Layers | None:
@@ -53,6 +55,7 @@ def compare_layers(path: Path, feed: Feed, providers: Sequence | None) -> Layers
         {name: int(x.max(initial=0)) for name, x in apart.items()},
         sum(map(np.count_nonzero, apart.values())) / sum(x.size for x in apart.values()),
         *({name: outputs[name] for name in own} for outputs in (ours, theirs)),
+        frozenset(name for name, value in given.items() if value.itemsize == 2),
     )
 
 

@@ -20,6 +20,10 @@ RUINED = 0.5
 MOST_DIFFERING = 0.02
 """The share of quantized values that may be a step apart. Another way of rounding moves half."""
 
+MOST_WIDE_STEPS = 3
+"""A step of 16 bits is as small as float32's errors in a long sum. ONNX Runtime's softmax over
+18,710 classes is itself two such steps from the exact result."""
+
 
 class Outcome(enum.StrEnum):
     PASSED = "passed"
@@ -83,8 +87,11 @@ def judge(ours: Outputs, theirs: Outputs, source: Outputs | None) -> Verdict:
 
 
 def judge_layers(layers: Layers) -> Verdict:
-    ends, worst = judge(layers.ours, layers.theirs, None), max(layers.steps, key=layers.steps.get)
-    is_close = layers.steps[worst] <= 1 and layers.share <= MOST_DIFFERING
+    def excess(name: str) -> int:
+        return layers.steps[name] - (MOST_WIDE_STEPS if name in layers.wide else 1)
+
+    ends, worst = judge(layers.ours, layers.theirs, None), max(layers.steps, key=excess)
+    is_close = excess(worst) <= 0 and layers.share <= MOST_DIFFERING
     return Verdict(
         ends.outcome if is_close else Outcome.FAILED,
         "layers",
