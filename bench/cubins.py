@@ -8,6 +8,7 @@ import onnxjit
 from bench.method import heading, row
 from bench.models import model_path
 from bench.workloads import EVERY, WORKLOADS
+from onnxjit.api.state import state_of
 from onnxjit.compiler.render.cubins import Cubin
 from onnxjit.compiler.schedule.module import ModuleBuilder
 
@@ -28,7 +29,7 @@ def kernels(name: str, architecture: int, tf32: bool) -> list[tuple[str, Cubin]]
     with mock.patch.object(ModuleBuilder, "cubins", noting):
         options, workload = onnxjit.SessionOptions(strict=True), EVERY[name]
         session = onnxjit.InferenceSession(model_path(workload.model), options, [provider])
-        session._variants.prepare(session._check_feed(workload.feed(0)))
+        state_of(session).variants.prepare(state_of(session).check_feed(workload.feed(0)))
     return [(kernel, cubin) for cubin, kernel in found.items()]
 
 

@@ -15,6 +15,7 @@ from pyopencl import array as cl_array
 import onnxjit
 from bench.method import ACCURACY_BAR, compare, heading, row
 from bench.workloads import CORE, WORKLOADS
+from onnxjit.devices.device import backend_of
 
 WHOLE, SPLIT = "onnxjit:opencl", "onnxjit:split"
 MATMULS = [(16, 384, 1536), (128, 768, 3072), (3136, 64, 256), (512, 512, 512), (2048, 2048, 2048)]
@@ -52,7 +53,7 @@ def _ours(a: np.ndarray, b: np.ndarray, constant: bool) -> tuple[Callable, Calla
 
 
 def _clblast(a: np.ndarray, b: np.ndarray) -> tuple[Callable, Callable]:
-    queue = cl.CommandQueue(onnxjit.devices.get("opencl:0")._backend._driver.context)
+    queue = cl.CommandQueue(backend_of(onnxjit.devices.get("opencl:0"))._driver.context)
     (m, k), n = a.shape, b.shape[1]
     x, y, z = (cl_array.to_device(queue, one) for one in (a, b, np.zeros((m, n), np.float32)))
     return lambda: (pyclblast.gemm(queue, m, n, k, x, y, z, k, n, n), queue.finish()), z.get

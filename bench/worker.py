@@ -100,7 +100,7 @@ def _open(engine: str, path: str, threads: int, model: str = "") -> Callable[[di
 
 
 def _count_compiles() -> list:
-    from onnxjit.api import compiling
+    from onnxjit.execution import compiling
 
     calls, compile_model = [], compiling.compile_model
     compiling.compile_model = lambda *arguments: calls.append(1) or compile_model(*arguments)
@@ -126,7 +126,7 @@ class _Engine:
 
     def peak(self, threads: int) -> float:
         """The best of many tries, since a shared machine has slow seconds."""
-        from onnxjit.api.profile import peak_flops
+        from onnxjit.tools.profile import peak_flops
 
         return max(time.sleep(0.3) or peak_flops(threads) for _ in range(15))
 
@@ -134,7 +134,7 @@ class _Engine:
         """The plan's multiplies and adds, done the direct way."""
         import onnxjit
         from bench.workloads import Workload
-        from onnxjit.api.profile import profile
+        from onnxjit.tools.profile import profile
 
         session = onnxjit.InferenceSession(
             path, onnxjit.SessionOptions(intra_op_num_threads=threads)

@@ -54,7 +54,7 @@ def main() -> None:
     providers = [provider_for(onnxjit.devices.get(arguments.device))]
     os.environ["ONNXJIT_CACHE"] = "off"
     logging.disable(logging.INFO)  # importing the quantizers turns it on for every library
-    multiprocessing.set_forkserver_preload(["converted.verdict", "onnxjit.api.compiling"])
+    multiprocessing.set_forkserver_preload(["converted.verdict", "onnxjit.execution.compiling"])
     verdicts = {}
     for model in arguments.models:
         loaded = subject(model)

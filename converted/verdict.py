@@ -9,7 +9,7 @@ from bench.method import ACCURACY_BAR, QUANTIZED_BAR
 from converted.conversions import Feed
 from converted.engines import Outputs, run_onnxjit
 from converted.layers import Layers, compare_layers
-from onnxjit.api.distance import distance
+from onnxjit.tools.distance import distance
 
 SAME = 1e-5
 """Outputs this close differ by the order of their sums, whatever their distance from the source."""

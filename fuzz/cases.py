@@ -13,7 +13,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 import onnxjit
-from onnxjit.api import tuned, tuner
+from onnxjit.api.state import state_of
+from onnxjit.execution import tuning_results
+from onnxjit.tools import tuner
 
 _NUMBERS = (0, 1, -1, 2, -2, 3, 7, 64, 255, -129, 2**16, 2**31, -(2**31), 2**62, -(2**63))
 _TYPES = (1, 2, 3, 6, 7, 8, 9, 10, 11, 14, 16, 17, 22)
@@ -125,7 +127,9 @@ def _plan(rng: random.Random, folder: Path) -> None:
     (session := onnxjit.InferenceSession(model)).save(path)
     content = path.read_bytes()
     if rng.random() < 0.5:
-        body = content[:-40].replace(session._variants.recipe().encode(), b"0" * 40)
+        body = content[:-40].replace(
+            state_of(session).variants.plan_source.recipe.encode(), b"0" * 40
+        )
         index = body.rindex(b'{"sections"')
         text = _damaged(body[index:], rng)
         body = body[:index] + text + len(text).to_bytes(8, "little")
@@ -141,8 +145,10 @@ def _tuning_files(folder: Path) -> tuple[bytes, dict, dict[Path, bytes]]:
     graph, x = onnxjit.Graph(), np.ones((1, 8, 6, 6), np.float32)
     graph.output(graph.Conv(graph.input("x", x.shape), np.ones((8, 8, 3, 3), np.float32)), "y")
     model, tuner._TRIAL_SECONDS = graph.to_onnx().SerializeToString(), 0
-    tuner.Tuner(onnxjit.InferenceSession(model), {"x": x}, tuned.folder()).run(600, lambda *_: None)
-    return model, {"x": x}, {path: path.read_bytes() for path in tuned.folder().iterdir()}
+    tuner.Tuner(onnxjit.InferenceSession(model), {"x": x}, tuning_results.folder()).run(
+        600, lambda *_: None
+    )
+    return model, {"x": x}, {path: path.read_bytes() for path in tuning_results.folder().iterdir()}
 
 
 def _tuning(rng: random.Random, folder: Path) -> None:

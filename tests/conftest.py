@@ -27,6 +27,7 @@ from onnxjit.api.providers import provider_for
 from onnxjit.compiler import driver, faults, target
 from onnxjit.devices import discovery
 from onnxjit.devices.cpu import memory
+from onnxjit.devices.device import backend_of
 from onnxjit.devices.gpu.slots import Slots
 from onnxjit.plan.records import Space
 from onnxjit.runtime import executable
@@ -120,7 +121,7 @@ def shape_opencl(monkeypatch):
     """Changes the properties that the first OpenCL device reports."""
 
     def change(**traits):
-        backend = onnxjit.devices.get("opencl:0")._backend
+        backend = backend_of(onnxjit.devices.get("opencl:0"))
         monkeypatch.setattr(backend, "traits", dataclasses.replace(backend.traits, **traits))
 
     return change
@@ -258,7 +259,7 @@ def allocations(monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows with each plan compiled, or attempted."""
-    from onnxjit.api import compiling
+    from onnxjit.execution import compiling
 
     calls, compile_model = [], compiling.compile_model
     monkeypatch.setattr(compiling, "compile_model", lambda *a: calls.append(1) or compile_model(*a))

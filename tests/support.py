@@ -10,11 +10,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxjit
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Witness, lower
-from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.graph.interpreter import interpret
 from onnxjit.compiler.passes.loops import enclose_loops
-from onnxjit.plan.source import Source
+from onnxjit.storage.source import Source
 
 CPU, OPENCL, CUDA = (f"{kind}ExecutionProvider" for kind in ("CPU", "OpenCL", "CUDA"))
 

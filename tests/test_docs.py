@@ -19,9 +19,10 @@ import support
 from support import Net, assert_close, normal
 
 import onnxjit
-from onnxjit.api import custom, hub
+from onnxjit.api import hub
 from onnxjit.cli.main import app
 from onnxjit.compiler.frontend.registry import OPERATORS
+from onnxjit.execution import custom_ops
 
 ROOT = Path(__file__).parents[1]
 PAGES = {x.name: x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -63,7 +64,7 @@ def folder(tmp_path, monkeypatch):
     """Has the files that the examples name. A small model stands in for the hub's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONNXJIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(custom, "_registered", {})
+    monkeypatch.setattr(custom_ops, "_registered", {})
     monkeypatch.setattr(hub, "download", lambda _: tmp_path / "hub.onnx")
     onnx.save(text_model("attention_mask", "token_type_ids"), "hub.onnx")
     onnx.save(text_model("attention_mask"), "model.onnx")

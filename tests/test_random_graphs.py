@@ -23,7 +23,7 @@ from support import (
 )
 
 import onnxjit
-from onnxjit.compiler.passes import chains
+from onnxjit.compiler.fusion import chains
 
 EXAMPLES = int(os.environ.get("ONNXJIT_TEST_GRAPHS", "80"))
 

@@ -35,8 +35,6 @@ from onnxjit.errors import Error
 from onnxjit.plan.interface import Metadata as ModelMetadata
 
 if TYPE_CHECKING:
-    from onnxjit.api.conv import fused_conv as fused_conv
-    from onnxjit.api.graph import Graph as Graph
     from onnxjit.api.memory_info import (
         OrtAllocatorType,
         OrtArenaCfg,
@@ -46,6 +44,8 @@ if TYPE_CHECKING:
         OrtMemoryInfoDeviceType,
         OrtMemType,
     )
+    from onnxjit.authoring.conv import fused_conv as fused_conv
+    from onnxjit.authoring.graph import Graph as Graph
 
 __all__ = [
     "Error",
@@ -91,7 +91,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 
-_LATE = {"Graph": "onnxjit.api.graph", "fused_conv": "onnxjit.api.conv"}
+_LATE = {"Graph": "onnxjit.authoring.graph", "fused_conv": "onnxjit.authoring.conv"}
 """These bring in onnx-ir or the compiler, which take half a second each."""
 
 # Few programs use the descriptions of memory, and their enums are slow to define.

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxjit.api.options import SessionOptions
-from onnxjit.api.providers import CPU_PROVIDER, PROVIDERS, Provider
+from onnxjit.api.providers import PROVIDERS
 from onnxjit.api.session import InferenceSession
 from onnxjit.devices import available
 from onnxjit.errors import InvalidCall
+from onnxjit.execution.device_configs import CPU_PROVIDER, Provider
 
 if TYPE_CHECKING:
     from onnx import NodeProto

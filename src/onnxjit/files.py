@@ -10,6 +10,9 @@ from typing import BinaryIO
 
 PARTIAL = ".partial"
 
+PACKAGE = os.path.dirname(__file__)
+"""The folder of the installed package."""
+
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:

@@ -13,7 +13,7 @@ from onnx import helper
 from support import Net, load, normal, run
 
 import onnxjit
-from onnxjit.compiler.frontend import limits
+from onnxjit.compiler.frontend.loading import limits
 from onnxjit.compiler.frontend.ops import control
 from onnxjit.compiler.frontend.signals import Unsupported
 
@@ -215,7 +215,7 @@ def test_a_definition_whose_scan_cannot_be_compiled_is_a_host_task(monkeypatch):
 OUT_OF_MEMORY = """
 import re, resource, sys
 import numpy as np, onnxjit
-import onnxjit.api.compiling
+import onnxjit.execution.compiling
 
 used = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 outcomes = set()

@@ -12,10 +12,11 @@ import pytest
 from support import OPENCL, Net, assert_close, normal, run
 
 import onnxjit
-from onnxjit.api import shelf
+from onnxjit.api.state import state_of
 from onnxjit.devices.cpu import identity
-from onnxjit.plan import archive, digests
-from onnxjit.plan.cache import Cache
+from onnxjit.execution import plan_cache
+from onnxjit.storage import archive, digests
+from onnxjit.storage.cache import Cache
 
 X, W = normal(3, 600), normal(600, 500)
 """Enough for files to be mapped, and for their digests to be remembered."""
@@ -90,12 +91,12 @@ def test_all_that_decides_a_plan_is_in_its_key(cache, compiles, monkeypatch):
     (tuning := cache.folder.with_name("tuning")).mkdir()
     (tuning / "found.json").write_text("{}")
     assert compiled()
-    monkeypatch.setattr(onnxjit.api.custom, "_registered", {})
+    monkeypatch.setattr(onnxjit.execution.custom_ops, "_registered", {})
     onnxjit.register_op("", "Relu", np.abs)
     assert compiled() and not compiled()
     onnxjit.register_op("", "Relu", np.abs, outputs=lambda x: [(x.shape, x.dtype)])
     assert compiled() and compiled()
-    monkeypatch.setattr(onnxjit.api.custom, "_registered", {})
+    monkeypatch.setattr(onnxjit.execution.custom_ops, "_registered", {})
     monkeypatch.setattr(identity, "abilities", lambda: frozenset(["other"]))
     assert compiled()
     monkeypatch.setattr(digests, "of_code", lambda: "other")
@@ -174,8 +175,10 @@ def test_what_a_killed_writer_left_is_swept_up(cache):
 
 
 def test_writers_and_readers_that_race_get_whole_plans(path, cache):
-    variants = onnxjit.InferenceSession(path)._variants
-    place = shelf.Shelf(cache, variants.source, variants.recipe(), variants.placement)
+    variants = state_of(onnxjit.InferenceSession(path)).variants
+    place = plan_cache.PlanCache(
+        cache, variants.source, variants.plan_source.recipe, variants.placement
+    )
     plans = variants.plans()
 
     def work(turn):
@@ -203,9 +206,9 @@ print("llvmlite" in sys.modules)
 
 
 def test_a_process_that_never_ends_its_turn_only_costs_time(path, monkeypatch, cache):
-    monkeypatch.setattr("onnxjit.plan.cache._LONGEST_WAIT", 0.2)
-    monkeypatch.setattr(shelf.Shelf, "turn", lambda _: cache.turn("held"))
-    with cache.turn("held"):
+    monkeypatch.setattr("onnxjit.storage.cache._LONGEST_WAIT", 0.2)
+    monkeypatch.setattr(plan_cache.PlanCache, "lock", lambda _: cache.lock("held"))
+    with cache.lock("held"):
         assert_right(onnxjit.InferenceSession(path))
 
 

@@ -13,7 +13,8 @@ from support import CPU, OPENCL, Net, assert_close, engines, load, normal, run
 
 import onnxjit
 from onnxjit import register_op
-from onnxjit.api import custom
+from onnxjit.api.state import state_of
+from onnxjit.execution import custom_ops
 
 SOURCE = r"""
 #include <onnxjit_op.h>
@@ -85,7 +86,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def empty_registry(monkeypatch):
-    monkeypatch.setattr(custom, "_registered", {})
+    monkeypatch.setattr(custom_ops, "_registered", {})
 
 
 def sandwich(times=1, **attributes):
@@ -110,7 +111,7 @@ def test_a_native_operator_starts_from_zeros_and_runs_on_the_cpu(library, any_de
 def test_native_operators_are_called_from_the_replay_loop(library):
     register_op("my.domain", "Own", library=library, symbol="accumulate")
     session = sandwich(3).session()
-    (commands,) = session._variants.latest._stages[0][0].bind((4, 3)).commands
+    (commands,) = state_of(session).variants.latest._stages[0][0].bind((4, 3)).commands
     assert commands.calls == ((0, len(session.explain().tasks)),)
 
 

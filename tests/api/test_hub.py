@@ -18,7 +18,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from support import Net, assert_close, normal, run
 
 import onnxjit
-from onnxjit.plan.source import Source
+from onnxjit.storage.source import Source
 
 FIRST, SECOND, X = "1" * 40, "2" * 40, normal(2, 30)
 WEIGHTS = {FIRST: normal(30, 20), SECOND: normal(30, 20, seed=1)}

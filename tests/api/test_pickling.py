@@ -14,7 +14,8 @@ import pytest
 from support import CPU, OPENCL, Net, assert_close, load, normal, run
 
 import onnxjit
-from onnxjit.api import custom, pickling
+from onnxjit.api import pickling
+from onnxjit.execution import custom_ops
 
 X, W = normal(3, 40), normal(40, 50)
 
@@ -74,13 +75,13 @@ def test_it_runs_in_other_processes(pool):
 
 
 def test_its_own_operators_go_along_and_no_others(monkeypatch):
-    monkeypatch.setattr(custom, "_registered", {})
+    monkeypatch.setattr(custom_ops, "_registered", {})
     onnxjit.register_op("mine", "Flip", operator.neg)
     onnxjit.register_op("mine", "Unused", threading.Lock().acquire)
     net = Net()
     net.Flip(net.input("x", X.shape), domain="mine")
     content = pickle.dumps(net.session())
-    custom._registered.clear()
+    custom_ops._registered.clear()
     assert_close(run(pickle.loads(content), x=X), [-X])
 
 

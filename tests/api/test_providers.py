@@ -7,6 +7,7 @@ import pytest
 from support import CPU, OPENCL, Net, assert_close, check, load, normal, onnxruntime_result, run
 
 import onnxjit
+from onnxjit.api.state import state_of
 
 
 def attention_block():
@@ -78,7 +79,7 @@ def test_a_type_that_a_device_lacks_goes_to_the_next(shape_opencl):
         "exp",
         "narrow",
     }
-    assert "double" not in session._variants.latest.plan.devices[1].module.source
+    assert "double" not in state_of(session).variants.latest.plan.devices[1].module.source
     with pytest.warns(RuntimeWarning, match=r"Exp \(node 'exp': opencl:0 has no float64\).*CPU"):
         check(net.model(), {"x": normal(9)}, providers=[OPENCL], strict=False)
 
@@ -167,8 +168,11 @@ def test_variants_share_weights_and_a_dropped_session_frees_them(allocations):
         session = load(net.model(), providers=[OPENCL])
         for rows in (4, 1):
             session.run(None, {"x": normal(4, 300), "z": normal(rows, 320)})
-        assert len(session._variants._executables) == 2 and allocations.count(4 * 300 * 320) == 1
-        held = [*session._variants.latest._weights[1], *session._variants._idle[0].workspaces]
+        assert len(state_of(session).variants.loaded) == 2 and allocations.count(4 * 300 * 320) == 1
+        held = [
+            *(x.memory for x in state_of(session).variants.latest.weights[1]),
+            *state_of(session).variants.pool.idle[0].workspaces,
+        ]
         held = list(map(weakref.ref, held))
         del session
         assert not any(alive() for alive in held)

@@ -125,9 +125,9 @@ def test_a_large_output_is_reused_only_when_no_view_is_left_and_spares_stay_few(
     assert (kept[0] == 1).all() and (np.asarray(kept[1]) == 2).all()
     for count in range(1 << 19, 1 << 22, 1 << 18):
         filled(0, count)
-    assert sum(map(len, arrays._spares.values())) <= 2 * 4 << 22
+    assert arrays._spares.size <= 2 * 4 << 22
     session.close()
-    assert not arrays._spares and (kept[0] == 1).all()
+    assert not arrays._spares.size and (kept[0] == 1).all()
 
 
 def test_exit_is_clean_with_runs_in_flight(tmp_path):

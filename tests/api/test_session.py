@@ -10,6 +10,7 @@ from onnx import helper
 from support import Net, assert_close, load, normal
 
 import onnxjit
+from onnxjit.api.state import state_of
 
 W = normal(3, 4)
 X, IDS = normal(2, 3), np.array([0, 1])
@@ -118,7 +119,7 @@ def test_a_dropped_session_frees_its_weights_at_once(model):
     try:
         session = load(model)
         session.run(None, {"x": X, "ids": IDS})
-        weight = weakref.ref(session._variants.latest._weights[0][0])
+        weight = weakref.ref(state_of(session).variants.latest.weights[0][0].memory)
         del session
         assert weight() is None
     finally:
@@ -136,7 +137,7 @@ def test_runs_of_one_shape_stay_independent_and_checked():
     session = net.session(picked, net.Neg(picked, name="negative"))
     feeds = [{"x": normal(2, 3, seed=seed), "ids": IDS[::-1].copy()} for seed in range(3)]
     results = [session.run(None, feed) for feed in feeds]
-    assert session._variants.rerun(feeds[0]) is not None
+    assert state_of(session).variants.pool.rerun(feeds[0]) is not None
     for feed, (rows, negative) in zip(feeds, results, strict=True):
         assert_close([rows, negative], [feed["x"][::-1], -feed["x"][::-1]])
     assert_close(session.run(["negative:0"], feeds[0]), results[0][1:])

@@ -9,8 +9,9 @@ import pytest
 from support import Net, assert_close, check, engines, load, normal, onnxruntime_result, run
 
 import onnxjit
-from onnxjit.api import tuned, tuner
-from onnxjit.compiler.kernels import winograd
+from onnxjit.compiler.kernels.cpu import winograd
+from onnxjit.execution import tuning_results
+from onnxjit.tools import tuner
 
 FEED = {"x": normal(1, 8, 6, 7)}
 
@@ -26,7 +27,7 @@ def model():
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXJIT_CACHE", str(tmp_path))
-    return tuned.folder()
+    return tuning_results.folder()
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +84,7 @@ def test_a_fast_candidate_with_a_wrong_result_is_left_out(model, folder, monkeyp
 def test_a_file_of_format_1_is_read(model, folder):
     tune_once(model, folder)
     (path,) = folder.iterdir()
-    assert json.loads(path.read_text())["format"] == tuned.FORMAT == 1
+    assert json.loads(path.read_text())["format"] == tuning_results.FORMAT == 1
     path.write_text('{"format": 1, "engine": "winograd", "knobs": {"outputs": 3}}')
     assert any("F(3,3)" in task.detail for task in check(model, FEED).explain().tasks)
 

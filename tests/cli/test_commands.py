@@ -13,7 +13,8 @@ import pytest
 from support import Net, normal
 
 import onnxjit
-from onnxjit.api import tuner
+from onnxjit.devices.device import backend_of
+from onnxjit.tools import tuner
 
 W, X = normal(40, 30), normal(5, 40)
 
@@ -140,7 +141,7 @@ def test_a_profile_as_a_trace_and_as_a_page(command, monkeypatch):
     y = net.Exp(net.MatMul(net.input("x", X.shape), W, name="<script>&"))
     net.MatMul(net.MatMul(y, W.T), W)
     onnx.save(net.model(), "deep.onnx")
-    backend = onnxjit.devices.get("opencl:0")._backend
+    backend = backend_of(onnxjit.devices.get("opencl:0"))
     monkeypatch.setattr(backend, "traits", dataclasses.replace(backend.traits, shares_memory=False))
     assert not command("profile deep.onnx -d opencl:0 --seconds 0 --trace t.json --html p.html")[0]
     events, page = json.loads(Path("t.json").read_text()), Path("p.html").read_text()

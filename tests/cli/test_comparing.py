@@ -11,8 +11,9 @@ import pytest
 from support import Net
 
 import onnxjit
-from onnxjit.api import alias, custom
+from onnxjit.api import alias
 from onnxjit.cli import against
+from onnxjit.execution import custom_ops
 
 pytestmark = pytest.mark.real_memory
 
@@ -21,7 +22,7 @@ BENCH = "bench --against onnxruntime --seconds 0 --threads 1"
 
 @pytest.fixture(autouse=True)
 def own_state(monkeypatch):
-    monkeypatch.setattr(custom, "_registered", {})
+    monkeypatch.setattr(custom_ops, "_registered", {})
     monkeypatch.setattr(against, "_PAUSE_SECONDS", 0)
 
 

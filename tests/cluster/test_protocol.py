@@ -14,7 +14,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 import onnxjit
 from onnxjit.ray import batching, protocol
-from onnxjit.ray.serving import Rules, served_outputs
+from onnxjit.ray.rules import Rules, served_outputs
 
 NUMBERS = [f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)]
 

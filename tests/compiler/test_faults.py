@@ -8,10 +8,11 @@ from support import Net, assert_close, engines, load, normal, onnxruntime_result
 
 from onnxjit.compiler import driver
 from onnxjit.compiler.frontend.registry import OPERATORS
-from onnxjit.compiler.kernels import attention, band, product, stencil
-from onnxjit.compiler.kernels.gpu import product as gpu_product
+from onnxjit.compiler.fusion import chains, fuse
+from onnxjit.compiler.kernels.cpu import attention, band, gemm, stencil
+from onnxjit.compiler.kernels.gpu import gemm as gpu_product
 from onnxjit.compiler.kernels.gpu import stencil as gpu_stencil
-from onnxjit.compiler.passes import chains, fuse, simplify
+from onnxjit.compiler.passes import simplify
 from onnxjit.compiler.schedule import module
 from onnxjit.errors import Fail
 
@@ -69,7 +70,7 @@ def test_a_kernel_that_cannot_be_written_is_traced_to_its_nodes(monkeypatch):
 
 
 def test_contractions_and_windows_run_without_their_engines(monkeypatch, any_device):
-    monkeypatch.setattr(product.Product, "plan", broken)
+    monkeypatch.setattr(gemm.Product, "plan", broken)
     monkeypatch.setattr(gpu_product.Product, "plan", broken)
     monkeypatch.setattr(stencil, "plan", broken)
     monkeypatch.setattr(gpu_stencil, "launch", broken)
@@ -77,7 +78,7 @@ def test_contractions_and_windows_run_without_their_engines(monkeypatch, any_dev
 
 
 def test_quantized_contractions_run_without_their_engine(monkeypatch):
-    monkeypatch.setattr(product.Product, "plan", broken)
+    monkeypatch.setattr(gemm.Product, "plan", broken)
     net, random = Net(), np.random.default_rng(0)
     codes = random.integers(0, 256, (6, 2, 8), np.uint8)
     sizes = {"K": 32, "N": 6, "bits": 4, "block_size": 16, "domain": "com.microsoft"}

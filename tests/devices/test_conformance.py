@@ -14,6 +14,7 @@ from support import normal
 
 import onnxjit
 from onnxjit import devices
+from onnxjit.devices.device import memory_of
 
 DEVICES = ["cpu", "opencl:0", "cuda:0"]
 
@@ -124,16 +125,16 @@ def test_memory_is_recycled_but_never_while_in_use(device, gate):
     x = device.upload(np.full(12_345, 5, np.uint8))
     queue.call(gate.wait)
     queue.copy(x, y)
-    memory = x._memory
+    memory = memory_of(x)
     assert not x.can_release()
     del x, queue
     gc.collect()
     others = [device.upload(np.full(12_345, 9, np.uint8)) for _ in range(3)]
-    assert all(buffer._memory is not memory for buffer in others)
+    assert all(memory_of(buffer) is not memory for buffer in others)
     gate.set()
     assert (y.numpy() == 5).all()
     reused = device.zeros(12_345, np.uint8)
-    assert reused._memory is memory and not reused.numpy().any()
+    assert memory_of(reused) is memory and not reused.numpy().any()
 
 
 def test_a_failure_reaches_every_waiter_and_nobody_else(device, other, gate):

@@ -10,6 +10,7 @@ from support import normal
 import onnxjit
 from onnxjit import devices
 from onnxjit.devices import Module
+from onnxjit.devices.device import usage_of
 from onnxjit.devices.opencl.driver import Driver
 
 SOURCE = """
@@ -89,9 +90,9 @@ def test_threads_launch_on_one_queue(module, device):
 
 def test_const_pointers_are_read_and_others_written(module, device):
     x, y, queue = device.upload(normal(4)), device.zeros(4, np.float32), device.queue()
-    written = x._usage.fences[0]
+    written = usage_of(x).fences[0]
     fence = module["scale"](x, y, 2, grid=1, block=4, queue=queue)
-    assert x._usage.fences == (written, (fence,)) and y._usage.fences == ((fence,), ())
+    assert usage_of(x).fences == (written, (fence,)) and usage_of(y).fences == ((fence,), ())
 
 
 def test_buffers_of_another_device_travel_there_and_back(module, device):

@@ -12,10 +12,10 @@ import pytest
 from support import Net, assert_close, normal, run
 
 import onnxjit
-from onnxjit.api import compiling
-from onnxjit.plan import digests, pinned, source
-from onnxjit.plan.cache import Cache
-from onnxjit.plan.source import Source
+from onnxjit.execution import compiling
+from onnxjit.storage import digests, pinned, source
+from onnxjit.storage.cache import Cache
+from onnxjit.storage.source import Source
 
 OLD, NEW, X = normal(600, 500), normal(600, 500, seed=1), normal(2, 600)
 """Enough for files to be mapped, and for their digests to be remembered."""
@@ -113,7 +113,7 @@ def test_a_change_during_a_read_is_noticed(tmp_path, monkeypatch):
 
 
 def test_a_clock_that_hides_changes_is_not_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "state_of", lambda *_: "always the same")
+    monkeypatch.setattr(digests, "fingerprint_of", lambda *_: "always the same")
     monkeypatch.setattr(digests, "is_settled", lambda _: False)
     path, clean = save(tmp_path / "a", OLD), save(tmp_path / "b", NEW)
     (files := Source(path)).external("m.data", 0, 4)
@@ -143,7 +143,7 @@ def test_a_saved_file_that_is_overwritten_is_not_compiled_again(tmp_path):
 def test_code_that_was_upgraded_under_the_process_stores_no_plans(tmp_path, monkeypatch, compiles):
     digests.of_code()
     (package := tmp_path / "package").mkdir()
-    monkeypatch.setattr(digests, "_PACKAGE", package)
+    monkeypatch.setattr(digests, "PACKAGE", package)
     (package / "upgraded.py").touch()
     opened(save(tmp_path / "a", OLD), OLD).save(tmp_path / "m.plan")
     assert not Cache.current().plans()

@@ -10,12 +10,14 @@ import pytest
 from support import CPU, OPENCL, Net, assert_close, load, normal, onnxruntime_result, run
 
 import onnxjit
+from onnxjit.api.state import state_of
 from onnxjit.devices.cpu.backend import Cpu
 from onnxjit.plan import records as r
 from onnxjit.plan.fences import find_race, with_waits
 from onnxjit.runtime.batches import fit
-from onnxjit.runtime.executable import Executable, Run
-from onnxjit.runtime.queues import Resources, Station
+from onnxjit.runtime.executable import Executable
+from onnxjit.runtime.resources import Resources, SessionDevice
+from onnxjit.runtime.run import Run
 
 WORD, SLOTS, QUEUES = r.External(np.dtype(np.uint64), (1,)), 4, 4
 pytestmark = pytest.mark.real_memory
@@ -76,7 +78,7 @@ class Stirring:
 def execute(tasks, queues, callbacks=None):
     segment = r.Segment((), ((r.HOST, 0),), ((8 * SLOTS,),), tuple(tasks), None)
     plan = r.Plan({}, {"y": 0}, (WORD,), {}, {}, (r.DevicePlan(r.ModuleCode(()), []),), (segment,))
-    stations = [Station.on(CPU_BACKEND, queues)]
+    stations = [SessionDevice.on(CPU_BACKEND, queues)]
     executable = Executable(plan, stations, callbacks or Stirring(), 1)
     return executable.run(Run({}), Resources(stations))["y"].item()
 
@@ -179,7 +181,10 @@ def test_branches_run_on_different_queues_and_every_wait_is_needed(
     assert len({task.queue for task in tasks if task.engine == "matmul"}) > 1
     copies = {task.queue for task in tasks if task.engine in ("upload", "download")}
     assert copies <= {providers[0][1]["queues"] - 1}
-    (segment,), stations = session._variants.latest.plan.segments, session._variants._stations
+    (segment,), stations = (
+        state_of(session).variants.latest.plan.segments,
+        state_of(session).variants._stations,
+    )
     assert any(task.waits for task in segment.tasks)
     for broken in without_each_wait(segment.tasks):
         with pytest.raises(onnxjit.Error, match="race"):

@@ -1,1 +1,1 @@
-"""What users call."""
+"""ONNX Runtime's classes and functions, as users call them."""

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from onnxjit import errors
+from onnxjit.files import PACKAGE
 
-FOLDER = Path(__file__).parents[1] / "alias"
+FOLDER = Path(PACKAGE, "alias")
 """On `PYTHONPATH`, it installs the alias in every Python that imports onnxruntime."""
 
 _VERSION = "1.23.0"

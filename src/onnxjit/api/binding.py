@@ -6,21 +6,21 @@ import ctypes
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from onnxjit import stopping
 from onnxjit.api import values
+from onnxjit.api.state import SessionState, state_of
 from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer, Device, usage
+from onnxjit.devices.device import memory_of, usage_of
 from onnxjit.devices.timeline import Timeline
-from onnxjit.errors import Fail, InvalidArgument, InvalidCall, WrongType, also, also_raising
+from onnxjit.errors import Error, Fail, InvalidArgument, InvalidCall, WrongType, also, also_raising
+from onnxjit.execution.variants import Variants
 from onnxjit.plan.records import Array
-from onnxjit.runtime.executable import Run
-
-if TYPE_CHECKING:
-    from onnxjit.api.session import InferenceSession
-    from onnxjit.api.variants import Variants
+from onnxjit.runtime.run import Run
 
 Target = Array | Buffer | Device | None
 """Memory for an output to go into, or the device to allocate it on. None is the host."""
@@ -29,8 +29,8 @@ Target = Array | Buffer | Device | None
 class IOBinding:
     """One thread uses a binding at a time."""
 
-    def __init__(self, session: InferenceSession) -> None:
-        self._session = session
+    def __init__(self, session: Any) -> None:
+        self._session = state_of(session)
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, Target] = {}
         self._outputs: list[OrtValue] | None = None
@@ -39,7 +39,7 @@ class IOBinding:
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         """Each run reads the array as it is then."""
         with also_raising(RuntimeError):
-            self._session._check_feed.check_one(name, arr_on_cpu)
+            self._session.check_feed.check_one(name, arr_on_cpu)
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -55,7 +55,7 @@ class IOBinding:
         buffer_ptr: int,
     ) -> None:
         with also_raising(RuntimeError):
-            self._session._check_feed.check_name(name)
+            self._session.check_feed.check_name(name)
         tensor: Any = _tensor_at(device_type, device_id, element_type, shape, buffer_ptr)
         self.bind_cpu_input(name, tensor)
 
@@ -79,7 +79,7 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._check_output(name)
-        tensor = OrtValue(_unwrapped(ortvalue))._tensor()
+        tensor = values.tensor_in(_unwrapped(ortvalue))
         if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
             raise InvalidArgument(f"Output {name!r} cannot go into an array that is read-only.")
         self._targets[name] = tensor
@@ -115,16 +115,30 @@ class IOBinding:
 
     def _check_output(self, name: str) -> None:
         with also_raising(RuntimeError):
-            self._session._check_names([name])
+            self._session.check_names([name])
 
     def _run(self) -> None:
         if not self._targets:
             raise InvalidArgument("No output is bound. Call bind_output first.")
         self._has_run = True
         self._outputs = None  # so that their memory can serve this run, if the user has let go
-        feeds = self._session._check_feed(self._inputs)
-        results = run_bound(self._session._variants, feeds, self._targets)
+        feeds = self._session.check_feed(self._inputs)
+        results = run_bound(self._session.variants, feeds, self._targets)
         self._outputs = list(map(OrtValue, results))
+
+
+def run_binding(session: SessionState, binding: IOBinding, run_options: object) -> None:
+    if not isinstance(binding, IOBinding) or binding._session is not session:
+        kind = also(WrongType, AttributeError)
+        raise (InvalidArgument if isinstance(binding, IOBinding) else kind)(
+            "The binding must come from this session's io_binding()."
+        )
+    try:
+        with stopping.watching(run_options):
+            binding._run()
+    except Error:
+        with also_raising(RuntimeError):  # only now, to keep it out of a run's time
+            raise
 
 
 def run_bound(
@@ -136,7 +150,7 @@ def run_bound(
 
     def is_crowded(x: Buffer) -> bool:
         """Kernels do not expect two tensors in one place, so such an output is copied there."""
-        return sum(x._memory.overlaps(other._memory) for other in (*reads, *writes)) > 1
+        return sum(memory_of(x).overlaps(memory_of(other)) for other in (*reads, *writes)) > 1
 
     wishes = {
         name: x.device if isinstance(x, Buffer) and is_crowded(x) else x
@@ -155,7 +169,9 @@ def run_bound(
             failure.append(error)
 
     here = Timeline("the caller's thread", None, inline=True)
-    usage.submit(here, run, [x._usage for x in reads], [x._usage for x in writes], True).wait()
+    usage.submit(
+        here, run, [usage_of(x) for x in reads], [usage_of(x) for x in writes], True
+    ).wait()
     if failure:
         raise failure.pop()
     for name, target in targets.items():
@@ -184,7 +200,7 @@ def _delivered(result: Any, target: Target) -> Any:
 def _unwrapped(value: OrtValue) -> Any:
     if not isinstance(value, OrtValue):
         raise also(WrongType, AttributeError)(f"Expected an OrtValue, not {type(value)}.")
-    return value._data
+    return values.unwrapped(value)
 
 
 def _tensor_at(

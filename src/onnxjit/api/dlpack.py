@@ -16,7 +16,7 @@ import numpy as np
 from onnxjit.devices import discovery
 from onnxjit.devices.base import Stream
 from onnxjit.devices.cpu.memory import address_of
-from onnxjit.devices.device import Buffer
+from onnxjit.devices.device import Buffer, backend_of, hand_out, memory_of, stream_of, submit
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.records import Array, DType
 
@@ -99,9 +99,9 @@ def _export_buffer(buffer: Buffer, **options: Any) -> Any:
     device = device_of(buffer)
     if options.get("copy") or options.get("dl_device") not in (None, device):
         raise BufferError(f"{buffer!r} is only shared where it is. Use numpy() for a copy.")
-    buffer._hand_out()
+    hand_out(buffer)
     wanted = {"max_version": options["max_version"]} if options.get("max_version") else {}
-    unread = _array_at(buffer._memory.handle, buffer.shape, None, buffer.dtype, buffer)
+    unread = _array_at(memory_of(buffer).handle, buffer.shape, None, buffer.dtype, buffer)
     tensor = _tensor_in(capsule := export(unread, **wanted))
     tensor.device, tensor.ordinal = device
     return capsule
@@ -113,7 +113,7 @@ def take(source: Any) -> Array | Buffer:
         if _tensor_in(source).device not in (CUDA, _MANAGED):
             return _array_in(source)
         buffer = _borrowed(source)
-        buffer.device._backend.synchronize()  # a capsule does not say which stream writes it
+        backend_of(buffer.device).synchronize()  # a capsule does not say which stream writes it
         return buffer
     kind, ordinal = (
         source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (HOST, 0)
@@ -126,10 +126,10 @@ def take(source: Any) -> Array | Buffer:
         return _array_in(capsule)
     # The producer makes this queue's stream wait for its own, and all our work follows the queue.
     queue = discovery.get(f"cuda:{ordinal}").queue()
-    stream: Stream | None = queue._timeline._stream
+    stream: Stream | None = stream_of(queue)
     assert stream
     buffer = _borrowed(source.__dlpack__(stream=stream.handle))
-    queue._submit(lambda _: None, [], [buffer])
+    submit(queue, lambda _: None, [], [buffer])
     return buffer
 
 
@@ -176,4 +176,4 @@ def _borrowed(capsule: Any) -> Buffer:
     del unread  # a debugger that showed it would read the device's address
     if not is_dense:
         raise InvalidArgument("The tensor is a view with gaps. Make it contiguous first.")
-    return Buffer(device, shape, dtype, device._backend.borrow(address, size, owner))
+    return Buffer(device, shape, dtype, backend_of(device).borrow(address, size, owner))

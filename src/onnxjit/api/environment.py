@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from onnxjit.api import options
+from onnxjit.api.arguments import whole_number
 from onnxjit.devices.discovery import survey
 
 
@@ -15,17 +16,17 @@ def get_device() -> str:
 
 def set_default_logger_severity(severity: int) -> None:
     """For the sessions created from now on that set no `log_severity_level` of their own."""
-    options.default_severity = options.whole_number("severity", severity)
+    options.default_severity = whole_number("severity", severity)
 
 
 def set_seed(seed: int) -> None:
     """Makes the random operators repeatable, in the sessions created from now on."""
-    options.global_seed = options.whole_number("seed", seed)
+    options.global_seed = whole_number("seed", seed)
 
 
 def set_global_thread_pool_sizes(intra_op_num_threads: int, inter_op_num_threads: int) -> None:
     """Sets the threads of the sessions created from now on without `use_per_session_threads`."""
-    options.global_threads = options.whole_number("intra_op_num_threads", intra_op_num_threads)
+    options.global_threads = whole_number("intra_op_num_threads", intra_op_num_threads)
 
 
 def get_version_string() -> str:

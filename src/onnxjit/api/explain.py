@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from onnxjit.errors import printable
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims, records
-from onnxjit.plan.records import HostTask, Plan, SizeRead
+from onnxjit.plan.records import HostTask, Plan, ReferenceTask, SizeRead
 
 
 @frozen()
@@ -91,10 +91,10 @@ def describe(
     """A size that depends on symbols missing from `sizes` shows as a question mark."""
     if isinstance(task, SizeRead):
         return Task("cpu", "read", (task.node,), "sizes that depend on data")
-    if isinstance(task, HostTask) and not task.reason:
-        return Task("cpu", task.operator.lower(), (task.node,), "runs the plans of its bodies")
-    if isinstance(task, HostTask):
+    if isinstance(task, ReferenceTask):
         return Task("host", "reference", (task.node,), f"{task.operator}: {task.reason}")
+    if isinstance(task, HostTask):
+        return Task("cpu", task.operator.lower(), (task.node,), "runs the plans of its bodies")
     parts = (x if isinstance(x, str) else dims.substitute(x, sizes) for x in task.detail)
     detail = "".join("?" if isinstance(part, dims.Expr) else str(part) for part in parts)
     return Task(devices[task.device], task.engine, task.nodes, detail, task.queue, task.waits)

@@ -11,7 +11,7 @@ from onnxjit.api.values import OrtValue, unwrapped
 from onnxjit.devices import Buffer
 from onnxjit.errors import InvalidArgument, InvalidCall, RejectedInput, WrongType, also
 from onnxjit.plan.records import Array, DType
-from onnxjit.runtime.executable import dense
+from onnxjit.runtime.run import dense
 
 if TYPE_CHECKING:
     from onnxjit.plan.interface import Interface, Port
@@ -43,7 +43,7 @@ class FeedChecker:
                 self.check_name(name, self._missing(feed))
             port, fixed = self._ports[name]
             if isinstance(value, OrtValue):
-                value = value._data
+                value = unwrapped(value)
             if port.dtype is None:
                 checked[name] = _non_tensor(value)
             else:

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from onnxjit.errors import Fail, InvalidArgument, NoSuchFile, printable
-from onnxjit.plan import digests
-from onnxjit.plan.cache import Cache
-from onnxjit.plan.source import Source
+from onnxjit.storage import digests
+from onnxjit.storage.cache import Cache
+from onnxjit.storage.source import Source
 
 SCHEME = "hf://"
 
@@ -46,7 +46,7 @@ def _locations(path: Path) -> list[str]:
             if checksum == digests.of_text(key, locations):
                 return list(locations)
 
-    from onnxjit.compiler.frontend.model import external_locations
+    from onnxjit.compiler.frontend.loading.model import external_locations
 
     locations = external_locations(path)
     if cache:

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxjit.api.options import SessionOptions
+from onnxjit.api.options import Additions
 from onnxjit.api.values import is_sub_byte
 from onnxjit.errors import InvalidArgument, InvalidGraph, also
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, DType
-from onnxjit.plan.source import Source
+from onnxjit.storage.source import Source
 
 if TYPE_CHECKING:
     from onnx import GraphProto, TensorProto
@@ -38,15 +38,15 @@ class _Replacement:
 class Overrides:
     """A copy of the tensors and files in a session's options, which the caller may then change."""
 
-    def __init__(self, options: SessionOptions) -> None:
-        self.files = {posixpath.normpath(n): x.tobytes() for n, x in options._files.items()}
+    def __init__(self, added: Additions) -> None:
+        self.files = {posixpath.normpath(n): x.tobytes() for n, x in added.files.items()}
         self.replacements: dict[str, _Replacement] = {}
-        for name, array in {**options._external_initializers, **options._initializers}.items():
+        for name, array in {**added.external_initializers, **added.initializers}.items():
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
             content = _raw_data(array)
             location = f"initializer-{hashlib.sha256(content).hexdigest()}"
             self.files[location] = content
-            required = name in options._external_initializers
+            required = name in added.external_initializers
             self.replacements[name] = _Replacement(array.dtype, array.shape, required, location)
 
 
@@ -140,7 +140,7 @@ def _constants(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
 def _replace(name: str, tensor: TensorProto, new: _Replacement) -> None:
     from onnx import TensorProto, helper
 
-    from onnxjit.compiler.frontend.model import element_type
+    from onnxjit.compiler.frontend.loading.model import element_type
 
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     if (dtype, shape) != (new.dtype, new.shape):

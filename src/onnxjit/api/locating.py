@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
+from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 from onnxjit.api import hub
 from onnxjit.errors import InvalidArgument, NoSuchFile, WrongType, also
+
+
+class ModelBuilder(ABC):
+    """An object that a session takes in place of a model, as it does a `Graph`."""
+
+    @abstractmethod
+    def to_onnx(self) -> Any:
+        """The model as a `ModelProto`."""
 
 
 def locate(model: object) -> bytes | Path:
@@ -23,7 +33,7 @@ def locate(model: object) -> bytes | Path:
         return bytes(model)
     if type(model).__module__.startswith("onnx_ir") and hasattr(model, "opset_imports"):
         model = sys.modules["onnx_ir"].to_proto(model)
-    elif type(model).__module__ == "onnxjit.api.graph" and hasattr(model, "to_onnx"):
+    elif isinstance(model, ModelBuilder):
         model = model.to_onnx()
     if serialize := getattr(model, "SerializeToString", None):
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 
-from onnxjit.api.options import whole_number
+from onnxjit.api.arguments import whole_number
 from onnxjit.errors import InvalidCall
 from onnxjit.frozen import frozen
 
@@ -76,12 +76,8 @@ class OrtMemoryInfo:
         kinds = OrtDeviceMemoryType
         self.device_mem_type = kinds.HOST_ACCESSIBLE if name == "CudaPinned" else kinds.DEFAULT
 
-    @property
-    def _device_type(self) -> str:
-        return "cuda" if self.name == "Cuda" else "cpu"
 
-
-def memory_of(device: str) -> OrtMemoryInfo:
+def memory_info_of(device: str) -> OrtMemoryInfo:
     """The memory that suits a device such as `"cuda:1"`. ONNX Runtime has no name for OpenCL's."""
     kind, _, index = device.partition(":")
     name, number = ("Cuda", int(index)) if kind == "cuda" and index.isdigit() else ("Cpu", 0)

@@ -13,12 +13,14 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 from onnx import TensorProto
 
-from onnxjit.api.onnx_passes import simplify
-from onnxjit.api.options import GraphOptimizationLevel, SessionOptions, Settings, checked_path
-from onnxjit.api.saved import Saved
+from onnxjit.api.arguments import checked_path
+from onnxjit.api.options import GraphOptimizationLevel, SessionOptions, additions_to
 from onnxjit.errors import Fail, InvalidArgument, also
+from onnxjit.execution.onnx_passes import simplify
+from onnxjit.execution.saved import Saved
+from onnxjit.execution.settings import Settings
 from onnxjit.files import replacing
-from onnxjit.plan.source import Source, stays_inside
+from onnxjit.storage.source import Source, stays_inside
 
 _FORMAT = "session.save_model_format"
 _DATA_FILE = "session.optimized_model_external_initializers_file_name"
@@ -33,7 +35,7 @@ def write_optimized(
 ) -> None:
     """`origin` is what the session was given. No file of that model is ever overwritten."""
     path = checked_path("optimized_model_filepath", options.optimized_model_filepath)
-    entries = options._entries
+    entries = additions_to(options).entries
     if str(entries.get(_FORMAT) or path.suffix[1:]).upper() == "ORT":
         settings.fall_back(
             f"optimized_model_filepath asks for {str(path)!r} in the .ort format.",

@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import enum
-import itertools
-import operator
 import os
-import sys
-import warnings
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from onnxjit.api.arguments import checked_path, whole_number
 from onnxjit.api.values import OrtValue
 from onnxjit.devices.cpu.abi import MOST_THREADS
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import InvalidArgument, InvalidCall, Unimplemented, WrongType, also
-from onnxjit.frozen import frozen
+from onnxjit.execution.settings import NO_CPU_FALLBACK, Settings
 from onnxjit.plan.records import Array
 
 if TYPE_CHECKING:
     from random import Random
 
 _INFO, _WARNING = 1, 2
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 # The process's defaults, which a session reads when it is created.
@@ -175,74 +170,44 @@ class RunOptions:
         return _entry(self._entries, key)
 
 
-@frozen()
-class Settings:
-    """A session's options, checked."""
+def settings_of(options: SessionOptions | None) -> Settings:
+    """Checks the options, and fills in the process's defaults."""
+    options = SessionOptions() if options is None else options
+    if not isinstance(options, SessionOptions):
+        raise WrongType(f"sess_options must be onnxjit.SessionOptions, not {type(options)}.")
+    threads = whole_number("intra_op_num_threads", options.intra_op_num_threads)
+    threads = max(threads if options.use_per_session_threads else global_threads, 0)
+    cpu_fallback = options._entries.get(NO_CPU_FALLBACK) not in ("1", True)
+    severity = whole_number("log_severity_level", options.log_severity_level)
+    severity = default_severity if severity < 0 else severity
+    nodes, folder = _node_names(options.dump_nodes), checked_path("dump_dir", options.dump_dir)
+    return Settings(
+        min(threads, MOST_THREADS) or default_threads(),
+        bool(options.strict) or not cpu_fallback,
+        severity > _WARNING,
+        nodes,
+        folder.absolute() if nodes else folder,
+        dict(options._sizes),
+        severity <= _INFO,
+        cpu_fallback,
+        None if global_seed is None else _generator(global_seed),
+    )
 
-    threads: int
-    strict: bool
-    quiet: bool
-    dump_nodes: tuple[str, ...]
-    dump_dir: Path
+
+class Additions(NamedTuple):
+    """What the `add_` methods have put into a `SessionOptions`."""
+
+    entries: Mapping[str, str]
     sizes: Mapping[str, int]
-    verbose: bool = False
-    cpu_fallback: bool = True
-    """False implies `strict`."""
-    keys: Random | None = None
-    """After `set_seed`, it gives the random operators of the model and of each body their key."""
-
-    @staticmethod
-    def of(options: SessionOptions | None) -> Settings:
-        options = SessionOptions() if options is None else options
-        if not isinstance(options, SessionOptions):
-            raise WrongType(f"sess_options must be onnxjit.SessionOptions, not {type(options)}.")
-        threads = whole_number("intra_op_num_threads", options.intra_op_num_threads)
-        threads = max(threads if options.use_per_session_threads else global_threads, 0)
-        cpu_fallback = options._entries.get(NO_CPU_FALLBACK) not in ("1", True)
-        severity = whole_number("log_severity_level", options.log_severity_level)
-        severity = default_severity if severity < 0 else severity
-        nodes, folder = _node_names(options.dump_nodes), checked_path("dump_dir", options.dump_dir)
-        return Settings(
-            min(threads, MOST_THREADS) or default_threads(),
-            bool(options.strict) or not cpu_fallback,
-            severity > _WARNING,
-            nodes,
-            folder.absolute() if nodes else folder,
-            dict(options._sizes),
-            severity <= _INFO,
-            cpu_fallback,
-            None if global_seed is None else _generator(global_seed),
-        )
-
-    def fall_back(self, problem: str, consequence: str) -> None:
-        """No fallback is silent: it is an error under `strict`, and otherwise a warning."""
-        if self.strict:
-            option = "SessionOptions.strict" if self.cpu_fallback else NO_CPU_FALLBACK
-            raise Unimplemented(f"{problem} {option} forbids falling back.")
-        self.warn(f"{problem} {consequence}")
-
-    def inform(self, message: str) -> None:
-        """Logs at INFO to the logger "onnxjit". At severity 0 or 1 it also goes to stderr."""
-        if self.verbose:
-            print(f"onnxjit: {message}", file=sys.stderr)
-        # A program that has not imported logging has no handler, and is spared the import.
-        if logging := sys.modules.get("logging"):
-            logging.getLogger("onnxjit").info("%s", message)
-
-    def warn(self, message: str) -> None:
-        if not self.quiet:
-            import traceback
-
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-            ours = itertools.takewhile(lambda f: f.f_code.co_filename.startswith(_PACKAGE), frames)
-            warnings.warn(message, RuntimeWarning, stacklevel=len(list(ours)) + 1)
+    providers: Sequence[tuple[str, Mapping[str, Any]]]
+    initializers: Mapping[str, Array]
+    external_initializers: Mapping[str, Array]
+    files: Mapping[str, Array]
 
 
-def whole_number(name: str, given: Any) -> int:
-    try:
-        return operator.index(given)
-    except TypeError:
-        raise WrongType(f"{name} must be an integer, not {given!r}.") from None
+def additions_to(options: SessionOptions) -> Additions:
+    tensors = options._initializers, options._external_initializers, options._files
+    return Additions(options._entries, options._sizes, options._providers, *tensors)
 
 
 def _node_names(given: object) -> tuple[str, ...]:
@@ -250,12 +215,6 @@ def _node_names(given: object) -> tuple[str, ...]:
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise InvalidArgument(f"dump_nodes must be a list of node names, not {given!r}.")
     return tuple(sorted(names) if isinstance(names, Set) else names)
-
-
-def checked_path(name: str, given: object) -> Path:
-    if not isinstance(given, str | os.PathLike) or "\0" in os.fsdecode(given):
-        raise WrongType(f"{name} must be a path, not {given!r}.")
-    return Path(os.fsdecode(given))
 
 
 def data_folder(options: SessionOptions) -> Path | None:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxjit.api import custom
 from onnxjit.api.options import SessionOptions
 from onnxjit.errors import Fail
-from onnxjit.plan.source import Embedded
+from onnxjit.execution import custom_ops
+from onnxjit.storage.source import Embedded
 
 if TYPE_CHECKING:
-    from onnxjit.api.variants import Variants
+    from onnxjit.execution.variants import Variants
 
 VERSION = 1
 
@@ -29,7 +29,7 @@ def fields_of(options: SessionOptions) -> dict[str, Any]:
     return {name: copy.copy(getattr(options, name)) for name in names}
 
 
-def pack(variants: Variants, registered: custom.Registry) -> dict[str, Any]:
+def pack(variants: Variants, registered: custom_ops.Registry) -> dict[str, Any]:
     """The content goes along, since a path means nothing on another machine. As arrays it can
     travel outside the pickle, so that Ray's workers on a node share it."""
     source = variants.source
@@ -41,9 +41,8 @@ def pack(variants: Variants, registered: custom.Registry) -> dict[str, Any]:
         "name": str(source),
         "model": np.frombuffer(model, np.uint8),
         "data": {
-            location: np.frombuffer(b"".join(source.pieces(location)), np.uint8)
-            for location in variants.outline.locations
-            if source.digest(location) is not None
+            location: np.frombuffer(b"".join(pieces), np.uint8)
+            for location, pieces in source.data_files(variants.outline.locations)
         },
         "operators": {
             key: (x.function, x.library, x.symbol, x.outputs) for key, x in named.items()
@@ -51,11 +50,11 @@ def pack(variants: Variants, registered: custom.Registry) -> dict[str, Any]:
     }
 
 
-def unpack(packed: Mapping[str, Any]) -> tuple[Embedded, custom.Registry]:
+def unpack(packed: Mapping[str, Any]) -> tuple[Embedded, custom_ops.Registry]:
     if packed["version"] > VERSION:
         raise Fail("This session was pickled by a later release of onnxjit. Upgrade it here.")
     data = {location: memoryview(content) for location, content in packed["data"].items()}
-    operators = {key: custom.registration(*given) for key, given in packed["operators"].items()}
+    operators = {key: custom_ops.registration(*given) for key, given in packed["operators"].items()}
     return Embedded(packed["name"], memoryview(packed["model"]), data), operators
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxjit import devices
-from onnxjit.api.options import NO_CPU_FALLBACK, Settings
-from onnxjit.devices.base import Traits
+from onnxjit.devices.device import backend_of
 from onnxjit.errors import Fail, InvalidArgument, Unavailable, WrongType, also
-from onnxjit.frozen import frozen
+from onnxjit.execution.device_configs import (
+    CPU_PROVIDER,
+    DeviceConfig,
+    Provider,
+    cpu_config,
+)
+from onnxjit.execution.settings import NO_CPU_FALLBACK, Settings
 
-Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
-
-CPU_PROVIDER = "CPUExecutionProvider"
 PROVIDERS = {
     "cuda": "CUDAExecutionProvider",
     "opencl": "OpenCLExecutionProvider",
@@ -27,45 +28,6 @@ PROVIDERS = {
 
 _KINDS = {name: kind for kind, name in PROVIDERS.items()}
 _MOST_QUEUES = 64
-
-
-@frozen()
-class Choice:
-    """A provider that has started."""
-
-    name: str
-    device: devices.Device
-    queues: int = 1
-    excluded: frozenset[str] = frozenset()
-    tf32: bool = False
-
-    @property
-    def traits(self) -> Traits | None:
-        """The device's, less what the user has not opted into."""
-        if (traits := self.device._backend.traits) is None or self.tf32:
-            return traits
-        exact = tuple(name for name in traits.tensor_types if name != "tf32")
-        return dataclasses.replace(traits, tensor_types=exact)
-
-    def options(self) -> dict[str, str]:
-        """As ONNX Runtime reports them: in text, and for a plain CPU, none."""
-        own = {} if self.name == CPU_PROVIDER else {"device_id": self.device.name.partition(":")[2]}
-        own |= {"queues": str(self.queues)} if own or self.queues > 1 else {}
-        own |= {"use_tf32": "1"} if self.tf32 else {}
-        return own | ({"exclude_ops": ",".join(sorted(self.excluded))} if self.excluded else {})
-
-
-@frozen()
-class Placement:
-    used: list[Choice]
-    """The devices of a plan. The first is the CPU."""
-    preference: list[int]
-
-    @staticmethod
-    def of(choices: Sequence[Choice]) -> Placement:
-        host = next((choice for choice in choices if choice.name == CPU_PROVIDER), cpu_choice())
-        used = [host, *(choice for choice in choices if choice is not host)]
-        return Placement(used, list(map(used.index, choices)))
 
 
 def get_available_providers() -> list[str]:
@@ -83,13 +45,9 @@ def provider_for(device: devices.Device) -> tuple[str, Mapping[str, Any]]:
     return PROVIDERS[kind], {"device_id": index or 0}
 
 
-def choice_of(device: devices.Device, **options: Any) -> Choice:
+def config_of(device: devices.Device, **options: Any) -> DeviceConfig:
     name, own = provider_for(device)
     return _start(name, {**own, **options})
-
-
-def cpu_choice() -> Choice:
-    return Choice(CPU_PROVIDER, devices.get("cpu"))
 
 
 def as_list(given: Any) -> Any:
@@ -104,32 +62,32 @@ def start_providers(
     providers: Sequence[Provider] | None,
     options: Sequence[Mapping[str, Any]] | None,
     settings: Settings,
-) -> list[Choice]:
+) -> list[DeviceConfig]:
     """In the order of preference. Of two on one device, the first counts."""
-    started: dict[devices.Device, Choice] = {}
+    started: dict[devices.Device, DeviceConfig] = {}
     problems = []
     forced = _from_environment()
     for name, own in forced or _paired(providers, options):
         try:
-            choice = _start(name, own)
-            started.setdefault(choice.device, choice)
+            config = _start(name, own)
+            started.setdefault(config.device, config)
         except Unavailable as error:
             problems.append(f"Cannot start {name!r}. {error}")
     if not settings.cpu_fallback and not (forced and started):
         _refuse_cpu(list(started.values()), problems)
-    choices = list(started.values()) or [cpu_choice()]
+    configs = list(started.values()) or [cpu_config()]
     if problems:
-        where = choices[0].device.name.replace("cpu", "the CPU")
+        where = configs[0].device.name.replace("cpu", "the CPU")
         problem, consequence = " ".join(problems), f"The model runs on {where}."
         if settings.cpu_fallback:
             settings.fall_back(problem, consequence)
         else:  # another accelerator has taken its place, which that option allows
             settings.warn(f"{problem} {consequence}")
-    return choices
+    return configs
 
 
-def _refuse_cpu(started: Sequence[Choice], problems: Sequence[str]) -> None:
-    if any(choice.name == CPU_PROVIDER for choice in started):
+def _refuse_cpu(started: Sequence[DeviceConfig], problems: Sequence[str]) -> None:
+    if any(config.name == CPU_PROVIDER for config in started):
         raise also(InvalidArgument, Fail)(
             f"{CPU_PROVIDER} is listed, but {NO_CPU_FALLBACK} forbids it."
         )
@@ -168,7 +126,7 @@ def _paired(
     return pairs
 
 
-def _start(name: str, options: Mapping[str, Any]) -> Choice:
+def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
     """As in ONNX Runtime, an option that the provider does not know is ignored."""
     if name not in _KINDS:
         raise Unavailable(f"onnxjit has only {', '.join(map(repr, _KINDS))}.")
@@ -176,12 +134,12 @@ def _start(name: str, options: Mapping[str, Any]) -> Choice:
     if not (kind == "cuda" and re.fullmatch(r"sm_[0-9]{1,9}", str(index))):
         index = 0 if name == CPU_PROVIDER else _number(options, "device_id", 0, range(10**6))
     device = devices.get(f"{kind}:{index}")
-    traits = device._backend.traits
+    traits = backend_of(device).traits
     # Where copies are transfers, a second queue lets them overlap with kernels.
     usual = 2 if traits and not traits.shares_memory else 1
     queues = _number(options, "queues", usual, range(1, _MOST_QUEUES + 1))
     tf32 = kind == "cuda" and _flag(options, "use_tf32")
-    return Choice(name, device, queues, _operators(options.get("exclude_ops", "")), tf32)
+    return DeviceConfig(name, device, queues, _operators(options.get("exclude_ops", "")), tf32)
 
 
 def _flag(options: Mapping[str, Any], key: str) -> bool:

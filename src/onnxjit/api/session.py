@@ -8,23 +8,29 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from onnxjit import stopping
-from onnxjit.api.binding import IOBinding, run_bound
-from onnxjit.api.feeds import FeedChecker, names_in
-from onnxjit.api.lifecycle import SessionLifecycle
-from onnxjit.api.options import SessionOptions, Settings
-from onnxjit.api.providers import Provider, as_list
-from onnxjit.api.saved import Saved
+from onnxjit.api import pickling
+from onnxjit.api.binding import IOBinding, run_binding, run_bound
+from onnxjit.api.feeds import names_in
+from onnxjit.api.locating import ModelBuilder, locate
+from onnxjit.api.options import SessionOptions, additions_to, settings_of
+from onnxjit.api.providers import as_list
+from onnxjit.api.state import SessionState
 from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer
-from onnxjit.errors import Error, Fail, InvalidArgument, WrongType, also, also_raising
+from onnxjit.errors import Error, Fail
+from onnxjit.execution.device_configs import CPU_PROVIDER, Provider
+from onnxjit.execution.saved import Saved, save
 from onnxjit.frozen import frozen
 from onnxjit.plan.interface import Metadata, Port
-from onnxjit.runtime.executable import Run
+from onnxjit.runtime.run import Run
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from onnxjit.api.explain import Explanation
     from onnxjit.api.memory_info import OrtMemoryInfo
 
@@ -38,23 +44,31 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-class InferenceSession(SessionLifecycle):
+class InferenceSession:
     """Compiles a model, given as a path, an `hf://owner/repo/file` path, bytes or an object.
 
     Any number of threads may call `run` at once. It pickles as its source and options.
     """
 
-    @functools.cached_property
-    def _check_feed(self) -> FeedChecker:
-        return FeedChecker(self._interface)
-
-    @functools.cached_property
-    def _output_names(self) -> list[str]:
-        return [port.name for port in self._interface.outputs]
-
-    @functools.cached_property
-    def _positions(self) -> dict[str, int]:
-        return {name: i for i, name in enumerate(dict.fromkeys(self._output_names))}
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes | ModelProto | ModelBuilder | Saved | None = None,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **others: Any,
+    ) -> None:
+        """`path_or_bytes` is ONNX Runtime's name for `model`. Its other keywords are ignored."""
+        self._onnxjit = state = SessionState(sess_options, providers, provider_options)
+        configs = state.start_providers()
+        given = others.get("path_or_bytes") if model is None else model
+        located = given if isinstance(given, Saved) else locate(given)
+        self._model_bytes = located if isinstance(located, bytes) else None
+        self._model_path = None
+        if isinstance(located, Path):
+            is_as_given = isinstance(given, str) and Path(given) == located
+            self._model_path = str(given if is_as_given else located)
+        state.open(located, configs)
 
     def run(
         self,
@@ -66,22 +80,24 @@ class InferenceSession(SessionLifecycle):
         if run_options is not None:
             with stopping.watching(run_options):
                 return InferenceSession.run(self, output_names, input_feed)
+        state = self._onnxjit
         if output_names is not None:
-            output_names = self._check_names(output_names)
-        if not self._recorder and (results := self._variants.rerun(input_feed)):
-            if not output_names and len(results) == len(self._output_names):
+            output_names = state.check_names(output_names)
+        variants, names = state.variants, output_names or state.output_names
+        if not state.recorder and (results := variants.pool.rerun(input_feed)):
+            if not output_names and len(results) == len(names):
                 return results
-            return [results[self._positions[name]] for name in output_names or self._output_names]
-        feeds, names = self._check_feed(input_feed), output_names or self._output_names
+            return [results[state.output_positions[name]] for name in names]
+        feeds = state.check_feed(input_feed)
         if Buffer in map(type, feeds.values()):
             unique = dict.fromkeys(names)
-            outputs = dict(zip(unique, run_bound(self._variants, feeds, unique), strict=True))
-        elif recorder := self._recorder:
+            outputs = dict(zip(unique, run_bound(variants, feeds, unique), strict=True))
+        elif recorder := state.recorder:
             start, run = time.perf_counter(), Run(feeds, times=[])
-            outputs, executable = self._variants.run(run)
-            recorder.add(run, executable, self._variants.devices, start)
+            outputs, executable = variants.run(run)
+            recorder.add(run, executable, variants.device_names, start)
         else:
-            outputs, _ = self._variants.run(Run(feeds))
+            outputs, _ = variants.run(Run(feeds))
         return [outputs[name] for name in names]
 
     async def arun(
@@ -118,7 +134,7 @@ class InferenceSession(SessionLifecycle):
         run_options: object = None,
     ) -> None:
         """Runs on another thread, which then calls `callback(outputs, user_data, error_text)`."""
-        names, feed = names_in(output_names), self._check_feed(input_feed)
+        names, feed = names_in(output_names), self._onnxjit.check_feed(input_feed)
 
         def work() -> None:
             try:
@@ -134,17 +150,7 @@ class InferenceSession(SessionLifecycle):
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         """Returns when the bound outputs are complete."""
-        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
-            kind = also(WrongType, AttributeError)
-            raise (InvalidArgument if isinstance(iobinding, IOBinding) else kind)(
-                "The binding must come from this session's io_binding()."
-            )
-        try:
-            with stopping.watching(run_options):
-                iobinding._run()
-        except Error:
-            with also_raising(RuntimeError):  # only now, to keep it out of a run's time
-                raise
+        run_binding(self._onnxjit, iobinding, run_options)
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -159,35 +165,29 @@ class InferenceSession(SessionLifecycle):
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a feed must have."""
-        return list(map(_node_arg, self._interface.inputs))
+        return list(map(_node_arg, self._onnxjit.interface.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._interface.outputs))
+        return list(map(_node_arg, self._onnxjit.interface.outputs))
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
         """For each input, the memory of the first provider."""
-        return [self._memory_info() for _ in self._interface.inputs]
+        return [self._memory_info() for _ in self._onnxjit.interface.inputs]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
-        return [self._memory_info() for _ in self._interface.outputs]
+        return [self._memory_info() for _ in self._onnxjit.interface.outputs]
 
     def _memory_info(self) -> OrtMemoryInfo:
-        from onnxjit.api.memory_info import memory_of
+        from onnxjit.api.memory_info import memory_info_of
 
-        return memory_of(self._choices[0].device.name)
+        return memory_info_of(self._onnxjit.configs[0].device.name)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that a feed may leave out."""
-        return list(map(_node_arg, self._interface.overridable))
+        return list(map(_node_arg, self._onnxjit.interface.overridable))
 
     def get_modelmeta(self) -> Metadata:
-        return copy.deepcopy(self._interface.metadata)
-
-    # These are private in ONNX Runtime, but programs read them.
-    _inputs_meta = functools.cached_property(get_inputs)
-    _outputs_meta = functools.cached_property(get_outputs)
-    _overridable_initializers = functools.cached_property(get_overridable_initializers)
-    _model_meta = functools.cached_property(get_modelmeta)
+        return copy.deepcopy(self._onnxjit.interface.metadata)
 
     def disable_fallback(self) -> None:
         """No effect: a run that fails is never tried again on other providers."""
@@ -196,42 +196,101 @@ class InferenceSession(SessionLifecycle):
 
     def end_profiling(self) -> str:
         """Writes the runs under `enable_profiling` as a Chrome trace, and gives the file's path."""
-        path = self._recorder.finish() if self._recorder else ""
-        self._recorder = None
+        path = self._onnxjit.recorder.finish() if self._onnxjit.recorder else ""
+        self._onnxjit.recorder = None
         return path
 
     def get_profiling_start_time_ns(self) -> int:
         """When the profile's clock started, since the epoch, or 0 without `enable_profiling`."""
-        return self._profiling_start_time_ns
+        return self._onnxjit.profiling_start_ns
 
     def explain(self) -> Explanation:
         """The tasks of the plan that ran last, or before any run, of the one for likely shapes."""
-        if (executable := self._variants.latest) is None:
+        if (executable := self._onnxjit.variants.latest) is None:
             raise Fail(
                 "This model has no plan until it has run, because its shapes depend on the values "
                 "or ranks of its inputs. Run it once, or give inputs on the command line."
             )
         from onnxjit.api.explain import explanation_of
 
-        return explanation_of(executable.plan, self._variants.devices)
+        return explanation_of(executable.plan, self._onnxjit.variants.device_names)
 
-    def _check_names(self, given: Any) -> list[str]:
-        """The names of outputs as a list."""
-        if type(given) is list:
-            for name in given:
-                if type(name) is not str or name not in self._positions:
-                    break
-            else:
-                return given
-        for name in (names := names_in(given)):
-            if name in self._positions:
-                continue
-            if name in self._interface.weights:
-                raise InvalidArgument(f"{name!r} is no output, but a weight that the plan owns.")
-            raise InvalidArgument(
-                f"The model has no output {name!r}. Its outputs are {self._output_names}."
-            )
-        return names
+    def get_providers(self) -> list[str]:
+        """The providers that started, in order. The CPU is always there, if only as the last."""
+        return list(dict.fromkeys([*(x.name for x in self._onnxjit.configs), CPU_PROVIDER]))
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        own = {config.name: config.options() for config in reversed(self._onnxjit.configs)}
+        return {name: own.get(name, {}) for name in InferenceSession.get_providers(self)}
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Compiles the model again, if they differ from the providers that it has."""
+        self._onnxjit.set_providers(providers, provider_options)
+        for stale in ("_providers", "_provider_options"):
+            vars(self).pop(stale, None)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._onnxjit.options
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file with the model and its plans so far, which `onnxjit.load` opens."""
+        save(self._onnxjit.variants, self._onnxjit.configs, path)
+
+    def close(self) -> None:
+        """Frees the weights and memory, once the runs in flight have ended."""
+        self._onnxjit.close()
+        self._model_bytes = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The attributes that a subclass has added are pickled as they are."""
+        state = self._onnxjit
+        return {
+            "source": state.pack(),
+            "options": state.first_options,
+            "providers": state.requested,
+            "attributes": {name: x for name, x in vars(self).items() if name not in _OWN},
+        }
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        self._onnxjit = SessionState(pickling.options_from(state["options"]), *state["providers"])
+        self._onnxjit.packed = state["source"]
+        self._model_path = self._model_bytes = None
+
+    # These are private in ONNX Runtime, but programs read them.
+    _inputs_meta = functools.cached_property(get_inputs)
+    _outputs_meta = functools.cached_property(get_outputs)
+    _overridable_initializers = functools.cached_property(get_overridable_initializers)
+    _model_meta = functools.cached_property(get_modelmeta)
+    _providers = functools.cached_property(get_providers)
+    _provider_options = functools.cached_property(get_provider_options)
+    _sess_options = functools.cached_property(get_session_options)
+
+
+_OWN = {"_onnxjit", "_model_path", "_model_bytes"} | {
+    name for name, x in vars(InferenceSession).items() if isinstance(x, functools.cached_property)
+}
+
+
+def with_options(
+    session: InferenceSession, options: SessionOptions, providers: Any, provider_options: Any
+) -> InferenceSession:
+    """A session of the same class, model and operators, with other options and providers."""
+    other = copy.copy(session)
+    packed = other._onnxjit.packed
+    other._onnxjit = SessionState(options, providers, provider_options)
+    other._onnxjit.packed = packed
+    return other
 
 
 def load(
@@ -245,11 +304,11 @@ def load(
     Without `providers`, it has those that it was saved with.
     """
     saved = Saved.open(path)
-    Settings.of(sess_options)  # refuses what is no options
+    settings_of(sess_options)  # refuses what is no options
     options = copy.deepcopy(sess_options) or SessionOptions()
-    for name, size in {**saved.sizes, **options._sizes}.items():
+    for name, size in {**saved.sizes, **additions_to(options).sizes}.items():
         options.add_free_dimension_override_by_name(name, size)
-    providers = as_list(providers) or options._providers or saved.providers
+    providers = as_list(providers) or additions_to(options).providers or saved.providers
     return InferenceSession(saved, options, providers, provider_options)
 
 

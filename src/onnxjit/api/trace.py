@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from onnxjit.api.explain import Task, describe, tasks_of
 from onnxjit.errors import Fail
 from onnxjit.files import replacing
-from onnxjit.runtime.executable import Executable, Run
+from onnxjit.runtime.executable import Executable
+from onnxjit.runtime.run import Run
 
 _MOST_SPANS = 1_000_000
 _WHOLE = ("read", "reference", "if", "loop", "scan")

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxjit import devices
 from onnxjit.devices.cpu.memory import address_of
+from onnxjit.devices.device import backend_of, hand_out, memory_of, queue_on, submit_write
 from onnxjit.errors import InvalidArgument, InvalidCall, WrongType, also, also_raising
 from onnxjit.plan.records import Array, DType
 
@@ -67,10 +68,10 @@ def buffer_at(
     buffer = _lent.get((device.name, handle))
     if buffer and (buffer.shape, buffer.dtype) == (shape, dtype):
         return buffer
-    if buffer and not buffer._memory.shared:
+    if buffer and not memory_of(buffer).shared:
         raise InvalidArgument(f"That buffer_ptr holds {describe(buffer)}.")
     size = math.prod(shape) * dtype.itemsize
-    return devices.Buffer(device, shape, dtype, device._backend.borrow(handle, size, buffer))
+    return devices.Buffer(device, shape, dtype, backend_of(device).borrow(handle, size, buffer))
 
 
 class OrtValue:
@@ -120,7 +121,10 @@ class OrtValue:
 
             if not isinstance(memory_info, OrtMemoryInfo):
                 raise WrongType(f"memory_info must be an OrtMemoryInfo, not {memory_info!r}.")
-            device_type, device_id = memory_info._device_type, memory_info.device_id
+            device_type, device_id = (
+                "cuda" if memory_info.name == "Cuda" else "cpu",
+                memory_info.device_id,
+            )
         device = device_named(device_type, device_id)
         with also_raising(RuntimeError, TypeError):
             zeros = (device or devices.get("cpu")).zeros(shape, dtype_of(element_type))
@@ -225,14 +229,19 @@ class OrtValue:
             if not data.flags.c_contiguous:
                 self._data = data = data.copy(order="C")
             return address_of(data)
-        _lent[data.device.name, data._memory.handle] = data
-        data._hand_out()
-        return data._memory.handle
+        _lent[data.device.name, memory_of(data).handle] = data
+        hand_out(data)
+        return memory_of(data).handle
 
     def _tensor(self) -> Array | devices.Buffer:
-        if not isinstance(self._data, np.ndarray | devices.Buffer):
-            raise InvalidCall(f"This value is no tensor, but {type(self._data)}.")
-        return self._data
+        return tensor_in(self._data)
+
+
+def tensor_in(data: Any) -> Array | devices.Buffer:
+    """The contents of an `OrtValue`, which must be a tensor."""
+    if not isinstance(data, np.ndarray | devices.Buffer):
+        raise InvalidCall(f"This value is no tensor, but {type(data)}.")
+    return data
 
 
 def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
@@ -272,7 +281,7 @@ def alike(a: Array | devices.Buffer, b: Array | devices.Buffer) -> bool:
 def await_borrowers(tensors: Iterable[object]) -> None:
     """Other libraries work on the memory that we share in streams that we cannot see."""
     buffers = (x for x in tensors if isinstance(x, devices.Buffer))
-    for backend in {x.device._backend for x in buffers if x._memory.shared}:
+    for backend in {backend_of(x.device) for x in buffers if memory_of(x).shared}:
         backend.synchronize()
 
 
@@ -284,6 +293,6 @@ def assign(target: Array | devices.Buffer, source: Array | devices.Buffer) -> No
             raise InvalidArgument("Cannot write to an array that is read-only.")
         target[...] = source if isinstance(source, np.ndarray) else source.numpy()
     elif isinstance(source, np.ndarray):
-        target.device._own(None)._write(target, np.asarray(source, order="C")).wait()
+        submit_write(queue_on(target.device), target, np.asarray(source, order="C")).wait()
     else:
-        target.device._own(None).copy(source, target).wait()
+        queue_on(target.device).copy(source, target).wait()

@@ -17,23 +17,24 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxjit.api import peer, tuned
-from onnxjit.api.distance import describe_difference, distance, usual_tolerance
 from onnxjit.api.feeds import FeedChecker
-from onnxjit.api.peer import PEER
-from onnxjit.api.providers import Provider
-from onnxjit.api.saved import Saved
 from onnxjit.cli import engine_process
 from onnxjit.cli.inputs import Feed
 from onnxjit.cli.models import ModelFile
 from onnxjit.cli.terminal import working
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import lower
-from onnxjit.compiler.frontend.model import Model
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import Error, Fail, Unavailable
+from onnxjit.execution import tuning_results
+from onnxjit.execution.device_configs import Provider
+from onnxjit.execution.saved import Saved
 from onnxjit.plan.interface import Interface
-from onnxjit.plan.source import Source
+from onnxjit.storage.source import Source
+from onnxjit.tools import peer
+from onnxjit.tools.distance import describe_difference, distance, usual_tolerance
+from onnxjit.tools.peer import PEER
 
 OWN = "onnxjit"
 
@@ -196,7 +197,7 @@ def _outline(source: Source, sizes: Mapping[str, int]) -> tuple[Interface, Seque
 def _empty_cache() -> Iterator[Path]:
     """A cache with no plans, and with the tuning results that the user's sessions have."""
     with tempfile.TemporaryDirectory(prefix="onnxjit-") as folder:
-        if tuning := tuned.folder():
+        if tuning := tuning_results.folder():
             with contextlib.suppress(OSError):
                 shutil.copytree(tuning, Path(folder, tuning.name))
         yield Path(folder)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxjit.plan.cache import Cache, limit
+from onnxjit.storage.cache import Cache, limit
 
 if TYPE_CHECKING:
-    from onnxjit.api.profile import Profile
-    from onnxjit.api.tuner import Tuner
     from onnxjit.cli.against import Comparison
+    from onnxjit.tools.profile import Profile
+    from onnxjit.tools.tuner import Tuner
 
 
 def text(data: Any) -> str:

@@ -16,9 +16,9 @@ from typing import Annotated
 
 import typer
 
-from onnxjit.api import alias, peer, shelf, trace
-from onnxjit.api.providers import choice_of
-from onnxjit.api.stages import Stage, lines_of
+from onnxjit.api import alias, trace
+from onnxjit.api.providers import config_of
+from onnxjit.api.state import state_of
 from onnxjit.cli import data, outputs, reports
 from onnxjit.cli.common import (
     Devices,
@@ -40,7 +40,10 @@ from onnxjit.cli.serve import serve
 from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, working
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, printable
-from onnxjit.plan.cache import Cache
+from onnxjit.execution import plan_cache
+from onnxjit.storage.cache import Cache
+from onnxjit.tools import peer
+from onnxjit.tools.stages import Stage, lines_of
 
 app = typer.Typer(
     help="Compile ONNX models into fused kernels, and run them.",
@@ -80,7 +83,7 @@ def run(
 ) -> None:
     """Run a model once and show its outputs."""
     session = load_session(file := ModelFile.find(model, trust), threads, strict, on)
-    feed = feed_for(session._interface, files, shapes, dims)
+    feed = feed_for(state_of(session).interface, files, shapes, dims)
     names = [port.name for port in session.get_outputs()]
     targets = [outputs.target_of(entry, names) for entry in output or ()]
     outputs.check_writable((x.path for x in targets), [*file.files(session), *feed.files])
@@ -120,7 +123,7 @@ def bench(
     start = time.perf_counter()
     session = load_session(file, threads, strict, on)
     load = time.perf_counter() - start
-    feed = feed_for(session._interface, files, shapes, dims).arrays
+    feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
 
     def timed() -> float:
         start = time.perf_counter()
@@ -129,7 +132,7 @@ def bench(
 
     first = timed()
     times = [timed() for _ in rounds(seconds)]
-    figures = data.latency(load, first, times, session._variants.settings.threads)
+    figures = data.latency(load, first, times, state_of(session).variants.settings.threads)
     report(as_json, figures, lambda: reports.latency_report(figures))
 
 
@@ -147,8 +150,8 @@ def explain(
 ) -> None:
     """List the kernels and host tasks that a model becomes. With inputs, those that they take."""
     session, feed = load_session(ModelFile.find(model, trust), 0, strict, on), None
-    if files or shapes or dims or session._variants.latest is None:
-        feed = feed_for(session._interface, files, shapes, dims).arrays
+    if files or shapes or dims or state_of(session).variants.latest is None:
+        feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
     if stage is not Stage.plan:
         with working("Compiling"):
             lines = lines_of(session, feed, stage)
@@ -156,7 +159,7 @@ def explain(
         return
     if feed is not None:
         with working("Running"):
-            session._variants.prepare(session._check_feed(feed))
+            state_of(session).variants.prepare(state_of(session).check_feed(feed))
     report(as_json, session.explain(), session.explain)
 
 
@@ -178,11 +181,11 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Show the ten slowest kernels, and then each one's time, nodes and GFLOP/s."""
-    from onnxjit.api.profile import profile as measure
     from onnxjit.cli.page import profile_page
+    from onnxjit.tools.profile import profile as measure
 
     session = load_session(file := ModelFile.find(model, trust), threads, strict, on)
-    feed = feed_for(session._interface, files, shapes, dims)
+    feed = feed_for(state_of(session).interface, files, shapes, dims)
     outputs.check_writable([trace_file, page], [*file.files(session), *feed.files])
     found = measure(session, feed.arrays, rounds(seconds))
     report(as_json, data.profile(found), lambda: reports.profile_report(found))
@@ -213,7 +216,7 @@ def diff(
 
     The exit status is then 1. It also names the largest jump, the first infinity and the first NaN.
     """
-    from onnxjit.api import diff as differ
+    from onnxjit.tools import diff as differ
 
     chosen = devices_named(on or ["cpu"])
     if len(chosen) > 2 or len(set(chosen)) < len(chosen):
@@ -221,11 +224,11 @@ def diff(
     if len(chosen) == 1:
         peer.require_peer()
     session = load_session(file := ModelFile.find(model, trust), 0, False, [chosen[0].name])
-    feed = feed_for(session._interface, files, shapes, dims).arrays
-    sides = {device.name: differ.on_devices(session, [choice_of(device)]) for device in chosen}
+    feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
+    sides = {device.name: differ.on_devices(session, [config_of(device)]) for device in chosen}
     with working("Comparing"), contextlib.ExitStack() as stack:
         if len(sides) == 1:
-            path, variants = file.path, session._variants
+            path, variants = file.path, state_of(session).variants
             if file.is_saved:
                 path = stack.enter_context(
                     peer.unpacked(variants.source, variants.outline.locations)
@@ -253,14 +256,16 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Measure engines and knobs for a model on this machine. Later loads use the winners."""
-    from onnxjit.api import tuned
-    from onnxjit.api.tuner import Tuner
+    from onnxjit.execution import tuning_results
+    from onnxjit.tools.tuner import Tuner
 
-    if (folder := tuned.folder()) is None:
+    if (folder := tuning_results.folder()) is None:
         raise Fail("ONNXJIT_CACHE is off, so there is no place for the results. Name a folder.")
     start = time.monotonic()
     session = load_session(ModelFile.find(model, trust), threads, strict, on)
-    tuner = Tuner(session, feed_for(session._interface, files, shapes, dims).arrays, folder)
+    tuner = Tuner(
+        session, feed_for(state_of(session).interface, files, shapes, dims).arrays, folder
+    )
 
     def show(tried: int, won: int) -> None:
         counts = f"{tried} candidates tried, {won} of {len(tuner.contests)} problems improved"
@@ -286,14 +291,18 @@ def compile_to_file(
 ) -> None:
     """Save a model with its compiled plans. With inputs, with the plans that they take too."""
     session = load_session(file := ModelFile.find(model, trust), 0, strict, on)
-    feed = feed_for(session._interface, files, shapes, dims) if files or shapes or dims else None
+    feed = (
+        feed_for(state_of(session).interface, files, shapes, dims)
+        if files or shapes or dims
+        else None
+    )
     outputs.check_writable([output], [*file.files(session), *(feed.files if feed else ())])
     if feed:
         with working("Running"):
-            session._variants.prepare(session._check_feed(feed.arrays))
+            state_of(session).variants.prepare(state_of(session).check_feed(feed.arrays))
     with working("Saving"):
         session.save(output)
-    if session._variants.latest is None:
+    if state_of(session).variants.latest is None:
         tell("Warning: this model has no plan without inputs. Give some.")
     print(f"Saved {printable(str(output))}: {output.stat().st_size / 2**20:.1f} MB.")
 
@@ -311,7 +320,7 @@ def cache(
         except OSError as error:
             raise Fail(f"Cannot clear {str(kept.folder)!r}: {error.strerror}.") from error
     models = [
-        (x.used, x.size, shelf.model_of(x.path)) for x in (kept.plans() if kept else [])[::-1]
+        (x.used, x.size, plan_cache.model_of(x.path)) for x in (kept.plans() if kept else [])[::-1]
     ]
     report(as_json, data.cache(kept, models), lambda: reports.cache_report(kept, models))
 

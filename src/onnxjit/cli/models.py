@@ -10,9 +10,11 @@ from pathlib import Path
 
 import onnxjit
 from onnxjit.api import hub
-from onnxjit.api.providers import PROVIDERS, Provider, provider_for
+from onnxjit.api.providers import PROVIDERS, provider_for
+from onnxjit.api.state import state_of
 from onnxjit.errors import InvalidArgument, printable
-from onnxjit.plan.archive import MAGIC
+from onnxjit.execution.device_configs import Provider
+from onnxjit.storage.archive import MAGIC
 
 _KINDS = {provider.lower(): kind for kind, provider in PROVIDERS.items()}
 
@@ -42,7 +44,7 @@ class ModelFile:
 
     def files(self, session: onnxjit.InferenceSession) -> list[Path]:
         """The model's file, and those of its external data."""
-        locations = () if self.is_saved else session._variants.outline.locations
+        locations = () if self.is_saved else state_of(session).variants.outline.locations
         return [self.path, *(self.path.parent / location for location in locations)]
 
 

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnxjit.api.explain import summary
-from onnxjit.api.profile import Profile
 from onnxjit.api.trace import Span
 from onnxjit.errors import printable
+from onnxjit.tools.profile import Profile
 
 _LEFT, _WIDTH, _LANE, _ARENA = 130, 1000, 34, 220
 

@@ -13,15 +13,16 @@ import numpy as np
 from onnxjit import devices
 from onnxjit.api.explain import summary, table
 from onnxjit.api.providers import PROVIDERS
+from onnxjit.devices.device import backend_of
 from onnxjit.devices.discovery import Candidate
 from onnxjit.errors import Error, printable
-from onnxjit.plan.cache import Cache, limit
+from onnxjit.storage.cache import Cache, limit
 
 if TYPE_CHECKING:
-    from onnxjit.api.diff import Difference, Finding
-    from onnxjit.api.profile import Profile, Timing
-    from onnxjit.api.tuner import Tuner
     from onnxjit.cli.against import Comparison
+    from onnxjit.tools.diff import Difference, Finding
+    from onnxjit.tools.profile import Profile, Timing
+    from onnxjit.tools.tuner import Tuner
 
 
 def outputs_report(outputs: Mapping[str, Any]) -> str:
@@ -63,7 +64,7 @@ def _trouble(name: str) -> str:
     """A driver may list a device that it then cannot run anything on."""
     try:
         device = devices.get(name)
-        if device._backend.traits is None:
+        if backend_of(device).traits is None:
             return ""
         module = devices.Module(_PROBES[language := name.partition(":")[0]], language)
         module["probe"](x := device.zeros(1, np.int32), grid=1, block=1)

@@ -15,12 +15,14 @@ from typing import Annotated
 
 import typer
 
+from onnxjit.api.state import state_of
 from onnxjit.cli.common import Devices, Model, Strict, Trust, load_session
 from onnxjit.cli.models import ModelFile
 from onnxjit.cli.terminal import working
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import Fail
 from onnxjit.ray import serving
+from onnxjit.ray.rules import Rules, served_outputs
 
 _RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -49,18 +51,18 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, by the Open Inference Protocol (KServe v2)."""
     file, name = ModelFile.find(model, trust), name or PurePath(model).stem
-    rules = serving.Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
+    rules = Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
     _check_port(host, port)
     os.environ.update(_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex()} | os.environ)
     ray_serve, ray = serving.import_serve(), sys.modules["ray"]
     threads = threads or max(default_threads() // replicas, 1)
     # What is wrong with the model is said plainly here, and the replicas find it compiled.
     with load_session(file, threads, strict, on) as session:
-        serving.served_outputs(session._interface, rules)
+        served_outputs(state_of(session).interface, rules)
         application = serving.application(
             copy.copy(session) if file.is_saved else os.path.abspath(file.path),
             session.get_session_options(),
-            session._requested[0],
+            state_of(session).requested[0],
             **vars(rules),
             deployment={"num_replicas": replicas, "ray_actor_options": {"num_cpus": 0}},
         )

@@ -10,19 +10,19 @@ from onnxjit.compiler.dtypes import I16
 from onnxjit.compiler.faults import CompilerBug, Fallbacks, Level, blaming
 from onnxjit.compiler.frontend.builder import Devices
 from onnxjit.compiler.frontend.calls import Extensions
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Lowered, Witness, lower
-from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.fusion.chains import join_chains
+from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.kernels.engine import Chooser, Pick
-from onnxjit.compiler.passes.chains import join_chains
-from onnxjit.compiler.passes.demand import trim
-from onnxjit.compiler.passes.fuse import fuse
-from onnxjit.compiler.passes.halves import keep_halves
-from onnxjit.compiler.passes.integers import narrowing
+from onnxjit.compiler.passes.fallbacks import apply_fallbacks
+from onnxjit.compiler.passes.half_operands import keep_halves
+from onnxjit.compiler.passes.integer_gemm import narrowing
 from onnxjit.compiler.passes.layout import lay_out
 from onnxjit.compiler.passes.loops import enclose_loops
-from onnxjit.compiler.passes.place import Refusal, place, tensor_types
-from onnxjit.compiler.passes.plain import apply_fallbacks
+from onnxjit.compiler.passes.placement import Refusal, place, tensor_types
 from onnxjit.compiler.passes.simplify import simplify
+from onnxjit.compiler.passes.slice_pushdown import trim
 from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.tasks import schedule

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,10 +40,23 @@ class Traits:
     """Whether its memory is the host's."""
     model: str = ""
     """Its maker's name for it."""
-    architecture: int = 0
-    """What machine code is built for, such as 90 for sm_90. With 0, the driver builds it."""
     tensor_types: tuple[str, ...] = ()
     """What its tensor cores may multiply, of `float16`, `bfloat16` and `tf32`."""
+
+    def portable(self) -> Traits:
+        """The traits without those that differ between devices which can run the same plan."""
+        return dataclasses.replace(self, units=0, model="")
+
+
+@frozen(kw_only=True)
+class CudaTraits(Traits):
+    """The traits of a device whose kernels are compiled to cubins, and not by its driver."""
+
+    architecture: int
+    """What the cubins are built for, such as 90 for sm_90."""
+
+    def portable(self) -> Traits:
+        return dataclasses.replace(self, units=0, model="", architecture=0)
 
 
 class GroupTooLarge(Fail):
@@ -292,8 +306,8 @@ class Backend(ABC):
     description: str
     traits: Traits | None = None
     """None for the CPU."""
-    architectures: Sequence[int] = (0,)
-    """Those whose code runs on it."""
+    architectures: Sequence[int] = ()
+    """The CUDA architectures whose cubins run on it."""
     present = True
     caveat = ""
     """What users are told when they first put a model on it."""

@@ -26,7 +26,7 @@ class Device:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._recycler = usage.Recycler(backend)
+        self._allocator = usage.Allocator(backend)
         self._default: Queue | None = None
 
     @property
@@ -48,15 +48,15 @@ class Device:
             snapshot = snapshot.astype(snapshot.dtype.newbyteorder("="), order="C")
         except (ValueError, TypeError) as error:
             raise InvalidArgument(f"Cannot upload this {type(array).__name__}: {error}") from error
-        buffer = self._empty(snapshot.shape, snapshot.dtype)
-        self._own(queue)._write(buffer, snapshot)
+        buffer = empty_buffer(self, snapshot.shape, snapshot.dtype)
+        submit_write(queue_on(self, queue), buffer, snapshot)
         return buffer
 
     def zeros(
         self, shape: int | Sequence[int], dtype: npt.DTypeLike, queue: Queue | None = None
     ) -> Buffer:
-        buffer = self._empty(shape, dtype)
-        memory, size = buffer._memory, buffer.nbytes
+        buffer = empty_buffer(self, shape, dtype)
+        memory, size = memory_of(buffer), buffer.nbytes
 
         def zero(stream: Stream | None) -> None:
             if stream:
@@ -64,29 +64,8 @@ class Device:
             else:
                 memory.write(np.broadcast_to(np.uint8(0), size))
 
-        self._own(queue)._submit(zero, [], [buffer])
+        submit(queue_on(self, queue), zero, [], [buffer])
         return buffer
-
-    def _empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Buffer:
-        try:
-            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-            dtype = np.dtype(dtype)
-        except (TypeError, ValueError) as error:
-            raise InvalidArgument(f"{shape!r} and {dtype!r} are no shape and type.") from error
-        if min(sizes, default=0) < 0:
-            raise InvalidArgument(f"The shape {list(sizes)} has a negative size.")
-        if dtype.hasobject or dtype.kind in "UST" or not dtype.isnative or dtype.shape:
-            raise InvalidArgument(f"A buffer holds numbers in the machine's order, not {dtype}.")
-        return Buffer(self, sizes, dtype)
-
-    def _own(self, queue: Queue | None) -> Queue:
-        if queue is None:
-            if self._default is None or self._default._timeline.failed:
-                self._default = Queue(self)
-            return self._default
-        if not isinstance(queue, Queue) or queue.device is not self:
-            raise InvalidArgument(f"queue must be a queue of {self.name}, not {queue!r}.")
-        return queue
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.description}>"
@@ -99,9 +78,9 @@ class Buffer:
         self, device: Device, shape: tuple[int, ...], dtype: DType, borrowed: Memory | None = None
     ) -> None:
         self._device, self._shape, self._dtype = device, shape, dtype
-        self._usage = usage.Usage(borrowed) if borrowed else device._recycler.take(self.nbytes)
+        self._usage = usage.Usage(borrowed) if borrowed else device._allocator.take(self.nbytes)
         if not borrowed:
-            weakref.finalize(self, device._recycler.give, self._usage).atexit = False
+            weakref.finalize(self, device._allocator.spares.give, self._usage).atexit = False
 
     @property
     def device(self) -> Device:
@@ -123,10 +102,6 @@ class Buffer:
     def nbytes(self) -> int:
         return math.prod(self._shape) * self._dtype.itemsize
 
-    @property
-    def _memory(self) -> Memory:
-        return self._usage.memory
-
     def can_release(self) -> bool:
         """Whether all work that uses the buffer has ended. This never waits."""
         return self._usage.idle()
@@ -134,25 +109,8 @@ class Buffer:
     def numpy(self) -> Array:
         """A copy of its contents, after the last write."""
         here, arrays = Timeline(self._device.name, None, inline=True), []
-        usage.submit(here, lambda _: arrays.append(self._read()), [self._usage], [], True).wait()
+        usage.submit(here, lambda _: arrays.append(read_now(self)), [self._usage], [], True).wait()
         return arrays[0]
-
-    def _hand_out(self) -> None:
-        """Before another library gets its address, which knows nothing of our queues."""
-        self._memory.share()
-        for fence in itertools.chain(*self._usage.fences) if self._memory.shared else ():
-            fence.wait()
-
-    def _read(self) -> Array:
-        """For work that has its turn on the buffer."""
-        try:
-            array = np.empty(self._shape, self._dtype)
-        except MemoryError as error:
-            raise Fail(f"Out of memory: cannot allocate {self.nbytes:,} bytes.") from error
-        if self._memory.shared:
-            self._device._backend.synchronize()
-        self._memory.read(bytes_of(array))
-        return array
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of this object would share memory that the original gives back."""
@@ -184,7 +142,7 @@ class Queue:
         if source is target:
             return self.fence()
         here = source.device is target.device is self._device
-        origin, goal, size = source._memory, target._memory, source.nbytes
+        origin, goal, size = memory_of(source), memory_of(target), source.nbytes
 
         def copy(stream: Stream | None) -> None:
             if stream and here:
@@ -193,7 +151,7 @@ class Queue:
                 origin.read(content := np.empty(size, np.uint8))
                 goal.write(content)
 
-        return self._submit(copy, [source], [target], on_host=not here)
+        return submit(self, copy, [source], [target], on_host=not here)
 
     def call(
         self,
@@ -207,8 +165,8 @@ class Queue:
             raise InvalidArgument(f"A queue calls a function, not {function!r}.")
         _check_buffers(reads)
         _check_buffers(writes)
-        layouts = {b._memory: (b.shape, b.dtype) for b in (*reads, *writes)}
-        taken, changed = ([buffer._memory for buffer in side] for side in (reads, writes))
+        layouts = {memory_of(b): (b.shape, b.dtype) for b in (*reads, *writes)}
+        taken, changed = ([memory_of(x) for x in side] for side in (reads, writes))
 
         def call(_: Stream | None) -> None:
             arrays = {memory: np.empty(*layout) for memory, layout in layouts.items()}
@@ -219,7 +177,7 @@ class Queue:
             for memory in changed:
                 memory.write(bytes_of(arrays[memory]))
 
-        return self._submit(call, reads, writes, on_host=True)
+        return submit(self, call, reads, writes, on_host=True)
 
     def fence(self) -> Fence:
         """The point after all work given so far."""
@@ -235,26 +193,94 @@ class Queue:
         """Waits for all work given so far, and raises an `Error` if any of it failed."""
         self.fence().wait()
 
-    def _write(self, buffer: Buffer, array: Array) -> Fence:
-        """The array is dense, and nobody changes it any more."""
-        memory, content = buffer._memory, bytes_of(array)
-
-        def write(stream: Stream | None) -> None:
-            if stream:
-                stream.write(memory, content)
-            else:
-                memory.write(content)
-
-        return self._submit(write, [], [buffer])
-
-    def _submit(
-        self, work: Work, reads: Sequence[Buffer], writes: Sequence[Buffer], on_host: bool = False
-    ) -> Fence:
-        taken, changed = ([buffer._usage for buffer in side] for side in (reads, writes))
-        return usage.submit(self._timeline, work, taken, changed, on_host)
-
     def __repr__(self) -> str:
         return f"<Queue on {self._device.name}>"
+
+
+# The package's own access to the public classes above.
+
+
+def backend_of(device: Device) -> Backend:
+    return device._backend
+
+
+def usage_of(buffer: Buffer) -> usage.Usage:
+    return buffer._usage
+
+
+def memory_of(buffer: Buffer) -> Memory:
+    return buffer._usage.memory
+
+
+def stream_of(queue: Queue) -> Stream | None:
+    return queue._timeline.stream
+
+
+def empty_buffer(device: Device, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Buffer:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"{shape!r} and {dtype!r} are no shape and type.") from error
+    if min(sizes, default=0) < 0:
+        raise InvalidArgument(f"The shape {list(sizes)} has a negative size.")
+    if dtype.hasobject or dtype.kind in "UST" or not dtype.isnative or dtype.shape:
+        raise InvalidArgument(f"A buffer holds numbers in the machine's order, not {dtype}.")
+    return Buffer(device, sizes, dtype)
+
+
+def queue_on(device: Device, queue: Queue | None = None) -> Queue:
+    """The given queue, checked to be one of the device, or else the device's default queue."""
+    if queue is None:
+        if device._default is None or device._default._timeline.failed:
+            device._default = Queue(device)
+        return device._default
+    if not isinstance(queue, Queue) or queue.device is not device:
+        raise InvalidArgument(f"queue must be a queue of {device.name}, not {queue!r}.")
+    return queue
+
+
+def hand_out(buffer: Buffer) -> None:
+    """Waits for the buffer's queued work, before another library gets its address."""
+    memory_of(buffer).share()
+    for fence in itertools.chain(*buffer._usage.fences) if memory_of(buffer).shared else ():
+        fence.wait()
+
+
+def read_now(buffer: Buffer) -> Array:
+    """Copies the buffer to the host. Only work that is ordered after its writes may call this."""
+    try:
+        array = np.empty(buffer._shape, buffer._dtype)
+    except MemoryError as error:
+        raise Fail(f"Out of memory: cannot allocate {buffer.nbytes:,} bytes.") from error
+    if memory_of(buffer).shared:
+        buffer._device._backend.synchronize()
+    memory_of(buffer).read(bytes_of(array))
+    return array
+
+
+def submit_write(queue: Queue, buffer: Buffer, array: Array) -> Fence:
+    """Queues a copy of a dense array, which the caller must no longer change."""
+    memory, content = memory_of(buffer), bytes_of(array)
+
+    def write(stream: Stream | None) -> None:
+        if stream:
+            stream.write(memory, content)
+        else:
+            memory.write(content)
+
+    return submit(queue, write, [], [buffer])
+
+
+def submit(
+    queue: Queue,
+    work: Work,
+    reads: Sequence[Buffer],
+    writes: Sequence[Buffer],
+    on_host: bool = False,
+) -> Fence:
+    taken, changed = ([x._usage for x in side] for side in (reads, writes))
+    return usage.submit(queue._timeline, work, taken, changed, on_host)
 
 
 def _check_buffers(buffers: Sequence[Buffer]) -> None:

@@ -15,7 +15,16 @@ import numpy as np
 
 from onnxjit.devices import discovery
 from onnxjit.devices.base import Argument, Binary, Geometry, Library, Parameter, Stream
-from onnxjit.devices.device import Buffer, Device, Queue
+from onnxjit.devices.device import (
+    Buffer,
+    Device,
+    Queue,
+    backend_of,
+    empty_buffer,
+    memory_of,
+    queue_on,
+    submit,
+)
 from onnxjit.devices.timeline import Fence
 from onnxjit.errors import Error, InvalidArgument
 
@@ -94,7 +103,7 @@ class Module:
     def _library(self, device: Device) -> Library:
         if library := self._built.get(device):
             return library
-        traits = device._backend.traits
+        traits = backend_of(device).traits
         if traits is None or traits.language != self._language:
             raise InvalidArgument(
                 f"A module in {self._language!r} cannot run on {device.name}. Give it a queue of "
@@ -108,10 +117,10 @@ class Module:
     def _build(self, device: Device) -> Library:
         if saved := self._saved.get(device.description):
             try:
-                return device._backend.build(self._source, saved)
+                return backend_of(device).build(self._source, saved)
             except Error:  # a driver may refuse a binary of its own after an update
                 pass
-        return device._backend.build(self._source, None)
+        return backend_of(device).build(self._source, None)
 
 
 def _declared(source: str) -> list[str]:
@@ -150,7 +159,7 @@ class Kernel:
             devices = (value.device for value in values if isinstance(value, Buffer))
             fitting = (x for x in devices if x.name.startswith(self._module.language))
             first = next(fitting, None)
-            queue = (first or discovery.get(self._module.language))._own(None)
+            queue = queue_on(first or discovery.get(self._module.language))
         if not isinstance(queue, Queue):
             raise InvalidArgument(f"queue must come from Device.queue(), but is {queue!r}.")
         name, library = self._name, self._module._library(queue.device)
@@ -162,11 +171,13 @@ class Kernel:
             )
         checked = [_checked(name, *pair) for pair in zip(parameters, values, strict=True)]
         buffers = {
-            value: value if value.device is queue.device else queue.device._empty(*_layout(value))
+            value: value
+            if value.device is queue.device
+            else empty_buffer(queue.device, *_layout(value))
             for value in checked
             if isinstance(value, Buffer)
         }
-        arguments = [buffers[x]._memory if isinstance(x, Buffer) else x for x in checked]
+        arguments = [memory_of(buffers[x]) if isinstance(x, Buffer) else x for x in checked]
         library.check(name, arguments, shape)
         if 0 in shape.grid:
             return queue.fence()
@@ -178,7 +189,7 @@ class Kernel:
 
         for own, near in buffers.items():
             queue.copy(own, near)
-        fence = queue._submit(launch, list(buffers.values()), [buffers[x] for x in written])
+        fence = submit(queue, launch, list(buffers.values()), [buffers[x] for x in written])
         for own in written:
             fence = fence if own is buffers[own] else queue.copy(buffers[own], own)
         return fence

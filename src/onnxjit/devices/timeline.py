@@ -77,7 +77,7 @@ class Timeline:
     """With `inline`, whoever submits does the waiting, and no thread is started."""
 
     def __init__(self, name: str, stream: Stream | None, inline: bool = False) -> None:
-        self.name, self.inline, self._stream = name, inline, stream
+        self.name, self.inline, self.stream = name, inline, stream
         self._changed = threading.Condition()
         self._held: deque[_Submission] = deque()
         # The work is kept too, since it owns the host memory that the driver is using.
@@ -90,6 +90,10 @@ class Timeline:
     @property
     def failed(self) -> bool:
         return self._failure is not None
+
+    def must_follow(self, fence: Fence) -> bool:
+        """Whether a fence of another timeline is still pending, or has a failure to pass on."""
+        return fence._timeline is not self and (not fence.done() or fence._timeline.failed)
 
     def end(self) -> Fence:
         return Fence(self, self._submitted)
@@ -108,7 +112,7 @@ class Timeline:
         with self._changed:
             self._submitted += 1
             fence = Fence(self, self._submitted)
-            self._held.append(_Submission(fence, work, foreign, on_host or self._stream is None))
+            self._held.append(_Submission(fence, work, foreign, on_host or self.stream is None))
         return fence
 
     def flush(self) -> None:
@@ -141,7 +145,7 @@ class Timeline:
         return True
 
     def _is_native(self, other: Timeline) -> bool:
-        mine, theirs = self._stream, other._stream
+        mine, theirs = self.stream, other.stream
         return bool(mine and theirs and mine.backend is theirs.backend)
 
     def _is_ready(self, submission: _Submission) -> bool:
@@ -155,7 +159,7 @@ class Timeline:
     def _start(self, submission: _Submission) -> BaseException | None:
         """Returns an interrupt that the work met, for the caller to raise."""
         fence, work, waits, on_host = submission
-        previous, stream = Fence(self, fence._count - 1), self._stream
+        previous, stream = Fence(self, fence._count - 1), self.stream
         event, failure, interrupt = None, None, None
         outer = _thread.inside
         try:
@@ -251,8 +255,8 @@ class Timeline:
             if not self.inline:
                 self.flush()
                 self.settle(self._submitted)
-            elif self._stream:
-                self._stream.finish()
+            elif self.stream:
+                self.stream.finish()
 
     def check(self, count: int) -> None:
         """Raises a failure that is known at or before `count`. Each waiter gets its own copy."""

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
 from collections.abc import Sequence
 
 from onnxjit.devices.base import Backend, Memory
+from onnxjit.devices.recycler import Recycler
 from onnxjit.devices.timeline import Fence, Timeline, Work, refuse_deadlock
 from onnxjit.errors import Error
-
-_MOST_SPARES = 64
-_MOST_SPARE_BYTES = 256 << 20
 
 _ordering = threading.Lock()
 """Held while work takes its place, so that all buffers see all work in one order: no cycles."""
@@ -48,7 +45,7 @@ def submit(
         fence = timeline.add(work, dict.fromkeys(waits), on_host)
         for usage in reads:
             write, others = usage.fences
-            kept = (f for f in others if f._timeline is not timeline and _matters(f))
+            kept = (f for f in others if timeline.must_follow(f))
             usage.fences = write, (*kept, fence)
         for usage in writes:
             usage.fences = (fence,), ()
@@ -56,42 +53,22 @@ def submit(
     return fence
 
 
-def _matters(fence: Fence) -> bool:
-    return not fence.done() or fence._timeline.failed
-
-
-class Recycler:
-    """Keeps the memory of dropped buffers for new ones of the same size."""
+class Allocator:
+    """Allocates the memory of one device's buffers, and reuses that of dropped ones."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._spares: deque[Usage] = deque()
-
-    def give(self, usage: Usage) -> None:
-        """The garbage collector calls this at any moment, so it takes no lock."""
-        self._spares.append(usage)
-        try:
-            while len(self._spares) > _MOST_SPARES or self._spare_bytes() > _MOST_SPARE_BYTES:
-                self._spares.popleft()  # pending work holds on to its memory by itself
-        except IndexError:
-            pass
-
-    def _spare_bytes(self) -> int:
-        return sum(usage.memory.size for usage in self._spares.copy())
+        # Pending work holds on to its memory by itself, so a spare may be dropped at any time.
+        self.spares = Recycler[Usage](lambda usage: usage.memory.size)
 
     def take(self, size: int) -> Usage:
-        for usage in reversed(self._spares.copy()):
-            if usage.memory.size == size and usage.idle():
-                try:
-                    self._spares.remove(usage)
-                except (ValueError, IndexError):  # another thread was first
-                    continue
-                if usage.memory.shared:  # its borrower's kernels may still be queued
-                    self._backend.synchronize()
-                    usage.memory.shared = False
-                return Usage(usage.memory)
+        if usage := self.spares.take(lambda spare: spare.memory.size == size and spare.idle()):
+            if usage.memory.shared:  # its borrower's kernels may still be queued
+                self._backend.synchronize()
+                usage.memory.shared = False
+            return Usage(usage.memory)
         try:
             return Usage(self._backend.allocate(size))
         except Error:
-            self._spares.clear()
+            self.spares.clear()
             return Usage(self._backend.allocate(size))

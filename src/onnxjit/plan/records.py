@@ -211,7 +211,7 @@ class CallTask(Task):
 
 @frozen()
 class HostTask:
-    """One ONNX node that Python runs or steers. Inputs and outputs are indices of externals."""
+    """One ONNX node that Python runs. Inputs and outputs are indices of externals."""
 
     model: bytes
     """A serialized model that holds just this node."""
@@ -219,10 +219,21 @@ class HostTask:
     outputs: tuple[int, ...]
     node: str
     operator: str
-    reason: str
-    """Why it has no lowering. With none, it is a branch or loop whose bodies are compiled."""
     sources: tuple[str, ...]
     """The model's inputs that it depends on."""
+
+
+@frozen()
+class ControlFlowTask(HostTask):
+    """An If, Loop or Scan. Python steers it, and its bodies are compiled as models of their own."""
+
+
+@frozen()
+class ReferenceTask(HostTask):
+    """A node that ONNX's reference evaluator runs."""
+
+    reason: str
+    """Why the node is not compiled."""
 
 
 @frozen()

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxjit.api.session import InferenceSession
+from onnxjit.api.state import state_of
 from onnxjit.errors import Error, InvalidArgument
 from onnxjit.plan.interface import Interface
 from onnxjit.plan.records import Array
@@ -30,7 +31,7 @@ async def run_all(
     session: InferenceSession, names: list[str], feeds: Sequence[Feed]
 ) -> list[Outcome]:
     """Only feeds that differ in nothing but their first axis are joined."""
-    optional = {port.name for port in session._interface.overridable}
+    optional = {port.name for port in state_of(session).interface.overridable}
     groups: dict[object, list[int]] = {}
     for position, feed in enumerate(feeds):
         form = frozenset((name, x.dtype, x.shape[1:]) for name, x in feed.items())

@@ -12,11 +12,12 @@ from ray import serve
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-import onnxjit
+from onnxjit.api.environment import get_version_string
 from onnxjit.api.session import InferenceSession
+from onnxjit.api.state import state_of
 from onnxjit.errors import Error, InvalidArgument
 from onnxjit.ray import batching, protocol
-from onnxjit.ray.serving import Rules, served_outputs
+from onnxjit.ray.rules import Rules, served_outputs
 from onnxjit.ray.workers import open_session
 
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/infer)")
@@ -39,7 +40,7 @@ class Endpoint:
     def __init__(self, model: Any, options: Any, providers: Any, rules: Rules) -> None:
         self._session: InferenceSession = open_session(model, options, providers)
         self._rules, self._admitted, self._turn = rules, 0, asyncio.Lock()
-        self._outputs = served_outputs(self._session._interface, rules)
+        self._outputs = served_outputs(state_of(self._session).interface, rules)
         self._names = [port.name for port in self._outputs]
 
         async def run_all(feeds: list[batching.Feed]) -> list[batching.Outcome]:
@@ -79,7 +80,7 @@ class Endpoint:
             case "/v2":
                 extensions = ["binary_tensor_data", "model_configuration"]
                 return _json(
-                    {"name": "onnxjit", "version": onnxjit.__version__, "extensions": extensions}
+                    {"name": "onnxjit", "version": get_version_string(), "extensions": extensions}
                 )
             case "" | "/config":
                 return _json(self._configuration() if action else self._metadata())
@@ -90,7 +91,7 @@ class Endpoint:
             "name": self._rules.name,
             "versions": ["1"],
             "platform": "onnx_onnxv1",
-            "inputs": list(map(protocol.describe, self._session._interface.inputs)),
+            "inputs": list(map(protocol.describe, state_of(self._session).interface.inputs)),
             "outputs": list(map(protocol.describe, self._outputs)),
         }
 
@@ -120,7 +121,7 @@ class Endpoint:
         asked = protocol.read_request(await self._body(request), length)
         if unknown := [name for name in asked.outputs if name not in self._names]:
             raise InvalidArgument(f"There is no output {unknown[0]!r}, only {self._names}.")
-        outcome = await self._run(self._session._check_feed(asked.feed))
+        outcome = await self._run(state_of(self._session).check_feed(asked.feed))
         if isinstance(outcome, Error):
             raise outcome
         every = dict(zip(self._names, outcome, strict=True))

@@ -9,8 +9,9 @@ import numpy as np
 
 from onnxjit.api.feeds import retyped
 from onnxjit.api.options import SessionOptions
-from onnxjit.api.providers import Provider
+from onnxjit.api.state import state_of
 from onnxjit.errors import InvalidArgument
+from onnxjit.execution.device_configs import Provider
 from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array
 from onnxjit.ray.workers import open_session
@@ -33,14 +34,16 @@ class Predictor:
         outputs: Sequence[str] | None = None,
     ) -> None:
         self.session = open_session(model, sess_options, providers, provider_options)
-        self._outputs = list(self.session._check_names(outputs) or self.session._output_names)
+        self._outputs = list(
+            state_of(self.session).check_names(outputs) or state_of(self.session).output_names
+        )
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise InvalidArgument(
                 f"A batch must be a dict of arrays, not {type(batch)}. Use batch_format='numpy'."
             )
-        interface = self.session._interface
+        interface = state_of(self.session).interface
         ports = [x for x in (*interface.inputs, *interface.overridable) if x.name in batch]
         if missing := [x.name for x in interface.inputs if x.name not in batch] or not ports:
             raise InvalidArgument(

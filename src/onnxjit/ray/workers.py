@@ -9,10 +9,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxjit.api.options import SessionOptions, Settings
-from onnxjit.api.providers import CPU_PROVIDER, PROVIDERS, Provider
-from onnxjit.api.session import InferenceSession
+from onnxjit.api.options import SessionOptions, settings_of
+from onnxjit.api.providers import PROVIDERS
+from onnxjit.api.session import InferenceSession, with_options
+from onnxjit.api.state import state_of
 from onnxjit.devices.cpu.cores import default_threads
+from onnxjit.execution.device_configs import CPU_PROVIDER, Provider
 
 
 def open_session(
@@ -25,8 +27,8 @@ def open_session(
     if isinstance(model, InferenceSession):
         options = options or model.get_session_options()
         if not providers:
-            providers, provider_options = model._requested
-    Settings.of(options)  # refuses what is no options
+            providers, provider_options = state_of(model).requested
+    settings_of(options)  # refuses what is no options
     options = copy.copy(options) or SessionOptions()
     threads, gpus = _resources()
     options.intra_op_num_threads = max(options.intra_op_num_threads, 0) or threads
@@ -35,12 +37,13 @@ def open_session(
 
     def start() -> InferenceSession:
         if isinstance(model, InferenceSession):
-            return model._with(options, providers, provider_options)
+            return with_options(model, options, providers, provider_options)
         return InferenceSession(model, options, providers, provider_options)
 
     # Whoever compiles has weights of its own. From the cache, it shares them with the others.
     session = start()
-    return start() if session._variants.has_stored else session
+    cache = state_of(session).variants.plan_source.cache
+    return start() if cache and cache.has_stored else session
 
 
 def _resources() -> tuple[int, list[str]]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from onnxjit.errors import InvalidGraph
 from onnxjit.plan.fences import find_race
 from onnxjit.plan.records import HOST, CopyTask, Task
-from onnxjit.runtime.queues import Station
+from onnxjit.runtime.resources import SessionDevice
 
 
 @dataclass(eq=False, repr=False)
@@ -23,17 +23,17 @@ class Batch:
     waits: list[Batch] = field(default_factory=list)
 
 
-def fit(tasks: Sequence[Task], stations: Sequence[Station]) -> list[Task]:
+def fit(tasks: Sequence[Task], devices: Sequence[SessionDevice]) -> list[Task]:
     """The tasks on queues that exist, and checked for races."""
     fitted = []
     for position, task in enumerate(tasks):
-        station, label = stations[task.device], f"Task {position} ({task.engine}) of the plan"
-        if station.queues == 1:
+        device, label = devices[task.device], f"Task {position} ({task.engine}) of the plan"
+        if device.queues == 1:
             task = dataclasses.replace(task, queue=0) if task.queue else task
-        elif not 0 <= task.queue < station.queues:
+        elif not 0 <= task.queue < device.queues:
             raise InvalidGraph(
-                f"{label} names queue {task.queue} of {station.backend.name}, which has only "
-                f"the queues 0 to {station.queues - 1}."
+                f"{label} names queue {task.queue} of {device.backend.name}, which has only "
+                f"the queues 0 to {device.queues - 1}."
             )
         if not all(0 <= earlier < position for earlier in task.waits):
             raise InvalidGraph(f"{label} waits for a task that does not come before it.")
@@ -47,7 +47,7 @@ def _kind(task: Task) -> object:
     return type(task), isinstance(task, CopyTask) and task.upward
 
 
-def cut(tasks: Sequence[Task], stations: Sequence[Station]) -> list[Batch]:
+def cut(tasks: Sequence[Task], devices: Sequence[SessionDevice]) -> list[Batch]:
     """The batches in the order in which to submit them."""
     waits = [[w for w in task.waits if tasks[w].lane != task.lane] for task in tasks]
     awaited = {earlier for own in waits for earlier in own}
@@ -72,7 +72,7 @@ def cut(tasks: Sequence[Task], stations: Sequence[Station]) -> list[Batch]:
 
     # The caller does the host's share itself, so the devices get all that they can have before.
     def urgency(batch: Batch) -> tuple[bool, int]:
-        return _blocks(batch.tasks[0], stations), batch.positions[0]
+        return _blocks(batch.tasks[0], devices), batch.positions[0]
 
     followers = defaultdict(list)
     for batch in batches:
@@ -88,7 +88,7 @@ def cut(tasks: Sequence[Task], stations: Sequence[Station]) -> list[Batch]:
     return order
 
 
-def _blocks(task: Task, stations: Sequence[Station]) -> bool:
+def _blocks(task: Task, devices: Sequence[SessionDevice]) -> bool:
     if isinstance(task, CopyTask):
         return not task.upward
     return task.lane == (HOST, 0)

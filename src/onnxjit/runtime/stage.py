@@ -11,7 +11,7 @@ from onnxjit.devices.timeline import Fence
 from onnxjit.plan.records import HOST, Plan, Segment
 from onnxjit.runtime.batches import cut, fit
 from onnxjit.runtime.binding import Binder, Bound
-from onnxjit.runtime.queues import Resources, Station
+from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.runners import Loaded
 
 
@@ -21,11 +21,11 @@ class Stage:
         plan: Plan,
         segment: Segment,
         symbols: Sequence[str],
-        stations: Sequence[Station],
+        devices: Sequence[SessionDevice],
         loaded: Loaded,
         threads: int,
     ) -> None:
-        batches = cut(fit(segment.tasks, stations), stations)
+        batches = cut(fit(segment.tasks, devices), devices)
         binder = Binder(plan, segment, batches, symbols, loaded, threads)
         self.bind, self.segment = binder.bind, dataclasses.replace(segment, tables=binder.tables)
         number = {batch: index for index, batch in enumerate(batches)}

@@ -12,7 +12,7 @@ from onnx import helper
 from support import Net, assert_close, check, load, normal, one_node, run
 
 import onnxjit
-from onnxjit.api import compiling
+from onnxjit.execution import compiling
 from onnxjit.runtime import weights
 
 W = normal(30, 20)

@@ -21,6 +21,7 @@ from support import (
 )
 
 import onnxjit
+from onnxjit.api.state import state_of
 
 
 def ours(one):
@@ -215,7 +216,8 @@ def test_weights_of_a_few_bits_stay_packed(depth, bits, block, zeros, any_device
     for rows in (1, 9):
         session = check(net.model(), {"x": normal(1, rows, depth)}, 1e-4)
         assert (
-            sum(weight.size for weight in session._variants.latest._weights[-1]) < 50 * depth * 1.7
+            sum(x.memory.size for x in state_of(session).variants.latest.weights[-1])
+            < 50 * depth * 1.7
         )
 
 

@@ -6,6 +6,7 @@ import pytest
 from support import Net, assert_close, load, normal, onnxruntime_result, run
 
 import onnxjit
+from onnxjit.api.state import state_of
 from onnxjit.compiler.frontend import lower
 from onnxjit.plan import dims
 
@@ -132,7 +133,7 @@ def test_sums_of_many_open_sizes_stay_short(compiles):
     net, count = Net(), 120
     whole = net.Concat(*(net.input(f"x{i}", [None, 2]) for i in range(count)), axis=0)
     feeds = [{f"x{i}": normal(1 + i % n, 2, seed=i) for i in range(count)} for n in (3, 5)]
-    plan = agree_on_all(net.model(net.Relu(whole)), feeds)._variants.latest.plan
+    plan = state_of(agree_on_all(net.model(net.Relu(whole)), feeds)).variants.latest.plan
     (output,) = plan.outputs.values()
     assert len(compiles) == 1 and len(dims.terms(plan.externals[output].shape[0])) < count / 4
 
@@ -294,8 +295,8 @@ def test_variants_are_bounded_and_share_weights():
     net.Slice(y, [0], [40], [1], net.input("step", [1], np.int64))
     feeds = [{"x": normal(2, 64), "step": np.int64([n])} for n in range(1, 21)]
     with pytest.warns(RuntimeWarning, match="more than 16 plans.*values of 'step'") as caught:
-        executables = agree_on_all(net.model(), feeds)._variants._executables
+        executables = state_of(agree_on_all(net.model(), feeds)).variants.loaded
     assert len([one for one in caught if "plans" in str(one.message)]) == 1
     assert len(executables) == 16
-    weights = [x for one in executables for device in one._weights for x in device]
+    weights = [x.memory for one in executables for device in one.weights for x in device]
     assert len({id(x) for x in weights if x.size > 9999}) == 1

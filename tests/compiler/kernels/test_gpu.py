@@ -9,6 +9,7 @@ import pytest
 from support import SHAPES, Net, assert_close, check, engines, normal, run
 
 import onnxjit
+from onnxjit.api.state import state_of
 from onnxjit.compiler.kernels.gpu import tiling
 from onnxjit.devices.base import Traits
 from onnxjit.devices.opencl import program
@@ -67,7 +68,7 @@ def test_more_sizes_than_fit_among_the_arguments(use_device):
     shapes = [[[1, 3][bit] for bit in random.integers(0, 2, 6)] for _ in range(36)]
     net.Sum(*(net.input(f"x{i}", shape) for i, shape in enumerate(shapes)))
     session = check(net.model(), {f"x{i}": normal(*s, seed=i) for i, s in enumerate(shapes)})
-    assert not session._variants.latest.plan.devices[1].module.functions[0].by_value
+    assert not state_of(session).variants.latest.plan.devices[1].module.functions[0].by_value
 
 
 def test_positions_keep_64_bits(any_knobs):
@@ -122,5 +123,5 @@ def test_a_kernel_that_allows_only_a_small_group_gets_one(use_device, monkeypatc
     net = Net()
     net.Softmax(net.MatMul(net.input("x", ["rows", 70]), normal(70, 600) / 8))
     session = check(net.model(), {"x": normal(90, 70)})
-    _, device = session._variants.latest.plan.devices
+    _, device = state_of(session).variants.latest.plan.devices
     assert max(x.group for x in device.module.functions) == 32 and len(compiles) == 2

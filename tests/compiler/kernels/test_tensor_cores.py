@@ -10,6 +10,7 @@ import onnxjit
 from onnxjit import fused_conv
 from onnxjit.compiler.kernels.gpu import warps
 from onnxjit.compiler.render import cubins
+from onnxjit.devices.device import backend_of
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 KINDS = [("cuda:0", F16), ("cuda:0", BF16), ("cuda:0", F32), ("cuda:1", F16)]
@@ -20,7 +21,7 @@ def whole(*shape, dtype=F32, seed=0):
 
 
 def on(name, dtype=F16, **options):
-    if dtype != F16 and support.device(name)._backend.traits.architecture < 80:
+    if dtype != F16 and backend_of(support.device(name)).traits.architecture < 80:
         pytest.skip("this GPU's tensor cores take only float16")
     return [
         (CUDA, {"device_id": support.device(name).name[5:], "use_tf32": dtype == F32} | options)

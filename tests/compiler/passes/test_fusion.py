@@ -5,8 +5,9 @@ import onnx
 import pytest
 from support import Net, assert_close, check, engines, load, normal, run, unfused_result
 
-from onnxjit.api.profile import profile
+from onnxjit.api.state import state_of
 from onnxjit.plan import dims
+from onnxjit.tools.profile import profile
 
 
 def spelled_out_layer_norm(net, x, width):
@@ -149,7 +150,7 @@ def test_a_causal_mask_is_computed_by_its_readers_and_never_stored(any_device, p
         x = net.Attention(x, x, x, mask, is_causal=1)
     session = load(net.model())
     assert_close(run(session, **feed), unfused_result(net.model(), feed))
-    (segment,) = session._variants.latest.plan.segments
+    (segment,) = state_of(session).variants.latest.plan.segments
     slots = [size for arena in segment.arenas for size in arena]
     short, long = (sum(dims.evaluate(x, {"in0.2": n}) for x in slots) for n in (1 << 20, 1 << 21))
     assert long < 2.1 * short

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from support import Net, assert_close, check, normal, run
 
+from onnxjit.api.state import state_of
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import Setup, compile_model
-from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.devices.cpu import commands, linker
 from onnxjit.devices.cpu.cores import default_threads
-from onnxjit.plan.source import Source
+from onnxjit.storage.source import Source
 
 
 def every_engine():
@@ -80,7 +81,7 @@ def test_workers_take_the_callers_rounding_mode():
 def test_a_long_run_returns_to_python_between_tasks(monkeypatch):
     monkeypatch.setattr(commands, "_EFFORT_PER_CALL", 1000)
     session = check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
-    bind = session._variants.latest._stages[0][0].bind
+    bind = state_of(session).variants.latest._stages[0][0].bind
     assert len(bind((1, 3, 20, 20)).commands[0].calls) > 3
 
 

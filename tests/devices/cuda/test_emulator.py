@@ -9,6 +9,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from onnxjit.devices import Module
+from onnxjit.devices.device import backend_of
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
@@ -49,7 +50,7 @@ def test_a_stray_access_is_fatal(body, death, in_new_process):
 
 
 def test_misuse_of_the_driver_is_reported(gpu):
-    driver, host = gpu._backend._driver, (ctypes.c_char * 8)()
+    driver, host = backend_of(gpu)._driver, (ctypes.c_char * 8)()
     assert cu.cuMemAlloc(8)[0] and "no context" in emulator.findings()
     with driver:
         address, stream = driver.call(cu.cuMemAlloc, 8), driver.new_stream()

@@ -13,6 +13,7 @@ from support import Net, assert_close, normal
 
 import onnxjit
 from onnxjit import OrtValue
+from onnxjit.devices.device import backend_of
 
 pytestmark = pytest.mark.real_memory
 X, W = normal(4, 8), normal(8, 8)
@@ -47,7 +48,7 @@ class Library:
     """Another user of the GPU. It works on a stream of its own, and waits only to read."""
 
     def __init__(self, gpu):
-        self.driver, self.kept, self.released = gpu._backend._driver, [], 0
+        self.driver, self.kept, self.released = backend_of(gpu)._driver, [], 0
         with self.driver:
             self.stream = self.driver.new_stream()
 
@@ -145,7 +146,7 @@ def test_memory_is_not_freed_under_their_work(library, gpu):
     library.write(value.data_ptr(), X)
     del value, capsule
     gc.collect()
-    gpu._recycler._spares.clear()
+    gpu._allocator.spares.clear()
     gc.collect()
     assert not emulator.findings()
 

@@ -13,8 +13,9 @@ from support import CPU, CUDA, Net, assert_close, check, engines, load, normal, 
 
 import onnxjit
 from onnxjit import OrtValue
-from onnxjit.api.profile import profile
 from onnxjit.devices.cuda import gpus, nvrtc
+from onnxjit.devices.device import backend_of
+from onnxjit.tools.profile import profile
 
 W = normal(6, 6) / 3
 
@@ -265,7 +266,7 @@ from onnxjit.cli.main import main
 sys.argv[1:] = ["compile", {model!r}, "--device", "cuda:sm_{number}", "-o", {saved!r}]
 main()
 """
-    own = gpu._backend.traits.architecture // 10 * 10
+    own = backend_of(gpu).traits.architecture // 10 * 10
     for number, fits in ((max(own, 75), True), (80 if own == 90 else 90, False)):
         saved = tmp_path / f"{number}.plan"
         command = script.format(model=str(model), number=number, saved=str(saved))

@@ -14,9 +14,9 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64, NARROW
-from onnxjit.compiler.frontend import limits, narrow
 from onnxjit.compiler.frontend.assumptions import Assumptions
-from onnxjit.compiler.frontend.known import KnownValues
+from onnxjit.compiler.frontend.constants import KnownValues
+from onnxjit.compiler.frontend.loading import limits
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Origin, Primitive
@@ -49,11 +49,18 @@ class Devices(NamedTuple):
     tensor_cores: bool = False
 
 
+class Codec(NamedTuple):
+    """Converts from and to the types of 8 bits or fewer. Its functions are written on `Tensor`."""
+
+    decode: Callable[[Tensor], Tensor]
+    encode: Callable[[Tensor, DType], Tensor]
+
+
 class Builder:
     """Records the primitives of the node being lowered."""
 
-    def __init__(self, assume: Assumptions, opset: int, devices: Devices) -> None:
-        self.assume = assume
+    def __init__(self, assume: Assumptions, opset: int, devices: Devices, codec: Codec) -> None:
+        self.assume, self.codec = assume, codec
         self.opset = opset
         self.known = KnownValues(assume, weakref.WeakMethod(self._read))
         self.effects: list[Node] = []
@@ -297,9 +304,9 @@ class Tensor:
         if self.is_unrounded:
             return Tensor(self.g, self.node.inputs[0]).cast(dtype, rounds)
         if self.dtype in NARROW:
-            return narrow.decode(self).cast(dtype, rounds)
+            return self.g.codec.decode(self).cast(dtype, rounds)
         if dtype in NARROW:
-            return narrow.encode(self, dtype)
+            return self.g.codec.encode(self, dtype)
         return self.g.emit(
             p.Cast(dtype, self.dtype == F32 and dtype in HALVES and not rounds), self
         )
@@ -310,7 +317,7 @@ class Tensor:
     def widen(self) -> Tensor:
         """The tensor in the type that arithmetic on it is done in."""
         if self.dtype in NARROW:
-            return narrow.decode(self)
+            return self.g.codec.decode(self)
         return self.cast(F32) if self.dtype in HALVES else self
 
     def reshape(self, shape: Iterable[Dim]) -> Tensor:

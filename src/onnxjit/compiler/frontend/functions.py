@@ -8,7 +8,7 @@ import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from onnxjit.compiler.frontend.builder import Tensor
-from onnxjit.compiler.frontend.inlining import instantiate
+from onnxjit.compiler.frontend.loading.inlining import instantiate
 from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.errors import printable
 

@@ -9,9 +9,9 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor
-from onnxjit.compiler.frontend.model import Model, element_type
-from onnxjit.compiler.frontend.nodes import domain_of, opset_of
-from onnxjit.compiler.frontend.signals import Mismatch, NeedsRun
+from onnxjit.compiler.frontend.loading.model import Model, element_type
+from onnxjit.compiler.frontend.loading.nodes import domain_of, opset_of
+from onnxjit.compiler.frontend.signals import Mismatch, NeedsRun, RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.errors import UnknownOperator, printable
@@ -52,8 +52,10 @@ class HostLowering:
     def declare(self, tensor: Tensor, type: TypeProto) -> None:
         self._types[tensor.node] = type
 
-    def lower(self, node: NodeProto, operands: Mapping[str, Tensor], reason: str) -> list[Tensor]:
-        g = self._g
+    def lower(
+        self, node: NodeProto, operands: Mapping[str, Tensor], cause: Unsupported
+    ) -> list[Tensor]:
+        g, has_bodies = self._g, isinstance(cause, RunsBodies)
         _check_ngrams(node)
         sizes: dict[str, Dim] = {}
         graph = helper.make_graph([node], "host", [], [])
@@ -61,7 +63,7 @@ class HostLowering:
         for name, tensor in operands.items():
             op = tensor.node.op
             # A body's plan packs the weights that it reads, so it has to see them.
-            captured = not reason and name not in node.input
+            captured = has_bodies and name not in node.input
             if isinstance(op, p.Constant) and op.value.size <= (
                 _CAPTURED if captured else _INLINED
             ):
@@ -78,12 +80,15 @@ class HostLowering:
             inferred = onnx.shape_inference.infer_shapes(alone).graph.output
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             inferred = graph.output
-        host = g.emit(p.Host(alone.SerializeToString(), operator_name(node), reason), *passed)
+        fields = alone.SerializeToString(), operator_name(node)
+        host = g.emit(
+            p.ControlFlow(*fields) if has_bodies else p.Reference(*fields, str(cause)), *passed
+        )
         results, unseen = {}, False
         for position, info in enumerate(inferred):
             name, proto = f"host{g.path}.{position}", info.type
             if (
-                not reason
+                has_bodies
                 and node.op_type == "Loop"
                 and info.name in node.output[: len(node.input) - 2]
             ):

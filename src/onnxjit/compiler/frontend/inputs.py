@@ -10,11 +10,12 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.assumptions import solve
-from onnxjit.compiler.frontend.caches import growing_axes
 from onnxjit.compiler.frontend.host import ResultType
-from onnxjit.compiler.frontend.model import Model
+from onnxjit.compiler.frontend.kv_caches import growing_axes
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.devices import Buffer
+from onnxjit.devices.device import read_now
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.interface import Port
@@ -34,7 +35,7 @@ class Witness:
 
     def value(self, name: str) -> Array:
         if isinstance(fed := self.feeds[name], Buffer):
-            return fed._read()
+            return read_now(fed)
         return np.array(fed)
 
 

@@ -13,18 +13,18 @@ import onnx
 from onnx import GraphProto, NodeProto, numpy_helper
 
 from onnxjit.compiler.faults import Fallbacks, Level, is_bug
-from onnxjit.compiler.frontend import functions, legacy
+from onnxjit.compiler.frontend import functions, legacy, low_precision
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, Devices, Tensor
-from onnxjit.compiler.frontend.caches import past_inputs
 from onnxjit.compiler.frontend.calls import Extensions, dump, lower_custom
 from onnxjit.compiler.frontend.empties import INDIFFERENT, settled
 from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
 from onnxjit.compiler.frontend.inputs import Inputs
 from onnxjit.compiler.frontend.inputs import Witness as Witness
-from onnxjit.compiler.frontend.model import Model
-from onnxjit.compiler.frontend.nodes import all_nodes, label, opset_of, reads, sorted_nodes
+from onnxjit.compiler.frontend.kv_caches import past_inputs
+from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.loading.nodes import all_nodes, label, opset_of, reads, sorted_nodes
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes
 from onnxjit.compiler.frontend.signals import (
@@ -32,7 +32,7 @@ from onnxjit.compiler.frontend.signals import (
     NeedsFeed,
     NeedsRun,
     NeedsValues,
-    Steered,
+    RunsBodies,
     Unify,
     Unsupported,
 )
@@ -95,7 +95,7 @@ def lower(
     usual, attempts = witness.usual if witness else {}, itertools.count()
     while True:
         assume = Assumptions(inputs.sizes, inputs.hints, usual, next(attempts) < _EARLY_RESTARTS)
-        builder = Builder(assume, opset, devices or Devices())
+        builder = Builder(assume, opset, devices or Devices(), low_precision.CODEC)
         try:
             lowered = _Lowering(model, inputs, extensions, builder, fallbacks).run()
             if not assume.equations:
@@ -196,7 +196,7 @@ class _Lowering:
                         raise
                     if not onnx.defs.has(node.op_type, node.domain):
                         raise Unimplemented(f"{label(node)} cannot run: {unsupported}.") from None
-                    results = self._hosted(node, operands, str(unsupported))
+                    results = self._hosted(node, operands, unsupported)
                 scope.update(zip(node.output, results, strict=False))
                 self._dump(node, "output", node.output, scope)
         finally:
@@ -204,10 +204,12 @@ class _Lowering:
             g.assume.indifferent = False
             g.origin = Origin(origin.name, g.origin.epoch, origin.operator)
 
-    def _hosted(self, node: NodeProto, operands: dict[str, Tensor], reason: str) -> list[Tensor]:
+    def _hosted(
+        self, node: NodeProto, operands: dict[str, Tensor], cause: Unsupported
+    ) -> list[Tensor]:
         self._g.assume.indifferent = False
         try:
-            return self._host.lower(node, {n: settled(x) for n, x in operands.items()}, reason)
+            return self._host.lower(node, {n: settled(x) for n, x in operands.items()}, cause)
         except Mismatch as error:
             raise InvalidGraph(f"{label(node)} is invalid: {error}.") from error
 
@@ -227,7 +229,7 @@ class _Lowering:
         self._within = self._within or node
         try:
             results = iter(self._inline(ChainMap(), body, list(filter(None, inputs))))
-        except Steered:
+        except RunsBodies:
             raise Unsupported("its definition branches or loops on data") from None
         finally:
             self._within, g.opset = outer
@@ -249,7 +251,7 @@ class _Lowering:
             raise Unsupported(self._fallbacks.describe().removesuffix("."))
         if not custom and any(tensor.node.opaque for tensor in operands.values()):
             if node.op_type in ("If", "Loop", "Scan"):
-                raise Steered
+                raise RunsBodies
             raise Unsupported("an input is not a tensor of numbers")
         g.output_count = max((i + 1 for i, n in enumerate(node.output) if n), default=0)
         try:

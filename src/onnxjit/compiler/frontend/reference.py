@@ -13,7 +13,7 @@ from onnx.reference.ops.op_scatter_elements import ScatterElements
 
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.errors import Unimplemented, printable
-from onnxjit.plan.records import HostTask
+from onnxjit.plan.records import ReferenceTask
 
 
 def _element(value: Any = None) -> Any:
@@ -30,7 +30,7 @@ _OPTIONALS: dict[str, Callable[..., Any]] = {
 """As in ONNX Runtime, an optional is its value or None. The evaluator wraps it in a list."""
 
 
-def host_function(task: HostTask) -> Callable[[Sequence[Any]], list[Any]]:
+def host_function(task: ReferenceTask) -> Callable[[Sequence[Any]], list[Any]]:
     model = onnx.ModelProto.FromString(task.model)
     names = [info.name for info in model.graph.input]
     if task.operator in _OPTIONALS:

@@ -12,9 +12,9 @@ from onnx import AttributeProto, NodeProto, helper, numpy_helper
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Tensor
 from onnxjit.compiler.frontend.legacy import is_early
-from onnxjit.compiler.frontend.model import densify, element_name
-from onnxjit.compiler.frontend.nodes import label as label
-from onnxjit.compiler.frontend.nodes import opset_of, violation
+from onnxjit.compiler.frontend.loading.model import densify, element_name
+from onnxjit.compiler.frontend.loading.nodes import label as label
+from onnxjit.compiler.frontend.loading.nodes import opset_of, violation
 from onnxjit.errors import InvalidGraph
 from onnxjit.plan.records import DType
 

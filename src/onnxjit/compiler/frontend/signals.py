@@ -7,7 +7,7 @@ class Unsupported(Signal):
     """This use of the operator has no lowering, so the node becomes a host task."""
 
 
-class Steered(Unsupported):
+class RunsBodies(Unsupported):
     """This branch or loop becomes a task, which runs plans of its bodies."""
 
 

@@ -41,10 +41,21 @@ class Host(Primitive):
 
     model: bytes
     operator: str
-    reason: str
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return (), OPAQUE
+
+
+@dataclass(frozen=True, eq=False)
+class ControlFlow(Host):
+    """An If, Loop or Scan whose bodies are compiled as models of their own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reference(Host):
+    """A node for ONNX's reference evaluator, with the reason why it is not compiled."""
+
+    reason: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Fused problems, and the engines that write kernels for them."""
+"""The engines that write kernels: what all share here, and the rest in `cpu/` and `gpu/`."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.naming import name_of
-from onnxjit.compiler.kernels.problems import Problem
+from onnxjit.compiler.kernels.tuning_key import name_of
+from onnxjit.compiler.problems import Problem
 from onnxjit.compiler.target import Target
 from onnxjit.devices.base import Traits
 from onnxjit.errors import InvalidArgument

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.kernels.problems import Formula, Step
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import COSTLY, OPERATIONS, cast, storage
 from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import PARAMETER, Formula, Step
 from onnxjit.compiler.walk import postorder
 
 Place = tuple[Value, Value]
@@ -21,7 +21,8 @@ Place = tuple[Value, Value]
 
 def length(formula: Formula) -> int:
     """Roughly how many vector instructions one evaluation takes."""
-    return sum(16 if step.op in COSTLY else step.op != "literal" for step in formula.steps)
+    steps = (x for x in formula.steps if x.op != "literal" and x.detail != PARAMETER)
+    return sum(16 if step.op in COSTLY else 1 for step in steps)
 
 
 def needed(formula: Formula, roots: Iterable[int], known: Iterable[int]) -> list[int]:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.kernels.problems import Access, Buffer, Problem
 from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import Access, Buffer, Problem
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType, Text

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.graph import serial
 from onnxjit.compiler.kernels.formula import checked
-from onnxjit.compiler.kernels.gpu.cells import group_size, lanes_of
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value, values
-from onnxjit.compiler.kernels.problems import Access, Buffer, Steps
+from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import SCALAR, Index, Span, Value
+from onnxjit.compiler.problems import Access, Buffer, Steps
 from onnxjit.compiler.target import Target
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims

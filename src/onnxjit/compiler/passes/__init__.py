@@ -1,1 +1,1 @@
-"""From a graph of primitives to fused problems."""
+"""Rewrites from one graph of primitives to another."""

@@ -9,7 +9,7 @@ import numpy as np
 from onnxjit.compiler.dtypes import BOOL, U8
 from onnxjit.compiler.language.ir import Type
 from onnxjit.compiler.render.c import COMPARISONS, OPERATORS
-from onnxjit.devices.base import Traits
+from onnxjit.devices.base import CudaTraits, Traits
 from onnxjit.plan.records import DType, Signature
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
@@ -77,6 +77,7 @@ class Cuda:
         conversions = [
             x for x in _CONVERSIONS if x != "round_tf32" or "tf32" in traits.tensor_types
         ]
+        assert isinstance(traits, CudaTraits)
         products = (_mma(kind, traits.architecture) for kind in traits.tensor_types)
         return "\n".join([_COMMON, *map(_conversion, conversions), *products])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxjit.compiler.kernels.problems import Buffer
+from onnxjit.compiler.problems import Buffer
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import HOST, CopyTask, Task
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.faults import Fallbacks, Level, blaming
-from onnxjit.compiler.kernels import engines, native, serial
+from onnxjit.compiler.kernels import serial
+from onnxjit.compiler.kernels.cpu import engines, native
 from onnxjit.compiler.kernels.engine import Chooser, Pick
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.gpu import engines as gpu_engines
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.problems import (
+from onnxjit.compiler.problems import (
     Buffer,
     HostCall,
     Invocation,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxjit.compiler.kernels.launch import CACHE_LINE
-from onnxjit.compiler.kernels.problems import Buffer
+from onnxjit.compiler.problems import Buffer
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Lifetime

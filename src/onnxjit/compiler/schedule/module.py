@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.faults import CompilerBug, Fault, blaming
+from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Template
-from onnxjit.compiler.kernels.pool import pool_functions
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.render import c, llvm
 from onnxjit.compiler.render.cuda import Cuda
 from onnxjit.compiler.render.objects import compile_objects
 from onnxjit.compiler.render.opencl import OpenCL
 from onnxjit.compiler.target import Target
-from onnxjit.devices.base import Traits
+from onnxjit.devices.base import CudaTraits, Traits
 from onnxjit.plan.records import ModuleCode, Signature
 
 if TYPE_CHECKING:
@@ -71,7 +71,9 @@ class ModuleBuilder:
             args, name = launch.arguments, f"{launch.engine}_{len(self._functions)}"
             symbol = _ENTRY
             if isinstance(self._target, Traits):  # a cubin has one kernel, and other plans share it
-                symbol = f"onnxjit_{launch.engine}" if self._target.architecture else name
+                symbol = (
+                    f"onnxjit_{launch.engine}" if isinstance(self._target, CudaTraits) else name
+                )
             signature = Signature(name, symbol, len(args.buffers), len(args.scalars), launch.group)
             self._functions[launch.template] = signature
         return self._functions[launch.template].name
@@ -110,7 +112,7 @@ class ModuleBuilder:
             return ModuleCode(())
         if isinstance(target, Target):
             return ModuleCode(entries, _objects(self._functions, target), _pool(target))
-        if target.architecture:
+        if isinstance(target, CudaTraits):
             return ModuleCode(entries, tuple(cubin.code for cubin in self.cubins().values()))
         preamble = _DIALECTS[target.language].preamble(target)
         return ModuleCode(entries, source="\n\n".join([preamble, *self.sources()]))
@@ -119,7 +121,7 @@ class ModuleBuilder:
         from onnxjit.compiler.render.cubins import compile_cubins  # it needs the extra
 
         traits = self._target
-        assert isinstance(traits, Traits)
+        assert isinstance(traits, CudaTraits)
         dialect = _DIALECTS[traits.language]
         preamble, pairs = dialect.preamble(traits), self._functions.items()
         sources = [f"{preamble}\n{_source(*pair, dialect)}\n" for pair in pairs]

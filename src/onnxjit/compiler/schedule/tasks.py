@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxjit.compiler.faults import CompilerBug, Fault
-from onnxjit.compiler.graph.primitives import Read
-from onnxjit.compiler.kernels.problems import Buffer, HostCall, Program
+from onnxjit.compiler.graph.primitives import Read, Reference
+from onnxjit.compiler.problems import Buffer, HostCall, Program
 from onnxjit.compiler.schedule import memory
 from onnxjit.compiler.schedule.drafts import Draft, Use, Whereabouts
 from onnxjit.compiler.schedule.launches import Codegen, drafts_of
@@ -23,12 +23,14 @@ from onnxjit.plan.fences import with_waits
 from onnxjit.plan.records import (
     HOST,
     Array,
+    ControlFlowTask,
     CopyTask,
     DevicePlan,
     External,
     Guard,
     HostTask,
     Plan,
+    ReferenceTask,
     Region,
     Segment,
     SizeRead,
@@ -160,7 +162,12 @@ class _Scheduler:
         inputs, outputs = (tuple(map(self._external, b)) for b in (call.inputs, call.outputs))
         if isinstance(op := call.op, Read):
             return SizeRead(inputs[0], op.symbols, call.node)
-        return HostTask(op.model, inputs, outputs, call.node, op.operator, op.reason, call.sources)
+        fields = op.model, inputs, outputs, call.node, op.operator, call.sources
+        return (
+            ReferenceTask(*fields, op.reason)
+            if isinstance(op, Reference)
+            else ControlFlowTask(*fields)
+        )
 
     def _arena(self, drafts: Sequence[Draft], device: int) -> memory.Arena:
         def is_local(use: Use) -> bool:

@@ -13,7 +13,7 @@ from onnxjit.plan.records import ModuleCode
 
 
 class Cuda(base.Backend):
-    traits: base.Traits
+    traits: base.CudaTraits
     caveat = (
         "onnxjit's CUDA back end has not run on hardware, only on an emulator. Check its results, "
         "as with `onnxjit diff MODEL -d cuda:0 -d cpu`."

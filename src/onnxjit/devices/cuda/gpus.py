@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cuda.bindings import driver as cu
 
-from onnxjit.devices.base import Traits
+from onnxjit.devices.base import CudaTraits
 from onnxjit.devices.cuda import nvrtc
 from onnxjit.devices.cuda.driver import call, first_process
 from onnxjit.errors import Unavailable, printable
@@ -106,8 +106,8 @@ def problem(gpu: Gpu) -> str:
     return ""
 
 
-def traits(architecture: int, units: int, model: str) -> Traits:
-    return Traits(
+def traits(architecture: int, units: int, model: str) -> CudaTraits:
+    return CudaTraits(
         language="cuda",
         units=units,
         group=1024,

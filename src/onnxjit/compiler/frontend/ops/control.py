@@ -10,7 +10,7 @@ from onnx import GraphProto
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.signals import Steered, Unsupported
+from onnxjit.compiler.frontend.signals import RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.repeat import Ends, Varying
 from onnxjit.plan.dims import product
@@ -56,14 +56,14 @@ def if_(
         isinstance(x.op, p.Input) and x.dtype.kind in "biu" and product(x.shape) == 1
         for x in sources
     ):
-        raise Steered
+        raise RunsBodies
     (choice,) = g.sizes(condition.scalar().cast(I64) + 1)  # never 0, which would be fixed apart
     return g.inline(then_branch if g.assume.fix(choice) == 2 else else_branch, [])
 
 
 @operator("Loop", widens=False)
 def loop(g: Builder, *inputs: Tensor | None, body: GraphProto) -> list[Tensor]:
-    raise Steered
+    raise RunsBodies
 
 
 @operator("Scan", widens=False)
@@ -81,7 +81,7 @@ def scan(
     inline = g.inline
     assert inline
     if g.opset < 9:
-        raise Steered
+        raise RunsBodies
     if not 0 < num_scan_inputs <= len(inputs):
         raise TypeError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     states, sliced = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
@@ -91,7 +91,7 @@ def scan(
     try:
         results = repeat(g, states, sliced, lambda now, items: inline(body, [*now, *items]))
     except Unsupported:
-        raise Steered from None
+        raise RunsBodies from None
     for i, y in enumerate(results[len(states) :]):
         y = y.flip(0) if scan_output_directions and scan_output_directions[i] else y
         results[len(states) + i] = y.move(

@@ -10,7 +10,7 @@ import numpy as np
 from onnxjit.compiler.dtypes import F32, F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, same_type
 from onnxjit.compiler.frontend.float_sizes import Ratio, Rounded
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Ramp

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 
 from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, F64, NARROW
-from onnxjit.compiler.frontend import narrow
+from onnxjit.compiler.frontend import low_precision
 from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.plan.records import DType
@@ -156,7 +156,7 @@ def cast_like(
 
 def _cast(x: Tensor, dtype: DType, saturate: int, rounding: str) -> Tensor:
     if dtype in NARROW and dtype != x.dtype:
-        return narrow.encode(x, dtype, bool(saturate), rounding)
+        return low_precision.encode(x, dtype, bool(saturate), rounding)
     # A cast within another operator's definition only restores the type of that operator.
     return x.cast(dtype, rounds=x.g.origin.operator in ("Cast", "CastLike"))
 

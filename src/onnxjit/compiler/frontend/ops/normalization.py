@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axes, normal_axis
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.compiler.graph.primitives import Sliding, Window

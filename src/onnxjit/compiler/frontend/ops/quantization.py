@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from onnxjit.compiler.dtypes import F32, I32, NARROW, U8
-from onnxjit.compiler.frontend import narrow
+from onnxjit.compiler.frontend import low_precision
 from onnxjit.compiler.frontend.builder import Builder, Quantized, Tensor, normal_axis
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.linear import matmul_integer
 from onnxjit.compiler.frontend.ops.windows import conv
 from onnxjit.compiler.frontend.registry import operator
@@ -16,7 +16,7 @@ from onnxjit.plan.records import DType
 
 
 def _is_integer(dtype: DType) -> bool:
-    return narrow.is_integer(dtype) if dtype in NARROW else dtype.kind in "iu"
+    return low_precision.is_integer(dtype) if dtype in NARROW else dtype.kind in "iu"
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -35,7 +35,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 def saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """Rounds to even, adds the zero point, and clamps to an integer type."""
     x = x.map("round") + zero.cast(x.dtype) if zero else x.map("round")
-    return x.clamp(*narrow.limits(dtype)).cast(dtype)
+    return x.clamp(*low_precision.limits(dtype)).cast(dtype)
 
 
 @operator("QuantizeLinear", widens=False)
@@ -65,7 +65,7 @@ def quantize_linear(
         return saturated(ratio, zero, dtype)
     if zero:  # adding 0 would lose the sign of a zero
         ratio = g.where(zero.map("eq", 0), ratio, ratio + zero.cast(ratio.dtype))
-    return narrow.encode(ratio, dtype, bool(saturate))
+    return low_precision.encode(ratio, dtype, bool(saturate))
 
 
 @operator("DequantizeLinear", widens=False)

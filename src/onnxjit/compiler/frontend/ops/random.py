@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import BOOL, F32, F64, I32, I64, U64
 from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported

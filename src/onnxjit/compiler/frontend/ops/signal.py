@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.registry import operator

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.attention import with_scores_held
 from onnxjit.compiler.kernels.gpu import tiling, warps
-from onnxjit.compiler.kernels.gpu.cells import formula_lanes, power_of_two
 from onnxjit.compiler.kernels.gpu.contraction import multiply
-from onnxjit.compiler.kernels.gpu.product import AnyTiling, Product, batch_strides
-from onnxjit.compiler.kernels.gpu.team import Seat, Team, scans
+from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Product
+from onnxjit.compiler.kernels.gpu.row_reduction import Seat, Team, scans
+from onnxjit.compiler.kernels.gpu.threads import formula_lanes
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Axes,
@@ -26,8 +25,11 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.problems import Access, Attention, Buffer
+from onnxjit.compiler.kernels.operands import batch_strides
+from onnxjit.compiler.kernels.scores import with_scores_held
+from onnxjit.compiler.kernels.workgroups import power_of_two
 from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.problems import Access, Attention, Buffer
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
@@ -84,9 +86,9 @@ def launch(problem: Attention, traits: Traits, tile: AnyTiling) -> Launch:
     scores, softmax, mix = with_scores_held(args, problem, pitch)
     width = mix.body.shape[-1]
     parts = (
-        batch_strides(scores, tile),
+        batch_strides(scores, tile.width),
         [x.strides for x in softmax.operands],
-        batch_strides(mix, tile),
+        batch_strides(mix, tile.width),
     )
     batch = merge_axes(shape, [strides for part in parts for strides in part], range(len(leading)))
     remaining = iter(batch.strides)

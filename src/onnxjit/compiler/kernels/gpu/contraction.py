@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.gpu import tiling, warps
+from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Product
 from onnxjit.compiler.kernels.gpu.panels import height_of, terms_of
-from onnxjit.compiler.kernels.gpu.product import AnyTiling, Product, batch_strides
 from onnxjit.compiler.kernels.gpu.thread_tile import ThreadTile
 from onnxjit.compiler.kernels.gpu.warp_tile import WarpTile
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, value, values
-from onnxjit.compiler.kernels.problems import Contraction
+from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import Contraction
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
@@ -53,7 +54,7 @@ def tilings(problem: Contraction, traits: Traits, tensor: bool) -> Mapping[str, 
 def launch(problem: Contraction, tile: AnyTiling) -> Launch:
     args, shape, rank = Arguments(), problem.body.shape, problem.batch_rank
     batches, height, width = dims.product(shape[:rank]), height_of(problem), shape[-1]
-    batch = merge_axes(shape, batch_strides(problem, tile), range(rank))
+    batch = merge_axes(shape, batch_strides(problem, tile.width), range(rank))
     down, across = dims.ceil_div(height, tile.height), dims.ceil_div(width, tile.width)
     kernel = ContractionKernel(
         Product.plan(args, tile, problem, batch),

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Menu
 from onnxjit.compiler.kernels.gpu import attention, contraction, maps, rows, stencil, warps
+from onnxjit.compiler.kernels.gpu.gemm import AnyTiling
 from onnxjit.compiler.kernels.gpu.panels import in_panels
-from onnxjit.compiler.kernels.gpu.product import AnyTiling
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.problems import Attention, Contraction, Problem, Rows, Stencil, parts
-from onnxjit.devices.base import Traits
+from onnxjit.compiler.problems import Attention, Contraction, Problem, Rows, Stencil, parts
+from onnxjit.devices.base import CudaTraits, Traits
 
 _TENSOR = "tensor_"
 """Starts the name of an engine on tensor cores."""
@@ -41,7 +41,11 @@ def _launch(name: str, problem: Contraction | Attention, traits: Traits, knobs: 
 
 def _objection(problem: Contraction | Attention, traits: Traits) -> str:
     kinds = {warps.kind_of(x.a.memory.dtype) for x in parts(problem) if isinstance(x, Contraction)}
-    if "tf32" in kinds - {*traits.tensor_types} and traits.architecture >= 80:
+    if (
+        "tf32" in kinds - {*traits.tensor_types}
+        and isinstance(traits, CudaTraits)
+        and traits.architecture >= 80
+    ):
         return "it would round float32 to TF32, which has not been asked for"
     if missing := sorted(kinds - {*traits.tensor_types}):
         return f"this device's tensor cores do not take {missing[0]}"

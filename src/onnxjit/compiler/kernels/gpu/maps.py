@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.formula import Evaluation, Place
-from onnxjit.compiler.kernels.gpu.cells import Cells, formula_lanes
+from onnxjit.compiler.kernels.gpu.threads import Cells, formula_lanes
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Strided, show, value
-from onnxjit.compiler.kernels.problems import Formula, Rows
-from onnxjit.compiler.kernels.rows import map_axes, operands_over
+from onnxjit.compiler.kernels.loop_order import map_axes, operands_over
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import Formula, Rows
 from onnxjit.devices.base import Traits
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.gpu.tiling import Tiling
 from onnxjit.compiler.kernels.gpu.warps import WarpTiling
-from onnxjit.compiler.kernels.problems import Access, Body, Buffer, Contraction, Formula, Rows, Step
+from onnxjit.compiler.problems import Access, Body, Buffer, Contraction, Formula, Rows, Step
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 

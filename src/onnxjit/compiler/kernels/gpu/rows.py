@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.gpu.cells import formula_lanes, group_size, power_of_two
-from onnxjit.compiler.kernels.gpu.team import Seat, Team, scans
+from onnxjit.compiler.kernels.gpu.row_reduction import Seat, Team, scans
+from onnxjit.compiler.kernels.gpu.threads import formula_lanes
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, divides, show, value, values
-from onnxjit.compiler.kernels.problems import Rows
-from onnxjit.compiler.kernels.rows import operands_over, row_axes
+from onnxjit.compiler.kernels.loop_order import operands_over, row_axes
+from onnxjit.compiler.kernels.workgroups import group_size, power_of_two
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
+from onnxjit.compiler.problems import Rows
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 

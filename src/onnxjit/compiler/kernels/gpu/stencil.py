@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import identity
 from onnxjit.compiler.kernels.gpu import maps
-from onnxjit.compiler.kernels.gpu.cells import Cells, lanes_of
+from onnxjit.compiler.kernels.gpu.threads import Cells
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value
-from onnxjit.compiler.kernels.patches import Axis, slides
-from onnxjit.compiler.kernels.problems import Formula, Stencil
-from onnxjit.compiler.kernels.stencil import flops
+from onnxjit.compiler.kernels.windows import Axis, slides, stencil_flops
+from onnxjit.compiler.kernels.workgroups import lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.problems import Formula, Stencil
 from onnxjit.devices.base import Traits
 
 _MOST_UNROLLED = 9
@@ -99,4 +99,6 @@ def launch(problem: Stencil, traits: Traits) -> Launch:
         cells=cells,
     )
     engine, detail = "depthwise" if problem.weights else "pool", (*show(body.shape), ", window ")
-    return Launch(engine, kernel, args, items, flops(problem), (*detail, *show(taps)), cells.group)
+    return Launch(
+        engine, kernel, args, items, stencil_flops(problem), (*detail, *show(taps)), cells.group
+    )

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import sum_type
-from onnxjit.compiler.kernels.gpu.product import Product
+from onnxjit.compiler.kernels.gpu.gemm import Product
 from onnxjit.compiler.kernels.gpu.tile import Line, Put, Tile
 from onnxjit.compiler.kernels.gpu.tiling import SKEW, Tiling
 from onnxjit.compiler.language.code import Code, Var

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnxjit.compiler.dtypes import BOOL
 from onnxjit.compiler.kernels.gpu import maps
-from onnxjit.compiler.kernels.gpu.product import Product
+from onnxjit.compiler.kernels.gpu.gemm import Product
 from onnxjit.compiler.kernels.gpu.stencil import locate
 from onnxjit.compiler.kernels.launch import value, values
 from onnxjit.compiler.language.code import Code

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from onnxjit.compiler.kernels.gpu.cells import group_size, lanes_of
+from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim

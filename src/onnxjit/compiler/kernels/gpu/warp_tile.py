@@ -11,7 +11,7 @@ import functools
 from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import F32, U32
-from onnxjit.compiler.kernels.gpu.product import Product
+from onnxjit.compiler.kernels.gpu.gemm import Product
 from onnxjit.compiler.kernels.gpu.tile import Cell, Line, Put, Tile
 from onnxjit.compiler.kernels.gpu.warps import (
     FRAGMENT_COLUMNS,

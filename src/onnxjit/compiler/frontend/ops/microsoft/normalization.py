@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxjit.compiler.dtypes import F32, I32
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
-from onnxjit.compiler.frontend.model import element_type
+from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops import activation as activations
 from onnxjit.compiler.frontend.ops.microsoft.checks import rows_of
 from onnxjit.compiler.frontend.ops.normalization import (

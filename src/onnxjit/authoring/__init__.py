@@ -1,0 +1,1 @@
+"""Builds models in Python: `Graph` and `fused_conv`."""

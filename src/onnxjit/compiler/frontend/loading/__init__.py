@@ -1,0 +1,1 @@
+"""Parses and checks an ONNX model, before any node is lowered."""

@@ -1,0 +1,120 @@
+"""Concatenation and padding. The kernels of the parts write straight into the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from onnxjit.compiler.fusion import terms, views
+from onnxjit.compiler.fusion.groups import Groups
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.problems import Access, Buffer
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+
+_DEEPEST = 64
+_LATE = "a copy, since the part was already in memory"
+
+
+class Assembly:
+    def __init__(
+        self,
+        groups: Groups,
+        nodes: Sequence[Node],
+        exported: Collection[Node],
+        external: Callable[[Node], Buffer],
+    ) -> None:
+        self._groups, self._exported, self._external = groups, exported, external
+        self._wholes: dict[Node, Access] = {}
+        self._written: set[tuple[Node, int]] = set()
+        anchors = (node for node in nodes if isinstance(node.op, p.ANCHORS))
+        self._feeds_anchor = {operand for node in anchors for operand in node.inputs}
+        self._joins: dict[Node, tuple[Node, int]] = {}
+        """For a part, the first concatenation that takes it, and its position there."""
+        self._offsets: dict[Node, list[Dim]] = {}
+        self._largest: dict[Node, Node] = {}
+        for node in nodes:
+            if not isinstance(node.op, p.Concat):
+                continue
+            self._offsets[node] = dims.running_sums(x.shape[node.op.axis] for x in node.inputs)
+            self._largest[node] = max(node.inputs, key=lambda x: dims.hint(dims.product(x.shape)))
+            for position, part in enumerate(node.inputs):
+                near = groups.devices[part] == groups.devices[node]
+                if near and part.origin.epoch == node.origin.epoch:
+                    self._joins.setdefault(part, (node, position))
+
+    def offer(self, part: Node) -> None:
+        """Has a value written to its place in a later concatenation, while its kernel is open."""
+        group = self._groups.values[part].group
+        if group and part in self._joins:
+            node, position = self._joins[part]
+            if group.anchor or node in self._wholes or part is self._largest[node]:
+                place = self._place(node, position, part)
+                if self._groups.store_in_kernel(part, place, node):
+                    self._written.add((node, position))
+
+    def assemble(self, node: Node, op: p.Concat | p.Pad) -> Access:
+        groups, whole = self._groups, self._whole(node, self._largest.get(node, node.inputs[0]))
+        if isinstance(op, p.Concat):
+            for position, part in enumerate(node.inputs):
+                if (node, position) not in self._written:
+                    groups.store(part, self._place(node, position, part), node, _LATE)
+        else:
+            self._pad(node, op, whole)
+        for operand in node.inputs:
+            groups.settled(operand)
+        return whole
+
+    def _whole(self, node: Node, model: Node) -> Access:
+        """It lies as the part `model` does, or would be stored."""
+        if node in self._wholes:
+            return self._wholes[node]
+        if node in self._exported:
+            whole = views.dense(self._external(node), node.shape)
+        elif node in self._joins and node not in self._feeds_anchor and self._is_shallow(node):
+            whole = self._place(*self._joins[node], model)
+            self._written.add(self._joins[node])
+        else:
+            order = None if node in self._feeds_anchor else self._order(model)
+            whole = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape, order)
+        return self._wholes.setdefault(node, whole)
+
+    def _is_shallow(self, node: Node) -> bool:
+        """Whether few enough concatenations enclose it to follow them by recursion."""
+        for _ in range(_DEEPEST):
+            if node not in self._joins:
+                return True
+            node = self._joins[node][0]
+        return False
+
+    def _place(self, node: Node, position: int, model: Node) -> Access:
+        assert isinstance(node.op, p.Concat)
+        starts: list[Dim] = [0] * len(node.shape)
+        starts[node.op.axis] = self._offsets[node][position]
+        return _part(self._whole(node, model), node.inputs[position].shape, starts)
+
+    def _order(self, part: Node) -> list[int]:
+        value = self._groups.values[part]
+        accesses = terms.loads([value.term])
+        if value.group and value.group.anchor:
+            accesses = [views.dense(None, value.base)]
+        return views.axis_order(part.shape, (views.roughly(x, value.chain) for x in accesses))
+
+    def _pad(self, node: Node, op: p.Pad, whole: Access) -> None:
+        groups, (x, scalar), rank = self._groups, node.inputs, len(node.shape)
+        groups.store(x, _part(whole, x.shape, op.before), node, "a copy, to make room for padding")
+        fill = terms.remap(
+            groups.settled(scalar), lambda a: Access(a.buffer, a.offset, (0,) * rank)
+        )
+        assert fill
+        for axis in range(rank):
+            end = op.before[axis] + x.shape[axis]
+            for start, count in ((0, op.before[axis]), (end, op.after[axis])):
+                shape = (*x.shape[:axis], count, *node.shape[axis + 1 :])
+                border = _part(whole, shape, (*op.before[:axis], start, *[0] * (rank - axis - 1)))
+                groups.copy(fill, border, shape, node, "padding")
+
+
+def _part(whole: Access, shape: Sequence[Dim], starts: Sequence[Dim]) -> Access:
+    offset = whole.offset + sum(a * b for a, b in zip(starts, whole.strides, strict=True))
+    return views.strided(whole.buffer, offset, tuple(shape), whole.strides)

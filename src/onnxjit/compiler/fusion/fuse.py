@@ -1,0 +1,342 @@
+"""Fuses primitives into problems, by rule.
+
+- A map joins the kernel of an operand, through any reshapes and transposes between them.
+- Reductions over the same axes, and the maps around them, are one kernel.
+- Nothing fuses across devices.
+- An index map becomes strides, and a concatenation is written by the kernels of its parts.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.faults import Level, blaming
+from onnxjit.compiler.fusion import terms, views
+from onnxjit.compiler.fusion.anchors import anchor
+from onnxjit.compiler.fusion.concat import Assembly
+from onnxjit.compiler.fusion.groups import RESHAPE_COPY, Group, Groups, Value
+from onnxjit.compiler.fusion.terms import Term
+from onnxjit.compiler.fusion.unfused import Unfused
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.graph.repeat import Outer, Repeat
+from onnxjit.compiler.graph.serial import Serial
+from onnxjit.compiler.problems import PARAMETER, Access, Buffer, HostCall, Program, Work
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import External, IndexCheck
+
+_MOST_LITERALS = 512
+"""A model with more distinct scalars likely has its own in each layer, as scales and zero points
+are. Literals would give each layer a kernel of its own, which takes minutes for a large model.
+So kernels load them, at up to 8% of their speed."""
+
+_ALWAYS_BAKED = frozenset({0, 1, -1, -128, 127, 255})
+
+
+def fuse(graph: Graph, devices: Mapping[Node, int]) -> Program:
+    return _Fuser(graph, devices).run()
+
+
+def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Cheap nodes as early as they can go, so that they find their operands' kernels open."""
+
+    def urgency(node: Node) -> tuple[int, int, int]:
+        costly = isinstance(node.op, (*p.ANCHORS, Serial, Repeat))
+        costly |= isinstance(node.op, p.Call) and bool(node.op.results)
+        weight = 2 if isinstance(node.op, p.Host | p.Read) else 1 if costly else 0
+        return node.origin.epoch, weight, position[node]
+
+    position = {node: index for index, node in enumerate(nodes)}
+    waiting = {node: len(node.inputs) for node in nodes}
+    readers = defaultdict(list)
+    for node in nodes:
+        for operand in node.inputs:
+            readers[operand].append(node)
+    ready = sorted(urgency(node) for node in nodes if not node.inputs)
+    while ready:
+        yield (node := nodes[heapq.heappop(ready)[2]])
+        for reader in readers[node]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, urgency(reader))
+
+
+class _Fuser:
+    def __init__(
+        self, graph: Graph, devices: Mapping[Node, int], given: Sequence[Term] = ()
+    ) -> None:
+        """`given` is for the body of a loop, and has what its `Outer`s are."""
+        self._graph, self._devices = graph, devices
+        self._nodes = graph.nodes()
+        self._groups = Groups(self._nodes, devices)
+        self._given = given
+        numbers = {_sole_element(x.op) for x in self._nodes if isinstance(x.op, p.Constant)}
+        self._bakes_all = len(numbers) <= _MOST_LITERALS
+        self._externals: dict[Node, Buffer] = {}
+        self._exported = set(graph.outputs.values())
+        self._results: dict[Node, list[Node]] = defaultdict(list)
+        self._sources: dict[Node, tuple[str, ...]] = {}
+        for node in self._nodes:
+            own = p.sources(node) if isinstance(node.op, p.Input) else ()
+            inherited = (name for operand in node.inputs for name in self._sources[operand])
+            self._sources[node] = tuple(dict.fromkeys((*own, *inherited)))
+            if isinstance(node.op, p.Host | p.Read):
+                self._exported.update(node.inputs)
+            elif isinstance(node.op, p.Result):
+                self._results[node.inputs[0]].append(node)
+        for node in graph.effects:
+            if isinstance(node.op, p.HostResult):
+                self._results[node.inputs[0]].append(node)
+
+    def run(self) -> Program:
+        for node in self._visit():
+            if node in self._exported and node not in self._externals:
+                access = views.dense(self._external(node), node.shape)
+                with blaming(self._groups.involved(node)):
+                    self._groups.store(node, access, node, "a copy, which hands the value over")
+        return Program(
+            tuple(self._groups.work),
+            {name: self._external(node) for name, node in self._graph.inputs.items()},
+            {name: self._external(node) for name, node in self._graph.outputs.items()},
+        )
+
+    def _visit(self) -> Iterator[Node]:
+        """Yields each node once it has a value, and while it can still be stored."""
+        # They refer to this object, and as attributes would keep the weights alive in a cycle.
+        whole = Unfused(self._groups, self._home, self._external)
+        assembly = Assembly(self._groups, self._nodes, self._exported, self._external)
+        for node in _visiting_order(self._nodes):
+            with blaming(self._groups.involved(node)):
+                if isinstance(node.op, p.Host | p.Read):
+                    self._call_host(node, node.op)
+                elif isinstance(node.op, p.Call):
+                    whole.call(node, node.op, self._results[node])
+                elif isinstance(node.op, Repeat):
+                    fuse_body = functools.partial(self._body, node, node.op)
+                    whole.repeat(node, node.op, self._results[node], fuse_body)
+                elif node.origin.level >= Level.UNFUSED:
+                    self._define_alone(node, whole, assembly)
+                    yield node
+                else:
+                    self._groups.define(node, self._value(node, whole, assembly))
+                    assembly.offer(node)
+                    yield node
+                self._groups.retire(node)
+
+    def _define_alone(self, node: Node, whole: Unfused, assembly: Assembly) -> None:
+        """Only a product stays with its sum, since it is as large as a contraction's work."""
+        groups, product = self._groups, p.Map("mul")
+        for x in node.inputs:
+            summed = isinstance(node.op, p.Reduce) and x.op == product and x.origin == node.origin
+            if x in groups.values and not summed:
+                groups.settled(x)
+        groups.define(node, self._value(node, whole, assembly))
+        if node.op != product:
+            groups.settled(node)
+
+    def _body(
+        self, loop: Node, op: Repeat, given: Sequence[Term], targets: Sequence[Access | None]
+    ) -> list[Work]:
+        places: dict[Node, list[Access]] = defaultdict(list)
+        for node, target in zip(op.body, targets, strict=True):
+            places[node] += filter(None, [target])
+        graph = Graph({}, {str(i): node for i, node in enumerate(places) if places[node]})
+        inner = _Fuser(graph, dict.fromkeys(graph.nodes(), self._devices[loop]), given)
+        inner._exported.clear()
+        for node in inner._visit():
+            for target in places[node]:
+                inner._groups.store(node, target, node, "a copy, which carries the value on")
+        return inner._groups.work
+
+    def _home(self, node: Node) -> Buffer:
+        """For a value that is written densely and as a whole."""
+        exported = node in self._exported
+        return self._external(node) if exported else Buffer(node.dtype, dims.product(node.shape))
+
+    def _value(self, node: Node, whole: Unfused, assembly: Assembly) -> Value:
+        match op := node.op:
+            case p.Given():
+                return _loaded(node, views.dense(self._external(node), node.shape))
+            case p.Result():
+                return _loaded(node, whole.results[node])
+            case Outer():
+                return Value(self._given[op.index])
+            case Serial():
+                return _loaded(node, whole.serial(node, op, self._sources[node]))
+            case p.Constant():
+                return self._constant(node, op)
+            case p.Ramp():
+                return Value(_position(node.shape, op.start, op.steps))
+            case p.BitCast():
+                return self._map(node, "bits")
+            case p.Map() | p.Cast():
+                return self._map(node, op.name if isinstance(op, p.Map) else "cast")
+            case p.Reduce() | p.Scan():
+                return self._reduce(node, op)
+            case p.Gather():
+                return self._gather(node, op)
+            case p.Concat() | p.Pad():
+                return _loaded(node, assembly.assemble(node, op))
+            case p.MatMul() | p.Conv() | p.Window():
+                group = Group(node.shape, self._devices[node], anchor(self._groups, node))
+                return Value(Term("result", node.dtype), group, node.shape)
+        return self._view(node)
+
+    def _external(self, node: Node) -> Buffer:
+        if node not in self._externals:
+            symbols = node.op.symbols if isinstance(node.op, p.Given) else ()
+            name = node.op.name if isinstance(node.op, p.HostResult) else ""
+            external = External(None if node.opaque else node.dtype, node.shape, symbols, name)
+            constant = node.op.value if isinstance(node.op, p.Constant) else None
+            self._externals[node] = Buffer(node.dtype, dims.product(node.shape), constant, external)
+        return self._externals[node]
+
+    def _call_host(self, node: Node, op: p.Host | p.Read) -> None:
+        for operand in node.inputs:
+            self._groups.settled(operand)
+        inputs, outputs = (
+            tuple(map(self._external, n)) for n in (node.inputs, self._results[node])
+        )
+        call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
+        self._groups.work.append(call)
+
+    def _constant(self, node: Node, op: p.Constant) -> Value:
+        if node in self._exported:
+            self._external(node)
+        if element := _sole_element(op):
+            number = op.value.reshape(-1)[:1]
+            if self._bakes_all or node.dtype.kind not in "fiu" or number.item() in _ALWAYS_BAKED:
+                return Value(Term("literal", node.dtype, detail=element))
+            access = Access(Buffer(node.dtype, 1, number), 0, (0,) * len(node.shape))
+            return Value(Term("load", node.dtype, access=access, detail=PARAMETER))
+        return _loaded(node, views.dense(Buffer(node.dtype, op.value.size, op.value), node.shape))
+
+    def _view(self, node: Node) -> Value:
+        (x,) = node.inputs
+        value, view = self._groups.values[x], views.View(node.op, x.shape, node.shape)
+        if group := value.group:
+            spreads = isinstance(node.op, p.Broadcast) and node.shape == group.shape
+            if spreads and group.reduced and not value.chain:
+                return Value(value.term, group, group.shape)
+            return Value(value.term, group, value.base, views.extend(value.chain, view))
+        if term := terms.remap(value.term, lambda access: views.forward(access, (view,))):
+            return Value(term)
+        group = Group(x.shape, self._devices[node], note=RESHAPE_COPY)
+        return Value(value.term, group, x.shape, (view,))
+
+    def _map(self, node: Node, name: str) -> Value:
+        groups = self._groups
+        while owner := self._owner(node):
+            assert owner.group
+            if (args := self._joined(node, owner, owner.group)) is not None:
+                return Value(Term(name, node.dtype, args), owner.group, owner.base, owner.chain)
+            groups.close(owner.group)
+        group = Group(node.shape, self._devices[node])
+        args = tuple(groups.expression(operand, node, group) for operand in node.inputs)
+        return Value(Term(name, node.dtype, args), group, node.shape)
+
+    def _owner(self, node: Node) -> Value | None:
+        """The operand whose kernel a map had best join: a contraction's, before any other."""
+        best: tuple[int, Value | None] = (0, None)
+        for operand in node.inputs:
+            value = self._groups.values[operand]
+            group = value.group
+            if group and group.device == self._devices[node] and views.invertible(value.chain):
+                due = not value.chain or group.note == RESHAPE_COPY
+                rank = 3 if group.anchor else 2 if group.reduced else int(due)
+                if rank > best[0]:
+                    best = (rank, value)
+        return best[1]
+
+    def _joined(self, node: Node, owner: Value, group: Group) -> tuple[Term, ...] | None:
+        """The map's operands over the owner's domain, if they can all be brought there."""
+        groups, args = self._groups, []
+        if group.room <= 0:
+            return None
+        for operand in node.inputs:
+            value = groups.values[operand]
+            aligned = (value.base, value.chain) == (owner.base, owner.chain)
+            if aligned and (other := value.group) and other is not group and _fits(other, group):
+                groups.absorb(group, other)
+            if groups.values[operand].group is group:
+                term = value.term if aligned else None
+            else:
+                term = groups.expression(operand, node, group)
+                if owner.chain:
+                    term = terms.remap(term, lambda access: views.backward(access, owner.chain))
+            if term is None:
+                return None
+            args.append(term)
+        return tuple(args)
+
+    def _reduce(self, node: Node, op: p.Reduce | p.Scan) -> Value:
+        (x,) = node.inputs
+        along = op.axes if isinstance(op, p.Reduce) else (op.axis,)
+        axes = tuple(axis for axis in along if x.shape[axis] != 1)
+        value = self._groups.values[x]
+        group, term = value.group, value.term
+        whole = group and not group.anchor and not value.chain and value.base == group.shape
+        device = self._devices[node]
+        if not (group and whole and group.reduced in ((), axes) and group.device == device):
+            group = Group(x.shape, device)
+            term = self._groups.expression(x, node, group)
+        group.reduced = axes
+        kind, fold = ("reduce", op.name) if isinstance(op, p.Reduce) else ("scan", op.name)
+        return Value(Term(kind, node.dtype, (term,), detail=fold), group, node.shape)
+
+    def _gather(self, node: Node, op: p.Gather) -> Value:
+        data, *indices = node.inputs
+        source, group = self._groups.memory(data, node), Group(node.shape, self._devices[node])
+        strides: list[Dim] = [0] * len(node.shape)
+        offset: Term | None = None
+        for follows, size, stride in zip(op.follows, data.shape, source.strides, strict=True):
+            if follows is not None:
+                strides[follows] = stride
+                continue
+            index = indices.pop(0)
+            own = self._sources[index]
+            report = IndexCheck(
+                node.origin.name, own or self._sources[node], size, not own, op.complaint
+            )
+            faults = Access(Buffer(I64, 2, check=report), 0, (0,) * len(node.shape))
+            args = (self._groups.expression(index, node, group), _position(node.shape, size))
+            move = Term(
+                "mul", I64, (Term("check", I64, args, faults), _position(node.shape, stride))
+            )
+            offset = Term("add", I64, (offset, move)) if offset else move
+        assert offset
+        access = views.strided(source.buffer, source.offset, node.shape, strides)
+        return Value(Term("load", node.dtype, (offset,), access), group, node.shape)
+
+
+def _sole_element(op: p.Constant) -> bytes:
+    """The bytes of a small constant's element if all its elements are equal, or else none."""
+    if op.opaque or not 0 < op.value.size <= 4096:
+        return b""
+    content, size = op.value.tobytes(), op.value.itemsize
+    return content[:size] if content == content[:size] * op.value.size else b""
+
+
+def _fits(other: Group, group: Group) -> bool:
+    same_rows = not other.reduced or other.reduced == group.reduced
+    alike = (other.shape, other.device) == (group.shape, group.device)
+    return not other.anchor and alike and same_rows and other.size <= group.room
+
+
+def _loaded(node: Node, access: Access) -> Value:
+    return Value(Term("load", node.dtype, access=access))
+
+
+def _position(shape: Shape, start: Dim, steps: Shape | None = None) -> Term:
+    if steps is None and start == 1:
+        return Term("literal", I64, detail=np.int64(1).tobytes())
+    return Term(
+        "position", I64, access=views.strided(None, start, shape, steps or [0] * len(shape))
+    )

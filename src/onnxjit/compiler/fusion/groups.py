@@ -1,0 +1,310 @@
+"""The kernels that fusion is still growing, and the point at which their values get memory.
+
+A value starts out pending in an open group, as an expression over the group's domain plus a chain
+of index maps. When some reader needs it in memory, the group closes: every value of it that still
+has a reader is stored, and the group becomes a problem. Open groups read closed ones only, so the
+order of closing is an order in which they can run.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnxjit.compiler.fusion import terms, views
+from onnxjit.compiler.fusion.terms import Term
+from onnxjit.compiler.fusion.views import Chain
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.problems import Access, Body, Buffer, Problem, Rows, Work
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import HOST
+
+
+@dataclass(eq=False)
+class Group:
+    shape: Shape
+    device: int
+    anchor: Callable[[Body], Problem] | None = None
+    """For a contraction or window, makes the problem once its epilogue is known."""
+    reduced: tuple[int, ...] = ()
+    note: str = ""
+    size: int = 0
+    """How many primitives it holds."""
+    nodes: dict[str, None] = field(default_factory=dict)
+    live: dict[Node, None] = field(default_factory=dict)
+    """Members that still have readers."""
+    stores: list[tuple[Term, Access]] = field(default_factory=list)
+    readable: dict[tuple[Term, Shape], Access] = field(default_factory=dict)
+    """Stores that later kernels may as well read from."""
+
+    @property
+    def plain(self) -> bool:
+        return not self.anchor and not self.reduced
+
+    @property
+    def room(self) -> int:
+        """How many more primitives it may take."""
+        return (_LARGEST_GROUP if self.device == HOST else _LARGEST_GPU_GROUP) - self.size
+
+
+@dataclass(frozen=True)
+class Value:
+    """A node's value. With no group, its term is a load, a position, a literal, or a cheap
+    expression of these that each reader computes again."""
+
+    term: Term
+    group: Group | None = None
+    base: Shape = ()
+    """The shape before the chain: the group's domain, or that with the reduced axes at 1."""
+    chain: Chain = ()
+
+
+class Groups:
+    def __init__(self, nodes: Sequence[Node], devices: Mapping[Node, int]) -> None:
+        self.devices = devices
+        self.work: list[Work] = []
+        self.values: dict[Node, Value] = {}
+        self._readers = Counter(operand for node in nodes for operand in node.inputs)
+        self._one_device = len({devices[node] for node in nodes if node.inputs}) == 1
+
+    def define(self, node: Node, value: Value) -> None:
+        self.values[node] = value
+        if value.group:
+            value.group.live[node] = None
+            if not isinstance(node.op, p.VIEWS) or not value.group.nodes:
+                value.group.nodes[node.origin.name] = None
+            value.group.size += 1
+
+    def involved(self, node: Node) -> Iterator[str]:
+        """The names of the node, and of those in the open kernels that it may join or close."""
+        for x in (*node.inputs, node):
+            if x in self.values and (group := self.values[x].group):
+                yield from group.nodes
+        yield node.origin.name
+
+    def retire(self, node: Node) -> None:
+        """Notes that `node` has read its operands, and closes groups that nothing else needs."""
+        self._readers.subtract(node.inputs)
+        for done in dict.fromkeys((*node.inputs, node)):
+            group = self.values[done].group if done in self.values else None
+            if group and not self._readers[done]:
+                group.live.pop(done, None)
+                if not group.live:
+                    self.close(group)
+
+    def absorb(self, group: Group, other: Group) -> None:
+        """Moves an anchorless group over the same domain into `group`."""
+        for node in other.live:
+            old = self.values[node]
+            self.values[node] = Value(old.term, group, old.base, old.chain)
+        group.live.update(other.live)
+        group.readable.update(other.readable)
+        group.nodes = other.nodes | group.nodes
+        group.stores += other.stores
+        group.size += other.size
+
+    def expression(self, node: Node, reader: Node, into: Group) -> Term:
+        """`node` in its own shape. Maps that only `reader` wants are computed by `into`."""
+        value = self.values[node]
+        group = value.group
+        if group and group.plain and not group.stores and group.device == into.device:
+            alone = all(self._readers[n] == reader.inputs.count(n) for n in group.live)
+            repeated = any(isinstance(view.op, p.Broadcast) for view in value.chain)
+            # A scalar made from sizes is cheaper to compute again than to pass through memory.
+            free = dims.product(group.shape) == 1 and not terms.loads([value.term])
+            if (free or (alone and not repeated)) and group.size <= into.room:
+                term = terms.remap(value.term, lambda access: views.forward(access, value.chain))
+                if term:
+                    into.nodes = group.nodes | into.nodes
+                    into.size += group.size
+                    return term
+        term = self.settled(node)
+        into.size += terms.size(term) - 1
+        return term
+
+    def settled(self, node: Node) -> Term:
+        while group := self.values[node].group:
+            self.close(group)
+        return self.values[node].term
+
+    def memory(
+        self, node: Node, reader: Node, fits: Callable[[Access], bool] = lambda _: True
+    ) -> Access:
+        """`node` in a buffer. It is copied to a dense one unless its strides fit the reader."""
+        while group := self.values[node].group:
+            self.close(group, wanted=(node, fits))
+        term = self.values[node].term
+        if term.op == "load" and term.access and fits(term.access):
+            return term.access
+        access = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
+        note = "a copy, into the layout that the node's kernel reads"
+        self.copy(term, access, node.shape, reader, note)
+        self.values[node] = Value(Term("load", node.dtype, access=access))
+        return access
+
+    def store(
+        self, node: Node, access: Access, reader: Node, note: str, lasting: bool = True
+    ) -> None:
+        """Writes `node` to a given place: from the kernel that computes it, if that is open.
+
+        The write is only certain to have happened once `node` is settled. If the place is going to
+        be overwritten, the write is not `lasting`.
+        """
+        if 0 not in node.shape and not self.store_in_kernel(node, access, reader, lasting):
+            self.copy(self.settled(node), access, node.shape, reader, note)
+
+    def store_in_kernel(
+        self, node: Node, access: Access, reader: Node, lasting: bool = True
+    ) -> bool:
+        """Whether the kernel that computes `node` could take on the write."""
+        value, device = self.values[node], self.devices[reader]
+        # All writes to one buffer are on one device, so that a copy of it has them all.
+        if not (group := value.group) or group.device != device or 0 in node.shape:
+            return False
+        if not (target := views.backward(access, value.chain)):
+            return False
+        in_order = not group.anchor or _contiguous(target, value.base)
+        if not in_order and device == HOST and _is_worth_turning(value.base):
+            return False
+        group.stores.append((value.term, target))
+        group.nodes[reader.origin.name] = None
+        if lasting and in_order:
+            group.readable[value.term, value.base] = target
+        return True
+
+    def copy(self, term: Term, to: Access, shape: Shape, owner: Node, note: str) -> None:
+        if 0 not in shape:
+            device, nodes = self.devices[owner], {owner.origin.name: None}
+            self.close(Group(shape, device, note=note, nodes=nodes, stores=[(term, to)]))
+
+    def close(
+        self, group: Group, wanted: tuple[Node, Callable[[Access], bool]] | None = None
+    ) -> None:
+        live, group.live = list(group.live), {}
+        homes = dict(group.readable)
+        for node in [node for node in live if not (wanted and wanted[0] is node)]:
+            if term := self._recomputed(self.values[node], group):
+                self.values[node] = Value(term)
+                live.remove(node)
+        for node in live:
+            self.values[node] = _per_row(self.values[node], group)
+        for node in live:
+            value = self.values[node]
+            key = (value.term, value.base)
+            if key not in homes:
+                users = [n for n in live if self.values[n].term is value.term]
+                users = [n for n in users if self.values[n].base == value.base]
+                homes[key] = self._layout(group, users, wanted)
+                group.stores.append((value.term, homes[key]))
+        if group.stores:
+            formula, operands = terms.linearize(group.stores)
+            names = tuple(filter(None, group.nodes))
+            body = Body(group.shape, formula, operands, names, group.note, group.device)
+            self.work.append(group.anchor(body) if group.anchor else Rows(body, group.reduced))
+            group.stores = []
+        for node in live:
+            value = self.values[node]
+            self.define(node, self._seen(homes[value.term, value.base], node, group))
+
+    def _recomputed(self, value: Value, group: Group) -> Term | None:
+        """The value as an expression for its readers, if it is like a causal mask: cheap, and far
+        larger than all that it is made from."""
+        count = dims.product(value.base)
+        if not self._one_device or (isinstance(count, int) and count < _LARGE_MASK):
+            return None
+        if not terms.is_cheap(value.term) or (value.term, value.base) in group.readable:
+            return None
+        for access in terms.loads([value.term]):
+            read = (n for n, stride in zip(value.base, access.strides, strict=True) if stride != 0)
+            if dims.hint(dims.product(read)) * _MASK_GROWTH > dims.hint(count):
+                return None
+        if sum(dims.hint(n) >= _MASK_GROWTH for n in value.base) < 2:
+            return None
+        return terms.remap(value.term, lambda access: views.forward(access, value.chain))
+
+    def _seen(self, access: Access, node: Node, closed: Group) -> Value:
+        """A stored value through its chain. A copy that this takes stays open to more maps."""
+        chain = self.values[node].chain
+        for index, view in enumerate(chain):
+            onward = views.forward(access, (view,))
+            if not onward and closed.note != RESHAPE_COPY:
+                copy = Group(view.source, self.devices[node], note=RESHAPE_COPY)
+                load = Term("load", node.dtype, access=access)
+                return Value(load, copy, view.source, chain[index:])
+            access = onward or self._reshaped(access, view, node)
+        return Value(Term("load", node.dtype, access=access))
+
+    def _reshaped(self, access: Access, view: views.View, node: Node) -> Access:
+        buffer = Buffer(node.dtype, dims.product(view.source))
+        load, to = Term("load", node.dtype, access=access), views.dense(buffer, view.source)
+        self.copy(load, to, view.source, node, RESHAPE_COPY)
+        return views.dense(buffer, view.result)
+
+    def _layout(
+        self,
+        group: Group,
+        users: Sequence[Node],
+        wanted: tuple[Node, Callable[[Access], bool]] | None,
+    ) -> Access:
+        """Chooses the strides of one stored term, so that its readers need no copy."""
+        first = self.values[users[0]]
+        buffer = Buffer(first.term.dtype, dims.product(first.base))
+        order = None if group.anchor else views.axis_order(first.base, terms.loads([first.term]))
+        natural = views.dense(buffer, first.base, order)
+
+        def misses(layout: Access) -> int:
+            seen = {node: views.forward(layout, self.values[node].chain) for node in users}
+            return sum(
+                access is None or bool(wanted and wanted[0] is node and not wanted[1](access))
+                for node, access in seen.items()
+            )
+
+        if not misses(natural):
+            return natural
+        candidates = [natural]
+        for node in users:
+            for prefix in itertools.accumulate((view,) for view in self.values[node].chain):
+                shape = prefix[-1].result
+                for order in (views.axis_order(shape, [views.roughly(natural, prefix)]), None):
+                    layout = views.backward(views.dense(buffer, shape, order), prefix)
+                    if layout and (not group.anchor or _contiguous(layout, first.base)):
+                        candidates.append(layout)
+        return min([*candidates, views.dense(buffer, first.base)], key=misses)
+
+
+_LARGEST_GROUP = 160
+"""Primitives in one kernel. It bounds the time that a kernel takes to compile."""
+
+_LARGEST_GPU_GROUP = 40
+"""Each may bring three buffers, and OpenCL promises room for 128 arguments."""
+
+_LARGE_MASK = 1 << 18
+"""Fewer elements stay in cache, where loading them costs less than computing them again."""
+
+_MASK_GROWTH = 64
+
+RESHAPE_COPY = "a copy, since strides cannot express the reshape"
+
+
+def _per_row(value: Value, group: Group) -> Value:
+    """A row's result that was spread over the row needs to be stored only once."""
+    if not group.reduced or value.base != group.shape or (value.term, value.base) in group.readable:
+        return value
+    if not terms.is_per_row(value.term, group.reduced):
+        return value
+    base = tuple(1 if axis in group.reduced else n for axis, n in enumerate(group.shape))
+    spread = views.View(p.Broadcast(group.shape), base, group.shape)
+    return Value(value.term, group, base, (spread, *value.chain))
+
+
+def _contiguous(access: Access, shape: Shape) -> bool:
+    return shape[-1] == 1 or access.strides[-1] == 1
+
+
+def _is_worth_turning(shape: Shape) -> bool:
+    """Whether a transposing copy takes less time than scattering the columns would."""
+    return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15

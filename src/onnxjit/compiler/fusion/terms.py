@@ -1,0 +1,78 @@
+"""Elementwise expressions over strided operands, as fusion grows them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.problems import Access, Formula, Step
+from onnxjit.compiler.walk import postorder
+from onnxjit.plan.records import DType
+
+_ARITHMETIC = {"add", "sub", "mul", "neg", "min", "max"}
+_CHEAP = frozenset(_ARITHMETIC | {"lt", "le", "eq", "and", "or", "not", "select", "cast"})
+_MOST_CHEAP = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Term:
+    """A `Step` that points at its arguments and its operand."""
+
+    op: str
+    dtype: DType
+    args: tuple[Term, ...] = ()
+    access: Access | None = None
+    detail: bytes | str = b""
+
+
+def _walk(roots: Iterable[Term]) -> list[Term]:
+    return postorder(roots, lambda term: term.args)
+
+
+def loads(roots: Iterable[Term]) -> list[Access]:
+    return [term.access for term in _walk(roots) if term.op == "load" and term.access]
+
+
+def size(root: Term) -> int:
+    return len(_walk([root]))
+
+
+def is_cheap(root: Term) -> bool:
+    """Whether the expression takes a few instructions, and reads memory by strides alone."""
+    steps = _walk([root])
+    operations = [step.op for step in steps if step.args]
+    is_short = len(operations) <= _MOST_CHEAP and _CHEAP.issuperset(operations)
+    return is_short and all(step.op != "result" for step in steps)
+
+
+def is_per_row(root: Term, reduced: Sequence[int]) -> bool:
+    """Whether the expression has one value all along the reduced axes."""
+    steps = postorder([root], lambda term: () if term.op == "reduce" else term.args)
+    moves = (step.access.strides[axis] != 0 for step in steps if step.access for axis in reduced)
+    return not any(moves) and all(step.op != "scan" for step in steps)
+
+
+def remap(root: Term, move: Callable[[Access], Access | None]) -> Term | None:
+    """The same expression with every access moved, if all of them can be."""
+    new: dict[Term, Term] = {}
+    for term in _walk([root]):
+        access = term.access and move(term.access)
+        if term.access and not access:
+            return None
+        args = tuple(new[arg] for arg in term.args)
+        new[term] = dataclasses.replace(term, args=args, access=access)
+    return new[root]
+
+
+def linearize(stores: Sequence[tuple[Term, Access]]) -> tuple[Formula, tuple[Access, ...]]:
+    """Numbers the steps and operands, merging those that are the same."""
+    operands: dict[Access, int] = {}
+    steps: dict[Step, int] = {}
+    number: dict[Term, int] = {}
+    for term in _walk(term for term, _ in stores):
+        operand = operands.setdefault(term.access, len(operands)) if term.access else None
+        step = Step(term.op, term.dtype, tuple(number[a] for a in term.args), operand, term.detail)
+        number[term] = steps.setdefault(step, len(steps))
+    written = tuple((number[term], operands.setdefault(to, len(operands))) for term, to in stores)
+    return Formula(tuple(steps), written), tuple(operands)

@@ -1,0 +1,101 @@
+"""Puts in memory the operands and results of what fuses with nothing: calls, serial work, loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.fusion import views
+from onnxjit.compiler.fusion.groups import Groups
+from onnxjit.compiler.fusion.terms import Term
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.graph.repeat import Repeat
+from onnxjit.compiler.graph.serial import Scatter, Serial
+from onnxjit.compiler.problems import Access, Buffer, Invocation, Rounds, Steps, Stored, Work
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import ROUND, IndexCheck, StatusCheck
+
+
+class Unfused:
+    def __init__(
+        self, groups: Groups, home: Callable[[Node], Buffer], external: Callable[[Node], Buffer]
+    ) -> None:
+        self._groups, self._home, self._external = groups, home, external
+        self.results: dict[Node, Access] = {}
+        self._status: Buffer | None = None
+
+    def _claim(self, results: Sequence[Node], index: int) -> Access | None:
+        """The place of a result that has a reader."""
+        for node in results:
+            if isinstance(node.op, p.Result) and node.op.index == index:
+                return self.results.setdefault(node, views.dense(self._home(node), node.shape))
+        return None
+
+    def call(self, node: Node, op: p.Call, results: Sequence[Node]) -> None:
+        def operand(x: Node) -> Stored:
+            if x.opaque:
+                return Stored(views.dense(self._external(x), ()), ())
+            strides = views.dense(None, x.shape).strides
+            return Stored(self._groups.memory(x, node, lambda a: a.strides == strides), x.shape)
+
+        operands = map(operand, node.inputs)
+        inputs = tuple(next(operands) if present else None for present in op.present)
+        outputs: list[Stored | None] = [None] * len(op.results)
+        for index, type in enumerate(op.results):
+            if type:
+                shape, dtype = type
+                unread = views.dense(Buffer(dtype, dims.product(shape)), shape)
+                outputs[index] = Stored(self._claim(results, index) or unread, shape)
+        name, status, earlier = node.origin.name, None, self._status
+        if op.engine == "native":
+            status = self._status = Buffer(I64, 2, check=StatusCheck(name, op.operator))
+        self._groups.work.append(Invocation(op, name, inputs, tuple(outputs), status, earlier))
+
+    def serial(self, node: Node, op: Serial, sources: tuple[str, ...]) -> Access:
+        groups, name, operands = self._groups, node.origin.name, node.inputs
+        result, faults = views.dense(self._home(node), node.shape), []
+        if isinstance(op, Scatter):
+            groups.store(operands[0], result, node, "a copy, to scatter into", lasting=False)
+            groups.settled(operands[0])
+            sizes = [n for axis, n in zip(op.follows, node.shape, strict=True) if axis is None]
+            faults = [Buffer(I64, 2, check=IndexCheck(name, sources, size)) for size in sizes]
+            operands = operands[1:]
+        inputs = tuple(Stored(groups.memory(x, node), x.shape) for x in operands)
+        output, device = Stored(result, node.shape), groups.devices[node]
+        groups.work.append(Steps(op, name, device, inputs, output, tuple(faults)))
+        return result
+
+    def repeat(
+        self,
+        node: Node,
+        op: Repeat,
+        results: Sequence[Node],
+        fuse_body: Callable[[Sequence[Term], Sequence[Access | None]], list[Work]],
+    ) -> None:
+        """Each state has two places, which swap roles in every round."""
+        groups, given = self._groups, []
+        targets: list[Access | None] = []
+        for index, first in enumerate(node.inputs[: op.states]):
+            both = Buffer(first.dtype, 2 * dims.product(first.shape))
+            pair = views.dense(both, (2, *first.shape))
+            groups.store(first, _slice(pair, 0), node, "a copy, as the first state", lasting=False)
+            groups.settled(first)
+            given.append(Term("load", first.dtype, access=_slice(pair, ROUND % 2)))
+            targets.append(_slice(pair, 1 - ROUND % 2))
+            for result in results:
+                if isinstance(result.op, p.Result) and result.op.index == index:
+                    self.results[result] = _slice(pair, op.count % 2)
+        for x in node.inputs[op.states : op.states + op.slices]:
+            given.append(Term("load", x.dtype, access=_slice(groups.memory(x, node), ROUND)))
+        given += map(groups.settled, node.inputs[op.states + op.slices :])
+        for index in range(op.states, len(op.body)):
+            collected = self._claim(results, index)
+            targets.append(collected and _slice(collected, ROUND))
+        if work := tuple(fuse_body(given, targets)):
+            groups.work.append(Rounds(op.count, work, node.origin.name, groups.devices[node]))
+
+
+def _slice(access: Access, index: Dim) -> Access:
+    return Access(access.buffer, access.offset + index * access.strides[0], access.strides[1:])

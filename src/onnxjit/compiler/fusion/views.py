@@ -1,0 +1,134 @@
+"""Turns index maps into strides, forwards and backwards."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Primitive
+from onnxjit.compiler.problems import Access, Buffer
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+
+class View(NamedTuple):
+    op: Primitive
+    source: Shape
+    result: Shape
+
+
+Chain: TypeAlias = tuple[View, ...]
+
+
+def strided(buffer: Buffer | None, offset: Dim, shape: Shape, strides: Iterable[Dim]) -> Access:
+    pairs = zip(shape, strides, strict=True)
+    return Access(buffer, offset, tuple(0 if size == 1 else stride for size, stride in pairs))
+
+
+def dense(buffer: Buffer | None, shape: Shape, order: Sequence[int] | None = None) -> Access:
+    """A layout without gaps. `order` lists the axes from the outermost in."""
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return strided(buffer, 0, shape, strides)
+
+
+def extend(chain: Chain, view: View) -> Chain:
+    if chain and isinstance(view.op, p.Reshape) and isinstance(chain[-1].op, p.Reshape):
+        chain, view = chain[:-1], view._replace(source=chain[-1].source)
+        if view.source == view.result:
+            return chain
+    return (*chain, view)
+
+
+def invertible(chain: Chain) -> bool:
+    ops = (view.op for view in chain)
+    return all(x.whole if isinstance(x, p.Slice) else not isinstance(x, p.Broadcast) for x in ops)
+
+
+def forward(access: Access, chain: Chain) -> Access | None:
+    """The same elements as seen at the end of the chain, if strides can say that."""
+    for op, source, result in chain:
+        offset, strides = access.offset, access.strides
+        if isinstance(op, p.Transpose):
+            strides = tuple(strides[axis] for axis in op.order)
+        elif isinstance(op, p.Slice):
+            offset += sum(a * b for a, b in zip(op.starts, strides, strict=True))
+            strides = tuple(a * b for a, b in zip(op.steps, strides, strict=True))
+        elif isinstance(op, p.Reshape):
+            if (reshaped := _reshape(strides, source, result)) is None:
+                return None
+            strides = reshaped
+        access = strided(access.buffer, offset, result, strides)
+    return access
+
+
+def roughly(access: Access, chain: Chain) -> Access:
+    """Like `forward`, for choosing a layout. Where strides fail, it has each axis's first step."""
+    for view in chain:
+        if onward := forward(access, (view,)):
+            access = onward
+            continue
+        steps = []
+        for flat in map(dims.hint, dense(None, view.result).strides):
+            steps.append(0)
+            for size, stride in zip(view.source[::-1], access.strides[::-1], strict=True):
+                flat, index = divmod(flat, max(dims.hint(size), 1))
+                steps[-1] += index * dims.hint(stride)
+        access = Access(access.buffer, 0, tuple(steps))
+    return access
+
+
+def backward(access: Access, chain: Chain) -> Access | None:
+    """An access in the shape at the end of the chain, as seen from its start."""
+    if not invertible(chain):
+        return None
+    return forward(access, tuple(map(_inverse, reversed(chain))))
+
+
+def _inverse(view: View) -> View:
+    op: Primitive = p.Reshape(view.source)
+    if isinstance(view.op, p.Transpose):
+        op = p.Transpose(tuple(map(view.op.order.index, range(len(view.source)))))
+    elif isinstance(view.op, p.Slice):
+        op = dataclasses.replace(view.op, shape=view.source)
+    return View(op, view.result, view.source)
+
+
+def _reshape(strides: Shape, source: Shape, result: Shape) -> Shape | None:
+    runs: list[tuple[Dim, Dim]] = []  # sizes and strides of stretches that act as one axis
+    for size, stride in zip(source, strides, strict=True):
+        if size == 1:
+            continue
+        if runs and runs[-1][1] == size * stride:
+            size *= runs.pop()[0]
+        runs.append((size, stride))
+    if len(runs) <= 1:
+        return tuple(step * (runs[0][1] if runs else 0) for step in dense(None, result).strides)
+    backwards: list[Dim] = []
+    left: Dim | None = 1
+    for size in reversed(result):
+        if size != 1 and left == 1 and runs:
+            left, stride = runs.pop()
+        if left is None or (left := dims.exact_quotient(left, size)) is None:
+            return None
+        backwards.append(stride)
+        stride *= size
+    return None if runs or left != 1 else tuple(reversed(backwards))
+
+
+def axis_order(shape: Shape, accesses: Iterable[Access]) -> list[int]:
+    """The layout, outermost axis first, that best follows the fullest of `accesses`."""
+    axes = list(range(len(shape)))
+    main = max(accesses, key=lambda a: sum(s != 0 for s in a.strides), default=None)
+    if main is None:
+        return axes
+    steps = [abs(dims.hint(stride)) for stride in main.strides]
+    moving = [axis for axis in axes if shape[axis] != 1]
+    if all(steps[axis] for axis in moving):
+        return sorted(axes, key=lambda axis: -steps[axis])
+    repeats = main.buffer is not None and main.buffer.constant is not None
+    return axes if repeats else sorted(axes, key=lambda axis: steps[axis] == 1)

@@ -1,0 +1,1 @@
+"""The engines and kernel templates of the CPU."""

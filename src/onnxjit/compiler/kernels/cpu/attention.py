@@ -1,0 +1,140 @@
+"""The engine `attention`: scores, softmax and mix for one block of rows, in scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.cpu.gemm import Product
+from onnxjit.compiler.kernels.cpu.geometry import Geometry
+from onnxjit.compiler.kernels.cpu.row_program import RowProgram
+from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
+from onnxjit.compiler.kernels.launch import (
+    CACHE_LINE,
+    Arguments,
+    Axes,
+    Launch,
+    Local,
+    Size,
+    Strided,
+    merge_axes,
+    show,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.operands import batch_strides
+from onnxjit.compiler.kernels.scores import SCORES, with_scores_held
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import Attention
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
+from onnxjit.plan.records import THREADS
+
+_SCORES_KB = (192, 32, 512)
+"""A block's scores should stay in the second-level cache."""
+
+_FEWEST_ROWS = 48
+"""Each block reads all keys and values, which takes this many rows to pay for."""
+
+_MOST_KEPT_BYTES = 8 << 20
+"""Up to this size, a thread packs a head's keys and values once, if it has four blocks or more."""
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    scores: Product
+    softmax: RowProgram
+    softmax_operands: tuple[Strided, ...]
+    mix: Product
+    held: Local
+    """The block's scores, which the softmax overwrites."""
+    pitch: Size
+    grid: tuple[Size, ...]
+    height: Size
+    block_height: Size
+
+    def write(self, k: Code) -> None:
+        height, tall, keys = values(k, (self.height, self.block_height, self.scores.width))
+        strides = [values(k, operand.strides[-1:]) for operand in self.softmax_operands]
+        (first, end), grid = k.items(), values(k, self.grid)
+        for item in k.range(first, end):
+            *batch, down = k.unravel(item, grid)
+            packed = (item > first) & (down > 0) & value(k, self.scores.keeps).eq(1)
+            onward = k.unravel((item + 1).min(end - 1), grid)[:-1]
+            rows = down * tall, ((down + 1) * tall).min(height)
+            k.locate(SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
+            self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), keys), packed))
+            for row in k.range(*rows):
+                starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
+                self._prefetch(k, onward, row)
+                self.softmax.write(k, starts, [keys], strides)
+            self.mix.write(
+                k, self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)), packed)
+            )
+
+    def _prefetch(self, k: Code, batch: Sequence[Value], row: Value) -> None:
+        """A row of the next item's queries, keys and values, while the softmax needs no memory."""
+        scores, mix = self.scores, self.mix
+        lines = [(scores.a, scores.table.axes[-1].stride, scores.depth)]
+        lines += [(scores.b, scores.b.strides[-1], scores.depth)] * (scores.b.strides[-2] == 1)
+        lines += [(mix.b, mix.b.strides[-2], mix.width)] * (mix.b.strides[-1] == 1)
+        for operand, stride, length in lines:
+            start = operand.at(k, batch) + row * value(k, stride)
+            for offset in k.range(0, value(k, length), CACHE_LINE // operand.dtype.itemsize):
+                (start + offset).prefetch()
+
+
+def _options(problem: Attention, target: Target) -> Options:
+    return {"scores_kb": _SCORES_KB}
+
+
+def _launch(problem: Attention, target: Target, knobs: Knobs) -> Launch:
+    args, shape = Arguments(), problem.scores.body.shape
+    rank, keys, dtype = len(shape) - 2, shape[-1], problem.scores.a.memory.dtype
+    pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
+    scores, softmax, mix = with_scores_held(args, problem, pitch)
+    first, second = (Geometry.of(part, target) for part in (scores, mix))
+    parts = (
+        batch_strides(first.problem, first.tile.columns),
+        [x.strides for x in softmax.operands],
+        batch_strides(second.problem, second.tile.columns),
+    )
+    batch = merge_axes(shape, [strides for part in parts for strides in part], range(rank))
+    remaining = iter(batch.strides)
+    on_scores, on_softmax, on_mix = (tuple(next(remaining) for _ in part) for part in parts)
+
+    height = shape[-2]
+    tallest = maximum(knobs["scores_kb"] * 1024 // dtype.itemsize // pitch, _FEWEST_ROWS)
+    wanted = minimum(ceil_div(4 * THREADS, dims.product(batch.sizes)), height // _FEWEST_ROWS)
+    tall = round_up(ceil_div(height, maximum(ceil_div(height, tallest), wanted)), first.tile.rows)
+    grid = (*batch.sizes, ceil_div(height, tall))
+    panels = keys * (first.depth + second.width) * dtype.itemsize
+    keeps = minimum(grid[-1] // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
+
+    def product(geometry: Geometry, strides: tuple[dims.Shape, ...]) -> Product:
+        tile = geometry.tile
+        room = round_up(tall, tile.rows), round_up(geometry.width, tile.columns)
+        return Product.plan(args, target, geometry, Axes(batch.sizes, strides), *room, keeps)
+
+    along = [access.strides[-1:] for access in softmax.operands]
+    kernel = AttentionKernel(
+        scores=product(first, on_scores),
+        softmax=RowProgram.plan(args, target, softmax.formula, (keys,), along),
+        softmax_operands=tuple(
+            args.strided(access, (*outer, *access.strides[-2:]))
+            for access, outer in zip(softmax.operands, on_softmax, strict=True)
+        ),
+        mix=product(second, on_mix),
+        held=args.local(tall * pitch, dtype),
+        pitch=args.size(pitch),
+        grid=tuple(map(args.size, grid)),
+        height=args.size(height),
+        block_height=args.size(tall),
+    )
+    detail = (*show(shape), " scores, depth ", first.depth, f", tile {first.tile}")
+    return Launch("attention", kernel, args, dims.product(grid), first.flops + second.flops, detail)
+
+
+ENGINE = Engine("attention", _launch, _options)

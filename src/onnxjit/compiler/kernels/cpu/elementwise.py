@@ -1,0 +1,124 @@
+"""The engines `map` and `rows`: elementwise work, and any reductions over the same axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.cpu import transpose
+from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling, vector_lanes
+from onnxjit.compiler.kernels.engine import Engine, Knobs
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Launch,
+    Size,
+    Strided,
+    divides,
+    merge_axes,
+    show,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.loop_order import map_axes, operands_over, row_axes
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span
+from onnxjit.compiler.problems import Rows
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+
+_PIECE = 1024
+"""Elements of a map's innermost axis that make one item."""
+
+
+@dataclass(frozen=True)
+class MapKernel:
+    """An item is a piece of the innermost axis."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    outer: tuple[Size, ...]
+    pieces: Size
+    width: Size
+
+    def write(self, k: Code) -> None:
+        pieces, width = value(k, self.pieces), value(k, self.width)
+        strides = [values(k, operand.strides[-1:]) for operand in self.operands]
+        sizes = [*values(k, self.outer), *[pieces] * (self.pieces != 1)] or [k.const(1)]
+        for line, first, end in k.lines(*k.items(), sizes):
+            if self.pieces != 1:
+                starts = [operand.at(k, [*line, first * _PIECE]) for operand in self.operands]
+                self.program.write(k, starts, [(end * _PIECE).min(width) - first * _PIECE], strides)
+                continue
+            for row in k.range(first, end):
+                where = [*line, row][: len(self.outer)]
+                self.program.write(k, [x.at(k, where) for x in self.operands], [width], strides)
+
+
+@dataclass(frozen=True)
+class RowsKernel:
+    """An item is a row, or if `across` is the number of rows side by side, a vector of them."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    outer: tuple[Size, ...]
+    inner: tuple[Size, ...]
+    across: Size | None
+    ragged: bool
+
+    def write(self, k: Code) -> None:
+        rank, lanes = len(self.outer), self.program.wide
+        strides = [values(k, operand.strides[rank:]) for operand in self.operands]
+        for line, first, end in k.lines(*k.items(), values(k, self.outer)):
+            for row in k.range(first, end):
+                across = None
+                if self.across is not None:
+                    row = row * lanes
+                    span = Span(lanes, value(k, self.across) - row if self.ragged else None)
+                    across = span, [value(k, x.strides[rank - 1]) for x in self.operands]
+                starts = [operand.at(k, [*line, row]) for operand in self.operands]
+                self.program.write(k, starts, values(k, self.inner), strides, across)
+
+
+def _map(problem: Rows, target: Target, knobs: Knobs) -> Launch:
+    args, axes = Arguments(), map_axes(body := problem.body)
+    if turned := transpose.plan(args, target, body, axes):
+        return Launch("map", turned[0], args, turned[1], 0, show(body.shape))
+    if len(axes.sizes) > 1 and dims.hint(axes.sizes[-1]) < min(dims.hint(axes.sizes[-2]), 6):
+        # A few channels would leave most lanes idle. Strided access is the smaller loss.
+        swapped = (*range(len(axes.sizes) - 2), -1, -2)
+        axes = merge_axes(axes.sizes, axes.strides, swapped)
+    *outer, width = axes.sizes
+    pieces = dims.ceil_div(width, _PIECE)
+    program = RowProgram.plan(args, target, body.formula, (width,), [s[-1:] for s in axes.strides])
+    sizes = tuple(map(args.size, outer))
+    kernel = MapKernel(
+        program, operands_over(args, body, axes), sizes, args.simple(pieces), args.size(width)
+    )
+    return Launch("map", kernel, args, dims.product(outer) * pieces, 0, show(body.shape))
+
+
+def _rows(problem: Rows, target: Target, knobs: Knobs) -> Launch:
+    body, args = problem.body, Arguments()
+    outer, inner, side_by_side = row_axes(problem)
+    counts, lanes, across, ragged = outer.sizes, 0, None, False
+    # Vectors lie along whichever axis is contiguous.
+    if side_by_side:
+        *others, width = outer.sizes
+        lanes = vector_lanes(target, body.formula)
+        widest = unrolling(body.formula, [operand[-1] for operand in outer.strides])
+        lanes *= next((n for n in (4, 2) if n <= widest and divides(n * lanes, width)), 1)
+        counts = (*others, dims.ceil_div(width, lanes))
+        across, ragged = args.size(width), not divides(lanes, width)
+    program = RowProgram.plan(args, target, body.formula, inner.sizes, inner.strides, lanes)
+    kernel = RowsKernel(
+        program,
+        operands_over(args, body, outer, inner),
+        tuple(map(args.size, counts)),
+        tuple(map(args.size, inner.sizes)),
+        across,
+        ragged,
+    )
+    detail = (*show(outer.sizes), " rows of ", *show(inner.sizes))
+    return Launch("rows", kernel, args, dims.product(counts), 0, detail)
+
+
+MAP, ROWS = Engine("map", _map), Engine("rows", _rows)

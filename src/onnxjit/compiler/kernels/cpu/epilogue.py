@@ -1,0 +1,86 @@
+"""Applies an epilogue to sums: in registers if it is short, or else in a loop over stored sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling
+from onnxjit.compiler.kernels.formula import Evaluation, Place, length
+from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Strided, value
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.problems import Body
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import Shape, symbol
+
+_SHORT = 14
+"""A longer formula, repeated for each register of a tile, compiles slowly and spills."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The last two axes of its operands are the rows and the columns of a tile."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    short: bool
+
+    @staticmethod
+    def plan(
+        args: Arguments,
+        target: Target,
+        body: Body,
+        strides: Sequence[Shape],
+        even_rows: bool = True,
+    ) -> Epilogue:
+        """`even_rows` is whether one stride leads from each row of a tile to the next."""
+        if body.shape[-1] == 1:  # a stride of 0 would mark a store as the same for the whole row
+            written = {operand for _, operand in body.formula.stores}
+            strides = [(*s[:-1], int(i in written)) for i, s in enumerate(strides)]
+        contiguous = unrolling(body.formula, [operand[-1] for operand in strides]) > 1
+        short = even_rows and contiguous and length(body.formula) <= _SHORT
+        along, any_length = [operand[-1:] for operand in strides], (symbol("columns"),)
+        program = RowProgram.plan(args, target, body.formula, any_length, along, compact=short)
+        return Epilogue(program, tuple(map(args.strided, body.operands, strides)), short)
+
+    def prefetch(
+        self, k: Code, corner: Sequence[Value], rows: int, columns: int, skip: Index = 0
+    ) -> None:
+        """Asks for a tile's outputs and residuals, which lie too far apart for the processor to
+        foresee, while its sums are still being added up. The tile is `skip` rows down."""
+        for start, operand in zip(corner, self.operands, strict=True):
+            down, across = operand.strides[-2:]
+            if isinstance(operand.buffer, int) and down != 0 and across == 1:
+                start = start + value(k, down) * skip
+                for row in range(rows):
+                    for column in range(0, columns, CACHE_LINE // operand.dtype.itemsize):
+                        (start + (value(k, down) * row + column)).prefetch()
+
+    def on_registers(
+        self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span
+    ) -> None:
+        """`corner` has each operand's pointer or position at the first element of the sums."""
+        formula = self.program.formula
+        # What does not change from row to row, such as a bias, is loaded once.
+        same: set[int] = set()
+        for index, step in enumerate(formula.steps):
+            fixed = step.operand is None or self.operands[step.operand].strides[-2] == 0
+            if fixed and step.op != "result" and same.issuperset(step.args):
+                same.add(index)
+        shared: dict[int, dict[int, Value]] = {}
+        for row, sums in enumerate(rows):
+            for column, total in enumerate(sums):
+
+                def place(operand: int, row: int = row, column: int = column) -> Place:
+                    down, across = (value(k, s) for s in self.operands[operand].strides[-2:])
+                    return corner[operand] + down * row + across * (column * span.lanes), across
+
+                here = Evaluation(k, formula, span, place, shared.get(column), total)
+                here.store(formula.stores)
+                shared[column] = {step: here.values[step] for step in same & here.values.keys()}
+
+    def on_row(self, k: Code, starts: Sequence[Value], sums: Value, count: Value) -> None:
+        """The sums must be followed by a vector's worth of readable memory."""
+        strides = [[value(k, operand.strides[-1])] for operand in self.operands]
+        self.program.write(k, starts, [count], strides, results=sums)

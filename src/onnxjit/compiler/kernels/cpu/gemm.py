@@ -1,0 +1,282 @@
+"""Multiplies one block of rows by one block of columns. Matmul, convolution and attention use it.
+
+    for each slice of the depth              the slice of a panel stays in the first-level cache,
+        for each panel of columns            the block's rows in the second,
+            for each tile of rows            and the tile's sums in registers
+
+Rows are read where they lie, through a table of addresses, so a convolution needs no im2col.
+Between slices the sums wait in scratch memory, and so each is added up in one fixed order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import HALVES
+from onnxjit.compiler.kernels.cpu import panels, tiles
+from onnxjit.compiler.kernels.cpu.block_quantized import Codes
+from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.geometry import Geometry
+from onnxjit.compiler.kernels.cpu.tiles import Lookahead, Tile
+from onnxjit.compiler.kernels.launch import (
+    CACHE_LINE,
+    Arguments,
+    Axes,
+    Local,
+    Size,
+    Strided,
+    divides,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.operands import Operands
+from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable, fill_padding
+from onnxjit.compiler.language.code import Code, dot
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.problems import Access
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import Dim
+
+
+@dataclass(frozen=True)
+class Block:
+    """The part of the result that one item computes, and where its operands start."""
+
+    a: Value
+    b: Value
+    operands: Sequence[Value]
+    rows: tuple[Value, Value]
+    columns: tuple[Value, Value]
+    packed: Value | None = None
+    """Whether the block before has left all of `b` in its panels."""
+
+
+@dataclass(frozen=True)
+class Product:
+    tile: Tile
+    a: Strided
+    b: Strided
+    table: RowTable
+    epilogue: Epilogue
+    result_rows: tuple[Size, ...]
+    """The row axes as the epilogue's operands see them."""
+    width: Size
+    depth: Size
+    depth_slice: Size
+    taps: Size
+    tap_slice: Size
+    ragged_depth: bool
+    sums: Local
+    pitch: Size
+    panel: Local | None
+    """Where a slice of `b` is packed, unless it is a constant that tiles can read as it is."""
+    keeps: Size
+    """1 if each slice has a place of its own there, and 0 if they take turns in one."""
+    codes: Codes | None
+    padding: Local | None
+    lead: Size
+    """How far ahead of a tile's rows it prefetches, in elements."""
+
+    @staticmethod
+    def plan(
+        args: Arguments,
+        target: Target,
+        geometry: Geometry,
+        batch: Axes,
+        height: Dim,
+        width: Dim,
+        keeps: Dim = 0,
+    ) -> Product:
+        """For blocks of at most `height` by `width`, both whole numbers of tiles."""
+        problem, tile = geometry.problem, geometry.tile
+        body, dtype, b = problem.body, tile.dtype, problem.b
+        panel, scaling = None, problem.scaling
+        codes = Codes(scaling.bits, scaling.block) if scaling else None
+        if isinstance(b, Access) or codes or tile.weights in HALVES:
+            one = geometry.depth_slice * geometry.tap_slice * tile.columns
+            panel = args.local(one + keeps * geometry.depth * geometry.taps * width, dtype)
+        packed = None
+        if not isinstance(b, Access) and codes and scaling:
+            packed = codes.deferred(b, scaling, tile.columns)
+        elif not isinstance(b, Access):
+            packed = panels.deferred(b, problem.batch_rank, tile)
+        a, right, rows, strides = Operands.plan(args, problem, batch, packed)
+        padded = any(slide.limit is not None for slide in geometry.rows)
+        pitch = width + 16  # a power of two would put a tile's rows in one cache set
+        return Product(
+            tile=tile,
+            lead=args.simple(geometry.lead),
+            a=a,
+            b=right,
+            table=RowTable.plan(args, geometry.rows, height, geometry.taps),
+            epilogue=Epilogue.plan(args, target, body, strides, even_rows=len(rows) == 1),
+            result_rows=tuple(map(args.size, rows)),
+            width=args.size(geometry.width),
+            depth=args.size(geometry.depth),
+            depth_slice=args.size(geometry.depth_slice),
+            taps=args.simple(geometry.taps),
+            tap_slice=1 if geometry.taps == 1 else args.size(geometry.tap_slice),
+            ragged_depth=not divides(tile.round, geometry.depth),
+            sums=args.local(height * pitch, dtype),
+            pitch=args.size(pitch),
+            panel=panel,
+            codes=codes,
+            keeps=args.simple(keeps),
+            padding=args.local(geometry.depth + TABLE_LANES, problem.a.memory.dtype)
+            if padded
+            else None,
+        )
+
+    def block(
+        self,
+        k: Code,
+        batch: Sequence[Value],
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+        packed: Value | None = None,
+    ) -> Block:
+        operands = [operand.at(k, batch) for operand in self.epilogue.operands]
+        return Block(self.a.at(k, batch), self.b.at(k, batch), operands, rows, columns, packed)
+
+    def write(self, k: Code, block: Block) -> None:
+        depth, depth_slice, taps, tap_slice = values(
+            k, (self.depth, self.depth_slice, self.taps, self.tap_slice)
+        )
+        self.table.fill(k, block.a, *block.rows, fill_padding(k, self.padding, depth, 0))
+        for tap in k.range(0, taps, tap_slice):
+            for start in k.range(0, depth, depth_slice):
+                end, count = (tap + tap_slice).min(taps), (depth - start).min(depth_slice)
+                done, length = tap * depth + start, (end - tap) * count
+                part = _Slice((tap, end), start, count, done, length, taps * depth)
+                for column in k.range(*block.columns, self.tile.columns):
+                    self._sweep(k, block, part, column)
+        self._finish(k, block)
+
+    def _panel(
+        self, k: Code, block: Block, part: _Slice, column: Value
+    ) -> tuple[Value, Lookahead | None]:
+        """The slice of the panel at `column`, and if `b` is constant, the way to the next."""
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+
+        def offset(column: Value, done: Index) -> Value:
+            return column * part.total + done * tile.columns
+
+        if self.panel and self.codes:
+            stored = block.b + self.codes.offset(tile, column, part.done, part.total)
+            self.codes.decode(k, tile, self.panel.pointer(k), stored, part.length)
+            return self.panel.pointer(k), None
+        if self.panel and tile.weights not in HALVES:
+            panel = self.panel.pointer(k) + offset(column, part.done) * value(k, self.keeps)
+            strides = values(k, self.b.strides[-2:])
+            with k.when(~block.packed) if block.packed else nullcontext():
+                source = block.b + dot((part.done, column), strides)
+                panels.pack_panel(k, tile, panel, source, strides, part.length, right - column)
+            return panel, None
+
+        # After the block's last panel comes its next slice, or else likely the next block.
+        beyond = part.last.select(offset(right, 0), offset(left, part.done + part.length))
+        beside = column + tile.columns
+        upcoming = block.b + (beside < right).select(offset(beside, part.done), beyond)
+        tile_count = (bottom - top + (tile.rows - 1)) // tile.rows
+        return block.b + offset(column, part.done), Lookahead.over(k, tile, upcoming, tile_count)
+
+    def _sweep(self, k: Code, block: Block, part: _Slice, column: Value) -> None:
+        """Runs tiles down the block's rows, over one slice of one panel."""
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        span, pitch, last = Span(tile.lanes), value(k, self.pitch), part.last
+        stored, ahead = self._panel(k, block, part, column)
+        panel = stored
+        if self.panel and tile.weights in HALVES:
+            panel = self.panel.pointer(k)
+            with k.when(bottom - top > (tile.short_rows if tile.short_rows < tile.rows else 0)):
+                panels.widen_panel(k, tile, panel, stored, part.length)
+
+        def multiply(row: Value, height: int) -> None:
+            corner = self.sums.pointer(k) + ((row - top) * pitch + (column - left))
+            places = [
+                [corner + (pitch * i + j * tile.lanes) for j in range(tile.vectors)]
+                for i in range(height)
+            ]
+            sums = tile.zeros(k, height)
+            pairs = [
+                pair for line in zip(sums, places, strict=True) for pair in zip(*line, strict=True)
+            ]
+            if self.epilogue.short and height == tile.rows:
+                with k.when(last):
+                    starts = self._starts(k, block, [row], column)
+                    self.epilogue.prefetch(k, starts, height, tile.columns)
+            with k.when(part.done > 0):
+                for total, place in pairs:
+                    total.set(tile.resumed(place.load(span)))
+            for tap in k.range(*part.taps) if self.taps != 1 else [k.const(0)]:
+                found = self.table.rows(k, tap, row - top, height)
+                rows = [address.pointer(self.a.dtype) + part.start for address in found]
+                if height == tile.rows and self.lead != 0:
+                    with k.when(column.eq(left) & (value(k, self.lead) > 0)):
+                        _prefetch(k, rows, value(k, self.lead), part.depth)
+                source = panel if height == tile.rows else stored
+                weights = source + (tap - part.taps[0]) * part.depth * tile.columns
+                tiles.accumulate(k, tile, sums, rows, weights, part.depth, self.ragged_depth, ahead)
+
+            def keep() -> None:
+                for total, place in pairs:
+                    place.store(tile.total(total.get()))
+
+            if not self.epilogue.short or height < tile.rows:
+                keep()
+                return
+            with k.when(last & (row + height <= bottom) & (column + tile.columns <= right)):
+                starts = self._starts(k, block, [row], column)
+                totals = [[tile.total(total.get()) for total in line] for line in sums]
+                self.epilogue.on_registers(k, starts, totals, span)
+            with k.otherwise():
+                keep()
+
+        for row, height in tile.cover(k, top, bottom):
+            multiply(row, height)
+
+    def _finish(self, k: Code, block: Block) -> None:
+        """Applies the epilogue to the sums that were left in scratch memory."""
+        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        whole_rows, whole_columns, first = top, left, top
+        if self.epilogue.short:
+            whole_rows = top + (bottom - top) // tile.rows * tile.rows
+            whole_columns = right // tile.columns * tile.columns
+            first = (whole_columns < right).select(top, whole_rows)
+        for row in k.range(first, bottom):
+            column = (row < whole_rows).select(whole_columns, left)
+            starts = self._starts(k, block, k.unravel(row, values(k, self.result_rows)), column)
+            sums = self.sums.pointer(k) + ((row - top) * value(k, self.pitch) + (column - left))
+            self.epilogue.on_row(k, starts, sums, right - column)
+
+    def _starts(self, k: Code, block: Block, row: Sequence[Value], column: Value) -> list[Value]:
+        return [
+            start + dot((*row, column), values(k, operand.strides[-len(row) - 1 :]))
+            for start, operand in zip(block.operands, self.epilogue.operands, strict=True)
+        ]
+
+
+def _prefetch(k: Code, rows: Sequence[Value], lead: Value, depth: Value) -> None:
+    for start in k.range(lead, lead + depth, CACHE_LINE // rows[0].dtype.itemsize):
+        for row in rows:
+            (row + start).prefetch()
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """Some whole taps, or a stretch of one."""
+
+    taps: tuple[Value, Value]
+    start: Value
+    depth: Value
+    """Where the stretch of each tap starts, and how long it is."""
+    done: Value
+    length: Value
+    total: Value
+    """Rows of `b` before this slice, in it, and in all."""
+
+    @property
+    def last(self) -> Value:
+        return (self.done + self.length).eq(self.total)

@@ -1,0 +1,211 @@
+"""Runs a formula over one row, in one pass for each layer of reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import identity
+from onnxjit.compiler.kernels.formula import Evaluation, Place, length
+from onnxjit.compiler.kernels.launch import Arguments, Local, divides
+from onnxjit.compiler.kernels.row_passes import SUM_BLOCK, Pass, passes_of
+from onnxjit.compiler.language.code import Code, Var, dot
+from onnxjit.compiler.language.elements import OPERATIONS, storage
+from onnxjit.compiler.language.ir import SCALAR, Span, Value
+from onnxjit.compiler.problems import Formula
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+
+def vector_lanes(target: Target, formula: Formula) -> int:
+    """Lanes in one register of the formula's main type."""
+    data = [formula.steps[step].dtype for step, _ in formula.stores]
+    return min(map(target.lanes, data))
+
+
+def unrolling(formula: Formula, strides: Sequence[Dim]) -> int:
+    """Registers to work on side by side. Independent chains hide each other's latency."""
+    for step in formula.steps:
+        stride = 0 if step.operand is None else strides[step.operand]
+        lane_by_lane = stride not in (0, 1) or (step.op == "position" and stride != 0)
+        if lane_by_lane or (step.op == "load" and step.args and stride == 0):
+            return 1
+    if length(formula) > 200 or any(strides[to] not in (0, 1) for _, to in formula.stores):
+        return 1
+    return 4
+
+
+@dataclass(frozen=True)
+class RowProgram:
+    """Vectors lie along the row's last axis, or, if `across` is given, across several rows."""
+
+    formula: Formula
+    passes: tuple[Pass, ...]
+    wide: int
+    """Lanes of the main loop, or 0 if the masked loop does all."""
+    narrow: int
+    """Lanes of the masked loop that finishes a row, or 0 if the wide loop always does."""
+    stashes: tuple[tuple[int, Local], ...]
+
+    @staticmethod
+    def plan(
+        args: Arguments,
+        target: Target,
+        formula: Formula,
+        sizes: Shape,
+        strides: Sequence[Shape],
+        across: int = 0,
+        compact: bool = False,
+    ) -> RowProgram:
+        """`compact` asks for the least code, for a formula without reductions that seldom runs."""
+        passes = passes_of(formula, tuple(any(s != 0 for s in operand) for operand in strides))
+        wide, narrow, room = across, 0, dims.product(sizes) * across
+        if not across:
+            lanes, size = vector_lanes(target, formula), sizes[-1]
+            wide = lanes * unrolling(formula, [operand[-1] for operand in strides])
+            while wide > lanes and wide > dims.bounds(size)[1]:
+                wide //= 2
+            narrow = 0 if divides(wide, size) else lanes
+            if compact:
+                wide, narrow = 0, lanes
+            room = dims.product(sizes[:-1]) * (sizes[-1] + lanes)
+        stashes = tuple(
+            (step, args.local(room, storage(formula.steps[step].dtype)))
+            for one in passes
+            for step in one.kept
+        )
+        return RowProgram(formula, passes, wide, narrow, stashes)
+
+    def write(
+        self,
+        k: Code,
+        starts: Sequence[Value],
+        sizes: Sequence[Value],
+        strides: Sequence[Sequence[Value]],
+        across: tuple[Span, Sequence[Value]] | None = None,
+        results: Value | None = None,
+    ) -> None:
+        """`across` gives the lanes and each operand's stride over them. `results` points at the
+        row's sums, for an epilogue."""
+        _RowWriter(k, self, starts, sizes, strides, across, results).write()
+
+
+def _running(x: Value, fold: str) -> Value:
+    """Each lane folded with all the lanes before it."""
+    lanes, shift, nothing = range(x.lanes), 1, x.like(identity(fold, x.dtype)).splat(x.lanes)
+    while shift < x.lanes:
+        picks = [lane - shift if lane >= shift else x.lanes for lane in lanes]
+        x = x.apply(fold, x.shuffle(picks, nothing))
+        shift *= 2
+    return x
+
+
+@dataclass
+class _RowWriter:
+    k: Code
+    program: RowProgram
+    starts: Sequence[Value]
+    sizes: Sequence[Value]
+    strides: Sequence[Sequence[Value]]
+    across: tuple[Span, Sequence[Value]] | None
+    results: Value | None
+
+    def write(self) -> None:
+        k, formula = self.k, self.program.formula
+        span, steps = self.across or (SCALAR, [k.const(0)] * len(self.starts))
+        row = Evaluation(k, formula, span, lambda i: (self.starts[i], steps[i]))
+        stashed: list[int] = []
+        for one in self.program.passes:
+            for step in one.before:
+                row.value(step)
+            if one.reductions or one.stores:
+                row.values.update(self._pass(one, row.values, stashed))
+            stashed += one.kept
+        looped = {store for one in self.program.passes for store in one.stores}
+        row.store(store for store in formula.stores if store not in looped)
+
+    def _pass(self, one: Pass, known: dict[int, Value], stashed: list[int]) -> dict[int, Value]:
+        k, program, steps = self.k, self.program, self.program.formula.steps
+        *outer, size = self.sizes
+        advance = 1 if self.across else program.wide or 1
+        bulk = size // advance * program.wide if program.narrow else size
+        cursor = k.var(0)
+
+        def accumulators(lanes: int, among: Sequence[int] = one.reductions) -> dict[int, Var]:
+            starts = {i: identity(str(steps[i].detail), steps[i].dtype) for i in among}
+            return {i: k.var(k.const(start, steps[i].dtype, lanes)) for i, start in starts.items()}
+
+        carries = accumulators(program.wide // advance, one.scans)
+
+        def combine(step: int, a: Value, b: Value) -> Value:
+            return OPERATIONS[str(steps[step].detail)](a, b)
+
+        def visit(where: Sequence[Value], span: Span, totals: dict[int, Var]) -> None:
+            here = self._evaluation(where, span, known, stashed, cursor.get())
+            for step, carry in carries.items():
+                terms = here.value(steps[step].args[0]).splat(span.lanes)
+                terms = terms if self.across else _running(terms, str(steps[step].detail))
+                sums = here.values[step] = combine(step, carry.get(), terms)
+                carry.set(sums if self.across else sums.shuffle([span.lanes - 1]))
+            for step, total in totals.items():
+                updated = combine(step, total.get(), here.value(steps[step].args[0]))
+                if span.active and not self.across:
+                    updated = (k.lane_numbers(span.lanes) < span.active).select(
+                        updated, total.get()
+                    )
+                total.set(updated)
+            for step, local in program.stashes:
+                if step in one.kept:
+                    (local.pointer(k) + cursor.get()).store(here.value(step), Span(span.lanes))
+            here.store(one.stores)
+            cursor.set(cursor.get() + span.lanes)
+
+        def blocks() -> Iterator[tuple[Value | int, Value, dict[int, Var]]]:
+            if not any(steps[i].detail == "add" for i in one.reductions):
+                yield 0, bulk, totals
+                return
+            for start in k.range(0, bulk, advance * SUM_BLOCK):
+                parts = accumulators(program.wide)
+                yield start, (start + advance * SUM_BLOCK).min(bulk), parts
+                for step, total in totals.items():
+                    total.set(combine(step, total.get(), parts[step].get()))
+
+        totals = accumulators(program.wide)
+        tails = accumulators(program.narrow) if program.narrow else {}
+        for leading in k.grid(outer):
+            for start, stop, parts in blocks():
+                for i in k.range(start, stop, advance):
+                    visit((*leading, i), self.across[0] if self.across else Span(advance), parts)
+            if program.narrow:
+                for i in k.range(bulk, size, program.narrow):
+                    visit((*leading, i), Span(program.narrow, size - i), tails)
+
+        results = {step: total.get() for step, total in totals.items()}
+        for step, total in ({} if self.across else results).items():
+            fold = functools.partial(combine, step)
+            if tails:
+                total = fold(total.fold(fold, program.narrow), tails[step].get())
+            results[step] = total.fold(fold)
+        return results
+
+    def _evaluation(
+        self,
+        where: Sequence[Value],
+        span: Span,
+        known: dict[int, Value],
+        stashed: list[int],
+        cursor: Value,
+    ) -> Evaluation:
+        def place(operand: int) -> Place:
+            strides = self.strides[operand]
+            step = self.across[1][operand] if self.across else strides[-1]
+            return self.starts[operand] + dot(where, strides), step
+
+        result = self.results and (self.results + where[-1]).load(Span(span.lanes))
+        here = Evaluation(self.k, self.program.formula, span, place, known, result)
+        for step, local in self.program.stashes:
+            if step in stashed:
+                here.values[step] = (local.pointer(self.k) + cursor).load(Span(span.lanes))
+        return here

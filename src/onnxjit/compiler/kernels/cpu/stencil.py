@@ -1,0 +1,268 @@
+"""The engines `depthwise` and `pool`: a window over each channel, with vectors across channels.
+
+An item is a strip of neighbouring outputs along the last spatial axis. They share the inputs that
+their windows have in common, and each load of a weight.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import I64, identity
+from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Launch,
+    Local,
+    Size,
+    Strided,
+    divides,
+    show,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.windows import (
+    TABLE_LANES,
+    Axis,
+    Comb,
+    fill_padding,
+    slides,
+    stencil_flops,
+)
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.elements import OPERATIONS
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.problems import Stencil
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+
+_STREAMED_BYTES = 1 << 20
+
+_WIDEST = 7
+"""A wider window is looped over, not unrolled."""
+
+
+@dataclass(frozen=True)
+class StencilKernel:
+    fold: str
+    x: Strided
+    weights: Strided | None
+    epilogue: Epilogue
+    axes: tuple[Axis, ...]
+    """The taps of these are looped over. The last axis may have unrolled ones instead."""
+    reads: tuple[tuple[int, ...], ...]
+    """For each unrolled tap and each output of the strip, the input column that it reads."""
+    grid: tuple[Size, ...]
+    looped_taps: Size
+    channels: Size
+    lanes: int
+    ragged_channels: bool
+    ragged_strip: bool
+    table: Local
+    sums: Local
+    padding: Local | None
+    lead: int
+    """How many outputs ahead it prefetches, if at all."""
+
+    @property
+    def columns(self) -> list[int]:
+        return sorted({column for tap in self.reads for column in tap})
+
+    def write(self, k: Code) -> None:
+        strip, padding = len(self.reads[0]), self.fill_padding(k)
+        for line, first, end in k.lines(*k.items(), values(k, self.grid)):
+            self.write_line(k, self.x.at(k, line[:1]), line, first * strip, end * strip, padding)
+
+    def fill_padding(self, k: Code) -> Value | None:
+        return fill_padding(
+            k, self.padding, value(k, self.channels), identity(self.fold, self.x.dtype)
+        )
+
+    def write_line(
+        self,
+        k: Code,
+        image: Value,
+        line: Sequence[Value],
+        start: Index,
+        end: Value,
+        padding: Value | None,
+    ) -> None:
+        """The strips from `start` to `end`. `line` is the result's other coordinates."""
+        strip, channels = len(self.reads[0]), value(k, self.channels)
+        padded = self.columns + self.columns[-1:] * TABLE_LANES
+        combs = [
+            Comb(k, self.axes, k.vector(padded[i : i + TABLE_LANES]), image.dtype.itemsize)
+            for i in range(0, len(self.columns), TABLE_LANES)
+        ]
+        for left in k.range(start, end, strip):
+            self._find_inputs(k, combs, image, [*line[1:], left], padding)
+            corner = [x.at(k, [*line, left]) for x in self.epilogue.operands]
+            outputs = (value(k, self.axes[-1].positions) - left).min(strip)
+            for channel in k.range(0, channels, self.lanes):
+                if self.lead:
+                    self.epilogue.prefetch(k, self._at(k, corner, channel), strip, 1, self.lead)
+                span = Span(self.lanes, channels - channel if self.ragged_channels else None)
+                self._emit(k, self._windows(k, channel, span), corner, channel, span, outputs)
+            if not self.epilogue.short or self.ragged_strip:
+                self._finish(k, corner, outputs)
+
+    def _find_inputs(
+        self,
+        k: Code,
+        combs: list[Comb],
+        image: Value,
+        where: Sequence[Value],
+        padding: Value | None,
+    ) -> None:
+        entries = k.var(self.table.pointer(k))
+        for taps in k.grid([value(k, axis.taps) for axis in self.axes]):
+            corner = list(map(Axis.coordinate, self.axes, [k] * len(taps), where, taps))
+            for index, comb in enumerate(combs):
+                comb.store(entries.get() + index * TABLE_LANES, image, corner, padding)
+            entries.set(entries.get() + len(self.columns))
+
+    def _windows(self, k: Code, channel: Value, span: Span) -> list[Value]:
+        """The strip's results for one vector of channels."""
+        dtype, columns, channels = self.x.dtype, self.columns, value(k, self.channels)
+        start = k.const(identity(self.fold, dtype), dtype, self.lanes)
+        totals = [k.var(start) for _ in self.reads[0]]
+        looped = self.looped_taps
+        for tap in range(looped) if isinstance(looped, int) else k.range(0, value(k, looped)):
+            weights = [
+                (self.weights.at(k) + (channels * (tap * len(self.reads) + i) + channel)).load(span)
+                for i in range(len(self.reads))
+                if self.weights
+            ]
+            for entry, column in enumerate(columns):
+                address = (self.table.pointer(k) + (tap * len(columns) + entry)).load()
+                x = (address.pointer(dtype) + channel).load(span)
+                if self.lead:
+                    last = self.axes[-1]
+                    onward = value(k, last.stride) * value(k, last.step) * self.lead
+                    (address.pointer(dtype) + (channel + onward)).prefetch()
+                for i, reads in enumerate(self.reads):
+                    if column in reads:
+                        total = totals[reads.index(column)]
+                        if weights:
+                            total.set(x.fma(weights[i], total.get()))
+                        else:
+                            total.set(OPERATIONS[self.fold](total.get(), x))
+        return [total.get() for total in totals]
+
+    def _emit(
+        self,
+        k: Code,
+        totals: Sequence[Value],
+        corner: Sequence[Value],
+        channel: Value,
+        span: Span,
+        outputs: Value,
+    ) -> None:
+        def keep() -> None:
+            for i, total in enumerate(totals):
+                (self._sums(k, k.const(i)) + channel).store(total)
+
+        def apply() -> None:
+            starts = self._at(k, corner, channel)
+            self.epilogue.on_registers(k, starts, [[total] for total in totals], span)
+
+        if not self.epilogue.short or not self.ragged_strip:
+            (apply if self.epilogue.short else keep)()
+            return
+        with k.when(outputs.eq(len(totals))):
+            apply()
+        with k.otherwise():
+            keep()
+
+    def _at(self, k: Code, corner: Sequence[Value], channel: Value) -> list[Value]:
+        steps = [value(k, operand.strides[-1]) for operand in self.epilogue.operands]
+        return [start + channel * step for start, step in zip(corner, steps, strict=True)]
+
+    def _sums(self, k: Code, output: Value) -> Value:
+        return self.sums.pointer(k) + output * (value(k, self.channels) + self.lanes)
+
+    def _finish(self, k: Code, corner: Sequence[Value], outputs: Value) -> None:
+        """Applies the epilogue to the sums that were left in scratch memory."""
+        if self.epilogue.short:
+            outputs = outputs.eq(len(self.reads[0])).select(0, outputs)
+        for i in k.range(0, outputs):
+            steps = [value(k, operand.strides[-2]) for operand in self.epilogue.operands]
+            starts = [start + i * step for start, step in zip(corner, steps, strict=True)]
+            self.epilogue.on_row(k, starts, self._sums(k, i), value(k, self.channels))
+
+
+def options(problem: Stencil, target: Target) -> Options:
+    width = problem.body.shape[-2]
+    strips = sorted(range(8, 3, -1), key=lambda n: -width % n if isinstance(width, int) else 0)
+    return {"strip": tuple(dict.fromkeys(min(n, dims.bounds(width)[1]) for n in strips))}
+
+
+def plan(
+    args: Arguments, target: Target, problem: Stencil, knobs: Knobs, ring: int = 0
+) -> StencilKernel:
+    """With `ring`, the input has only so many lines of its first spatial axis in memory."""
+    body, x = problem.body, problem.x
+    *others, last = slides(problem.windows, x.strides[1:-1])
+    if ring:
+        others[0] = dataclasses.replace(others[0], ring=ring)
+    dtype, (*outer, width, channels) = x.memory.dtype, body.shape
+    strip = knobs["strip"]
+    unrolled = last.taps if last.taps <= _WIDEST else 1
+    reads = tuple(
+        tuple(output * last.step + tap * last.dilation for output in range(strip))
+        for tap in range(unrolled)
+    )
+    # A strip that overhangs the result reads past the input, just as if that were padded.
+    ragged = not divides(strip, width)
+    limit = problem.windows.spatial[-1] if ragged else last.limit
+    axes = (*others, dataclasses.replace(last, taps=last.taps // unrolled, limit=limit))
+    looped = math.prod(axis.taps for axis in axes)
+    lanes = target.lanes(dtype)
+    padded = any(axis.limit is not None for axis in axes)
+    return StencilKernel(
+        fold=problem.fold,
+        x=args.strided(x, x.strides[:1]),
+        weights=args.strided(problem.weights, ()) if problem.weights else None,
+        epilogue=Epilogue.plan(args, target, body, [a.strides for a in body.operands]),
+        axes=tuple(Axis.plan(args, axis) for axis in axes),
+        reads=reads,
+        grid=tuple(map(args.size, (*outer, dims.ceil_div(width, strip)))),
+        looped_taps=looped if looped <= 3 else args.size(looped),
+        channels=args.size(channels),
+        lanes=lanes,
+        ragged_channels=not divides(lanes, channels),
+        ragged_strip=ragged,
+        table=args.local(looped * unrolled * strip + TABLE_LANES, I64),
+        sums=args.local(strip * (channels + lanes), dtype),
+        padding=args.local(channels + TABLE_LANES, dtype) if padded else None,
+        lead=0 if ring else strip * knobs["strips_ahead"],
+    )
+
+
+def _options(problem: Stencil, target: Target) -> Options:
+    """A small window over a large image waits for memory, unless it prefetches."""
+    size = dims.hint(problem.x.memory.size) * problem.x.memory.dtype.itemsize
+    streams = size >= _STREAMED_BYTES and math.prod(problem.windows.sliding.taps) <= 9
+    return {**options(problem, target), "strips_ahead": (2, 0) if streams else (0, 2)}
+
+
+def _launch(problem: Stencil, target: Target, knobs: Knobs) -> Launch:
+    kernel = plan(args := Arguments(), target, problem, knobs)
+    *outer, width, _ = shape = problem.body.shape
+    items = dims.product(outer) * dims.ceil_div(width, len(kernel.reads[0]))
+    detail = (*show(shape), ", window ", *show(problem.windows.sliding.taps))
+    return Launch(
+        "depthwise" if problem.weights else "pool",
+        kernel,
+        args,
+        items,
+        stencil_flops(problem),
+        detail,
+    )
+
+
+DEPTHWISE, POOL = (Engine(name, _launch, _options) for name in ("depthwise", "pool"))

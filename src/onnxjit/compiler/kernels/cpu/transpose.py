@@ -1,0 +1,176 @@
+"""Maps whose operands and results lie along different axes. Shuffles in registers do the turning,
+since gathers and scatters take several cycles for each element."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.cpu.row_program import RowProgram
+from onnxjit.compiler.kernels.formula import Evaluation, Place
+from onnxjit.compiler.kernels.launch import Arguments, Axes, Local, Size, Strided, value, values
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import Body, Formula
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+
+_PIECE = 256
+_MOST_WOVEN = 4
+_MOST_TURNED = 3
+"""Each brings the code of one more transposition."""
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Each round swaps one bit of the row number with the same bit of the lane number."""
+    lanes, bit = len(rows), 1
+    while bit < lanes:
+        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+        high = [lanes + lane if lane & bit else lane + bit for lane in range(lanes)]
+        rows = [
+            rows[i & ~bit].shuffle(high if i & bit else low, rows[i | bit]) for i in range(lanes)
+        ]
+        bit *= 2
+    return rows
+
+
+def _woven(rows: Sequence[Value]) -> Value:
+    """The first element of each, then the second of each, and so on."""
+    lanes, count, parts = rows[0].lanes, len(rows), [*rows, *rows[: -len(rows) % 2]]
+    while len(parts) > 2:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    picks = [i % count * lanes + i // count for i in range(count * lanes)]
+    return parts[0].shuffle(picks, parts[1])
+
+
+@dataclass(frozen=True)
+class WeaveKernel:
+    """For a last axis of a few elements, such as an image's colours. Vectors lie along the axis
+    before it, of which an item is a piece."""
+
+    formula: Formula
+    operands: tuple[Strided, ...]
+    grid: tuple[Size, ...]
+    length: Size
+    count: int
+    lanes: int
+
+    def write(self, k: Code) -> None:
+        for line, first, last in k.lines(*k.items(), values(k, self.grid)):
+            end = (last * _PIECE).min(value(k, self.length))
+            bulk = end // self.lanes * self.lanes
+            for row in k.range(first * _PIECE, bulk, self.lanes):
+                self._weave(k, [*line, row], None)
+            with k.when(bulk < end):
+                self._weave(k, [*line, bulk], end - bulk)
+
+    def _weave(self, k: Code, where: Sequence[Value], active: Value | None) -> None:
+        def column(index: int) -> Evaluation:
+            def place(operand: int) -> Place:
+                x = self.operands[operand]
+                return x.at(k, [*where, k.const(index)]), value(k, x.strides[-2])
+
+            return Evaluation(k, self.formula, Span(self.lanes, active), place)
+
+        columns = list(map(column, range(self.count)))
+        results = [
+            (_woven([one.value(step).splat(self.lanes) for one in columns]), self.operands[to])
+            for step, to in self.formula.stores
+        ]
+        for whole, target in results:
+            for start in range(0, whole.lanes, self.lanes):
+                span = Span(self.lanes, active and (active * self.count - start).max(0))
+                part = whole.shuffle(range(start, start + self.lanes))
+                (target.at(k, where) + start).store(part, span)
+
+
+@dataclass(frozen=True)
+class TurnKernel:
+    """An item is as many rows as a vector has lanes, and a piece of the columns. Operands that lie
+    along the rows are first turned into scratch memory."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    turned: tuple[tuple[int, Local], ...]
+    grid: tuple[Size, ...]
+    height: Size
+    width: Size
+    lanes: int
+
+    def write(self, k: Code) -> None:
+        lanes, places, pitch = self.lanes, dict(self.turned), _PIECE + self.lanes
+        strides = [
+            [k.const(1) if i in places else value(k, x.strides[-1])]
+            for i, x in enumerate(self.operands)
+        ]
+        for item in k.range(*k.items()):
+            *outer, across, down = k.unravel(item, values(k, self.grid))
+            top, left = down * lanes, across * _PIECE
+            rows = (value(k, self.height) - top).min(lanes)
+            columns = (value(k, self.width) - left).min(_PIECE)
+            for index, place in self.turned:
+                x = self.operands[index]
+                corner, step = x.at(k, [*outer, top, left]), value(k, x.strides[-1])
+                for start in k.range(0, columns, lanes):
+                    sources = (corner + (start + i).min(columns - 1) * step for i in range(lanes))
+                    square = transposed([source.load(Span(lanes, rows)) for source in sources])
+                    for i, vector in enumerate(square):
+                        (place.pointer(k) + (start + i * pitch)).store(vector)
+            for row in k.range(0, rows):
+                starts = [
+                    places[i].pointer(k) + row * pitch
+                    if i in places
+                    else x.at(k, [*outer, top + row, left])
+                    for i, x in enumerate(self.operands)
+                ]
+                self.program.write(k, starts, [columns], strides)
+
+
+def plan(
+    args: Arguments, target: Target, body: Body, axes: Axes
+) -> tuple[WeaveKernel | TurnKernel, Dim] | None:
+    """The kernel and its items, if the map is of this kind. `axes` follow the first result."""
+    formula, sizes, strides = body.formula, axes.sizes, axes.strides
+    written = [to for _, to in formula.stores]
+    if len(sizes) < 2 or any(strides[to][-1] != 1 for to in written):
+        return None
+    *outer, height, width = sizes
+    lanes = min(target.lanes(formula.steps[step].dtype) for step, _ in formula.stores)
+    few = isinstance(width, int) and width <= _MOST_WOVEN
+    if few and all(strides[to][-2] == width for to in written) and len(formula.steps) < 32:
+        grid = (*outer, dims.ceil_div(height, _PIECE))
+        operands = tuple(map(args.strided, body.operands, strides))
+        counts, length = tuple(map(args.size, grid)), args.size(height)
+        kernel = WeaveKernel(formula, operands, counts, length, dims.static(width), lanes)
+        return kernel, dims.product(grid)
+
+    loads = [step for step in formula.steps if step.op == "load"]
+    plain = {x.operand or 0 for x in loads} - {x.operand for x in loads if x.args}
+    apart = [
+        index
+        for index in sorted(plain)
+        if strides[index][-1] not in (0, 1) and 1 in strides[index]
+        if body.operands[index].memory.dtype.itemsize >= 4
+    ]
+    if not apart or dims.hint(width) < lanes // 2:
+        return None
+    axis = strides[apart[0]].index(1)
+    if dims.hint(sizes[axis]) < lanes // 2:
+        return None
+    turned = [index for index in apart if strides[index][axis] == 1][:_MOST_TURNED]
+    order = [*(a for a in range(len(sizes) - 1) if a != axis), axis, -1]
+    *outer, height, width = (sizes[a] for a in order)
+    operands = tuple(map(args.strided, body.operands, ([x[a] for a in order] for x in strides)))
+    along = [(1,) if index in turned else x[-1:] for index, x in enumerate(strides)]
+    grid = (*outer, dims.ceil_div(width, _PIECE), dims.ceil_div(height, lanes))
+    return TurnKernel(
+        RowProgram.plan(args, target, formula, (dims.symbol("columns", high=_PIECE),), along),
+        operands,
+        tuple((i, args.local(lanes * (_PIECE + lanes), operands[i].dtype)) for i in turned),
+        tuple(map(args.size, grid)),
+        args.size(height),
+        args.size(width),
+        lanes,
+    ), dims.product(grid)

@@ -1,0 +1,235 @@
+"""The kernel of the engine `winograd`. A patch is the few outputs that one transform gives.
+
+    for each patch of the block                  transform its inputs, into scratch memory
+    for each panel of filters
+        for each point                           multiply all patches by the point's weights
+        for each patch                           transform back, and apply the epilogue
+
+A transform would spread a NaN or an infinity over its whole patch. A patch with such a result is
+therefore computed again, the direct way.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.cpu import tiles
+from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.tiles import Lookahead, Tile
+from onnxjit.compiler.kernels.cpu.toom_cook import Transform, nested
+from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
+from onnxjit.compiler.kernels.windows import TABLE_LANES, Axis, Comb, fill_padding
+from onnxjit.compiler.language.code import Code, Var
+from onnxjit.compiler.language.ir import Span, Value
+
+
+@dataclass(frozen=True)
+class Planes:
+    """Scratch memory with a row for each patch, in a plane for each point."""
+
+    start: Local
+    pitch: Size
+    plane: Size
+
+    def at(self, k: Code, point: Value | int, patch: Value) -> Value:
+        offset = value(k, self.plane) * point + patch * value(k, self.pitch)
+        return self.start.pointer(k) + offset
+
+
+@dataclass(frozen=True)
+class WinogradKernel:
+    """An item is a block of patches and of filters."""
+
+    tile: Tile
+    transforms: tuple[Transform, ...]
+    axes: tuple[Axis, ...]
+    x: Strided
+    weights: Strided
+    """As `[panels, points, channels, columns]`."""
+    plain_weights: Strided
+    """As `[panels, taps, channels, columns]`."""
+    epilogue: Epilogue
+    patches: tuple[Size, ...]
+    """How many there are: images, and along each axis."""
+    channels: Size
+    filters: Size
+    block: tuple[Size, Size]
+    blocks_across: Size
+    ragged_channels: bool
+    inputs: Planes
+    products: Planes
+    origins: Local
+    """For each patch of the block, the coordinates of its first output."""
+    table: Local
+    outputs: Local
+    padding: Local
+
+    @property
+    def points(self) -> list[int]:
+        return [transform.points for transform in self.transforms]
+
+    def write(self, k: Code) -> None:
+        counts, (tall, wide) = values(k, self.patches), values(k, self.block)
+        fill_padding(k, self.padding, value(k, self.channels), 0)
+        ready = k.var(-1)
+        for item in k.range(*k.items()):
+            down, across = k.unravel(item, [0, value(k, self.blocks_across)])
+            count = (math.prod(counts, start=k.const(1)) - down * tall).min(tall)
+            with k.when(ready.get().ne(down)):
+                for patch in k.range(0, count):
+                    self._transform(k, patch, k.unravel(down * tall + patch, counts))
+            ready.set(down)
+            end = ((across + 1) * wide).min(value(k, self.filters))
+            for column in k.range(across * wide, end, self.tile.columns):
+                self._multiply(k, count, column)
+                for patch in k.range(0, count):
+                    self._finish(k, patch, column)
+
+    def _lead(self, k: Code) -> Value:
+        """How far ahead along the last axis inputs and outputs are prefetched."""
+        return value(k, self.axes[-1].dilation) * (2 * self.transforms[-1].outputs)
+
+    def _origin(self, k: Code, patch: Value) -> list[Value]:
+        rank = len(self.patches)
+        return [self.origins.pointer(k) + (patch * rank + axis) for axis in range(rank)]
+
+    def _find_inputs(self, k: Code, origin: Sequence[Value]) -> None:
+        """Fills the table with the address of each input of a patch."""
+        image, (*outer, last) = self.x.at(k, origin[:1]), self.points
+        along = k.lane_numbers(TABLE_LANES)
+        for first in range(0, last, TABLE_LANES):
+            offsets = (along + first).min(last - 1) * value(k, self.axes[-1].dilation)
+            comb = Comb(k, self.axes, offsets, image.dtype.itemsize)
+            for line in range(math.prod(outer)):
+                taps = [*[line] * len(outer), 0]
+                corner = list(map(Axis.coordinate, self.axes, [k] * len(taps), origin[1:], taps))
+                entries = self.table.pointer(k) + (line * self._table_pitch + first)
+                comb.store(entries, image, corner, self.padding.pointer(k))
+
+    @property
+    def _table_pitch(self) -> int:
+        return -(-self.points[-1] // TABLE_LANES) * TABLE_LANES
+
+    def _input(self, k: Code, line: Value | int, place: Value | int) -> Value:
+        entry = self.table.pointer(k) + (k.const(line) * self._table_pitch + place)
+        return entry.load().pointer(self.x.dtype)
+
+    def _transform(self, k: Code, patch: Value, numbers: Sequence[Value]) -> None:
+        origin = [numbers[0]]
+        for axis, transform, number in zip(self.axes, self.transforms, numbers[1:], strict=True):
+            gap = value(k, axis.dilation)  # so many patches interleave
+            origin.append(number + number // gap * gap * (transform.outputs - 1))
+        for place, coordinate in zip(self._origin(k, patch), origin, strict=True):
+            place.store(coordinate)
+        self._find_inputs(k, origin)
+        lead = value(k, self.axes[-1].stride) * self._lead(k)
+        channels, lanes = value(k, self.channels), self.tile.lanes * self.tile.group
+        for channel in k.range(0, channels, lanes):
+            span = Span(lanes, channels - channel if self.ragged_channels else None)
+            cursor = k.var(self.inputs.at(k, 0, patch) + channel)
+
+            def load(index: int, channel: Value = channel, span: Span = span) -> Value:
+                line, place = divmod(index, self.points[-1])
+                source = self._input(k, line, place) + channel
+                if place >= self.transforms[-1].taps - 1:
+                    (source + lead).prefetch()
+                return source.load(span)
+
+            def store(_: int, x: Value, cursor: Var = cursor) -> None:
+                cursor.get().store(x)
+                cursor.set(cursor.get() + value(k, self.inputs.plane))
+
+            nested([x.forward for x in self.transforms], self.points, load, store)
+
+    def _multiply(self, k: Code, count: Value, column: Value) -> None:
+        tile, channels, points = self.tile, value(k, self.channels), math.prod(self.points)
+        for point in k.range(0, points):
+            panel = self.weights.at(k) + (column * points + point * tile.columns) * channels
+            rounds = (count + (tile.rows - 1)) // tile.rows
+            ahead = Lookahead.over(k, tile, panel + channels * tile.columns, rounds)
+            for row, height in tile.cover(k, k.const(0), count, finely=True):
+                sums, rows = tile.zeros(k, height), [row + i for i in range(height)]
+                lefts = [self.inputs.at(k, point, patch) for patch in rows]
+                tiles.accumulate(k, tile, sums, lefts, panel, channels, self.ragged_channels, ahead)
+                for patch, line in zip(rows, sums, strict=True):
+                    place = self.products.at(k, point, patch)
+                    for i, total in enumerate(line):
+                        (place + i * tile.lanes).store(tile.total(total.get()))
+
+    def _finish(self, k: Code, patch: Value, column: Value) -> None:
+        tile, origin = self.tile, [place.load() for place in self._origin(k, patch)]
+        span = Span(tile.lanes * tile.group)
+        pitch = -(-tile.columns // span.lanes) * span.lanes
+        width = (value(k, self.filters) - column).min(tile.columns)
+        strange = k.var(k.const(0, tile.dtype, span.lanes))
+        for start in k.range(0, width, span.lanes):
+            first, seen = self.products.at(k, 0, patch) + start, list[Value]()
+
+            def load(index: int, first: Value = first) -> Value:
+                return (first + value(k, self.products.plane) * index).load(span)
+
+            def store(index: int, y: Value, start: Value = start, seen: list[Value] = seen) -> None:
+                (self.outputs.pointer(k) + (start + index * pitch)).store(y)
+                seen.append(y)
+
+            nested([x.backward for x in self.transforms], self.points, load, store)
+            while len(seen) > 1:
+                seen.append(seen.pop(0) + seen.pop(0))
+            real = (
+                k.lane_numbers(span.lanes) < tile.columns - start if pitch > tile.columns else None
+            )
+            strange.set((real.select(seen[0], 0) if real else seen[0]).fma(0, strange.get()))
+        with k.when(strange.get().fold(Value.__add__).ne(0)):
+            self._compute_directly(k, origin, column, pitch)
+
+        gaps = [value(k, axis.dilation) for axis in self.axes]
+        for output, where in self._outputs(k, origin, gaps):
+            starts = [x.at(k, [origin[0], *where, column]) for x in self.epilogue.operands]
+            sums = self.outputs.pointer(k) + output * pitch
+            self.epilogue.prefetch(k, starts, 1, tile.columns, self._lead(k))
+            if not self.epilogue.short:
+                self.epilogue.on_row(k, starts, sums, width)
+                continue
+            with k.when(width.eq(tile.columns)):
+                lanes = span.lanes if pitch == tile.columns else tile.lanes
+                line = [(sums + i).load(Span(lanes)) for i in range(0, tile.columns, lanes)]
+                self.epilogue.on_registers(k, starts, [line], Span(lanes))
+            with k.otherwise():
+                self.epilogue.on_row(k, starts, sums, width)
+
+    def _outputs(
+        self, k: Code, origin: Sequence[Value], gaps: Sequence[Value]
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """The number and the coordinates of each output of a patch that lies within the result."""
+        sizes = [transform.outputs for transform in self.transforms]
+        for places in k.grid(sizes):
+            where = [at + i * gap for at, i, gap in zip(origin[1:], places, gaps, strict=True)]
+            inside = (at < value(k, a.positions) for at, a in zip(where, self.axes, strict=True))
+            with k.when(functools.reduce(Value.__and__, inside)):
+                yield _flat(places, sizes), where
+
+    def _compute_directly(
+        self, k: Code, origin: Sequence[Value], column: Value, pitch: int
+    ) -> None:
+        self._find_inputs(k, origin)
+        channels, columns, span = value(k, self.channels), self.tile.columns, Span(self.tile.lanes)
+        sizes, taps = [x.outputs for x in self.transforms], [x.taps for x in self.transforms]
+        panel = self.plain_weights.at(k) + column * channels * math.prod(taps)
+        for *places, vector in k.grid([*sizes, self.tile.vectors]):
+            total = k.var(k.const(0, self.tile.dtype, span.lanes))
+            for tap in k.grid(taps):
+                *line, place = (a + b for a, b in zip(places, tap, strict=True))
+                x = self._input(k, sum(line, 0), place)
+                weights = panel + (_flat(tap, taps) * channels * columns + vector * span.lanes)
+                for channel in k.range(0, channels):
+                    weight = (weights + channel * columns).load(span)
+                    total.set(weight.fma((x + channel).load(), total.get()))
+            offset = _flat(places, sizes) * pitch + vector * span.lanes
+            (self.outputs.pointer(k) + offset).store(total.get())
+
+
+def _flat(places: Sequence[Value], sizes: Sequence[int]) -> Value:
+    return places[0] if len(places) == 1 else places[0] * sizes[1] + places[1]

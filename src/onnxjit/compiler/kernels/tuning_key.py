@@ -1,0 +1,33 @@
+"""Names a problem on a device, the same way in every process. Stored tuning results go by it."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.kernels.formula import length
+from onnxjit.compiler.problems import Access, Contraction, Problem, Rows, Stencil, parts
+from onnxjit.compiler.target import Target
+from onnxjit.devices.base import Traits
+
+_KINDS = {Rows: "rows", Contraction: "contraction", Stencil: "stencil"}
+"""These words are part of the format of tuning files, as is the rest of a key."""
+
+
+def name_of(problem: Problem, target: Target | Traits) -> str:
+    if isinstance(target, Target):
+        device = f"{target.cpu}, {target.registers}x{target.vector_bytes} bytes"
+    else:
+        device = f"{target.language}, {target.model}, {target.units} units"
+    return f"{'; '.join(map(_part, parts(problem)))} on {device}"
+
+
+def _part(part: Rows | Contraction | Stencil) -> str:
+    words = [_KINDS[type(part)], str(list(part.body.shape))]
+    if isinstance(part, Contraction):
+        weights = "" if isinstance(part.b, Access) else " constant"
+        weights += f" of {part.scaling.bits} bits" if part.scaling else ""
+        words.append(f"{part.a.memory.dtype} by {part.depth}{weights}")
+    elif isinstance(part, Stencil):
+        words.append(f"{part.x.memory.dtype} {'weighted' if part.weights else part.fold}")
+    if not isinstance(part, Rows) and part.windows:
+        sliding = part.windows.sliding
+        words += (f"{n} {list(getattr(sliding, n))}" for n in ("taps", "strides", "dilations"))
+    return f"{' '.join(words)} then {length(part.body.formula)} steps"

@@ -1,0 +1,23 @@
+"""The size of a work-group and of a thread's vectors, from the traits of a GPU."""
+
+from __future__ import annotations
+
+from onnxjit.devices.base import Traits
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import DType
+
+
+def power_of_two(at_most: int) -> int:
+    return 1 << max(at_most, 1).bit_length() - 1
+
+
+def group_size(traits: Traits) -> int:
+    """A processor runs a group's threads in turn, which a loop does better."""
+    return 1 if traits.serial else power_of_two(min(traits.group, 256))
+
+
+def lanes_of(traits: Traits, dtype: DType, width: Dim) -> int:
+    """Elements in a vector, for an axis of that size. Narrow types count as 32 bits."""
+    lanes = traits.vector_bytes // max(dtype.itemsize, 4)
+    return min(lanes, power_of_two(2 * dims.bounds(width)[1] - 1))

@@ -1,0 +1,268 @@
+"""What fusion hands to the engines: a loop domain, strided operands and a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnxjit.compiler.dtypes import sum_type
+from onnxjit.compiler.graph.primitives import Call, Host, Read, Scaling, Sliding
+from onnxjit.compiler.graph.serial import Serial
+from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import HOST, Array, Deferred, DType, External, IndexCheck, StatusCheck
+
+PARAMETER = "parameter"
+"""The detail of a load that stands in for a literal, so that layers can share a kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that has no place yet. With none of the optional fields, it is a temporary."""
+
+    dtype: DType
+    size: Dim
+    constant: Array | Deferred | None = None
+    external: External | None = None
+    check: IndexCheck | StatusCheck | None = None
+    function: str = ""
+    """The name of a native operator, whose code this stands for."""
+
+    @property
+    def temporary(self) -> bool:
+        return self.constant is None and not (self.external or self.check or self.function)
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element `offset + sum(index * stride)` of a buffer, or with no buffer, that number.
+
+    An axis of size 1 has stride 0.
+    """
+
+    buffer: Buffer | None
+    offset: Dim
+    strides: Shape
+
+    @property
+    def memory(self) -> Buffer:
+        assert self.buffer
+        return self.buffer
+
+
+@dataclass(frozen=True)
+class Step:
+    """One value of a formula. `op` is a name from `SCALAR_OPS`, or:
+
+    - `literal`, whose bytes are `detail`;
+    - `load` of an operand, moved by its argument's number of elements if it has one;
+    - `position`, the number that an operand without a buffer stands for;
+    - `check` of an index against a size, which reports to its operand;
+    - `cast`, or `bits`, which reads the same bits as another type;
+    - `reduce` over the problem's reduced axes, with the operation named by `detail`;
+    - `scan`, the running fold along the one reduced axis;
+    - `result`, the sum that the problem's contraction or window has produced.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    operand: int | None = None
+    detail: bytes | str = b""
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Elementwise work, free of sizes and addresses, so that many kernels can share its code."""
+
+    steps: tuple[Step, ...]
+    stores: tuple[tuple[int, int], ...]
+    """Pairs of a step and the operand that it goes to."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """A formula with its operands, over a domain."""
+
+    shape: Shape
+    formula: Formula
+    operands: tuple[Access, ...]
+    nodes: tuple[str, ...]
+    note: str = ""
+    device: int = HOST
+
+    def written(self) -> list[Access]:
+        return [self.operands[operand] for _, operand in self.formula.stores]
+
+    def read(self) -> list[Access]:
+        return [self.operands[s.operand or 0] for s in self.formula.steps if s.op == "load"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Maps, and reductions that all run over the same axes."""
+
+    body: Body
+    reduced: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where the windows of a convolution or pooling lie in `[batch, *spatial, channels]`."""
+
+    sliding: Sliding
+    spatial: Shape
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A product over `[*batch, *rows, columns]`, whose body is its epilogue.
+
+    `a` has strides for the batch, the rows and the depth, along which it is contiguous. With
+    windows, the rows are an image index and a position, and `a` has the image's strides for them.
+    `b` is `[*batch, *taps, depth, columns]`: an array if constant, else an access without tap axes.
+    """
+
+    body: Body
+    batch_rank: int
+    depth: Dim
+    a: Access
+    b: Access | Array
+    windows: Windows | None = None
+    scaling: Scaling | None = None
+    """If `b` is a matrix of codes."""
+
+    @property
+    def dtype(self) -> DType:
+        """Of the sums."""
+        return sum_type(self.a.memory.dtype)
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """Pooling or a depthwise convolution over `[batch, *positions, channels]`, and an epilogue."""
+
+    body: Body
+    fold: str
+    x: Access
+    weights: Access | None
+    """Dense, as `[*taps, channels]`."""
+    windows: Windows
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Three problems over the same rows, which need only one block of scores at a time."""
+
+    scores: Contraction
+    softmax: Rows
+    mix: Contraction
+
+
+@dataclass(frozen=True)
+class Band:
+    """A two-dimensional convolution, a window over its result, and perhaps a pointwise one after.
+    They need only a few lines of the tensors between them at a time."""
+
+    before: Contraction
+    window: Stencil
+    after: Contraction | None
+
+
+Problem = Rows | Contraction | Stencil | Attention | Band
+
+
+def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
+    match problem:
+        case Attention():
+            return [problem.scores, problem.softmax, problem.mix]
+        case Band():
+            return [problem.before, problem.window, *filter(None, [problem.after])]
+    return [problem]
+
+
+@dataclass(frozen=True)
+class HostCall:
+    op: Host | Read
+    node: str
+    sources: tuple[str, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+class Stored(NamedTuple):
+    access: Access
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A call, with its tensors in memory."""
+
+    op: Call
+    node: str
+    inputs: tuple[Stored | None, ...]
+    outputs: tuple[Stored | None, ...]
+    status: Buffer | None
+    """Where a native operator's failure is reported."""
+    earlier: Buffer | None
+    """The status of the one before. After a failure, no other is called."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A serial primitive, with its operands in memory. A scatter's result has its data already."""
+
+    op: Serial
+    node: str
+    device: int
+    inputs: tuple[Stored, ...]
+    output: Stored
+    faults: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Work that is done `count` times, on accesses whose offsets depend on `ROUND`."""
+
+    count: Dim
+    work: tuple[Work, ...]
+    node: str
+    device: int
+
+
+Work = Problem | HostCall | Invocation | Steps | Rounds
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model as problems and calls, in the order that they run."""
+
+    work: tuple[Work, ...]
+    inputs: Mapping[str, Buffer]
+    outputs: Mapping[str, Buffer]
+
+
+def nodes_of(work: Work) -> tuple[str, ...]:
+    """The names of the ONNX nodes that it computes."""
+    if isinstance(work, HostCall | Invocation | Steps | Rounds):
+        return (work.node,)
+    return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
+
+
+def buffers_read(work: Work) -> Iterator[Buffer]:
+    if isinstance(work, Rounds):
+        yield from (buffer for step in work.work for buffer in buffers_read(step))
+        return
+    if isinstance(work, Invocation | Steps):
+        yield from (x.access.memory for x in work.inputs if x)
+        return
+    if isinstance(work, HostCall):
+        yield from work.inputs
+        return
+    for part in parts(work):
+        if isinstance(part, Contraction):
+            yield from (x.memory for x in (part.a, part.b) if isinstance(x, Access))
+        elif isinstance(part, Stencil):
+            yield from (x.memory for x in (part.x, part.weights) if x)
+        yield from (access.memory for access in part.body.read())

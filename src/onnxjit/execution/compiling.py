@@ -1,0 +1,158 @@
+"""Compiles the plans of one session. A start from stored plans never imports this."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from onnxjit.compiler import target
+from onnxjit.compiler.driver import Setup, compile_model
+from onnxjit.compiler.faults import Fallbacks, is_bug
+from onnxjit.compiler.frontend.calls import Custom, Extensions
+from onnxjit.compiler.frontend.host import operator_name
+from onnxjit.compiler.frontend.loading.model import Model, all_nodes, subgraphs
+from onnxjit.compiler.frontend.loading.outputs import inferred_interface
+from onnxjit.compiler.frontend.lower import Witness, has_lowering
+from onnxjit.compiler.frontend.registry import OPERATORS
+from onnxjit.compiler.frontend.schema import attributes_of
+from onnxjit.compiler.frontend.signals import NeedsFeed
+from onnxjit.compiler.kernels.engine import Chooser
+from onnxjit.devices.base import Traits
+from onnxjit.errors import Fail, InvalidArgument, printable
+from onnxjit.execution import custom_ops, tuning_results
+from onnxjit.execution.device_configs import CPU_PROVIDER, DeviceConfig, Placement
+from onnxjit.execution.settings import Settings
+from onnxjit.plan.interface import key_of
+from onnxjit.plan.records import HostTask, ReferenceTask
+from onnxjit.runtime.run import Run
+from onnxjit.storage.bundle import Built, Notice, Outline
+from onnxjit.storage.source import Source
+
+_KEPT_MODEL_BYTES = 8 << 20
+"""A larger model is read again for a variant, so that its weights are in memory only once."""
+
+_HOSTED = (
+    "These operators cannot be compiled",
+    "They run as host tasks, in Python, which is slow. explain() lists them.",
+)
+_REFUSED = (
+    "No listed provider takes these operators",
+    f"They run on the CPU. To choose that, list {CPU_PROVIDER!r} last.",
+)
+_PLAINER = "compiled in a plainer and slower way. Please report this, with the model."
+
+
+class Compiler:
+    def __init__(
+        self,
+        source: Source,
+        placement: Placement,
+        settings: Settings,
+        registered: custom_ops.Registry,
+        choose: Chooser | None,
+    ) -> None:
+        _check_exclusions(placement.used, registered)
+        self._source, self._sizes = source, settings.sizes
+        operators = {
+            key_of(*key): Custom(
+                not one.function, one.outputs and functools.partial(_apply, one.outputs)
+            )
+            for key, one in registered.items()
+        }
+        self.setup = Setup(
+            list(map(_site, placement.used)),
+            placement.preference,
+            Extensions(operators, frozenset(settings.dump_nodes)),
+            choose=choose or tuning_results.Stored(settings.warn),
+            recovers=not settings.strict,
+        )
+        self._kept: Model | None = None
+
+    def model(self) -> Model:
+        return self._kept or Model(self._source, self._sizes)
+
+    def limit_groups(self, device: str, most: int) -> None:
+        """From now on, the kernels for that device have at most so many threads in a group."""
+        sites = [
+            dataclasses.replace(site, target=dataclasses.replace(site.target, group=most))
+            if site.name == device and isinstance(site.target, Traits)
+            else site
+            for site in self.setup.sites
+        ]
+        self.setup = dataclasses.replace(self.setup, sites=sites)
+
+    def first(self, model: Model) -> tuple[Outline, Built | None]:
+        """The plan for the likely shapes, unless the model needs a feed to have one."""
+        try:
+            built = self._compile(model, None)
+            unplanned = [inner for n in model.nodes for g in subgraphs(n) for inner in g.node]
+            unplanned *= any(isinstance(s.host, HostTask) for s in built.plan.segments)
+        except NeedsFeed:
+            built, unplanned = None, model.nodes
+        own, opset = self.setup.extensions.operators, model.opsets.get("", 0)
+        notices = tuple(
+            Notice(*_HOSTED, operator_name(node), node.name, "it has no lowering")
+            for node in all_nodes(unplanned)
+            if not has_lowering(node, opset) and key_of(node.domain, node.op_type) not in own
+        )
+        used = (own.get(key_of(node.domain, node.op_type)) for node in all_nodes(model.nodes))
+        portable = not any(one and one.rule for one in used)
+        interface = inferred_interface(model, built.plan if built else None)
+        return Outline(interface, notices, model.locations, bool(built), portable), built
+
+    def variant(self, run: Run, usual: Mapping[str, int]) -> Built:
+        witness = Witness(run.feeds, dict(run.sizes), dict(run.types), usual)
+        return self._compile(self.model(), witness)
+
+    def _compile(self, model: Model, witness: Witness | None) -> Built:
+        notices: list[Notice] = []
+        demoted: set[str] = set()
+
+        def refused(nodes: Iterable[tuple[str, str, str]]) -> None:
+            notices.extend(Notice(*_REFUSED, *node) for node in nodes)
+
+        def recovered(fallbacks: Fallbacks) -> None:
+            scope = "The whole model was" if fallbacks.floor else "That part was"
+            notices.append(Notice(fallbacks.describe(), f"{scope} {_PLAINER}", "", "", ""))
+            demoted.update(fallbacks.nodes)
+
+        setup = dataclasses.replace(self.setup, on_refusals=refused, on_fallbacks=recovered)
+        try:
+            plan = compile_model(model, setup, witness)
+        except Exception as error:
+            if isinstance(error, Fail) or not is_bug(error):
+                raise
+            cause = printable(repr(error))[:200]
+            raise Fail(
+                f"The compiler failed with {cause}. Please report this, with the model."
+            ) from error
+        finally:
+            self._kept = model if model.size <= _KEPT_MODEL_BYTES else None
+        hosts = [s.host for s in plan.segments if isinstance(s.host, ReferenceTask)]
+        hosts = [task for task in hosts if task.node not in demoted]
+        notices += (Notice(*_HOSTED, x.operator, x.node, x.reason) for x in hosts)
+        return Built(plan, tuple(notices))
+
+
+def _apply(rule: Callable[..., Any], inputs: Sequence[Any], node: onnx.NodeProto) -> Any:
+    return rule(*inputs, **custom_ops.accepted(rule, len(inputs), attributes_of(node)))
+
+
+def _site(config: DeviceConfig) -> target.Site:
+    traits = config.traits or target.host_target()
+    return target.Site(config.device.name, traits, config.queues, config.excluded)
+
+
+def _check_exclusions(configs: Sequence[DeviceConfig], registered: custom_ops.Registry) -> None:
+    """A misspelled name would silently leave its operator where it is."""
+    names = {name for config in configs for name in config.excluded}
+    names -= {name for _, name in registered} | {name.rpartition(".")[2] for name in OPERATORS}
+    if names and (unknown := names - {schema.name for schema in onnx.defs.get_all_schemas()}):
+        raise InvalidArgument(
+            f"exclude_ops names {sorted(unknown)}, but onnxjit has no such operator. Names look "
+            "like 'Add,Softmax'."
+        )

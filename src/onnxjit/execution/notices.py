@@ -1,0 +1,41 @@
+"""Tells the user where a plan is slower than they would expect, once for each cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxjit.devices.base import Backend
+from onnxjit.errors import printable
+from onnxjit.execution.settings import Settings
+from onnxjit.storage.bundle import Notice
+
+
+class NoticeLog:
+    """Turns the notices of plans into warnings, or under `strict` into errors."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._reported: set[tuple[str, str]] = set()
+
+    def report(self, notices: Iterable[Notice]) -> None:
+        """Reports each operator once, and all operators with the same problem together."""
+        new: dict[tuple[str, str], dict[str, str]] = {}
+        for problem, consequence, operator, node, reason in notices:
+            if (problem, operator) in self._reported:
+                continue
+            if not operator:  # the problem names its nodes itself
+                self._settings.fall_back(problem, consequence)
+                self._reported.add((problem, operator))
+            else:
+                text = f"{printable(operator)} (node {node!r}: {reason})"
+                new.setdefault((problem, consequence), {}).setdefault(operator, text)
+        for (problem, consequence), texts in new.items():
+            self._settings.fall_back(f"{problem}: {', '.join(texts.values())}.", consequence)
+            self._reported.update((problem, operator) for operator in texts)
+
+    def report_caveats(self, backends: Iterable[Backend]) -> None:
+        """Warns of each back end's caveat, once in the process."""
+        for backend in backends:
+            if backend.caveat and not self._settings.quiet:
+                caveat, backend.caveat = backend.caveat, ""
+                self._settings.warn(caveat)

@@ -1,0 +1,91 @@
+"""Where a model's plans come from: a saved file, the cache, or the compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from onnxjit.devices.base import GroupTooLarge
+from onnxjit.execution.custom_ops import Registry
+from onnxjit.execution.device_configs import Placement
+from onnxjit.execution.plan_cache import PlanCache, recipe_of
+from onnxjit.execution.settings import Settings
+from onnxjit.storage.bundle import Bundle
+from onnxjit.storage.cache import Cache
+from onnxjit.storage.source import Source
+
+if TYPE_CHECKING:
+    from onnxjit.compiler.kernels.engine import Chooser
+    from onnxjit.execution.compiling import Compiler
+
+_T = TypeVar("_T")
+
+SavedPlans: TypeAlias = Callable[[str, Placement], Bundle | None]
+"""Gives a saved file's plans, if they were compiled with this recipe and run on these devices."""
+
+compile_lock = threading.RLock()
+"""LLVM compiles one thing at a time anyway. A fork waits for it, so a child finds it released."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compile_lock.acquire,
+        after_in_parent=compile_lock.release,
+        after_in_child=compile_lock.release,
+    )
+
+
+class PlanSource:
+    def __init__(
+        self,
+        source: Source,
+        placement: Placement,
+        settings: Settings,
+        registered: Registry,
+        choose: Chooser | None,
+    ) -> None:
+        self._source, self._placement, self._settings = source, placement, settings
+        self._registered, self._choose = registered, choose
+        self.cache: PlanCache | None = None
+
+    @functools.cached_property
+    def recipe(self) -> str:
+        return recipe_of(self._placement, self._settings, self._registered)
+
+    @functools.cached_property
+    def compiler(self) -> Compiler:
+        """A start from stored plans never asks for it, and so never imports the compiler."""
+        from onnxjit.execution.compiling import Compiler
+
+        arguments = self._source, self._placement, self._settings, self._registered
+        return Compiler(*arguments, self._choose)
+
+    def open(self, saved: SavedPlans | None, cached: bool) -> Bundle | None:
+        """The stored plans, if there are any. The cache serves only where a saved file does not."""
+        if saved and (found := saved(self.recipe, self._placement)):
+            return found
+        if cached and not self._choose and (folder := Cache.current()):
+            self.cache = PlanCache(folder, self._source, self.recipe, self._placement)
+        return self.cache.fetch() if self.cache else None
+
+    @contextlib.contextmanager
+    def first_compile(self) -> Iterator[Bundle | None]:
+        """Waits for other threads and processes, and yields any plans that they have stored."""
+        with compile_lock, self.cache.lock() if self.cache else contextlib.nullcontext():
+            yield self.cache.fetch() if self.cache else None
+
+    def fitted(self, compile_and_load: Callable[[], _T]) -> _T:
+        """Compiles again with smaller work-groups until the driver takes them."""
+        limits: dict[str, int] = {}
+        while True:
+            try:
+                return compile_and_load()
+            except GroupTooLarge as error:
+                if not 0 < error.most < limits.get(error.device, error.most + 1):
+                    raise
+                self._settings.inform(f"{error} The model is compiled again.")
+                self.compiler.limit_groups(error.device, error.most)
+                limits[error.device] = error.most

@@ -1,0 +1,109 @@
+"""The file for deployment: a model with its external data, its options and its plans.
+
+The model and the options are what every later release reads. The plans only serve the code that
+made them, on devices that have their instructions.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxjit.devices.cpu import identity
+from onnxjit.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile, printable
+from onnxjit.execution.device_configs import DeviceConfig, Placement, Provider
+from onnxjit.files import replacing
+from onnxjit.frozen import frozen
+from onnxjit.plan.records import HOST
+from onnxjit.storage import archive, bundle, digests
+from onnxjit.storage.archive import Archive
+from onnxjit.storage.source import Embedded
+
+if TYPE_CHECKING:
+    from onnxjit.execution.variants import Variants
+
+_MODEL, _DATA = "model", "data/"
+
+
+def _path_of(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or "\0" in os.fsdecode(given):
+        raise InvalidArgument(f"Expected a path, not {str(given)[:100]!r}.")
+    return Path(os.fsdecode(given))
+
+
+def _abilities(placement: Placement, on_cpu: bool = True) -> set[str]:
+    """Code that was compiled for these devices runs wherever all of these are."""
+    backends = [config.backend for config in placement.used]
+    gpus = {f"{n}: sm_{x}" for n, one in enumerate(backends) for x in one.architectures}
+    return gpus.union(identity.abilities() if on_cpu else ())
+
+
+def _provider(config: DeviceConfig) -> Provider:
+    """What was compiled for a GPU that is not here is meant for the first that is there."""
+    return config.name, config.options() | ({} if config.backend.present else {"device_id": "0"})
+
+
+def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> None:
+    path, source, outline = _path_of(given), variants.source, variants.outline
+    if source.reads(path):
+        raise InvalidArgument(f"{str(path)!r} is the model itself. Save it under another name.")
+    providers = list(map(_provider, configs))
+    about: dict[str, Any] = {"providers": providers, "sizes": dict(variants.settings.sizes)}
+    try:
+        with replacing(path) as file:
+            writer = archive.Writer(file)
+            writer.add(_MODEL, [source.content()])
+            for location, pieces in source.data_files(outline.locations):
+                writer.add(_DATA + location, pieces)
+            if outline.portable and not digests.code_has_changed():
+                bundle.write(writer, outline, plans := variants.plans())
+                on_cpu = any(built.plan.devices[HOST].module.functions for built, _ in plans)
+                needs = _abilities(variants.placement, on_cpu)
+                about |= {"recipe": variants.plan_source.recipe, "needs": sorted(needs)}
+            writer.finish(about)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise Fail(f"Cannot save to {str(path)!r}: {error.strerror}.") from error
+
+
+@frozen()
+class Saved:
+    source: Embedded
+    providers: Sequence[Provider]
+    sizes: Mapping[str, int]
+    contents: Archive
+
+    @staticmethod
+    def open(given: object) -> Saved:
+        name = printable(str(path := _path_of(given)))
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InvalidArgument(f"{name} is not a file.")
+            with path.open("rb") as file:
+                found = archive.read(file)
+        except FileNotFoundError:
+            raise NoSuchFile(f"{name} does not exist.") from None
+        except OSError as error:
+            raise Fail(f"Cannot read {name}: {error.strerror}.") from error
+        except InvalidProtobuf as error:
+            raise InvalidProtobuf(f"Cannot load {name}: {error}.") from None
+        sections = found.sections
+        match found.about:
+            case {"providers": list(providers), "sizes": dict(sizes)} if _MODEL in sections:
+                data = {
+                    n.removeprefix(_DATA): x for n, x in sections.items() if n.startswith(_DATA)
+                }
+                source = Embedded(name, sections[_MODEL], data, found.digest)
+                return Saved(source, providers, sizes, found)
+        raise InvalidProtobuf(
+            f"Cannot load {name}: it holds no model, as a file of the cache does."
+        )
+
+    def plans(self, recipe: str, placement: Placement) -> bundle.Bundle | None:
+        about = self.contents.about
+        fits = about.get("recipe") == recipe and _abilities(placement).issuperset(about["needs"])
+        return bundle.read(self.contents) if fits else None

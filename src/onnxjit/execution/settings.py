@@ -1,0 +1,63 @@
+"""A session's options once they are checked, and how it warns and logs under them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxjit.errors import Unimplemented
+from onnxjit.files import PACKAGE
+from onnxjit.frozen import frozen
+
+if TYPE_CHECKING:
+    from random import Random
+
+
+NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+
+
+@frozen()
+class Settings:
+    """A session's options, checked."""
+
+    threads: int
+    strict: bool
+    quiet: bool
+    dump_nodes: tuple[str, ...]
+    dump_dir: Path
+    sizes: Mapping[str, int]
+    verbose: bool = False
+    cpu_fallback: bool = True
+    """False implies `strict`."""
+    keys: Random | None = None
+    """After `set_seed`, it gives the random operators of the model and of each body their key."""
+
+    def fall_back(self, problem: str, consequence: str) -> None:
+        """No fallback is silent: it is an error under `strict`, and otherwise a warning."""
+        if self.strict:
+            option = "SessionOptions.strict" if self.cpu_fallback else NO_CPU_FALLBACK
+            raise Unimplemented(f"{problem} {option} forbids falling back.")
+        self.warn(f"{problem} {consequence}")
+
+    def inform(self, message: str) -> None:
+        """Logs at INFO to the logger "onnxjit". At severity 0 or 1 it also goes to stderr."""
+        if self.verbose:
+            print(f"onnxjit: {message}", file=sys.stderr)
+        # A program that has not imported logging has no handler, and is spared the import.
+        if logging := sys.modules.get("logging"):
+            logging.getLogger("onnxjit").info("%s", message)
+
+    def warn(self, message: str) -> None:
+        if not self.quiet:
+            import traceback
+
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            ours = itertools.takewhile(
+                lambda f: f.f_code.co_filename.startswith(PACKAGE + os.sep), frames
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=len(list(ours)) + 1)

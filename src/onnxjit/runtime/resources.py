@@ -1,0 +1,82 @@
+"""The devices of a session, and the memory and queues that one run has on them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxjit.devices.base import Backend
+from onnxjit.devices.timeline import Timeline
+from onnxjit.errors import Error
+from onnxjit.frozen import frozen
+from onnxjit.plan.records import HOST
+from onnxjit.runtime.rerun import Rerun
+from onnxjit.runtime.weights import WeightStore
+
+
+@frozen()
+class SessionDevice:
+    """One device of a session. The first is the CPU."""
+
+    backend: Backend
+    queues: int
+    store: WeightStore
+
+    @staticmethod
+    def on(backend: Backend, queues: int = 1) -> SessionDevice:
+        return SessionDevice(backend, queues, WeightStore(backend))
+
+
+class Resources:
+    """The workspaces and queues that one run has to itself. The next run reuses them."""
+
+    def __init__(self, devices: Sequence[SessionDevice]) -> None:
+        self._devices = devices
+        self.workspaces = [device.backend.workspace() for device in devices]
+        self.rerun: Rerun | None = None
+        """Repeats the last run that had these resources, if it was a single native call."""
+        self._timelines: dict[tuple[int, int], Timeline] = {}
+
+    def timeline(self, lane: tuple[int, int]) -> Timeline:
+        """The CPU's first queue is the caller's own thread, which also feeds the drivers."""
+        if lane not in self._timelines:
+            backend = self._devices[lane[0]].backend
+            inline = lane[0] != HOST or lane[1] == 0
+            self._timelines[lane] = Timeline(backend.name, backend.stream(), inline)
+        return self._timelines[lane]
+
+    def recover(self) -> None:
+        """After a failure, waits until nothing uses the memory, and drops the failed queues."""
+        for timeline in self._timelines.values():
+            timeline.abandon()
+        self._timelines.clear()
+        for workspace in self.workspaces:
+            with contextlib.suppress(Error):
+                workspace.check()
+
+
+class ResourcePool:
+    """Keeps the resources of finished runs. It grows to the number of concurrent runs."""
+
+    def __init__(self, devices: Sequence[SessionDevice]) -> None:
+        self._devices = devices
+        self.idle: list[Resources] = []
+
+    def take(self) -> Resources:
+        """The caller appends them to `idle` when its run has ended."""
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Resources(self._devices)
+
+    def rerun(self, feed: Mapping[str, Any]) -> list[Any] | None:
+        """The outputs in order, if the unchecked feed has the shapes and types of the last run."""
+        try:
+            resources = self.idle.pop()
+        except IndexError:
+            return None
+        try:
+            return resources.rerun.attempt(feed) if resources.rerun else None
+        finally:
+            self.idle.append(resources)

@@ -1,0 +1,53 @@
+"""The state of one call, and the arrays that it takes and makes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxjit.devices.cpu import arrays
+from onnxjit.devices.device import Buffer, Device
+from onnxjit.errors import Fail
+from onnxjit.plan.records import (
+    Array,
+    DType,
+)
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """One call, which may try several plans before one's guards hold to the end."""
+
+    feeds: Mapping[str, Any]
+    """Tensors among them are of the right type: dense and aligned arrays, or buffers that
+    the run has its turn on."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The symbols that reads and host results have defined."""
+    types: dict[str, tuple[DType | None, int]] = field(default_factory=dict)
+    """The type and rank of each host result, by its name. What is no tensor has no type."""
+    entropy: Array | None = None
+    host_results: dict[tuple[str, ...], list[Any]] = field(default_factory=dict)
+    """Kept from one try to the next, so that a random operator cannot fail every plan in turn."""
+    witnessed: list[object] = field(default_factory=list)
+    """What was known of the run each time that a plan was compiled for it."""
+    times: list[float] | None = None
+    """If a list, it gets the seconds of each task."""
+    targets: Mapping[str, Device | Buffer] | None = None
+    """Where the caller would like outputs, if not on the host. An output that cannot be computed
+    in place comes as an array all the same. Only with targets may feeds be buffers."""
+    places: Mapping[str, Array] | None = None
+    """Dense arrays of the right shape and type, apart from all feeds, that outputs may go into."""
+
+
+def allocate(shape: tuple[int, ...], dtype: DType | None) -> Array:
+    try:
+        return arrays.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise Fail(f"Out of memory: cannot allocate a tensor of shape {list(shape)}.") from error
+
+
+def dense(array: Array) -> Array:
+    """The array as kernels need it: a copy, if it is a view or is unaligned."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy(order="C")

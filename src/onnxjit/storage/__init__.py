@@ -1,0 +1,1 @@
+"""Files: a model's bytes, the archive format of plans, and the cache."""

@@ -1,0 +1,120 @@
+"""All that compiling a model has given, as sections of an archive.
+
+Records are pickled. They are read only by the very code that wrote them, after the archive's digest
+has been checked, and from a file that holds machine code anyway.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import io
+import pickle
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from onnxjit.frozen import frozen
+from onnxjit.plan.dims import Expr, atoms
+from onnxjit.plan.interface import Interface
+from onnxjit.plan.records import Array, DType, Packed, Plan
+from onnxjit.storage.archive import Archive, Writer
+
+
+class Notice(NamedTuple):
+    """A fallback that the user is told of, or that `strict` forbids."""
+
+    problem: str
+    consequence: str
+    operator: str
+    node: str
+    reason: str
+
+
+@frozen()
+class Outline:
+    """What holds for all plans of a model."""
+
+    interface: Interface
+    notices: tuple[Notice, ...]
+    locations: tuple[str, ...]
+    """The files of its external data."""
+    has_general_plan: bool
+    """Whether the first plan was compiled before any run."""
+    portable: bool = True
+    """Whether the plans depend on no shape rule of the user's, which could be another next time."""
+
+
+class Built(NamedTuple):
+    plan: Plan
+    notices: tuple[Notice, ...]
+
+
+class Weight(Protocol):
+    """A weight that has been uploaded. Plans that share it have the same `memory`."""
+
+    @property
+    def memory(self) -> Hashable: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def content(self) -> Array: ...
+
+
+@frozen()
+class Bundle:
+    outline: Outline
+    plans: Sequence[Callable[[], Built]]
+
+
+def write(
+    writer: Writer, outline: Outline, plans: Sequence[tuple[Built, Sequence[Sequence[Weight]]]]
+) -> None:
+    """Each plan comes without its weights, which are listed for each device."""
+    numbers: dict[Hashable, int] = {}
+    for index, (built, devices) in enumerate(plans):
+        for weight in (weight for weights in devices for weight in weights):
+            if weight.memory not in numbers:
+                number = numbers[weight.memory] = len(numbers)
+                writer.add(f"weight/{number}", [weight.content().data])
+        forms = [[(numbers[x.memory], x.dtype, x.shape) for x in weights] for weights in devices]
+        writer.add(f"plan/{index}", [_pickled((built, forms))])
+    writer.add("outline", [pickle.dumps((outline, len(plans)))])
+
+
+def _pickled(records: object) -> bytes:
+    """After all their atoms, the innermost first, so that deep dims take no recursion."""
+    found: list[Expr] = []
+
+    class Finder(pickle.Pickler):
+        def reducer_override(self, x: object) -> Any:
+            if not isinstance(x, Expr):
+                return NotImplemented
+            found.append(x)
+            return int, ()
+
+    Finder(io.BytesIO()).dump(records)
+    return pickle.dumps((atoms(found), records))
+
+
+def read(archive: Archive) -> Bundle:
+    outline, count = pickle.loads(archive.sections["outline"])
+    return Bundle(outline, [functools.partial(_plan, archive.sections, i) for i in range(count)])
+
+
+def _plan(sections: Mapping[str, memoryview], index: int) -> Built:
+    _, ((plan, notices), forms) = pickle.loads(sections[f"plan/{index}"])
+
+    def weight(number: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        return np.frombuffer(sections[f"weight/{number}"], dtype).reshape(shape).view(Packed)
+
+    devices = tuple(
+        dataclasses.replace(device, weights=[weight(*form) for form in weights])
+        for device, weights in zip(plan.devices, forms, strict=True)
+    )
+    return Built(dataclasses.replace(plan, devices=devices), notices)

@@ -1,0 +1,101 @@
+"""Digests of files' contents. The cache remembers those of large files, until one is touched."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from importlib.util import MAGIC_NUMBER
+from pathlib import Path
+from typing import BinaryIO
+
+from onnxjit.files import PACKAGE, read_at
+from onnxjit.storage.cache import Cache
+
+_SMALL = 1 << 20
+_PIECE = 1 << 20
+
+_TICK_NS = 20_000_000
+_COARSE_TICK_NS = 2_100_000_000
+"""A second change within one tick of the file system's clock leaves the times as they are."""
+
+_IMPORTED_NS = time.time_ns()
+
+
+def of_text(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+@functools.cache
+def _boot() -> str:
+    """After a crash, a file may have its times and not its contents."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return ""
+
+
+def fingerprint_of(file: BinaryIO, length: int | None = None) -> str:
+    """Of the file's identity, size and times."""
+    x = os.fstat(file.fileno())
+    return of_text(_boot(), length, x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+
+
+def is_settled(file: BinaryIO) -> bool:
+    """Whether any change from now on will show in the file's times. It waits a tick for that."""
+    changed = os.fstat(file.fileno()).st_ctime_ns
+    age = time.time_ns() - changed
+    if os.name != "posix" or changed % 10**9 == 0 or age < 0:
+        return os.name == "posix" and age > _COARSE_TICK_NS
+    time.sleep(max(_TICK_NS - age, 0) / 1e9)
+    return True
+
+
+def _note(state: str, digest: bytes) -> bytes:
+    return digest + of_text(state, digest).encode()
+
+
+def of_file(file: BinaryIO, length: int) -> bytes:
+    """The SHA-256 of the first `length` bytes."""
+    cache, state = Cache.current() if length > _SMALL else None, fingerprint_of(file, length)
+    if cache and (note := cache.read_note(state)) and note == _note(state, note[:32]):
+        return note[:32]
+    lasting, total = cache and is_settled(file), hashlib.sha256()
+    for offset in range(0, length, _PIECE):
+        total.update(read_at(file, offset, min(_PIECE, length - offset)))
+    if cache and lasting and state == fingerprint_of(file, length):
+        cache.write_note(state, _note(state, total.digest()))
+    return total.digest()
+
+
+def remember(cache: Cache, file: BinaryIO, length: int, digest: bytes) -> None:
+    """For a file that this process has just written, and that is never changed in place."""
+    if length > _SMALL and _boot() and is_settled(file):
+        cache.write_note(state := fingerprint_of(file, length), _note(state, digest))
+
+
+def _code_files() -> Iterator[str]:
+    for folder, folders, names in os.walk(PACKAGE):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        yield from (os.path.join(folder, x) for x in sorted(names) if x.endswith((".py", ".pyc")))
+
+
+@functools.cache
+def of_code() -> str:
+    """Of this package's source and of Python's bytecode, which decide what a plan means."""
+    total = hashlib.sha256(MAGIC_NUMBER)
+    for path in _code_files():
+        with open(path, "rb", buffering=0) as file:
+            total.update(file.read())
+    return total.hexdigest()
+
+
+def code_has_changed() -> bool:
+    """Whether the package was upgraded or edited under this process. Modules are imported on
+    demand, so the code that runs may then be a mix that no digest describes."""
+    try:
+        return any(_IMPORTED_NS < os.stat(x).st_ctime_ns <= time.time_ns() for x in _code_files())
+    except OSError:
+        return True

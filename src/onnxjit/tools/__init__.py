@@ -1,0 +1,1 @@
+"""The tools behind the command line: diff, profile, stages and the tuner."""

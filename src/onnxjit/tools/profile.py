@@ -1,0 +1,129 @@
+"""Times each task of a session, and the machine's peak beside them."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxjit.api.explain import Task, describe, tasks_of
+from onnxjit.api.session import InferenceSession
+from onnxjit.api.state import state_of
+from onnxjit.api.trace import Span, lay_out
+from onnxjit.compiler.kernels.cpu import fma_peak
+from onnxjit.compiler.schedule.module import ModuleBuilder
+from onnxjit.compiler.target import host_target
+from onnxjit.devices.base import Frame, Tables
+from onnxjit.devices.cpu.backend import Cpu
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import THREADS, KernelTask, Plan, RepeatTask
+from onnxjit.runtime.run import Run
+
+
+@dataclass(frozen=True)
+class Timing:
+    task: Task
+    seconds: float
+    flops: int
+
+
+@dataclass(frozen=True)
+class Temporary:
+    device: str
+    first: int
+    last: int
+    """The positions of tasks."""
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    timings: list[Timing]
+    threads: int
+    peak_flops: float
+    """Float32 operations a second on that many threads of the CPU."""
+    temporaries: list[Temporary]
+
+    def slowest(self, count: int = 10) -> list[int]:
+        """The positions of the tasks that take the longest, with the slowest first."""
+        return sorted(range(len(self.timings)), key=lambda at: -self.timings[at].seconds)[:count]
+
+    def spans(self) -> list[Span]:
+        return lay_out((timing.task, timing.seconds) for timing in self.timings)
+
+
+def profile(
+    session: InferenceSession, feed: Mapping[str, Any], rounds: Iterable[object]
+) -> Profile:
+    """Medians over whole runs, so that each kernel finds the caches as it would in use."""
+    variants, feeds = state_of(session).variants, state_of(session).check_feed(feed)
+    threads, names = variants.settings.threads, variants.device_names
+    _, executable = variants.run(run := Run(feeds))
+    tasks, sizes = list(tasks_of(executable.plan)), executable.sizes(run)
+    samples = []
+    for _ in rounds:
+        times: list[float] = []
+        if variants.run(Run(feeds, times=times))[1] is executable:
+            samples.append(times)
+    timings = [
+        Timing(
+            describe(task, names, sizes),
+            statistics.median(seconds),
+            dims.evaluate(task.flops, sizes) if isinstance(task, KernelTask | RepeatTask) else 0,
+        )
+        for task, *seconds in zip(tasks, *samples, strict=True)
+    ]
+    temporaries = list(_temporaries(executable.plan, names, sizes | {str(THREADS): threads}))
+    return Profile(timings, threads, peak_flops(threads), temporaries)
+
+
+def _temporaries(plan: Plan, names: Sequence[str], sizes: Mapping[str, int]) -> Iterator[Temporary]:
+    start = 0
+    for segment in plan.segments:
+        for device, lifetimes in zip(names, segment.lifetimes, strict=True):
+            found = [(*x[:3], dims.evaluate(x[3], sizes) * x[4]) for x in lifetimes]
+            slots: Counter[int] = Counter()
+            for slot, _, _, size in found:
+                slots[slot] = max(slots[slot], size)
+            offsets = dict(
+                zip(slots, itertools.accumulate(slots.values(), initial=0), strict=False)
+            )
+            for slot, first, last, size in found:
+                yield Temporary(device, start + first, start + last, offsets[slot], size)
+        start += len(segment.tasks) + 1
+
+
+def peak_flops(threads: int) -> float:
+    device, builder = Cpu(), ModuleBuilder(host_target())
+    launch = fma_peak.launch(host_target(), items=32 * threads)
+    flops, scratch = dims.static(launch.flops), launch.arguments.scratch
+    task = KernelTask(
+        bindings=(),
+        function=builder.function(launch),
+        scalars=(),
+        items=launch.items,
+        scratch=scratch,
+        effort=flops,
+    )
+    table: list[Dim] = []
+
+    def row(dim: Dim) -> int:
+        table.append(dim)
+        return len(table) - 1
+
+    recording = device.load(builder.finish(), Tables()).record([task], row)
+    commands, frame = (
+        recording.bind(np.array(table, np.int64), threads),
+        Frame([device.workspace()], {}),
+    )
+    times: list[float] = []
+    for _ in range(40):
+        commands.replay(frame, times, None)
+    return flops / min(times)
