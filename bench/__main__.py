@@ -20,7 +20,7 @@ ENGINES = OURS, _, OPENVINO = "onnxjit", ORT, "openvino"
 
 def latency(names: list[str], threads: int, rounds: int, chart: Path | None) -> None:
     times_of = ("onnxjit", "ONNX Runtime", "OpenVINO")
-    columns = (*times_of, "vs ORT", "vs OpenVINO", "vs the faster", "Of the limit", "Error")
+    columns = (*times_of, "vs ORT", "vs OpenVINO", "vs the faster", "Of FMA peak", "Error")
     with Worker() as worker:
         print(f"\nFMA peak: {(peak := worker.call('peak', threads)) / 1e9:.0f} GFLOP/s.")
     heading("Latency in ms, and how many times as fast onnxjit is", "Workload", *columns)
@@ -58,7 +58,7 @@ def overhead(threads: int, rounds: int) -> None:
 
 def starts(names: list[str], threads: int) -> None:
     title = "From import to first result in a new process, and its peak memory: medians of 5"
-    cold, warm = ("Cold, s", "10 × ORT + 3"), ("Floor, s", "Warm, s", "ORT", "OpenVINO")
+    cold, warm = ("Cold, s",), ("Floor, s", "Warm, s", "ORT", "OpenVINO")
     heading(
         title,
         "Workload",
@@ -89,7 +89,7 @@ def starts(names: list[str], threads: int) -> None:
         seconds, sizes, (floor, *_) = np.median(turns, axis=0).T
         faster, smaller = (min(peers) / ours for ours, *peers in (seconds, sizes))
         gains.append((faster, min(seconds[1:]) / floor, smaller))
-        times = (first, 10 * seconds[1] + 3, floor, *seconds, *gains[-1][:2])
+        times = (first, floor, *seconds, *gains[-1][:2])
         row(name, *(f"{x:.2f}" for x in times), *(f"{x:.0f}" for x in sizes), f"{smaller:.2f}")
     for label, summarize in (("geometric mean", geometric_mean), ("worst", min)):
         *quicker, less = (f"{summarize(ratios):.2f}" for ratios in zip(*gains, strict=True))

@@ -33,7 +33,7 @@ def lists() -> dict[str, list[str]]:
     defined = {name for name in others if has_lowering(onnx.NodeProto(op_type=name), newest)}
     defined.discard("SequenceMap")  # its definition is of sequences too
     return {
-        "compiled": lowered_in(""),
+        "compiled": [name for name in lowered_in("") if name != "Loop"],  # Python steers it
         "microsoft": lowered_in("com.microsoft"),
         "nchwc": lowered_in("com.microsoft.nchwc"),
         "remaining": list(remaining()),

@@ -76,7 +76,7 @@ def fenced_memory(request, monkeypatch):
     guarded = collections.deque(maxlen=256)
     monkeypatch.setattr(Slots, "reserve", reserve_on_device)
     monkeypatch.setattr(executable, "allocate", allocate)
-    monkeypatch.setattr(memory.Growable, "reserve", reserve)
+    monkeypatch.setattr(memory.GrowableBlock, "reserve", reserve)
     yield
     for block in blocks:
         block.check()

@@ -128,6 +128,27 @@ def test_cuda(folder):
     assert Path("model.plan").exists()
 
 
+def test_the_stages_in_the_architecture_are_real(folder, capsys):
+    follow("architecture.md")
+    for stage in ("lowered", "simplified", "fused", "source", "plan"):
+        app(["explain", "conv.onnx", "--stage", stage], standalone_mode=False)
+    printed = " ".join(capsys.readouterr().out.split())
+    _, *outputs = (code for _, code in blocks("architecture.md", "text"))
+    lines = [line.split("…")[0].split(", tile")[0] for x in outputs for line in x.splitlines()]
+    assert len(lines) > 25 and not [x for x in lines if " ".join(x.split()) not in printed]
+
+
+def test_every_source_file_that_a_page_names_exists():
+    files = [
+        x.as_posix()
+        for top in ("src", "tests", "bench", "docs")
+        for x in (ROOT / top).rglob("*.py")
+    ]
+    for page in ("architecture.md", "extending.md", "testing.md"):
+        named = re.findall(r"`([\w/]+\.py)`", text_of(page))
+        assert named and not [x for x in named if not any(y.endswith(f"/{x}") for y in files)]
+
+
 def test_queues():
     scope = follow("queues.md")
     assert_close([scope["result"]], [2 * scope["array"]], 0)

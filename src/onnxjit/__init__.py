@@ -92,7 +92,7 @@ __version__ = "0.1.0"
 
 
 _LATE = {"Graph": "onnxjit.authoring.graph", "fused_conv": "onnxjit.authoring.conv"}
-"""These bring in onnx-ir or the compiler, which take half a second each."""
+"""The modules of these names import onnx-ir or the compiler, so they are imported on first use."""
 
 # Few programs use the descriptions of memory, and their enums are slow to define.
 _LATE |= {name: "onnxjit.api.memory_info" for name in __all__ if name not in globals()}

@@ -25,7 +25,10 @@ class Prepared:
         self.session = session
 
     def run(self, inputs: Any, **_: Any) -> list[Any]:
-        """The inputs by name, or as a list in order, or the only one by itself."""
+        """Runs the model.
+
+        The inputs are given by name, as a list in order, or as the only array.
+        """
         names = [port.name for port in self.session.get_inputs()]
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -42,7 +45,7 @@ def _kind_and_index(device: str) -> tuple[str, str]:
 
 
 def supports_device(device: str) -> bool:
-    """Such as `"CPU"` or `"OPENCL:0"`."""
+    """Whether a device such as `"CPU"` or `"OPENCL:0"` works here."""
     kind, index = _kind_and_index(device)
     return kind == "cpu" or (kind in PROVIDERS and f"{kind}:{index or 0}" in available())
 
@@ -79,7 +82,7 @@ def run_node(
     outputs_info: object = None,
     **options: Any,
 ) -> list[Any]:
-    """At the newest opset, or at `opset_version`."""
+    """Runs one node, at the newest opset or at `opset_version`."""
     from onnx import ValueInfoProto, defs, helper
 
     feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=False))

@@ -28,7 +28,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def read_at(file: BinaryIO, offset: int, length: int) -> bytes:
-    """It may give fewer bytes."""
+    """Reads from an offset without moving the file's position. It may return fewer bytes."""
     if hasattr(os, "pread"):  # forked processes share the file's position
         return os.pread(file.fileno(), min(length, 1 << 30), offset)
     file.seek(offset)

@@ -16,7 +16,7 @@ _Class = TypeVar("_Class", bound=type)
 
 @dataclass_transform(frozen_default=True)
 def frozen(*, eq: bool = True, kw_only: bool = False) -> Callable[[_Class], _Class]:
-    """Fields may have defaults, but no factories."""
+    """The class decorator. Fields may have defaults, but no factories."""
 
     def decorate(cls: Any) -> Any:
         cls.__doc__ = cls.__doc__ or cls.__name__  # or one is worked out from its signature

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from support import Net
 
-from onnxjit.cli.outputs import Target, save
+from onnxjit.cli.outputs import OutputFile, save
 
 pytestmark = pytest.mark.real_memory
 
@@ -49,7 +49,7 @@ def test_types_that_a_format_lacks(tmp_path):
         "text": np.array(["é", "b"], object),
     }
     for name in ("y.npz", "y.json"):
-        save(Target(tmp_path / name, list(outputs)), outputs)
+        save(OutputFile(tmp_path / name, list(outputs)), outputs)
     loaded = np.load(tmp_path / "y.npz")
     np.testing.assert_array_equal(loaded["half"], np.float32([1.5, np.inf, np.nan]), strict=True)
     assert loaded["text"].tolist() == ["é", "b"]

@@ -70,15 +70,15 @@ def test_a_kernel_that_cannot_be_written_is_traced_to_its_nodes(monkeypatch):
 
 
 def test_contractions_and_windows_run_without_their_engines(monkeypatch, any_device):
-    monkeypatch.setattr(gemm.Product, "plan", broken)
-    monkeypatch.setattr(gpu_product.Product, "plan", broken)
+    monkeypatch.setattr(gemm.Gemm, "plan", broken)
+    monkeypatch.setattr(gpu_product.Gemm, "plan", broken)
     monkeypatch.setattr(stencil, "plan", broken)
     monkeypatch.setattr(gpu_stencil, "launch", broken)
     assert set(recovered()[0]) == {"map", "rows"}
 
 
 def test_quantized_contractions_run_without_their_engine(monkeypatch):
-    monkeypatch.setattr(gemm.Product, "plan", broken)
+    monkeypatch.setattr(gemm.Gemm, "plan", broken)
     net, random = Net(), np.random.default_rng(0)
     codes = random.integers(0, 256, (6, 2, 8), np.uint8)
     sizes = {"K": 32, "N": 6, "bits": 4, "block_size": 16, "domain": "com.microsoft"}

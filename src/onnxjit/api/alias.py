@@ -14,7 +14,7 @@ from onnxjit import errors
 from onnxjit.files import PACKAGE
 
 FOLDER = Path(PACKAGE, "alias")
-"""On `PYTHONPATH`, it installs the alias in every Python that imports onnxruntime."""
+"""With this folder on `PYTHONPATH`, every Python that imports onnxruntime gets the alias."""
 
 _VERSION = "1.23.0"
 _NATIVE = "onnxruntime.capi.onnxruntime_pybind11_state"
@@ -65,7 +65,7 @@ _NEVER_RAISED = (
     "NoModel",
     "NotFound",
 )
-"""Programs import these to catch them, but their causes do not exist here."""
+"""Programs import these error classes to catch them, but their causes do not exist here."""
 
 
 def _add(name: str, content: Mapping[str, Any], folders: list[str] | None = None) -> None:
@@ -84,7 +84,7 @@ _loaded: list[ModuleType] = []
 
 
 def _quantizer(folders: list[str], name: str) -> Any:
-    """The tools that quantize weights to a few bits need the real library. Nothing else gets it."""
+    """Gets a function of ONNX Runtime's real library, which only its n-bit quantizers may use."""
     spec = name.startswith("quantize_") and importlib.machinery.PathFinder.find_spec(
         _NATIVE, folders
     )

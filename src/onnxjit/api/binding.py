@@ -22,17 +22,17 @@ from onnxjit.execution.variants import Variants
 from onnxjit.plan.records import Array
 from onnxjit.runtime.run import Run
 
-Target = Array | Buffer | Device | None
+OutputTarget = Array | Buffer | Device | None
 """Memory for an output to go into, or the device to allocate it on. None is the host."""
 
 
 class IOBinding:
-    """One thread uses a binding at a time."""
+    """Binds a session's inputs and outputs to memory. One thread uses a binding at a time."""
 
     def __init__(self, session: Any) -> None:
         self._session = state_of(session)
         self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, Target] = {}
+        self._targets: dict[str, OutputTarget] = {}
         self._outputs: list[OrtValue] | None = None
         self._has_run = False
 
@@ -85,9 +85,9 @@ class IOBinding:
         self._targets[name] = tensor
 
     def get_outputs(self) -> list[OrtValue]:
-        """Those of the last run, in the order in which they were bound.
+        """The outputs of the last run, in the order in which they were bound.
 
-        Outputs that are all bound to memory of the caller's are there before any run.
+        Outputs that are all bound to the caller's own memory are available before any run.
         """
         if self._outputs is None:
             bound = list(map(OrtValue, self._targets.values()))
@@ -142,14 +142,17 @@ def run_binding(session: SessionState, binding: IOBinding, run_options: object) 
 
 
 def run_bound(
-    variants: Variants, feeds: Mapping[str, Any], targets: Mapping[str, Target]
+    variants: Variants, feeds: Mapping[str, Any], targets: Mapping[str, OutputTarget]
 ) -> list[Any]:
-    """A run that takes its turn among the work of all queues on the same buffers."""
+    """Runs a model on device buffers, after all the queued work that uses those buffers."""
     reads = [x for x in feeds.values() if isinstance(x, Buffer)]
     writes = [x for x in targets.values() if isinstance(x, Buffer)]
 
     def is_crowded(x: Buffer) -> bool:
-        """Kernels do not expect two tensors in one place, so such an output is copied there."""
+        """Whether the buffer overlaps another one of the run.
+
+        Such an output is written by a copy.
+        """
         return sum(memory_of(x).overlaps(memory_of(other)) for other in (*reads, *writes)) > 1
 
     wishes = {
@@ -188,7 +191,7 @@ def _fits(result: Any, target: Array | Buffer) -> bool:
     return isinstance(result, np.ndarray | Buffer) and values.alike(result, target)
 
 
-def _delivered(result: Any, target: Target) -> Any:
+def _delivered(result: Any, target: OutputTarget) -> Any:
     if target is None or result is target:
         return result
     if isinstance(target, Device):

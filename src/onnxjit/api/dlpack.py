@@ -39,7 +39,7 @@ _CODES = {
 _NAMES = {code: name for name, code in _CODES.items()}
 
 _STARTS = {b"dltensor": 0, b"dltensor_versioned": 32}
-"""Where a capsule of each name has its tensor."""
+"""The byte offset of the `DLTensor` in a capsule of each name."""
 
 _is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -95,7 +95,7 @@ def export(tensor: Array | Buffer, **options: Any) -> Any:
 
 
 def _export_buffer(buffer: Buffer, **options: Any) -> Any:
-    """It waits for the buffer's queued work, so the consumer may go on in any stream."""
+    """Exports a CUDA buffer. It waits for queued work first, so the consumer may use any stream."""
     device = device_of(buffer)
     if options.get("copy") or options.get("dl_device") not in (None, device):
         raise BufferError(f"{buffer!r} is only shared where it is. Use numpy() for a copy.")

@@ -10,12 +10,15 @@ from onnxjit.devices.discovery import survey
 
 
 def get_device() -> str:
-    """Programs take `"GPU"` to mean CUDA, so a GPU that only OpenCL has does not count."""
+    """Returns `"GPU"` where CUDA works.
+
+    Programs take that to mean CUDA, so OpenCL does not count.
+    """
     return "CPU" if all(candidate.problem for candidate in survey("cuda")) else "GPU"
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """For the sessions created from now on that set no `log_severity_level` of their own."""
+    """Sets the severity for later sessions that have no `log_severity_level` of their own."""
     options.default_severity = whole_number("severity", severity)
 
 

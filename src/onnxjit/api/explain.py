@@ -19,9 +19,9 @@ class Task:
     nodes: tuple[str, ...]
     """The names of the ONNX nodes that it computes."""
     detail: str
-    """For people to read: sizes, or why it is a copy or a host task."""
+    """A description for people: the task's sizes, or why it is a copy or a host task."""
     queue: int = 0
-    """Which of the device's queues it is on."""
+    """The index of the device's queue that runs the task."""
     waits: tuple[int, ...] = ()
     """The positions of the tasks on other queues that it waits for."""
 
@@ -57,7 +57,7 @@ def explanation_of(plan: Plan, names: Sequence[str]) -> Explanation:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
-    """Plain columns, those in `right` aligned so. Control characters are escaped."""
+    """Formats rows as plain text. The columns in `right` are right-aligned, and text is escaped."""
     cells = [list(map(printable, row)) for row in (head, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     justify = [str.rjust if column in right else str.ljust for column in range(len(head))]
@@ -75,7 +75,7 @@ def summary(nodes: Sequence[str], most: int = 4) -> str:
 
 
 def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask | SizeRead]:
-    """With waits counted from the start of the plan, not of the segment."""
+    """All tasks of a plan, with their waits counted from the start of the plan."""
     start = 0
     for segment in plan.segments:
         for task in segment.tasks:
@@ -88,7 +88,7 @@ def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask | SizeRead]:
 def describe(
     task: records.Task | HostTask | SizeRead, devices: Sequence[str], sizes: Mapping[str, int]
 ) -> Task:
-    """A size that depends on symbols missing from `sizes` shows as a question mark."""
+    """Describes one task. A size that depends on a symbol missing from `sizes` shows as `?`."""
     if isinstance(task, SizeRead):
         return Task("cpu", "read", (task.node,), "sizes that depend on data")
     if isinstance(task, ReferenceTask):

@@ -89,7 +89,7 @@ def names_in(given: Any) -> list[str]:
 
 
 def _non_tensor(value: Any) -> Any:
-    """A sequence may hold `OrtValue`s."""
+    """Converts a fed sequence, map or optional. A sequence may hold `OrtValue`s."""
     if isinstance(value, list):
         return [x.numpy() if isinstance(x, OrtValue) else x for x in value]
     return value
@@ -119,7 +119,7 @@ def _misshapen(port: Port, value: Array, wanted: str) -> InvalidArgument:
 
 
 def retyped(numbers: Array, dtype: DType) -> Array | None:
-    """Floats may round. None if any other type would change a value."""
+    """Converts numbers to a type. Floats may round, and any other change of a value gives None."""
     with np.errstate(all="ignore"):
         typed = numbers.astype(dtype)
     return typed if dtype.kind in "fV" or np.array_equal(typed, numbers) else None

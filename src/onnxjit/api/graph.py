@@ -5,4 +5,5 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    return getattr(importlib.import_module("onnxjit.authoring.graph"), name)
+    module = importlib.import_module("onnxjit.authoring.graph")
+    return getattr(module, "GraphValue" if name == "Value" else name)

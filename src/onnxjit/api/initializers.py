@@ -32,7 +32,7 @@ class _Replacement:
     required: bool
     """Whether the model must have an initializer of this name."""
     location: str
-    """Named after the contents, so that it cannot clash with a file of the model."""
+    """The name of its data, made from a hash so that it cannot clash with a file of the model."""
 
 
 class Overrides:
@@ -51,7 +51,7 @@ class Overrides:
 
 
 class Overridden(Source):
-    """Another source, with overrides."""
+    """A model source whose initializers or data files are replaced by those in the options."""
 
     def __init__(self, original: Source, overrides: Overrides) -> None:
         super().__init__(b"")

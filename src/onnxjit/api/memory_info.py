@@ -10,7 +10,7 @@ from onnxjit.errors import InvalidCall
 from onnxjit.frozen import frozen
 
 _NVIDIA = 0x10DE
-"""Its PCI vendor ID."""
+"""NVIDIA's PCI vendor ID."""
 
 
 class OrtAllocatorType(enum.IntEnum):
@@ -94,7 +94,7 @@ class OrtArenaCfg:
         initial_chunk_size_bytes: int = -1,
         max_dead_bytes_per_chunk: int = -1,
     ) -> None:
-        """It also takes all the sizes in one dict."""
+        """`max_mem` may also be a dict of all the sizes."""
         self.max_mem = 0 if isinstance(max_mem, Mapping) else max_mem
         self.arena_extend_strategy = arena_extend_strategy
         self.initial_chunk_size_bytes = initial_chunk_size_bytes

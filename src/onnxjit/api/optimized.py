@@ -17,7 +17,7 @@ from onnxjit.api.arguments import checked_path
 from onnxjit.api.options import GraphOptimizationLevel, SessionOptions, additions_to
 from onnxjit.errors import Fail, InvalidArgument, also
 from onnxjit.execution.onnx_passes import simplify
-from onnxjit.execution.saved import Saved
+from onnxjit.execution.saved import SavedFile
 from onnxjit.execution.settings import Settings
 from onnxjit.files import replacing
 from onnxjit.storage.source import Source, stays_inside
@@ -31,7 +31,7 @@ _MOST_INLINE = (1 << 31) - (1 << 26)
 
 
 def write_optimized(
-    source: Source, origin: bytes | Path | Saved, options: SessionOptions, settings: Settings
+    source: Source, origin: bytes | Path | SavedFile, options: SessionOptions, settings: Settings
 ) -> None:
     """`origin` is what the session was given. No file of that model is ever overwritten."""
     path = checked_path("optimized_model_filepath", options.optimized_model_filepath)
@@ -65,12 +65,12 @@ def write_optimized(
         ) from error
 
 
-def _holds(path: Path, origin: bytes | Path | Saved) -> bool:
-    """Whether the model came from that file, or as bytes, may have."""
+def _holds(path: Path, origin: bytes | Path | SavedFile) -> bool:
+    """Whether the model was loaded from that file, or was given as the same bytes."""
     try:
         if isinstance(origin, bytes):
             return path.stat().st_size == len(origin) and path.read_bytes() == origin
-        return path.samefile(str(origin.source) if isinstance(origin, Saved) else origin)
+        return path.samefile(str(origin.source) if isinstance(origin, SavedFile) else origin)
     except OSError:
         return False
 
@@ -90,7 +90,7 @@ def _with_data(source: Source) -> onnx.ModelProto:
 
 
 def _tensors(message: Message) -> Iterator[TensorProto]:
-    """Those at any depth, also in attributes and functions."""
+    """Every tensor in a protobuf message, including those in attributes and functions."""
     if isinstance(message, TensorProto):
         yield message
         return
@@ -123,7 +123,7 @@ def _threshold(given: object) -> int:
 
 
 def _save(model: onnx.ModelProto, path: Path, location: str | None, threshold: int) -> None:
-    """Neither file takes the place of an older one until both are written."""
+    """Writes the model and its data. Neither replaces an older file until both are complete."""
     with replacing(path) as file, contextlib.ExitStack() as stack:
         if location:
             data = stack.enter_context(replacing(path.parent / location))
@@ -139,7 +139,7 @@ def _save(model: onnx.ModelProto, path: Path, location: str | None, threshold: i
 
 
 def _raw_data(tensor: TensorProto, least: int) -> bytes | None:
-    """The bytes of a tensor that has at least that many. Numbers in typed fields move there."""
+    """The bytes of a tensor of at least `least` bytes. Typed fields are converted to raw data."""
     if tensor.data_type == TensorProto.STRING:
         return None
     if math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize < least:

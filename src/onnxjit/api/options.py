@@ -72,7 +72,7 @@ class SessionOptions:
     optimized_model_filepath: str | os.PathLike[str] = ""
     """Where to write the model as an ONNX file, with its constants folded."""
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    """It only applies to that file: at `ORT_DISABLE_ALL` nothing is folded."""
+    """The level applies only to the optimized model's file. `ORT_DISABLE_ALL` folds nothing."""
 
     # These are ONNX Runtime's, and have no effect.
     enable_cpu_mem_arena: bool = True

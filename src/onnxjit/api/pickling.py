@@ -21,7 +21,7 @@ VERSION = 1
 
 
 def fields_of(options: SessionOptions) -> dict[str, Any]:
-    """As they are now, since the caller may go on to change them.
+    """A copy of the options' fields, since the caller may go on to change them.
 
     Their initializers and files are left out, because the packed model holds those.
     """
@@ -30,8 +30,11 @@ def fields_of(options: SessionOptions) -> dict[str, Any]:
 
 
 def pack(variants: Variants, registered: custom_ops.Registry) -> dict[str, Any]:
-    """The content goes along, since a path means nothing on another machine. As arrays it can
-    travel outside the pickle, so that Ray's workers on a node share it."""
+    """The model, its external data and its custom operators, for a pickle.
+
+    The content is included, since a path means nothing on another machine. It is held in arrays,
+    which Ray sends outside the pickle and shares between the workers of a node.
+    """
     source = variants.source
     model = source.content()
     # An operator that the model does not name is left behind, since it may not pickle.
@@ -42,7 +45,7 @@ def pack(variants: Variants, registered: custom_ops.Registry) -> dict[str, Any]:
         "model": np.frombuffer(model, np.uint8),
         "data": {
             location: np.frombuffer(b"".join(pieces), np.uint8)
-            for location, pieces in source.data_files(variants.outline.locations)
+            for location, pieces in source.data_files(variants.summary.locations)
         },
         "operators": {
             key: (x.function, x.library, x.symbol, x.outputs) for key, x in named.items()

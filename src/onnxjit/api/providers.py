@@ -24,7 +24,7 @@ PROVIDERS = {
     "opencl": "OpenCLExecutionProvider",
     "cpu": CPU_PROVIDER,
 }
-"""By the kind of their devices."""
+"""The name of the provider for each kind of device."""
 
 _KINDS = {name: kind for kind, name in PROVIDERS.items()}
 _MOST_QUEUES = 64
@@ -63,7 +63,7 @@ def start_providers(
     options: Sequence[Mapping[str, Any]] | None,
     settings: Settings,
 ) -> list[DeviceConfig]:
-    """In the order of preference. Of two on one device, the first counts."""
+    """Starts the providers in the order of preference. Of two on one device, the first counts."""
     started: dict[devices.Device, DeviceConfig] = {}
     problems = []
     forced = _from_environment()
@@ -127,7 +127,7 @@ def _paired(
 
 
 def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
-    """As in ONNX Runtime, an option that the provider does not know is ignored."""
+    """Starts one provider. As in ONNX Runtime, an option that it does not know is ignored."""
     if name not in _KINDS:
         raise Unavailable(f"onnxjit has only {', '.join(map(repr, _KINDS))}.")
     kind, index = _KINDS[name], options.get("device_id")

@@ -23,7 +23,7 @@ from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer
 from onnxjit.errors import Error, Fail
 from onnxjit.execution.device_configs import CPU_PROVIDER, Provider
-from onnxjit.execution.saved import Saved, save
+from onnxjit.execution.saved import SavedFile, save
 from onnxjit.frozen import frozen
 from onnxjit.plan.interface import Metadata, Port
 from onnxjit.runtime.run import Run
@@ -52,7 +52,7 @@ class InferenceSession:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | bytes | ModelProto | ModelBuilder | Saved | None = None,
+        model: str | os.PathLike[str] | bytes | ModelProto | ModelBuilder | SavedFile | None = None,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -62,7 +62,7 @@ class InferenceSession:
         self._onnxjit = state = SessionState(sess_options, providers, provider_options)
         configs = state.start_providers()
         given = others.get("path_or_bytes") if model is None else model
-        located = given if isinstance(given, Saved) else locate(given)
+        located = given if isinstance(given, SavedFile) else locate(given)
         self._model_bytes = located if isinstance(located, bytes) else None
         self._model_path = None
         if isinstance(located, Path):
@@ -303,7 +303,7 @@ def load(
 
     Without `providers`, it has those that it was saved with.
     """
-    saved = Saved.open(path)
+    saved = SavedFile.open(path)
     settings_of(sess_options)  # refuses what is no options
     options = copy.deepcopy(sess_options) or SessionOptions()
     for name, size in {**saved.sizes, **additions_to(options).sizes}.items():

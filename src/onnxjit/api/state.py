@@ -16,7 +16,7 @@ from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.execution import custom_ops
 from onnxjit.execution.device_configs import DeviceConfig
 from onnxjit.execution.plan_source import compile_lock
-from onnxjit.execution.saved import Saved
+from onnxjit.execution.saved import SavedFile
 from onnxjit.execution.variants import Variants
 from onnxjit.plan.interface import Interface
 from onnxjit.storage.source import Source
@@ -33,7 +33,7 @@ def state_of(session: Any) -> SessionState:
 
 
 class SessionState:
-    """It is opened with a model at once, or from a pickle at its first use."""
+    """A session's state. It opens a model at once, or a pickled model at its first use."""
 
     def __init__(self, options: SessionOptions | None, providers: Any, provider_options: Any):
         self.settings = settings_of(options)
@@ -45,7 +45,7 @@ class SessionState:
         self.registered = custom_ops.registered()
         self.packed: Mapping[str, Any] | None = None
         """The source of a session that was unpickled."""
-        self._saved: Saved | None = None
+        self._saved: SavedFile | None = None
         self._variants: Variants | None = None
         self._overrides: Overrides | None = None
         if added.initializers or added.external_initializers or added.files:
@@ -64,9 +64,9 @@ class SessionState:
         providers, options = self.requested
         return start_providers(providers, options, self.settings)
 
-    def open(self, model: bytes | Path | Saved, configs: list[DeviceConfig]) -> None:
+    def open(self, model: bytes | Path | SavedFile, configs: list[DeviceConfig]) -> None:
         """Compiles the model, or loads its stored plans."""
-        if isinstance(model, Saved):
+        if isinstance(model, SavedFile):
             self._saved = model
             source: Source = model.source
         else:

@@ -21,10 +21,10 @@ from onnxjit.runtime.run import Run
 
 _MOST_SPANS = 1_000_000
 _WHOLE = ("read", "reference", "if", "loop", "scan")
-"""These wait for every queue, and every queue for them."""
+"""The engines of tasks that wait for every queue, and that every queue waits for."""
 
 
-class Span(NamedTuple):
+class TimedTask(NamedTuple):
     task: Task
     start: float
     seconds: float
@@ -38,25 +38,25 @@ class Span(NamedTuple):
         return f"{self.task.device}, queue {self.task.queue}"
 
 
-def lay_out(timed: Iterable[tuple[Task, float]], start: float = 0) -> list[Span]:
-    spans: list[Span] = []
+def lay_out(timed: Iterable[tuple[Task, float]], start: float = 0) -> list[TimedTask]:
+    spans: list[TimedTask] = []
     free: dict[tuple[str, int], float] = {}
     for task, seconds in timed:
         lane, whole = (task.device, task.queue), task.engine in _WHOLE
         after = free.values() if whole else [free.get(lane, 0), *(spans[i].end for i in task.waits)]
-        spans.append(Span(task, max([start, *after]), seconds))
+        spans.append(TimedTask(task, max([start, *after]), seconds))
         free[lane] = spans[-1].end
         start = spans[-1].end if whole else start
     return spans
 
 
-def _events(runs: Sequence[Sequence[Span]]) -> Iterator[dict[str, Any]]:
+def _events(runs: Sequence[Sequence[TimedTask]]) -> Iterator[dict[str, Any]]:
     lanes = {lane: n for n, lane in enumerate(sorted({x.lane for spans in runs for x in spans}))}
     for lane, number in lanes.items():
         yield {"ph": "M", "name": "thread_name", "pid": 0, "tid": number, "args": {"name": lane}}
     fences = 0
 
-    def at(span: Span, seconds: float) -> dict[str, Any]:
+    def at(span: TimedTask, seconds: float) -> dict[str, Any]:
         return {"pid": 0, "tid": lanes[span.lane], "ts": round(seconds * 1e6, 3)}
 
     for spans in runs:
@@ -71,7 +71,7 @@ def _events(runs: Sequence[Sequence[Span]]) -> Iterator[dict[str, Any]]:
                 yield fence | {"ph": "f", "bp": "e"} | at(span, span.start)
 
 
-def write(path: Path, runs: Sequence[Sequence[Span]]) -> None:
+def write(path: Path, runs: Sequence[Sequence[TimedTask]]) -> None:
     write_text(path, json.dumps(list(_events(runs))))
 
 
@@ -89,7 +89,7 @@ class Recorder:
 
     def __init__(self, prefix: str) -> None:
         self._prefix, self._origin = os.path.abspath(f"{prefix}_")[:-1], time.perf_counter()
-        self._runs: list[list[Span]] = []
+        self._runs: list[list[TimedTask]] = []
         self._count, self._lock = 0, threading.Lock()
 
     def add(self, run: Run, executable: Executable, devices: Sequence[str], start: float) -> None:

@@ -25,7 +25,7 @@ _SUB_BYTE = ("int2", "int4", "float4_", "float6_")
 
 
 def device_named(device_type: str, device_id: int) -> devices.Device | None:
-    """None for the host."""
+    """The device of that type and index, or None for the host."""
     if not isinstance(device_type, str):
         raise WrongType(f"device_type must be 'cpu', 'cuda' or 'opencl', not {device_type!r}.")
     kind = device_type.lower()
@@ -37,7 +37,7 @@ def device_named(device_type: str, device_id: int) -> devices.Device | None:
 
 
 def dtype_of(element_type: Any) -> DType:
-    """From a NumPy type, or from ONNX's number for one."""
+    """The NumPy type for a NumPy type or for ONNX's number of an element type."""
     try:
         if isinstance(element_type, int):
             from onnx.helper import tensor_dtype_to_np_dtype
@@ -64,7 +64,7 @@ def unwrapped(given: Any) -> Any:
 def buffer_at(
     device: devices.Device, handle: int, shape: tuple[int, ...], dtype: DType
 ) -> devices.Buffer:
-    """That of a living `OrtValue`, or else memory that another library keeps alive."""
+    """The buffer at a device address: that of a living `OrtValue`, or another library's memory."""
     buffer = _lent.get((device.name, handle))
     if buffer and (buffer.shape, buffer.dtype) == (shape, dtype):
         return buffer
@@ -115,7 +115,7 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        """It starts as zeros. `memory_info` names the device in place of the other arguments."""
+        """A tensor of zeros. `memory_info` names the device in place of the other arguments."""
         if memory_info is not None:
             from onnxjit.api.memory_info import OrtMemoryInfo
 
@@ -175,7 +175,7 @@ class OrtValue:
         return self._tensor().nbytes
 
     def buffer(self) -> devices.Buffer:
-        """Its memory on the device, for queues and kernels of your own."""
+        """The value's memory on the device, for queues and kernels of your own."""
         if not isinstance(self._data, devices.Buffer):
             raise InvalidArgument("This value is on the host, and has no buffer. Use numpy().")
         return self._data
@@ -221,9 +221,9 @@ class OrtValue:
         return str(self._data.device.name.partition(":")[0]) if on_device else "cpu"
 
     def data_ptr(self) -> int:
-        """Its address on the CPU and on CUDA, and its `cl_mem` on OpenCL.
+        """The value's address on the CPU and on CUDA, and its `cl_mem` on OpenCL.
 
-        A strided view has no one address, so the value holds a dense copy of it from then on.
+        A strided view has no single address, so the value holds a dense copy of it from then on.
         """
         if isinstance(data := self._tensor(), np.ndarray):
             if not data.flags.c_contiguous:
@@ -279,14 +279,15 @@ def alike(a: Array | devices.Buffer, b: Array | devices.Buffer) -> bool:
 
 
 def await_borrowers(tensors: Iterable[object]) -> None:
-    """Other libraries work on the memory that we share in streams that we cannot see."""
+    """Waits for the devices of shared buffers, since other libraries use streams that we cannot
+    see."""
     buffers = (x for x in tensors if isinstance(x, devices.Buffer))
     for backend in {backend_of(x.device) for x in buffers if memory_of(x).shared}:
         backend.synchronize()
 
 
 def assign(target: Array | devices.Buffer, source: Array | devices.Buffer) -> None:
-    """Between tensors that are alike. It has happened when this returns."""
+    """Copies one tensor into another of the same shape and type, and waits for the copy."""
     await_borrowers([target, source])
     if isinstance(target, np.ndarray):
         if not target.flags.writeable:

@@ -17,7 +17,7 @@ from onnxjit.api.values import unwrapped
 from onnxjit.authoring import conv_model
 from onnxjit.authoring.conv_model import BYTES, FLOATS, Layout, checked_type
 from onnxjit.compiler.dtypes import I32
-from onnxjit.compiler.kernels.engine import Menu, Pick
+from onnxjit.compiler.kernels.engine import EngineCandidates, EngineChoice
 from onnxjit.compiler.problems import Contraction, Stencil
 from onnxjit.devices import Buffer, Device
 from onnxjit.errors import InvalidArgument
@@ -36,7 +36,7 @@ _MODES = ("cross_correlation", "convolution")
 class ConvEngine:
     name: str
     knobs: dict[str, tuple[int | str, ...]]
-    """The values that each may have, the likely best first."""
+    """The values that each knob may have, with the likely best first."""
 
 
 class ConvPlan:
@@ -47,32 +47,32 @@ class ConvPlan:
         model: bytes,
         tensors: Mapping[str, Layout],
         config: DeviceConfig,
-        pin: Pick,
+        pin: EngineChoice,
         threads: int,
     ) -> None:
         self.engines: list[ConvEngine] = []
-        """Those that can serve it, the likely fastest first. An empty batch needs none."""
+        """The engines that can run the convolution, with the likely fastest first."""
         self.engine: str | None = None
         self.knobs: dict[str, int | str] = {}
-        """The engine that it has, and its knobs."""
+        """The knobs of the engine that the plan uses."""
         self._inputs, self._y = {n: x for n, x in tensors.items() if n != "y"}, tensors["y"]
         settings = settings_of(SessionOptions(strict=True, intra_op_num_threads=threads))
-        stored, menus = tuning_results.Stored(settings.warn), []
+        stored, menus = tuning_results.StoredTuning(settings.warn), []
 
-        def choose(menu: Menu) -> Pick:
+        def choose(menu: EngineCandidates) -> EngineChoice:
             if not isinstance(menu.problem, Contraction | Stencil):
-                return Pick()
-            pick = stored(menu) if pin == Pick() else pin
-            engine, knobs = menu.settle(pick)
-            menus.append((menu.serving(), engine.name, knobs))
+                return EngineChoice()
+            pick = stored(menu) if pin == EngineChoice() else pin
+            engine, knobs = menu.resolve(pick)
+            menus.append((menu.applicable(), engine.name, knobs))
             return pick
 
         self._variants = Variants(Source(model), [config], settings, {}, choose)
-        for serving, self.engine, knobs in menus:
+        for applicable, self.engine, knobs in menus:
             self.knobs = dict(knobs)
             self.engines = [
                 ConvEngine(name, {knob: tuple(values) for knob, values in options.items()})
-                for name, options in serving.items()
+                for name, options in applicable.items()
             ]
 
     @property
@@ -164,7 +164,7 @@ def fused_conv(
     source = Layout.of("x", x, (*FLOATS, *BYTES))
     _check_vector(source, vector)
     shape, w = conv_model.unvectored(source.shape, vector), _weights(w, source, vector, mode)
-    window = conv_model.Window.of(len(shape) - 2, stride, padding, dilation, groups)
+    window = conv_model.ConvWindow.of(len(shape) - 2, stride, padding, dilation, groups)
     result = window.result(shape, w.shape)
     if result[1] % vector:
         raise InvalidArgument(f"With vector={vector}, w cannot have {result[1]} filters.")
@@ -180,7 +180,7 @@ def fused_conv(
     dtype = source.dtype if out_dtype is None else out_dtype
     order = tensors.get("z", source).order
     tensors["y"] = y = Layout(result, checked_type("out_dtype", dtype, (*FLOATS, *BYTES)), order)
-    epilogue = conv_model.Epilogue(alpha, alpha2, activation)
+    epilogue = conv_model.ConvEpilogue(alpha, alpha2, activation)
     if not isinstance(engine, str | None) or not isinstance(knobs, Mapping | None):
         raise InvalidArgument("engine must be a name, and knobs a dict from names to values.")
     model = conv_model.ConvModel(vector).build(
@@ -188,7 +188,7 @@ def fused_conv(
     )
     on = config_of(device if isinstance(device, Device) else devices.get(device), use_tf32=tf32)
     return ConvPlan(
-        model.SerializeToString(), tensors, on, Pick(engine, dict(knobs or {})), threads
+        model.SerializeToString(), tensors, on, EngineChoice(engine, dict(knobs or {})), threads
     )
 
 
@@ -207,7 +207,8 @@ def _check_vector(x: Layout, vector: object) -> None:
 
 
 def _weights(w: Any, x: Layout, vector: int, mode: object) -> Array:
-    """As ONNX has them: `[filters, channels / groups, *window]`, for cross-correlation."""
+    """The weights as ONNX has them: `[filters, channels / groups, *window]`, for
+    cross-correlation."""
     Layout.of("w", w, FLOATS if x.dtype in FLOATS else BYTES)
     weights, rank = _on_host(w), len(x.shape) - (vector > 1)
     if vector > 1 and weights.ndim == rank + 1 and weights.shape[-1] == vector:

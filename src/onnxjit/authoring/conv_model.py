@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...], dict[str, str]]] = {
     "softplus": ("Softplus", (), {}),
     "mish": ("Mish", (), {}),
 }
-"""Each with its operator, further inputs and attributes."""
+"""The ONNX operator of each activation, with its further inputs and its attributes."""
 
 _OPSET = 24
 _LARGEST = 1 << 31
@@ -100,16 +100,16 @@ def _each(name: str, given: Any, count: int, what: str = "spatial dim") -> list[
 
 
 @dataclass(frozen=True)
-class Window:
+class ConvWindow:
     strides: list[int]
     dilations: list[int]
     pads: list[list[int]]
     groups: int
 
     @staticmethod
-    def of(rank: int, stride: Any, padding: Any, dilation: Any, groups: Any) -> Window:
+    def of(rank: int, stride: Any, padding: Any, dilation: Any, groups: Any) -> ConvWindow:
         sides = (_each("padding", x, 2, "side") for x in _each("padding", padding, rank))
-        return Window(
+        return ConvWindow(
             [_whole("stride", n, 1) for n in _each("stride", stride, rank)],
             [_whole("dilation", n, 1) for n in _each("dilation", dilation, rank)],
             [[_whole("padding", n, 0) for n in pair] for pair in sides],
@@ -134,7 +134,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class ConvEpilogue:
     alpha: float
     alpha2: float
     activation: str
@@ -158,7 +158,10 @@ def vectored(shape: Sequence[int], vector: int) -> tuple[int, ...]:
 
 
 class ConvModel:
-    """`x` and `z` are its inputs, and `y` its output, each dense in its own order."""
+    """Builds the ONNX model.
+
+    Its inputs `x` and `z` and its output `y` are dense in their own order.
+    """
 
     def __init__(self, vector: int) -> None:
         self._graph, self._vector = helper.make_graph([], "fused_conv", [], []), vector
@@ -209,8 +212,8 @@ class ConvModel:
         bias: Array | None,
         z: Layout | None,
         y: Layout,
-        window: Window,
-        epilogue: Epilogue,
+        window: ConvWindow,
+        epilogue: ConvEpilogue,
     ) -> ModelProto:
         work, source = F64 if F64 in (x.dtype, w.dtype) else F32, self._input("x", x)
         attributes = {
@@ -239,7 +242,7 @@ class ConvModel:
 
 
 def sum_types(x: DType, w: DType) -> Sequence[DType]:
-    """What `accumulate` may name, the usual first."""
+    """The types that `accumulate` may name, with the default first."""
     if x in BYTES:
         return [I32]
     return [F64] if F64 in (x, w) else [F32, F16] if x == w == F16 else [F32]

@@ -28,7 +28,7 @@ from onnxjit.plan.records import DType
 _OPSET = 23
 
 
-def _operator(name: str, swap: bool = False) -> Callable[[Value, Any], Any]:
+def _operator(name: str, swap: bool = False) -> Callable[[GraphValue, Any], Any]:
     return lambda self, other: self._graph.op(name, *((other, self) if swap else (self, other)))
 
 
@@ -36,7 +36,7 @@ def _both(name: str) -> tuple[Any, Any]:
     return _operator(name), _operator(name, swap=True)
 
 
-class Value:
+class GraphValue:
     """A tensor of a graph. Python's arithmetic, ordering and logic operators add nodes."""
 
     __array_ufunc__ = None
@@ -55,7 +55,7 @@ class Value:
 
     @property
     def shape(self) -> tuple[int | str | None, ...] | None:
-        """An open size is its name, or None. Without a known rank there is no shape."""
+        """The tensor's shape, or None if its rank is unknown. An open size is its name, or None."""
         shape = self._value.shape
         return None if shape is None else tuple(n if isinstance(n, int) else n.value for n in shape)
 
@@ -102,8 +102,8 @@ class Graph(ModelBuilder):
 
     def input(
         self, name: str, shape: Sequence[int | str | None], dtype: npt.DTypeLike = np.float32
-    ) -> Value:
-        """A size that is a name or None is left open."""
+    ) -> GraphValue:
+        """Adds an input to the graph. A size that is a name or None is left open."""
         try:
             sizes = ir.Shape([_size(size) for size in shape])
             type = ir.TensorType(ir.DataType.from_numpy(dtype_of(dtype)))
@@ -112,12 +112,15 @@ class Graph(ModelBuilder):
                 f"Input {name!r} cannot be {dtype!r} of shape {shape!r}."
             ) from error
         self._graph.inputs.append(value := ir.Value(name=self._claim(name), shape=sizes, type=type))
-        return Value(self, value)
+        return GraphValue(self, value)
 
     def constant(
         self, value: npt.ArrayLike, dtype: npt.DTypeLike | None = None, name: str | None = None
-    ) -> Value:
-        """Takes a copy. Python's floats become float32, and its integers int64."""
+    ) -> GraphValue:
+        """Adds a copy of a value as a constant.
+
+        Python's floats become float32, and its integers int64.
+        """
         value = np.asarray(value) if isinstance(value, OrtValue) else value
         try:
             array = np.array(value, dtype)
@@ -134,7 +137,7 @@ class Graph(ModelBuilder):
             const_value=tensor,
         )
         self._graph.register_initializer(result)
-        return Value(self, result)
+        return GraphValue(self, result)
 
     def op(
         self,
@@ -149,7 +152,7 @@ class Graph(ModelBuilder):
         """Adds a node, and gives its result, or a tuple of them. `outputs` is their number, and
         by default leaves the optional ones out.
 
-        An input that is None is left out, and one that is no `Value` becomes a constant. Python
+        An input that is None is left out, and a plain value becomes a constant. Python
         numbers take the type that the operator asks for there.
         """
         opsets = {domain: 1} | self._graph.opset_imports
@@ -178,19 +181,23 @@ class Graph(ModelBuilder):
             raise
         self._graph.opset_imports.update(opsets)
         self._graph.append(node)
-        return Value(self, results[0]) if count == 1 else tuple(Value(self, x) for x in results)
+        return (
+            GraphValue(self, results[0])
+            if count == 1
+            else tuple(GraphValue(self, x) for x in results)
+        )
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
         if not operator[:1].isupper():
             raise AttributeError(f"A Graph has no {operator!r}. Operators start with a capital.")
         return functools.partial(self.op, operator)
 
-    def output(self, value: Value, name: str | None = None) -> Value:
+    def output(self, value: GraphValue, name: str | None = None) -> GraphValue:
         """Makes a value the next output of the graph."""
-        if not isinstance(value, Value) or value._graph is not self:
+        if not isinstance(value, GraphValue) or value._graph is not self:
             raise InvalidArgument(f"An output must be a value of this graph, not {value!r}.")
         name = self._claim(name) if name else self._fresh("output")
-        result: Value = self.op("Identity", value)
+        result: GraphValue = self.op("Identity", value)
         result._value.name = name
         self._graph.outputs.append(result._value)
         return result
@@ -206,7 +213,7 @@ class Graph(ModelBuilder):
         return model
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As an ONNX file."""
+        """Saves the graph as an ONNX file."""
         content = self.to_onnx().SerializeToString()
         try:
             with replacing(Path(path)) as file:
@@ -224,7 +231,7 @@ class Graph(ModelBuilder):
         return InferenceSession(self, sess_options, providers)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """All outputs, from a default session that lasts until the graph gets more."""
+        """Runs the graph and returns all outputs. Its session is reused until the graph changes."""
         self._session = self._session or self.session()
         return self._session.run(None, feed)
 
@@ -246,9 +253,9 @@ class Graph(ModelBuilder):
     ) -> ir.Value | None:
         inputs = [np.asarray(x) if isinstance(x, OrtValue) else x for x in inputs]
         given = inputs[position]
-        if isinstance(given, Value) and given._graph is not self:
+        if isinstance(given, GraphValue) and given._graph is not self:
             raise InvalidArgument(f"{given!r} belongs to another graph.")
-        if given is None or isinstance(given, Value):
+        if given is None or isinstance(given, GraphValue):
             return None if given is None else given._value
         dtype: Any = None
         if schema and schema.inputs and not hasattr(given, "dtype"):

@@ -29,7 +29,7 @@ from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import Error, Fail, Unavailable
 from onnxjit.execution import tuning_results
 from onnxjit.execution.device_configs import Provider
-from onnxjit.execution.saved import Saved
+from onnxjit.execution.saved import SavedFile
 from onnxjit.plan.interface import Interface
 from onnxjit.storage.source import Source
 from onnxjit.tools import peer
@@ -56,10 +56,10 @@ class Figures:
     runs: int
     first_start: float
     later_start: float
-    """Both go from the import to the first result. The first has an empty cache of plans."""
+    """The seconds from the import to the first result. Only the first start has an empty cache."""
     first_memory: int | None
     later_memory: int | None
-    """The peaks of those two processes."""
+    """The peak resident bytes of the processes of those two starts."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def compare(
     peer.require_peer()
     threads = threads or default_threads()
     with contextlib.ExitStack() as stack:
-        saved = Saved.open(model.path) if model.is_saved else None
+        saved = SavedFile.open(model.path) if model.is_saved else None
         source, sizes = (saved.source, dict(saved.sizes)) if saved else (Source(model.path), {})
         interface, locations = _outline(source, sizes)
         feed = FeedChecker(interface)(feed_for(interface).arrays)
@@ -184,7 +184,7 @@ def compare(
 
 
 def _outline(source: Source, sizes: Mapping[str, int]) -> tuple[Interface, Sequence[str]]:
-    """Nothing is compiled or kept here, so that the engines have the machine to themselves."""
+    """The model's interface and data files. No kernel is compiled here, and nothing is kept."""
     model = Model(source, sizes)
     try:
         shapes = {name: node.shape for name, node in lower(model).graph.inputs.items()}
@@ -204,7 +204,10 @@ def _empty_cache() -> Iterator[Path]:
 
 
 def _take_turns(processes: Mapping[str, _Process], seconds: float) -> dict[str, list[float]]:
-    """A slow model gets fewer turns, since each has at least three runs."""
+    """Times the engines in turns.
+
+    A slow model gets fewer turns, since each has at least three runs.
+    """
     times: dict[str, list[float]] = {name: [] for name in processes}
     spent = 0.0
     while not spent or spent < seconds * len(processes):

@@ -66,7 +66,7 @@ def load_session(
 def feed_for(
     interface: Interface, files: list[str] | None, shapes: list[str] | None, dims: list[str] | None
 ) -> Feed:
-    """Tells the user what was made up or changed."""
+    """Builds the feed from the command line, and tells the user what was made up or changed."""
     feed = build_feed(interface, files or (), shapes or (), dims or ())
     for note in feed.notes:
         tell(note)

@@ -24,7 +24,7 @@ def text(data: Any) -> str:
 
 
 def plain(x: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings."""
+    """Converts a report for JSON, which has no NaN or infinity, so those become strings."""
     if dataclasses.is_dataclass(x):
         return {field.name: plain(getattr(x, field.name)) for field in dataclasses.fields(x)}
     if isinstance(x, Mapping):
@@ -74,7 +74,7 @@ def tuning(tuner: Tuner, folder: Path) -> dict[str, Any]:
             "best": x.best,
             "tried": [plain(pick) | {"share": share} for pick, share in x.tried],
         }
-        for x in tuner.contests.values()
+        for x in tuner.problems.values()
     ]
     return {"finished": tuner.finished, "folder": folder, "problems": problems}
 

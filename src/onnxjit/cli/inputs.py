@@ -163,7 +163,7 @@ def _lacks_batch(array: Array, port: Port) -> bool:
 
 
 def _converted(array: Array, port: Port, dtype: DType) -> Array:
-    """A float may round to another float. No other value may change."""
+    """Converts an array to an input's type. A float may round, but no other value may change."""
     if array.dtype == dtype or (dtype.kind == "O" and array.dtype.kind in "US"):
         return array
     needs = f"input {port.name!r} must be {port.type}"

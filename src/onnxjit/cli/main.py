@@ -231,7 +231,7 @@ def diff(
             path, variants = file.path, state_of(session).variants
             if file.is_saved:
                 path = stack.enter_context(
-                    peer.unpacked(variants.source, variants.outline.locations)
+                    peer.unpacked(variants.source, variants.summary.locations)
                 )
             sides[peer.PEER] = differ.on_peer(path.parent)
         found = differ.compare(session, feed, sides, tolerance)
@@ -268,7 +268,7 @@ def tune(
     )
 
     def show(tried: int, won: int) -> None:
-        counts = f"{tried} candidates tried, {won} of {len(tuner.contests)} problems improved"
+        counts = f"{tried} candidates tried, {won} of {len(tuner.problems)} problems improved"
         tell(f"{time.monotonic() - start:.0f} of {seconds:.0f} s: {counts}")
 
     show(0, 0)

@@ -44,12 +44,12 @@ class ModelFile:
 
     def files(self, session: onnxjit.InferenceSession) -> list[Path]:
         """The model's file, and those of its external data."""
-        locations = () if self.is_saved else state_of(session).variants.outline.locations
+        locations = () if self.is_saved else state_of(session).variants.summary.locations
         return [self.path, *(self.path.parent / location for location in locations)]
 
 
 def _is_saved(path: Path) -> bool:
-    """A file that cannot be read is left to the loader, which says why."""
+    """Whether a file is a saved plan. One that cannot be read is left to the loader's error."""
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -29,7 +29,7 @@ _SINGLE = (".npy", ".pb", *TABLES)
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputFile:
     path: Path
     names: Sequence[str]
     """The outputs that go there."""
@@ -59,7 +59,7 @@ def _is_same(one: Path, other: Path) -> bool:
     return False
 
 
-def target_of(entry: str, outputs: Sequence[str]) -> Target:
+def target_of(entry: str, outputs: Sequence[str]) -> OutputFile:
     """`FILE` takes all the outputs, and `NAME=FILE` one."""
     name, path = split_name(entry, outputs)
     names, suffix = list(dict.fromkeys(outputs)) if name is None else [name], path.suffix.lower()
@@ -74,11 +74,11 @@ def target_of(entry: str, outputs: Sequence[str]) -> Target:
             ".txt and .pb choose other formats.",
             stacklevel=1,
         )
-    return Target(path, names)
+    return OutputFile(path, names)
 
 
-def save(target: Target, outputs: Mapping[str, Any]) -> None:
-    """An existing file goes only on success."""
+def save(target: OutputFile, outputs: Mapping[str, Any]) -> None:
+    """Writes outputs to a file. An existing file is replaced only on success."""
     chosen, suffix = {name: outputs[name] for name in target.names}, target.path.suffix.lower()
     try:
         with replacing(target.path) as file:
@@ -118,7 +118,7 @@ def _write_one(file: BinaryIO, suffix: str, name: str, value: Any) -> None:
 
 
 def _native(name: str, value: Any) -> Array:
-    """In a type that NumPy reads back by itself, with the same values."""
+    """The array in a type that NumPy reads back without extensions, with the same values."""
     array = np.asarray(value)
     if array.dtype.hasobject:
         if not all(isinstance(item, str) for item in array.flat):

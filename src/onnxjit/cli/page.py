@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnxjit.api.explain import summary
-from onnxjit.api.trace import Span
+from onnxjit.api.trace import TimedTask
 from onnxjit.errors import printable
 from onnxjit.tools.profile import Profile
 
@@ -43,7 +43,7 @@ def _label(x: float, y: float, text: str, anchor: str = "end") -> str:
 
 
 class _Chart:
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[TimedTask]) -> None:
         self._spans, self.total = spans, max((span.end for span in spans), default=0) or 1e-9
 
     def _x(self, seconds: float) -> float:

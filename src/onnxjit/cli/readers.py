@@ -26,14 +26,14 @@ Tensors: TypeAlias = Mapping[str, Callable[["Port"], Array]]
 """A file's tensors by name, where a sole one may have the name "". Each is read for an input."""
 
 TABLES = {".csv": ",", ".tsv": "\t", ".txt": " "}
-"""With the delimiters that are written. Any is read."""
+"""The suffixes of text tables, each with the delimiter that is written. Any delimiter is read."""
 
 _FORMATS = "Files may also be .json, .csv, .tsv, .txt or .pb."
 
 
 @contextmanager
 def opened(path: Path, note: Callable[[str], None]) -> Iterator[Tensors]:
-    """A bad file raises `InvalidArgument` with the cause alone, or `OSError`."""
+    """Opens a file of inputs. A bad file raises `InvalidArgument` with the cause, or `OSError`."""
     suffix = path.suffix.lower()
     if suffix in TABLES:
         yield {"": partial(read_table, path.read_bytes(), note=note)}

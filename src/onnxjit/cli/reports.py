@@ -61,7 +61,10 @@ _PROBES = {
 
 
 def _trouble(name: str) -> str:
-    """A driver may list a device that it then cannot run anything on."""
+    """Why a device fails a test kernel.
+
+    A driver may list a device that it cannot run anything on.
+    """
     try:
         device = devices.get(name)
         if backend_of(device).traits is None:
@@ -117,7 +120,7 @@ def profile_report(profile: Profile) -> str:
 
 
 def tuning_report(tuner: Tuner, folder: Path) -> str:
-    contests = sorted(tuner.contests.values(), key=lambda contest: -contest.seconds)
+    contests = sorted(tuner.problems.values(), key=lambda contest: -contest.seconds)
     rows = [
         (
             x.detail,

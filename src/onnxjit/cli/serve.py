@@ -87,7 +87,7 @@ def serve(
 
 
 def _check_port(host: str, port: int) -> None:
-    """Serve would only try again and again."""
+    """Refuses a port that is in use, since Ray Serve would retry for ever."""
     try:
         family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server((host, port), family=family).close()

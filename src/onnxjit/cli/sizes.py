@@ -73,7 +73,7 @@ def sizes_of(
 
 
 def shape_of(port: Port, sizes: Mapping[str, int]) -> list[int | None]:
-    """None stands for each size that is still open."""
+    """An input's shape under the known sizes. None stands for each size that is still open."""
     shape = [_evaluate(dim, sizes) if isinstance(dim, str) else dim for dim in port.shape or ()]
     return [1, *shape[1:]] if port.shape and port.shape[0] is None else shape
 

@@ -37,7 +37,7 @@ def is_float(port: Port) -> bool:
 
 
 def read_table(content: bytes, port: Port, note: Callable[[str], None]) -> Array:
-    """In the shape that the input takes. Titles and the row numbers of pandas are left out."""
+    """Reads a table in the input's shape. Titles and the row numbers of pandas are left out."""
     if port.dtype is not None and port.dtype.kind == "O":
         return _shaped(np.array([cells for _, cells in _even(_rows(content, ","))], object), port)
     rows = _rows(content, None)
@@ -60,7 +60,7 @@ def _leading_blanks(cells: Sequence[str]) -> int:
 
 
 def _rows(content: bytes, delimiter: str | None) -> list[_Row]:
-    """Without blank lines, and without empty cells at the end of a line."""
+    """The rows of a table, without blank lines and without empty cells at the end of a line."""
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError:

@@ -45,7 +45,7 @@ def working(what: str) -> AbstractContextManager[object]:
 
 
 def rounds(seconds: float) -> Iterator[None]:
-    """At least three. The bar is drawn between rounds, so that no thread competes with them."""
+    """Counts at least three rounds. The bar is drawn between them, so that no thread competes."""
     quiet = not _progress.is_terminal
     with Progress(console=_progress, auto_refresh=False, transient=True, disable=quiet) as bar:
         task = bar.add_task("Measuring", total=seconds)

@@ -1,4 +1,4 @@
-"""The way from a model to a plan."""
+"""Runs the compiler's stages in order, from a model to a plan."""
 
 from __future__ import annotations
 
@@ -7,52 +7,52 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit.compiler.dtypes import I16
-from onnxjit.compiler.faults import CompilerBug, Fallbacks, Level, blaming
-from onnxjit.compiler.frontend.builder import Devices
+from onnxjit.compiler.faults import CompilerBug, FallbackLevel, Fallbacks, blaming
+from onnxjit.compiler.frontend.builder import DeviceKinds
 from onnxjit.compiler.frontend.calls import Extensions
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Lowered, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
-from onnxjit.compiler.kernels.engine import Chooser, Pick
+from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
-from onnxjit.compiler.passes.half_operands import keep_halves
-from onnxjit.compiler.passes.integer_gemm import narrowing
-from onnxjit.compiler.passes.layout import lay_out
+from onnxjit.compiler.passes.half_operands import use_half_operands
+from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
+from onnxjit.compiler.passes.layout import pad_shallow_inputs
 from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.placement import Refusal, place, tensor_types
 from onnxjit.compiler.passes.simplify import simplify
-from onnxjit.compiler.passes.slice_pushdown import trim
+from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.tasks import schedule
-from onnxjit.compiler.target import Site, Target
+from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan.records import HOST, Plan
 
 
 @dataclass(frozen=True)
-class Setup:
+class CompileOptions:
     """What a plan depends on besides its model."""
 
-    sites: Sequence[Site]
-    """The first is the CPU."""
+    sites: Sequence[DeviceTarget]
+    """The devices of the plan. The first is the CPU."""
     preference: Sequence[int] = (HOST,)
-    """The sites that the user listed, in that order."""
+    """The indices of the devices that the user listed, in that order."""
     extensions: Extensions = field(default_factory=Extensions)
     on_refusals: Callable[[list[Refusal]], None] = lambda _: None
-    choose: Chooser = lambda _: Pick()
+    choose: Chooser = lambda _: EngineChoice()
     observe: Callable[[str, object], None] = lambda *_: None
-    """Is shown each stage by name."""
+    """A function that is called with the name and the result of each stage."""
     recovers: bool = True
     """Whether a bug of the compiler leads to a plainer plan. Otherwise it is an error."""
     on_fallbacks: Callable[[Fallbacks], None] = lambda _: None
-    """Is told of the bugs that a plan has been compiled around."""
+    """A function that is called with the bugs that a plan has been compiled around."""
 
 
-def compile_model(model: Model, setup: Setup, witness: Witness | None = None) -> Plan:
+def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
     gpus = [site.target for site in setup.sites if not isinstance(site.target, Target)]
-    kinds = Devices(not gpus, any(gpu.tensor_types for gpu in gpus))
+    kinds = DeviceKinds(not gpus, any(gpu.tensor_types for gpu in gpus))
     fallbacks = Fallbacks(setup.recovers)
     while True:
         try:
@@ -67,15 +67,19 @@ def compile_model(model: Model, setup: Setup, witness: Witness | None = None) ->
             return plan
 
 
-def _compile(lowered: Lowered, setup: Setup, on_tensor_cores: bool, fallbacks: Fallbacks) -> Plan:
+def _compile(
+    lowered: Lowered, setup: CompileOptions, on_tensor_cores: bool, fallbacks: Fallbacks
+) -> Plan:
     first = setup.sites[setup.preference[0]].target
-    integers = narrowing(first.quantized if isinstance(first, Target) else I16)
+    integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else I16)
     graph = simplify(apply_fallbacks(lowered.graph, fallbacks), integers)
-    if fallbacks.floor < Level.UNFUSED:
-        graph = lay_out(trim(graph))
+    if fallbacks.floor < FallbackLevel.UNFUSED:
+        graph = pad_shallow_inputs(push_down_slices(graph))
     graph = enclose_loops(graph)
     if on_tensor_cores:
-        graph = keep_halves(graph, functools.partial(tensor_types, setup.sites, setup.preference))
+        graph = use_half_operands(
+            graph, functools.partial(tensor_types, setup.sites, setup.preference)
+        )
     devices, refusals = place(graph, setup.sites, setup.preference)
     program = join_chains(fuse(graph, devices), fallbacks)
     modules = [ModuleBuilder(site.target) for site in setup.sites]

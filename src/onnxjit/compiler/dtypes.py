@@ -20,7 +20,7 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
 HALVES = (F16, BF16)
-"""Stored and converted, but computed with in float32."""
+"""The 16-bit floats. Kernels load and store them, but compute in float32."""
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 
@@ -29,7 +29,7 @@ _NARROW += " float6_e2m3fn float6_e3m2fn int4 uint4 int2 uint2"
 NARROW = frozenset(
     np.dtype(getattr(ml_dtypes, n)) for n in _NARROW.split() if hasattr(ml_dtypes, n)
 )
-"""An element takes a byte. Kernels only move it, and the frontend spells out its conversions."""
+"""The types of 8 bits or fewer that kernels only move. Each element takes a byte."""
 
 COMPILED = frozenset((BOOL, *INTEGERS, *HALVES, F32, F64, *NARROW))
 
@@ -46,13 +46,13 @@ def identity(reduction: str, dtype: DType) -> float:
     return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
 
 
-def carrier(integer: DType) -> DType:
+def conversion_type(integer: DType) -> DType:
     """The type that a float is converted to first. Narrow integers then wrap, as they do in C."""
     return I32 if integer.itemsize < 4 else integer
 
 
 def sum_type(operand: DType) -> DType:
-    """What a contraction adds up its products in."""
+    """The type in which a contraction adds up its products."""
     if operand in HALVES:
         return F32
     return I32 if operand.itemsize < 4 and operand.kind in "iu" else operand

@@ -13,7 +13,7 @@ _MOST_LOCAL_RETRIES = 8
 """A bug that keeps showing in other nodes makes the whole model plainer, which bounds the time."""
 
 
-class Level(enum.IntEnum):
+class FallbackLevel(enum.IntEnum):
     """How plainly a node is compiled. Each level includes those before it."""
 
     OPTIMIZED = 0
@@ -26,7 +26,7 @@ class Level(enum.IntEnum):
     HOST_TASK = 4
 
 
-class Fault(NamedTuple):
+class BugSite(NamedTuple):
     nodes: tuple[str, ...]
     """The names of the ONNX nodes that the compiler was working on, if they are known."""
     cause: Exception
@@ -35,7 +35,7 @@ class Fault(NamedTuple):
 class CompilerBug(Exception):
     """A stage raised an exception that is not about the model."""
 
-    def __init__(self, *faults: Fault) -> None:
+    def __init__(self, *faults: BugSite) -> None:
         self.faults = faults
 
 
@@ -60,7 +60,7 @@ def blaming(nodes: Iterable[str] = ()) -> Iterator[None]:
     except Exception as error:
         if not is_bug(error):
             raise
-        raise CompilerBug(Fault(tuple(dict.fromkeys(filter(None, nodes))), error)) from error
+        raise CompilerBug(BugSite(tuple(dict.fromkeys(filter(None, nodes))), error)) from error
 
 
 class Fallbacks:
@@ -69,14 +69,14 @@ class Fallbacks:
     def __init__(self, allowed: bool) -> None:
         """Where they are not `allowed`, the first bug is an error."""
         self.allowed = allowed
-        self.nodes: dict[str, Level] = {}
-        self.floor = Level.OPTIMIZED
+        self.nodes: dict[str, FallbackLevel] = {}
+        self.floor = FallbackLevel.OPTIMIZED
         """The least level of all nodes."""
         self.cause: Exception | None = None
         """The first bug that was met."""
         self._retries = 0
 
-    def level(self, *names: str) -> Level:
+    def level(self, *names: str) -> FallbackLevel:
         """The level of a kernel that holds all these nodes."""
         return max((self.nodes.get(name, self.floor) for name in names), default=self.floor)
 
@@ -86,10 +86,10 @@ class Fallbacks:
         self._retries += 1
         blamed = {name: self.level(name) for fault in bug.faults for name in fault.nodes}
         local = all(fault.nodes for fault in bug.faults) and self._retries <= _MOST_LOCAL_RETRIES
-        if local and Level.HOST_TASK not in blamed.values():
-            self.nodes.update({name: Level(level + 1) for name, level in blamed.items()})
-        elif self.floor < Level.ELEMENTWISE:
-            self.floor = Level(self.floor + 1)
+        if local and FallbackLevel.HOST_TASK not in blamed.values():
+            self.nodes.update({name: FallbackLevel(level + 1) for name, level in blamed.items()})
+        elif self.floor < FallbackLevel.ELEMENTWISE:
+            self.floor = FallbackLevel(self.floor + 1)
             self.nodes = {name: max(level, self.floor) for name, level in self.nodes.items()}
         else:
             self._give_up()
@@ -97,9 +97,9 @@ class Fallbacks:
             self._give_up()
 
     def send_to_host(self, name: str, cause: Exception) -> None:
-        """For a bug in a node's lowering, which no level before the last would change."""
+        """Makes a node a host task, for a bug in its lowering, which no other level would avoid."""
         self.cause = self.cause or cause
-        self.nodes[name] = Level.HOST_TASK
+        self.nodes[name] = FallbackLevel.HOST_TASK
         if not self.allowed:
             self._give_up()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import sum_type
-from onnxjit.compiler.graph.primitives import Call, Host, Read, Scaling, Sliding
+from onnxjit.compiler.graph.primitives import BlockScales, Call, Host, Read, Sliding
 from onnxjit.compiler.graph.serial import Serial
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import HOST, Array, Deferred, DType, External, IndexCheck, StatusCheck
@@ -129,12 +129,12 @@ class Contraction:
     a: Access
     b: Access | Array
     windows: Windows | None = None
-    scaling: Scaling | None = None
-    """If `b` is a matrix of codes."""
+    scaling: BlockScales | None = None
+    """The scales and zero points, if `b` is block-quantized."""
 
     @property
     def dtype(self) -> DType:
-        """Of the sums."""
+        """The type of the sums."""
         return sum_type(self.a.memory.dtype)
 
 
@@ -146,7 +146,7 @@ class Stencil:
     fold: str
     x: Access
     weights: Access | None
-    """Dense, as `[*taps, channels]`."""
+    """The weights of a depthwise convolution, dense and as `[*taps, channels]`."""
     windows: Windows
 
 
@@ -190,39 +190,39 @@ class HostCall:
     outputs: tuple[Buffer, ...]
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     access: Access
     shape: Shape
 
 
 @dataclass(frozen=True)
-class Invocation:
+class CallWork:
     """A call, with its tensors in memory."""
 
     op: Call
     node: str
-    inputs: tuple[Stored | None, ...]
-    outputs: tuple[Stored | None, ...]
+    inputs: tuple[StoredTensor | None, ...]
+    outputs: tuple[StoredTensor | None, ...]
     status: Buffer | None
     """Where a native operator's failure is reported."""
     earlier: Buffer | None
-    """The status of the one before. After a failure, no other is called."""
+    """The status of the native operator before this one. After a failure, no other is called."""
 
 
 @dataclass(frozen=True)
-class Steps:
+class SerialWork:
     """A serial primitive, with its operands in memory. A scatter's result has its data already."""
 
     op: Serial
     node: str
     device: int
-    inputs: tuple[Stored, ...]
-    output: Stored
+    inputs: tuple[StoredTensor, ...]
+    output: StoredTensor
     faults: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True)
-class Rounds:
+class RepeatedWork:
     """Work that is done `count` times, on accesses whose offsets depend on `ROUND`."""
 
     count: Dim
@@ -231,11 +231,11 @@ class Rounds:
     device: int
 
 
-Work = Problem | HostCall | Invocation | Steps | Rounds
+Work = Problem | HostCall | CallWork | SerialWork | RepeatedWork
 
 
 @dataclass(frozen=True)
-class Program:
+class FusedModel:
     """A model as problems and calls, in the order that they run."""
 
     work: tuple[Work, ...]
@@ -244,17 +244,17 @@ class Program:
 
 
 def nodes_of(work: Work) -> tuple[str, ...]:
-    """The names of the ONNX nodes that it computes."""
-    if isinstance(work, HostCall | Invocation | Steps | Rounds):
+    """The names of the ONNX nodes that a piece of work computes."""
+    if isinstance(work, HostCall | CallWork | SerialWork | RepeatedWork):
         return (work.node,)
     return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
 
 
 def buffers_read(work: Work) -> Iterator[Buffer]:
-    if isinstance(work, Rounds):
+    if isinstance(work, RepeatedWork):
         yield from (buffer for step in work.work for buffer in buffers_read(step))
         return
-    if isinstance(work, Invocation | Steps):
+    if isinstance(work, CallWork | SerialWork):
         yield from (x.access.memory for x in work.inputs if x)
         return
     if isinstance(work, HostCall):

@@ -22,7 +22,10 @@ class Target:
     """How many vector registers there are."""
 
     def lanes(self, dtype: DType) -> int:
-        """Elements in a vector register. Narrow types count as 32 bits, which they compute in."""
+        """The elements in a vector register.
+
+        Narrow types count as 32 bits, which they compute in.
+        """
         return self.vector_bytes // max(dtype.itemsize, 4)
 
     @property
@@ -35,7 +38,8 @@ class Target:
 
     @property
     def quantized(self) -> DType:
-        """The integers that it multiplies by int8 weights fastest, with exact sums."""
+        """The integer type that the processor multiplies by int8 weights fastest, with exact
+        sums."""
         if self.has("avx512vnni") or self.has("avxvnni"):
             return U8
         return I8 if self.has("dotprod") else I16
@@ -45,14 +49,14 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceTarget:
     """One device of a plan."""
 
     name: str
     target: Target | Traits
     queues: int = 1
     excluded: frozenset[str] = frozenset()
-    """The ONNX operators that the user keeps off it."""
+    """The ONNX operators that the user keeps off the device."""
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

@@ -16,7 +16,7 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array, KernelTask, ModuleCode, Region
 
 Row: TypeAlias = Callable[[Dim], int]
-"""Gives a dim its place in the table of sizes."""
+"""A function that gives a dim its row in the table of sizes."""
 
 
 @frozen()
@@ -25,23 +25,23 @@ class Traits:
 
     language: str
     units: int
-    """How many work-groups it can run side by side at the least."""
+    """The device's compute units: the least number of work-groups that it runs side by side."""
     group: int
     """The most threads in a work-group."""
     shared_bytes: int
-    """A work-group's local memory."""
+    """The bytes of a work-group's local memory."""
     fast_shared: bool
-    """Whether that is faster than the caches, and so worth staging tiles in."""
+    """Whether local memory is faster than the caches, and so worth staging tiles in."""
     vector_bytes: int
     serial: bool
     """Whether a work-group's threads take turns, as on a processor."""
     float64: bool
     shares_memory: bool
-    """Whether its memory is the host's."""
+    """Whether the device's memory is the host's."""
     model: str = ""
-    """Its maker's name for it."""
+    """The maker's name for the device."""
     tensor_types: tuple[str, ...] = ()
-    """What its tensor cores may multiply, of `float16`, `bfloat16` and `tf32`."""
+    """The types that its tensor cores may multiply, out of `float16`, `bfloat16` and `tf32`."""
 
     def portable(self) -> Traits:
         """The traits without those that differ between devices which can run the same plan."""
@@ -68,13 +68,13 @@ class GroupTooLarge(Fail):
         self.device, self.most = device, most
 
 
-class Fault(Error):
+class KernelFault(Error):
     """A kernel's check failed. The arguments are the check's number and the value it reported."""
 
     @staticmethod
-    def of(words: Sequence[int]) -> Fault:
+    def of(words: Sequence[int]) -> KernelFault:
         first = next(index for index in range(0, len(words), 2) if words[index])
-        return Fault(first // 2, words[first + 1])
+        return KernelFault(first // 2, words[first + 1])
 
 
 class Memory(ABC):
@@ -95,7 +95,7 @@ class Memory(ABC):
     @property
     @abstractmethod
     def handle(self) -> int:
-        """Its address, or what the driver knows it by."""
+        """The allocation's address, or the driver's handle for it."""
 
     @abstractmethod
     def read(self, target: Array) -> None:
@@ -122,12 +122,12 @@ class Stream(ABC):
 
     @property
     def handle(self) -> int:
-        """What other libraries know it by, on a device that shares memory with them."""
+        """The handle by which other libraries know the stream."""
         raise NotImplementedError
 
     @abstractmethod
     def follow(self, events: Sequence[Event]) -> None:
-        """What comes next starts after these, which are from streams of the same back end."""
+        """Makes later work wait for these events, which are from streams of the same back end."""
 
     @abstractmethod
     def mark(self) -> Event: ...
@@ -161,23 +161,23 @@ class Workspace(ABC):
         """Makes room for a segment's arena, and for the externals that it is the first to write."""
 
     def upload(self, stream: Stream, transfers: Sequence[Transfer]) -> None:
-        """The host's bytes are free again when this returns."""
+        """Copies to the device. The host's bytes may be reused when this returns."""
         raise NotImplementedError
 
     def download(self, stream: Stream, transfers: Sequence[Transfer]) -> None:
-        """The host's bytes are filled when this returns."""
+        """Copies to the host. The host's bytes are filled when this returns."""
         raise NotImplementedError
 
     def check(self) -> None:  # noqa: B027
-        """Once all tasks have finished, raises a `Fault` that replaying could not yet see."""
+        """Once all tasks have finished, raises a `KernelFault` that replaying could not yet see."""
 
 
 @dataclass(eq=False, repr=False)
 class Frame:
-    """What the tasks of one run work on."""
+    """The memory and values that the tasks of one run work on."""
 
     workspaces: Sequence[Workspace]
-    """One for each device of the plan."""
+    """The workspace of each device of the plan."""
     values: dict[int, Any]
     """The externals on the host. Tensors among them are dense and aligned."""
     resident: dict[int, Memory] = field(default_factory=dict)
@@ -186,7 +186,7 @@ class Frame:
 
 
 Replay: TypeAlias = Callable[[Sequence[Array]], bool]
-"""Takes new arrays for some externals, and says whether every check passed."""
+"""A function that repeats a run on new arrays, and returns whether every check passed."""
 
 
 class Commands(ABC):
@@ -198,7 +198,7 @@ class Commands(ABC):
         appends its seconds."""
 
     def again(self, workspace: Workspace, externals: Sequence[int]) -> Replay | None:
-        """Right after a replay, a quicker way to repeat it, if the device has one."""
+        """A quicker way to repeat the replay that has just ended, if the device has one."""
         return None
 
 
@@ -208,13 +208,16 @@ class Recording(ABC):
         """Packs the arguments for one shape, given the table's int64 values."""
 
     def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
-        """For kernels that were recorded three times over, as the first rounds of a loop: `count`
-        rounds, whose arguments go on as those began."""
+        """Packs the arguments of `count` rounds of a loop whose first three rounds were
+        recorded."""
         raise NotImplementedError
 
 
 def rounds_of(first_three: Array, count: int) -> Array:
-    """A row for each round. The values move evenly from each round to the next but one."""
+    """Extrapolates three rows to one for each round.
+
+    Values change linearly in every second round.
+    """
     rounds = np.arange(count)[:, None]
     rows: Array = first_three[rounds[:, 0] % 2] + rounds // 2 * (first_three[2] - first_three[0])
     return rows
@@ -251,7 +254,7 @@ class Parameter:
 
     name: str
     type: str
-    """As the source spells it."""
+    """The parameter's type, as the source spells it."""
     kind: ParameterKind
     dtype: str
     """NumPy's code for its elements. A type that the user defined has none."""
@@ -270,7 +273,7 @@ class Binary:
     functions: Mapping[str, tuple[Parameter, ...]]
 
 
-class Geometry(NamedTuple):
+class LaunchShape(NamedTuple):
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared: int
@@ -286,7 +289,7 @@ class Library(ABC):
     def binary(self) -> bytes: ...
 
     @abstractmethod
-    def check(self, name: str, arguments: Sequence[Argument], shape: Geometry) -> None:
+    def check(self, name: str, arguments: Sequence[Argument], shape: LaunchShape) -> None:
         """Raises what the driver would on launching, which may be too late to tell the caller."""
 
     @abstractmethod
@@ -295,7 +298,7 @@ class Library(ABC):
         stream: Stream,
         name: str,
         arguments: Sequence[Argument],
-        shape: Geometry,
+        shape: LaunchShape,
     ) -> None: ...
 
 
@@ -305,7 +308,7 @@ class Backend(ABC):
     name: str
     description: str
     traits: Traits | None = None
-    """None for the CPU."""
+    """The traits of a GPU, or None for the CPU."""
     architectures: Sequence[int] = ()
     """The CUDA architectures whose cubins run on it."""
     present = True
@@ -314,10 +317,10 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
-        """Its bytes start out undefined."""
+        """Allocates memory, whose bytes start out undefined."""
 
     def borrow(self, address: int, size: int, owner: object) -> Memory:
-        """Another library's memory, which is there for as long as `owner` is."""
+        """Wraps another library's memory, which stays valid for as long as `owner` lives."""
         raise InvalidArgument(
             f"buffer_ptr on {self.name} must be the data_ptr() of a living OrtValue."
         )
@@ -335,7 +338,7 @@ class Backend(ABC):
 
     @abstractmethod
     def stream(self) -> Stream | None:
-        """None where the host's own threads do the work."""
+        """A new stream, or None where the host's own threads do the work."""
 
     @abstractmethod
     def load(self, code: ModuleCode, tables: Tables) -> Program: ...
@@ -344,10 +347,10 @@ class Backend(ABC):
     def workspace(self) -> Workspace: ...
 
     def build(self, source: str, saved: Binary | None) -> Library:
-        """A user's source in the language of `traits`, or what this device once made of it."""
+        """Builds a user's source in the language of `traits`, or loads its saved binary."""
         raise NotImplementedError
 
 
 def bytes_of(array: Array) -> Array:
-    """A view of a dense array."""
+    """A view of a dense array as bytes."""
     return array.reshape(-1).view("u1")

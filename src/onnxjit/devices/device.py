@@ -42,7 +42,7 @@ class Device:
         return Queue(self)
 
     def upload(self, array: npt.ArrayLike, queue: Queue | None = None) -> Buffer:
-        """A buffer with the array's present contents. The array is free again at once."""
+        """A buffer with a copy of the array's contents. The array may be changed again at once."""
         try:
             snapshot = np.asarray(array)
             snapshot = snapshot.astype(snapshot.dtype.newbyteorder("="), order="C")
@@ -107,7 +107,7 @@ class Buffer:
         return self._usage.idle()
 
     def numpy(self) -> Array:
-        """A copy of its contents, after the last write."""
+        """A copy of the buffer's contents, after the last write."""
         here, arrays = Timeline(self._device.name, None, inline=True), []
         usage.submit(here, lambda _: arrays.append(read_now(self)), [self._usage], [], True).wait()
         return arrays[0]
@@ -135,7 +135,7 @@ class Queue:
         return self._device
 
     def copy(self, source: Buffer, target: Buffer) -> Fence:
-        """Between two buffers of one shape and type, on any devices."""
+        """Copies between two buffers of one shape and type, on any devices."""
         _check_buffers([source, target])
         if (source.shape, source.dtype) != (target.shape, target.dtype):
             raise InvalidArgument(f"Cannot copy {source!r} to {target!r}: they must be alike.")

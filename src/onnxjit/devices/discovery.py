@@ -27,7 +27,7 @@ class Candidate:
     description: str
     open: Callable[[], Backend] | None = None
     problem: str = ""
-    """Why it cannot be opened, and what would cure that."""
+    """Why the device cannot be opened, and what would cure that."""
 
 
 def _cpu() -> list[Candidate]:
@@ -88,9 +88,9 @@ def _cuda() -> list[Candidate]:
 
 def _absent_gpu(architecture: int) -> Backend:
     _import_cuda()
-    from onnxjit.devices.cuda.absent import Absent
+    from onnxjit.devices.cuda.absent import AbsentGpu
 
-    return Absent(architecture)
+    return AbsentGpu(architecture)
 
 
 _KINDS: dict[str, Callable[[], list[Candidate]]] = {"cpu": _cpu, "opencl": _opencl, "cuda": _cuda}

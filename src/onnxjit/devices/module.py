@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.devices import discovery
-from onnxjit.devices.base import Argument, Binary, Geometry, Library, Parameter, Stream
+from onnxjit.devices.base import Argument, Binary, LaunchShape, Library, Parameter, Stream
 from onnxjit.devices.device import (
     Buffer,
     Device,
@@ -48,7 +48,7 @@ class Module:
             raise InvalidArgument("The source is empty, or is not text.")
         self._source, self._language = source, language
         self._saved: dict[str, Binary] = {}
-        """By the description of the device and driver that made each."""
+        """The saved binaries, by the description of the device and driver that made each."""
         self._built: dict[Device, Library] = {}
         self._building = threading.Lock()
 
@@ -73,7 +73,7 @@ class Module:
         return Kernel(self, name)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """To a `.cl` or `.cu` file as source, or to a `.bin` file with the binaries too."""
+        """Saves the source to a `.cl` or `.cu` file, or to a `.bin` file with the binaries too."""
         from onnxjit.devices import module_file  # zipfile is slow to import
 
         if module_file.format_of(path) == "source":
@@ -199,7 +199,7 @@ def _layout(buffer: Buffer) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return buffer.shape, buffer.dtype
 
 
-def _geometry(grid: Any, block: Any, shared: Any) -> Geometry:
+def _geometry(grid: Any, block: Any, shared: Any) -> LaunchShape:
     if not isinstance(shared, int | np.integer) or shared < 0:
         raise InvalidArgument(f"shared must be a number of bytes, not {shared!r}.")
     try:
@@ -215,7 +215,7 @@ def _geometry(grid: Any, block: Any, shared: Any) -> Geometry:
         )
     if max(math.prod(counts), *map(operator.mul, counts, sizes)) > _MOST_THREADS:
         raise InvalidArgument(f"The grid {counts} of blocks {sizes} is too large.")
-    return Geometry(counts, sizes, int(shared))
+    return LaunchShape(counts, sizes, int(shared))
 
 
 def _checked(function: str, parameter: Parameter, value: Any) -> Buffer | Argument:

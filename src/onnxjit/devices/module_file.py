@@ -30,7 +30,7 @@ class Contents(NamedTuple):
     source: str
     language: str
     binaries: Mapping[str, Binary]
-    """By the description of the device and its driver."""
+    """The binaries, by the description of the device and its driver."""
 
 
 def format_of(path: object) -> Literal["source", "binary"]:

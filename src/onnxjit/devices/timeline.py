@@ -19,7 +19,7 @@ from onnxjit.errors import Error, Fail, printable
 from onnxjit.frozen import frozen
 
 Work: TypeAlias = Callable[[Any], object]
-"""Takes the timeline's stream."""
+"""A piece of work on a queue. It takes the timeline's stream."""
 
 
 @frozen()
@@ -74,7 +74,7 @@ class _Submission(NamedTuple):
 
 
 class Timeline:
-    """With `inline`, whoever submits does the waiting, and no thread is started."""
+    """An in-order queue of work. With `inline`, the submitter does the waiting, with no thread."""
 
     def __init__(self, name: str, stream: Stream | None, inline: bool = False) -> None:
         self.name, self.inline, self.stream = name, inline, stream
@@ -85,7 +85,7 @@ class Timeline:
         self._submitted = self._started = self._finished = 0
         self._failure: tuple[int, Error] | None = None
         self._feeder: int | None = None
-        """While a thread is taking work from `_held`, its process."""
+        """The ID of the process whose thread is taking work from `_held`, if there is one."""
 
     @property
     def failed(self) -> bool:
@@ -137,7 +137,10 @@ class Timeline:
             raise interrupt
 
     def _hand_over(self) -> bool:
-        """The thread ends as soon as nothing is held, so an idle queue has none."""
+        """Starts a thread for the held work.
+
+        It ends when nothing is held, so an idle queue has none.
+        """
         try:
             threading.Thread(target=self._feed, args=(True,), name="onnxjit-queue").start()
         except RuntimeError:  # the system has no thread to spare, or Python is exiting
@@ -157,7 +160,7 @@ class Timeline:
         )
 
     def _start(self, submission: _Submission) -> BaseException | None:
-        """Returns an interrupt that the work met, for the caller to raise."""
+        """Starts one piece of work. Returns an interrupt that it met, for the caller to raise."""
         fence, work, waits, on_host = submission
         previous, stream = Fence(self, fence._count - 1), self.stream
         event, failure, interrupt = None, None, None
@@ -228,7 +231,7 @@ class Timeline:
             return next((event for at, event, _ in reversed(self._running) if at == count), None)
 
     def finished(self) -> int:
-        """How far the work has ended."""
+        """The count up to which all work has ended."""
         with self._changed:
             while self._running:
                 count, event, _ = self._running[0]

@@ -12,7 +12,7 @@ from onnxjit.devices.timeline import Fence, Timeline, Work, refuse_deadlock
 from onnxjit.errors import Error
 
 _ordering = threading.Lock()
-"""Held while work takes its place, so that all buffers see all work in one order: no cycles."""
+"""This lock is held while work is ordered, so that all buffers see one order and no cycles."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -28,7 +28,10 @@ class Usage:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.fences: tuple[tuple[Fence, ...], tuple[Fence, ...]] = ((), ())
-        """The write and the reads. They are replaced as one, so reading them takes no lock."""
+        """The fences of the write and of the reads.
+
+        They are replaced together, so reading needs no lock.
+        """
 
     def idle(self) -> bool:
         return all(fence.done() for fences in self.fences for fence in fences)

@@ -19,15 +19,15 @@ from onnxjit.execution.settings import Settings
 from onnxjit.plan.interface import key_of
 from onnxjit.plan.records import Array, CallTask, ControlFlowTask, HostTask, ReferenceTask
 from onnxjit.runtime.host_calls import HostFunction
-from onnxjit.runtime.runners import Call
+from onnxjit.runtime.runners import PythonCall
 
 if TYPE_CHECKING:
-    from onnxjit.execution.control_flow import Open
+    from onnxjit.execution.control_flow import OpenModel
 
 
 class Callbacks:
     def __init__(
-        self, settings: Settings, registered: custom_ops.Registry, open_body: Open
+        self, settings: Settings, registered: custom_ops.Registry, open_body: OpenModel
     ) -> None:
         self._settings, self._open_body = settings, open_body
         self._runs, keys = itertools.count(), settings.keys
@@ -36,23 +36,26 @@ class Callbacks:
 
     def host(self, task: HostTask) -> HostFunction:
         if isinstance(task, ControlFlowTask):
-            from onnxjit.execution.control_flow import steer
+            from onnxjit.execution.control_flow import control_flow_function
 
-            return steer(task, self._open_body)
+            return control_flow_function(task, self._open_body)
         from onnxjit.compiler.frontend.reference import host_function  # slow to import
 
         assert isinstance(task, ReferenceTask)
         return host_function(task)
 
     def entropy(self) -> Array:
-        """Without a seed, forked processes must not all draw the same numbers."""
+        """The run's number and key.
+
+        Without a seed, forked processes must draw different numbers.
+        """
         salt = 0 if self._settings.keys else os.getpid() << 32
         return np.array([next(self._runs), self._key + salt], np.uint64)
 
     def address(self, function: str) -> int:
         return self._operators[function].address
 
-    def call(self, task: CallTask) -> Call:
+    def call(self, task: CallTask) -> PythonCall:
         from onnx import NodeProto
 
         from onnxjit.compiler.frontend.schema import attributes_of, label

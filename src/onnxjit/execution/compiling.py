@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from onnxjit.compiler import target
-from onnxjit.compiler.driver import Setup, compile_model
+from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.faults import Fallbacks, is_bug
 from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.host import operator_name
@@ -29,7 +29,7 @@ from onnxjit.execution.settings import Settings
 from onnxjit.plan.interface import key_of
 from onnxjit.plan.records import HostTask, ReferenceTask
 from onnxjit.runtime.run import Run
-from onnxjit.storage.bundle import Built, Notice, Outline
+from onnxjit.storage.bundle import CompiledPlan, ModelSummary, Notice
 from onnxjit.storage.source import Source
 
 _KEPT_MODEL_BYTES = 8 << 20
@@ -63,11 +63,11 @@ class Compiler:
             )
             for key, one in registered.items()
         }
-        self.setup = Setup(
+        self.setup = CompileOptions(
             list(map(_site, placement.used)),
             placement.preference,
             Extensions(operators, frozenset(settings.dump_nodes)),
-            choose=choose or tuning_results.Stored(settings.warn),
+            choose=choose or tuning_results.StoredTuning(settings.warn),
             recovers=not settings.strict,
         )
         self._kept: Model | None = None
@@ -85,7 +85,7 @@ class Compiler:
         ]
         self.setup = dataclasses.replace(self.setup, sites=sites)
 
-    def first(self, model: Model) -> tuple[Outline, Built | None]:
+    def first(self, model: Model) -> tuple[ModelSummary, CompiledPlan | None]:
         """The plan for the likely shapes, unless the model needs a feed to have one."""
         try:
             built = self._compile(model, None)
@@ -102,13 +102,13 @@ class Compiler:
         used = (own.get(key_of(node.domain, node.op_type)) for node in all_nodes(model.nodes))
         portable = not any(one and one.rule for one in used)
         interface = inferred_interface(model, built.plan if built else None)
-        return Outline(interface, notices, model.locations, bool(built), portable), built
+        return ModelSummary(interface, notices, model.locations, bool(built), portable), built
 
-    def variant(self, run: Run, usual: Mapping[str, int]) -> Built:
+    def variant(self, run: Run, usual: Mapping[str, int]) -> CompiledPlan:
         witness = Witness(run.feeds, dict(run.sizes), dict(run.types), usual)
         return self._compile(self.model(), witness)
 
-    def _compile(self, model: Model, witness: Witness | None) -> Built:
+    def _compile(self, model: Model, witness: Witness | None) -> CompiledPlan:
         notices: list[Notice] = []
         demoted: set[str] = set()
 
@@ -135,20 +135,21 @@ class Compiler:
         hosts = [s.host for s in plan.segments if isinstance(s.host, ReferenceTask)]
         hosts = [task for task in hosts if task.node not in demoted]
         notices += (Notice(*_HOSTED, x.operator, x.node, x.reason) for x in hosts)
-        return Built(plan, tuple(notices))
+        return CompiledPlan(plan, tuple(notices))
 
 
 def _apply(rule: Callable[..., Any], inputs: Sequence[Any], node: onnx.NodeProto) -> Any:
     return rule(*inputs, **custom_ops.accepted(rule, len(inputs), attributes_of(node)))
 
 
-def _site(config: DeviceConfig) -> target.Site:
+def _site(config: DeviceConfig) -> target.DeviceTarget:
     traits = config.traits or target.host_target()
-    return target.Site(config.device.name, traits, config.queues, config.excluded)
+    return target.DeviceTarget(config.device.name, traits, config.queues, config.excluded)
 
 
 def _check_exclusions(configs: Sequence[DeviceConfig], registered: custom_ops.Registry) -> None:
-    """A misspelled name would silently leave its operator where it is."""
+    """Refuses unknown names in `exclude_ops`, which would silently leave an operator where it
+    is."""
     names = {name for config in configs for name in config.excluded}
     names -= {name for _, name in registered} | {name.rpartition(".")[2] for name in OPERATORS}
     if names and (unknown := names - {schema.name for schema in onnx.defs.get_all_schemas()}):

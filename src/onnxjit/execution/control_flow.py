@@ -1,4 +1,4 @@
-"""Steers an If, Loop or Scan from Python. Each body is a model with plans of its own."""
+"""Runs an If, Loop or Scan from Python. Each body is a model with plans of its own."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from onnxjit.plan.records import Array, ControlFlowTask
 from onnxjit.runtime.host_calls import HostFunction
 from onnxjit.runtime.run import dense
 
-Open: TypeAlias = Callable[[bytes], Callable[[dict[str, Any]], Mapping[str, Any]]]
-"""Compiles a model, and gives what runs it."""
+OpenModel: TypeAlias = Callable[[bytes], Callable[[dict[str, Any]], Mapping[str, Any]]]
+"""A function that compiles a model, and returns a function that runs it."""
 
 
 class _Body:
-    """Compiled for the types and ranks that it is called with, and for any sizes."""
+    """A subgraph, compiled for the types and ranks that it is called with, and for any sizes."""
 
-    def __init__(self, graph: GraphProto, outer: ModelProto, open: Open) -> None:
+    def __init__(self, graph: GraphProto, outer: ModelProto, open: OpenModel) -> None:
         self.graph, self._outer, self._open = graph, outer, open
         self._wanted, self._weights = captures(graph), {x.name for x in outer.graph.initializer}
         self._plans: dict[object, Callable[[dict[str, Any]], Mapping[str, Any]]] = {}
@@ -58,7 +58,7 @@ def _is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic)
 
 
-def steer(task: ControlFlowTask, open: Open) -> HostFunction:
+def control_flow_function(task: ControlFlowTask, open: OpenModel) -> HostFunction:
     model = ModelProto.FromString(task.model)
     (node,), names = model.graph.node, [info.name for info in model.graph.input]
     constants = {

@@ -16,7 +16,7 @@ from onnxjit.frozen import frozen
 class Registration:
     function: Callable[..., Any] | None
     address: int
-    """Of the native function. ctypes never unloads a library."""
+    """The address of the native function. ctypes never unloads a library."""
     outputs: Callable[..., Any] | None
     library: str | None
     symbol: str | None
@@ -38,7 +38,7 @@ def add(domain: str, name: str, operator: Registration) -> None:
 
 
 def registered() -> Registry:
-    """A session keeps the operators as they are when it is created."""
+    """A copy of the registry. A session keeps the operators as they are when it is created."""
     return dict(_registered)
 
 

@@ -33,14 +33,15 @@ class DeviceConfig:
 
     @property
     def traits(self) -> Traits | None:
-        """The device's, less what the user has not opted into."""
+        """The device's traits, without the features that the user has not opted into."""
         if (traits := self.backend.traits) is None or self.tf32:
             return traits
         exact = tuple(name for name in traits.tensor_types if name != "tf32")
         return dataclasses.replace(traits, tensor_types=exact)
 
     def options(self) -> dict[str, str]:
-        """As ONNX Runtime reports them: in text, and for a plain CPU, none."""
+        """The provider's options as ONNX Runtime reports them: as text, and none for a plain
+        CPU."""
         own = {} if self.name == CPU_PROVIDER else {"device_id": self.device.name.partition(":")[2]}
         own |= {"queues": str(self.queues)} if own or self.queues > 1 else {}
         own |= {"use_tf32": "1"} if self.tf32 else {}

@@ -13,11 +13,15 @@ from onnxjit.errors import Fail
 from onnxjit.execution.settings import Settings
 from onnxjit.files import replacing
 from onnxjit.plan.records import Array
-from onnxjit.runtime.runners import Call
+from onnxjit.runtime.runners import PythonCall
 
 
-def writer(settings: Settings, node: str, side: str) -> Call:
-    """A node's name is no path. Its place in the option keeps apart names that clean up alike."""
+def writer(settings: Settings, node: str, side: str) -> PythonCall:
+    """A function that dumps a node's tensors.
+
+    The node's name is cleaned for use in a path, and its position in the option keeps the files of
+    similar names apart.
+    """
     cleaned = re.sub(r"[^A-Za-z0-9_]+", "_", node).strip("_")[-100:]
     stem = f"{settings.dump_nodes.index(node)}-{cleaned}-{side}"
 
@@ -30,7 +34,7 @@ def writer(settings: Settings, node: str, side: str) -> Call:
 
 
 def _arrays(value: Any) -> Iterator[tuple[str, Array]]:
-    """In types that NumPy reads back without pickle."""
+    """The arrays in a value, in types that NumPy reads back without pickle."""
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from ((f"-{index}{suffix}", array) for suffix, array in _arrays(item))
@@ -46,7 +50,7 @@ def _arrays(value: Any) -> Iterator[tuple[str, Array]]:
 
 
 def _save(path: Path, array: Array) -> None:
-    """Whole or not at all, since concurrent runs write the same names."""
+    """Writes a file atomically, since concurrent runs write the same names."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -31,7 +31,7 @@ _MOST_GROWTH = 1 << 18
 """A node is not folded if its results have this many more elements than its operands."""
 
 _KEPT = ("DequantizeLinear", "QuantizeLinear")
-"""They tell a runtime that their neighbours are quantized."""
+"""The operators that are never folded, since they tell a runtime what is quantized."""
 
 
 def simplify(model: ir.Model, fold: bool) -> None:
@@ -96,7 +96,7 @@ def _fold_constant(node: ir.Node, opsets: Mapping[str, int]) -> bool:
 def _evaluate(
     node: onnx.NodeProto, feeds: Mapping[str, Array], opsets: Mapping[str, int]
 ) -> dict[str, Array] | None:
-    """None for a node that is random, large, or better left to fail in a run."""
+    """A node's results, or None if it is random, large, or better left to fail in a run."""
     if not all(x.dtype in COMPILED for x in feeds.values()):
         return None
     inputs = [

@@ -15,15 +15,16 @@ from onnxjit.execution.custom_ops import Registry
 from onnxjit.execution.device_configs import Placement
 from onnxjit.execution.settings import Settings
 from onnxjit.storage import archive, bundle, digests
-from onnxjit.storage.bundle import Built, Bundle, Outline, Weight
+from onnxjit.storage.bundle import Bundle, CompiledPlan, ModelSummary, Weight
 from onnxjit.storage.cache import PLAN, Cache
 from onnxjit.storage.source import Source
 
-Plans = Sequence[tuple[Built, Sequence[Sequence[Weight]]]]
+Plans = Sequence[tuple[CompiledPlan, Sequence[Sequence[Weight]]]]
 
 
 def recipe_of(placement: Placement, settings: Settings, registered: Registry) -> str:
-    """All that plans depend on to be right, besides the model and the instruction sets."""
+    """A digest of all that makes plans right or wrong, besides the model and the instruction
+    sets."""
     sites = [
         (
             x.name,
@@ -40,7 +41,7 @@ def recipe_of(placement: Placement, settings: Settings, registered: Registry) ->
 
 
 class PlanCache:
-    """One file holds all of a model's plans, and is written anew when there is one more."""
+    """The cached plans of one model. One file holds them all, and is rewritten for each new one."""
 
     def __init__(self, cache: Cache, source: Source, recipe: str, placement: Placement) -> None:
         self._cache, self._source, self._model = cache, source, source.digest()
@@ -50,7 +51,7 @@ class PlanCache:
         self.has_stored = False
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
-        """Of processes that start together, one compiles while the others wait for its plans."""
+        """A lock under which one process compiles, while the others wait for its plans."""
         return self._cache.lock(digests.of_text("lock", self._model, self._context))
 
     def _tuning(self) -> list[tuple[str, int, int]]:
@@ -79,25 +80,25 @@ class PlanCache:
             self._cache.write_note(name, b"")
         return bundle.read(found)
 
-    def store(self, outline: Outline, plans: Plans) -> None:
+    def store(self, summary: ModelSummary, plans: Plans) -> None:
         weights = {x.memory: x for _, devices in plans for weights in devices for x in weights}
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in weights.values())
         modules = [device.module for built, _ in plans for device in built.plan.devices]
         size += sum(len(x.source) + len(x.pool) + sum(map(len, x.objects)) for x in modules)
-        if not outline.portable or digests.code_has_changed() or not self._cache.make_room(size):
+        if not summary.portable or digests.code_has_changed() or not self._cache.make_room(size):
             return
         with contextlib.suppress(OSError, Error, MemoryError):
-            name = self._name(outline.locations)
+            name = self._name(summary.locations)
             with self._cache.create(name) as file:
-                bundle.write(writer := archive.Writer(file), outline, plans)
+                bundle.write(writer := archive.Writer(file), summary, plans)
                 digest = writer.finish({"name": name, "model": str(self._source)})
                 length, written = file.tell() - len(digest), os.fstat(file.fileno())
             with self._cache.open(name) as file:
                 if os.path.samestat(written, os.fstat(file.fileno())):
                     digests.remember(self._cache, file, length, digest)
             self._cache.write_note(name, b"")
-            if outline.locations:
-                self._cache.write_note(self._note, json.dumps(outline.locations).encode())
+            if summary.locations:
+                self._cache.write_note(self._note, json.dumps(summary.locations).encode())
             self.has_stored = True
         self._cache.make_room(0)
 

@@ -35,19 +35,19 @@ def _path_of(given: object) -> Path:
 
 
 def _abilities(placement: Placement, on_cpu: bool = True) -> set[str]:
-    """Code that was compiled for these devices runs wherever all of these are."""
+    """The instruction sets of these devices. Their code runs wherever all of them are present."""
     backends = [config.backend for config in placement.used]
     gpus = {f"{n}: sm_{x}" for n, one in enumerate(backends) for x in one.architectures}
     return gpus.union(identity.abilities() if on_cpu else ())
 
 
 def _provider(config: DeviceConfig) -> Provider:
-    """What was compiled for a GPU that is not here is meant for the first that is there."""
+    """The provider to save. A plan for an absent GPU is meant for the first GPU that is present."""
     return config.name, config.options() | ({} if config.backend.present else {"device_id": "0"})
 
 
 def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> None:
-    path, source, outline = _path_of(given), variants.source, variants.outline
+    path, source, summary = _path_of(given), variants.source, variants.summary
     if source.reads(path):
         raise InvalidArgument(f"{str(path)!r} is the model itself. Save it under another name.")
     providers = list(map(_provider, configs))
@@ -56,10 +56,10 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> 
         with replacing(path) as file:
             writer = archive.Writer(file)
             writer.add(_MODEL, [source.content()])
-            for location, pieces in source.data_files(outline.locations):
+            for location, pieces in source.data_files(summary.locations):
                 writer.add(_DATA + location, pieces)
-            if outline.portable and not digests.code_has_changed():
-                bundle.write(writer, outline, plans := variants.plans())
+            if summary.portable and not digests.code_has_changed():
+                bundle.write(writer, summary, plans := variants.plans())
                 on_cpu = any(built.plan.devices[HOST].module.functions for built, _ in plans)
                 needs = _abilities(variants.placement, on_cpu)
                 about |= {"recipe": variants.plan_source.recipe, "needs": sorted(needs)}
@@ -71,14 +71,14 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> 
 
 
 @frozen()
-class Saved:
+class SavedFile:
     source: Embedded
     providers: Sequence[Provider]
     sizes: Mapping[str, int]
     contents: Archive
 
     @staticmethod
-    def open(given: object) -> Saved:
+    def open(given: object) -> SavedFile:
         name = printable(str(path := _path_of(given)))
         try:
             if not stat.S_ISREG(path.stat().st_mode):
@@ -98,7 +98,7 @@ class Saved:
                     n.removeprefix(_DATA): x for n, x in sections.items() if n.startswith(_DATA)
                 }
                 source = Embedded(name, sections[_MODEL], data, found.digest)
-                return Saved(source, providers, sizes, found)
+                return SavedFile(source, providers, sizes, found)
         raise InvalidProtobuf(
             f"Cannot load {name}: it holds no model, as a file of the cache does."
         )

@@ -33,9 +33,10 @@ class Settings:
     sizes: Mapping[str, int]
     verbose: bool = False
     cpu_fallback: bool = True
-    """False implies `strict`."""
+    """Whether the CPU may take what the listed providers do not. False implies `strict`."""
     keys: Random | None = None
-    """After `set_seed`, it gives the random operators of the model and of each body their key."""
+    """After `set_seed`, the generator of a key for the random operators of the model and each
+    body."""
 
     def fall_back(self, problem: str, consequence: str) -> None:
         """No fallback is silent: it is an error under `strict`, and otherwise a warning."""

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from onnxjit.compiler.kernels.engine import Menu, Pick
+from onnxjit.compiler.kernels.engine import EngineCandidates, EngineChoice
 from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.files import replacing
 from onnxjit.storage import cache
@@ -19,7 +19,7 @@ _LARGEST_FILE = 1 << 16
 
 
 def folder() -> Path | None:
-    """None if `ONNXJIT_CACHE` is `off`."""
+    """The folder of tuning results, or None if `ONNXJIT_CACHE` is `off`."""
     return root / "tuning" if (root := cache.home()) else None
 
 
@@ -27,7 +27,7 @@ def _name(key: str) -> str:
     return f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def save(place: Path, key: str, pick: Pick) -> None:
+def save(place: Path, key: str, pick: EngineChoice) -> None:
     record = {"format": FORMAT, "problem": key, "engine": pick.engine, "knobs": dict(pick.knobs)}
     try:
         place.mkdir(parents=True, exist_ok=True)
@@ -40,8 +40,8 @@ def save(place: Path, key: str, pick: Pick) -> None:
         ) from error
 
 
-class Stored:
-    """Chooses as the files say. One that cannot be used costs speed, and never a result."""
+class StoredTuning:
+    """Chooses engines from the tuning files. A file that cannot be used costs only speed."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._folder, self._names = warn, folder(), set[str]()
@@ -49,25 +49,25 @@ class Stored:
             with contextlib.suppress(OSError):
                 self._names = set(os.listdir(self._folder))
 
-    def __call__(self, menu: Menu) -> Pick:
+    def __call__(self, menu: EngineCandidates) -> EngineChoice:
         if not self._folder or not self._names or (name := _name(menu.key)) not in self._names:
-            return Pick()
+            return EngineChoice()
         try:
             pick = _read(self._folder / name)
-            menu.settle(pick)
+            menu.resolve(pick)
         except FileNotFoundError:
-            return Pick()
+            return EngineChoice()
         except (OSError, ValueError, RecursionError) as error:
             self._names.discard(name)
             self._warn(
                 f"The tuning result {str(self._folder / name)!r} is ignored: "
                 f"{printable(str(error)).rstrip('.')}. Delete it, or run `onnxjit tune` again."
             )
-            return Pick()
+            return EngineChoice()
         return pick
 
 
-def _read(path: Path) -> Pick:
+def _read(path: Path) -> EngineChoice:
     if not path.is_file():
         raise InvalidArgument("it is not a file")
     with path.open("rb") as file:
@@ -78,7 +78,7 @@ def _read(path: Path) -> Pick:
         raise InvalidArgument("it is not JSON") from None
     match record:
         case {"format": 1, "engine": str(engine), "knobs": dict(knobs)}:
-            return Pick(engine, knobs)
+            return EngineChoice(engine, knobs)
         case {"format": int(newer)} if newer > FORMAT:
             raise InvalidArgument(f"it has format {newer}, which needs a later onnxjit")
     raise InvalidArgument("it lacks a format, an engine or knobs")

@@ -23,7 +23,7 @@ from onnxjit.execution.settings import Settings
 from onnxjit.runtime.executable import Executable
 from onnxjit.runtime.resources import ResourcePool, SessionDevice
 from onnxjit.runtime.run import Run
-from onnxjit.storage.bundle import Built, Bundle, Notice
+from onnxjit.storage.bundle import Bundle, CompiledPlan, Notice
 from onnxjit.storage.source import Source
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Variants:
         """The plan that ran last, or before any run, the one for the likely shapes."""
         self.loaded: dict[Executable, tuple[Notice, ...]] = {}
         """The plans with their notices. It is replaced and never changed, so runs need no lock."""
-        self._stored: list[Callable[[], Built]] = []
+        self._stored: list[Callable[[], CompiledPlan]] = []
         """The stored plans that no run has needed so far."""
         self._usual: dict[str, int] = {}
         self._warned_of_churn = False
@@ -71,7 +71,7 @@ class Variants:
                 self._compile_first()
         except MemoryError as error:
             raise Fail("Out of memory while loading the model.") from error
-        self.interface = self.outline.interface
+        self.interface = self.summary.interface
         weakref.finalize(self, arrays.release).atexit = False
         self._log.report_caveats(device.backend for device in self._devices)
 
@@ -79,25 +79,25 @@ class Variants:
         """Returns whether there were stored plans that this driver takes."""
         if not found:
             return False
-        self.outline, stored = found.outline, list(found.plans)
+        self.summary, stored = found.summary, list(found.plans)
         try:
-            self.latest = self._load(stored.pop(0)()) if self.outline.has_general_plan else None
+            self.latest = self._load(stored.pop(0)()) if self.summary.has_general_plan else None
         except GroupTooLarge:
             return False
         self._stored = stored
-        self._log.report(self.outline.notices)
+        self._log.report(self.summary.notices)
         return True
 
     def _compile_first(self) -> None:
         def compile_and_load() -> Executable | None:
             compiler = self.plan_source.compiler
-            self.outline, built = compiler.first(compiler.model())
+            self.summary, built = compiler.first(compiler.model())
             return built and self._load(built)
 
         with self.plan_source.first_compile() as found:
             if not self._adopt(found):
                 self.latest = self.plan_source.fitted(compile_and_load)
-                self._log.report(self.outline.notices)
+                self._log.report(self.summary.notices)
                 self._after_compiling()
 
     def plans(self) -> Plans:
@@ -105,7 +105,9 @@ class Variants:
         with compile_lock:
             while self._load_stored():
                 pass
-            return [(Built(x.plan, notices), x.weights) for x, notices in self.loaded.items()]
+            return [
+                (CompiledPlan(x.plan, notices), x.weights) for x, notices in self.loaded.items()
+            ]
 
     def prepare(self, feeds: Mapping[str, Any]) -> None:
         """Compiles the plan that a feed needs. For an absent device, a run on the CPU finds it."""
@@ -141,7 +143,7 @@ class Variants:
 
     def _is_complete(self, executable: Executable) -> bool:
         """A partial plan only runs far enough to show the sizes that the next one needs."""
-        return bool(executable.plan.outputs) or not self.outline.interface.outputs
+        return bool(executable.plan.outputs) or not self.summary.interface.outputs
 
     def _next_candidates(self, run: Run, tried: set[Executable]) -> tuple[Executable, ...]:
         """The loaded plans that are left, or else a stored one, or else a newly compiled one."""
@@ -190,7 +192,7 @@ class Variants:
                     return self._load(built)
         return None
 
-    def _load(self, built: Built) -> Executable:
+    def _load(self, built: CompiledPlan) -> Executable:
         self._log.report(built.notices)
         executable = Executable(built.plan, self._devices, self._callbacks, self.settings.threads)
         # The first plan is the most general, so it stays when the oldest of the others goes.
@@ -202,7 +204,7 @@ class Variants:
     def _after_compiling(self, changed: bool = True) -> None:
         trim_heap()
         if changed and (cache := self.plan_source.cache) and len(self.loaded) <= _MOST_STORED:
-            cache.store(self.outline, self.plans())
+            cache.store(self.summary, self.plans())
 
 
 def _open_body(

@@ -21,7 +21,10 @@ class DimTable:
 
     @staticmethod
     def of(dims: Iterable[Dim], symbols: Sequence[str], known: Sequence[DimTable]) -> DimTable:
-        """Compiling is a third of a warm load, so a stored plan brings its tables along."""
+        """The table for these dims.
+
+        Compiling it is a third of a warm load, so stored plans hold theirs.
+        """
         wanted = tuple(dims), tuple(symbols)
         for table in known:
             if (table.dims, table.symbols) == wanted:
@@ -29,7 +32,7 @@ class DimTable:
         return DimTable(*wanted, marshal.dumps(compile(_source(*wanted), "<dims>", "exec")))
 
     def function(self) -> Callable[..., list[int]]:
-        """From the values of the symbols, in order, to those of the dims."""
+        """A function from the values of the symbols, in order, to those of the dims."""
         scope: dict[str, Any] = {"float_op": floats.apply}
         exec(marshal.loads(self.bytecode), scope)
         table: Callable[..., list[int]] = scope["table"]
@@ -37,7 +40,10 @@ class DimTable:
 
 
 def _source(dims: Sequence[Dim], symbols: Sequence[str]) -> str:
-    """It holds numbers and generated names only, never a symbol's own name."""
+    """The function's source.
+
+    It holds only numbers and generated names, never a symbol's own name.
+    """
     position = {name: index for index, name in enumerate(symbols)}
     names: dict[Atom, str] = {}
 

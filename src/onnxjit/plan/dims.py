@@ -261,7 +261,7 @@ def float_op(name: str, *operands: Dim) -> Dim:
 
 
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
-    """Rounds up. The divisor must be positive."""
+    """Divides and rounds up. The divisor must be positive."""
     return (dividend - 1) // divisor + 1
 
 

@@ -12,16 +12,16 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from onnxjit.plan.records import Space, Task
 
-Use = tuple[Hashable, bool]
-"""A piece of memory, and whether it is written."""
+MemoryUse = tuple[Hashable, bool]
+"""A piece of memory, and whether a task writes it."""
 
 
-def uses(task: Task) -> list[Use]:
+def uses(task: Task) -> list[MemoryUse]:
     changing = (Space.ARENA, Space.EXTERNAL)
     return [(region.home, region.written) for region in task.regions if region.space in changing]
 
 
-def predecessors(every: Iterable[Sequence[Use]]) -> Iterator[set[int]]:
+def predecessors(every: Iterable[Sequence[MemoryUse]]) -> Iterator[set[int]]:
     """Given the uses of each task, the positions of the tasks that it must directly follow."""
     writer: dict[Hashable, int] = {}
     readers: dict[Hashable, list[int]] = defaultdict(list)

@@ -15,11 +15,11 @@ class Port:
 
     name: str
     type: str
-    """In ONNX's notation, such as `tensor(float)`."""
+    """The type in ONNX's notation, such as `tensor(float)`."""
     dtype: DType | None
-    """None for a sequence, map or optional."""
+    """The element type, or None for a sequence, map or optional."""
     shape: tuple[int | str | None, ...] | None
-    """None where even the rank is left open."""
+    """The declared shape, or None where even the rank is left open."""
 
 
 @frozen()
@@ -46,7 +46,8 @@ class Interface:
     """Named sizes of the inputs to which the nodes give one value, such as a cache's head size."""
 
     def implying(self, shapes: Mapping[str, Sequence[object]]) -> Interface:
-        """With the sizes that are numbers in the inputs' shapes, as lowering has found them."""
+        """The interface with the named sizes that are plain numbers in the lowered inputs'
+        shapes."""
         axes = (zip(x.shape or (), shapes.get(x.name, ()), strict=False) for x in self.inputs)
         found = {a: n for pairs in axes for a, n in pairs if isinstance(a, str) and type(n) is int}
         return dataclasses.replace(self, implied=tuple(found.items()))

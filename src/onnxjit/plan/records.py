@@ -31,14 +31,17 @@ class Deferred:
 
 
 Text: TypeAlias = tuple[str | Dim, ...]
-"""Words for people, with sizes among them that may only be known in a run."""
+"""Text for people, with sizes in it that may be known only in a run."""
 
 THREADS = symbol("threads", hint=4)
-"""Sizes blocks of work. It never decides the order of a sum."""
+"""The symbol for the thread count.
+
+It sizes blocks of work, and never changes the order of a sum.
+"""
 
 
 ROUND = symbol("round", low=0)
-"""Counts the rounds of a `RepeatTask`."""
+"""The symbol that counts the rounds of a `RepeatTask`."""
 
 ENTROPY = "\0entropy"
 """The input that random operators read: the run's number, and a key for those without a seed."""
@@ -132,7 +135,7 @@ class Task:
     """Work on one queue. A queue runs its tasks in the order in which the segment lists them."""
 
     bindings: tuple[Region | None, ...]
-    """An optional tensor that is absent has an empty entry."""
+    """The task's operands. An optional tensor that is absent has an empty entry."""
     device: int = HOST
     queue: int = 0
     waits: tuple[int, ...] = ()
@@ -157,18 +160,18 @@ class KernelTask(Task):
     function: str
     scalars: tuple[Dim, ...]
     items: Dim
-    """With none, as for padding that turns out to be 0 wide, the kernel is not called."""
+    """The number of items. With 0, as for padding of width 0, the kernel is not called."""
     phases: Dim = 1
     """On the CPU, the items are so many equal runs, each of which needs those before it. That lets
     a long sequence of steps be interrupted."""
     scratch: Dim = 0
-    """Bytes that each thread of the CPU needs for itself."""
+    """The bytes of scratch memory that each thread of the CPU needs."""
     flops: Dim = 0
     """The multiplies and adds of a contraction or window, done the direct way."""
     effort: Dim = 0
     """A rough cost in the same unit, with the elementwise work counted in."""
     extents: tuple[Dim, ...] = ()
-    """What a GPU's kernel counts in 32 bits."""
+    """The numbers that a GPU's kernel must be able to count in 32 bits."""
     problem: str = ""
     """The name by which tuning knows the work, if an engine or a knob was picked for it."""
 
@@ -181,7 +184,7 @@ class RepeatTask(Task):
     """
 
     kernels: tuple[tuple[KernelTask, int], ...]
-    """Each with its number of bindings."""
+    """The kernels of one round, each with its number of bindings."""
     count: Dim
     flops: Dim
 
@@ -261,9 +264,9 @@ class Segment:
     tasks: tuple[Task, ...]
     host: HostTask | SizeRead | None
     lifetimes: tuple[tuple[Lifetime, ...], ...] = ()
-    """For each device. Only reports read them."""
+    """The lifetimes of each device's temporaries. Only reports read them."""
     tables: tuple[DimTable, ...] = ()
-    """What binding has compiled for it, once it has been loaded."""
+    """The compiled tables of dims, once the segment has been loaded."""
 
 
 @frozen()
@@ -285,7 +288,7 @@ class IndexCheck:
 
 @frozen()
 class StatusCheck:
-    """A native operator's result. Any but 0 is reported like a bad index."""
+    """The check of a native operator's status. Any value but 0 is reported like a bad index."""
 
     node: str
     operator: str
@@ -297,8 +300,10 @@ class DevicePlan:
 
     module: ModuleCode
     weights: list[Array | Deferred]
-    """Kernels read each in C order. They may be strided views, which uploading packs. It also takes
-    them out of this list, so that each original is freed as soon as it has a copy."""
+    """The weights, which kernels read in C order. They may be strided views, which uploading packs.
+
+    Uploading also empties this list, so that each original is freed as soon as it has a copy.
+    """
 
 
 @frozen(eq=False)

@@ -30,7 +30,7 @@ def check_can_batch(interface: Interface) -> None:
 async def run_all(
     session: InferenceSession, names: list[str], feeds: Sequence[Feed]
 ) -> list[Outcome]:
-    """Only feeds that differ in nothing but their first axis are joined."""
+    """Runs several feeds. Only those that differ in nothing but their first axis are joined."""
     optional = {port.name for port in state_of(session).interface.overridable}
     groups: dict[object, list[int]] = {}
     for position, feed in enumerate(feeds):
@@ -45,7 +45,7 @@ async def run_all(
 
 
 def _rows(feed: Feed) -> int:
-    """0 unless all its inputs have the same number."""
+    """The number of rows in a feed, or 0 unless all its inputs have the same number."""
     counts = {len(x) if x.ndim else 0 for x in feed.values()}
     return counts.pop() if len(counts) == 1 else 0
 

@@ -22,7 +22,7 @@ from onnxjit.ray.workers import open_session
 
 _MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/infer)")
 _UPLOAD_SECONDS = 60
-"""A request has its place in the queue while it arrives, so it may not take forever."""
+"""The time limit of an upload. A request holds its place in the queue while it arrives."""
 
 
 class _Refusal(Exception):
@@ -96,7 +96,10 @@ class Endpoint:
         }
 
     def _configuration(self) -> dict[str, Any]:
-        """Triton's. With a `max_batch_size` of 0, the dims include the batch."""
+        """The model's configuration as Triton has it.
+
+        With a `max_batch_size` of 0, dims include the batch.
+        """
         about = self._metadata()
         return {"name": about["name"], "platform": about["platform"], "max_batch_size": 0} | {
             side: [

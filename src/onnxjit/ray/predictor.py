@@ -77,7 +77,7 @@ def _is_dense(column: Any) -> bool:
 
 
 def _groups(columns: Mapping[Port, Any]) -> list[list[int]]:
-    """The rows that run together. Those of one shape do, so nothing needs padding."""
+    """Groups the rows by shape. Each group runs together, so nothing needs padding."""
     rows = range(len(next(iter(columns.values()))))
     if any(port.shape and port.shape[0] == 1 for port in columns):
         return [[row] for row in rows]

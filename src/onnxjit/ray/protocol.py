@@ -36,13 +36,13 @@ class Request(NamedTuple):
     id: str | None
     feed: dict[str, Array]
     outputs: dict[str, bool]
-    """Those that it asks for, and whether in binary."""
+    """The outputs that the request asks for, and whether it wants each in binary."""
     binary: bool
-    """For all outputs, where it names none."""
+    """Whether all outputs are in binary, for a request that names none."""
 
 
 def can_carry(port: Port) -> bool:
-    """An output that the model declares no type for may still turn out to be a tensor."""
+    """Whether the protocol has a type for a port. An untyped output may turn out to be a tensor."""
     return port.dtype in _NAMES or port.type == "tensor(undefined)"
 
 
@@ -55,7 +55,7 @@ def describe(port: Port) -> dict[str, Any]:
 
 
 def read_request(body: bytes, header_length: str | None) -> Request:
-    """Whatever is wrong with it is an `InvalidArgument`."""
+    """Parses a request. Whatever is wrong with it raises `InvalidArgument`."""
     given = str(len(body)) if header_length is None else header_length
     if not (given.isdecimal() and len(given) < 20 and int(given) <= len(body)):
         raise InvalidArgument(f"{HEADER_LENGTH} must be a number up to the {len(body)} bytes sent.")

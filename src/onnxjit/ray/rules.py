@@ -37,7 +37,7 @@ class Rules:
 
 
 def served_outputs(interface: Interface, rules: Rules) -> list[Port]:
-    """Raises for a model that cannot be served so."""
+    """The outputs that the service returns. It raises for a model that cannot be served."""
     outputs = list(filter(protocol.can_carry, dict.fromkeys(interface.outputs)))
     for port in (*interface.inputs, *([] if outputs else interface.outputs)):
         if not protocol.can_carry(port):

@@ -23,7 +23,7 @@ def open_session(
     providers: Sequence[Provider] | None,
     provider_options: Sequence[Mapping[str, Any]] | None = None,
 ) -> InferenceSession:
-    """What the user has set, here or in a session, counts before the actor's resources."""
+    """Opens a session. The user's own options win over the actor's resources."""
     if isinstance(model, InferenceSession):
         options = options or model.get_session_options()
         if not providers:
@@ -47,7 +47,7 @@ def open_session(
 
 
 def _resources() -> tuple[int, list[str]]:
-    """The threads, or 0 outside a worker, and the GPUs."""
+    """The actor's thread count, which is 0 outside a worker, and its GPUs."""
     ray = sys.modules.get("ray")
     if not (ray and ray.is_initialized()):
         return 0, []
@@ -59,6 +59,6 @@ def _resources() -> tuple[int, list[str]]:
 
 
 def _ordinal(gpu: str) -> int | str:
-    """Ray hides the other GPUs, unless it was told not to."""
+    """The CUDA ordinal of a GPU. Ray hides the other GPUs, unless it was told not to."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return visible.index(gpu) if gpu in visible else gpu

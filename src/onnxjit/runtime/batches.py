@@ -16,7 +16,10 @@ from onnxjit.runtime.resources import SessionDevice
 
 @dataclass(eq=False, repr=False)
 class Batch:
-    """Neighbours of one kind on one queue. Only the first waits, and only the last is awaited."""
+    """Consecutive tasks of one kind on one queue.
+
+    Only the first waits, and only the last is awaited.
+    """
 
     tasks: list[Task] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -24,7 +27,7 @@ class Batch:
 
 
 def fit(tasks: Sequence[Task], devices: Sequence[SessionDevice]) -> list[Task]:
-    """The tasks on queues that exist, and checked for races."""
+    """Moves the tasks onto queues that exist, and checks them for races."""
     fitted = []
     for position, task in enumerate(tasks):
         device, label = devices[task.device], f"Task {position} ({task.engine}) of the plan"

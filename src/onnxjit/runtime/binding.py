@@ -25,7 +25,7 @@ _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 @frozen()
 class Bound:
     commands: tuple[Commands, ...]
-    """One for each batch."""
+    """The commands of each batch."""
     allocations: tuple[tuple[int, int, tuple[int, ...], DType | None], ...]
     """The device, index, shape and type of each external that the tasks are the first to write."""
     memory: tuple[tuple[list[int], dict[int, int]], ...]
@@ -33,7 +33,7 @@ class Bound:
 
 
 class Binder:
-    """`bind` takes the values of `symbols`, and gives None if they fail a guard."""
+    """Binds a segment. `bind` takes the values of `symbols`, and gives None if a guard fails."""
 
     def __init__(
         self,

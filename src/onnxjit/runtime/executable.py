@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnxjit import stopping
-from onnxjit.devices.base import Fault, Frame, Tables
+from onnxjit.devices.base import Frame, KernelFault, Tables
 from onnxjit.devices.device import memory_of
 from onnxjit.plan.records import (
     ENTROPY,
@@ -27,8 +27,8 @@ from onnxjit.runtime.rerun import Rerun
 from onnxjit.runtime.residency import Residency, buffer_for
 from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.run import Run, allocate
-from onnxjit.runtime.runners import Call, Loaded
-from onnxjit.runtime.stage import Stage
+from onnxjit.runtime.runners import Loaded, PythonCall
+from onnxjit.runtime.segment import LoadedSegment
 
 
 class Callbacks(Protocol):
@@ -36,12 +36,12 @@ class Callbacks(Protocol):
 
     def host(self, task: HostTask) -> HostFunction: ...
 
-    def call(self, task: CallTask) -> Call: ...
+    def call(self, task: CallTask) -> PythonCall: ...
 
     def address(self, function: str) -> int: ...
 
     def entropy(self) -> Array:
-        """For the next run that has random operators: see `ENTROPY`."""
+        """The entropy for the next run that has random operators: see `ENTROPY`."""
 
 
 class Executable:
@@ -69,12 +69,17 @@ class Executable:
             for external in [plan.externals[index]]
         ]
         self._symbols = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
-        self._stages: list[tuple[Stage, HostTask | SizeRead | None, HostFunction | None]] = []
+        self._stages: list[
+            tuple[LoadedSegment, HostTask | SizeRead | None, HostFunction | None]
+        ] = []
         # The caller owns its outputs, so only an array that this run made can be handed over.
         unclaimed = {index for segment in plan.segments for _, index in segment.allocations}
         unclaimed -= {*plan.inputs.values(), *plan.constants}
         for segment in plan.segments:
-            stage, function = Stage(plan, segment, self._symbols, devices, loaded, threads), None
+            stage, function = (
+                LoadedSegment(plan, segment, self._symbols, devices, loaded, threads),
+                None,
+            )
             if isinstance(host := segment.host, SizeRead):
                 self._symbols += host.symbols
             elif host:
@@ -139,7 +144,7 @@ class Executable:
                     frame.resident[index] = memory_of(buffer)
             try:
                 stage.replay(bound, frame, resources, run.times)
-            except Fault as fault:
+            except KernelFault as fault:
                 known = dict(zip(self._symbols, sizes, strict=False))
                 shapes = {name: feeds[name].shape for name, _, rank in self._inputs if rank}
                 raise error_for(fault, plan, known, shapes) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnxjit.devices.base import Fault
+from onnxjit.devices.base import KernelFault
 from onnxjit.errors import Error, Fail, InvalidArgument, RejectedInput, printable, too_long
 from onnxjit.plan import dims
 from onnxjit.plan.records import (
@@ -19,7 +19,7 @@ def on_inputs(sources: Sequence[str]) -> str:
 
 
 def error_for(
-    fault: Fault, plan: Plan, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+    fault: KernelFault, plan: Plan, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> Error:
     """`sizes` has the run's values of the symbols, and `shapes` the shapes of its inputs."""
     number, index = fault.args

@@ -17,16 +17,19 @@ _DENSE = 0x101
 
 @frozen()
 class Rerun:
-    """It holds until its resources serve any other run."""
+    """A shortcut for repeating one run. It is valid until its resources serve any other run."""
 
     inputs: Sequence[tuple[str, tuple[int, ...], DType]]
     outputs: Sequence[tuple[tuple[int, ...], DType]]
     allocate: Callable[[tuple[int, ...], DType], Array]
     replay: Replay
-    """Takes the inputs and then the outputs."""
+    """The function that runs the kernels. It takes the inputs and then the outputs."""
 
     def attempt(self, feed: Mapping[str, Any]) -> list[Array] | None:
-        """None for a feed that differs in form, or that fails a check. A whole run says why."""
+        """The outputs, or None if the feed differs in form or fails a check.
+
+        A full run then says why.
+        """
         if type(feed) is not dict or len(feed) != len(self.inputs):
             return None
         arrays = []

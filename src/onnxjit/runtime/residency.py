@@ -18,7 +18,7 @@ from onnxjit.plan.records import (
 
 
 def _users(plan: Plan) -> dict[int, set[int]]:
-    """For each external, the devices that need its contents. Copying it is no need."""
+    """For each external, the devices that need its contents. A copy through the host is no need."""
     users: dict[int, set[int]] = defaultdict(set)
     for segment in plan.segments:
         for task in segment.tasks:

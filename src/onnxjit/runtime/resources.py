@@ -64,7 +64,10 @@ class ResourcePool:
         self.idle: list[Resources] = []
 
     def take(self) -> Resources:
-        """The caller appends them to `idle` when its run has ended."""
+        """Takes idle resources, or makes new ones.
+
+        The caller appends them to `idle` after its run.
+        """
         try:
             return self.idle.pop()
         except IndexError:

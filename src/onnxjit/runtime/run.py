@@ -20,19 +20,24 @@ class Run:
     """One call, which may try several plans before one's guards hold to the end."""
 
     feeds: Mapping[str, Any]
-    """Tensors among them are of the right type: dense and aligned arrays, or buffers that
-    the run has its turn on."""
+    """The inputs, already checked.
+
+    Tensors are dense and aligned arrays, or buffers whose earlier work has ended.
+    """
     sizes: dict[str, int] = field(default_factory=dict)
-    """The symbols that reads and host results have defined."""
+    """The values of the symbols that reads and host results have defined."""
     types: dict[str, tuple[DType | None, int]] = field(default_factory=dict)
-    """The type and rank of each host result, by its name. What is no tensor has no type."""
+    """The type and rank of each host result, by its name. A value that is no tensor has no type."""
     entropy: Array | None = None
     host_results: dict[tuple[str, ...], list[Any]] = field(default_factory=dict)
-    """Kept from one try to the next, so that a random operator cannot fail every plan in turn."""
+    """The results of host tasks.
+
+    They are kept across plans, so that a random one cannot fail all.
+    """
     witnessed: list[object] = field(default_factory=list)
     """What was known of the run each time that a plan was compiled for it."""
     times: list[float] | None = None
-    """If a list, it gets the seconds of each task."""
+    """If it is a list, the run appends the seconds of each task."""
     targets: Mapping[str, Device | Buffer] | None = None
     """Where the caller would like outputs, if not on the host. An output that cannot be computed
     in place comes as an array all the same. Only with targets may feeds be buffers."""

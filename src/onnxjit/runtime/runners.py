@@ -38,17 +38,17 @@ from onnxjit.plan.records import (
     Task,
 )
 
-Call: TypeAlias = Callable[[Sequence[Any], Sequence[Array | None]], None]
-"""Given a task's inputs, fills its outputs."""
+PythonCall: TypeAlias = Callable[[Sequence[Any], Sequence[Array | None]], None]
+"""A Python function that fills a task's outputs from its inputs."""
 
 
 @frozen()
 class Loaded:
-    """What runners need of a loaded plan."""
+    """The parts of a loaded plan that runners need."""
 
     programs: Sequence[Program]
     host_weights: Sequence[Memory]
-    call: Callable[[CallTask], Call]
+    call: Callable[[CallTask], PythonCall]
 
     def host_bytes(self, frame: Frame, region: Region, offset: int, size: int) -> Array:
         if region.space is Space.EXTERNAL:
@@ -100,7 +100,7 @@ class _InTurn(Commands):
 
 
 class _Copies(Recording):
-    """Copies that all go the same way."""
+    """Copies that all go in the same direction."""
 
     def __init__(self, tasks: Sequence[CopyTask], loaded: Loaded, row: Row) -> None:
         self.loaded, self.device, self.upward = loaded, tasks[0].device, tasks[0].upward
@@ -179,4 +179,4 @@ RUNNERS: dict[type[Task], Callable[[Any, Loaded, Row], Recording]] = {
     CopyTask: _Copies,
     CallTask: _Calls,
 }
-"""Each takes neighbouring tasks of its kind from one queue."""
+"""The runner for each kind of task. Each takes consecutive tasks of its kind from one queue."""

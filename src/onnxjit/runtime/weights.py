@@ -15,7 +15,7 @@ from onnxjit.devices.cpu.memory import address_of, trim_heap
 from onnxjit.plan.records import Array, Deferred, DType, Packed
 
 _BATCH_BYTES = 48 << 20
-"""So many are in memory twice. They share one block, which is then worth its huge pages."""
+"""The bytes that are packed at a time, and so are in memory twice. They share huge pages."""
 
 
 class Uploaded(NamedTuple):

@@ -51,7 +51,7 @@ class Writer:
         self._sections[name] = start, self._offset - start
 
     def finish(self, about: Mapping[str, Any]) -> bytes:
-        """Gives the digest."""
+        """Writes the index and the digest, and returns the digest."""
         self._write(index := json.dumps({"sections": self._sections, "about": about}).encode())
         self._write(struct.pack("<Q", len(index)))
         self._file.write(digest := self._hash.digest())
@@ -61,14 +61,17 @@ class Writer:
 @frozen()
 class Archive:
     sections: Mapping[str, memoryview]
-    """Those of a large file are mapped, and so shared with other processes."""
+    """The sections by name.
+
+    Those of a large file are mapped, and so shared with other processes.
+    """
     about: Mapping[str, Any]
     digest: memoryview
-    """As the file has it now, where that is mapped."""
+    """The digest at the file's end. In a mapped file it changes if the file is overwritten."""
 
 
 def read(file: BinaryIO, verify: bool = True) -> Archive:
-    """Raises `InvalidProtobuf` with the cause, or `OSError`."""
+    """Reads an archive. It raises `InvalidProtobuf` with the cause, or `OSError`."""
     size = os.fstat(file.fileno()).st_size
     head = read_at(file, 0, _HEAD.size)
     if not head:

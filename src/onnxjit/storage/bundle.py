@@ -33,20 +33,20 @@ class Notice(NamedTuple):
 
 
 @frozen()
-class Outline:
-    """What holds for all plans of a model."""
+class ModelSummary:
+    """The facts about a model that hold for all its plans."""
 
     interface: Interface
     notices: tuple[Notice, ...]
     locations: tuple[str, ...]
-    """The files of its external data."""
+    """The files of the model's external data."""
     has_general_plan: bool
     """Whether the first plan was compiled before any run."""
     portable: bool = True
     """Whether the plans depend on no shape rule of the user's, which could be another next time."""
 
 
-class Built(NamedTuple):
+class CompiledPlan(NamedTuple):
     plan: Plan
     notices: tuple[Notice, ...]
 
@@ -68,14 +68,16 @@ class Weight(Protocol):
 
 @frozen()
 class Bundle:
-    outline: Outline
-    plans: Sequence[Callable[[], Built]]
+    summary: ModelSummary
+    plans: Sequence[Callable[[], CompiledPlan]]
 
 
 def write(
-    writer: Writer, outline: Outline, plans: Sequence[tuple[Built, Sequence[Sequence[Weight]]]]
+    writer: Writer,
+    summary: ModelSummary,
+    plans: Sequence[tuple[CompiledPlan, Sequence[Sequence[Weight]]]],
 ) -> None:
-    """Each plan comes without its weights, which are listed for each device."""
+    """Writes the plans. Each comes with its uploaded weights, which are listed for each device."""
     numbers: dict[Hashable, int] = {}
     for index, (built, devices) in enumerate(plans):
         for weight in (weight for weights in devices for weight in weights):
@@ -84,11 +86,12 @@ def write(
                 writer.add(f"weight/{number}", [weight.content().data])
         forms = [[(numbers[x.memory], x.dtype, x.shape) for x in weights] for weights in devices]
         writer.add(f"plan/{index}", [_pickled((built, forms))])
-    writer.add("outline", [pickle.dumps((outline, len(plans)))])
+    writer.add("outline", [pickle.dumps((summary, len(plans)))])
 
 
 def _pickled(records: object) -> bytes:
-    """After all their atoms, the innermost first, so that deep dims take no recursion."""
+    """Pickles records after all their atoms, innermost first, so that deep dims need no
+    recursion."""
     found: list[Expr] = []
 
     class Finder(pickle.Pickler):
@@ -103,11 +106,11 @@ def _pickled(records: object) -> bytes:
 
 
 def read(archive: Archive) -> Bundle:
-    outline, count = pickle.loads(archive.sections["outline"])
-    return Bundle(outline, [functools.partial(_plan, archive.sections, i) for i in range(count)])
+    summary, count = pickle.loads(archive.sections["outline"])
+    return Bundle(summary, [functools.partial(_plan, archive.sections, i) for i in range(count)])
 
 
-def _plan(sections: Mapping[str, memoryview], index: int) -> Built:
+def _plan(sections: Mapping[str, memoryview], index: int) -> CompiledPlan:
     _, ((plan, notices), forms) = pickle.loads(sections[f"plan/{index}"])
 
     def weight(number: int, dtype: DType, shape: tuple[int, ...]) -> Array:
@@ -117,4 +120,4 @@ def _plan(sections: Mapping[str, memoryview], index: int) -> Built:
         dataclasses.replace(device, weights=[weight(*form) for form in weights])
         for device, weights in zip(plan.devices, forms, strict=True)
     )
-    return Built(dataclasses.replace(plan, devices=devices), notices)
+    return CompiledPlan(dataclasses.replace(plan, devices=devices), notices)

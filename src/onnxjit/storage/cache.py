@@ -19,13 +19,13 @@ PLAN = ".plan"
 _USUAL_LIMIT_MB = 4096
 _MOST_FILES = 4096
 _ABANDONED_SECONDS = 3600
-"""After so long, a file that was being written belongs to a process that was killed."""
+"""After this many seconds, a partial file is taken to belong to a process that was killed."""
 _LONGEST_WAIT = 60
-"""Seconds for another process to compile a model. It may have been suspended."""
+"""The seconds to wait for another process to compile a model. It may have been suspended."""
 
 
 def home() -> Path | None:
-    """None if `ONNXJIT_CACHE` is `off`."""
+    """The cache's folder, or None if `ONNXJIT_CACHE` is `off`."""
     given = os.environ.get("ONNXJIT_CACHE") or _usual_home()
     return None if given.strip().lower() == "off" else Path(os.path.expanduser(given)).absolute()
 
@@ -39,7 +39,7 @@ def _usual_home() -> str:
 
 
 def limit() -> int:
-    """In bytes."""
+    """The most bytes that plans may take."""
     given = os.environ.get("ONNXJIT_CACHE_MB", "").strip() or str(_USUAL_LIMIT_MB)
     if not given.isdecimal() or len(given) > 15:
         raise InvalidArgument(f"ONNXJIT_CACHE_MB must be a whole number of MB, not {given!r}.")
@@ -53,7 +53,10 @@ class Entry(NamedTuple):
 
 
 def _is_ours(status: os.stat_result) -> bool:
-    """A plan is machine code, so nobody else may have been able to write it."""
+    """Whether only we or root can have written a file.
+
+    That matters, since a plan is machine code.
+    """
     if not hasattr(os, "geteuid"):
         return True
     shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -66,8 +69,11 @@ def _remove(path: Path) -> None:
 
 
 class Cache:
-    """Plans, and notes of a few bytes. A plan's note tells when it was last used, since touching
-    the plan itself would make it look changed."""
+    """The folder of plans and of small notes.
+
+    A plan's note records when the plan was last used, since touching the plan itself would make it
+    look changed.
+    """
 
     def __init__(self, root: Path) -> None:
         self.folder = root / "plans"
@@ -77,7 +83,7 @@ class Cache:
         return Cache(root) if (root := home()) else None
 
     def open(self, name: str) -> BinaryIO:
-        """Raises `OSError` for a file that is missing, or is not to be trusted."""
+        """Opens a file of the cache. It raises `OSError` for one that is missing or untrusted."""
         descriptor = os.open(self.folder / name, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
         status = os.fstat(descriptor)
         if not (stat.S_ISREG(status.st_mode) and _is_ours(status) and self._is_private()):
@@ -125,7 +131,7 @@ class Cache:
             file.write(content)
 
     def _files(self) -> list[Entry]:
-        """The least recently used first."""
+        """The cache's files, with the least recently used first."""
         found: dict[str, os.stat_result] = {}
         with contextlib.suppress(OSError), os.scandir(self.folder) as listing:
             for item in listing:
@@ -142,7 +148,8 @@ class Cache:
         return [entry for entry in self._files() if entry.path.suffix == PLAN]
 
     def make_room(self, size: int) -> bool:
-        """Whether a file of that size fits the limit at all."""
+        """Evicts files to make room, and returns whether a file of that size fits the limit at
+        all."""
         if size > (most := limit()):
             return False
         files = self._files()
@@ -157,6 +164,6 @@ class Cache:
         return True
 
     def clear(self) -> None:
-        """Raises `OSError`. Processes that have a plan mapped keep it."""
+        """Deletes all plans, or raises `OSError`. Processes that have a plan mapped keep it."""
         for entry in self._files():
             entry.path.unlink(missing_ok=True)

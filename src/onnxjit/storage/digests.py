@@ -30,7 +30,7 @@ def of_text(*parts: object) -> str:
 
 @functools.cache
 def _boot() -> str:
-    """After a crash, a file may have its times and not its contents."""
+    """The ID of this boot. After a crash, a file may have its new times and its old contents."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
@@ -38,7 +38,7 @@ def _boot() -> str:
 
 
 def fingerprint_of(file: BinaryIO, length: int | None = None) -> str:
-    """Of the file's identity, size and times."""
+    """A digest of the file's identity, size and times."""
     x = os.fstat(file.fileno())
     return of_text(_boot(), length, x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
 
@@ -71,7 +71,7 @@ def of_file(file: BinaryIO, length: int) -> bytes:
 
 
 def remember(cache: Cache, file: BinaryIO, length: int, digest: bytes) -> None:
-    """For a file that this process has just written, and that is never changed in place."""
+    """Records the digest of a file that this process has just written, and that never changes."""
     if length > _SMALL and _boot() and is_settled(file):
         cache.write_note(state := fingerprint_of(file, length), _note(state, digest))
 
@@ -84,7 +84,7 @@ def _code_files() -> Iterator[str]:
 
 @functools.cache
 def of_code() -> str:
-    """Of this package's source and of Python's bytecode, which decide what a plan means."""
+    """A digest of this package's source and of Python's version, which decide what a plan means."""
     total = hashlib.sha256(MAGIC_NUMBER)
     for path in _code_files():
         with open(path, "rb", buffering=0) as file:

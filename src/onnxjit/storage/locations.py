@@ -28,7 +28,7 @@ def is_within_reach(location: str, folder: Path, model: Path | None) -> bool:
 
 
 def _repositories(path: Path) -> Iterator[Path]:
-    """The cache has a folder such as `models--owner--name` for each repository."""
+    """The repositories that hold the paths. The cache names their folders `models--owner--name`."""
     for parent in path.parents:
         is_named = re.match(r"(model|dataset|space)s--", parent.parent.name)
         if is_named and parent.name in ("snapshots", "blobs"):
@@ -55,5 +55,8 @@ def _links(path: Path) -> Iterator[Path]:
 
 
 def _real(path: Path) -> Path:
-    """Unlike `resolve`, it does not raise on a loop of links."""
+    """The path with its links resolved.
+
+    Unlike `Path.resolve`, it does not raise on a loop of links.
+    """
     return Path(os.path.realpath(path))

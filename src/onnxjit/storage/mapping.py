@@ -22,7 +22,7 @@ def mapped(file: BinaryIO, size: int) -> memoryview:
 
 
 class _Mapping:
-    """Before Python 3.13, `mmap.mmap` always keeps a copy of the descriptor."""
+    """A mapping made through libc. Before Python 3.13, `mmap.mmap` always keeps a descriptor."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         libc, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)

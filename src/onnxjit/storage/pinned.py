@@ -62,7 +62,7 @@ class PinnedFile:
         return digests.of_file(file, self.size)
 
     def recheck(self) -> None:
-        """Has the next read hash the file, if its clock is too coarse to show every change."""
+        """Makes the next read hash the file, if its clock is too coarse to show every change."""
         if not self._settled:
             self._verified = ""
 

@@ -26,7 +26,7 @@ _NUMBERS, _TEXTS = (1, 5), (2, 3, 4, 6, 7, 8, 14, 20, 25, 26)
 """The fields of a ModelProto."""
 
 
-def mistaken(start: bytes, lfs_only: bool = False) -> str:
+def other_format(start: bytes, lfs_only: bool = False) -> str:
     """The cause and the cure, if the file's first bytes show it to be something else."""
     if lfs_only:
         return _STARTS[_LFS] * start.startswith(_LFS)
@@ -43,7 +43,7 @@ def mistaken(start: bytes, lfs_only: bool = False) -> str:
 
 def why_no_model(content: bytes) -> str:
     usual = TRUNCATED if _ends_early(content) else "it is not an ONNX model, or it is damaged."
-    return mistaken(content[:1024]) or usual
+    return other_format(content[:1024]) or usual
 
 
 def _ends_early(content: bytes) -> bool:

@@ -21,7 +21,7 @@ from onnxjit.errors import (
 from onnxjit.storage.locations import is_within_reach
 from onnxjit.storage.locations import stays_inside as stays_inside
 from onnxjit.storage.pinned import PinnedFile, changed
-from onnxjit.storage.sniff import TRUNCATED, mistaken
+from onnxjit.storage.sniff import TRUNCATED, other_format
 
 _PIECE = 1 << 24
 
@@ -59,14 +59,14 @@ class Source:
             return model.read(0, model.size)
 
     def external(self, location: str, offset: int, length: int | None) -> bytes:
-        """Part of a file in the model's folder."""
+        """Reads part of a file of external data."""
         with self._explaining(path := self._located(location)):
             file = self._pinned(path)
             left = file.size - offset if length is None else length
             past_the_end = offset < 0 or left < 0 or offset + left > file.size
             # Weights can start with any bytes, but hardly with the line of a pointer.
             if past_the_end or file.size < 1024:
-                cause = mistaken(file.read(0, 1024), lfs_only=not past_the_end)
+                cause = other_format(file.read(0, 1024), lfs_only=not past_the_end)
                 if cause or past_the_end:
                     shown = printable(str(path))
                     raise InvalidGraph(
@@ -86,7 +86,7 @@ class Source:
         return ((location, self.pieces(location)) for location in readable)
 
     def digest(self, location: str | None = None) -> bytes | None:
-        """Of the model, or of a file of external data, which has none if it cannot be read."""
+        """The digest of the model, or of a file of external data. An unreadable file has None."""
         if location is None:
             model = self._model()
             return hashlib.sha256(model).digest() if isinstance(model, bytes) else model.digest
@@ -197,7 +197,7 @@ class Embedded(Source):
 
 
 class Altered(Source):
-    """Another model that has the same external data."""
+    """A changed model that has the same external data as the original."""
 
     def __init__(self, original: Source, content: bytes) -> None:
         super().__init__(content)

@@ -47,7 +47,7 @@ class Difference:
     """The node that adds the most to the distance of its inputs."""
     nans: Mapping[str, Finding | None]
     infinities: Mapping[str, Finding | None]
-    """The first of each, for each side."""
+    """The first infinity on each side. `nans` has the first NaN."""
     outputs: Mapping[str, float]
     """The distances of the model's own outputs, with nothing in between kept from fusing."""
     disturbed: Sequence[str]
@@ -68,7 +68,7 @@ def on_devices(session: InferenceSession, configs: Sequence[DeviceConfig]) -> Ru
 
 
 def on_peer(folder: Path) -> Runner:
-    """The folder has the model's external data."""
+    """A runner on ONNX Runtime. The folder has the model's external data."""
     require_peer()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     peer = importlib.import_module(PEER)
@@ -94,7 +94,7 @@ def on_peer(folder: Path) -> Runner:
 def compare(
     session: InferenceSession, feed: Values, sides: Mapping[str, Runner], tolerance: float | None
 ) -> Difference:
-    """Without a tolerance, the usual one for the model's types counts."""
+    """Runs both sides and compares them. The default tolerance depends on the model's types."""
     source, interface = state_of(session).variants.source, state_of(session).variants.interface
     feeds, content = state_of(session).check_feed(feed), source.content()
     model = onnx.ModelProto.FromString(content)

@@ -9,7 +9,10 @@ import numpy as np
 
 
 def distance(got: Any, expected: Any) -> float:
-    """Relative L2, for floats. Infinite where shapes, NaNs, infinities or other values differ."""
+    """The relative L2 distance of floats.
+
+    It is infinite where shapes, NaNs or other values differ.
+    """
     if isinstance(got, dict) and isinstance(expected, dict) and got.keys() == expected.keys():
         got, expected = [got[key] for key in expected], list(expected.values())
     if isinstance(got, list) and isinstance(expected, list) and len(got) == len(expected):
@@ -42,7 +45,7 @@ def usual_tolerance(values: Iterable[Any]) -> float:
 
 
 def describe_difference(got: Any, expected: Any, apart: float) -> str:
-    """In words. `apart` is their distance."""
+    """Describes how two results differ. `apart` is their distance."""
     if np.isfinite(apart):
         return f"a relative L2 distance of {apart:.1e}"
     if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray):

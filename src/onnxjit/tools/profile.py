@@ -14,7 +14,7 @@ import numpy as np
 from onnxjit.api.explain import Task, describe, tasks_of
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
-from onnxjit.api.trace import Span, lay_out
+from onnxjit.api.trace import TimedTask, lay_out
 from onnxjit.compiler.kernels.cpu import fma_peak
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import host_target
@@ -38,7 +38,7 @@ class Temporary:
     device: str
     first: int
     last: int
-    """The positions of tasks."""
+    """The position of the last task that uses the temporary, as `first` is that of the first."""
     offset: int
     size: int
 
@@ -48,21 +48,21 @@ class Profile:
     timings: list[Timing]
     threads: int
     peak_flops: float
-    """Float32 operations a second on that many threads of the CPU."""
+    """The float32 operations a second that the CPU reaches on that many threads."""
     temporaries: list[Temporary]
 
     def slowest(self, count: int = 10) -> list[int]:
         """The positions of the tasks that take the longest, with the slowest first."""
         return sorted(range(len(self.timings)), key=lambda at: -self.timings[at].seconds)[:count]
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TimedTask]:
         return lay_out((timing.task, timing.seconds) for timing in self.timings)
 
 
 def profile(
     session: InferenceSession, feed: Mapping[str, Any], rounds: Iterable[object]
 ) -> Profile:
-    """Medians over whole runs, so that each kernel finds the caches as it would in use."""
+    """Times each task. Times are medians over whole runs, so that caches are as in real use."""
     variants, feeds = state_of(session).variants, state_of(session).check_feed(feed)
     threads, names = variants.settings.threads, variants.device_names
     _, executable = variants.run(run := Run(feeds))

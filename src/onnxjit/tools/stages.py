@@ -24,7 +24,7 @@ class Stage(enum.StrEnum):
 
 
 def lines_of(session: InferenceSession, feed: Mapping[str, Any] | None, stage: Stage) -> list[str]:
-    """With a feed, of a plan that serves it. The stage `plan` is `explain()`'s."""
+    """The lines of one stage. With a feed, they are those of a plan that serves the feed."""
     from onnxjit.compiler.driver import compile_model
     from onnxjit.compiler.frontend.lower import Witness
     from onnxjit.compiler.frontend.signals import NeedsFeed
@@ -76,7 +76,7 @@ def _work(program: Any) -> Iterator[str]:
     def describe(work: problems.Work) -> Iterator[str]:
         if not isinstance(work, problems.Problem):
             yield f"{type(work).__name__}  # {work.node}"
-            inner = work.work if isinstance(work, problems.Rounds) else ()
+            inner = work.work if isinstance(work, problems.RepeatedWork) else ()
             yield from (f"  {line}" for step in inner for line in describe(step))
             return
         for index, part in enumerate(problems.parts(work)):

@@ -18,7 +18,7 @@ from typing import Any
 from onnxjit.api.explain import describe, tasks_of
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
-from onnxjit.compiler.kernels.engine import Menu, Options, Pick, likely_best
+from onnxjit.compiler.kernels.engine import EngineCandidates, EngineChoice, Options, likely_best
 from onnxjit.errors import Error
 from onnxjit.execution import tuning_results
 from onnxjit.execution.variants import Variants
@@ -38,34 +38,36 @@ _FEWEST_RUNS = 5
 
 
 @dataclass
-class Contest:
-    """One problem, which several layers may share."""
+class ProblemTuning:
+    """The tuning of one problem, which several layers may share."""
 
     menu: Mapping[str, Options]
-    usual: Pick
-    best: Pick
+    usual: EngineChoice
+    best: EngineChoice
     detail: str = ""
     seconds: float = 0
-    """Untuned, in one run."""
+    """The problem's untuned time in one run."""
     share: float = 1
-    """The best's time over that."""
-    tried: list[tuple[Pick, float | None]] = field(default_factory=list)
-    """With their shares. One that gave a wrong result has none."""
+    """The best candidate's time, as a share of the untuned time."""
+    tried: list[tuple[EngineChoice, float | None]] = field(default_factory=list)
+    """The candidates tried so far, with their shares. One that gave a wrong result has None."""
 
-    def candidates(self) -> Iterator[Pick]:
-        """Each builds on the best so far."""
+    def candidates(self) -> Iterator[EngineChoice]:
+        """The candidates to try. Each changes one thing in the best so far."""
         for engine, options in list(self.menu.items())[1:]:
-            yield Pick(engine, likely_best(options))
+            yield EngineChoice(engine, likely_best(options))
         engine = self.best.engine or ""
         for knob, values in self.menu[engine].items():
-            yield from (Pick(engine, {**self.best.knobs, knob: value}) for value in values[1:])
+            yield from (
+                EngineChoice(engine, {**self.best.knobs, knob: value}) for value in values[1:]
+            )
 
 
 class Tuner:
     def __init__(self, session: InferenceSession, feed: Mapping[str, Any], folder: Path) -> None:
-        self.contests: dict[str, Contest] = {}
+        self.problems: dict[str, ProblemTuning] = {}
         self.finished = False
-        """Whether every candidate has had its turn."""
+        """Whether every candidate has been tried."""
         self._session, self._folder = session, folder
         self._untuned = self._compiled({})
         self._first = Run(state_of(session).check_feed(feed))
@@ -76,33 +78,36 @@ class Tuner:
             for task in tasks_of(executable.plan)
             for key in _problems(task)
         }
-        self.contests = {key: one for key, one in self.contests.items() if key in details}
-        for key, contest in self.contests.items():
-            contest.detail = details[key]
+        self.problems = {key: one for key, one in self.problems.items() if key in details}
+        for key, tuning in self.problems.items():
+            tuning.detail = details[key]
 
     def run(self, seconds: float, progress: Callable[[int, int], None]) -> None:
-        """Stores each winner at once. `progress` gets the candidates tried, and those that won."""
+        """Tunes, and stores each winner at once.
+
+        `progress` gets the counts of trials and of winners.
+        """
         deadline, longest = time.monotonic() + seconds, 0.0
-        queues = {key: contest.candidates() for key, contest in self.contests.items()}
+        queues = {key: tuning.candidates() for key, tuning in self.problems.items()}
         while picks := {key: x for key, queue in queues.items() if (x := next(queue, None))}:
             if (start := time.monotonic()) + longest >= deadline:
                 return
             self._try(picks, deadline)
             longest = max(longest, time.monotonic() - start)
-            contests = self.contests.values()
-            progress(sum(len(c.tried) for c in contests), sum(c.best != c.usual for c in contests))
+            problems = self.problems.values()
+            progress(sum(len(c.tried) for c in problems), sum(c.best != c.usual for c in problems))
         self.finished = True
-        for key, contest in self.contests.items():  # so that no earlier winner lingers
-            tuning_results.save(self._folder, key, contest.best)
+        for key, tuning in self.problems.items():  # so that no earlier winner lingers
+            tuning_results.save(self._folder, key, tuning.best)
 
-    def _compiled(self, picks: Mapping[str, Pick]) -> Variants:
-        def choose(menu: Menu) -> Pick:
-            serving = menu.serving()
-            engine, options = next(iter(serving.items()))
-            if len(serving) > 1 or any(len(values) > 1 for values in options.values()):
-                usual = Pick(engine, likely_best(options))
-                self.contests.setdefault(menu.key, Contest(serving, usual, usual))
-            return picks.get(menu.key, Pick())
+    def _compiled(self, picks: Mapping[str, EngineChoice]) -> Variants:
+        def choose(menu: EngineCandidates) -> EngineChoice:
+            applicable = menu.applicable()
+            engine, options = next(iter(applicable.items()))
+            if len(applicable) > 1 or any(len(values) > 1 for values in options.values()):
+                usual = EngineChoice(engine, likely_best(options))
+                self.problems.setdefault(menu.key, ProblemTuning(applicable, usual, usual))
+            return picks.get(menu.key, EngineChoice())
 
         session = self._session
         source, settings = state_of(session).variants.source, state_of(session).settings
@@ -113,7 +118,7 @@ class Tuner:
     def _again(self, times: list[float] | None = None) -> Run:
         return Run(self._first.feeds, entropy=self._first.entropy, times=times)
 
-    def _try(self, picks: Mapping[str, Pick], deadline: float) -> None:
+    def _try(self, picks: Mapping[str, EngineChoice], deadline: float) -> None:
         try:
             candidate = self._compiled(picks)
             right = _agree(candidate.run(self._again())[0], self._expected)
@@ -124,35 +129,35 @@ class Tuner:
             return
 
         def winners(shares: Mapping[str, float]) -> set[str]:
-            return {key for key in picks if shares[key] < _MARGIN * self.contests[key].share}
+            return {key for key in picks if shares[key] < _MARGIN * self.problems[key].share}
 
         shares = self._shares(candidate, picks)
         if winners(shares):  # of many candidates, some win once by luck
             second = self._shares(candidate, picks)
             shares = {key: max(share, second[key]) for key, share in shares.items()}
         for key in winners(shares):
-            self.contests[key].best, self.contests[key].share = picks[key], shares[key]
+            self.problems[key].best, self.problems[key].share = picks[key], shares[key]
             tuning_results.save(self._folder, key, picks[key])
         for key, pick in picks.items():
-            self.contests[key].tried.append((pick, shares[key]))
+            self.problems[key].tried.append((pick, shares[key]))
 
-    def _find_the_wrong(self, picks: Mapping[str, Pick], deadline: float) -> None:
+    def _find_the_wrong(self, picks: Mapping[str, EngineChoice], deadline: float) -> None:
         pairs = list(picks.items())
         if len(pairs) == 1:
-            self.contests[pairs[0][0]].tried.append((pairs[0][1], None))
+            self.problems[pairs[0][0]].tried.append((pairs[0][1], None))
             return
         for half in (pairs[::2], pairs[1::2]):
             if time.monotonic() < deadline:
                 self._try(dict(half), deadline)
 
-    def _shares(self, candidate: Variants, picks: Mapping[str, Pick]) -> dict[str, float]:
-        """The median of the ratios of runs in turn, which a busy machine disturbs least."""
+    def _shares(self, candidate: Variants, picks: Mapping[str, EngineChoice]) -> dict[str, float]:
+        """Each problem's time over its untuned time: the median over alternating runs."""
         turns: list[tuple[Counter[str], Counter[str]]] = []
         end = time.monotonic() + _TRIAL_SECONDS
         while len(turns) < _FEWEST_RUNS or time.monotonic() < end:
             turns.append((self._timed(self._untuned), self._timed(candidate)))
         for key in picks:
-            self.contests[key].seconds = statistics.median(old[key] for old, _ in turns)
+            self.problems[key].seconds = statistics.median(old[key] for old, _ in turns)
         return {
             key: statistics.median((new[key] or 1) / (old[key] or 1e-9) for old, new in turns)
             for key in picks

@@ -12,7 +12,7 @@ from support import Net, assert_close, check, normal, run
 
 from onnxjit.api.state import state_of
 from onnxjit.compiler import target
-from onnxjit.compiler.driver import Setup, compile_model
+from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.devices.cpu import commands, linker
 from onnxjit.devices.cpu.cores import default_threads
@@ -44,7 +44,9 @@ def test_mcjit_links_the_same_code(monkeypatch):
 )
 def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, features, tile):
     model = Model(Source(every_engine().SerializeToString()))
-    plan = compile_model(model, Setup([target.Site("cpu", target.describe(triple, cpu, features))]))
+    plan = compile_model(
+        model, CompileOptions([target.DeviceTarget("cpu", target.describe(triple, cpu, features))])
+    )
     assert tile in next(task.detail[-1] for task in plan.segments[0].tasks if task.engine == "conv")
     module = plan.devices[0].module
     for code in (*module.objects, module.pool):

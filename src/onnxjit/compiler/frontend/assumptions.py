@@ -11,14 +11,14 @@ from onnxjit.plan.records import Guard
 
 
 class Assumptions:
-    """What one lowering takes to be true of sizes.
+    """The facts about sizes that one lowering relies on.
 
-    Before any feed is seen, each question gets its likely answer. When a feed fails the guards,
-    its sizes are the `witness` of a new lowering, and they decide.
+    Before any feed is seen, each question gets its likely answer. When a feed fails the guards, its
+    sizes are the `witness` of a new lowering, and they decide the answers.
 
     A symbolic extent is at least 1. Where one is 0, a variant has a plain 0 in its place. A count
-    of selected elements or the length of a cache may be either, while it meets just the operators
-    in `empties`.
+    of selected elements or the length of a cache may be 0 without a variant, as long as only the
+    operators in `empties` read it.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Assumptions:
         return doubtful and not self._counts.isdisjoint(dims.symbols(dim))
 
     def holds_elements(self, shape: Shape, if_any_in: Shape) -> bool:
-        """Whether there is something to pick from, or else nothing to pick."""
+        """Whether a gather is valid: either its axis has elements, or it has no indices."""
         have, need = (
             dims.product(dims.minimum(n, 1) for n in sizes if n == 0 or self.may_be_empty(n))
             for sizes in (shape, if_any_in)

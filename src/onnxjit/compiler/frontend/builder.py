@@ -1,4 +1,4 @@
-"""What operators are written with: tensors that broadcast like NumPy's and record primitives."""
+"""The tensors that lowerings are written with. They broadcast as in NumPy and record primitives."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ _MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Gather, Scatter)
 
 class Quantized(NamedTuple):
     integers: Node
-    """As int32, with the zero point taken off."""
+    """The quantized values as int32, with the zero point subtracted."""
     scale: Node
-    """Of the same rank."""
+    """The scale, with the same rank as the integers."""
 
 
-class Devices(NamedTuple):
+class DeviceKinds(NamedTuple):
     """What a lowering may know of where its nodes will run."""
 
     cpu_only: bool = True
@@ -59,7 +59,7 @@ class Codec(NamedTuple):
 class Builder:
     """Records the primitives of the node being lowered."""
 
-    def __init__(self, assume: Assumptions, opset: int, devices: Devices, codec: Codec) -> None:
+    def __init__(self, assume: Assumptions, opset: int, devices: DeviceKinds, codec: Codec) -> None:
         self.assume, self.codec = assume, codec
         self.opset = opset
         self.known = KnownValues(assume, weakref.WeakMethod(self._read))
@@ -69,7 +69,7 @@ class Builder:
         self.in_loop = False
         self.devices = devices
         self.given_type: DType | None = None
-        """Of the node's first input, before it was widened."""
+        """The type of the node's first input, before it was widened to float32."""
         self.inline: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]] | None = None
         """Lowers a subgraph of the node in its place."""
         self.entropy: Node | None = None
@@ -98,7 +98,7 @@ class Builder:
         return Tensor(self, node)
 
     def next_epoch(self) -> None:
-        """What follows may use the sizes that have just been defined."""
+        """Starts a new epoch, whose nodes may use the sizes that have just been defined."""
         if self.in_loop:
             raise Unsupported("it interrupts a loop")
         self.origin = dataclasses.replace(self.origin, epoch=self.origin.epoch + 1)
@@ -321,7 +321,10 @@ class Tensor:
         return self.cast(F32) if self.dtype in HALVES else self
 
     def reshape(self, shape: Iterable[Dim]) -> Tensor:
-        """The caller sees to it that the element counts agree, unless it asks for a scalar."""
+        """Reshapes the tensor.
+
+        The caller must make the element counts agree, except for a scalar.
+        """
         shape = tuple(shape)
         if not shape and any(size != 1 for size in self.shape):
             return self.scalar()
@@ -343,7 +346,7 @@ class Tensor:
         return self.g.emit(p.Transpose(order), self)
 
     def conform(self, shape: Shape) -> Tensor:
-        """The same tensor, with sizes that must equal those of `shape` spelled as they are."""
+        """Guards that the tensor has this shape, and gives it those very dims."""
         if shape == self.shape:
             return self
         assume = self.g.assume

@@ -38,9 +38,9 @@ class Custom:
 @dataclass(frozen=True)
 class Extensions:
     operators: Mapping[str, Custom] = field(default_factory=dict)
-    """By the name that `key_of` gives."""
+    """The custom operators, by the name that `key_of` gives."""
     dumps: frozenset[str] = frozenset()
-    """Names of nodes."""
+    """The names of the nodes whose tensors are dumped."""
 
 
 def lower_custom(
@@ -65,7 +65,7 @@ def lower_custom(
 
 
 def dump(g: Builder, node: NodeProto, side: str, tensors: Sequence[Tensor | None]) -> Tensor:
-    """`side` is `input` or `output`."""
+    """Adds a dump of a node's tensors. `side` is `input` or `output`."""
     named = NodeProto(name=node.name).SerializeToString()
     op = p.Call("dump", side, f"{side}s", named, tuple(x is not None for x in tensors), ())
     return g.emit(op, *filter(None, tensors))

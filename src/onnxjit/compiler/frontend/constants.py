@@ -19,7 +19,7 @@ from onnxjit.compiler.frontend.loading import limits
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsValues, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.compiler.graph.repeat import Varying
+from onnxjit.compiler.graph.repeat import LoopVariable
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan import dims, floats
 from onnxjit.plan.dims import Dim, Expr
@@ -28,7 +28,7 @@ from onnxjit.plan.records import ENTROPY, Array, DType
 _SMALL = 64
 """An input with more elements is data, and its value is never compiled in."""
 
-_GIVEN = (p.Given, p.Result, Varying)
+_GIVEN = (p.RuntimeValue, p.Result, LoopVariable)
 
 
 class _Inexact(Exception):
@@ -44,7 +44,7 @@ class KnownValues:
         self._values: dict[Node, Array] = {}
 
     def sources(self, wanted: Node) -> list[Node]:
-        """The values that it depends on, and that only a run has."""
+        """The run-time values that a node depends on."""
         return [node for node in self._needed(wanted) if self._is_given(node)]
 
     def _needed(self, wanted: Node) -> list[Node]:

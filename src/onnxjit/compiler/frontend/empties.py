@@ -11,12 +11,12 @@ _ELEMENTWISE = """Abs Add And Cast CastLike Ceil Clip Div Equal Exp Floor Greate
 Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal Relu Round Sigmoid Sqrt Sub Sum Tanh
 Where Xor"""
 
-INDIFFERENT = frozenset((*_MOVING.split(), *_ELEMENTWISE.split()))
+TAKE_EMPTY_SIZES = frozenset((*_MOVING.split(), *_ELEMENTWISE.split()))
 """Operators whose primitives are the same whether a size is 0 or not."""
 
 
-def settled(x: Tensor) -> Tensor:
-    """The tensor for any other operator: each of its sizes is a plain 0 or guarded against it."""
+def guard_empty_sizes(x: Tensor) -> Tensor:
+    """Guards each size that may be 0, so that it is either a plain 0 or at least 1."""
     assume = x.g.assume
     if not any(map(assume.may_be_empty, x.shape)):
         return x

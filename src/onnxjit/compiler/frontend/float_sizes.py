@@ -62,7 +62,7 @@ _EXACT: dict[str, Callable[..., Ratio | None]] = {
 
 
 def apply(name: str, dtype: DType, *operands: Float) -> Float:
-    """One of `FUNCTIONS`."""
+    """Applies one of `FUNCTIONS`, and keeps the result an exact ratio where it can."""
     ratios = list(map(_ratio, operands))
     exact = _EXACT[name](*ratios) if name in _EXACT and all(ratios) else None
     if exact and isinstance(exact.top, Expr) and exact.bottom > 0 and exact.bottom.bit_count() == 1:
@@ -88,7 +88,7 @@ def converted(value: Float, dtype: DType) -> Float:
 
 
 def truncated(value: Rounded) -> Dim:
-    """It saturates at `dims.LARGEST`."""
+    """The float truncated to an integer. It saturates at `dims.LARGEST`."""
     return dims.float_op("to_int float64", value.bits)
 
 

@@ -21,8 +21,10 @@ def has_body(node: NodeProto, opset: int) -> bool:
 
 
 def body_of(node: NodeProto, inputs: Sequence[Tensor | None], opset: int) -> tuple[GraphProto, int]:
-    """With the node's attributes filled in, and the opset that it is written in. Its inputs and
-    outputs are those that the node has."""
+    """The body of the node's operator with its attributes filled in, and the body's opset.
+
+    The body's inputs and outputs are those of the node.
+    """
     schema = onnx.defs.get_schema(node.op_type, opset)
     dependent = schema.has_context_dependent_function  # type: ignore[attr-defined]
     versions = (

@@ -140,7 +140,7 @@ class HostLowering:
 
 
 def _is_vague(proto: TypeProto) -> bool:
-    """Whether it may be a tensor for kernels, of which the type or the rank is unknown."""
+    """Whether a result may be a tensor for kernels, though its type or rank is unknown."""
     tensor = proto.tensor_type
     if proto.WhichOneof("value") not in (None, "tensor_type"):
         return False
@@ -150,7 +150,7 @@ def _is_vague(proto: TypeProto) -> bool:
 
 
 def _check_ngrams(node: NodeProto) -> None:
-    """The evaluator counts up to these numbers, whatever the pool holds."""
+    """Refuses counts of n-grams beyond the pool, which the reference evaluator would loop over."""
     if node.op_type == "TfIdfVectorizer":
         given = {one.name: one for one in node.attribute}
         pool = sum(len(x.ints) + len(x.strings) for n, x in given.items() if n.startswith("pool"))

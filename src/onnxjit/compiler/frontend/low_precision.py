@@ -20,7 +20,7 @@ def limits(dtype: DType) -> tuple[int, int]:
 
 
 def decode(x: Tensor) -> Tensor:
-    """As int32 or float32."""
+    """Converts a tensor of a narrow type to int32 or float32."""
     code = x.bits(U8).cast(I32)
     if is_integer(x.dtype):
         least, most = limits(x.dtype)
@@ -31,7 +31,10 @@ def decode(x: Tensor) -> Tensor:
 
 
 def encode(x: Tensor, dtype: DType, saturate: bool = True, rounding: str = "up") -> Tensor:
-    """Rounds to even, but a power of two as `rounding` says. Integers wrap."""
+    """Converts to a narrow type.
+
+    Floats round to even, exponents as `rounding` says, and integers wrap.
+    """
     if is_integer(dtype):
         least, most = limits(dtype)
         code = x.cast(I32) & (most - least)

@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, numpy_helper
 
-from onnxjit.compiler.faults import Fallbacks, Level, is_bug
+from onnxjit.compiler.faults import FallbackLevel, Fallbacks, is_bug
 from onnxjit.compiler.frontend import functions, legacy, low_precision
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
-from onnxjit.compiler.frontend.builder import Builder, Devices, Tensor
+from onnxjit.compiler.frontend.builder import Builder, DeviceKinds, Tensor
 from onnxjit.compiler.frontend.calls import Extensions, dump, lower_custom
-from onnxjit.compiler.frontend.empties import INDIFFERENT, settled
+from onnxjit.compiler.frontend.empties import TAKE_EMPTY_SIZES, guard_empty_sizes
 from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
 from onnxjit.compiler.frontend.inputs import Inputs
 from onnxjit.compiler.frontend.inputs import Witness as Witness
@@ -37,7 +37,7 @@ from onnxjit.compiler.frontend.signals import (
     Unsupported,
 )
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Origin
+from onnxjit.compiler.graph.node import Origin, PrimitiveGraph
 from onnxjit.devices import Buffer
 from onnxjit.errors import (
     Error,
@@ -52,7 +52,7 @@ from onnxjit.plan.interface import Port, key_of
 from onnxjit.plan.records import ENTROPY, Array, Guard
 
 Scope = ChainMap[str, Tensor | None]
-"""An initializer of the model has no tensor until it is first used."""
+"""The tensor of each name. An initializer has None until it is first used."""
 
 _EARLY_RESTARTS = 4
 """A few sizes turn out equal in the first nodes of most models, where starting again costs little.
@@ -61,8 +61,11 @@ After these, an attempt goes to its end and gathers all the others."""
 
 @dataclass(frozen=True)
 class Lowered:
-    graph: Graph
-    """Without outputs, it only goes far enough to show a run the sizes that the rest needs."""
+    graph: PrimitiveGraph
+    """The graph.
+
+    One without outputs is partial, and runs only to find the sizes that the rest needs.
+    """
     guards: tuple[Guard, ...]
     fixed: Mapping[str, Array]
 
@@ -75,10 +78,10 @@ def lower(
     model: Model,
     witness: Witness | None = None,
     extensions: Extensions | None = None,
-    devices: Devices | None = None,
+    devices: DeviceKinds | None = None,
     fallbacks: Fallbacks | None = None,
 ) -> Lowered:
-    """Raises `NeedsFeed` if there is no witness and the model cannot do without one."""
+    """Lowers a model. It raises `NeedsFeed` if there is no witness and the model needs one."""
     extensions, opset = extensions or Extensions(), model.opsets.get("", 0)
     every = list(all_nodes(model.nodes))
     nodes = [
@@ -95,7 +98,7 @@ def lower(
     usual, attempts = witness.usual if witness else {}, itertools.count()
     while True:
         assume = Assumptions(inputs.sizes, inputs.hints, usual, next(attempts) < _EARLY_RESTARTS)
-        builder = Builder(assume, opset, devices or Devices(), low_precision.CODEC)
+        builder = Builder(assume, opset, devices or DeviceKinds(), low_precision.CODEC)
         try:
             lowered = _Lowering(model, inputs, extensions, builder, fallbacks).run()
             if not assume.equations:
@@ -110,7 +113,7 @@ def lower(
 
 
 class _Lowering:
-    """One attempt."""
+    """One attempt at lowering the whole model."""
 
     def __init__(
         self, model: Model, inputs: Inputs, extensions: Extensions, g: Builder, fallbacks: Fallbacks
@@ -142,7 +145,7 @@ class _Lowering:
             g.inline = None  # it refers back to this, and a cycle would keep the weights alive
         if g.entropy:
             inputs[ENTROPY] = g.entropy
-        graph = Graph(inputs, outputs, tuple(g.effects))
+        graph = PrimitiveGraph(inputs, outputs, tuple(g.effects))
         return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed)
 
     def _input(self, port: Port) -> Tensor:
@@ -183,12 +186,14 @@ class _Lowering:
                 g.opset = outer[4] if node.domain else opset_of(node, {"": outer[4]})
                 self._dump(node, "input", node.input, scope)
                 own = key_of(node.domain, node.op_type) in self._extensions.operators
-                g.assume.indifferent = not own and operator_name(node) in INDIFFERENT
+                g.assume.indifferent = not own and operator_name(node) in TAKE_EMPTY_SIZES
                 # The nodes within a definition or a branch see to empty operands themselves.
                 inlined = not own and (node.op_type == "If" or operator_name(node) not in OPERATORS)
                 if not g.assume.indifferent and not inlined:
                     caches = () if own else past_inputs(node)
-                    operands = {n: x if n in caches else settled(x) for n, x in operands.items()}
+                    operands = {
+                        n: x if n in caches else guard_empty_sizes(x) for n, x in operands.items()
+                    }
                 try:
                     results = self._lower(node, operands)
                 except Unsupported as unsupported:
@@ -209,7 +214,9 @@ class _Lowering:
     ) -> list[Tensor]:
         self._g.assume.indifferent = False
         try:
-            return self._host.lower(node, {n: settled(x) for n, x in operands.items()}, cause)
+            return self._host.lower(
+                node, {n: guard_empty_sizes(x) for n, x in operands.items()}, cause
+            )
         except Mismatch as error:
             raise InvalidGraph(f"{label(node)} is invalid: {error}.") from error
 
@@ -247,7 +254,7 @@ class _Lowering:
             raise Unsupported("it interrupts a loop")
         if not custom and not has_lowering(node, g.opset):
             raise Unsupported("it has no lowering")
-        if not custom and self._fallbacks.level(g.origin.name) == Level.HOST_TASK:
+        if not custom and self._fallbacks.level(g.origin.name) == FallbackLevel.HOST_TASK:
             raise Unsupported(self._fallbacks.describe().removesuffix("."))
         if not custom and any(tensor.node.opaque for tensor in operands.values()):
             if node.op_type in ("If", "Loop", "Scan"):
@@ -260,7 +267,7 @@ class _Lowering:
             if operator_name(node) not in OPERATORS:
                 check_inputs(node.op_type, inputs)
                 return self._expand(node, inputs)
-            call = legacy.Call(operator_name(node), inputs, attributes_of(node))
+            call = legacy.NodeCall(operator_name(node), inputs, attributes_of(node))
             name, inputs, attributes = legacy.upgraded(g, call)
             if not node.domain:
                 check_inputs(name, inputs)

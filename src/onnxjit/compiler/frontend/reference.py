@@ -57,6 +57,6 @@ def host_function(task: ReferenceTask) -> Callable[[Sequence[Any]], list[Any]]:
 
 
 class Scatter(ScatterElements):
-    """The evaluator lacks the old name, and goes by that of the class."""
+    """Scatter for the reference evaluator, which lacks the old name and goes by a class's name."""
 
     op_domain = ""

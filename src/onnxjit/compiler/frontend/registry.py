@@ -23,7 +23,7 @@ class Operator:
     function: Function
     widens: bool
     parameters: frozenset[str] | None
-    """None if it hands its attributes on."""
+    """The names of the function's parameters, or None if it takes any attribute."""
 
     def lower(
         self, g: Builder, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]

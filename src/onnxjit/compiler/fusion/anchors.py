@@ -14,7 +14,7 @@ from onnxjit.plan.records import Array
 
 
 def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
-    """What makes the node's problem out of its epilogue."""
+    """A function that makes the node's problem, once its epilogue is known."""
     op, (x, *weights) = node.op, node.inputs
     a = groups.memory(x, node, lambda access: x.shape[-1] == 1 or access.strides[-1] == 1)
     if isinstance(op, p.Window):
@@ -30,7 +30,7 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
     else:
         b = groups.memory(w, node)
     if not isinstance(op, p.Conv):
-        scaling = w.op.scaling if isinstance(w.op, p.Coded) else None
+        scaling = w.op.scaling if isinstance(w.op, p.BlockQuantizedConstant) else None
         return lambda body: Contraction(body, len(w.shape) - 2, w.shape[-2], a, b, None, scaling)
 
     # The groups of a convolution are the batch of a contraction, so their axis goes first.

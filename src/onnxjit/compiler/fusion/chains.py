@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 
-from onnxjit.compiler.faults import Fallbacks, Level
+from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.fusion import views
 from onnxjit.compiler.problems import (
     Access,
@@ -14,7 +14,7 @@ from onnxjit.compiler.problems import (
     Body,
     Buffer,
     Contraction,
-    Program,
+    FusedModel,
     Rows,
     Stencil,
     Work,
@@ -30,11 +30,11 @@ _SHALLOW = 32
 """Up to this depth, a convolution takes longer to write its result than to compute it."""
 
 _FEW_WEIGHTS = 1 << 13
-"""So many can be read again for each line of an image at no cost."""
+"""The most weights that can be read again for each line of an image at no cost."""
 
 
-def join_chains(program: Program, fallbacks: Fallbacks) -> Program:
-    if fallbacks.floor >= Level.SINGLE_ENGINE:
+def join_chains(program: FusedModel, fallbacks: Fallbacks) -> FusedModel:
+    if fallbacks.floor >= FallbackLevel.SINGLE_ENGINE:
         return program
     readers: dict[Buffer, set[int]] = defaultdict(set)
     for index, step in enumerate(program.work):
@@ -45,7 +45,7 @@ def join_chains(program: Program, fallbacks: Fallbacks) -> Program:
     def sole_reader(body: Body) -> int:
         """The one problem that reads the body's only result, which is all of a temporary."""
         result, *others = body.written()
-        if fallbacks.level(*body.nodes) >= Level.SINGLE_ENGINE:
+        if fallbacks.level(*body.nodes) >= FallbackLevel.SINGLE_ENGINE:
             return -1
         found, whole = readers[result.memory], result.memory.size == product(body.shape)
         return (

@@ -16,7 +16,7 @@ _DEEPEST = 64
 _LATE = "a copy, since the part was already in memory"
 
 
-class Assembly:
+class ConcatLayout:
     def __init__(
         self,
         groups: Groups,
@@ -44,7 +44,7 @@ class Assembly:
                     self._joins.setdefault(part, (node, position))
 
     def offer(self, part: Node) -> None:
-        """Has a value written to its place in a later concatenation, while its kernel is open."""
+        """Makes a part's kernel write straight into its place in a later concatenation."""
         group = self._groups.values[part].group
         if group and part in self._joins:
             node, position = self._joins[part]
@@ -66,7 +66,10 @@ class Assembly:
         return whole
 
     def _whole(self, node: Node, model: Node) -> Access:
-        """It lies as the part `model` does, or would be stored."""
+        """The buffer of the whole result.
+
+        It takes the layout that the part `model` has or would get.
+        """
         if node in self._wholes:
             return self._wholes[node]
         if node in self._exported:

@@ -16,18 +16,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.faults import Level, blaming
+from onnxjit.compiler.faults import FallbackLevel, blaming
 from onnxjit.compiler.fusion import terms, views
 from onnxjit.compiler.fusion.anchors import anchor
-from onnxjit.compiler.fusion.concat import Assembly
-from onnxjit.compiler.fusion.groups import RESHAPE_COPY, Group, Groups, Value
+from onnxjit.compiler.fusion.concat import ConcatLayout
+from onnxjit.compiler.fusion.groups import RESHAPE_COPY, FusedValue, Group, Groups
 from onnxjit.compiler.fusion.terms import Term
 from onnxjit.compiler.fusion.unfused import Unfused
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node
-from onnxjit.compiler.graph.repeat import Outer, Repeat
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
+from onnxjit.compiler.graph.repeat import LoopOperand, Repeat
 from onnxjit.compiler.graph.serial import Serial
-from onnxjit.compiler.problems import PARAMETER, Access, Buffer, HostCall, Program, Work
+from onnxjit.compiler.problems import PARAMETER, Access, Buffer, FusedModel, HostCall, Work
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import External, IndexCheck
@@ -40,12 +40,12 @@ So kernels load them, at up to 8% of their speed."""
 _ALWAYS_BAKED = frozenset({0, 1, -1, -128, 127, 255})
 
 
-def fuse(graph: Graph, devices: Mapping[Node, int]) -> Program:
+def fuse(graph: PrimitiveGraph, devices: Mapping[Node, int]) -> FusedModel:
     return _Fuser(graph, devices).run()
 
 
 def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Cheap nodes as early as they can go, so that they find their operands' kernels open."""
+    """Yields cheap nodes as early as possible, so that their operands' kernels are still open."""
 
     def urgency(node: Node) -> tuple[int, int, int]:
         costly = isinstance(node.op, (*p.ANCHORS, Serial, Repeat))
@@ -70,9 +70,9 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
 
 class _Fuser:
     def __init__(
-        self, graph: Graph, devices: Mapping[Node, int], given: Sequence[Term] = ()
+        self, graph: PrimitiveGraph, devices: Mapping[Node, int], given: Sequence[Term] = ()
     ) -> None:
-        """`given` is for the body of a loop, and has what its `Outer`s are."""
+        """`given` is for the body of a loop, and holds the term of each of its operands."""
         self._graph, self._devices = graph, devices
         self._nodes = graph.nodes()
         self._groups = Groups(self._nodes, devices)
@@ -95,13 +95,13 @@ class _Fuser:
             if isinstance(node.op, p.HostResult):
                 self._results[node.inputs[0]].append(node)
 
-    def run(self) -> Program:
+    def run(self) -> FusedModel:
         for node in self._visit():
             if node in self._exported and node not in self._externals:
                 access = views.dense(self._external(node), node.shape)
                 with blaming(self._groups.involved(node)):
                     self._groups.store(node, access, node, "a copy, which hands the value over")
-        return Program(
+        return FusedModel(
             tuple(self._groups.work),
             {name: self._external(node) for name, node in self._graph.inputs.items()},
             {name: self._external(node) for name, node in self._graph.outputs.items()},
@@ -111,7 +111,7 @@ class _Fuser:
         """Yields each node once it has a value, and while it can still be stored."""
         # They refer to this object, and as attributes would keep the weights alive in a cycle.
         whole = Unfused(self._groups, self._home, self._external)
-        assembly = Assembly(self._groups, self._nodes, self._exported, self._external)
+        assembly = ConcatLayout(self._groups, self._nodes, self._exported, self._external)
         for node in _visiting_order(self._nodes):
             with blaming(self._groups.involved(node)):
                 if isinstance(node.op, p.Host | p.Read):
@@ -121,7 +121,7 @@ class _Fuser:
                 elif isinstance(node.op, Repeat):
                     fuse_body = functools.partial(self._body, node, node.op)
                     whole.repeat(node, node.op, self._results[node], fuse_body)
-                elif node.origin.level >= Level.UNFUSED:
+                elif node.origin.level >= FallbackLevel.UNFUSED:
                     self._define_alone(node, whole, assembly)
                     yield node
                 else:
@@ -130,8 +130,11 @@ class _Fuser:
                     yield node
                 self._groups.retire(node)
 
-    def _define_alone(self, node: Node, whole: Unfused, assembly: Assembly) -> None:
-        """Only a product stays with its sum, since it is as large as a contraction's work."""
+    def _define_alone(self, node: Node, whole: Unfused, assembly: ConcatLayout) -> None:
+        """Gives a node a kernel of its own.
+
+        A product stays with its sum, since it would be too large.
+        """
         groups, product = self._groups, p.Map("mul")
         for x in node.inputs:
             summed = isinstance(node.op, p.Reduce) and x.op == product and x.origin == node.origin
@@ -147,7 +150,7 @@ class _Fuser:
         places: dict[Node, list[Access]] = defaultdict(list)
         for node, target in zip(op.body, targets, strict=True):
             places[node] += filter(None, [target])
-        graph = Graph({}, {str(i): node for i, node in enumerate(places) if places[node]})
+        graph = PrimitiveGraph({}, {str(i): node for i, node in enumerate(places) if places[node]})
         inner = _Fuser(graph, dict.fromkeys(graph.nodes(), self._devices[loop]), given)
         inner._exported.clear()
         for node in inner._visit():
@@ -156,24 +159,24 @@ class _Fuser:
         return inner._groups.work
 
     def _home(self, node: Node) -> Buffer:
-        """For a value that is written densely and as a whole."""
+        """The buffer for a value that is written densely and as a whole."""
         exported = node in self._exported
         return self._external(node) if exported else Buffer(node.dtype, dims.product(node.shape))
 
-    def _value(self, node: Node, whole: Unfused, assembly: Assembly) -> Value:
+    def _value(self, node: Node, whole: Unfused, assembly: ConcatLayout) -> FusedValue:
         match op := node.op:
-            case p.Given():
+            case p.RuntimeValue():
                 return _loaded(node, views.dense(self._external(node), node.shape))
             case p.Result():
                 return _loaded(node, whole.results[node])
-            case Outer():
-                return Value(self._given[op.index])
+            case LoopOperand():
+                return FusedValue(self._given[op.index])
             case Serial():
                 return _loaded(node, whole.serial(node, op, self._sources[node]))
             case p.Constant():
                 return self._constant(node, op)
             case p.Ramp():
-                return Value(_position(node.shape, op.start, op.steps))
+                return FusedValue(_position(node.shape, op.start, op.steps))
             case p.BitCast():
                 return self._map(node, "bits")
             case p.Map() | p.Cast():
@@ -186,12 +189,12 @@ class _Fuser:
                 return _loaded(node, assembly.assemble(node, op))
             case p.MatMul() | p.Conv() | p.Window():
                 group = Group(node.shape, self._devices[node], anchor(self._groups, node))
-                return Value(Term("result", node.dtype), group, node.shape)
+                return FusedValue(Term("result", node.dtype), group, node.shape)
         return self._view(node)
 
     def _external(self, node: Node) -> Buffer:
         if node not in self._externals:
-            symbols = node.op.symbols if isinstance(node.op, p.Given) else ()
+            symbols = node.op.symbols if isinstance(node.op, p.RuntimeValue) else ()
             name = node.op.name if isinstance(node.op, p.HostResult) else ""
             external = External(None if node.opaque else node.dtype, node.shape, symbols, name)
             constant = node.op.value if isinstance(node.op, p.Constant) else None
@@ -207,44 +210,46 @@ class _Fuser:
         call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
         self._groups.work.append(call)
 
-    def _constant(self, node: Node, op: p.Constant) -> Value:
+    def _constant(self, node: Node, op: p.Constant) -> FusedValue:
         if node in self._exported:
             self._external(node)
         if element := _sole_element(op):
             number = op.value.reshape(-1)[:1]
             if self._bakes_all or node.dtype.kind not in "fiu" or number.item() in _ALWAYS_BAKED:
-                return Value(Term("literal", node.dtype, detail=element))
+                return FusedValue(Term("literal", node.dtype, detail=element))
             access = Access(Buffer(node.dtype, 1, number), 0, (0,) * len(node.shape))
-            return Value(Term("load", node.dtype, access=access, detail=PARAMETER))
+            return FusedValue(Term("load", node.dtype, access=access, detail=PARAMETER))
         return _loaded(node, views.dense(Buffer(node.dtype, op.value.size, op.value), node.shape))
 
-    def _view(self, node: Node) -> Value:
+    def _view(self, node: Node) -> FusedValue:
         (x,) = node.inputs
         value, view = self._groups.values[x], views.View(node.op, x.shape, node.shape)
         if group := value.group:
             spreads = isinstance(node.op, p.Broadcast) and node.shape == group.shape
             if spreads and group.reduced and not value.chain:
-                return Value(value.term, group, group.shape)
-            return Value(value.term, group, value.base, views.extend(value.chain, view))
+                return FusedValue(value.term, group, group.shape)
+            return FusedValue(value.term, group, value.base, views.extend(value.chain, view))
         if term := terms.remap(value.term, lambda access: views.forward(access, (view,))):
-            return Value(term)
+            return FusedValue(term)
         group = Group(x.shape, self._devices[node], note=RESHAPE_COPY)
-        return Value(value.term, group, x.shape, (view,))
+        return FusedValue(value.term, group, x.shape, (view,))
 
-    def _map(self, node: Node, name: str) -> Value:
+    def _map(self, node: Node, name: str) -> FusedValue:
         groups = self._groups
         while owner := self._owner(node):
             assert owner.group
             if (args := self._joined(node, owner, owner.group)) is not None:
-                return Value(Term(name, node.dtype, args), owner.group, owner.base, owner.chain)
+                return FusedValue(
+                    Term(name, node.dtype, args), owner.group, owner.base, owner.chain
+                )
             groups.close(owner.group)
         group = Group(node.shape, self._devices[node])
         args = tuple(groups.expression(operand, node, group) for operand in node.inputs)
-        return Value(Term(name, node.dtype, args), group, node.shape)
+        return FusedValue(Term(name, node.dtype, args), group, node.shape)
 
-    def _owner(self, node: Node) -> Value | None:
-        """The operand whose kernel a map had best join: a contraction's, before any other."""
-        best: tuple[int, Value | None] = (0, None)
+    def _owner(self, node: Node) -> FusedValue | None:
+        """The operand whose kernel a map should join. A contraction's kernel is preferred."""
+        best: tuple[int, FusedValue | None] = (0, None)
         for operand in node.inputs:
             value = self._groups.values[operand]
             group = value.group
@@ -255,7 +260,7 @@ class _Fuser:
                     best = (rank, value)
         return best[1]
 
-    def _joined(self, node: Node, owner: Value, group: Group) -> tuple[Term, ...] | None:
+    def _joined(self, node: Node, owner: FusedValue, group: Group) -> tuple[Term, ...] | None:
         """The map's operands over the owner's domain, if they can all be brought there."""
         groups, args = self._groups, []
         if group.room <= 0:
@@ -276,7 +281,7 @@ class _Fuser:
             args.append(term)
         return tuple(args)
 
-    def _reduce(self, node: Node, op: p.Reduce | p.Scan) -> Value:
+    def _reduce(self, node: Node, op: p.Reduce | p.Scan) -> FusedValue:
         (x,) = node.inputs
         along = op.axes if isinstance(op, p.Reduce) else (op.axis,)
         axes = tuple(axis for axis in along if x.shape[axis] != 1)
@@ -289,9 +294,9 @@ class _Fuser:
             term = self._groups.expression(x, node, group)
         group.reduced = axes
         kind, fold = ("reduce", op.name) if isinstance(op, p.Reduce) else ("scan", op.name)
-        return Value(Term(kind, node.dtype, (term,), detail=fold), group, node.shape)
+        return FusedValue(Term(kind, node.dtype, (term,), detail=fold), group, node.shape)
 
-    def _gather(self, node: Node, op: p.Gather) -> Value:
+    def _gather(self, node: Node, op: p.Gather) -> FusedValue:
         data, *indices = node.inputs
         source, group = self._groups.memory(data, node), Group(node.shape, self._devices[node])
         strides: list[Dim] = [0] * len(node.shape)
@@ -313,7 +318,7 @@ class _Fuser:
             offset = Term("add", I64, (offset, move)) if offset else move
         assert offset
         access = views.strided(source.buffer, source.offset, node.shape, strides)
-        return Value(Term("load", node.dtype, (offset,), access), group, node.shape)
+        return FusedValue(Term("load", node.dtype, (offset,), access), group, node.shape)
 
 
 def _sole_element(op: p.Constant) -> bytes:
@@ -330,8 +335,8 @@ def _fits(other: Group, group: Group) -> bool:
     return not other.anchor and alike and same_rows and other.size <= group.room
 
 
-def _loaded(node: Node, access: Access) -> Value:
-    return Value(Term("load", node.dtype, access=access))
+def _loaded(node: Node, access: Access) -> FusedValue:
+    return FusedValue(Term("load", node.dtype, access=access))
 
 
 def _position(shape: Shape, start: Dim, steps: Shape | None = None) -> Term:

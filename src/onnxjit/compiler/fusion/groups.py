@@ -33,13 +33,13 @@ class Group:
     reduced: tuple[int, ...] = ()
     note: str = ""
     size: int = 0
-    """How many primitives it holds."""
+    """How many primitives the group holds."""
     nodes: dict[str, None] = field(default_factory=dict)
     live: dict[Node, None] = field(default_factory=dict)
     """Members that still have readers."""
     stores: list[tuple[Term, Access]] = field(default_factory=list)
     readable: dict[tuple[Term, Shape], Access] = field(default_factory=dict)
-    """Stores that later kernels may as well read from."""
+    """The stores that later kernels may read a value from."""
 
     @property
     def plain(self) -> bool:
@@ -47,12 +47,12 @@ class Group:
 
     @property
     def room(self) -> int:
-        """How many more primitives it may take."""
+        """How many more primitives the group may take."""
         return (_LARGEST_GROUP if self.device == HOST else _LARGEST_GPU_GROUP) - self.size
 
 
 @dataclass(frozen=True)
-class Value:
+class FusedValue:
     """A node's value. With no group, its term is a load, a position, a literal, or a cheap
     expression of these that each reader computes again."""
 
@@ -67,11 +67,11 @@ class Groups:
     def __init__(self, nodes: Sequence[Node], devices: Mapping[Node, int]) -> None:
         self.devices = devices
         self.work: list[Work] = []
-        self.values: dict[Node, Value] = {}
+        self.values: dict[Node, FusedValue] = {}
         self._readers = Counter(operand for node in nodes for operand in node.inputs)
         self._one_device = len({devices[node] for node in nodes if node.inputs}) == 1
 
-    def define(self, node: Node, value: Value) -> None:
+    def define(self, node: Node, value: FusedValue) -> None:
         self.values[node] = value
         if value.group:
             value.group.live[node] = None
@@ -100,7 +100,7 @@ class Groups:
         """Moves an anchorless group over the same domain into `group`."""
         for node in other.live:
             old = self.values[node]
-            self.values[node] = Value(old.term, group, old.base, old.chain)
+            self.values[node] = FusedValue(old.term, group, old.base, old.chain)
         group.live.update(other.live)
         group.readable.update(other.readable)
         group.nodes = other.nodes | group.nodes
@@ -108,7 +108,10 @@ class Groups:
         group.size += other.size
 
     def expression(self, node: Node, reader: Node, into: Group) -> Term:
-        """`node` in its own shape. Maps that only `reader` wants are computed by `into`."""
+        """The term of `node` in its own shape.
+
+        Maps that only `reader` needs move into the group `into`.
+        """
         value = self.values[node]
         group = value.group
         if group and group.plain and not group.stores and group.device == into.device:
@@ -134,7 +137,10 @@ class Groups:
     def memory(
         self, node: Node, reader: Node, fits: Callable[[Access], bool] = lambda _: True
     ) -> Access:
-        """`node` in a buffer. It is copied to a dense one unless its strides fit the reader."""
+        """Stores `node` in a buffer.
+
+        It is copied to a dense one unless its strides fit the reader.
+        """
         while group := self.values[node].group:
             self.close(group, wanted=(node, fits))
         term = self.values[node].term
@@ -143,7 +149,7 @@ class Groups:
         access = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
         note = "a copy, into the layout that the node's kernel reads"
         self.copy(term, access, node.shape, reader, note)
-        self.values[node] = Value(Term("load", node.dtype, access=access))
+        self.values[node] = FusedValue(Term("load", node.dtype, access=access))
         return access
 
     def store(
@@ -168,7 +174,7 @@ class Groups:
         if not (target := views.backward(access, value.chain)):
             return False
         in_order = not group.anchor or _contiguous(target, value.base)
-        if not in_order and device == HOST and _is_worth_turning(value.base):
+        if not in_order and device == HOST and _is_worth_transposing(value.base):
             return False
         group.stores.append((value.term, target))
         group.nodes[reader.origin.name] = None
@@ -188,7 +194,7 @@ class Groups:
         homes = dict(group.readable)
         for node in [node for node in live if not (wanted and wanted[0] is node)]:
             if term := self._recomputed(self.values[node], group):
-                self.values[node] = Value(term)
+                self.values[node] = FusedValue(term)
                 live.remove(node)
         for node in live:
             self.values[node] = _per_row(self.values[node], group)
@@ -210,7 +216,7 @@ class Groups:
             value = self.values[node]
             self.define(node, self._seen(homes[value.term, value.base], node, group))
 
-    def _recomputed(self, value: Value, group: Group) -> Term | None:
+    def _recomputed(self, value: FusedValue, group: Group) -> Term | None:
         """The value as an expression for its readers, if it is like a causal mask: cheap, and far
         larger than all that it is made from."""
         count = dims.product(value.base)
@@ -226,17 +232,20 @@ class Groups:
             return None
         return terms.remap(value.term, lambda access: views.forward(access, value.chain))
 
-    def _seen(self, access: Access, node: Node, closed: Group) -> Value:
-        """A stored value through its chain. A copy that this takes stays open to more maps."""
+    def _seen(self, access: Access, node: Node, closed: Group) -> FusedValue:
+        """A stored value as seen through its chain of views.
+
+        A copy that this takes stays open to maps.
+        """
         chain = self.values[node].chain
         for index, view in enumerate(chain):
             onward = views.forward(access, (view,))
             if not onward and closed.note != RESHAPE_COPY:
                 copy = Group(view.source, self.devices[node], note=RESHAPE_COPY)
                 load = Term("load", node.dtype, access=access)
-                return Value(load, copy, view.source, chain[index:])
+                return FusedValue(load, copy, view.source, chain[index:])
             access = onward or self._reshaped(access, view, node)
-        return Value(Term("load", node.dtype, access=access))
+        return FusedValue(Term("load", node.dtype, access=access))
 
     def _reshaped(self, access: Access, view: views.View, node: Node) -> Access:
         buffer = Buffer(node.dtype, dims.product(view.source))
@@ -277,20 +286,23 @@ class Groups:
 
 
 _LARGEST_GROUP = 160
-"""Primitives in one kernel. It bounds the time that a kernel takes to compile."""
+"""The most primitives in one kernel. It bounds the time that a kernel takes to compile."""
 
 _LARGEST_GPU_GROUP = 40
-"""Each may bring three buffers, and OpenCL promises room for 128 arguments."""
+"""The same on a GPU. Each primitive may bring three buffers, and OpenCL promises 128 arguments."""
 
 _LARGE_MASK = 1 << 18
-"""Fewer elements stay in cache, where loading them costs less than computing them again."""
+"""The fewest elements of a recomputed mask.
+
+A smaller one stays in cache, and is cheaper to load.
+"""
 
 _MASK_GROWTH = 64
 
 RESHAPE_COPY = "a copy, since strides cannot express the reshape"
 
 
-def _per_row(value: Value, group: Group) -> Value:
+def _per_row(value: FusedValue, group: Group) -> FusedValue:
     """A row's result that was spread over the row needs to be stored only once."""
     if not group.reduced or value.base != group.shape or (value.term, value.base) in group.readable:
         return value
@@ -298,13 +310,13 @@ def _per_row(value: Value, group: Group) -> Value:
         return value
     base = tuple(1 if axis in group.reduced else n for axis, n in enumerate(group.shape))
     spread = views.View(p.Broadcast(group.shape), base, group.shape)
-    return Value(value.term, group, base, (spread, *value.chain))
+    return FusedValue(value.term, group, base, (spread, *value.chain))
 
 
 def _contiguous(access: Access, shape: Shape) -> bool:
     return shape[-1] == 1 or access.strides[-1] == 1
 
 
-def _is_worth_turning(shape: Shape) -> bool:
+def _is_worth_transposing(shape: Shape) -> bool:
     """Whether a transposing copy takes less time than scattering the columns would."""
     return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15

@@ -12,7 +12,15 @@ from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.graph.repeat import Repeat
 from onnxjit.compiler.graph.serial import Scatter, Serial
-from onnxjit.compiler.problems import Access, Buffer, Invocation, Rounds, Steps, Stored, Work
+from onnxjit.compiler.problems import (
+    Access,
+    Buffer,
+    CallWork,
+    RepeatedWork,
+    SerialWork,
+    StoredTensor,
+    Work,
+)
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import ROUND, IndexCheck, StatusCheck
@@ -27,31 +35,33 @@ class Unfused:
         self._status: Buffer | None = None
 
     def _claim(self, results: Sequence[Node], index: int) -> Access | None:
-        """The place of a result that has a reader."""
+        """The place of a result, if anything reads that result."""
         for node in results:
             if isinstance(node.op, p.Result) and node.op.index == index:
                 return self.results.setdefault(node, views.dense(self._home(node), node.shape))
         return None
 
     def call(self, node: Node, op: p.Call, results: Sequence[Node]) -> None:
-        def operand(x: Node) -> Stored:
+        def operand(x: Node) -> StoredTensor:
             if x.opaque:
-                return Stored(views.dense(self._external(x), ()), ())
+                return StoredTensor(views.dense(self._external(x), ()), ())
             strides = views.dense(None, x.shape).strides
-            return Stored(self._groups.memory(x, node, lambda a: a.strides == strides), x.shape)
+            return StoredTensor(
+                self._groups.memory(x, node, lambda a: a.strides == strides), x.shape
+            )
 
         operands = map(operand, node.inputs)
         inputs = tuple(next(operands) if present else None for present in op.present)
-        outputs: list[Stored | None] = [None] * len(op.results)
+        outputs: list[StoredTensor | None] = [None] * len(op.results)
         for index, type in enumerate(op.results):
             if type:
                 shape, dtype = type
                 unread = views.dense(Buffer(dtype, dims.product(shape)), shape)
-                outputs[index] = Stored(self._claim(results, index) or unread, shape)
+                outputs[index] = StoredTensor(self._claim(results, index) or unread, shape)
         name, status, earlier = node.origin.name, None, self._status
         if op.engine == "native":
             status = self._status = Buffer(I64, 2, check=StatusCheck(name, op.operator))
-        self._groups.work.append(Invocation(op, name, inputs, tuple(outputs), status, earlier))
+        self._groups.work.append(CallWork(op, name, inputs, tuple(outputs), status, earlier))
 
     def serial(self, node: Node, op: Serial, sources: tuple[str, ...]) -> Access:
         groups, name, operands = self._groups, node.origin.name, node.inputs
@@ -62,9 +72,9 @@ class Unfused:
             sizes = [n for axis, n in zip(op.follows, node.shape, strict=True) if axis is None]
             faults = [Buffer(I64, 2, check=IndexCheck(name, sources, size)) for size in sizes]
             operands = operands[1:]
-        inputs = tuple(Stored(groups.memory(x, node), x.shape) for x in operands)
-        output, device = Stored(result, node.shape), groups.devices[node]
-        groups.work.append(Steps(op, name, device, inputs, output, tuple(faults)))
+        inputs = tuple(StoredTensor(groups.memory(x, node), x.shape) for x in operands)
+        output, device = StoredTensor(result, node.shape), groups.devices[node]
+        groups.work.append(SerialWork(op, name, device, inputs, output, tuple(faults)))
         return result
 
     def repeat(
@@ -94,7 +104,7 @@ class Unfused:
             collected = self._claim(results, index)
             targets.append(collected and _slice(collected, ROUND))
         if work := tuple(fuse_body(given, targets)):
-            groups.work.append(Rounds(op.count, work, node.origin.name, groups.devices[node]))
+            groups.work.append(RepeatedWork(op.count, work, node.origin.name, groups.devices[node]))
 
 
 def _slice(access: Access, index: Dim) -> Access:

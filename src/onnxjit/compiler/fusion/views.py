@@ -67,7 +67,10 @@ def forward(access: Access, chain: Chain) -> Access | None:
 
 
 def roughly(access: Access, chain: Chain) -> Access:
-    """Like `forward`, for choosing a layout. Where strides fail, it has each axis's first step."""
+    """Like `forward`, for choosing a layout.
+
+    Where strides fail, it gives each axis's first step.
+    """
     for view in chain:
         if onward := forward(access, (view,)):
             access = onward

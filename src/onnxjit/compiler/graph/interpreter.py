@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.compiler.graph import repeat
-from onnxjit.compiler.graph.node import Graph, Node, ancestry
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph, ancestry
 from onnxjit.compiler.graph.primitives import Input, Read
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
@@ -21,7 +21,7 @@ def compute(node: Node, operands: Sequence[Array], sizes: Mapping[str, int] | No
         return np.asarray(result, node.dtype)
 
 
-def interpret(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
+def interpret(graph: PrimitiveGraph, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """The outputs of a graph that has no host nodes or calls, and whose loops are enclosed."""
     sizes: dict[str, int] = {}
     values: dict[Node, Any] = {}
@@ -49,7 +49,9 @@ def _repeat(op: repeat.Repeat, operands: list[Array], sizes: dict[str, int]) -> 
     nodes, collected = ancestry(op.body), []
     for turn in range(dims.evaluate(op.count, sizes)):
         given = [*states, *(x[turn] for x in operands[op.states :][: op.slices]), *fixed]
-        values = {n: np.asarray(given[n.op.index]) for n in nodes if isinstance(n.op, repeat.Outer)}
+        values = {
+            n: np.asarray(given[n.op.index]) for n in nodes if isinstance(n.op, repeat.LoopOperand)
+        }
         _evaluate((node for node in nodes if node not in values), values, sizes)
         states = [values[node] for node in op.body[: op.states]]
         collected.append([values[node] for node in op.body[op.states :]])

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.faults import Level
+from onnxjit.compiler.faults import FallbackLevel
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
 
 Size: TypeAlias = Callable[[Dim], int]
-"""Gives a dim its value in one evaluation."""
+"""A function that gives a dim its value in one evaluation."""
 
 
 class Primitive:
@@ -33,11 +33,14 @@ class Origin:
 
     name: str = ""
     epoch: int = 0
-    """How many host tasks and reads come before it. It may rely on the sizes that they give."""
+    """How many host tasks and reads come before the primitive.
+
+    It may rely on the sizes they give.
+    """
     operator: str = ""
     half: DType | None = None
     """The 16-bit float type of the node's first input, if it has one."""
-    level: Level = Level.OPTIMIZED
+    level: FallbackLevel = FallbackLevel.OPTIMIZED
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -46,7 +49,7 @@ class Node:
     inputs: tuple[Node, ...]
     shape: Shape
     dtype: DType
-    """`object` for a value that only host tasks handle."""
+    """The element type, which is `object` for a value that only host tasks handle."""
     origin: Origin
 
     @staticmethod
@@ -63,20 +66,20 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
+class PrimitiveGraph:
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()
-    """What stays even if unread: dumps, and the reads and host results that give sizes."""
+    """The nodes that stay even if nothing reads them: dumps, and the nodes that define sizes."""
 
     def nodes(self) -> list[Node]:
-        """All that is needed, each node after its operands."""
+        """Every node that is needed, each after its operands."""
         effects = sorted(self.effects, key=lambda node: node.origin.epoch)
         return ancestry([*self.inputs.values(), *effects, *self.outputs.values()])
 
-    def replaced(self, new: Mapping[Node, Node]) -> Graph:
+    def replaced(self, new: Mapping[Node, Node]) -> PrimitiveGraph:
         """The graph with the same interface, over the counterparts of its nodes."""
-        return Graph(
+        return PrimitiveGraph(
             {name: new[node] for name, node in self.inputs.items()},
             {name: new[node] for name, node in self.outputs.items()},
             tuple(new[node] for node in self.effects),

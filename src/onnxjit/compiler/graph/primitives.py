@@ -19,7 +19,7 @@ OPAQUE: DType = np.dtype(object)
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Primitive):
+class RuntimeValue(Primitive):
     """A value that arrives at run time, and gives the size of each axis to a symbol."""
 
     shape: Shape
@@ -31,7 +31,7 @@ class Given(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Input(Given):
+class Input(RuntimeValue):
     name: str
 
 
@@ -69,7 +69,7 @@ class Read(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class HostResult(Given):
+class HostResult(RuntimeValue):
     index: int
     name: str
 
@@ -79,7 +79,7 @@ class HostResult(Given):
 
 @dataclass(frozen=True, eq=False)
 class Call(Primitive):
-    """A function from outside, whose results have known shapes. `Result`s take them apart."""
+    """A call of an external function, whose results have known shapes. `Result` nodes read them."""
 
     engine: Literal["native", "python", "dump"]
     function: str
@@ -113,7 +113,7 @@ class Constant(Primitive):
     value: Array
     opaque: bool = False
     frozen: bool = False
-    """Whether it stays as it is, since anything computed from it would take more memory."""
+    """Whether constant folding leaves it alone, since anything made from it would be larger."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return ((), OPAQUE) if self.opaque else (self.value.shape, self.value.dtype)
@@ -123,7 +123,7 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Scaling:
+class BlockScales:
     """How codes of a few bits become floats. Each block of rows has a scale and a zero point for
     each column."""
 
@@ -134,10 +134,10 @@ class Scaling:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Coded(Constant):
-    """A float32 matrix whose `value` is codes. Only a matmul on the CPU takes it, on the right."""
+class BlockQuantizedConstant(Constant):
+    """A block-quantized float32 matrix. Only a matmul on the CPU takes it, as its right operand."""
 
-    scaling: Scaling
+    scaling: BlockScales
     frozen: bool = True
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
@@ -250,7 +250,7 @@ class Slice(Primitive):
     starts: Shape
     steps: tuple[int, ...]
     whole: bool = False
-    """Whether guards make it take everything, so that it only spells the sizes another way."""
+    """Whether guards make the slice take everything, so that it only renames the sizes."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return self.shape, inputs[0].dtype
@@ -319,7 +319,7 @@ class Gather(Primitive):
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Folds `axes` down to size 1 with add, mul, max, min or peak."""
+    """Reduces `axes` to size 1 with add, mul, max, min or max_unordered."""
 
     name: str
     axes: tuple[int, ...]
@@ -453,7 +453,7 @@ class Window(Primitive):
 
 
 ANCHORS = (MatMul, Conv, Window)
-"""Each opens a kernel, which maps can join as its epilogue."""
+"""The primitives that open a kernel, which maps can then join as its epilogue."""
 
 
 def sources(*nodes: Node) -> tuple[str, ...]:

@@ -17,8 +17,9 @@ from onnxjit.plan.records import DType
 
 
 @dataclass(frozen=True, eq=False)
-class Varying(Primitive):
-    """In each round, the next slice of its operand, or a state that starts as its operand."""
+class LoopVariable(Primitive):
+    """A value that changes in each round: the next slice of its operand, or a state that starts as
+    it."""
 
     sliced: bool
 
@@ -27,7 +28,7 @@ class Varying(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Ends(Primitive):
+class LoopEnd(Primitive):
     """Closes a body. Takes the states, the slices, the next states, and then what is collected.
 
     Its results are the last states, and then what was collected, along a new first axis.
@@ -42,7 +43,7 @@ class Ends(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Outer(Primitive):
+class LoopOperand(Primitive):
     """In an enclosed body, what an operand of the `Repeat` is in this round."""
 
     shape: Shape
@@ -54,16 +55,19 @@ class Outer(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Ends):
-    """Takes the first states, what is sliced, and then the values that stay the same."""
+class Repeat(LoopEnd):
+    """A loop as one primitive.
+
+    It takes the first states, the sliced operands, then the invariants.
+    """
 
     body: tuple[Node, ...]
-    """The next states, and what is collected."""
+    """The body's results: the next states, and then the values that are collected."""
 
 
 def within(ends: Node) -> list[Node]:
     """The nodes of a body that change from round to round, each after its operands."""
-    assert isinstance(ends.op, Ends)
+    assert isinstance(ends.op, LoopEnd)
     varying = ends.inputs[: ends.op.states + ends.op.slices]
     inside = dict.fromkeys(varying)
     for node in postorder(ends.inputs, lambda node: () if node in varying else node.inputs):
@@ -75,11 +79,11 @@ def within(ends: Node) -> list[Node]:
 def enclose(ends: Node) -> tuple[Repeat, list[Node]]:
     """The loop as one primitive, and its operands."""
     op = ends.op
-    assert isinstance(op, Ends)
+    assert isinstance(op, LoopEnd)
     given = op.states + op.slices
     operands = [node.inputs[0] for node in ends.inputs[:given]]
     twins = {
-        node: Node.of(Outer(node.shape, node.dtype, index), (), node.origin)
+        node: Node.of(LoopOperand(node.shape, node.dtype, index), (), node.origin)
         for index, node in enumerate(ends.inputs[:given])
     }
 
@@ -87,7 +91,9 @@ def enclose(ends: Node) -> tuple[Repeat, list[Node]]:
         if node not in twins:
             if isinstance(node.op, p.Constant):  # stays one, so that it is packed
                 return node
-            twins[node] = Node.of(Outer(node.shape, node.dtype, len(operands)), (), node.origin)
+            twins[node] = Node.of(
+                LoopOperand(node.shape, node.dtype, len(operands)), (), node.origin
+            )
             operands.append(node)
         return twins[node]
 

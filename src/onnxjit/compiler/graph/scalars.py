@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import carrier
+from onnxjit.compiler.dtypes import conversion_type
 from onnxjit.plan.records import Array, DType
 
 
@@ -42,7 +42,7 @@ def convert(x: Array, dtype: DType) -> Array:
     """A cast. On its way to an integer, a float saturates in `carrier(dtype)` and NaN is 0."""
     if dtype.kind not in "iu" or x.dtype.kind in "biu":
         return x.astype(dtype)
-    via = carrier(dtype)
+    via = conversion_type(dtype)
     least, most = np.iinfo(via).min, np.iinfo(via).max
     wide = np.maximum(np.nan_to_num(x.astype(np.float64)), least)
     return np.where(wide >= float(most), np.array(most, via), wide.astype(via)).astype(dtype)
@@ -58,7 +58,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "max": ScalarOp(np.maximum, "biuf"),
     "min": ScalarOp(np.minimum, "biuf"),
     # A cheaper max that may drop a NaN, for when the NaN reaches the result by another way.
-    "peak": ScalarOp(np.maximum, "f"),
+    "max_unordered": ScalarOp(np.maximum, "f"),
     "neg": ScalarOp(np.negative, "iuf"),
     "abs": ScalarOp(np.abs, "iuf"),
     "sqrt": ScalarOp(np.sqrt, "f"),
@@ -67,7 +67,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "round": ScalarOp(np.rint, "f"),
     "exp": ScalarOp(np.exp, "f"),
     # A cheaper exp for operands that are not positive. It may flush subnormal results to 0.
-    "decay": ScalarOp(np.exp, "f"),
+    "exp_nonpositive": ScalarOp(np.exp, "f"),
     "expm1": ScalarOp(np.expm1, "f"),
     "log": ScalarOp(np.log, "f"),
     "log1p": ScalarOp(np.log1p, "f"),

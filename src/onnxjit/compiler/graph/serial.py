@@ -15,7 +15,7 @@ from onnxjit.plan.records import Array, DType
 
 
 class Serial(Primitive):
-    """It fuses with nothing."""
+    """A primitive whose steps must run in order. It fuses with nothing."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.kernels.tuning_key import name_of
+from onnxjit.compiler.kernels.tuning_key import tuning_key
 from onnxjit.compiler.problems import Problem
 from onnxjit.compiler.target import Target
 from onnxjit.devices.base import Traits
@@ -23,27 +23,27 @@ Options: TypeAlias = Mapping[str, Sequence[Any]]
 
 @dataclass(frozen=True)
 class Engine:
-    """Each function takes a problem, and the description of a device."""
+    """One way to write a kernel for a problem. Each function takes the problem and the device."""
 
     name: str
     launch: Callable[[Any, Any, Knobs], Launch]
     options: Callable[[Any, Any], Options] = lambda *_: {}
     objection: Callable[[Any, Any], str] = lambda *_: ""
-    """Why it cannot serve the problem, if it cannot."""
+    """Returns why the engine cannot run the problem, or an empty string if it can."""
     pays: Callable[[Any, Any], bool] = lambda *_: True
-    """Whether it is likely faster than the engines that are listed after it."""
+    """Whether the engine is likely faster than those that are listed after it."""
 
 
 @dataclass(frozen=True)
-class Pick:
-    """An engine by name, or any. Knobs that it leaves out get their likely best value."""
+class EngineChoice:
+    """An engine by name, or any engine. Knobs that it leaves out get their likely best value."""
 
     engine: str | None = None
     knobs: Knobs = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Menu:
+class EngineCandidates:
     """The engines for a problem's kind on one device."""
 
     problem: Problem
@@ -52,31 +52,34 @@ class Menu:
 
     @functools.cached_property
     def key(self) -> str:
-        return name_of(self.problem, self.target)
+        return tuning_key(self.problem, self.target)
 
-    def serving(self) -> dict[str, Options]:
-        """The likely best first."""
+    def applicable(self) -> dict[str, Options]:
+        """The engines that can run the problem, with their knobs. The likely best is first."""
         able = [x for x in self.engines if not x.objection(self.problem, self.target)]
         able.sort(key=lambda engine: not engine.pays(self.problem, self.target))
         return {engine.name: engine.options(self.problem, self.target) for engine in able}
 
-    def most_general(self) -> Menu:
-        """Only the last engine, which serves every problem of the kind."""
-        return Menu(self.problem, self.target, self.engines[-1:])
+    def most_general(self) -> EngineCandidates:
+        """The candidates cut down to the last engine, which runs every problem of the kind."""
+        return EngineCandidates(self.problem, self.target, self.engines[-1:])
 
-    def settle(self, pick: Pick) -> tuple[Engine, Knobs]:
-        """Raises `InvalidArgument` for a pick that cannot serve."""
-        serving, by_name = self.serving(), {engine.name: engine for engine in self.engines}
-        name = next(iter(serving)) if pick.engine is None else pick.engine
-        if name not in serving:
+    def resolve(self, pick: EngineChoice) -> tuple[Engine, Knobs]:
+        """The engine and all its knobs.
+
+        It raises `InvalidArgument` if the engine cannot run this.
+        """
+        applicable, by_name = self.applicable(), {engine.name: engine for engine in self.engines}
+        name = next(iter(applicable)) if pick.engine is None else pick.engine
+        if name not in applicable:
             known = by_name.get(name)
             why = known.objection(self.problem, self.target) if known else ""
             raise InvalidArgument(
                 f"The engine {name!r} cannot serve this problem: "
                 f"{why or 'the device has none of that name for such problems'}. "
-                f"Those that can are {list(serving)}."
+                f"Those that can are {list(applicable)}."
             )
-        options = serving[name]
+        options = applicable[name]
         for knob, wanted in pick.knobs.items():
             if knob not in options:
                 raise InvalidArgument(
@@ -90,8 +93,8 @@ class Menu:
         return by_name[name], {**likely_best(options), **pick.knobs}
 
 
-Chooser: TypeAlias = Callable[[Menu], Pick]
-"""Overrides the heuristics with measurements or pins."""
+Chooser: TypeAlias = Callable[[EngineCandidates], EngineChoice]
+"""A function that overrides the heuristics with measurements or with a user's choice."""
 
 
 def likely_best(options: Options) -> Knobs:

@@ -26,7 +26,7 @@ def length(formula: Formula) -> int:
 
 
 def needed(formula: Formula, roots: Iterable[int], known: Iterable[int]) -> list[int]:
-    """The steps that `roots` take, in order. Those that are known end the search."""
+    """The steps that `roots` depend on, in order. The search stops at steps that are `known`."""
     done = set(known)
     return postorder(roots, lambda step: () if step in done else formula.steps[step].args)
 
@@ -122,7 +122,7 @@ class Evaluation:
 
 
 def checked(k: Code, span: Span, fault: Value, index: Value, size: Value) -> Value:
-    """The place that an index means, or 0 after reporting that it is out of range."""
+    """Wraps a negative index. One that is out of range is reported, and replaced by 0."""
     place = (index < 0).select(index + size, index)
     outside = (place < 0) | (place >= size)
     wrong = outside

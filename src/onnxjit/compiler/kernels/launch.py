@@ -87,7 +87,7 @@ class Arguments:
 
     def __init__(self) -> None:
         self.buffers: list[tuple[Buffer, Dim]] = []
-        """Each with an offset in elements."""
+        """The kernel's buffers, each with an offset in elements."""
         self.scalars: list[Dim] = []
         self.scratch: Dim = 0
         self.temporaries: set[Buffer] = set()
@@ -96,7 +96,7 @@ class Arguments:
         self.held: dict[Buffer, str] = {}
 
     def hold(self, buffer: Buffer, name: str) -> None:
-        """The buffer is virtual: the kernel keeps the part in use in scratch memory, and says
+        """Makes a buffer virtual: the kernel keeps the part in use in scratch memory, and says
         where with `Code.locate`."""
         self.held[buffer] = name
 
@@ -115,7 +115,7 @@ class Arguments:
         return Passed(size.index, wide=True)
 
     def extents(self) -> list[Dim]:
-        """All that the kernel counts in its own index type."""
+        """Every number that the kernel holds in its own index type."""
         counts = [dim for index, dim in enumerate(self.scalars) if index not in self._wide]
         return counts + [buffer.size for buffer, _ in self.buffers]
 
@@ -146,7 +146,7 @@ class Launch:
     group: int = 1
     """On a GPU, the threads of a work-group, which takes one item."""
     preparations: tuple[tuple[Problem, Launch], ...] = ()
-    """What must run first, to lay out its operands."""
+    """The kernels that must run first, to pack this one's operands."""
     phases: Dim = 1
     effort: Dim = 0
     """The cost of a serial primitive, in flops."""

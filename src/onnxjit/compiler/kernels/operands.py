@@ -15,8 +15,10 @@ from onnxjit.plan.records import Array, Deferred
 
 
 def pack_constant(b: Array, batch_rank: int, columns: int, group: int = 1) -> Array:
-    """`[*batch, *depth, n]` as `[*batch, panels, *depth, columns]`, padded with zeros. With groups,
-    as `[*batch, panels, depth / group, columns, group]`."""
+    """Packs `[*batch, *depth, n]` as `[*batch, panels, *depth, columns]`, padded with zeros.
+
+    With groups, the result is `[*batch, panels, depth / group, columns, group]`.
+    """
     spare = -b.shape[-1] % columns
     if spare:
         b = np.pad(b, [(0, 0)] * (b.ndim - 1) + [(0, spare)])
@@ -42,7 +44,10 @@ def batch_strides(problem: Contraction, panel_width: int) -> list[Shape]:
 class Operands(NamedTuple):
     a: Strided
     b: Strided
-    """Unless it is packed, its last two strides are along the depth and the columns."""
+    """The right operand.
+
+    Unless it is packed, its last strides are along the depth and the columns.
+    """
     result_rows: Shape
     """The sizes of the result's row axes, merged as far as the epilogue's operands allow."""
     epilogue_strides: list[Shape]

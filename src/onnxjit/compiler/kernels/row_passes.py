@@ -10,7 +10,7 @@ from onnxjit.compiler.language.elements import COSTLY
 from onnxjit.compiler.problems import Formula
 
 SUM_BLOCK = 256
-"""Terms that one lane adds up before they join the total, which keeps long sums accurate."""
+"""The terms that one lane adds up before they join the total, which keeps long sums accurate."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,10 @@ class Pass:
 
 @functools.lru_cache(256)
 def passes_of(formula: Formula, moving: tuple[bool, ...], keep: bool = True) -> tuple[Pass, ...]:
-    """`moving` says which operands change along the row. Without `keep`, passes recompute."""
+    """The passes of a formula. `moving` says which operands change along the row.
+
+    Without `keep`, a later pass recomputes what it needs.
+    """
     steps = formula.steps
     varies: list[bool] = []
     layer: list[int] = []

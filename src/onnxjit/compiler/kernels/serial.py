@@ -18,35 +18,35 @@ from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import SCALAR, Index, Span, Value
-from onnxjit.compiler.problems import Access, Buffer, Steps
+from onnxjit.compiler.problems import Access, Buffer, SerialWork
 from onnxjit.compiler.target import Target
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
 _GROUP = 32
-"""Rows take very different times, so small groups waste the least."""
+"""The threads of a work-group. Rows take very different times, so small groups waste the least."""
 
 _STEP_EFFORT = 64
-"""A serial step takes as long as so many flops in vectors."""
+"""The cost of one serial step, in flops of vector code."""
 
 _SINK_EFFORT = 256 * _STEP_EFFORT
 """Sinking an item through a large heap misses the cache at most levels."""
 
 _OVERLAP_EFFORT = 16
-"""For each pair of boxes, of which half are compared."""
+"""The cost for each pair of boxes. Only half of the pairs are compared."""
 
 _PHASE_EFFORT = 8_000_000_000
 
 
 @dataclass(frozen=True)
 class _Rows:
-    """Deals rows to the threads of either family."""
+    """Distributes rows over the threads of the CPU or of a GPU."""
 
     counts: tuple[Size, ...]
     total: Size
     group: int
-    """0 on the CPU."""
+    """The threads of a work-group, or 0 on the CPU."""
     phases: Size
 
     def each(self, k: Code) -> Iterator[tuple[list[Value], Value]]:
@@ -73,7 +73,7 @@ class _Rows:
 
 @dataclass(frozen=True)
 class ScatterKernel:
-    """The operands' axes are the rows, then the steps. The last row axis counts vectors."""
+    """The scatter kernel. Its operands' axes are the rows and then the steps."""
 
     rows: _Rows
     steps: tuple[Size, ...]
@@ -83,7 +83,7 @@ class ScatterKernel:
     result: Strided
     updates: Strided
     indices: tuple[tuple[Strided, Strided, Size, Size], ...]
-    """Each with its fault record, and the size and stride of the axis that it picks along."""
+    """The index operands, each with its fault record and the size and stride of its axis."""
 
     def write(self, k: Code) -> None:
         for (*row, cell), _ in self.rows.each(k):
@@ -103,7 +103,10 @@ class ScatterKernel:
 
 @dataclass(frozen=True)
 class SortKernel:
-    """The result is a heap of the best so far, the worst on top, and at last sorted in place."""
+    """A heap sort.
+
+    The result holds the best items so far with the worst on top, and is then sorted.
+    """
 
     rows: _Rows
     x: Strided
@@ -161,7 +164,7 @@ class SuppressKernel:
     kept: Strided
     """The boxes that stay in each row, with a line for each of the four coordinates."""
     totals: Strided
-    """How many have stayed in the phases so far."""
+    """How many boxes of each row have been kept in the phases so far."""
     count: Size
     lanes: int
 
@@ -195,7 +198,7 @@ def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
     return tall * wide / (first + second - tall * wide)
 
 
-def launch(problem: Steps, target: Target | Traits) -> Launch:
+def launch(problem: SerialWork, target: Target | Traits) -> Launch:
     args, op, result = Arguments(), problem.op, problem.output
     group = 0 if isinstance(target, Target) else min(group_size(target), _GROUP)
     total: Dim = 1
@@ -238,7 +241,7 @@ def launch(problem: Steps, target: Target | Traits) -> Launch:
     return Launch(engine, kernel, args, items, 0, detail, group or 1, phases=phases, effort=effort)
 
 
-def _effort(problem: Steps) -> Dim:
+def _effort(problem: SerialWork) -> Dim:
     shape, results = problem.inputs[0].shape, dims.product(problem.output.shape)
     effort = _STEP_EFFORT * dims.product(shape)
     if isinstance(problem.op, serial.Suppress):
@@ -250,7 +253,7 @@ def _effort(problem: Steps) -> Dim:
 
 def _scatter(
     args: Arguments,
-    problem: Steps,
+    problem: SerialWork,
     op: serial.Scatter,
     target: Target | Traits,
     rows: Callable[[Shape], _Rows],

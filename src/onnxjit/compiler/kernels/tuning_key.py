@@ -11,7 +11,7 @@ _KINDS = {Rows: "rows", Contraction: "contraction", Stencil: "stencil"}
 """These words are part of the format of tuning files, as is the rest of a key."""
 
 
-def name_of(problem: Problem, target: Target | Traits) -> str:
+def tuning_key(problem: Problem, target: Target | Traits) -> str:
     if isinstance(target, Target):
         device = f"{target.cpu}, {target.registers}x{target.vector_bytes} bytes"
     else:

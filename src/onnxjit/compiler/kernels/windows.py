@@ -17,16 +17,16 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
 TABLE_LANES = 8
-"""Tables of addresses are written this many at a time, and have room for that to overrun."""
+"""Tables of addresses are written this many entries at a time, and have room for the overrun."""
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """One axis along which a window slides. A plain axis is a window of one tap."""
 
     positions: Dim
     stride: Dim
-    """In memory."""
+    """The axis's stride in memory."""
     taps: int = 1
     step: int = 1
     dilation: int = 1
@@ -34,33 +34,36 @@ class Slide:
     limit: Dim | None = None
     """The input's size, if the window may cover padding."""
     ring: int = 0
-    """If memory holds only the latest so many places, that power of two."""
+    """If memory is a ring that holds only the latest positions, its size, which is a power of
+    two."""
 
 
-def slides(windows: Windows, strides: Shape) -> list[Slide]:
+def window_axes(windows: Windows, strides: Shape) -> list[WindowAxis]:
     s, spatial = windows.sliding, windows.spatial
     limits = [
         size if padded else None for size, padded in zip(spatial, s.padded(spatial), strict=True)
     ]
-    return list(map(Slide, s.positions, strides, s.taps, s.strides, s.dilations, s.before, limits))
+    return list(
+        map(WindowAxis, s.positions, strides, s.taps, s.strides, s.dilations, s.before, limits)
+    )
 
 
-def rows_and_depth(problem: Contraction) -> tuple[tuple[Slide, ...], Dim]:
+def rows_and_depth(problem: Contraction) -> tuple[tuple[WindowAxis, ...], Dim]:
     """The axes of a contraction's rows, and the contiguous run that each of their taps reads."""
     shape, a, first = problem.body.shape, problem.a, problem.batch_rank
     depth = problem.depth
-    rows = list(map(Slide, shape[first:-1], a.strides[first:-1]))
+    rows = list(map(WindowAxis, shape[first:-1], a.strides[first:-1]))
     if problem.windows:
-        rows[1:] = slides(problem.windows, a.strides[first + 1 : -1])
+        rows[1:] = window_axes(problem.windows, a.strides[first + 1 : -1])
         last = rows[-1]
         if last.limit is None and last.dilation == 1 and last.stride == depth:
             depth, rows[-1] = depth * last.taps, dataclasses.replace(last, taps=1)
     return _joined(rows), depth
 
 
-def _joined(rows: Sequence[Slide]) -> tuple[Slide, ...]:
+def _joined(rows: Sequence[WindowAxis]) -> tuple[WindowAxis, ...]:
     """Joins plain axes that run evenly through memory, which makes a 1×1 convolution a matmul."""
-    result: list[Slide] = []
+    result: list[WindowAxis] = []
     plain = False
     for slide in rows:
         if slide.taps != 1 or slide.limit is not None:
@@ -70,14 +73,14 @@ def _joined(rows: Sequence[Slide]) -> tuple[Slide, ...]:
             count, stride = slide.positions, slide.stride * slide.step
             if plain and result[-1].stride == count * stride:
                 count *= result.pop().positions
-            result.append(Slide(count, stride))
+            result.append(WindowAxis(count, stride))
             plain = True
-    return tuple(result) or (Slide(1, 0),)
+    return tuple(result) or (WindowAxis(1, 0),)
 
 
 @dataclass(frozen=True)
-class Axis:
-    """A `Slide` as a kernel sees it."""
+class KernelAxis:
+    """A `WindowAxis` as a kernel sees it."""
 
     positions: Size
     stride: Size
@@ -89,9 +92,9 @@ class Axis:
     ring: int
 
     @staticmethod
-    def plan(args: Arguments, slide: Slide) -> Axis:
+    def plan(args: Arguments, slide: WindowAxis) -> KernelAxis:
         padded = slide.limit is not None
-        return Axis(
+        return KernelAxis(
             args.size(slide.positions),
             args.size(slide.stride),
             args.simple(slide.taps),
@@ -107,10 +110,10 @@ class Axis:
         return start + value(k, self.dilation) * tap
 
 
-class Comb:
-    """A vector of rising offsets along the last axis, whose addresses are found together."""
+class OffsetVector:
+    """A vector of rising offsets along the last axis, whose addresses are computed together."""
 
-    def __init__(self, k: Code, axes: Sequence[Axis], offsets: Value, itemsize: int) -> None:
+    def __init__(self, k: Code, axes: Sequence[KernelAxis], offsets: Value, itemsize: int) -> None:
         self._k, self._axes, self._offsets = k, axes, offsets
         self._reach = offsets.shuffle([offsets.lanes - 1])
         self._distances = offsets * (value(k, axes[-1].stride) * itemsize)
@@ -154,21 +157,21 @@ def fill_padding(k: Code, place: Local | None, count: Value, fill: float) -> Val
 class RowTable:
     """For a block of a contraction's rows, the address of each one's input under each tap."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[KernelAxis, ...]
     table: Local
     pitch: Size
 
     @staticmethod
-    def plan(args: Arguments, rows: Sequence[Slide], block: Dim, taps: int) -> RowTable:
+    def plan(args: Arguments, rows: Sequence[WindowAxis], block: Dim, taps: int) -> RowTable:
         pitch = block + TABLE_LANES
-        axes = tuple(Axis.plan(args, slide) for slide in rows)
+        axes = tuple(KernelAxis.plan(args, slide) for slide in rows)
         return RowTable(axes, args.local(pitch * taps, I64), args.size(pitch))
 
     def fill(self, k: Code, base: Value, first: Value, end: Value, padding: Value | None) -> None:
         *outer, last = self.axes
         taps = [value(k, axis.taps) for axis in self.axes]
         along = k.lane_numbers(TABLE_LANES) * value(k, last.step)
-        comb, done = Comb(k, self.axes, along, base.dtype.itemsize), k.var(0)
+        comb, done = OffsetVector(k, self.axes, along, base.dtype.itemsize), k.var(0)
         for line, start, stop in k.lines(first, end, [value(k, a.positions) for a in self.axes]):
             entries = k.var(self.table.pointer(k) + done.get())
             for *leading, tap in k.grid(taps):

@@ -13,11 +13,14 @@ def power_of_two(at_most: int) -> int:
 
 
 def group_size(traits: Traits) -> int:
-    """A processor runs a group's threads in turn, which a loop does better."""
+    """The threads of a work-group.
+
+    A processor gets 1, since a loop is faster than threads in turn.
+    """
     return 1 if traits.serial else power_of_two(min(traits.group, 256))
 
 
 def lanes_of(traits: Traits, dtype: DType, width: Dim) -> int:
-    """Elements in a vector, for an axis of that size. Narrow types count as 32 bits."""
+    """The elements in a vector, for an axis of that size. Narrow types count as 32 bits."""
     lanes = traits.vector_bytes // max(dtype.itemsize, 4)
     return min(lanes, power_of_two(2 * dims.bounds(width)[1] - 1))

@@ -70,7 +70,7 @@ class Code(Function):
         self._named[name] = pointer
 
     def scalar(self, index: int, wide: bool = False) -> Value:
-        """A wide one is an int64 whatever the function counts in."""
+        """A scalar parameter. A wide one is an int64, whatever the function's index type is."""
         return self._parameter("scalar", index, Type(I64 if wide else self.index))
 
     def items(self) -> tuple[Value, Value]:
@@ -78,7 +78,7 @@ class Code(Function):
         return self._parameter("item", 0, Type(I64)), self._parameter("item", 1, Type(I64))
 
     def scratch(self) -> Value:
-        """Bytes that are this thread's own for the call. They start out undefined."""
+        """The thread's own scratch memory for the call. It starts out undefined."""
         return self._parameter("scratch", 0, Type(U8, pointer=True))
 
     def group(self) -> Value:
@@ -164,7 +164,7 @@ class Code(Function):
         return self.emit("status", Type(I32), function, argument).to(I64)
 
     def machine(self, op: str, *arguments: Value) -> Value:
-        """`pause` in a spin loop, or `get_float_mode` and `set_float_mode` for the thread."""
+        """A machine instruction: `pause` for a spin loop, `get_float_mode` or `set_float_mode`."""
         return self.emit(op, Type(I64), *arguments)
 
     def unravel(self, flat: Value, sizes: Sequence[Index]) -> list[Value]:

@@ -6,14 +6,29 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BF16, BOOL, F16, F32, HALVES, I64, NARROW, U8, U16, U32, carrier
+from onnxjit.compiler.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    HALVES,
+    I64,
+    NARROW,
+    U8,
+    U16,
+    U32,
+    conversion_type,
+)
 from onnxjit.compiler.language import math
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import DType
 
 
 def storage(dtype: DType) -> DType:
-    """Kernels hold the types that they do not compute in as their bits."""
+    """The type in which kernels hold an element.
+
+    Types that they do not compute in are plain bits.
+    """
     return U16 if dtype in HALVES else U8 if dtype in NARROW else dtype
 
 
@@ -24,7 +39,9 @@ def cast(x: Value, source: DType, target: DType) -> Value:
         return (_to_bfloat16 if target == BF16 else _to_float16)(x.to(F32)).to(U16)
     if target == BOOL:
         return x.ne(0)
-    return (x.to(carrier(target)) if x.dtype.kind == "f" and target.kind != "f" else x).to(target)
+    return (x.to(conversion_type(target)) if x.dtype.kind == "f" and target.kind != "f" else x).to(
+        target
+    )
 
 
 def _from_float16(x: Value) -> Value:
@@ -68,7 +85,10 @@ def _extreme(name: str) -> Callable[[Value, Value], Value]:
 
 
 def _wrapping(name: str) -> Callable[..., Value]:
-    """Signed integers wrap in a model, but C leaves that undefined."""
+    """Wraps an operation so that signed integers overflow as in a model.
+
+    C leaves that undefined.
+    """
 
     def apply(x: Value, *others: Value) -> Value:
         if x.dtype.kind != "i" or x.function.index == I64:  # the CPU's renderer wraps by itself
@@ -83,14 +103,15 @@ _multiply, _subtract = _wrapping("mul"), _wrapping("sub")
 
 
 def _built_in(name: str, spelled_out: Callable[..., Value]) -> Callable[..., Value]:
-    """The spelled-out form goes through float64, which a GPU may lack."""
+    """Uses the device's own function if it has one, since ours needs float64, which a GPU may
+    lack."""
     return lambda x, *others: (
         x.apply(name, *others) if name in x.function.builtins else spelled_out(x, *others)
     )
 
 
 def _divide(a: Value, b: Value) -> Value:
-    """The processor traps on an integer divisor of 0, and on the least integer over -1."""
+    """Divides safely. The processor traps on a divisor of 0, and on the least integer over -1."""
     if a.dtype.kind == "f":
         return a / b
     if a.dtype.kind == "u":
@@ -129,11 +150,11 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "pow": _power,
     "max": _extreme("max"),
     "min": _extreme("min"),
-    "peak": Value.max,
+    "max_unordered": Value.max,
     "not": Value.__invert__,
     "select": Value.select,
     "exp": math.exp,
-    "decay": math.decay,
+    "exp_nonpositive": math.exp_nonpositive,
     "expm1": math.expm1,
     "log": math.log,
     "log1p": math.log1p,
@@ -145,6 +166,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
 }
 
 COSTLY = frozenset(
-    ("pow", "exp", "decay", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan")
+    ("pow", "exp", "exp_nonpositive", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan")
 )
 """Operations that take a dozen instructions or more."""

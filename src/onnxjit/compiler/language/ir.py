@@ -158,14 +158,14 @@ class Value:
         return self.like(other) - self
 
     def __truediv__(self, other: Operand) -> Value:
-        """For integers, rounds toward zero. The divisor must not trap."""
+        """Divides. Integers round toward zero, and the divisor must not trap."""
         return self.apply("div", other)
 
     def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
 
     def __floordiv__(self, other: Index) -> Value:
-        """For indices, which are never negative."""
+        """Divides indices, which are never negative."""
         return self.apply("index_div", other)
 
     def __mod__(self, other: Index) -> Value:
@@ -319,7 +319,7 @@ class Value:
 
 
 def _simplified(op: str, a: Value, b: Value) -> Value | None:
-    """Index arithmetic is full of zeros and ones, and dropping them here is cheaper than later."""
+    """Drops zeros and ones from index arithmetic, which is cheaper here than in the back end."""
     if a.known is not None and b.known is not None and op in _FOLDS:
         folded = _FOLDS[op](a.known, b.known)
         return a.like(folded) if abs(folded) < 1 << (8 * a.dtype.itemsize - 1) else None

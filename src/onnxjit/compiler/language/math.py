@@ -45,7 +45,7 @@ _TURNS_PER_RADIAN = (  # 1 / (2 pi), 28 bits at a time
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The coefficients start at the constant term."""
+    """Evaluates a polynomial whose coefficients start at the constant term."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -82,7 +82,7 @@ def exp(x: Value) -> Value:
     return growth.fma(first, first) * _power_of_two(n - (n >> 1), x)
 
 
-def decay(x: Value) -> Value:
+def exp_nonpositive(x: Value) -> Value:
     """exp(x) for x <= 0, with 0 in place of the smallest results."""
     n, growth = _reduce_exponent(x.max(-_layout(x)[2] * math.log(2)))
     scale = _power_of_two(n, x)  # the lowest n gives an exponent field of 0, and so 0
@@ -183,7 +183,7 @@ def remainder(a: Value, b: Value) -> Value:
 
 
 def _sine_of_turns(x: Value, phase: float) -> Value:
-    """For float32, whose product with each piece of 1 / (2 pi) is exact in float64."""
+    """The sine of a float32, whose product with each piece of 1 / (2 pi) is exact in float64."""
     wide = x.to(F64)
     turns = wide.like(phase)
     for piece in _TURNS_PER_RADIAN:

@@ -8,16 +8,16 @@ import math
 import numpy as np
 
 from onnxjit.compiler.dtypes import identity
-from onnxjit.compiler.faults import Fallbacks, Level
+from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.interpreter import compute
-from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
 
 
-def apply_fallbacks(graph: Graph, fallbacks: Fallbacks) -> Graph:
+def apply_fallbacks(graph: PrimitiveGraph, fallbacks: Fallbacks) -> PrimitiveGraph:
     if not fallbacks.cause:
         return graph
     new: dict[Node, Node] = {}
@@ -28,12 +28,14 @@ def apply_fallbacks(graph: Graph, fallbacks: Fallbacks) -> Graph:
 
 
 def _spell_out(emit: Emit, op: p.MatMul | p.Conv | p.Window, node: Node) -> Node | None:
-    if node.origin.level < Level.ELEMENTWISE or any(0 in x.shape for x in (node, *node.inputs)):
+    if node.origin.level < FallbackLevel.ELEMENTWISE or any(
+        0 in x.shape for x in (node, *node.inputs)
+    ):
         return None
     x, *weights = node.inputs
     if isinstance(op, p.MatMul):
         (b,) = weights
-        if isinstance(b.op, p.Coded):
+        if isinstance(b.op, p.BlockQuantizedConstant):
             b = emit(p.Constant(compute(b, [])))
         *batch, depth, columns = b.shape
         rows = (1,) * (len(x.shape) - len(batch) - 1)

@@ -10,7 +10,7 @@ from onnxjit.compiler.dtypes import identity
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.interpreter import compute
 from onnxjit.compiler.graph.node import Node, Primitive
-from onnxjit.compiler.graph.repeat import Ends, Varying
+from onnxjit.compiler.graph.repeat import LoopEnd, LoopVariable
 from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.compiler.passes.rewrite import Emit
 from onnxjit.plan import dims
@@ -18,13 +18,13 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array
 
 _SMALL = 1 << 16
-"""A result may outgrow its operands up to this many elements. Beyond, it costs too much memory."""
+"""The most elements that a folded result may have if it is larger than its operands."""
 
 _MOST_PRODUCTS = 1 << 28
-"""A longer contraction would stall loading, so it is left to a kernel."""
+"""The most products of a folded contraction. A longer one would stall loading."""
 
 
-_UNFOLDED = (p.Given, p.Host, p.Read, p.Call, p.Result, p.Constant, Varying, Ends)
+_UNFOLDED = (p.RuntimeValue, p.Host, p.Read, p.Call, p.Result, p.Constant, LoopVariable, LoopEnd)
 
 
 def scalar_value(node: Node) -> float | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, HALVES
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan.records import DType
@@ -21,8 +21,10 @@ from onnxjit.plan.records import DType
 _MOVES = (*p.VIEWS, p.Pad, p.Concat)
 
 
-def keep_halves(graph: Graph, types_for: Callable[[Node], Collection[str]]) -> Graph:
-    """`types_for` names what the device of a contraction multiplies."""
+def use_half_operands(
+    graph: PrimitiveGraph, types_for: Callable[[Node], Collection[str]]
+) -> PrimitiveGraph:
+    """Rewrites the graph. `types_for` names the types that a contraction's device multiplies."""
     return rewrite(graph, [((p.MatMul, p.Conv), functools.partial(_narrow, types_for))])
 
 

@@ -21,8 +21,11 @@ from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
 
 
-def narrowing(left: DType) -> Rules:
-    """`left` is what the device multiplies by int8. A 16-bit type holds `x` itself."""
+def integer_gemm_rules(left: DType) -> Rules:
+    """The rewrite rules. `left` is the type that the device multiplies by int8.
+
+    A 16-bit type holds `x` itself.
+    """
     return [((p.MatMul, p.Conv), functools.partial(_narrow, left))]
 
 
@@ -88,7 +91,7 @@ def _narrow(left: DType, emit: Emit, op: p.MatMul | p.Conv, node: Node) -> Node 
 
 
 def _recoded(emit: Emit, x: Node, stored: Node, zero: Node, left: DType) -> tuple[Node, Node]:
-    """`x` in the type `left`, with its zero point there."""
+    """Converts `x` to the type `left`, and gives its zero point in that type."""
     if left == I16:
         return emit(p.Cast(I16), x), filled(emit, zero, 0)
     if stored.dtype == left:

@@ -7,14 +7,14 @@ import dataclasses
 import numpy as np
 
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
 from onnxjit.plan import dims
 
 _FEW_CHANNELS = 8
 
 
-def lay_out(graph: Graph) -> Graph:
+def pad_shallow_inputs(graph: PrimitiveGraph) -> PrimitiveGraph:
     return rewrite(graph, [(p.Conv, _pad_in_memory)])
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import F64
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import nodes_in
-from onnxjit.compiler.target import Site, Target
+from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan.records import HOST
 
-_NO_KERNEL = (p.Given, p.Constant, p.Ramp, p.Host, p.Read, p.Call, p.Result)
+_NO_KERNEL = (p.RuntimeValue, p.Constant, p.Ramp, p.Host, p.Read, p.Call, p.Result)
 
 
 class Refusal(NamedTuple):
@@ -24,7 +24,7 @@ class Refusal(NamedTuple):
 
 
 def place(
-    graph: Graph, sites: Sequence[Site], preference: Sequence[int]
+    graph: PrimitiveGraph, sites: Sequence[DeviceTarget], preference: Sequence[int]
 ) -> tuple[dict[Node, int], list[Refusal]]:
     devices: dict[Node, int] = {}
     refusals = []
@@ -42,18 +42,20 @@ def place(
     return devices, refusals
 
 
-def tensor_types(sites: Sequence[Site], preference: Sequence[int], node: Node) -> tuple[str, ...]:
-    """Those of the device that a contraction will go to."""
+def tensor_types(
+    sites: Sequence[DeviceTarget], preference: Sequence[int], node: Node
+) -> tuple[str, ...]:
+    """The types that the tensor cores multiply on the device that a contraction will go to."""
     target = sites[next((d for d in preference if not _objection(sites[d], node)), HOST)].target
     return () if isinstance(target, Target) else target.tensor_types
 
 
-def _objection(site: Site, node: Node) -> str:
-    """A loop goes to one device as a whole."""
+def _objection(site: DeviceTarget, node: Node) -> str:
+    """Why a device does not take a node. A loop goes to one device as a whole."""
     return next(filter(None, (_own_objection(site, part) for part in nodes_in(node))), "")
 
 
-def _own_objection(site: Site, node: Node) -> str:
+def _own_objection(site: DeviceTarget, node: Node) -> str:
     if node.origin.operator in site.excluded:
         return f"{site.name} excludes it"
     lacks_float64 = not isinstance(site.target, Target) and not site.target.float64

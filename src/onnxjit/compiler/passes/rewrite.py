@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.faults import Level, blaming
+from onnxjit.compiler.faults import FallbackLevel, blaming
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node, Origin, Primitive
+from onnxjit.compiler.graph.node import Node, Origin, Primitive, PrimitiveGraph
 
 Emit: TypeAlias = Callable[..., Node]
 """`emit(op, *inputs)` makes a node, with the rules already applied to it."""
@@ -19,7 +19,7 @@ Rules: TypeAlias = Sequence[tuple[type[Primitive] | tuple[type[Primitive], ...],
 
 
 class _Rewriter:
-    """Not a closure: one that calls itself is a cycle, and would keep the weights alive."""
+    """Applies the rules. A recursive closure would be a cycle, and would keep the weights alive."""
 
     def __init__(self, rules: Rules, required: Rules) -> None:
         self.origin = Origin()
@@ -32,7 +32,7 @@ class _Rewriter:
         if type(op) is p.Constant and op.value.size <= 8 and not op.opaque:
             key = (op.value.dtype, op.value.shape, op.value.tobytes(), self.origin.epoch)
         if key not in self._made:
-            case = type(op), (plain := self.origin.level >= Level.UNFUSED)
+            case = type(op), (plain := self.origin.level >= FallbackLevel.UNFUSED)
             if case not in self._fitting:
                 rules = self._required if plain else self._rules
                 self._fitting[case] = [rule for kinds, rule in rules if isinstance(op, kinds)]
@@ -42,7 +42,7 @@ class _Rewriter:
         return self._made[key]
 
 
-def rewrite(graph: Graph, rules: Rules, required: Rules = ()) -> Graph:
+def rewrite(graph: PrimitiveGraph, rules: Rules, required: Rules = ()) -> PrimitiveGraph:
     """The `required` rules go first, and also apply to nodes that are compiled plainly."""
     rewriter = _Rewriter(rules, required)
     new: dict[Node, Node] = {}

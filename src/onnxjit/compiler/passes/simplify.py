@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node, Primitive
+from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
 from onnxjit.compiler.passes.fold import filled, fold_constant, fold_empty, scalar_value
 from onnxjit.compiler.passes.rewrite import Emit, Rules, rewrite
 from onnxjit.plan import dims
@@ -15,7 +15,7 @@ from onnxjit.plan.dims import Dim, Shape
 _LONG_REDUCTION = 1 << 15
 
 
-def simplify(graph: Graph, more: Rules = ()) -> Graph:
+def simplify(graph: PrimitiveGraph, more: Rules = ()) -> PrimitiveGraph:
     return rewrite(graph, [*_RULES, *more], _REQUIRED)
 
 
@@ -55,7 +55,7 @@ def _merged_axes(fine: Shape, coarse: Shape) -> list[list[int]] | None:
 
 
 def _transpose_before_merge(emit: Emit, op: p.Transpose, node: Node) -> Node | None:
-    """Strides cannot always merge axes. Merging last lets a later split cancel it."""
+    """Moves a merging reshape after a transpose, so that a later split can cancel it."""
     merge = node.inputs[0]
     if not isinstance(merge.op, p.Reshape):
         return None
@@ -114,7 +114,7 @@ def _cheaper_arithmetic(emit: Emit, op: p.Map, node: Node) -> Node | None:
 
 
 def _reciprocal_before_curve(emit: Emit, op: p.Map, node: Node) -> Node | None:
-    """These are approximations, and pass on no more than the last bit that a reciprocal costs."""
+    """Divides by multiplying with a reciprocal, before functions that are approximations anyway."""
     if op.name not in ("erf", "tanh") or (quotient := node.inputs[0]).op != p.Map("div"):
         return None
     x, divisor = quotient.inputs
@@ -124,7 +124,7 @@ def _reciprocal_before_curve(emit: Emit, op: p.Map, node: Node) -> Node | None:
 
 
 def _absorb_padding(emit: Emit, op: p.Conv | p.Window, node: Node) -> Node | None:
-    """A sum over a window pads with zeros by itself. A maximum does not."""
+    """Moves zero padding into a window that sums. A maximum pads with another value."""
     moved = node.inputs[0]
     if not isinstance(moved.op, p.Transpose) or (isinstance(op, p.Window) and op.name != "add"):
         return None
@@ -141,7 +141,7 @@ def _absorb_padding(emit: Emit, op: p.Conv | p.Window, node: Node) -> Node | Non
 
 
 def _reduce_in_two_steps(emit: Emit, op: p.Reduce, node: Node) -> Node | None:
-    """One thread would take all of a reduction to a single number, and the maps around it."""
+    """Splits a reduction to one number in two, since one thread would otherwise do all of it."""
     (x,) = node.inputs
     *outer, last = [axis for axis in op.axes if x.shape[axis] != 1] or [0]
     if not outer or set(node.shape) != {1} or dims.hint(dims.product(x.shape)) < _LONG_REDUCTION:
@@ -154,7 +154,7 @@ _REQUIRED: Rules = [
     ((*p.VIEWS, p.Pad, p.Concat, p.Reduce, p.Scan), _identity),
     (Primitive, fold_empty),
 ]
-"""Fusion relies on these."""
+"""The rules that fusion relies on."""
 
 _RULES: Rules = [
     ((p.Reshape, p.Transpose, p.Broadcast), _merge_views),

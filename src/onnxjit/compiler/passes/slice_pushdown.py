@@ -8,9 +8,9 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from onnxjit.compiler.faults import Level
+from onnxjit.compiler.faults import FallbackLevel
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Graph, Node, Primitive
+from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -24,12 +24,12 @@ class _Rows(NamedTuple):
         return (*shape[: self.axis], self.length, *shape[self.axis + 1 :])
 
 
-def trim(graph: Graph) -> Graph:
+def push_down_slices(graph: PrimitiveGraph) -> PrimitiveGraph:
     nodes = graph.nodes()
     wanted: dict[Node, _Rows | None] = dict.fromkeys((*graph.outputs.values(), *graph.effects))
     asked: dict[Node, list[_Rows | None]] = {}
     for node in reversed(nodes):
-        rows = wanted.get(node) if node.origin.level < Level.UNFUSED else None
+        rows = wanted.get(node) if node.origin.level < FallbackLevel.UNFUSED else None
         if not (needs := rows and _needs(node, rows)):
             wanted[node], needs = None, [_cut(node)] * len(node.inputs)
         asked[node] = needs
@@ -60,10 +60,10 @@ def _slice(rows: _Rows, shape: Shape) -> Primitive:
 
 
 def _cut(node: Node) -> _Rows | None:
-    """What a slice takes, if that is a small part of one axis, and known once the axis is."""
+    """The part that a slice takes, if it is a small part of one axis."""
     if not isinstance(op := node.op, p.Slice) or set(op.steps) != {1}:
         return None
-    if node.origin.level >= Level.UNFUSED:
+    if node.origin.level >= FallbackLevel.UNFUSED:
         return None
     source = node.inputs[0].shape
     axes = [axis for axis, size in enumerate(source) if size != op.shape[axis]]
@@ -75,7 +75,7 @@ def _cut(node: Node) -> _Rows | None:
 
 
 def _needs(node: Node, rows: _Rows) -> list[_Rows | None] | None:
-    """What these rows of the node take of each operand. None if it can only be computed whole."""
+    """The rows of each operand that these rows of the node need, or None if it cannot be cut."""
     match op := node.op:
         case p.Map() | p.Cast():
             return [rows] * len(node.inputs)

@@ -29,7 +29,7 @@ class Dialect(Protocol):
     def preamble(self, traits: Traits) -> str: ...
 
     def head(self, entry: Signature) -> str:
-        """Up to the kernel's brace."""
+        """The kernel's declaration, up to its opening brace."""
 
     def buffer(self, entry: Signature, index: int) -> str:
         """Where that operand starts, as a pointer to bytes."""
@@ -44,7 +44,7 @@ class Dialect(Protocol):
     def barrier(self, everywhere: bool) -> str: ...
 
     def vector(self, type: Type, lanes: Sequence[str]) -> str:
-        """From one expression for each lane, or one for all."""
+        """A vector from one expression for each lane, or from one for all lanes."""
 
     def lane(self, type: Type, vector: str, index: int) -> str: ...
 
@@ -53,7 +53,7 @@ class Dialect(Protocol):
     def store(self, type: Type, pointer: Type, place: str, vector: str, aligned: bool) -> str: ...
 
     def arithmetic(self, op: str, result: Type, types: Sequence[Type], args: Sequence[str]) -> str:
-        """Any instruction that maps lanes to lanes."""
+        """The expression for an instruction that maps lanes to lanes."""
 
 
 def render(function: Function, entry: Signature, dialect: Dialect) -> str:

@@ -1,4 +1,5 @@
-"""Compiles each CUDA kernel to its own cubin, so that plans share them, and cores the work."""
+"""Compiles each CUDA kernel to its own cubin, so that plans share them and cores work in
+parallel."""
 
 from __future__ import annotations
 
@@ -12,14 +13,14 @@ from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.devices.cuda import nvrtc
 
 _OPTIONS = ("--fmad=false", "--ptxas-options=-v")
-"""Only the FMAs that a template asks for, as on every device."""
+"""NVRTC's options. It may fuse only the FMAs that a template asks for, as on every device."""
 
 
 class Cubin(NamedTuple):
     code: bytes
     registers: int
     spilled: int
-    """The bytes of registers that it stores to memory."""
+    """The bytes of registers that the kernel spills to memory."""
     shared: int
 
 

@@ -53,7 +53,7 @@ def _conversion(name: str) -> str:
 
 
 def _mma(kind: str, architecture: int) -> str:
-    """Turing takes half of the depth at a time."""
+    """The function for one `mma`. Turing multiplies half of the depth at a time."""
     element = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}[kind]
     parts = [((0, 1, 2, 3), (0, 1))] if architecture >= 80 else [((0, 1), (0,)), ((2, 3), (1,))]
     depth, lines = 8 if kind == "tf32" or len(parts) > 1 else 16, []
@@ -82,7 +82,10 @@ class Cuda:
         return "\n".join([_COMMON, *map(_conversion, conversions), *products])
 
     def head(self, entry: Signature) -> str:
-        """The one parameter may have 32 KB, so it always holds all that a kernel is passed."""
+        """The kernel's declaration.
+
+        Its one parameter may have 32 KB, so all arguments fit in it.
+        """
         sizes = f" long long sizes[{entry.scalars}];" * bool(entry.scalars)
         return (
             f"struct Passed {{ char *buffers[{entry.buffers}];{sizes} }};\n"
@@ -174,7 +177,10 @@ def _scalar(op: str, result: DType, first: DType, args: Sequence[str]) -> str:
 
 
 def _saturated(x: str, result: DType) -> str:
-    """C leaves the rest undefined, and the instruction turns NaN into 0 only for some types."""
+    """A saturating conversion.
+
+    C leaves overflow undefined, and PTX maps NaN to 0 for only some types.
+    """
     name, limits = _element(result), np.iinfo(result)
     low, high = (f"({name}){n % (1 << limits.bits):#x}u" for n in (limits.min, limits.max))
     floor, ceiling = (f"{float(n).hex()}f" for n in (limits.min, limits.max + 1))

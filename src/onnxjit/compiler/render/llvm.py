@@ -273,7 +273,7 @@ class _Renderer:
         return self._let(f"{opcode} {self._typed(x)} to {_name(value.type)}")
 
     def _saturated(self, value: Value, x: Value) -> str:
-        """On x86, LLVM's own saturating conversion works a lane at a time."""
+        """A saturating conversion. On x86, LLVM's own works one lane at a time."""
         mask, result = _name(Type(BOOL, x.lanes)), _name(value.type)
         number = self._let(f"fptosi {self._typed(x)} to {result}")
         edges = (("oge", 2.0**31, 2**31 - 1), ("ole", -(2.0**31), -(2**31)), ("uno", 0.0, 0))
@@ -339,7 +339,10 @@ class _Renderer:
         return self._let(f"ptrtoint {self._typed(pointer)} to i64")
 
     def _mask(self, lanes: int, count: Value | None) -> tuple[str, str]:
-        """A count is at least 0. It is capped first, so that 32 bits can compare it."""
+        """The mask of the first `count` lanes.
+
+        The count is capped first, so that 32 bits can compare it.
+        """
         mask, numbers = _name(Type(BOOL, lanes)), Type(I32, lanes)
         if count is None:
             return mask, "splat (i1 1)"

@@ -17,7 +17,7 @@ _LEAST_ROOM, _ROOM_PER_CHARACTER = 24 << 20, 64
 """The memory that LLVM may take for a module, by the length of its source."""
 
 _ROOM_FOR_A_THREAD = 256 << 20
-"""Its stack and its own heap, and what the caller's thread takes meanwhile."""
+"""The memory for a thread: its stack, its own heap, and what the caller allocates meanwhile."""
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def _machine(target: Target) -> Any:
 
 
 def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
-    """LLVM generates each one's code without the GIL, while the caller's thread writes the next."""
+    """Compiles each source. LLVM works without the GIL, while the caller renders the next one."""
     remaining = iter(sources)
     source = next(remaining, None)
     while source is not None:
@@ -48,7 +48,10 @@ def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
 
 
 def _has_room(size: int) -> bool:
-    """LLVM aborts the process when an allocation fails, so an untouched one is tried first."""
+    """Whether that much memory can be allocated.
+
+    LLVM aborts the process when an allocation fails.
+    """
     try:
         np.empty(size, np.uint8)
     except MemoryError:
@@ -62,7 +65,7 @@ class _Emission(threading.Thread):
         self._emit, self._code = functools.partial(machine.emit_object, module), b""
 
     def begin(self) -> None:
-        """Without this, `result` does the work."""
+        """Starts the thread. Without this call, `result` does the work."""
         with contextlib.suppress(RuntimeError):  # no thread to spare, or Python is exiting
             self.start()
 
@@ -78,9 +81,9 @@ class _Emission(threading.Thread):
 
 @contextlib.contextmanager
 def _module(source: str, target: Target) -> Iterator[Any]:
-    """The templates emit the code they want, so the optimising pipeline would only cost time.
+    """Parses a module, puts its variables in registers and moves each loop's test to its end.
 
-    The passes here put variables in registers and move each loop's test to its end.
+    The templates emit the code that they want, so the full optimizer would only cost time.
     """
     machine = _machine(target)
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:

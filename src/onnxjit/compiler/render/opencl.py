@@ -129,5 +129,5 @@ def _space(pointer: Type) -> str:
 
 
 def _mask(type: Type) -> np.dtype[np.generic]:
-    """The element of what comparing such vectors gives, and choosing between them takes."""
+    """The integer type that comparing such vectors gives, and that `select` takes."""
     return I32 if type.dtype == BOOL else np.dtype(f"i{type.dtype.itemsize}")

@@ -11,11 +11,11 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import HOST, CopyTask, Task
 
 
-class Use(NamedTuple):
+class BufferUse(NamedTuple):
     buffer: Buffer
     device: int
     offset: Dim
-    """In elements."""
+    """The offset into the buffer, in elements."""
     written: bool
 
     @property
@@ -26,15 +26,15 @@ class Use(NamedTuple):
 @dataclass
 class Draft:
     task: Task
-    """Its bindings are still empty."""
-    uses: list[Use | None]
+    """The task, whose bindings are still empty."""
+    uses: list[BufferUse | None]
 
     @property
-    def present(self) -> list[Use]:
+    def present(self) -> list[BufferUse]:
         return [use for use in self.uses if use]
 
 
-class Whereabouts:
+class BufferLocations:
     """Knows which devices have each buffer's contents. One device does all writes to a buffer."""
 
     def __init__(self) -> None:
@@ -57,7 +57,8 @@ class Whereabouts:
         yield draft
 
     def to_host(self, buffers: Iterable[Buffer]) -> Iterator[Draft]:
-        """In the order in which they are ready, so that one travels while the next is computed."""
+        """The copies to the host, in the order in which they are ready, so that they overlap
+        kernels."""
         for buffer in sorted(buffers, key=lambda buffer: self._written.get(buffer, 0)):
             yield from self._fetch(buffer, HOST)
 
@@ -81,4 +82,4 @@ def _copy(buffer: Buffer, source: int, target: int) -> Draft:
         detail=(size, " bytes"),
         size=size,
     )
-    return Draft(task, [Use(buffer, source, 0, False), Use(buffer, target, 0, True)])
+    return Draft(task, [BufferUse(buffer, source, 0, False), BufferUse(buffer, target, 0, True)])

@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.faults import Fallbacks, Level, blaming
+from onnxjit.compiler.faults import FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.kernels import serial
 from onnxjit.compiler.kernels.cpu import engines, native
-from onnxjit.compiler.kernels.engine import Chooser, Pick
+from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.gpu import engines as gpu_engines
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import (
     Buffer,
+    CallWork,
     HostCall,
-    Invocation,
-    Rounds,
-    Steps,
+    RepeatedWork,
+    SerialWork,
     Work,
     nodes_of,
     parts,
 )
-from onnxjit.compiler.schedule.drafts import Draft, Use
+from onnxjit.compiler.schedule.drafts import BufferUse, Draft
 from onnxjit.compiler.schedule.module import ModuleBuilder
-from onnxjit.compiler.target import Site, Target
+from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import HOST, CallTask, External, KernelTask, RepeatTask, Text
@@ -34,7 +34,7 @@ from onnxjit.plan.records import HOST, CallTask, External, KernelTask, RepeatTas
 class Codegen:
     """The devices that kernels are made for, their modules, and how engines are picked."""
 
-    sites: Sequence[Site]
+    sites: Sequence[DeviceTarget]
     modules: Sequence[ModuleBuilder]
     choose: Chooser
     fallbacks: Fallbacks
@@ -48,10 +48,10 @@ def drafts_of(work: Work, codegen: Codegen) -> list[Draft]:
 def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
     assert not isinstance(work, HostCall)
     sites, modules = codegen.sites, codegen.modules
-    if isinstance(work, Rounds):
+    if isinstance(work, RepeatedWork):
         yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
         return
-    if isinstance(work, Steps):
+    if isinstance(work, SerialWork):
         launch, written = (
             serial.launch(work, sites[work.device].target),
             {work.output.access.memory},
@@ -59,7 +59,7 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         nodes = (work.node,)
         yield _kernel(launch, work.device, modules, written, nodes, launch.detail, launch.effort)
         return
-    if isinstance(work, Invocation):
+    if isinstance(work, CallWork):
         if work.op.engine != "native":
             yield _call(work)
             return
@@ -72,9 +72,9 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         menu = engines.menu(work, target)
     else:
         menu = gpu_engines.menu(work, target)
-    plain = codegen.fallbacks.level(*nodes_of(work)) >= Level.SINGLE_ENGINE
+    plain = codegen.fallbacks.level(*nodes_of(work)) >= FallbackLevel.SINGLE_ENGINE
     engine, knobs = (
-        menu.most_general().settle(Pick()) if plain else menu.settle(codegen.choose(menu))
+        menu.most_general().resolve(EngineChoice()) if plain else menu.resolve(codegen.choose(menu))
     )
     main = engine.launch(work, target, knobs)
     for problem, launch in (*main.preparations, (work, main)):
@@ -121,10 +121,12 @@ def _kernel(
         extents=tuple(dict.fromkeys(extents)),
     )
     written = written | args.temporaries
-    return Draft(task, [Use(buffer, device, at, buffer in written) for buffer, at in args.buffers])
+    return Draft(
+        task, [BufferUse(buffer, device, at, buffer in written) for buffer, at in args.buffers]
+    )
 
 
-def _repeat(rounds: Rounds, drafts: Sequence[Draft]) -> Draft:
+def _repeat(rounds: RepeatedWork, drafts: Sequence[Draft]) -> Draft:
     kernels = [(d.task, len(d.uses)) for d in drafts if isinstance(d.task, KernelTask)]
     assert len(kernels) == len(drafts)
     task = RepeatTask(
@@ -140,7 +142,7 @@ def _repeat(rounds: Rounds, drafts: Sequence[Draft]) -> Draft:
     return Draft(task, [use for draft in drafts for use in draft.uses])
 
 
-def _call(call: Invocation) -> Draft:
+def _call(call: CallWork) -> Draft:
     operands = (*call.inputs, *call.outputs)
     task = CallTask(
         bindings=(),
@@ -159,7 +161,8 @@ def _call(call: Invocation) -> Draft:
         ),
     )
     uses = [
-        x and Use(x.access.memory, HOST, x.access.offset, written=position >= len(call.inputs))
+        x
+        and BufferUse(x.access.memory, HOST, x.access.offset, written=position >= len(call.inputs))
         for position, x in enumerate(operands)
     ]
     return Draft(task, uses)

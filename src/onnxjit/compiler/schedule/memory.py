@@ -16,10 +16,10 @@ from onnxjit.plan.records import Lifetime
 
 _WORTH_PACKING = 0.9
 _MOST_TRIED = 64
-"""Slots for one temporary, so that the time stays in proportion to the model."""
+"""The most slots that are tried for one temporary, which keeps the time linear."""
 
 
-class _Life(NamedTuple):
+class _Lifetime(NamedTuple):
     first: int
     last: int
     branch: int
@@ -42,14 +42,14 @@ class Arena:
 
 
 def place(uses: Sequence[tuple[int, Sequence[Buffer]]], contiguous: bool) -> Arena:
-    """Takes the branch and the temporaries of each task.
+    """Assigns temporaries to slots, given the branch and the temporaries of each task.
 
-    A slot serves one branch, since reusing it on another would make that wait for no reason.
+    A slot serves one branch, since reusing it on another would make that one wait.
     """
-    lives: dict[Buffer, _Life] = {}
+    lives: dict[Buffer, _Lifetime] = {}
     for index, (branch, buffers) in enumerate(uses):
         for x in buffers:
-            life = lives.get(x) or _Life(index, index, branch, x.size * x.dtype.itemsize)
+            life = lives.get(x) or _Lifetime(index, index, branch, x.size * x.dtype.itemsize)
             lives[x] = life._replace(last=index)
     homes = _in_order(lives)
     if _total(tighter := _by_size(lives)) < _WORTH_PACKING * _total(homes):
@@ -72,8 +72,8 @@ def _total(homes: Mapping[Buffer, _Slot]) -> int:
     return sum(dims.hint(slot.size) for slot in set(homes.values()))
 
 
-def _in_order(lives: Mapping[Buffer, _Life]) -> dict[Buffer, _Slot]:
-    """Each takes what is free when it is born, which keeps to memory that is in cache."""
+def _in_order(lives: Mapping[Buffer, _Lifetime]) -> dict[Buffer, _Slot]:
+    """Assigns slots in the order of first use, which favours memory that is still in cache."""
     homes: dict[Buffer, _Slot] = {}
     free: dict[int, list[_Slot]] = defaultdict(list)
     ending = deque(sorted(lives, key=lambda buffer: lives[buffer].last))
@@ -84,8 +84,9 @@ def _in_order(lives: Mapping[Buffer, _Life]) -> dict[Buffer, _Slot]:
     return homes
 
 
-def _by_size(lives: Mapping[Buffer, _Life]) -> dict[Buffer, _Slot]:
-    """The largest first, so that no small one that lives long holds on to a large slot."""
+def _by_size(lives: Mapping[Buffer, _Lifetime]) -> dict[Buffer, _Slot]:
+    """Assigns the largest first, so that no small, long-lived temporary holds on to a large
+    slot."""
     homes: dict[Buffer, _Slot] = {}
     slots: dict[int, list[_Slot]] = defaultdict(list)
     for buffer, life in sorted(lives.items(), key=lambda item: -dims.hint(item[1].size)):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnxjit.compiler.dtypes import I32
-from onnxjit.compiler.faults import CompilerBug, Fault, blaming
+from onnxjit.compiler.faults import BugSite, CompilerBug, blaming
 from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.language.code import Code
@@ -29,7 +29,10 @@ _DIALECTS: dict[str, c.Dialect] = {"opencl": OpenCL(), "cuda": Cuda()}
 
 @functools.lru_cache(1024)
 def _place_of(template: Template, buffers: int, target: Target) -> list[bytes]:
-    """Holds its object, once there is one. Variants mostly need kernels that are already here."""
+    """The cache cell for a kernel's object.
+
+    Variants mostly need kernels that are compiled already.
+    """
     return []
 
 
@@ -93,9 +96,9 @@ class ModuleBuilder:
         except CompilerBug as bug:
             raise CompilerBug(*(self._faults() or bug.faults)) from None
 
-    def _faults(self) -> list[Fault]:
+    def _faults(self) -> list[BugSite]:
         """Finds the kernels that do not compile, by trying each alone."""
-        faults: list[Fault] = []
+        faults: list[BugSite] = []
         for template, signature in self._functions.items():
             alone = ModuleBuilder(self._target)
             alone._functions[template] = signature

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnxjit.compiler.schedule.drafts import Draft
-from onnxjit.compiler.target import Site
+from onnxjit.compiler.target import DeviceTarget
 from onnxjit.plan import dims
 from onnxjit.plan.fences import predecessors
 from onnxjit.plan.records import HOST, CopyTask, KernelTask
 
 
-def assign_queues(drafts: Sequence[Draft], sites: Sequence[Site]) -> None:
+def assign_queues(drafts: Sequence[Draft], sites: Sequence[DeviceTarget]) -> None:
     if all(site.queues == 1 for site in sites):
         return
     uses = [[(use.home, use.written) for use in draft.present] for draft in drafts]

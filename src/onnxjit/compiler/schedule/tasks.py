@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxjit.compiler.faults import CompilerBug, Fault
+from onnxjit.compiler.faults import BugSite, CompilerBug
 from onnxjit.compiler.graph.primitives import Read, Reference
-from onnxjit.compiler.problems import Buffer, HostCall, Program
+from onnxjit.compiler.problems import Buffer, FusedModel, HostCall
 from onnxjit.compiler.schedule import memory
-from onnxjit.compiler.schedule.drafts import Draft, Use, Whereabouts
+from onnxjit.compiler.schedule.drafts import BufferLocations, BufferUse, Draft
 from onnxjit.compiler.schedule.launches import Codegen, drafts_of
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.queues import assign_queues
-from onnxjit.compiler.target import Site
+from onnxjit.compiler.target import DeviceTarget
 from onnxjit.plan import dims
 from onnxjit.plan.fences import with_waits
 from onnxjit.plan.records import (
@@ -40,8 +40,8 @@ from onnxjit.plan.records import (
 
 
 @dataclass
-class _Stretch:
-    """What becomes one segment."""
+class _SegmentDraft:
+    """The work that becomes one segment."""
 
     arrived: Iterable[Buffer]
     drafts: list[Draft] = field(default_factory=list)
@@ -51,16 +51,16 @@ class _Stretch:
 
 
 def schedule(
-    program: Program, guards: Iterable[Guard], fixed: Mapping[str, Array], codegen: Codegen
+    program: FusedModel, guards: Iterable[Guard], fixed: Mapping[str, Array], codegen: Codegen
 ) -> Plan:
-    faults: list[Fault] = []
-    stretches, whereabouts = [stretch := _Stretch(program.inputs.values())], Whereabouts()
+    faults: list[BugSite] = []
+    stretches, whereabouts = [stretch := _SegmentDraft(program.inputs.values())], BufferLocations()
     whereabouts.arrive(stretch.arrived)
     for work in program.work:
         if isinstance(work, HostCall):
             stretch.host, stretch.wanted = work, work.inputs
             stretch.drafts += whereabouts.to_host(stretch.wanted)
-            stretches.append(stretch := _Stretch(work.outputs))
+            stretches.append(stretch := _SegmentDraft(work.outputs))
             whereabouts.arrive(stretch.arrived)
             continue
         try:
@@ -76,7 +76,7 @@ def schedule(
 
 
 class _Scheduler:
-    def __init__(self, stretches: Sequence[_Stretch], sites: Sequence[Site]) -> None:
+    def __init__(self, stretches: Sequence[_SegmentDraft], sites: Sequence[DeviceTarget]) -> None:
         self._stretches, self._sites = stretches, sites
         self._numbers: dict[tuple[Space, int], dict[Buffer, int]] = defaultdict(dict)
         self._allocated: dict[tuple[int, int], None] = {}
@@ -89,7 +89,7 @@ class _Scheduler:
             seen |= used
 
     def _table(self, space: Space, device: int = HOST) -> dict[Buffer, int]:
-        """Only weights are numbered for each device."""
+        """The numbering of a memory class's buffers. Only weights are numbered for each device."""
         return self._numbers[space, device if space is Space.WEIGHT else HOST]
 
     def _number(self, space: Space, buffer: Buffer, device: int = HOST) -> int:
@@ -101,7 +101,7 @@ class _Scheduler:
 
     def plan(
         self,
-        program: Program,
+        program: FusedModel,
         guards: list[Guard],
         fixed: Mapping[str, Array],
         modules: Sequence[ModuleBuilder],
@@ -137,7 +137,7 @@ class _Scheduler:
             functions=tuple(b.function for b in self._table(Space.FUNCTION)),
         )
 
-    def _segment(self, stretch: _Stretch, guards: list[Guard]) -> Segment:
+    def _segment(self, stretch: _SegmentDraft, guards: list[Guard]) -> Segment:
         assign_queues(stretch.drafts, self._sites)
         arenas = [self._arena(stretch.drafts, device) for device in range(len(self._sites))]
         known = len(self._allocated)
@@ -170,7 +170,7 @@ class _Scheduler:
         )
 
     def _arena(self, drafts: Sequence[Draft], device: int) -> memory.Arena:
-        def is_local(use: Use) -> bool:
+        def is_local(use: BufferUse) -> bool:
             return use.device == device and use.buffer.temporary and use.home not in self._carried
 
         uses = [
@@ -182,7 +182,7 @@ class _Scheduler:
         ]
         return memory.place(uses, contiguous=device == HOST)
 
-    def _region(self, use: Use | None, arenas: Sequence[memory.Arena]) -> Region | None:
+    def _region(self, use: BufferUse | None, arenas: Sequence[memory.Arena]) -> Region | None:
         if use is None:
             return None
         buffer, device = use.home

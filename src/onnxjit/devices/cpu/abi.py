@@ -10,7 +10,7 @@ MOST_THREADS = 256
 
 
 class Pool:
-    """One for the process. A mailbox for each worker follows, from word `LINE` on."""
+    """The words of the process's pool. A mailbox for each worker follows, from word `LINE` on."""
 
     WORKERS, YIELD, ACQUIRE, RELEASE, SPINS_PER_YIELD = range(5)
 
@@ -18,23 +18,23 @@ class Pool:
 class Mailbox:
     STATE, SLEEPING, LOCK, POOL = range(4)
     FREE, BUSY = 0, 1
-    """Any other state is an offer: a job's address times `MOST_THREADS`, plus a seat in it."""
+    """Any other state invites the worker: a job's address times `MOST_THREADS`, plus its slot."""
 
 
 class Job:
-    """One for each run in flight. Each seat has a line of its own, from word `SEATS` on."""
+    """The words of one run in flight. Each thread's slot has its own line, from word `SLOTS` on."""
 
     TABLE, FIRST, END, BASES, SCRATCH, SCRATCH_STRIDE, THREADS, FLOAT_MODE = range(8)
     DONE = LINE
     LEFT = 2 * LINE
-    SEATS = 3 * LINE
+    SLOTS = 3 * LINE
 
 
-class Seat:
+class Slot:
     CURSOR, MAILBOX = range(2)
 
 
-class Task:
+class TaskHeader:
     """The table starts with these words for each task. Argument blocks follow."""
 
     FUNCTION, ARGUMENTS, ITEMS, GRAIN, AWAITED, FIRST_ITEM = range(6)

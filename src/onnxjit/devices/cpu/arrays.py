@@ -14,7 +14,7 @@ from onnxjit.devices.recycler import Recycler
 from onnxjit.plan.records import Array, DType
 
 _LEAST, _MOST = 1 << 20, 32 << 20
-"""Past the second, glibc maps each block by itself."""
+"""The sizes that are recycled. Above the second, glibc maps each block by itself."""
 
 _spares = Recycler[mmap.mmap](len)
 

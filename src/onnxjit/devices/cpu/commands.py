@@ -14,7 +14,7 @@ from onnxjit import stopping
 from onnxjit.devices import base
 from onnxjit.devices.cpu import abi
 from onnxjit.devices.cpu.linker import link
-from onnxjit.devices.cpu.memory import Growable, address_of, allocate
+from onnxjit.devices.cpu.memory import GrowableBlock, address_of, allocate
 from onnxjit.devices.cpu.pool import pool_for
 from onnxjit.errors import Fail
 from onnxjit.frozen import frozen
@@ -22,29 +22,32 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import HOST, Array, KernelTask, ModuleCode, Region, Space
 
 _LEAST_EFFORT = 150_000
-"""About two microseconds. Handing out less work than that costs more than it saves."""
+"""The least work for a thread, about two microseconds.
+
+Handing out less costs more than it saves.
+"""
 
 _EFFORT_PER_CALL = 4_000_000_000
 """About 50 ms of one thread's time. A run returns to Python that often, to notice Ctrl-C."""
 
 _LONG_TASK = 4
-"""A task of so many calls' effort is cut into pieces."""
+"""A task that takes this many calls' effort is cut into pieces."""
 
 
 class _Job:
-    """What one queue hands to the pool."""
+    """The memory that one queue hands to the thread pool."""
 
     def __init__(self) -> None:
-        self.scratch = Growable()
+        self.scratch = GrowableBlock()
         self.bases = self.faults = array.array("q")
-        """Those of the latest replay."""
-        words = allocate(8 * (abi.Job.SEATS + abi.LINE * abi.MOST_THREADS)).view(np.int64)
+        """The base addresses and the fault buffer of the latest replay."""
+        words = allocate(8 * (abi.Job.SLOTS + abi.LINE * abi.MOST_THREADS)).view(np.int64)
         self.words, self.address = words.data.cast("B").cast("q"), address_of(words)
 
 
 class Workspace(base.Workspace):
     def __init__(self) -> None:
-        self.arena, self.arena_address = Growable(), 0
+        self.arena, self.arena_address = GrowableBlock(), 0
         self.jobs: dict[int, _Job] = defaultdict(_Job)
 
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
@@ -52,8 +55,11 @@ class Workspace(base.Workspace):
 
 
 class Program(base.Program):
-    """A run's table of base addresses has the arena, the externals, the fault buffer, the native
-    operators and the weights, in that order."""
+    """A plan's linked kernels.
+
+    A run's table of base addresses has the arena, the externals, the fault buffer, the native
+    operators and the weights, in that order.
+    """
 
     def __init__(self, code: ModuleCode, tables: base.Tables) -> None:
         self.pool_code = code.pool
@@ -90,14 +96,14 @@ class Program(base.Program):
             if (len(task.bindings), len(task.scalars)) != (entry.buffers, entry.scalars):
                 raise Fail(f"The plan passes the wrong arguments to its kernel {task.function}.")
             head: dict[int, Dim] = {
-                abi.Task.FUNCTION: address,
-                abi.Task.ARGUMENTS: abi.Task.WORDS * len(tasks) + len(arguments),
-                abi.Task.ITEMS: task.items,
-                abi.Task.GRAIN: task.effort,  # until binding works the grain out from it
-                abi.Task.AWAITED: int(awaited),
-                abi.Task.FIRST_ITEM: task.phases - 1,  # until binding cuts the task into them
+                abi.TaskHeader.FUNCTION: address,
+                abi.TaskHeader.ARGUMENTS: abi.TaskHeader.WORDS * len(tasks) + len(arguments),
+                abi.TaskHeader.ITEMS: task.items,
+                abi.TaskHeader.GRAIN: task.effort,  # until binding works the grain out from it
+                abi.TaskHeader.AWAITED: int(awaited),
+                abi.TaskHeader.FIRST_ITEM: task.phases - 1,  # until binding cuts the task into them
             }
-            heads += [head[word] for word in range(abi.Task.WORDS)]
+            heads += [head[word] for word in range(abi.TaskHeader.WORDS)]
             arguments += [word for region in task.regions for word in self._binding(region)]
             arguments += task.scalars
         used = {r.index for task in tasks for r in task.regions if r.space is Space.EXTERNAL}
@@ -111,8 +117,10 @@ class Program(base.Program):
 
 
 def _awaited(tasks: Sequence[KernelTask]) -> Iterator[bool]:
-    """Whether threads meet after each task. Siblings, such as the projections of one input, touch
-    nothing of each other's, and so run as one stretch of items."""
+    """Whether threads synchronize after each task.
+
+    Independent neighbours, such as the projections of one input, run as one range of items.
+    """
     read: set[tuple[Space, int]] = set()
     written: set[tuple[Space, int]] = set()
     for position, task in enumerate(tasks):
@@ -135,7 +143,7 @@ def _awaited(tasks: Sequence[KernelTask]) -> Iterator[bool]:
 
 @frozen()
 class Recording(base.Recording):
-    """Its arrays hold rows of the table of sizes."""
+    """The tasks of one queue. Its arrays hold row numbers of the table of sizes."""
 
     program: Program
     words: Array
@@ -147,33 +155,37 @@ class Recording(base.Recording):
         return self._commands(table, table[self.words], len(self.scratch), threads)
 
     def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
-        heads, arguments = np.split(table[self.words], [abi.Task.WORDS * len(self.scratch)])
+        heads, arguments = np.split(table[self.words], [abi.TaskHeader.WORDS * len(self.scratch)])
         heads, arguments = (
             base.rounds_of(part.reshape(3, -1), count) for part in (heads, arguments)
         )
         tasks = len(self.scratch) // 3
-        heads[:, abi.Task.ARGUMENTS :: abi.Task.WORDS] += abi.Task.WORDS * tasks * (count - 3)
-        heads[:, abi.Task.AWAITED :: abi.Task.WORDS] = 1
+        heads[:, abi.TaskHeader.ARGUMENTS :: abi.TaskHeader.WORDS] += (
+            abi.TaskHeader.WORDS * tasks * (count - 3)
+        )
+        heads[:, abi.TaskHeader.AWAITED :: abi.TaskHeader.WORDS] = 1
         words = np.concatenate([heads.ravel(), arguments.ravel()])
         return self._commands(table, words, tasks * count, threads, as_one=True)
 
     def _commands(
         self, table: Array, words: Array, count: int, threads: int, as_one: bool = False
     ) -> Commands:
-        heads = words[: abi.Task.WORDS * count].reshape(count, abi.Task.WORDS)
-        items, effort = heads[:, abi.Task.ITEMS], heads[:, abi.Task.GRAIN].copy()
-        heads[:, abi.Task.GRAIN] = grain = np.ceil(items * (_LEAST_EFFORT / np.maximum(effort, 1)))
+        heads = words[: abi.TaskHeader.WORDS * count].reshape(count, abi.TaskHeader.WORDS)
+        items, effort = heads[:, abi.TaskHeader.ITEMS], heads[:, abi.TaskHeader.GRAIN].copy()
+        heads[:, abi.TaskHeader.GRAIN] = grain = np.ceil(
+            items * (_LEAST_EFFORT / np.maximum(effort, 1))
+        )
         threads = threads if (items > grain).any() else 1
         budget = _EFFORT_PER_CALL * threads
         starts: Sequence[int] = range(count + 1)
-        if effort.max(initial=0) > _LONG_TASK * budget or heads[:, abi.Task.FIRST_ITEM].any():
+        if effort.max(initial=0) > _LONG_TASK * budget or heads[:, abi.TaskHeader.FIRST_ITEM].any():
             # Each piece ends in a wait for the last item, so it should have many.
             pieces = np.maximum(
                 np.minimum(effort // (_LONG_TASK * budget), items // (8 * threads)), 1
             )
-            phases = heads[:, abi.Task.FIRST_ITEM] + 1
+            phases = heads[:, abi.TaskHeader.FIRST_ITEM] + 1
             pieces = np.where(phases > 1, phases, pieces)
-            heads[phases > 1, abi.Task.AWAITED] = 1
+            heads[phases > 1, abi.TaskHeader.AWAITED] = 1
             words, effort = _in_pieces(words, pieces), np.repeat(effort // pieces, pieces)
             starts = [0, *np.cumsum(pieces).tolist()]
         calls = np.cumsum(effort, dtype=np.float64) // budget
@@ -191,8 +203,8 @@ class Recording(base.Recording):
 
 
 def _in_pieces(words: Array, pieces: Array) -> Array:
-    """The table with so many tasks in place of each, which share its items."""
-    task, (heads, arguments) = abi.Task, np.split(words, [abi.Task.WORDS * len(pieces)])
+    """The task table with each task split into that many pieces, which share its items."""
+    task, (heads, arguments) = abi.TaskHeader, np.split(words, [abi.TaskHeader.WORDS * len(pieces)])
     heads = np.repeat(heads.reshape(-1, task.WORDS), pieces, 0)
     number = np.arange(len(heads)) - np.repeat(np.cumsum(pieces) - pieces, pieces)
     each, spare = np.divmod(heads[:, task.ITEMS], np.repeat(pieces, pieces))
@@ -236,7 +248,7 @@ class Commands(base.Commands):
                 pool.replay(pool.address, job.address)
                 times.append(time.perf_counter() - start)
         if faults != program.no_faults:
-            raise base.Fault.of(faults)
+            raise base.KernelFault.of(faults)
 
     def again(self, workspace: base.Workspace, externals: Sequence[int]) -> base.Replay:
         assert isinstance(workspace, Workspace)

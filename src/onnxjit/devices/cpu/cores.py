@@ -16,7 +16,7 @@ class _Mount(NamedTuple):
     """A hierarchy of cgroups that can limit the processor."""
 
     controller: str
-    """Its name in `/proc/self/cgroup`, which is empty for cgroup v2."""
+    """The controller's name in `/proc/self/cgroup`, which is empty for cgroup v2."""
     group: str
     """The cgroup at the top of the mount. In a container, that is often the container's own."""
     point: str
@@ -29,7 +29,7 @@ _USUAL_MOUNTS = [
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """One for each physical core that the process may use, within its cgroup's quota."""
+    """One thread for each physical core that the process may use, within its cgroup's quota."""
     if hasattr(os, "sched_getaffinity"):
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})

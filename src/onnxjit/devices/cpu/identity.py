@@ -11,7 +11,10 @@ _INSTRUCTIONS = (
     "3dnow abm adx aes amx apx avx bmi cx16 f16c fma gfni lahf movbe pclmul pni popcnt sha sse "
     "ssse tbm vaes vpclmul xop"
 )
-"""The starts of x86's flags that a compiler may use. The others differ between equal machines."""
+"""The prefixes of the x86 flags that a compiler may use.
+
+Other flags differ between equal machines.
+"""
 
 
 @functools.cache
@@ -31,14 +34,14 @@ def name() -> str:
 
 
 def design() -> str:
-    """Tells apart processors that would get other code."""
+    """A description that tells apart processors which would get different code."""
     fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
     return " ".join(filter(None, map(_first_core().get, fields)))
 
 
 @functools.cache
 def abilities() -> frozenset[str]:
-    """Code that was compiled here runs wherever all of these are."""
+    """The processor's instruction sets. Code compiled here runs wherever all of them are."""
     core, system = _first_core(), f"{sys.platform} {platform.machine()}"
     if "flags" in core:
         starts = tuple(_INSTRUCTIONS.split())

@@ -24,7 +24,7 @@ class Image(NamedTuple):
     addresses: list[dict[str, int]]
     """For each object, where the symbols that were asked for are."""
     owner: object
-    """The code is there for as long as this is."""
+    """The object that keeps the code mapped for as long as it lives."""
 
 
 class _Section(NamedTuple):
@@ -105,7 +105,7 @@ def _append(image: bytearray, elf: _Elf) -> dict[str, int]:
 
 
 def link_with_llvm(objects: Sequence[bytes], symbols: Sequence[Sequence[str]]) -> Image:
-    """Each object gets its own engine, since they all name their kernel alike."""
+    """Links through MCJIT. Each object gets its own engine, since all name their kernel alike."""
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()

@@ -22,7 +22,8 @@ _word_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def address_of(array: Array) -> int:
-    """NumPy's C interface has the address first in an array. Its Python one is far slower."""
+    """An array's address, read from its C structure, since NumPy's Python interface is far
+    slower."""
     assert isinstance(array, np.ndarray)
     return _word_at(id(array) + _DATA_FIELD).value
 
@@ -52,7 +53,7 @@ def allocate(size: int) -> Array:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory that lies below something live, as a model's parsed weights do."""
+    """Returns freed heap memory to the system. glibc keeps what lies below a live allocation."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -72,7 +73,7 @@ class Memory(base.Memory):
         self.bytes[: source.size] = source
 
 
-class Growable:
+class GrowableBlock:
     """A block that is replaced when it is too small. Its contents do not carry over."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ _SECONDS_PER_YIELD = 250e-6
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:
-    """CPython's own threads and locks are the same on every system."""
+    """A function of CPython's C API, whose threads and locks are the same on every system."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
@@ -58,7 +58,7 @@ class Pool:
         _python("Py_IncRef", None, ctypes.py_object)(self)
 
     def grow(self, workers: int) -> None:
-        """If the system refuses a thread, runs make do with those there are."""
+        """Starts more workers. If the system refuses a thread, runs use those that there are."""
         while self.workers < workers:
             mailbox = self._words[(self.workers + 1) * abi.LINE :]
             lock = _python("PyThread_allocate_lock", _WORD)()

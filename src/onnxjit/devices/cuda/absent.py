@@ -13,7 +13,7 @@ from onnxjit.errors import Unavailable
 from onnxjit.plan.records import Array, KernelTask, ModuleCode
 
 _USUAL_UNITS = {75: 40, 80: 108, 86: 72, 89: 58, 90: 132}
-"""Of the T4, A100, A10, L4 and H100. They steer the choice of tiles, and never a result."""
+"""The compute units of the T4, A100, A10, L4 and H100. They steer tiles, and never a result."""
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -23,7 +23,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-class Absent(base.Backend):
+class AbsentGpu(base.Backend):
     traits: base.Traits
     present = False
     allocate = stream = workspace = build = _refuse

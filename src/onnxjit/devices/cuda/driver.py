@@ -27,17 +27,17 @@ _FATAL = frozenset(
         "MISALIGNED_ADDRESS",
     )
 )
-"""After these, every call fails for as long as the process lives."""
+"""The errors after which every call fails for as long as the process lives."""
 
 
 @functools.cache
 def first_process() -> int:
-    """The one that has initialized the driver, or is about to. Its forks cannot use that."""
+    """The process that initializes the driver. Its forks cannot use CUDA."""
     return os.getpid()
 
 
 def call(device: str, function: Callable[..., Any], *arguments: object) -> Any:
-    """Raises its status, and gives its first result, if it has any."""
+    """Calls the driver, raises on a bad status, and returns the first result if there is one."""
     status, *results = function(*arguments)
     if not status:
         return results[0] if results else None
@@ -82,7 +82,8 @@ class Driver:
         cu.cuCtxPopCurrent()
 
     def new_stream(self) -> cu.CUstream:
-        """It does not wait for the legacy default stream, which other libraries work on."""
+        """A stream that does not wait for the legacy default stream, which other libraries work
+        on."""
         return self.call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def synchronize(self) -> None:
@@ -91,7 +92,10 @@ class Driver:
             self.call(cu.cuCtxSynchronize)
 
     def on_release(self, owner: object, function: Callable[..., Any], *arguments: object) -> None:
-        """Calls it in this context once `owner` is gone. At exit, the system frees everything."""
+        """Calls a function in this context once `owner` is gone.
+
+        At exit, the system frees everything.
+        """
         weakref.finalize(owner, self._release, function, arguments).atexit = False
 
     def _release(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> None:

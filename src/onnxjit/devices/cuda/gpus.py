@@ -31,7 +31,7 @@ class Gpu(NamedTuple):
     device: cu.CUdevice
     name: str
     capability: int
-    """Such as 90 for 9.0."""
+    """The compute capability, such as 90 for 9.0."""
     units: int
 
     @property
@@ -40,7 +40,7 @@ class Gpu(NamedTuple):
 
 
 def list_gpus() -> list[Gpu]:
-    """Raises `Unavailable` where there is none."""
+    """The machine's GPUs. It raises `Unavailable` where there is none."""
     major, _ = nvrtc.version()
     release = _FIRST_DRIVERS.get(major, f"for CUDA {major}")
     try:

@@ -13,46 +13,48 @@ from onnxjit.devices.cuda.driver import Driver
 from onnxjit.plan.records import Array
 
 
-class Kernel(NamedTuple):
+class KernelLaunch(NamedTuple):
     function: cu.CUfunction
     blocks: int
-    """With none, it is left out."""
+    """The number of thread blocks. With 0, the launch is left out."""
     threads: int
     words: slice
 
 
-class Arguments:
+class KernelParams:
     """The words of many kernels. The driver copies those of one during the call that takes them."""
 
     def __init__(self, words: Array) -> None:
         self.words, self._pointer = words, np.zeros(1, np.uint64)
 
-    def of(self, kernel: Kernel) -> int:
-        """Its `kernelParams`, which holds until the next call."""
+    def of(self, kernel: KernelLaunch) -> int:
+        """A kernel's `kernelParams`, which stay valid until the next call."""
         self._pointer[0] = address_of(self.words) + 8 * kernel.words.start
         return address_of(self._pointer)
 
 
-def launch(driver: Driver, stream: cu.CUstream, kernel: Kernel, arguments: Arguments) -> None:
+def launch(
+    driver: Driver, stream: cu.CUstream, kernel: KernelLaunch, arguments: KernelParams
+) -> None:
     if kernel.blocks > 0:
         shape = kernel.blocks, 1, 1, kernel.threads, 1, 1
         driver.call(cu.cuLaunchKernel, kernel.function, *shape, 0, stream, arguments.of(kernel), 0)
 
 
-class Graph:
-    """One thread uses it at a time, within `with driver:`."""
+class CudaGraph:
+    """An instantiated CUDA graph. One thread uses it at a time, within `with driver:`."""
 
     def __init__(
         self,
         driver: Driver,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelLaunch],
         follows: Iterable[Iterable[int]],
-        arguments: Arguments,
+        arguments: KernelParams,
         code: object,
     ) -> None:
         """`follows` has the kernels that each must wait for, and `code` owns their functions."""
         self._driver, self._words = driver, arguments.words
-        self._nodes: dict[int, tuple[cu.CUgraphNode, Kernel]] = {}
+        self._nodes: dict[int, tuple[cu.CUgraphNode, KernelLaunch]] = {}
         # Changing a node's arguments takes the graph that it came from, so that is kept too.
         graph = driver.call(cu.cuGraphCreate, 0)
         driver.on_release(self, _destroy, cu.cuGraphDestroy, graph, code)
@@ -67,8 +69,9 @@ class Graph:
         self._runnable = driver.call(cu.cuGraphInstantiate, graph, 0)
         driver.on_release(self, _destroy, cu.cuGraphExecDestroy, self._runnable, code)
 
-    def update(self, arguments: Arguments) -> None:
-        """Few kernels see a new address, when only inputs and outputs have moved."""
+    def update(self, arguments: KernelParams) -> None:
+        """Updates the kernels whose arguments have changed, which are few if only inputs have
+        moved."""
         changes = np.concatenate([[0], np.cumsum(arguments.words != self._words)]).tolist()
         for node, kernel in self._nodes.values():
             if changes[kernel.words.stop] > changes[kernel.words.start]:
@@ -83,11 +86,11 @@ class Graph:
 
 
 def _destroy(function: Callable[[object], object], handle: object, code: object) -> None:
-    """`code` is here to outlive the graph."""
+    """Destroys the graph. It holds `code` so that the functions outlive the graph."""
     function(handle)
 
 
-def _described(kernel: Kernel, arguments: Arguments) -> cu.CUDA_KERNEL_NODE_PARAMS:
+def _described(kernel: KernelLaunch, arguments: KernelParams) -> cu.CUDA_KERNEL_NODE_PARAMS:
     node = cu.CUDA_KERNEL_NODE_PARAMS()
     node.func, node.kernelParams = kernel.function, arguments.of(kernel)
     node.gridDimX, node.gridDimY, node.gridDimZ = kernel.blocks, 1, 1

@@ -38,7 +38,10 @@ class Library(base.Library):
             self._limits = {name: self._allow_all(x) for name, x in self._handles.items()}
 
     def _allow_all(self, function: cu.CUfunction) -> tuple[int, int]:
-        """Its most threads, and its most dynamic shared memory, which past 48 KB takes asking."""
+        """A kernel's most threads and most dynamic shared memory.
+
+        More than 48 KB must be asked for.
+        """
         call = self._driver.call
         threads = call(
             cu.cuFuncGetAttribute, _ASKED.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function
@@ -52,7 +55,7 @@ class Library(base.Library):
     def binary(self) -> bytes:
         return self._module.cubin
 
-    def check(self, name: str, arguments: Sequence[base.Argument], shape: base.Geometry) -> None:
+    def check(self, name: str, arguments: Sequence[base.Argument], shape: base.LaunchShape) -> None:
         (threads, room), where = self._limits[name], f"{name} on {self._driver.name}"
         for parameter, argument in zip(self.functions[name], arguments, strict=True):
             if (
@@ -81,7 +84,7 @@ class Library(base.Library):
         stream: base.Stream,
         name: str,
         arguments: Sequence[base.Argument],
-        shape: base.Geometry,
+        shape: base.LaunchShape,
     ) -> None:
         values = [
             ctypes.create_string_buffer(x)

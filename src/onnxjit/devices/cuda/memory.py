@@ -21,7 +21,7 @@ LARGEST = 1 << 48
 
 class Memory(base.Memory):
     def __init__(self, driver: Driver, address: int, size: int, owner: object) -> None:
-        """The bytes are there for as long as `owner` is."""
+        """The bytes stay valid for as long as `owner` lives."""
         self._driver, self._address, self.size, self._owner = driver, address, size, owner
         self.aligned = address % _WIDEST_LOAD == 0
 
@@ -30,7 +30,7 @@ class Memory(base.Memory):
         return self._address
 
     def overlaps(self, other: base.Memory) -> bool:
-        """All devices share one space of addresses."""
+        """Whether two ranges overlap. All devices share one address space."""
         return isinstance(other, Memory) and -other.size < other.handle - self.handle < self.size
 
     def share(self) -> None:
@@ -77,7 +77,10 @@ def allocate(driver: Driver, size: int) -> Memory:
 
 
 def borrow(driver: Driver, address: int, size: int, owner: object) -> Memory:
-    """A stray address would fault a kernel, which CUDA never recovers from. So it is checked."""
+    """Wraps another library's address.
+
+    It is checked, since CUDA never recovers from a stray one.
+    """
     if size:
         names = ("DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
         asked = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]

@@ -41,7 +41,7 @@ def architectures() -> list[int]:
 def compile_cuda(
     source: str, architecture: int, options: Sequence[str] = (), names: Sequence[str] = ()
 ) -> Compiled:
-    """Threads may compile at the same time."""
+    """Compiles a source to a cubin. Several threads may compile at the same time."""
     # NVRTC's own cache would start the driver, and we have one of our own.
     own = [f"--gpu-architecture=sm_{architecture}", *["--no-cache"] * (version() >= (12, 9))]
     flags = [flag.encode() for flag in (*own, *options)]

@@ -14,7 +14,7 @@ import numpy as np
 from onnxjit.devices import base
 from onnxjit.devices.cuda import graph
 from onnxjit.devices.cuda.driver import Driver, Module
-from onnxjit.devices.cuda.graph import Arguments, Graph, Kernel
+from onnxjit.devices.cuda.graph import CudaGraph, KernelLaunch, KernelParams
 from onnxjit.devices.cuda.streams import Event, Stream, own
 from onnxjit.devices.cuda.workspace import Workspace
 from onnxjit.devices.gpu.launches import Launches
@@ -23,7 +23,7 @@ from onnxjit.plan import fences
 from onnxjit.plan.records import Array, KernelTask, ModuleCode, Space
 
 _MOST_NODES = 4096
-"""A longer loop is launched kernel by kernel, since the graphs of all shapes take memory."""
+"""The most nodes of a graph. A longer loop is launched directly, since graphs take memory."""
 
 
 class Program(base.Program):
@@ -63,7 +63,7 @@ class Recording(base.Recording):
     def bind(self, table: Array, threads: int) -> Commands:
         words, items = self.launches.bind(table, self.program.driver.name)
         kernels = [
-            Kernel(self.program.functions[one.entry.name], blocks, one.entry.group, one.words)
+            KernelLaunch(self.program.functions[one.entry.name], blocks, one.entry.group, one.words)
             for one, blocks in zip(self.launches.each, items, strict=True)
         ]
         return Commands(self, kernels, words + self._weights, self._sources, rounds=None)
@@ -78,14 +78,14 @@ class Recording(base.Recording):
 class _Replayed:
     """What a workspace keeps of commands that it has run."""
 
-    graph: Graph | None = None
+    graph: CudaGraph | None = None
     addresses: Sequence[int] = ()
 
 
 @frozen(eq=False)
 class Commands(base.Commands):
     recording: Recording
-    kernels: Sequence[Kernel]
+    kernels: Sequence[KernelLaunch]
     words: Array
     """The arguments, in a row for each round of a loop. Only weights have their addresses yet."""
     sources: Array
@@ -112,10 +112,12 @@ class Commands(base.Commands):
                 if 1 < sum(kernel.blocks > 0 for kernel in every) <= _MOST_NODES:
                     workspace.graphs[self] = _Replayed()
 
-    def _arguments(self, addresses: Sequence[int]) -> Arguments:
-        return Arguments((self.words + np.array([*addresses, 0], np.int64)[self.sources]).ravel())
+    def _arguments(self, addresses: Sequence[int]) -> KernelParams:
+        return KernelParams(
+            (self.words + np.array([*addresses, 0], np.int64)[self.sources]).ravel()
+        )
 
-    def _every(self) -> Sequence[Kernel]:
+    def _every(self) -> Sequence[KernelLaunch]:
         if self.rounds is None:
             return self.kernels
         return [
@@ -124,21 +126,21 @@ class Commands(base.Commands):
             for kernel in self.kernels
         ]
 
-    def _graph(self, replayed: _Replayed, addresses: Sequence[int]) -> Graph:
+    def _graph(self, replayed: _Replayed, addresses: Sequence[int]) -> CudaGraph:
         existing, replayed.graph = replayed.graph, None  # one that is half updated is dropped
         if existing is None:
             program, every = self.recording.program, self._every()
             chain = [range(max(n - 1, 0), n) for n in range(len(every))]
             follows = self.recording.follows if self.rounds is None else chain
             arguments = self._arguments(addresses)
-            existing = Graph(program.driver, every, follows, arguments, program.modules)
+            existing = CudaGraph(program.driver, every, follows, arguments, program.modules)
         elif addresses != replayed.addresses:
             existing.update(self._arguments(addresses))
         replayed.addresses, replayed.graph = addresses, existing
         return existing
 
-    def _timed(self, stream: Stream, arguments: Arguments) -> list[float]:
-        """By the device's own clock. A loop is one task."""
+    def _timed(self, stream: Stream, arguments: KernelParams) -> list[float]:
+        """Times each task by the device's own clock. A loop is one task."""
         parts = [[kernel] for kernel in self.kernels] if self.rounds is None else [self._every()]
         spans = []
         for part in parts:

@@ -32,7 +32,7 @@ _TYPES = [
         if n < 4 or code[1] < "8"
     ),
 ]
-"""Each with NumPy's code for its elements, and its lanes."""
+"""CUDA's types, each with NumPy's code for its elements and with its lanes."""
 
 _KINDS: Sequence[ParameterKind] = ("value", "written", "read")
 
@@ -62,7 +62,7 @@ _ELEMENTS = "\n".join(
 def tables(
     source: str, ptx: str, architecture: int, options: Sequence[str]
 ) -> dict[str, tuple[Parameter, ...]]:
-    """Of the kernels that a plain name identifies: no templates, overloads or namespaces."""
+    """The parameters of each kernel with a plain name: no templates, overloads or namespaces."""
     found = Counter(map(_plain_name, re.findall(r"\.entry\s+([\w$]+)", ptx)))
     names = [name for name, count in found.items() if name and count == 1]
     asked = [f"onnxjit_probe::probe<onnxjit_probe::all<decltype(::{x})>::type>" for x in names]

@@ -61,7 +61,8 @@ class Stream(base.Stream):
         return int(self.raw)
 
     def hold(self, *used: object) -> None:
-        """CUDA counts no references, so what queued work uses must be kept until it has ended."""
+        """Keeps an object alive until the queued work has ended, since CUDA counts no
+        references."""
         self._held += used
 
     def follow(self, events: Sequence[base.Event]) -> None:

@@ -36,7 +36,7 @@ class Workspace(Slots[memory.Memory]):
         self._uploading: dict[Key, base.Stream] = {}
         """The staging buffers that a stream may still be reading."""
         self.graphs: weakref.WeakKeyDictionary[base.Commands, Any] = weakref.WeakKeyDictionary()
-        """Each run has its own, since a graph holds addresses and runs once at a time."""
+        """The run's own CUDA graphs, since a graph holds addresses and cannot run concurrently."""
 
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
         self._uploading.clear()  # nothing is in flight between segments

@@ -15,10 +15,10 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array, KernelTask, Region, Signature, Space
 
 _LARGEST_EXTENT = 2**31 - 2**20
-"""Kernels count in 32 bits, and overshoot by up to a tile."""
+"""The largest extent. Kernels count in 32 bits, and overshoot by up to a tile."""
 
 
-class Launch(NamedTuple):
+class PackedLaunch(NamedTuple):
     entry: Signature
     keys: tuple[Key, ...]
     words: slice
@@ -28,7 +28,7 @@ class Launches:
     def __init__(
         self, tasks: Sequence[KernelTask], functions: Mapping[str, Signature], row: base.Row
     ) -> None:
-        self.device, self.each = tasks[0].device, list[Launch]()
+        self.device, self.each = tasks[0].device, list[PackedLaunch]()
         words: list[Dim] = []
         for task in tasks:
             entry = functions[task.function]
@@ -36,7 +36,9 @@ class Launches:
                 raise Fail(f"The plan passes the wrong arguments to its kernel {task.function}.")
             start, regions = len(words), task.regions
             words += [*map(_offset, regions), *task.scalars]
-            self.each.append(Launch(entry, tuple(map(key_of, regions)), slice(start, len(words))))
+            self.each.append(
+                PackedLaunch(entry, tuple(map(key_of, regions)), slice(start, len(words)))
+            )
         keys = (key for one in self.each for key in one.keys)
         self.changing = tuple(dict.fromkeys(key for key in keys if key[0] is not Space.WEIGHT))
         """The memory that may differ from one run to the next."""

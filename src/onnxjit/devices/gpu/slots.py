@@ -37,7 +37,7 @@ class Slots(base.Workspace, Generic[_Memory]):
                 self._grow((space, index), size)
 
     def _grow(self, key: Key, size: int) -> bool:
-        """By half at the least, so that ever longer inputs cause few allocations."""
+        """Grows a slot by at least half, so that ever longer inputs cause few allocations."""
         if key in self.memories:
             if (old := self.memories[key].size) >= size:
                 return False
@@ -47,7 +47,10 @@ class Slots(base.Workspace, Generic[_Memory]):
         return True
 
     def find(self, keys: Iterable[Key], frame: base.Frame, checks: int) -> dict[Key, base.Memory]:
-        """For kernels that are about to be launched. A clean run leaves the faults zeroed."""
+        """The memory for kernels that are about to be launched.
+
+        A clean run leaves the faults zeroed.
+        """
         found: dict[Key, base.Memory] = {}
         for key in keys:
             if key == FAULTS:
@@ -64,5 +67,5 @@ class Slots(base.Workspace, Generic[_Memory]):
             faults.read(base.bytes_of(words))
             if words.any():
                 faults.write(np.zeros(faults.size, np.uint8))
-                raise base.Fault.of(words.tolist())
+                raise base.KernelFault.of(words.tolist())
         self._may_have_faults = False

@@ -53,7 +53,7 @@ class Driver:
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, 1))
 
     def build(self, code: str | bytes, options: Sequence[str] = ()) -> cl.Program:
-        """From source, or from a binary that this device and driver made."""
+        """Builds a program from source, or from a binary that this device and driver made."""
         with self:
             # pyopencl's wrapper would write a cache and temporary files, and warn of any log.
             sources = (code,) if isinstance(code, str) else ([self.device], [code])
@@ -96,7 +96,10 @@ class Event(base.Event):
     def __init__(self, driver: Driver, event: cl.Event, transfers: Sequence[cl.Event]) -> None:
         self._driver, self.event = driver, event
         self._transfers = transfers
-        """pyopencl waits for a transfer when its event is dropped."""
+        """The events of transfers.
+
+        They are kept, since pyopencl waits for one when it is dropped.
+        """
 
     def done(self) -> bool:
         with self._driver:

@@ -25,7 +25,7 @@ class Library(base.Library):
         self._program = driver.build(saved.code if saved else source, ["-cl-kernel-arg-info"])
         self._kernels: weakref.WeakKeyDictionary[base.Stream, dict[str, cl.Kernel]]
         self._kernels = weakref.WeakKeyDictionary()
-        """Setting arguments is not thread-safe, and one thread feeds a stream at a time."""
+        """The kernel objects of each stream, since setting arguments is not thread-safe."""
         with driver:
             names = filter(
                 None, str(self._program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
@@ -52,7 +52,7 @@ class Library(base.Library):
         with self._driver:
             return bytes(self._program.binaries[0])
 
-    def check(self, name: str, arguments: Sequence[base.Argument], shape: base.Geometry) -> None:
+    def check(self, name: str, arguments: Sequence[base.Argument], shape: base.LaunchShape) -> None:
         if shape.shared:
             raise InvalidArgument("shared= is for CUDA. In OpenCL, pass the size of a local array.")
         block = shape.block
@@ -82,7 +82,7 @@ class Library(base.Library):
         stream: base.Stream,
         name: str,
         arguments: Sequence[base.Argument],
-        shape: base.Geometry,
+        shape: base.LaunchShape,
     ) -> None:
         kernels = self._kernels.setdefault(stream, {})
         with self._driver:

@@ -18,7 +18,7 @@ NO_DRIVER = (
 
 
 def list_devices() -> list[cl.Device]:
-    """GPUs come first, and among them those with memory of their own."""
+    """The OpenCL devices. GPUs come first, and among them those with memory of their own."""
     devices: list[cl.Device] = []
     with contextlib.suppress(cl.Error):  # finding nothing is an error to OpenCL
         for platform in cl.get_platforms():

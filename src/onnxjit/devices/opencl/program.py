@@ -23,7 +23,7 @@ from onnxjit.plan.records import Array, KernelTask, ModuleCode, Signature
 
 @functools.lru_cache(8)
 def _build(driver: Driver, source: str) -> cl.Program:
-    """Sessions of one model share the program, and with it what the driver compiles late."""
+    """Builds a source once for all sessions of a model, which also shares late compilation."""
     with driver:
         exact = driver.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     return driver.build(source, ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])

@@ -32,7 +32,7 @@ class Workspace(Slots[Memory]):
         self._driver, self._mapped = driver, mapped
         self._staging: dict[Key, _Staging] = {}
         self.kernels: weakref.WeakKeyDictionary[base.Recording, Any] = weakref.WeakKeyDictionary()
-        """Each run has its own kernel objects, since they hold their arguments."""
+        """The run's own kernel objects, since they hold their arguments."""
 
     def upload(self, stream: base.Stream, transfers: Sequence[base.Transfer]) -> None:
         queue = queue_of(stream)

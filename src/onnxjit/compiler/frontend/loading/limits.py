@@ -12,11 +12,11 @@ from onnxjit.errors import InvalidGraph, Unimplemented
 
 MOST_NODES = 250_000
 DEEPEST = 24
-"""Subgraphs and calls of functions, within each other."""
+"""The deepest nesting of subgraphs and of calls of functions."""
 MOST_AXES = 32
 MOST_ELEMENTS = 1 << 40
 MOST_EVALUATED = 1 << 26
-"""Elements that are computed while compiling, on the way to a shape."""
+"""The most elements that are computed while compiling, on the way to a shape."""
 
 
 def check_shape(what: str, shape: Sequence[int]) -> None:
@@ -45,10 +45,10 @@ def check_count(nodes: int) -> None:
 
 
 def check_graph(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) -> None:
-    _Census(functions).graph(graph, 0)
+    _NodeCounter(functions).graph(graph, 0)
 
 
-class _Census:
+class _NodeCounter:
     """Counts nodes as they will be once functions are expanded, without expanding them."""
 
     def __init__(self, functions: Mapping[FunctionKey, FunctionProto]) -> None:

@@ -51,14 +51,14 @@ def violation(node: NodeProto, opsets: Mapping[str, int]) -> str | None:
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = dict(opsets)
     try:
-        onnx.checker.check_node(_hollow(node) if any(subgraphs(node)) else node, context)
+        onnx.checker.check_node(_without_bodies(node) if any(subgraphs(node)) else node, context)
     except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
         cause = printable(str(error).partition("\n")[0])
         return None if "deprecated" in cause else cause
     return None
 
 
-def _hollow(node: NodeProto) -> NodeProto:
+def _without_bodies(node: NodeProto) -> NodeProto:
     """A copy of the node with empty subgraphs, since the checker knows no outer scope."""
     copy = helper.make_node(node.op_type, node.input, node.output, node.name)
     for one in node.attribute:

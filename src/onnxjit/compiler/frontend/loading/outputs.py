@@ -24,7 +24,10 @@ Size = int | str | None
 
 
 def inferred_interface(model: Model, plan: Plan | None) -> Interface:
-    """The model's interface with its outputs filled in. `plan` is the one for any feed."""
+    """The model's interface with its outputs filled in.
+
+    `plan` is the general plan, if there is one.
+    """
     outputs = model.interface.outputs
     if plan and plan.outputs:
         outputs = tuple(_merged(port, _planned(model, plan, port.name)) for port in outputs)
@@ -56,7 +59,7 @@ def _planned(model: Model, plan: Plan, name: str) -> Port | None:
 
 
 def _merged(declared: Port, found: Port | None) -> Port:
-    """A number beats a name, the file's name beats another, and a conflict leaves a size open."""
+    """Merges two descriptions. A number wins over a name, and a conflict leaves the size open."""
     if found is None:
         return declared
     typed = found if declared.type == "tensor(undefined)" else declared

@@ -16,7 +16,10 @@ _LARGEST_DETERMINANT = 32
 
 
 def _labels(term: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from its end, so that they broadcast."""
+    """The label of each axis.
+
+    Those under an ellipsis are numbered from its end, so they broadcast.
+    """
     before, dots, after = term.partition("...")
     hidden = rank - len(before + after)
     if hidden < 0 or (hidden and not dots) or not all(map(str.isalpha, before + after)):
@@ -25,7 +28,7 @@ def _labels(term: str, rank: int) -> list[str]:
 
 
 def _arranged(x: Tensor, labels: Sequence[str], *groups: Sequence[str]) -> Tensor:
-    """With one axis for each group of labels."""
+    """The tensor transposed and reshaped to one axis for each group of labels."""
     x = x.transpose(*(labels.index(label) for group in groups for label in group))
     sizes = iter(x.shape)
     return x.reshape([dims.product([next(sizes) for _ in group]) for group in groups])

@@ -12,22 +12,27 @@ from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.repeat import Ends, Varying
+from onnxjit.compiler.graph.repeat import LoopEnd, LoopVariable
 from onnxjit.plan.dims import product
 
 Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]]
-"""From the states and this round's slices, to the next states and then what is collected."""
+"""A loop's body. It maps the states and this round's slices to the next states and the outputs."""
 
 
 def repeat(
     g: Builder, states: Sequence[Tensor], sliced: Sequence[Tensor], step: Step
 ) -> list[Tensor]:
-    """A round for each slice along the first axis. Gives the last states, and what is collected."""
+    """Runs a step for each slice of the first axis.
+
+    Returns the last states and the stacked outputs.
+    """
     if g.in_loop:
         raise Unsupported("it lies in a loop")
     count = sliced[0].shape[0]
     sliced = [x.conform((count, *x.shape[1:])) for x in sliced]
-    now, items = ([g.emit(Varying(side is sliced), x) for x in side] for side in (states, sliced))
+    now, items = (
+        [g.emit(LoopVariable(side is sliced), x) for x in side] for side in (states, sliced)
+    )
     g.in_loop = True
     try:
         results = list(step(now, items))
@@ -41,7 +46,7 @@ def repeat(
     ]
     if count == 0:
         return [*states, *(g.full(shape, 0, dtype) for shape, dtype in types[len(now) :])]
-    ends = g.emit(Ends(count, len(now), len(items)), *now, *items, *results)
+    ends = g.emit(LoopEnd(count, len(now), len(items)), *now, *items, *results)
     return [g.emit(p.Result(*type, index), ends) for index, type in enumerate(types)]
 
 

@@ -168,7 +168,7 @@ def identity(g: Builder, x: Tensor) -> Tensor:
 
 @operator("OptionalHasElement", widens=False)
 def has_element(g: Builder, x: Tensor | None = None) -> Tensor:
-    """For a plain tensor, or none at all. A real optional is the host's."""
+    """Handles a plain tensor or an absent input. A real optional makes a host task."""
     return g.constant(x is not None)
 
 

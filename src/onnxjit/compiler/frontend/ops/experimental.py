@@ -13,7 +13,7 @@ from onnxjit.compiler.frontend.signals import Mismatch
 
 
 def _floats(x: Tensor) -> Tensor:
-    """ONNX has no schema left that would check the type."""
+    """Checks that the input holds floats, since ONNX has no schema left that would."""
     if x.dtype.kind != "f":
         raise TypeError(f"its input cannot be {x.dtype}")
     return x

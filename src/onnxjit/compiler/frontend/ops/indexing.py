@@ -75,7 +75,7 @@ def gather(g: Builder, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 def elementwise_follows(x: Tensor, indices: Tensor, axis: int) -> list[int | None]:
-    """For indices that pick along one axis, and run along all others."""
+    """The `follows` of a gather whose indices pick along one axis and run along all the others."""
     assume, axis = x.g.assume, normal_axis(axis, x.rank)
     follows = [None if a == axis else a for a in range(x.rank)]
     if indices.rank != x.rank or not all(
@@ -149,7 +149,7 @@ def pad(
 
 
 def _inside(g: Builder, place: Tensor, size: Dim, mode: str) -> Tensor:
-    """The element that stands in for each place, which may lie outside the axis."""
+    """The index that stands in for each padded position, which may lie outside the axis."""
     if mode == "edge":
         return place.clamp(0, size - 1)
     if mode == "wrap":

@@ -20,7 +20,7 @@ def _is_integer(dtype: DType) -> bool:
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or zero point for the tensor, an axis or each block, in the rank of `x`."""
+    """Broadcasts a per-tensor, per-axis or per-block scale or zero point to the rank of `x`."""
     if block_size:
         axis = normal_axis(axis, x.rank)
         count = dims.ceil_div(x.shape[axis], block_size)

@@ -47,7 +47,7 @@ def _bits(g: Builder, shape: Shape, seed: float | None) -> Tensor:
 
 
 def _fraction(bits: Tensor, dtype: DType, skip: int = 0) -> Tensor:
-    """In [0, 1), with as many bits as the type holds exactly."""
+    """A uniform random number in [0, 1), with as many bits as the type holds exactly."""
     count = {F64: 53, F32: 24}.get(dtype, 11 if dtype.kind == "f" else 8)
     kept = bits.map("shl", skip).map("shr", 64 - count)
     return (kept.cast(I64).cast(F64) if dtype == F64 else kept.cast(I32).cast(F32)) * 2.0**-count

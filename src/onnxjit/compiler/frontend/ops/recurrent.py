@@ -15,7 +15,7 @@ from onnxjit.compiler.frontend.registry import operator
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 Project: TypeAlias = Callable[[Tensor, int], Tensor]
-"""Multiplies by the weights of one direction."""
+"""A function that multiplies by the weights of one direction."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (activation.relu, ()),
@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "softsign": (activation.softsign, ()),
     "softplus": (activation.softplus, ()),
 }
-"""Each with the defaults of its alpha and beta."""
+"""The activations of recurrent layers, each with the defaults of its alpha and beta."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Layer:
         ]
 
     def functions(self, g: Builder, *defaults: str) -> list[list[Function]]:
-        """For each direction."""
+        """The activation functions of each direction."""
         names = [name.decode().lower() for name in self.activations] or defaults * 2
         given = iter(self.activation_alpha), iter(self.activation_beta)
 

@@ -108,17 +108,17 @@ def _softmax_axes(g: Builder, x: Tensor, axis: int | None) -> list[int]:
 @operator("Softmax")
 def softmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
     axes = _softmax_axes(g, x, axis)
-    weights = (x - x.reduce("peak", axes)).map("decay")
+    weights = (x - x.reduce("max_unordered", axes)).map("exp_nonpositive")
     return weights * (1 / weights.reduce("add", axes))
 
 
 @operator("LogSoftmax")
 def log_softmax(g: Builder, x: Tensor, axis: int | None = None) -> Tensor:
     axes = _softmax_axes(g, x, axis)
-    shifted = x - x.reduce("peak", axes)
+    shifted = x - x.reduce("max_unordered", axes)
     # The peak's own 1 stays out of the sum, where it would swallow a log-probability near 0.
     is_peak = shifted.map("eq", 0)
-    others = g.where(is_peak, 0, shifted.map("decay")).reduce("add", axes)
+    others = g.where(is_peak, 0, shifted.map("exp_nonpositive")).reduce("add", axes)
     ties = is_peak.cast(x.dtype).reduce("add", axes) - 1
     return shifted - (others + ties).map("log1p")
 

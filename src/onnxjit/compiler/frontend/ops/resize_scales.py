@@ -18,9 +18,9 @@ _INVALID, _UNSCALED, _SCALED = range(3)
 """The kinds of scale that a run reads back. The output's size is added to the last."""
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     size: Dim
-    """Of the output."""
+    """The size of the output along the axis."""
     scale: Tensor
     ratio: tuple[Dim, Dim] | None
     """The scale as a fraction, if it is exactly one."""
@@ -28,7 +28,7 @@ class Axis(NamedTuple):
     """Whether the axis is known to stay as it is."""
 
 
-def by_scales(olds: Sequence[Dim], scales: Tensor) -> list[Axis]:
+def by_scales(olds: Sequence[Dim], scales: Tensor) -> list[ResizedAxis]:
     """As in ONNX Runtime, a size is the truncated float32 product."""
     g = scales.g
     if g.known.sources(scales.node) and not g.in_loop:
@@ -41,12 +41,12 @@ def by_scales(olds: Sequence[Dim], scales: Tensor) -> list[Axis]:
         scale = g.constant(factor, F32) if is_number else scales.at(0, i)
         keeps = is_number and factor == 1
         (count,) = [old] if keeps else extents(g, g.sizes((scale * old).cast(I64)))
-        axes.append(Axis(count, scale, None, keeps))
+        axes.append(ResizedAxis(count, scale, None, keeps))
     return axes
 
 
-def _by_read_scales(olds: Sequence[Dim], scales: Tensor) -> list[Axis]:
-    """Only which of the scales are 1 is compiled in."""
+def _by_read_scales(olds: Sequence[Dim], scales: Tensor) -> list[ResizedAxis]:
+    """The axes for scales that a run computes. Only which of the scales are 1 is compiled in."""
     g = scales.g
     counts = (g.stack([g.tensor(old, F32) for old in olds], 0) * scales).cast(I64)
     kinds = g.where(scales.map("eq", 1), _UNSCALED, counts + _SCALED)
@@ -57,11 +57,11 @@ def _by_read_scales(olds: Sequence[Dim], scales: Tensor) -> list[Axis]:
         if kind <= _INVALID:
             raise Mismatch(f"scale {i} is not a positive number")
         count = old if kind == _UNSCALED else g.assume.extent(code - _SCALED)
-        axes.append(Axis(count, scales.at(0, i), None, kind == _UNSCALED))
+        axes.append(ResizedAxis(count, scales.at(0, i), None, kind == _UNSCALED))
     return axes
 
 
-def by_sizes(olds: Sequence[Dim], sizes: Tensor, policy: str) -> list[Axis]:
+def by_sizes(olds: Sequence[Dim], sizes: Tensor, policy: str) -> list[ResizedAxis]:
     g = sizes.g
     counts: Sequence[Dim] = extents(g, g.sizes(sizes))
     ratios = list(zip(counts, olds, strict=True))
@@ -75,6 +75,6 @@ def by_sizes(olds: Sequence[Dim], sizes: Tensor, policy: str) -> list[Axis]:
             g, [top if n == bottom else (2 * top * n + bottom) // (2 * bottom) for n in olds]
         )
     return [
-        Axis(count, g.tensor(new, F32) / old, (new, old), new == old)
+        ResizedAxis(count, g.tensor(new, F32) / old, (new, old), new == old)
         for count, (new, old) in zip(counts, ratios, strict=True)
     ]

@@ -21,7 +21,7 @@ class _Tap(NamedTuple):
     """One neighbour along one axis."""
 
     place: Tensor
-    """A whole number, which may lie outside the axis."""
+    """The neighbour's index, which may lie outside the axis."""
     weight: Tensor | None
 
 

@@ -6,7 +6,7 @@ import math
 
 from onnxjit.compiler.dtypes import BOOL, F32, I64, U8
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
-from onnxjit.compiler.frontend.empties import settled
+from onnxjit.compiler.frontend.empties import guard_empty_sizes
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
@@ -31,7 +31,7 @@ def _along_last(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def true_places(mask: Tensor) -> Tensor:
-    """Where a tensor is true, counted through all its axes."""
+    """The flat indices at which a tensor is true."""
     if mask.node not in mask.g.places:
         mask.g.places[mask.node] = _search(mask.g, _flat(mask)).node
     return Tensor(mask.g, mask.g.places[mask.node])
@@ -102,7 +102,7 @@ def unique(g: Builder, x: Tensor, axis: int | None = None, sorted: int = 1) -> l
     here, before = (rows.take(order.take((places - n).map("max", 0), 0), 0) for n in (0, 1))
     same = here.map("eq", before) | ~(here.map("eq", here) | before.map("eq", before))
     opens = ~same.reduce("min", [1]).drop([1]) | places.map("eq", 0)
-    starts = settled(true_places(opens))
+    starts = guard_empty_sizes(true_places(opens))
     (count,) = starts.shape
     firsts, groups = order.take(starts, 0), g.emit(Scan(0), opens.cast(I64)) - 1
     counts = g.concat([starts, g.tensor(size, I64).reshape([1])], 0).slice(0, 1, count) - starts

@@ -24,7 +24,7 @@ def _roots(rows: int, columns: int, length: int, sign: int) -> Array:
 
 
 def _times(x: Tensor, matrix: Array) -> Tensor:
-    """`[..., n, parts]` by a complex matrix, to `[..., columns, 2]`."""
+    """Multiplies `[..., n, parts]` by a complex matrix, which gives `[..., columns, 2]`."""
     *outer, count, parts = x.shape
     both = np.stack([matrix, 1j * matrix], 1)[:, : x.g.assume.fix(parts)]
     real = np.stack([both.real, both.imag], -1).reshape(-1, 2 * matrix.shape[1])
@@ -49,7 +49,7 @@ def _transform(x: Tensor, length: int, kept: int, sign: int) -> Tensor:
 
 
 def _fitted(x: Tensor, length: int) -> Tensor:
-    """Cut or filled with zeros along the axis before the last."""
+    """The tensor cut or padded with zeros along the axis before the last."""
     if length < 1 or x.g.assume.fix(x.shape[-1]) not in (1, 2):
         raise Mismatch(f"it cannot transform shape {x.g.assume.show(x.shape)} at length {length}")
     axis, size = x.rank - 2, x.shape[-2]

@@ -10,7 +10,7 @@ from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
 
 _HUGE = 2.0**27
-"""From here on, 1 is lost beside a square."""
+"""From this size on, adding 1 to a square changes nothing."""
 
 
 def _circular(name: str, x: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def acos(g: Builder, x: Tensor) -> Tensor:
 
 
 def _half_exp(x: Tensor) -> Tensor:
-    """It stays finite a little longer than the exponential."""
+    """Half of the exponential, which stays finite a little longer than the exponential does."""
     root = (x * 0.5).map("exp")
     return root * 0.5 * root
 

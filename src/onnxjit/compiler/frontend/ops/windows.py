@@ -193,11 +193,11 @@ def max_pool(
 ) -> list[Tensor]:
     sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     y = _channels_first(g.emit(Window("max", sliding), _channels_last(x)))
-    return [y, _winners(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
+    return [y, _max_indices(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
 
 
-def _winners(x: Tensor, y: Tensor, sliding: Sliding, column_major: bool) -> Tensor:
-    """Where in `x` each window's first maximum is. A last axis runs over the taps."""
+def _max_indices(x: Tensor, y: Tensor, sliding: Sliding, column_major: bool) -> Tensor:
+    """The index in `x` of each window's first maximum."""
     g, spatial, rank = x.g, x.shape[2:], y.rank + 1
     tap, places = g.positions(math.prod(sliding.taps), y.rank, rank), []
     for a, count in enumerate(sliding.taps):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.cpu.gemm import Product
-from onnxjit.compiler.kernels.cpu.geometry import Geometry
+from onnxjit.compiler.kernels.cpu.blocking import Blocking
+from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
@@ -44,10 +44,10 @@ _MOST_KEPT_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    scores: Product
+    scores: Gemm
     softmax: RowProgram
     softmax_operands: tuple[Strided, ...]
-    mix: Product
+    mix: Gemm
     held: Local
     """The block's scores, which the softmax overwrites."""
     pitch: Size
@@ -75,7 +75,8 @@ class AttentionKernel:
             )
 
     def _prefetch(self, k: Code, batch: Sequence[Value], row: Value) -> None:
-        """A row of the next item's queries, keys and values, while the softmax needs no memory."""
+        """Prefetches a row of the next item's queries, keys and values, while the softmax
+        computes."""
         scores, mix = self.scores, self.mix
         lines = [(scores.a, scores.table.axes[-1].stride, scores.depth)]
         lines += [(scores.b, scores.b.strides[-1], scores.depth)] * (scores.b.strides[-2] == 1)
@@ -95,7 +96,7 @@ def _launch(problem: Attention, target: Target, knobs: Knobs) -> Launch:
     rank, keys, dtype = len(shape) - 2, shape[-1], problem.scores.a.memory.dtype
     pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
     scores, softmax, mix = with_scores_held(args, problem, pitch)
-    first, second = (Geometry.of(part, target) for part in (scores, mix))
+    first, second = (Blocking.of(part, target) for part in (scores, mix))
     parts = (
         batch_strides(first.problem, first.tile.columns),
         [x.strides for x in softmax.operands],
@@ -113,10 +114,10 @@ def _launch(problem: Attention, target: Target, knobs: Knobs) -> Launch:
     panels = keys * (first.depth + second.width) * dtype.itemsize
     keeps = minimum(grid[-1] // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
 
-    def product(geometry: Geometry, strides: tuple[dims.Shape, ...]) -> Product:
-        tile = geometry.tile
-        room = round_up(tall, tile.rows), round_up(geometry.width, tile.columns)
-        return Product.plan(args, target, geometry, Axes(batch.sizes, strides), *room, keeps)
+    def product(blocking: Blocking, strides: tuple[dims.Shape, ...]) -> Gemm:
+        tile = blocking.tile
+        room = round_up(tall, tile.rows), round_up(blocking.width, tile.columns)
+        return Gemm.plan(args, target, blocking, Axes(batch.sizes, strides), *room, keeps)
 
     along = [access.strides[-1:] for access in softmax.operands]
     kernel = AttentionKernel(

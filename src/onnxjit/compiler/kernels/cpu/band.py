@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import stencil
-from onnxjit.compiler.kernels.cpu.gemm import Product
-from onnxjit.compiler.kernels.cpu.geometry import Geometry
+from onnxjit.compiler.kernels.cpu.blocking import Blocking
+from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -43,11 +43,11 @@ _TILES_PER_BLOCK = 10
 
 @dataclass(frozen=True)
 class BandKernel:
-    """An item is a band of the window's output lines."""
+    """The band kernel. Each item is a band of the window's output lines."""
 
-    before: Product
+    before: Gemm
     window: stencil.StencilKernel
-    after: Product | None
+    after: Gemm | None
     ring: Local
     line: Local | None
     input_size: tuple[Size, ...]
@@ -82,8 +82,8 @@ class BandKernel:
                     _multiply(k, self.after, row, length)
 
 
-def _multiply(k: Code, product: Product, first: Value, count: Value) -> None:
-    """In blocks of rows whose operands stay in the first-level cache from panel to panel."""
+def _multiply(k: Code, product: Gemm, first: Value, count: Value) -> None:
+    """Multiplies in blocks of rows whose operands stay in the first-level cache between panels."""
     step, columns = product.tile.rows * _TILES_PER_BLOCK, (k.const(0), value(k, product.width))
     for row in k.range(first, first + count, step):
         product.write(k, product.block(k, [], (row, (row + step).min(first + count)), columns))
@@ -102,18 +102,18 @@ def _launch(problem: Band, target: Target, knobs: Knobs) -> Launch:
         args.hold(after.a.memory, _LINE)
     flops: list[Dim] = [stencil_flops(window)]
 
-    def product(contraction: Contraction) -> Product:
-        geometry = Geometry.of(contraction, target)
-        flops.append(geometry.flops)
+    def product(contraction: Contraction) -> Gemm:
+        blocking = Blocking.of(contraction, target)
+        flops.append(blocking.flops)
         room = (
-            geometry.tile.rows * _TILES_PER_BLOCK,
-            round_up(geometry.width, geometry.tile.columns),
+            blocking.tile.rows * _TILES_PER_BLOCK,
+            round_up(blocking.width, blocking.tile.columns),
         )
-        return Product.plan(
+        return Gemm.plan(
             args,
             target,
-            geometry,
-            merge_axes((), batch_strides(geometry.problem, geometry.tile.columns), ()),
+            blocking,
+            merge_axes((), batch_strides(blocking.problem, blocking.tile.columns), ()),
             *room,
         )
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I32, U8, U32
-from onnxjit.compiler.graph.primitives import Scaling
-from onnxjit.compiler.kernels.cpu.tiles import Tile
+from onnxjit.compiler.graph.primitives import BlockScales
+from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
 from onnxjit.compiler.kernels.launch import CACHE_LINE
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
@@ -23,7 +23,7 @@ _BYTES_AHEAD = 4096
 
 
 @dataclass(frozen=True)
-class Codes:
+class BlockQuantized:
     bits: int
     block: int
 
@@ -31,13 +31,13 @@ class Codes:
     def lines(self) -> int:
         return 2 + self.block * self.bits // 32
 
-    def deferred(self, codes: Array, scaling: Scaling, columns: int) -> Deferred:
+    def deferred(self, codes: Array, scaling: BlockScales, columns: int) -> Deferred:
         width = codes.shape[1] + -codes.shape[1] % columns
         size = width * len(scaling.scales) * self.lines
         return Deferred(U32, size, lambda: self._pack(codes, scaling, columns))
 
-    def _pack(self, codes: Array, scaling: Scaling, columns: int) -> Array:
-        """As `[panels, blocks, lines, columns]`."""
+    def _pack(self, codes: Array, scaling: BlockScales, columns: int) -> Array:
+        """Packs the codes and scales as `[panels, blocks, lines, columns]`."""
         (depth, width), blocks = codes.shape, len(scaling.scales)
         whole = np.zeros((width + -width % columns, blocks * self.block), U8)
         whole[:width, :depth] = codes.T
@@ -49,12 +49,14 @@ class Codes:
         words.view(F32)[:width, :, 1] = (-scaling.zeros * scaling.scales).T
         return np.moveaxis(words.reshape(-1, columns, blocks, self.lines), 1, -1)
 
-    def offset(self, tile: Tile, column: Value, done: Value, depth: Value) -> Value:
+    def offset(self, tile: RegisterTile, column: Value, done: Value, depth: Value) -> Value:
         """Where the panel at `column` has the block that starts at the row `done`."""
         blocks = (depth + (self.block - 1)) // self.block
         return (column * blocks + done // self.block * tile.columns) * self.lines
 
-    def decode(self, k: Code, tile: Tile, panel: Value, stored: Value, depth: Value) -> None:
+    def decode(
+        self, k: Code, tile: RegisterTile, panel: Value, stored: Value, depth: Value
+    ) -> None:
         span, each, columns = Span(tile.lanes), 32 // self.bits, tile.columns
         for row in k.range(0, depth, self.block):
             block = stored + row // self.block * (self.lines * columns)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.cpu.gemm import Product
-from onnxjit.compiler.kernels.cpu.geometry import Geometry, options
+from onnxjit.compiler.kernels.cpu.blocking import Blocking, options
+from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, value, values
 from onnxjit.compiler.kernels.operands import batch_strides
@@ -17,17 +17,17 @@ from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
 
 ROWS_BYTES = 300 * 1024
-"""A slice of a block's rows is read once for each panel, so it should fit the second level."""
+"""The bytes of a slice of a block's rows. It is read for each panel, so it should fit L2."""
 
 SUMS_BYTES = 128 * 1024
 
 _ITEMS_PER_THREAD = (8, 2, 32)
-"""Enough for a thread that is ahead to take work from one that is behind."""
+"""The items for each thread, so that a thread that is ahead can steal from one that is behind."""
 
 
 @dataclass(frozen=True)
 class ContractionKernel:
-    product: Product
+    product: Gemm
     grid: tuple[Size, ...]
     """The batch axes, then how many blocks of rows and of columns there are."""
     height: Size
@@ -44,12 +44,12 @@ class ContractionKernel:
             self.product.write(k, self.product.block(k, batch, rows, columns))
 
 
-def _block_size(geometry: Geometry, batches: Dim, items_per_thread: int) -> tuple[Dim, Dim]:
-    """Each block of rows reads all weights again, and each block of columns all rows."""
-    tile, height, width = geometry.tile, geometry.height, geometry.width
+def _block_size(blocking: Blocking, batches: Dim, items_per_thread: int) -> tuple[Dim, Dim]:
+    """The rows and columns of a block. Each block of rows reads all the weights again."""
+    tile, height, width = blocking.tile, blocking.height, blocking.width
     size = tile.dtype.itemsize
     wanted = ceil_div(THREADS * items_per_thread, batches)
-    row_bytes = geometry.depth_slice * geometry.problem.a.memory.dtype.itemsize
+    row_bytes = blocking.depth_slice * blocking.problem.a.memory.dtype.itemsize
     tallest = max(min(ROWS_BYTES // row_bytes, 256), tile.rows)
     as_tall_as_wide = max(4 * tile.rows, min(dims.hint(width), tallest))
     down = maximum(ceil_div(height, tallest), minimum(wanted, height // as_tall_as_wide))
@@ -65,25 +65,25 @@ def _options(problem: Contraction, target: Target) -> Options:
 
 
 def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
-    args, geometry = Arguments(), Geometry.of(problem, target, knobs)
+    args, blocking = Arguments(), Blocking.of(problem, target, knobs)
     batch = merge_axes(
         problem.body.shape,
-        batch_strides(geometry.problem, geometry.tile.columns),
+        batch_strides(blocking.problem, blocking.tile.columns),
         range(problem.batch_rank),
     )
-    tall, wide = _block_size(geometry, dims.product(batch.sizes), knobs["items_per_thread"])
-    grid = (*batch.sizes, ceil_div(geometry.height, tall), ceil_div(geometry.width, wide))
+    tall, wide = _block_size(blocking, dims.product(batch.sizes), knobs["items_per_thread"])
+    grid = (*batch.sizes, ceil_div(blocking.height, tall), ceil_div(blocking.width, wide))
     kernel = ContractionKernel(
-        Product.plan(args, target, geometry, batch, tall, wide),
+        Gemm.plan(args, target, blocking, batch, tall, wide),
         tuple(map(args.size, grid)),
-        *map(args.size, (geometry.height, tall, wide)),
+        *map(args.size, (blocking.height, tall, wide)),
     )
-    sizes = show((*batch.sizes, geometry.height, geometry.depth * geometry.taps, geometry.width))
+    sizes = show((*batch.sizes, blocking.height, blocking.depth * blocking.taps, blocking.width))
     engine = "conv" if problem.windows else "matmul"
-    stored = f", {geometry.tile.weights} weights" * (geometry.tile.weights != geometry.tile.dtype)
+    stored = f", {blocking.tile.weights} weights" * (blocking.tile.weights != blocking.tile.dtype)
     stored += f", {problem.scaling.bits}-bit weights" if problem.scaling else ""
-    detail = (*sizes, f", tile {geometry.tile}{stored}")
-    return Launch(engine, kernel, args, dims.product(grid), geometry.flops, detail)
+    detail = (*sizes, f", tile {blocking.tile}{stored}")
+    return Launch(engine, kernel, args, dims.product(grid), blocking.flops, detail)
 
 
 CONV, MATMUL = (Engine(name, _launch, _options) for name in ("conv", "matmul"))

@@ -26,12 +26,12 @@ from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 
 _PIECE = 1024
-"""Elements of a map's innermost axis that make one item."""
+"""The elements of a map's innermost axis that make one item."""
 
 
 @dataclass(frozen=True)
 class MapKernel:
-    """An item is a piece of the innermost axis."""
+    """The elementwise kernel. Each item is a piece of the innermost axis."""
 
     program: RowProgram
     operands: tuple[Strided, ...]
@@ -55,7 +55,7 @@ class MapKernel:
 
 @dataclass(frozen=True)
 class RowsKernel:
-    """An item is a row, or if `across` is the number of rows side by side, a vector of them."""
+    """The reduction kernel. Each item is a row, or with `across`, a vector of rows side by side."""
 
     program: RowProgram
     operands: tuple[Strided, ...]
@@ -80,8 +80,8 @@ class RowsKernel:
 
 def _map(problem: Rows, target: Target, knobs: Knobs) -> Launch:
     args, axes = Arguments(), map_axes(body := problem.body)
-    if turned := transpose.plan(args, target, body, axes):
-        return Launch("map", turned[0], args, turned[1], 0, show(body.shape))
+    if transposing := transpose.plan(args, target, body, axes):
+        return Launch("map", transposing[0], args, transposing[1], 0, show(body.shape))
     if len(axes.sizes) > 1 and dims.hint(axes.sizes[-1]) < min(dims.hint(axes.sizes[-2]), 6):
         # A few channels would leave most lanes idle. Strided access is the smaller loss.
         swapped = (*range(len(axes.sizes) - 2), -1, -2)

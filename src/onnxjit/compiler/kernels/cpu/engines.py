@@ -10,12 +10,12 @@ from onnxjit.compiler.kernels.cpu import (
     stencil,
     winograd,
 )
-from onnxjit.compiler.kernels.engine import Engine, Menu
+from onnxjit.compiler.kernels.engine import Engine, EngineCandidates
 from onnxjit.compiler.problems import Attention, Band, Contraction, Problem, Rows, Stencil
 from onnxjit.compiler.target import Target
 
 
-def menu(problem: Problem, target: Target) -> Menu:
+def menu(problem: Problem, target: Target) -> EngineCandidates:
     engines: list[Engine]
     match problem:
         case Rows():
@@ -30,4 +30,4 @@ def menu(problem: Problem, target: Target) -> Menu:
             engines = [band.ENGINE]
         case Attention():
             engines = [attention.ENGINE]
-    return Menu(problem, target, engines)
+    return EngineCandidates(problem, target, engines)

@@ -15,12 +15,12 @@ from onnxjit.compiler.target import Target
 from onnxjit.plan.dims import Shape, symbol
 
 _SHORT = 14
-"""A longer formula, repeated for each register of a tile, compiles slowly and spills."""
+"""The longest epilogue that runs on registers. A longer one compiles slowly and spills."""
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The last two axes of its operands are the rows and the columns of a tile."""
+    """A tile's epilogue. The last two axes of its operands are the tile's rows and columns."""
 
     program: RowProgram
     operands: tuple[Strided, ...]
@@ -47,8 +47,10 @@ class Epilogue:
     def prefetch(
         self, k: Code, corner: Sequence[Value], rows: int, columns: int, skip: Index = 0
     ) -> None:
-        """Asks for a tile's outputs and residuals, which lie too far apart for the processor to
-        foresee, while its sums are still being added up. The tile is `skip` rows down."""
+        """Prefetches a tile's outputs and residuals while its sums are still being added up.
+
+        They lie too far apart for the hardware prefetcher. The tile is `skip` rows down.
+        """
         for start, operand in zip(corner, self.operands, strict=True):
             down, across = operand.strides[-2:]
             if isinstance(operand.buffer, int) and down != 0 and across == 1:
@@ -60,7 +62,10 @@ class Epilogue:
     def on_registers(
         self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span
     ) -> None:
-        """`corner` has each operand's pointer or position at the first element of the sums."""
+        """Applies the epilogue to sums in registers.
+
+        `corner` points at each operand's first element.
+        """
         formula = self.program.formula
         # What does not change from row to row, such as a bias, is loaded once.
         same: set[int] = set()
@@ -81,6 +86,6 @@ class Epilogue:
                 shared[column] = {step: here.values[step] for step in same & here.values.keys()}
 
     def on_row(self, k: Code, starts: Sequence[Value], sums: Value, count: Value) -> None:
-        """The sums must be followed by a vector's worth of readable memory."""
+        """Applies the epilogue to a stored row of sums, which a readable vector must follow."""
         strides = [[value(k, operand.strides[-1])] for operand in self.operands]
         self.program.write(k, starts, [count], strides, results=sums)

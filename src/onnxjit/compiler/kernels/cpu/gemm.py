@@ -16,10 +16,10 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import HALVES
 from onnxjit.compiler.kernels.cpu import panels, tiles
-from onnxjit.compiler.kernels.cpu.block_quantized import Codes
+from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
+from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.geometry import Geometry
-from onnxjit.compiler.kernels.cpu.tiles import Lookahead, Tile
+from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
     Arguments,
@@ -50,12 +50,12 @@ class Block:
     rows: tuple[Value, Value]
     columns: tuple[Value, Value]
     packed: Value | None = None
-    """Whether the block before has left all of `b` in its panels."""
+    """Whether the previous block has left all of `b` packed in its panels."""
 
 
 @dataclass(frozen=True)
-class Product:
-    tile: Tile
+class Gemm:
+    tile: RegisterTile
     a: Strided
     b: Strided
     table: RowTable
@@ -73,58 +73,58 @@ class Product:
     panel: Local | None
     """Where a slice of `b` is packed, unless it is a constant that tiles can read as it is."""
     keeps: Size
-    """1 if each slice has a place of its own there, and 0 if they take turns in one."""
-    codes: Codes | None
+    """It is 1 if each slice of `b` keeps its own place in `panel`, and 0 if they share one."""
+    codes: BlockQuantized | None
     padding: Local | None
-    lead: Size
-    """How far ahead of a tile's rows it prefetches, in elements."""
+    prefetch_distance: Size
+    """How far ahead of a tile's rows the kernel prefetches, in elements."""
 
     @staticmethod
     def plan(
         args: Arguments,
         target: Target,
-        geometry: Geometry,
+        blocking: Blocking,
         batch: Axes,
         height: Dim,
         width: Dim,
         keeps: Dim = 0,
-    ) -> Product:
-        """For blocks of at most `height` by `width`, both whole numbers of tiles."""
-        problem, tile = geometry.problem, geometry.tile
+    ) -> Gemm:
+        """Plans the GEMM for blocks of at most `height` by `width`, both whole numbers of tiles."""
+        problem, tile = blocking.problem, blocking.tile
         body, dtype, b = problem.body, tile.dtype, problem.b
         panel, scaling = None, problem.scaling
-        codes = Codes(scaling.bits, scaling.block) if scaling else None
+        codes = BlockQuantized(scaling.bits, scaling.block) if scaling else None
         if isinstance(b, Access) or codes or tile.weights in HALVES:
-            one = geometry.depth_slice * geometry.tap_slice * tile.columns
-            panel = args.local(one + keeps * geometry.depth * geometry.taps * width, dtype)
+            one = blocking.depth_slice * blocking.tap_slice * tile.columns
+            panel = args.local(one + keeps * blocking.depth * blocking.taps * width, dtype)
         packed = None
         if not isinstance(b, Access) and codes and scaling:
             packed = codes.deferred(b, scaling, tile.columns)
         elif not isinstance(b, Access):
             packed = panels.deferred(b, problem.batch_rank, tile)
         a, right, rows, strides = Operands.plan(args, problem, batch, packed)
-        padded = any(slide.limit is not None for slide in geometry.rows)
+        padded = any(slide.limit is not None for slide in blocking.rows)
         pitch = width + 16  # a power of two would put a tile's rows in one cache set
-        return Product(
+        return Gemm(
             tile=tile,
-            lead=args.simple(geometry.lead),
+            prefetch_distance=args.simple(blocking.prefetch_distance),
             a=a,
             b=right,
-            table=RowTable.plan(args, geometry.rows, height, geometry.taps),
+            table=RowTable.plan(args, blocking.rows, height, blocking.taps),
             epilogue=Epilogue.plan(args, target, body, strides, even_rows=len(rows) == 1),
             result_rows=tuple(map(args.size, rows)),
-            width=args.size(geometry.width),
-            depth=args.size(geometry.depth),
-            depth_slice=args.size(geometry.depth_slice),
-            taps=args.simple(geometry.taps),
-            tap_slice=1 if geometry.taps == 1 else args.size(geometry.tap_slice),
-            ragged_depth=not divides(tile.round, geometry.depth),
+            width=args.size(blocking.width),
+            depth=args.size(blocking.depth),
+            depth_slice=args.size(blocking.depth_slice),
+            taps=args.simple(blocking.taps),
+            tap_slice=1 if blocking.taps == 1 else args.size(blocking.tap_slice),
+            ragged_depth=not divides(tile.round, blocking.depth),
             sums=args.local(height * pitch, dtype),
             pitch=args.size(pitch),
             panel=panel,
             codes=codes,
             keeps=args.simple(keeps),
-            padding=args.local(geometry.depth + TABLE_LANES, problem.a.memory.dtype)
+            padding=args.local(blocking.depth + TABLE_LANES, problem.a.memory.dtype)
             if padded
             else None,
         )
@@ -156,8 +156,9 @@ class Product:
 
     def _panel(
         self, k: Code, block: Block, part: _Slice, column: Value
-    ) -> tuple[Value, Lookahead | None]:
-        """The slice of the panel at `column`, and if `b` is constant, the way to the next."""
+    ) -> tuple[Value, PanelPrefetch | None]:
+        """The slice of the panel at `column`, and if `b` is constant, a prefetcher for the next
+        one."""
         tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
 
         def offset(column: Value, done: Index) -> Value:
@@ -180,7 +181,9 @@ class Product:
         beside = column + tile.columns
         upcoming = block.b + (beside < right).select(offset(beside, part.done), beyond)
         tile_count = (bottom - top + (tile.rows - 1)) // tile.rows
-        return block.b + offset(column, part.done), Lookahead.over(k, tile, upcoming, tile_count)
+        return block.b + offset(column, part.done), PanelPrefetch.over(
+            k, tile, upcoming, tile_count
+        )
 
     def _sweep(self, k: Code, block: Block, part: _Slice, column: Value) -> None:
         """Runs tiles down the block's rows, over one slice of one panel."""
@@ -213,9 +216,9 @@ class Product:
             for tap in k.range(*part.taps) if self.taps != 1 else [k.const(0)]:
                 found = self.table.rows(k, tap, row - top, height)
                 rows = [address.pointer(self.a.dtype) + part.start for address in found]
-                if height == tile.rows and self.lead != 0:
-                    with k.when(column.eq(left) & (value(k, self.lead) > 0)):
-                        _prefetch(k, rows, value(k, self.lead), part.depth)
+                if height == tile.rows and self.prefetch_distance != 0:
+                    with k.when(column.eq(left) & (value(k, self.prefetch_distance) > 0)):
+                        _prefetch(k, rows, value(k, self.prefetch_distance), part.depth)
                 source = panel if height == tile.rows else stored
                 weights = source + (tap - part.taps[0]) * part.depth * tile.columns
                 tiles.accumulate(k, tile, sums, rows, weights, part.depth, self.ragged_depth, ahead)
@@ -258,24 +261,26 @@ class Product:
         ]
 
 
-def _prefetch(k: Code, rows: Sequence[Value], lead: Value, depth: Value) -> None:
-    for start in k.range(lead, lead + depth, CACHE_LINE // rows[0].dtype.itemsize):
+def _prefetch(k: Code, rows: Sequence[Value], prefetch_distance: Value, depth: Value) -> None:
+    for start in k.range(
+        prefetch_distance, prefetch_distance + depth, CACHE_LINE // rows[0].dtype.itemsize
+    ):
         for row in rows:
             (row + start).prefetch()
 
 
 @dataclass(frozen=True)
 class _Slice:
-    """Some whole taps, or a stretch of one."""
+    """A slice of the depth: several whole taps, or a part of one tap."""
 
     taps: tuple[Value, Value]
     start: Value
     depth: Value
-    """Where the stretch of each tap starts, and how long it is."""
+    """The length of the slice within each tap, from `start`."""
     done: Value
     length: Value
     total: Value
-    """Rows of `b` before this slice, in it, and in all."""
+    """The rows of `b` in all. `done` of them come before this slice, and `length` are in it."""
 
     @property
     def last(self) -> Value:

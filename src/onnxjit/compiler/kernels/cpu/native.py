@@ -15,7 +15,7 @@ from onnxjit.compiler.dtypes import I64, U8, U32
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Local, Size, Strided, value
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.compiler.problems import Access, Buffer, Invocation
+from onnxjit.compiler.problems import Access, Buffer, CallWork
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -73,13 +73,16 @@ class NativeKernel:
 
 
 def _store_address(place: Value, pointer: Value) -> None:
-    """In two halves, since the block is packed. LLVM's targets here are all little-endian."""
+    """Stores an address in two halves, since the block is packed.
+
+    All our targets are little-endian.
+    """
     address, halves = pointer.address(), place.pointer(U32)
     halves.store(address.to(U32))
     (halves + 1).store((address >> 32).to(U32))
 
 
-def launch(call: Invocation) -> Launch:
+def launch(call: CallWork) -> Launch:
     assert call.status
     args, operands, node = Arguments(), (*call.inputs, *call.outputs), call.op.node
     words: list[Dim] = [_EXTENSION_VERSION, len(call.inputs), len(call.outputs)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import BF16, F16, F32, U32
-from onnxjit.compiler.kernels.cpu.tiles import Tile
+from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.transpose import transposed
 from onnxjit.compiler.kernels.operands import pack_constant, packed_size
 from onnxjit.compiler.language.code import Code
@@ -34,7 +34,7 @@ def exact_types(b: Array, target: Target) -> list[DType]:
     return [*next(([t] for t in halves if holds(t, sample) and holds(t, b)), []), F32]
 
 
-def deferred(b: Array, batch_rank: int, tile: Tile) -> Deferred:
+def deferred(b: Array, batch_rank: int, tile: RegisterTile) -> Deferred:
     """The panels of constant weights, in the type that the tile stores them in."""
 
     def make() -> Array:
@@ -46,7 +46,7 @@ def deferred(b: Array, batch_rank: int, tile: Tile) -> Deferred:
 
 def pack_panel(
     k: Code,
-    tile: Tile,
+    tile: RegisterTile,
     panel: Value,
     b: Value,
     strides: Sequence[Value],
@@ -84,7 +84,7 @@ def pack_panel(
         copy(ragged=True)
 
 
-def widen_panel(k: Code, tile: Tile, panel: Value, stored: Value, depth: Value) -> None:
+def widen_panel(k: Code, tile: RegisterTile, panel: Value, stored: Value, depth: Value) -> None:
     """Converts weights of 16 bits once, for all the tiles that are going to read them."""
     span = Span(tile.lanes * tile.group)
     for start in k.range(0, depth * tile.columns, tile.vectors * span.lanes):

@@ -20,13 +20,13 @@ from onnxjit.plan.dims import Dim, Shape
 
 
 def vector_lanes(target: Target, formula: Formula) -> int:
-    """Lanes in one register of the formula's main type."""
+    """The lanes in one register of the formula's main type."""
     data = [formula.steps[step].dtype for step, _ in formula.stores]
     return min(map(target.lanes, data))
 
 
 def unrolling(formula: Formula, strides: Sequence[Dim]) -> int:
-    """Registers to work on side by side. Independent chains hide each other's latency."""
+    """How many registers to work on side by side. Independent chains hide each other's latency."""
     for step in formula.steps:
         stride = 0 if step.operand is None else strides[step.operand]
         lane_by_lane = stride not in (0, 1) or (step.op == "position" and stride != 0)
@@ -39,14 +39,14 @@ def unrolling(formula: Formula, strides: Sequence[Dim]) -> int:
 
 @dataclass(frozen=True)
 class RowProgram:
-    """Vectors lie along the row's last axis, or, if `across` is given, across several rows."""
+    """A formula over one row. Vectors lie along its last axis, or with `across`, across rows."""
 
     formula: Formula
     passes: tuple[Pass, ...]
     wide: int
-    """Lanes of the main loop, or 0 if the masked loop does all."""
+    """The lanes of the main loop, or 0 if the masked loop does everything."""
     narrow: int
-    """Lanes of the masked loop that finishes a row, or 0 if the wide loop always does."""
+    """The lanes of the masked loop that finishes a row, or 0 if the main loop always does."""
     stashes: tuple[tuple[int, Local], ...]
 
     @staticmethod
@@ -93,7 +93,7 @@ class RowProgram:
 
 
 def _running(x: Value, fold: str) -> Value:
-    """Each lane folded with all the lanes before it."""
+    """The prefix fold of a vector: each lane combined with all the lanes before it."""
     lanes, shift, nothing = range(x.lanes), 1, x.like(identity(fold, x.dtype)).splat(x.lanes)
     while shift < x.lanes:
         picks = [lane - shift if lane >= shift else x.lanes for lane in lanes]

@@ -27,11 +27,11 @@ from onnxjit.compiler.kernels.launch import (
 )
 from onnxjit.compiler.kernels.windows import (
     TABLE_LANES,
-    Axis,
-    Comb,
+    KernelAxis,
+    OffsetVector,
     fill_padding,
-    slides,
     stencil_flops,
+    window_axes,
 )
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
@@ -43,7 +43,7 @@ from onnxjit.plan import dims
 _STREAMED_BYTES = 1 << 20
 
 _WIDEST = 7
-"""A wider window is looped over, not unrolled."""
+"""The widest window that is unrolled. A wider one is looped over."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class StencilKernel:
     x: Strided
     weights: Strided | None
     epilogue: Epilogue
-    axes: tuple[Axis, ...]
-    """The taps of these are looped over. The last axis may have unrolled ones instead."""
+    axes: tuple[KernelAxis, ...]
+    """The axes whose taps are looped over. The last axis may have unrolled taps instead."""
     reads: tuple[tuple[int, ...], ...]
     """For each unrolled tap and each output of the strip, the input column that it reads."""
     grid: tuple[Size, ...]
@@ -65,8 +65,8 @@ class StencilKernel:
     table: Local
     sums: Local
     padding: Local | None
-    lead: int
-    """How many outputs ahead it prefetches, if at all."""
+    prefetch_distance: int
+    """How many outputs ahead the kernel prefetches, or 0."""
 
     @property
     def columns(self) -> list[int]:
@@ -91,20 +91,22 @@ class StencilKernel:
         end: Value,
         padding: Value | None,
     ) -> None:
-        """The strips from `start` to `end`. `line` is the result's other coordinates."""
+        """Computes the strips from `start` to `end`. `line` has the result's other coordinates."""
         strip, channels = len(self.reads[0]), value(k, self.channels)
         padded = self.columns + self.columns[-1:] * TABLE_LANES
-        combs = [
-            Comb(k, self.axes, k.vector(padded[i : i + TABLE_LANES]), image.dtype.itemsize)
+        offset_vectors = [
+            OffsetVector(k, self.axes, k.vector(padded[i : i + TABLE_LANES]), image.dtype.itemsize)
             for i in range(0, len(self.columns), TABLE_LANES)
         ]
         for left in k.range(start, end, strip):
-            self._find_inputs(k, combs, image, [*line[1:], left], padding)
+            self._find_inputs(k, offset_vectors, image, [*line[1:], left], padding)
             corner = [x.at(k, [*line, left]) for x in self.epilogue.operands]
             outputs = (value(k, self.axes[-1].positions) - left).min(strip)
             for channel in k.range(0, channels, self.lanes):
-                if self.lead:
-                    self.epilogue.prefetch(k, self._at(k, corner, channel), strip, 1, self.lead)
+                if self.prefetch_distance:
+                    self.epilogue.prefetch(
+                        k, self._at(k, corner, channel), strip, 1, self.prefetch_distance
+                    )
                 span = Span(self.lanes, channels - channel if self.ragged_channels else None)
                 self._emit(k, self._windows(k, channel, span), corner, channel, span, outputs)
             if not self.epilogue.short or self.ragged_strip:
@@ -113,16 +115,16 @@ class StencilKernel:
     def _find_inputs(
         self,
         k: Code,
-        combs: list[Comb],
+        offset_vectors: list[OffsetVector],
         image: Value,
         where: Sequence[Value],
         padding: Value | None,
     ) -> None:
         entries = k.var(self.table.pointer(k))
         for taps in k.grid([value(k, axis.taps) for axis in self.axes]):
-            corner = list(map(Axis.coordinate, self.axes, [k] * len(taps), where, taps))
-            for index, comb in enumerate(combs):
-                comb.store(entries.get() + index * TABLE_LANES, image, corner, padding)
+            corner = list(map(KernelAxis.coordinate, self.axes, [k] * len(taps), where, taps))
+            for index, offset_vector in enumerate(offset_vectors):
+                offset_vector.store(entries.get() + index * TABLE_LANES, image, corner, padding)
             entries.set(entries.get() + len(self.columns))
 
     def _windows(self, k: Code, channel: Value, span: Span) -> list[Value]:
@@ -140,9 +142,9 @@ class StencilKernel:
             for entry, column in enumerate(columns):
                 address = (self.table.pointer(k) + (tap * len(columns) + entry)).load()
                 x = (address.pointer(dtype) + channel).load(span)
-                if self.lead:
+                if self.prefetch_distance:
                     last = self.axes[-1]
-                    onward = value(k, last.stride) * value(k, last.step) * self.lead
+                    onward = value(k, last.stride) * value(k, last.step) * self.prefetch_distance
                     (address.pointer(dtype) + (channel + onward)).prefetch()
                 for i, reads in enumerate(self.reads):
                     if column in reads:
@@ -206,7 +208,7 @@ def plan(
 ) -> StencilKernel:
     """With `ring`, the input has only so many lines of its first spatial axis in memory."""
     body, x = problem.body, problem.x
-    *others, last = slides(problem.windows, x.strides[1:-1])
+    *others, last = window_axes(problem.windows, x.strides[1:-1])
     if ring:
         others[0] = dataclasses.replace(others[0], ring=ring)
     dtype, (*outer, width, channels) = x.memory.dtype, body.shape
@@ -228,7 +230,7 @@ def plan(
         x=args.strided(x, x.strides[:1]),
         weights=args.strided(problem.weights, ()) if problem.weights else None,
         epilogue=Epilogue.plan(args, target, body, [a.strides for a in body.operands]),
-        axes=tuple(Axis.plan(args, axis) for axis in axes),
+        axes=tuple(KernelAxis.plan(args, axis) for axis in axes),
         reads=reads,
         grid=tuple(map(args.size, (*outer, dims.ceil_div(width, strip)))),
         looped_taps=looped if looped <= 3 else args.size(looped),
@@ -239,12 +241,15 @@ def plan(
         table=args.local(looped * unrolled * strip + TABLE_LANES, I64),
         sums=args.local(strip * (channels + lanes), dtype),
         padding=args.local(channels + TABLE_LANES, dtype) if padded else None,
-        lead=0 if ring else strip * knobs["strips_ahead"],
+        prefetch_distance=0 if ring else strip * knobs["strips_ahead"],
     )
 
 
 def _options(problem: Stencil, target: Target) -> Options:
-    """A small window over a large image waits for memory, unless it prefetches."""
+    """The stencil's knobs.
+
+    A small window over a large image is bound by memory, so it prefetches.
+    """
     size = dims.hint(problem.x.memory.size) * problem.x.memory.dtype.itemsize
     streams = size >= _STREAMED_BYTES and math.prod(problem.windows.sliding.taps) <= 9
     return {**options(problem, target), "strips_ahead": (2, 0) if streams else (0, 2)}

@@ -1,8 +1,9 @@
 """The thread pool's code: `onnxjit_replay` runs a list of tasks, and `onnxjit_worker` helps.
 
-A run offers seats to the workers that are free. Everyone seated walks the same list, drains their
-own share of each task's items, then steals, then waits until a shared count says that the task is
-done. Nobody waits for a worker that has not claimed anything, so a late or missing one is harmless.
+Idle workers join a run, up to its thread count, and each gets a slot. Every thread walks the same
+list of tasks. It drains its own share of a task's items, steals from the others, and then waits
+until a shared counter says that the task is done. Nobody waits for a worker that has not claimed
+any items, so a late or missing worker is harmless.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ from collections.abc import Callable
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.devices.cpu.abi import LINE, MOST_THREADS, Job, Mailbox, Pool, Seat, Task
+from onnxjit.devices.cpu.abi import LINE, MOST_THREADS, Job, Mailbox, Pool, Slot, TaskHeader
 
 _YIELDS_BEFORE_SLEEP = 3
 
 _COUNT_BITS = 40
-"""A cursor is a task's number above a count of claimed items, so tasks need not reset it."""
+"""A cursor holds a task's number above this many bits of claimed items, so it needs no reset."""
 
 
 def pool_functions() -> list[Code]:
@@ -25,7 +26,7 @@ def pool_functions() -> list[Code]:
 
 
 def _spin(k: Code, pool: Value, until: Callable[[Value], Value]) -> None:
-    """`until` is given how often the thread has yielded so far."""
+    """Spins until a condition holds. `until` is given how often the thread has yielded so far."""
     spins, yields = k.var(0), k.var(0)
     with k.loop():
         k.break_if(until(yields.get()))
@@ -47,13 +48,13 @@ def _spin_once() -> Code:
 
 def _take_part() -> Code:
     k = Code("onnxjit_take_part", arity=3)
-    pool, job, seat = k.argument(0).pointer(I64), k.argument(1).pointer(I64), k.argument(2)
+    pool, job, slot = k.argument(0).pointer(I64), k.argument(1).pointer(I64), k.argument(2)
     table, bases, threads = ((job + word).load() for word in (Job.TABLE, Job.BASES, Job.THREADS))
-    scratch = (job + Job.SCRATCH).load() + seat * (job + Job.SCRATCH_STRIDE).load()
+    scratch = (job + Job.SCRATCH).load() + slot * (job + Job.SCRATCH_STRIDE).load()
     done, target = job + Job.DONE, k.var(0)
     for index in k.range((job + Job.FIRST).load(), (job + Job.END).load()):
-        task = table.pointer(I64) + index * Task.WORDS
-        words = ((task + word).load() for word in range(Task.WORDS))
+        task = table.pointer(I64) + index * TaskHeader.WORDS
+        words = ((task + word).load() for word in range(TaskHeader.WORDS))
         function, arguments, items, grain, awaited, first = words
         finished = k.var(0)
         target.set(target.get() + items)
@@ -63,13 +64,13 @@ def _take_part() -> Code:
             k.call(function, table + arguments * 8, bases, begin, begin + count, scratch)  # noqa: B023
             finished.set(finished.get() + count)  # noqa: B023
 
-        with k.when((items <= grain) | threads.eq(1)), k.when(seat.eq(0) & (items > 0)):
+        with k.when((items <= grain) | threads.eq(1)), k.when(slot.eq(0) & (items > 0)):
             run(k.const(0), items)
         with k.otherwise():
             for distance in k.range(0, threads):
-                owner = (seat + distance) % threads
+                owner = (slot + distance) % threads
                 low, high = items * owner // threads, items * (owner + 1) // threads
-                cursor = job + (owner * LINE + (Job.SEATS + Seat.CURSOR))
+                cursor = job + (owner * LINE + (Job.SLOTS + Slot.CURSOR))
                 with k.loop():
                     seen = cursor.atomic("load")
                     claimed = (seen - (index << _COUNT_BITS)).max(0)
@@ -94,22 +95,24 @@ def _replay() -> Code:
     (job + Job.DONE).store(0)
     (job + Job.LEFT).store(0)
 
-    def seat_of(seat: Value) -> Value:
-        return job + (seat * LINE + Job.SEATS)
+    def slot_of(slot: Value) -> Value:
+        return job + (slot * LINE + Job.SLOTS)
 
-    def offer_of(seat: Value) -> Value:
-        return job.address() * MOST_THREADS + seat
+    def invitation_to(slot: Value) -> Value:
+        return job.address() * MOST_THREADS + slot
 
-    for seat in k.range(0, threads):
-        (seat_of(seat) + Seat.CURSOR).store(0)
-    seated = k.var(1)
+    for slot in k.range(0, threads):
+        (slot_of(slot) + Slot.CURSOR).store(0)
+    joined = k.var(1)
     for worker in k.range(0, (pool + Pool.WORKERS).atomic("load")):
-        k.break_if(seated.get() >= threads)
+        k.break_if(joined.get() >= threads)
         mailbox = pool + (worker + 1) * LINE
-        state = (mailbox + Mailbox.STATE).atomic("compare", Mailbox.FREE, offer_of(seated.get()))
+        state = (mailbox + Mailbox.STATE).atomic(
+            "compare", Mailbox.FREE, invitation_to(joined.get())
+        )
         with k.when(state.eq(Mailbox.FREE)):
-            (seat_of(seated.get()) + Seat.MAILBOX).store(mailbox.address())
-            seated.set(seated.get() + 1)
+            (slot_of(joined.get()) + Slot.MAILBOX).store(mailbox.address())
+            joined.set(joined.get() + 1)
             with k.when((mailbox + Mailbox.SLEEPING).atomic("exchange", 0).eq(1)):
                 k.call((pool + Pool.RELEASE).load(), (mailbox + Mailbox.LOCK).load())
 
@@ -117,10 +120,10 @@ def _replay() -> Code:
 
     # The job's memory is the caller's again once every offer is withdrawn or its taker has left.
     takers = k.var(0)
-    for seat in k.range(1, seated.get()):
-        mailbox = (seat_of(seat) + Seat.MAILBOX).load().pointer(I64)
-        state = (mailbox + Mailbox.STATE).atomic("compare", offer_of(seat), Mailbox.FREE)
-        takers.set(takers.get() + state.ne(offer_of(seat)).to(I64))
+    for slot in k.range(1, joined.get()):
+        mailbox = (slot_of(slot) + Slot.MAILBOX).load().pointer(I64)
+        state = (mailbox + Mailbox.STATE).atomic("compare", invitation_to(slot), Mailbox.FREE)
+        takers.set(takers.get() + state.ne(invitation_to(slot)).to(I64))
     _spin(k, pool, lambda _: (job + Job.LEFT).atomic("load").eq(takers.get()))
     return k
 
@@ -134,8 +137,8 @@ def _worker() -> Code:
         _spin(
             k, pool, lambda n: state.atomic("load").ne(Mailbox.FREE) | (n >= _YIELDS_BEFORE_SLEEP)
         )
-        offer = state.atomic("load")
-        with k.when(offer.eq(Mailbox.FREE)):
+        invitation = state.atomic("load")
+        with k.when(invitation.eq(Mailbox.FREE)):
             # Whoever clears the flag releases the lock, unless that is this thread itself.
             sleeping.atomic("exchange", 1)
             woke = k.var(0)
@@ -143,10 +146,13 @@ def _worker() -> Code:
                 woke.set(sleeping.atomic("exchange", 0))
             with k.when(woke.get().eq(0)):
                 k.call((pool + Pool.ACQUIRE).load(), (mailbox + Mailbox.LOCK).load(), 1)
-        with k.otherwise(), k.when(state.atomic("compare", offer, Mailbox.BUSY).eq(offer)):
-            job = (offer // MOST_THREADS).pointer(I64)
+        with (
+            k.otherwise(),
+            k.when(state.atomic("compare", invitation, Mailbox.BUSY).eq(invitation)),
+        ):
+            job = (invitation // MOST_THREADS).pointer(I64)
             k.machine("set_float_mode", (job + Job.FLOAT_MODE).load())
-            k.call("onnxjit_take_part", pool.address(), job.address(), offer % MOST_THREADS)
+            k.call("onnxjit_take_part", pool.address(), job.address(), invitation % MOST_THREADS)
             state.atomic("exchange", Mailbox.FREE)
             (job + Job.LEFT).atomic("add", 1)
     return k

@@ -19,7 +19,7 @@ from onnxjit.plan.records import DType
 UNROLL = 4
 
 _TALLEST = 8
-"""Each row takes a general register for its pointer."""
+"""The most rows of a tile. Each row takes a general register for its pointer."""
 
 _IN_FLIGHT = 8
 """Two FMA units with a latency of four cycles need this many independent sums."""
@@ -28,15 +28,15 @@ _MOST_OFFERED = 5
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     rows: int
     vectors: int
     lanes: int
     """The columns of one vector."""
     dtype: DType
-    """Of the sums."""
+    """The type of the sums."""
     weights: DType
-    """What a panel holds."""
+    """The type in which a panel stores the weights."""
     group: int = 1
     """How many steps of the depth lie side by side for each column. Integers go into one lane by a
     dot product. Floats take a lane each, which fills the registers when there are few columns."""
@@ -52,14 +52,17 @@ class Tile:
 
     @property
     def round(self) -> int:
-        """The depth that one round of the inner loop takes."""
+        """The depth that one iteration of the inner loop covers."""
         # LLVM regroups a longer run of integer additions, and spills the sums.
         pairs = self.dtype == I32 and self.group == 2
         return self.group * (UNROLL // 2 if pairs else UNROLL)
 
     @property
     def short_rows(self) -> int:
-        """The height for a last few rows. A lower tile would wait on latency and be no faster."""
+        """The tile height for the last few rows.
+
+        A lower tile would be bound by latency, and no faster.
+        """
         return min(self.rows, max(_IN_FLIGHT // self.vectors, 1))
 
     def cover(
@@ -81,7 +84,7 @@ class Tile:
         return [[k.var(zero) for _ in range(self.vectors)] for _ in range(height)]
 
     def widened(self, stored: Value, left: DType) -> Value:
-        """Weights in the type that they are multiplied in."""
+        """Converts stored weights to the type that they are multiplied in."""
         if stored.dtype.itemsize >= left.itemsize:
             return stored
         if self.weights == F16:
@@ -120,11 +123,11 @@ def best_tiles(
     weights: DType,
     shape: tuple[Dim, Dim, Dim],
     run: int = 1,
-) -> dict[str, Tile]:
-    """By name, the fastest first. With 16 registers of 8 lanes that is 4x24 or 6x16: twelve sums,
-    the panel's vectors and a broadcast.
+) -> dict[str, RegisterTile]:
+    """The tiles by name, with the fastest first.
 
-    `shape` has the rows, the depth and the columns. A group of floats must divide `run`.
+    With 16 registers of 8 lanes that is 4x24 or 6x16: twelve sums, the panel's vectors and a
+    broadcast. `shape` has the rows, the depth and the columns. A group of floats must divide `run`.
     """
     height, depth, width = (max(dims.hint(size), 1) for size in shape)
     dtype = sum_type(left)
@@ -132,13 +135,13 @@ def best_tiles(
     spreads = [n for n in (1, 2, 4, 8, 16) if full % n == 0 and run % n == 0]
     spare = 2 if left.itemsize == 2 else 1  # a product of pairs is added in a second step
     tiles = [
-        Tile(rows, vectors, full // spread, dtype, weights, dot * spread)
+        RegisterTile(rows, vectors, full // spread, dtype, weights, dot * spread)
         for spread in (spreads if dtype.kind == "f" and width < 4 * full else [1])
         for vectors in ((2, 3, 1) if target.registers < 32 else (4, 3, 2, 1, 5))
         for rows in [min((target.registers - spare - vectors) // vectors, _TALLEST)]
     ]
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: RegisterTile) -> float:
         def cycles(rows: int) -> float:
             sums, loads = rows * tile.vectors, rows + tile.vectors
             step = max(sums, loads, _IN_FLIGHT + 1) + loads / 100  # among equals, the fewest loads
@@ -160,38 +163,38 @@ def best_tiles(
 
 
 @dataclass(frozen=True)
-class Lookahead:
-    """Draws the next panel into cache while tiles work on this one, `step` bytes each round."""
+class PanelPrefetch:
+    """Prefetches the next panel while tiles work on this one, by `step` bytes in each iteration."""
 
     cursor: Var
     step: Value
 
     @staticmethod
-    def over(k: Code, tile: Tile, panel: Value, tiles: Value) -> Lookahead:
+    def over(k: Code, tile: RegisterTile, panel: Value, tiles: Value) -> PanelPrefetch:
         per_round = _bytes_per_round(tile)
         step = ((tiles + (per_round - 1)) // tiles).min(per_round // 2)
-        return Lookahead(k.var(panel.pointer(U8)), step)
+        return PanelPrefetch(k.var(panel.pointer(U8)), step)
 
-    def advance(self, tile: Tile) -> None:
+    def advance(self, tile: RegisterTile) -> None:
         cursor = self.cursor.get()
         for offset in range(0, _bytes_per_round(tile) // 2, CACHE_LINE):
             (cursor + offset).prefetch()
         self.cursor.set(cursor + self.step)
 
 
-def _bytes_per_round(tile: Tile) -> int:
+def _bytes_per_round(tile: RegisterTile) -> int:
     return tile.round * tile.columns * tile.weights.itemsize
 
 
 def accumulate(
     k: Code,
-    tile: Tile,
+    tile: RegisterTile,
     sums: Sequence[Sequence[Var]],
     rows: Sequence[Value],
     panel: Value,
     depth: Value,
     ragged: bool,
-    ahead: Lookahead | None,
+    ahead: PanelPrefetch | None,
 ) -> None:
     """Adds `rows[i][:depth] @ panel` to the sums. `ragged` is whether the depth may not be whole
     rounds. It is always whole groups."""

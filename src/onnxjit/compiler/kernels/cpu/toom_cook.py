@@ -18,8 +18,11 @@ from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import Array
 
 _PAIRS = ((), (1.0,), (0.625, 1.5), (0.5, 1.0, 2.0), (0.375, 0.75, 1.25, 2.5))
-"""Short in binary, so that the matrices which kernels apply are exact, and spread about 1, which
-keeps rounding errors small."""
+"""The interpolation points.
+
+They are short in binary, so that the kernels' matrices are exact, and lie near 1, which keeps
+rounding errors small.
+"""
 
 MOST_POINTS = 2 * len(_PAIRS)
 
@@ -43,7 +46,7 @@ class Transform:
         return np.asarray(polynomial.polyfromroots([x for x in self._finite if x != point]))
 
     def for_weights(self) -> Array:
-        """`[points, taps]`"""
+        """The matrix that transforms a filter, of shape `[points, taps]`."""
         rows = [
             x ** np.arange(self.taps) / polynomial.polyval(x, self._others(x)) for x in self._finite
         ]
@@ -56,8 +59,8 @@ class Transform:
             if x == 0:
                 results.append(_combined(row, inputs))
             elif x > 0:  # for -x, the terms of the leading one's parity stay and the others turn
-                same, turned = ((len(row) - offset) % 2 for offset in (1, 2))
-                a, b = (_combined(row[first::2], inputs[first::2]) for first in (same, turned))
+                same, transposing = ((len(row) - offset) % 2 for offset in (1, 2))
+                a, b = (_combined(row[first::2], inputs[first::2]) for first in (same, transposing))
                 results += [a + b, a - b]
         return [*results, _combined(self._others(np.inf), inputs)]
 

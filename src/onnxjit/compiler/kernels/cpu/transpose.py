@@ -1,5 +1,8 @@
-"""Maps whose operands and results lie along different axes. Shuffles in registers do the turning,
-since gathers and scatters take several cycles for each element."""
+"""Elementwise kernels whose operands and results are contiguous along different axes.
+
+They transpose in registers with shuffles, since gathers and scatters take several cycles for each
+element.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,15 @@ from onnxjit.plan.dims import Dim
 
 _PIECE = 256
 _MOST_WOVEN = 4
-_MOST_TURNED = 3
-"""Each brings the code of one more transposition."""
+_MOST_TRANSPOSED = 3
+"""The most operands that one kernel transposes. Each adds the code of one transposition."""
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """Each round swaps one bit of the row number with the same bit of the lane number."""
+    """Transposes a square of vectors.
+
+    Each round swaps one bit of the row and of the lane number.
+    """
     lanes, bit = len(rows), 1
     while bit < lanes:
         low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
@@ -35,8 +41,8 @@ def transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _woven(rows: Sequence[Value]) -> Value:
-    """The first element of each, then the second of each, and so on."""
+def _interleaved(rows: Sequence[Value]) -> Value:
+    """Interleaves vectors: the first element of each, then the second of each, and so on."""
     lanes, count, parts = rows[0].lanes, len(rows), [*rows, *rows[: -len(rows) % 2]]
     while len(parts) > 2:
         pairs = zip(parts[::2], parts[1::2], strict=True)
@@ -46,9 +52,11 @@ def _woven(rows: Sequence[Value]) -> Value:
 
 
 @dataclass(frozen=True)
-class WeaveKernel:
-    """For a last axis of a few elements, such as an image's colours. Vectors lie along the axis
-    before it, of which an item is a piece."""
+class InterleaveKernel:
+    """The kernel for a last axis of a few elements, such as an image's colours.
+
+    Vectors lie along the axis before it, and each item is a piece of that axis.
+    """
 
     formula: Formula
     operands: tuple[Strided, ...]
@@ -76,7 +84,10 @@ class WeaveKernel:
 
         columns = list(map(column, range(self.count)))
         results = [
-            (_woven([one.value(step).splat(self.lanes) for one in columns]), self.operands[to])
+            (
+                _interleaved([one.value(step).splat(self.lanes) for one in columns]),
+                self.operands[to],
+            )
             for step, to in self.formula.stores
         ]
         for whole, target in results:
@@ -87,20 +98,22 @@ class WeaveKernel:
 
 
 @dataclass(frozen=True)
-class TurnKernel:
-    """An item is as many rows as a vector has lanes, and a piece of the columns. Operands that lie
-    along the rows are first turned into scratch memory."""
+class TransposeKernel:
+    """The transposing kernel. Each item is as many rows as a vector has lanes, and some columns.
+
+    Operands that are contiguous along the rows are first transposed into scratch memory.
+    """
 
     program: RowProgram
     operands: tuple[Strided, ...]
-    turned: tuple[tuple[int, Local], ...]
+    transposing: tuple[tuple[int, Local], ...]
     grid: tuple[Size, ...]
     height: Size
     width: Size
     lanes: int
 
     def write(self, k: Code) -> None:
-        lanes, places, pitch = self.lanes, dict(self.turned), _PIECE + self.lanes
+        lanes, places, pitch = self.lanes, dict(self.transposing), _PIECE + self.lanes
         strides = [
             [k.const(1) if i in places else value(k, x.strides[-1])]
             for i, x in enumerate(self.operands)
@@ -110,7 +123,7 @@ class TurnKernel:
             top, left = down * lanes, across * _PIECE
             rows = (value(k, self.height) - top).min(lanes)
             columns = (value(k, self.width) - left).min(_PIECE)
-            for index, place in self.turned:
+            for index, place in self.transposing:
                 x = self.operands[index]
                 corner, step = x.at(k, [*outer, top, left]), value(k, x.strides[-1])
                 for start in k.range(0, columns, lanes):
@@ -130,7 +143,7 @@ class TurnKernel:
 
 def plan(
     args: Arguments, target: Target, body: Body, axes: Axes
-) -> tuple[WeaveKernel | TurnKernel, Dim] | None:
+) -> tuple[InterleaveKernel | TransposeKernel, Dim] | None:
     """The kernel and its items, if the map is of this kind. `axes` follow the first result."""
     formula, sizes, strides = body.formula, axes.sizes, axes.strides
     written = [to for _, to in formula.stores]
@@ -143,7 +156,7 @@ def plan(
         grid = (*outer, dims.ceil_div(height, _PIECE))
         operands = tuple(map(args.strided, body.operands, strides))
         counts, length = tuple(map(args.size, grid)), args.size(height)
-        kernel = WeaveKernel(formula, operands, counts, length, dims.static(width), lanes)
+        kernel = InterleaveKernel(formula, operands, counts, length, dims.static(width), lanes)
         return kernel, dims.product(grid)
 
     loads = [step for step in formula.steps if step.op == "load"]
@@ -159,16 +172,16 @@ def plan(
     axis = strides[apart[0]].index(1)
     if dims.hint(sizes[axis]) < lanes // 2:
         return None
-    turned = [index for index in apart if strides[index][axis] == 1][:_MOST_TURNED]
+    transposing = [index for index in apart if strides[index][axis] == 1][:_MOST_TRANSPOSED]
     order = [*(a for a in range(len(sizes) - 1) if a != axis), axis, -1]
     *outer, height, width = (sizes[a] for a in order)
     operands = tuple(map(args.strided, body.operands, ([x[a] for a in order] for x in strides)))
-    along = [(1,) if index in turned else x[-1:] for index, x in enumerate(strides)]
+    along = [(1,) if index in transposing else x[-1:] for index, x in enumerate(strides)]
     grid = (*outer, dims.ceil_div(width, _PIECE), dims.ceil_div(height, lanes))
-    return TurnKernel(
+    return TransposeKernel(
         RowProgram.plan(args, target, formula, (dims.symbol("columns", high=_PIECE),), along),
         operands,
-        tuple((i, args.local(lanes * (_PIECE + lanes), operands[i].dtype)) for i in turned),
+        tuple((i, args.local(lanes * (_PIECE + lanes), operands[i].dtype)) for i in transposing),
         tuple(map(args.size, grid)),
         args.size(height),
         args.size(width),

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.geometry import Geometry
-from onnxjit.compiler.kernels.cpu.tiles import Tile, best_tiles
+from onnxjit.compiler.kernels.cpu.tiles import RegisterTile, best_tiles
 from onnxjit.compiler.kernels.cpu.toom_cook import MOST_POINTS, Transform
 from onnxjit.compiler.kernels.cpu.winograd_kernel import Planes, WinogradKernel
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Strided, divides, show
 from onnxjit.compiler.kernels.operands import pack_constant
-from onnxjit.compiler.kernels.windows import TABLE_LANES, Axis, Slide, slides
+from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, WindowAxis, window_axes
 from onnxjit.compiler.problems import Access, Buffer, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
@@ -28,7 +28,7 @@ from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS, Array
 
 _MOST_POINTS_IN_A_PLANE = 6
-"""Along each of two axes. The errors of the two multiply, and more would pass 1e-5."""
+"""The most points along each of two axes. Their errors multiply, and more would pass 1e-5."""
 
 _BLOCK_KB = (128, 64, 256, 512)
 """A block's transformed inputs, which each panel of filters reads again."""
@@ -44,13 +44,13 @@ class _Form:
     """A problem with its transforms."""
 
     problem: Contraction
-    axes: tuple[Slide, ...]
+    axes: tuple[WindowAxis, ...]
     transforms: tuple[Transform, ...]
 
     @staticmethod
     def of(problem: Contraction, outputs: int) -> _Form:
         assert problem.windows
-        axes = slides(problem.windows, problem.a.strides[2:-1])
+        axes = window_axes(problem.windows, problem.a.strides[2:-1])
         # A last patch may overhang the result, and then reads past the input.
         limits = zip(axes, problem.windows.spatial, strict=True)
         padded = tuple(dataclasses.replace(axis, limit=size) for axis, size in limits)
@@ -69,13 +69,13 @@ class _Form:
         )
         return self.problem.body.shape[1], *along
 
-    def tiles(self, target: Target) -> dict[str, Tile]:
+    def tiles(self, target: Target) -> dict[str, RegisterTile]:
         dtype, depth = self.problem.a.memory.dtype, dims.static(self.problem.depth)
         shape = dims.product(self.patches), depth, self.problem.body.shape[-1]
         return best_tiles(target, dtype, dtype, shape, depth)
 
     def cost(self, target: Target) -> float:
-        """For one image, in the time of vector FMAs."""
+        """The cost of one image, in the time of vector FMAs."""
         depth, width = dims.static(self.problem.depth), dims.static(self.problem.body.shape[-1])
         dtype, patches = self.problem.a.memory.dtype, dims.hint(dims.product(self.patches[1:]))
         lanes, streamed = target.lanes(dtype), self.points * depth * width
@@ -86,7 +86,8 @@ class _Form:
 
 
 def _overlapped(work: float, weight_bytes: int) -> float:
-    """A little more than the longer of computing and of fetching the weights."""
+    """The time of computing while fetching the weights: a little more than the longer of the
+    two."""
     return math.cbrt(work**3 + (weight_bytes / _STREAMED_BYTES) ** 3)
 
 
@@ -127,7 +128,7 @@ def _pays(problem: Contraction, target: Target) -> bool:
     return next(iter(_forms(problem, target).values())).cost(target) < _WORTHWHILE * direct
 
 
-def _tiles(problem: Contraction, target: Target) -> dict[str, Tile]:
+def _tiles(problem: Contraction, target: Target) -> dict[str, RegisterTile]:
     return next(iter(_forms(problem, target).values())).tiles(target)
 
 
@@ -137,7 +138,7 @@ def _options(problem: Contraction, target: Target) -> Options:
 
 
 def _transformed(b: Array, form: _Form) -> Array:
-    """`[*taps, depth, filters]` as `[*points, depth, filters]`, rounded once."""
+    """Transforms `[*taps, depth, filters]` to `[*points, depth, filters]`, with one rounding."""
     result = np.empty((*(x.points for x in form.transforms), *b.shape[-2:]), b.dtype)
     step = max((1 << 16) // (form.points * b.shape[-1]), 1)  # a part that stays in cache
     for first in range(0, b.shape[-2], step):
@@ -178,7 +179,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     kernel = WinogradKernel(
         tile=tile,
         transforms=form.transforms,
-        axes=tuple(dataclasses.replace(Axis.plan(args, axis), step=1) for axis in form.axes),
+        axes=tuple(dataclasses.replace(KernelAxis.plan(args, axis), step=1) for axis in form.axes),
         x=args.strided(problem.a, problem.a.strides[1:2]),
         weights=constant(pack_constant(_transformed(b, form), 0, tile.columns, tile.group)),
         plain_weights=constant(pack_constant(b, 0, tile.columns)),
@@ -196,7 +197,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         outputs=args.local(form.points * columns + lanes, dtype),
         padding=args.local(depth + TABLE_LANES, dtype),
     )
-    direct = Geometry.of(problem, target)
+    direct = Blocking.of(problem, target)
     name = " ".join(f"F({x.outputs},{x.taps})" for x in form.transforms if x.taps > 1)
     sizes = show((direct.height, b.size // width, width))
     return Launch(

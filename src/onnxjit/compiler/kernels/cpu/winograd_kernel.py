@@ -18,10 +18,10 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import tiles
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.tiles import Lookahead, Tile
+from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
 from onnxjit.compiler.kernels.cpu.toom_cook import Transform, nested
 from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
-from onnxjit.compiler.kernels.windows import TABLE_LANES, Axis, Comb, fill_padding
+from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, OffsetVector, fill_padding
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.ir import Span, Value
 
@@ -41,19 +41,19 @@ class Planes:
 
 @dataclass(frozen=True)
 class WinogradKernel:
-    """An item is a block of patches and of filters."""
+    """The Winograd kernel. Each item is a block of patches and of filters."""
 
-    tile: Tile
+    tile: RegisterTile
     transforms: tuple[Transform, ...]
-    axes: tuple[Axis, ...]
+    axes: tuple[KernelAxis, ...]
     x: Strided
     weights: Strided
-    """As `[panels, points, channels, columns]`."""
+    """The transformed weights, as `[panels, points, channels, columns]`."""
     plain_weights: Strided
-    """As `[panels, taps, channels, columns]`."""
+    """The original weights, as `[panels, taps, channels, columns]`."""
     epilogue: Epilogue
     patches: tuple[Size, ...]
-    """How many there are: images, and along each axis."""
+    """The number of images, and the number of patches along each axis."""
     channels: Size
     filters: Size
     block: tuple[Size, Size]
@@ -88,7 +88,7 @@ class WinogradKernel:
                 for patch in k.range(0, count):
                     self._finish(k, patch, column)
 
-    def _lead(self, k: Code) -> Value:
+    def _prefetch_distance(self, k: Code) -> Value:
         """How far ahead along the last axis inputs and outputs are prefetched."""
         return value(k, self.axes[-1].dilation) * (2 * self.transforms[-1].outputs)
 
@@ -102,12 +102,14 @@ class WinogradKernel:
         along = k.lane_numbers(TABLE_LANES)
         for first in range(0, last, TABLE_LANES):
             offsets = (along + first).min(last - 1) * value(k, self.axes[-1].dilation)
-            comb = Comb(k, self.axes, offsets, image.dtype.itemsize)
+            offset_vector = OffsetVector(k, self.axes, offsets, image.dtype.itemsize)
             for line in range(math.prod(outer)):
                 taps = [*[line] * len(outer), 0]
-                corner = list(map(Axis.coordinate, self.axes, [k] * len(taps), origin[1:], taps))
+                corner = list(
+                    map(KernelAxis.coordinate, self.axes, [k] * len(taps), origin[1:], taps)
+                )
                 entries = self.table.pointer(k) + (line * self._table_pitch + first)
-                comb.store(entries, image, corner, self.padding.pointer(k))
+                offset_vector.store(entries, image, corner, self.padding.pointer(k))
 
     @property
     def _table_pitch(self) -> int:
@@ -125,7 +127,7 @@ class WinogradKernel:
         for place, coordinate in zip(self._origin(k, patch), origin, strict=True):
             place.store(coordinate)
         self._find_inputs(k, origin)
-        lead = value(k, self.axes[-1].stride) * self._lead(k)
+        prefetch_distance = value(k, self.axes[-1].stride) * self._prefetch_distance(k)
         channels, lanes = value(k, self.channels), self.tile.lanes * self.tile.group
         for channel in k.range(0, channels, lanes):
             span = Span(lanes, channels - channel if self.ragged_channels else None)
@@ -135,7 +137,7 @@ class WinogradKernel:
                 line, place = divmod(index, self.points[-1])
                 source = self._input(k, line, place) + channel
                 if place >= self.transforms[-1].taps - 1:
-                    (source + lead).prefetch()
+                    (source + prefetch_distance).prefetch()
                 return source.load(span)
 
             def store(_: int, x: Value, cursor: Var = cursor) -> None:
@@ -149,7 +151,7 @@ class WinogradKernel:
         for point in k.range(0, points):
             panel = self.weights.at(k) + (column * points + point * tile.columns) * channels
             rounds = (count + (tile.rows - 1)) // tile.rows
-            ahead = Lookahead.over(k, tile, panel + channels * tile.columns, rounds)
+            ahead = PanelPrefetch.over(k, tile, panel + channels * tile.columns, rounds)
             for row, height in tile.cover(k, k.const(0), count, finely=True):
                 sums, rows = tile.zeros(k, height), [row + i for i in range(height)]
                 lefts = [self.inputs.at(k, point, patch) for patch in rows]
@@ -189,7 +191,7 @@ class WinogradKernel:
         for output, where in self._outputs(k, origin, gaps):
             starts = [x.at(k, [origin[0], *where, column]) for x in self.epilogue.operands]
             sums = self.outputs.pointer(k) + output * pitch
-            self.epilogue.prefetch(k, starts, 1, tile.columns, self._lead(k))
+            self.epilogue.prefetch(k, starts, 1, tile.columns, self._prefetch_distance(k))
             if not self.epilogue.short:
                 self.epilogue.on_row(k, starts, sums, width)
                 continue

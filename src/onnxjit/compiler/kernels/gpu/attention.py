@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.gpu import tiling, warps
 from onnxjit.compiler.kernels.gpu.contraction import multiply
-from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Product
-from onnxjit.compiler.kernels.gpu.row_reduction import Seat, Team, scans
+from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Gemm
+from onnxjit.compiler.kernels.gpu.row_reduction import Team, TeamMember, scans
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -38,11 +38,14 @@ _GROUPS_PER_UNIT = 4
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    scores: Product
+    scores: Gemm
     softmax: Team
-    mix: Product
+    mix: Gemm
     held: tuple[tuple[str, Strided], ...]
-    """By group and row. The softmax overwrites the scores, unless it gives another type."""
+    """The scores, by work-group and row.
+
+    The softmax overwrites them, unless it changes their type.
+    """
     grid: tuple[Size, ...]
     blocks: Size
     groups: Size
@@ -59,8 +62,8 @@ class AttentionKernel:
             self._barrier(k)
             for first in k.range(0, tile.height, tile.group // team):
                 row, end = top + first + k.member() // team, height.min(top + tile.height)
-                seat = Seat(k.member() % team, 1, row < end)
-                self.softmax.write(k, [*batch, row.min(end - 1)], seat)
+                thread = TeamMember(k.member() % team, 1, row < end)
+                self.softmax.write(k, [*batch, row.min(end - 1)], thread)
             self._barrier(k)
             for left in k.range(0, value(k, self.mix.width), tile.width):
                 multiply(k, self.mix, batch, top, left)
@@ -109,9 +112,9 @@ def launch(problem: Attention, traits: Traits, tile: AnyTiling) -> Launch:
         for access, outer in zip(softmax.operands, on_softmax, strict=True)
     )
     kernel = AttentionKernel(
-        scores=Product.plan(args, tile, scores, Axes(batch.sizes, on_scores)),
+        scores=Gemm.plan(args, tile, scores, Axes(batch.sizes, on_scores)),
         softmax=Team.plan(args, formula, operands, (keys,), team, tile.group, lanes),
-        mix=Product.plan(args, tile, mix, Axes(batch.sizes, on_mix)),
+        mix=Gemm.plan(args, tile, mix, Axes(batch.sizes, on_mix)),
         held=tuple(
             (name, args.strided(Access(x, 0, ()), (tile.height * pitch, pitch)))
             for name, x in held.items()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.gpu import tiling, warps
-from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Product
+from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Gemm
 from onnxjit.compiler.kernels.gpu.panels import height_of, terms_of
 from onnxjit.compiler.kernels.gpu.thread_tile import ThreadTile
 from onnxjit.compiler.kernels.gpu.warp_tile import WarpTile
@@ -19,18 +19,18 @@ from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
 _BAND = 16
-"""Groups go down so many tiles and then across, so that those which run together share their
+"""Work-groups go down this many tiles and then across, so that those which run together share their
 rows and columns in the cache."""
 
 
-def multiply(k: Code, product: Product, batch: Sequence[Value], top: Value, left: Value) -> None:
+def multiply(k: Code, product: Gemm, batch: Sequence[Value], top: Value, left: Value) -> None:
     kind = WarpTile if isinstance(product.tiling, warps.WarpTiling) else ThreadTile
     kind(k, product, batch, top, left).write()
 
 
 @dataclass(frozen=True)
 class ContractionKernel:
-    product: Product
+    product: Gemm
     batch: tuple[Size, ...]
     down: Size
     across: Size
@@ -57,7 +57,7 @@ def launch(problem: Contraction, tile: AnyTiling) -> Launch:
     batch = merge_axes(shape, batch_strides(problem, tile.width), range(rank))
     down, across = dims.ceil_div(height, tile.height), dims.ceil_div(width, tile.width)
     kernel = ContractionKernel(
-        Product.plan(args, tile, problem, batch),
+        Gemm.plan(args, tile, problem, batch),
         tuple(map(args.size, batch.sizes)),
         args.size(down),
         args.size(across),

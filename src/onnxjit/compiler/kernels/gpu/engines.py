@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-from onnxjit.compiler.kernels.engine import Engine, Knobs, Menu
+from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs
 from onnxjit.compiler.kernels.gpu import attention, contraction, maps, rows, stencil, warps
 from onnxjit.compiler.kernels.gpu.gemm import AnyTiling
 from onnxjit.compiler.kernels.gpu.panels import in_panels
@@ -60,7 +60,7 @@ def _tiled(name: str) -> Engine:
     )
 
 
-def menu(problem: Problem, traits: Traits) -> Menu:
+def menu(problem: Problem, traits: Traits) -> EngineCandidates:
     match problem:
         case Rows(reduced=()):
             engines = [Engine("map", lambda x, on, _: maps.launch(x, on))]
@@ -79,4 +79,4 @@ def menu(problem: Problem, traits: Traits) -> Menu:
             engines = [*[tensor] * bool(traits.tensor_types), _tiled(name)]
         case _:
             raise AssertionError("bands are made for the CPU alone")
-    return Menu(problem, traits, engines)
+    return EngineCandidates(problem, traits, engines)

@@ -20,7 +20,7 @@ from onnxjit.compiler.kernels.launch import (
     divides,
 )
 from onnxjit.compiler.kernels.operands import Operands, pack_constant, packed_size
-from onnxjit.compiler.kernels.windows import Axis, rows_and_depth
+from onnxjit.compiler.kernels.windows import KernelAxis, rows_and_depth
 from onnxjit.compiler.problems import Access, Buffer, Contraction, Formula
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array, Deferred, DType
@@ -29,17 +29,17 @@ AnyTiling = Tiling | WarpTiling
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     tiling: AnyTiling
     dtype: DType
-    """Of `a`."""
+    """The element type of `a`."""
     a: Strided
     a_aligned: bool
-    axes: tuple[Axis, ...]
+    axes: tuple[KernelAxis, ...]
     zeros: Strided | None
-    """What threads that read for themselves take for padding."""
+    """A row of zeros, which threads read for padding when they do not stage their operands."""
     b: Strided
-    """Its last strides are along the depth and the columns."""
+    """The right operand. Its last strides are along the depth and the columns."""
     packed: bool
     """Whether `b` is in panels as wide as the tile, each contiguous and with room for all."""
     formula: Formula
@@ -54,7 +54,7 @@ class Product:
     ragged_depth: bool
 
     @staticmethod
-    def plan(args: Arguments, tiling: AnyTiling, problem: Contraction, batch: Axes) -> Product:
+    def plan(args: Arguments, tiling: AnyTiling, problem: Contraction, batch: Axes) -> Gemm:
         body, b, dtype = problem.body, problem.b, problem.a.memory.dtype
         if isinstance(tiling, WarpTiling):
             tiling = dataclasses.replace(tiling, dtype=dtype)
@@ -74,12 +74,12 @@ class Product:
             blank = np.zeros(dims.static(depth), dtype)
             zeros = args.strided(Access(Buffer(dtype, blank.size, blank), 0, ()), ())
         moves = (problem.a.offset, *batch.strides[0], *(slide.stride for slide in slides))
-        return Product(
+        return Gemm(
             tiling=tiling,
             dtype=dtype,
             a=a,
             a_aligned=all(divides(tiling.lanes, move) for move in moves),
-            axes=tuple(Axis.plan(args, slide) for slide in slides),
+            axes=tuple(KernelAxis.plan(args, slide) for slide in slides),
             zeros=zeros,
             b=right,
             packed=isinstance(b, Panels | np.ndarray),

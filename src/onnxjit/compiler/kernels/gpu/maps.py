@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.formula import Evaluation, Place
-from onnxjit.compiler.kernels.gpu.threads import Cells, formula_lanes
+from onnxjit.compiler.kernels.gpu.threads import ThreadGrid, formula_lanes
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Strided, show, value
 from onnxjit.compiler.kernels.loop_order import map_axes, operands_over
 from onnxjit.compiler.language.code import Code
@@ -38,7 +38,7 @@ def apply(
 class MapKernel:
     formula: Formula
     operands: tuple[Strided, ...]
-    cells: Cells
+    cells: ThreadGrid
 
     def write(self, k: Code) -> None:
         for line, cells in self.cells.lines(k):
@@ -51,6 +51,6 @@ def launch(problem: Rows, traits: Traits) -> Launch:
     args, body = Arguments(), problem.body
     axes = map_axes(body)
     lanes = formula_lanes(traits, body.formula, axes.sizes[-1], (s[-1] for s in axes.strides))
-    cells, items = Cells.plan(args, traits, axes.sizes, lanes)
+    cells, items = ThreadGrid.plan(args, traits, axes.sizes, lanes)
     kernel = MapKernel(body.formula, operands_over(args, body, axes), cells)
     return Launch("map", kernel, args, items, 0, show(body.shape), cells.group)

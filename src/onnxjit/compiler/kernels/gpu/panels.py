@@ -13,12 +13,15 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
 _FEWEST_READERS = 4
-"""With fewer tiles of rows, reading a panel where it lies costs less than copying it."""
+"""The fewest tiles of rows for which packing a panel costs less than reading it in place."""
 
 
 @dataclass(frozen=True)
 class Panels(Access):
-    """Its last strides hold within one panel. The last panel's spare columns are undefined."""
+    """An operand in panels.
+
+    Its last strides hold within one panel, and spare columns are undefined.
+    """
 
 
 def height_of(problem: Contraction) -> Dim:
@@ -31,7 +34,7 @@ def terms_of(problem: Contraction) -> Dim:
 
 
 def in_panels(problem: Contraction, tiling: Tiling | WarpTiling) -> tuple[list[Rows], Contraction]:
-    """The copies that it takes, if any, and the problem that reads their result."""
+    """The copies that pack the right operand, if any, and the problem that reads their result."""
     b, body, wide = problem.b, problem.body, tiling.width
     if tiling.staged or not isinstance(b, Access):
         return [], problem

@@ -1,4 +1,4 @@
-"""Runs a formula over one row with a team of threads, which meet in local memory."""
+"""Runs a formula over one row with a team of threads, which reduce through local memory."""
 
 from __future__ import annotations
 
@@ -18,24 +18,27 @@ from onnxjit.plan.dims import Shape
 
 
 def scans(formula: Formula) -> bool:
-    """A running sum takes its row in order, and so has one thread."""
+    """Whether the formula has a running sum, which takes its row in order, with one thread."""
     return any(step.op == "scan" for step in formula.steps)
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where a thread is in its team. Teams lie one after another in the group, or interleaved."""
+class TeamMember:
+    """A thread's position in its team. Teams are consecutive in the work-group, or interleaved."""
 
     member: Value
     spacing: int
-    """From one member to the next, in threads."""
+    """The distance from one member of the team to the next, in threads."""
     active: Value
-    """Whether the team has a row. If not, it is given any, and only keeps the barriers."""
+    """Whether the team has a row.
+
+    An idle team repeats any row, only to take part in the barriers.
+    """
 
 
 @dataclass(frozen=True)
 class Team:
-    """The operands' last axes are those of the row. Vectors lie along it, or across rows."""
+    """The threads that share one row. Vectors lie along the row's last axis, or across rows."""
 
     formula: Formula
     passes: tuple[Pass, ...]
@@ -43,7 +46,7 @@ class Team:
     size: int
     group: int
     lanes: int
-    """Along the row."""
+    """The lanes of a vector along the row."""
     counts: tuple[Size, ...]
     total: Size
     width: Size | None
@@ -66,7 +69,9 @@ class Team:
         passes = passes_of(formula, moving, keep=False)
         return Team(formula, passes, operands, size, group, lanes, counts, total, width)
 
-    def write(self, k: Code, row: Sequence[Value], seat: Seat, across: Span | None = None) -> None:
+    def write(
+        self, k: Code, row: Sequence[Value], thread: TeamMember, across: Span | None = None
+    ) -> None:
         """`row` has the coordinates along the operands' other axes. `across` is along the last."""
         starts = [operand.at(k, row) for operand in self.operands]
         steps = [value(k, x.strides[len(row) - 1] if across else 0) for x in self.operands]
@@ -75,10 +80,10 @@ class Team:
             for step in one.before:
                 whole.value(step)
             if one.reductions or one.stores:
-                whole.values.update(self._pass(k, one, starts, whole.values, seat, across))
+                whole.values.update(self._pass(k, one, starts, whole.values, thread, across))
         looped = {store for one in self.passes for store in one.stores}
         if rest := [store for store in self.formula.stores if store not in looped]:
-            with k.when(seat.active & seat.member.eq(0)):
+            with k.when(thread.active & thread.member.eq(0)):
                 whole.store(rest)
 
     def _pass(
@@ -87,7 +92,7 @@ class Team:
         one: Pass,
         starts: Sequence[Value],
         known: dict[int, Value],
-        seat: Seat,
+        thread: TeamMember,
         across: Span | None,
     ) -> dict[int, Value]:
         steps, counts = self.formula.steps, values(k, self.counts)
@@ -120,33 +125,38 @@ class Team:
             here.store(one.stores)
 
         totals, carries = accumulators(one.reductions), accumulators(one.scans)
-        end = seat.active.select(value(k, self.total), 0)
+        end = thread.active.select(value(k, self.total), 0)
         if any(steps[i].detail == "add" for i in one.reductions):
-            for start in k.range(seat.member, end, self.size * SUM_BLOCK):
+            for start in k.range(thread.member, end, self.size * SUM_BLOCK):
                 parts = accumulators(one.reductions)
                 for cell in k.range(start, (start + self.size * SUM_BLOCK).min(end), self.size):
                     visit(cell, parts)
                 for step, total in totals.items():
                     total.set(folds[step](total.get(), parts[step].get()))
         else:
-            for cell in k.range(seat.member, end, self.size):
+            for cell in k.range(thread.member, end, self.size):
                 visit(cell, totals)
         own = {i: t.get() if across else t.get().fold(folds[i]) for i, t in totals.items()}
-        return {step: self._meet(k, total, folds[step], seat) for step, total in own.items()}
+        return {
+            step: self._reduce_across_team(k, total, folds[step], thread)
+            for step, total in own.items()
+        }
 
-    def _meet(self, k: Code, own: Value, fold: Callable[..., Value], seat: Seat) -> Value:
-        """Folds the members' values as a tree, and gives each the result."""
+    def _reduce_across_team(
+        self, k: Code, own: Value, fold: Callable[..., Value], thread: TeamMember
+    ) -> Value:
+        """Reduces the members' values as a tree, and gives the result to each member."""
         if self.size == 1:
             return own
         span, words = Span(own.lanes), -(-own.lanes * own.dtype.itemsize // 8)
         mine = k.shared("team", self.group * words, I64).pointer(own.dtype) + k.member() * own.lanes
-        gap, half = seat.spacing * own.lanes, self.size
+        gap, half = thread.spacing * own.lanes, self.size
         mine.store(own)
         while half := half // 2:
             k.barrier()
-            with k.when(seat.member < half):
+            with k.when(thread.member < half):
                 mine.store(fold(mine.load(span), (mine + half * gap).load(span)))
         k.barrier()
-        result = (mine + seat.member * -gap).load(span)
+        result = (mine + thread.member * -gap).load(span)
         k.barrier()
         return result

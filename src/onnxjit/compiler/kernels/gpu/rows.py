@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.gpu.row_reduction import Seat, Team, scans
+from onnxjit.compiler.kernels.gpu.row_reduction import Team, TeamMember, scans
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, divides, show, value, values
 from onnxjit.compiler.kernels.loop_order import operands_over, row_axes
@@ -16,18 +16,18 @@ from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
 _NEIGHBOURS = 16
-"""So many threads side by side read whole cache lines."""
+"""This many neighbouring threads read whole cache lines."""
 
 
 @dataclass(frozen=True)
 class RowsKernel:
-    """Neighbouring threads follow the contiguous axis: within a team, or from team to team."""
+    """The reduction kernel. Neighbouring threads follow the contiguous axis, in or across teams."""
 
     team: Team
     counts: tuple[Size, ...]
     total: Size
     across: int
-    """If that axis counts rows, how many a team takes at once as a vector. Otherwise 0."""
+    """If the contiguous axis counts rows, how many rows a team takes as one vector. Otherwise 0."""
     width: Size | None
 
     def write(self, k: Code) -> None:
@@ -43,7 +43,9 @@ class RowsKernel:
             across = Span(
                 self.across, None if self.width is None else value(k, self.width) - row[-1]
             )
-        self.team.write(k, row, Seat(member, teams if self.across else 1, number < total), across)
+        self.team.write(
+            k, row, TeamMember(member, teams if self.across else 1, number < total), across
+        )
 
 
 def launch(problem: Rows, traits: Traits) -> Launch:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import identity
 from onnxjit.compiler.kernels.gpu import maps
-from onnxjit.compiler.kernels.gpu.threads import Cells
+from onnxjit.compiler.kernels.gpu.threads import ThreadGrid
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value
-from onnxjit.compiler.kernels.windows import Axis, slides, stencil_flops
+from onnxjit.compiler.kernels.windows import KernelAxis, stencil_flops, window_axes
 from onnxjit.compiler.kernels.workgroups import lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
@@ -24,7 +24,7 @@ _MOST_UNROLLED = 9
 
 
 def locate(
-    k: Code, axes: Sequence[Axis], positions: Sequence[Value], taps: Sequence[Index]
+    k: Code, axes: Sequence[KernelAxis], positions: Sequence[Value], taps: Sequence[Index]
 ) -> tuple[Value, Value | None]:
     """The offset of the input under a tap, and if it may be padding, whether it is not."""
     offset, inside = k.const(0), []
@@ -43,12 +43,12 @@ class StencilKernel:
     fold: str
     x: Strided
     weights: Strided | None
-    axes: tuple[Axis, ...]
+    axes: tuple[KernelAxis, ...]
     taps: tuple[int, ...]
     channels: Size
     formula: Formula
     operands: tuple[Strided, ...]
-    cells: Cells
+    cells: ThreadGrid
 
     def write(self, k: Code) -> None:
         for line, cells in self.cells.lines(k):
@@ -86,12 +86,16 @@ class StencilKernel:
 def launch(problem: Stencil, traits: Traits) -> Launch:
     args, body, x = Arguments(), problem.body, problem.x
     channels, taps = body.shape[-1], problem.windows.sliding.taps
-    cells, items = Cells.plan(args, traits, body.shape, lanes_of(traits, x.memory.dtype, channels))
+    cells, items = ThreadGrid.plan(
+        args, traits, body.shape, lanes_of(traits, x.memory.dtype, channels)
+    )
     kernel = StencilKernel(
         fold=problem.fold,
         x=args.strided(x, x.strides[:1]),
         weights=args.strided(problem.weights, ()) if problem.weights else None,
-        axes=tuple(Axis.plan(args, slide) for slide in slides(problem.windows, x.strides[1:-1])),
+        axes=tuple(
+            KernelAxis.plan(args, slide) for slide in window_axes(problem.windows, x.strides[1:-1])
+        ),
         taps=taps,
         channels=args.size(channels),
         formula=body.formula,

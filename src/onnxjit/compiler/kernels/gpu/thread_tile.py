@@ -6,17 +6,17 @@ import functools
 from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import sum_type
-from onnxjit.compiler.kernels.gpu.gemm import Product
-from onnxjit.compiler.kernels.gpu.tile import Line, Put, Tile
+from onnxjit.compiler.kernels.gpu.gemm import Gemm
+from onnxjit.compiler.kernels.gpu.tile import GroupTile, Line, Put
 from onnxjit.compiler.kernels.gpu.tiling import SKEW, Tiling
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS, cast
 from onnxjit.compiler.language.ir import Span, Value
 
 
-class ThreadTile(Tile):
+class ThreadTile(GroupTile):
     def __init__(
-        self, k: Code, product: Product, batch: Sequence[Value], top: Value, left: Value
+        self, k: Code, product: Gemm, batch: Sequence[Value], top: Value, left: Value
     ) -> None:
         super().__init__(k, product, batch, top, left)
         tiling = product.tiling
@@ -73,14 +73,14 @@ class ThreadTile(Tile):
         tall, wide = tiling.height + SKEW, tiling.width + SKEW
         left = k.shared("rows", tiling.staged * tall, self.dtype)
         right = k.shared("columns", tiling.staged * wide, self.dtype)
-        cells = self.deal(tiling.height, tiling.staged)
+        cells = self.distribute(tiling.height, tiling.staged)
         piece, vector = Span(min(tiling.rows, SKEW), aligned=True), Span(tiling.lanes, aligned=True)
 
         def fetch(lines: Sequence[Line], b: Value, start: Value) -> list[Put]:
             puts: list[Put] = []
             for (row, at), line in zip(cells, lines, strict=True):
                 loaded = self.along_depth(line, start, at, self.product.a_aligned)
-                puts.append(functools.partial(self._put_down, left + row, tall, at, loaded))
+                puts.append(functools.partial(self._store_column, left + row, tall, at, loaded))
             return puts + self._fetch_right(right, wide, b, start)
 
         def add() -> None:
@@ -97,20 +97,22 @@ class ThreadTile(Tile):
     def _fetch_right(self, right: Value, pitch: int, b: Value, start: Value) -> list[Put]:
         tiling, puts = self.tiling, list[Put]()
         if self.down.known == 1 and self.across.known != 1:  # transposed, as attention's keys are
-            for column, at in self.deal(tiling.width, tiling.staged):
+            for column, at in self.distribute(tiling.width, tiling.staged):
                 source = b + column.min(self.width - self.left - 1) * self.across
                 loaded = self.along_depth((source, None), start, at, False)
-                puts.append(functools.partial(self._put_down, right + column, pitch, at, loaded))
+                puts.append(
+                    functools.partial(self._store_column, right + column, pitch, at, loaded)
+                )
             return puts
-        for line, column in self.deal(tiling.staged, tiling.width):
+        for line, column in self.distribute(tiling.staged, tiling.width):
             present = start + line < self.depth if self.product.ragged_depth else None
             within = column.min(tiling.width - tiling.lanes)
             loaded = self._right(b + (start + line) * self.down, within, present)
             puts.append(functools.partial(self._put_across, right + line * pitch, column, loaded))
         return puts
 
-    def _put_down(self, column: Value, pitch: int, at: Value, loaded: Value) -> None:
-        """A vector along the depth goes down a column of local memory."""
+    def _store_column(self, column: Value, pitch: int, at: Value, loaded: Value) -> None:
+        """Stores a vector along the depth into a column of local memory."""
         with self.k.when(at < self.tiling.staged):
             vector = self._widened(loaded)
             for lane in range(vector.lanes):

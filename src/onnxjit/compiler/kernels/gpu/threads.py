@@ -1,4 +1,4 @@
-"""Deals the cells of a grid to threads, for kernels whose threads do not work together."""
+"""Distributes the vectors of a tensor over threads that do not cooperate."""
 
 from __future__ import annotations
 
@@ -15,19 +15,22 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
 _SERIAL_RUN = 512
-"""Cells for each work-group of a processor, which pays for a group what a hundred cells cost."""
+"""The cells for each work-group on a processor, where starting a group costs a hundred cells."""
 
 
 def formula_lanes(traits: Traits, formula: Formula, width: Dim, strides: Iterable[Dim]) -> int:
-    """`strides` are the operands' along that axis. A GPU gains from vectors only in wide loads."""
+    """The lanes of a formula's vectors.
+
+    A GPU gains from vectors only where loads are contiguous.
+    """
     if not traits.serial and not set(strides) <= {0, 1}:
         return 1
     return min(lanes_of(traits, formula.steps[step].dtype, width) for step, _ in formula.stores)
 
 
 @dataclass(frozen=True)
-class Cells:
-    """A cell is a vector along the last axis. Neighbouring threads take neighbouring cells."""
+class ThreadGrid:
+    """A grid of cells, each a vector along the last axis. Neighbouring threads take neighbours."""
 
     counts: tuple[Size, ...]
     total: Size
@@ -38,14 +41,14 @@ class Cells:
     run: int
 
     @staticmethod
-    def plan(args: Arguments, traits: Traits, shape: Shape, lanes: int) -> tuple[Cells, Dim]:
-        """Also gives the number of work-groups."""
+    def plan(args: Arguments, traits: Traits, shape: Shape, lanes: int) -> tuple[ThreadGrid, Dim]:
+        """The grid for a shape, and its number of work-groups."""
         *outer, width = shape
         counts = (*outer, dims.ceil_div(width, lanes))
         group, run = group_size(traits), _SERIAL_RUN if traits.serial else 1
         total, ragged = dims.product(counts), not divides(lanes, width)
         sizes = tuple(map(args.simple, counts))
-        cells = Cells(
+        cells = ThreadGrid(
             sizes, args.size(total), lanes, args.size(width) if ragged else None, group, run
         )
         return cells, dims.ceil_div(total, group * run)

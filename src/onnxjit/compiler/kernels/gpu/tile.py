@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnxjit.compiler.dtypes import BOOL
 from onnxjit.compiler.kernels.gpu import maps
-from onnxjit.compiler.kernels.gpu.gemm import Product
+from onnxjit.compiler.kernels.gpu.gemm import Gemm
 from onnxjit.compiler.kernels.gpu.stencil import locate
 from onnxjit.compiler.kernels.launch import value, values
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 
 Line = tuple[Value, Value | None]
-"""Where a run of the depth starts, and if it may be padding, whether it is not."""
+"""Where a contiguous run of the depth starts, and a flag that is false if it is padding."""
 
 Cell = tuple[Value, Value]
 """A thread's vector of a block: a line, and a start on it."""
@@ -31,11 +31,11 @@ Put = Callable[[], None]
 """Writes a vector that has been loaded to local memory."""
 
 
-class Tile:
-    """The one whose corner is at the row `top` and the column `left`."""
+class GroupTile:
+    """The output tile of a work-group, whose corner is at the row `top` and the column `left`."""
 
     def __init__(
-        self, k: Code, product: Product, batch: Sequence[Value], top: Value, left: Value
+        self, k: Code, product: Gemm, batch: Sequence[Value], top: Value, left: Value
     ) -> None:
         self.k, self.product, self.batch, self.top, self.left = k, product, batch, top, left
         self.height, self.width, self.depth = values(
@@ -58,9 +58,12 @@ class Tile:
             yield start.get(), [(self.a + offset, inside) for offset, inside in found]
             start.set(start.get() + self.depth * self.down)
 
-    def deal(self, lines: int, length: int) -> list[Cell]:
-        """Neighbouring threads read neighbouring memory. Where there are more threads than
-        vectors, those left over get a start past the end."""
+    def distribute(self, lines: int, length: int) -> list[Cell]:
+        """Distributes a block's vectors over the threads, so that neighbours read neighbouring
+        memory.
+
+        Where there are more threads than vectors, the spare threads get a start past the end.
+        """
         k, tiling = self.k, self.product.tiling
         each = length // tiling.lanes
         line, start = k.member() // each, k.member() % each * tiling.lanes
@@ -72,7 +75,7 @@ class Tile:
     def along_depth(
         self, line: Line, start: Value, at: Value, aligned: bool, stride: Value | None = None
     ) -> Value:
-        """The vector `at` into the slice from `start`. What is not there reads as 0."""
+        """Loads the vector at offset `at` of the slice from `start`. Missing elements read as 0."""
         (source, inside), tiling = line, self.product.tiling
         count = self.depth - start - at if self.product.ragged_depth else None
         if inside:
@@ -89,7 +92,10 @@ class Tile:
         fetch: Callable[[Sequence[Line], Value, Value], Sequence[Put]],
         add: Callable[[], None],
     ) -> None:
-        """`fetch` takes the lines of `rows`, `b` and the slice's start."""
+        """Loops over slices of the depth.
+
+        `fetch` takes the lines of `rows`, `b` and the slice's start.
+        """
         k, tiling = self.k, self.product.tiling
         waiting = k.var(k.const(0, BOOL))
 

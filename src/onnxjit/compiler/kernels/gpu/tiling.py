@@ -13,7 +13,7 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
 
 SKEW = 4
-"""Added to a staged line, so that threads which write down a column meet different banks."""
+"""The padding of a staged line, so that threads which write a column avoid bank conflicts."""
 
 _Any = TypeVar("_Any")
 _MOST_OFFERED = 5
@@ -26,16 +26,18 @@ _BUSY_THREADS = 128
 class Tiling:
     down: int
     across: int
-    """The work-group's threads."""
+    """The work-group's threads along the columns. `down` counts those along the rows."""
     rows: int
     vectors: int
     lanes: int
-    """Each thread's sums, which stay in registers."""
+    """The lanes of each vector of a thread's sums, which stay in registers."""
     staged: int
-    """How much of the depth goes through local memory at a time. With 0, threads read for
-    themselves, through the caches."""
+    """How much of the depth is staged in local memory at a time.
+
+    With 0, threads read global memory directly.
+    """
     ahead: bool = False
-    """Whether a slice's loads travel while the one before is added. PoCL compiles that wrongly."""
+    """Whether the next slice is loaded while this one is multiplied. PoCL compiles that wrongly."""
 
     @property
     def group(self) -> int:
@@ -54,14 +56,17 @@ class Tiling:
 
 
 def named(tilings: Sequence[_Any]) -> dict[str, _Any]:
-    """By the tile and the threads."""
+    """The tilings by name. A name gives the tile and the threads."""
     return {str(x): x for x in tilings[:_MOST_OFFERED]}
 
 
 def ranked(
     traits: Traits, dtype: DType, batches: Dim, height: Dim, width: Dim, whole_rows: bool = False
 ) -> list[Tiling]:
-    """The likely best first. With `whole_rows`, one work-group takes all columns of its rows."""
+    """The tilings, with the likely best first.
+
+    With `whole_rows`, a work-group takes all columns.
+    """
     lanes = lanes_of(traits, dtype, width)
     if traits.serial:
         # Twelve sums, two vectors of `b` and one of `a` fit the 16 registers that all have.
@@ -78,12 +83,13 @@ def ranked(
     ]
 
     def fits(tiling: Tiling) -> bool:
-        """Two groups share a unit, so that one computes while the other loads."""
+        """Whether two work-groups fit on a compute unit, so that one computes while the other
+        loads."""
         need = tiling.staged * (tiling.height + tiling.width + 2 * SKEW) * dtype.itemsize
         return 2 * need <= traits.shared_bytes
 
     def cost(tiling: Tiling) -> float:
-        """Instructions for one step of the depth, on the busiest compute unit."""
+        """The instructions for one step of the depth, on the busiest compute unit."""
         down, across = (
             -(-max(dims.hint(size), 1) // tile)
             for size, tile in ((height, tiling.height), (width, tiling.width))

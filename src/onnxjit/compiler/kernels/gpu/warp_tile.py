@@ -11,8 +11,8 @@ import functools
 from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import F32, U32
-from onnxjit.compiler.kernels.gpu.gemm import Product
-from onnxjit.compiler.kernels.gpu.tile import Cell, Line, Put, Tile
+from onnxjit.compiler.kernels.gpu.gemm import Gemm
+from onnxjit.compiler.kernels.gpu.tile import Cell, GroupTile, Line, Put
 from onnxjit.compiler.kernels.gpu.warps import (
     FRAGMENT_COLUMNS,
     FRAGMENT_ROWS,
@@ -28,9 +28,9 @@ _WORDS = Span(4, aligned=True)
 _HALF = FRAGMENT_ROWS // 2
 
 
-class WarpTile(Tile):
+class WarpTile(GroupTile):
     def __init__(
-        self, k: Code, product: Product, batch: Sequence[Value], top: Value, left: Value
+        self, k: Code, product: Gemm, batch: Sequence[Value], top: Value, left: Value
     ) -> None:
         super().__init__(k, product, batch, top, left)
         tiling = product.tiling
@@ -46,7 +46,7 @@ class WarpTile(Tile):
         self.staged_columns = k.shared("columns", tiling.width * LINE_WORDS, U32)
 
     def write(self) -> None:
-        cells = self.deal(self.tiling.height, self.tiling.staged)
+        cells = self.distribute(self.tiling.height, self.tiling.staged)
         self.in_slices([row for row, _ in cells], functools.partial(self._fetch, cells), self._add)
         # A thread has two neighbouring sums of its line, and two of the line 8 further down.
         columns = [column + 2 * self.quarter for column in self.columns]
@@ -69,10 +69,10 @@ class WarpTile(Tile):
         return puts
 
     def _cells_of_columns(self) -> list[Cell]:
-        """Neighbouring threads read neighbouring memory, whichever way `b` lies."""
+        """Distributes the loads of `b`, so that neighbouring threads read neighbouring memory."""
         tiling, member = self.tiling, self.k.member()
         if self.down.known == 1:
-            return self.deal(tiling.width, tiling.staged)
+            return self.distribute(tiling.width, tiling.staged)
         count = tiling.width * tiling.staged // tiling.lanes
         numbers = (member + first for first in range(0, count, tiling.group))
         return [(n % tiling.width, n // tiling.width * tiling.lanes) for n in numbers]

@@ -13,23 +13,23 @@ from onnxjit.plan.records import DType
 WARP = 32
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 LINE_WORDS = 16
-"""Of the depth, for each staged row and column. Four threads read a line, with one load each."""
+"""The words of depth in each staged row and column. Four threads read a line, one load each."""
 
 _SHAPES = ((1, 4, 1, 1), (2, 2, 1, 2), (2, 2, 2, 2), (2, 2, 2, 4), (2, 2, 4, 4), (2, 4, 4, 4))
 _BUSY_WARPS = 8
-"""With fewer, a compute unit waits on latency and takes just as long."""
+"""With fewer warps than this, a compute unit is bound by latency and takes just as long."""
 
 
 @dataclass(frozen=True)
 class WarpTiling:
     down: int
     across: int
-    """The work-group's warps."""
+    """The work-group's warps along the columns. `down` counts those along the rows."""
     rows: int
     columns: int
-    """Each warp's fragments, whose sums stay in registers."""
+    """Each warp's fragments along the columns. Their sums stay in registers."""
     dtype: DType = F32
-    """Of the operands."""
+    """The element type of the operands."""
     ahead = True
 
     @property
@@ -64,10 +64,13 @@ def kind_of(dtype: DType) -> str:
 def ranked(
     traits: Traits, batches: Dim, height: Dim, width: Dim, whole_rows: bool = False
 ) -> list[WarpTiling]:
-    """The likely best first. With `whole_rows`, one work-group takes all columns of its rows."""
+    """The tilings, with the likely best first.
+
+    With `whole_rows`, a work-group takes all columns.
+    """
 
     def cost(tiling: WarpTiling) -> float:
-        """Instructions for one slice of the depth, on the busiest compute unit."""
+        """The instructions for one slice of the depth, on the busiest compute unit."""
         down = -(-max(dims.hint(height), 1) // tiling.height)
         across = -(-max(dims.hint(width), 1) // tiling.width)
         groups, rounds = (down, across) if whole_rows else (down * across, 1)

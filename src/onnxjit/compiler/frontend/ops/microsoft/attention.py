@@ -1,4 +1,4 @@
-"""The attention operators that take a padding mask, and have as many keys' heads as queries'."""
+"""The attention operators that take a padding mask, and have as many key heads as query heads."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _FILTER = -10000.0
 
 
 def _unpadded(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
-    """Which keys are no padding. A mask has ends, or ends and starts, or is 0 at the padding."""
+    """Which keys are not padding.
+
+    The mask holds ends, or ends and starts, or is 0 at the padding.
+    """
     g, assume = mask.g, mask.g.assume
     if mask.rank > 3:
         raise Unsupported("its mask has more than three axes")

@@ -12,7 +12,7 @@ from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, rows_of
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
-from onnxjit.compiler.graph.primitives import Coded, Constant, MatMul, Scaling
+from onnxjit.compiler.graph.primitives import BlockQuantizedConstant, BlockScales, Constant, MatMul
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array
@@ -37,7 +37,7 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 
 def kept_packed(x: Tensor) -> Tensor:
-    """If the tensor is a constant, nothing larger is computed from it while compiling."""
+    """Marks a constant so that constant folding computes nothing larger from it."""
     op = x.node.op
     return x.g.emit(Constant(op.value, frozen=True)) if isinstance(op, Constant) else x
 
@@ -113,7 +113,7 @@ def _dequantizing(
     bits: int,
     block: int,
 ) -> Tensor:
-    """For any weights. Each run turns them into floats first."""
+    """The product for weights that are not constant. Each run dequantizes them first."""
     g, depth, scales = a.g, a.shape[-1], _by_rows(scales, width)
     groups = groups or g.positions(depth) / block
     weights = (
@@ -136,7 +136,7 @@ def _with_constants(
     bits: int,
     block: int,
 ) -> Tensor | None:
-    """For constant weights, if their groups are whole blocks once the depth is sorted by group."""
+    """The product for constant weights whose groups are whole blocks, once the depth is sorted."""
     g, depth = a.g, dims.static(a.shape[-1])
     if any(x and g.known.sources(x.node) for x in (b, scales, zeros, groups)):
         return None
@@ -156,13 +156,20 @@ def _with_constants(
     if not g.devices.cpu_only or a.dtype != F32 or unit * bits < 32:
         return _through_maps(a, codes, factors, given if zeros else None, bits)
     each = (np.repeat(x[..., 0].T, block // unit, 0) for x in (factors, given))
-    scaling = Scaling(bits, unit, *(x[: -(-depth // unit)].astype(F32) for x in each))
-    return g.emit(MatMul(), a, g.emit(Coded(codes.reshape(width, -1).T[:depth], scaling=scaling)))
+    scaling = BlockScales(bits, unit, *(x[: -(-depth // unit)].astype(F32) for x in each))
+    return g.emit(
+        MatMul(),
+        a,
+        g.emit(BlockQuantizedConstant(codes.reshape(width, -1).T[:depth], scaling=scaling)),
+    )
 
 
 def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, bits: int) -> Tensor:
-    """For any device. The arrays are `[columns, blocks, ...]`. A byte is made to hold elements that
-    lie far apart along the depth, so that a vector of bytes gives vectors of neighbours."""
+    """The product in elementwise primitives, for any device. Arrays are `[columns, blocks, ...]`.
+
+    Each byte is repacked to hold elements that lie far apart along the depth, so that a vector of
+    bytes unpacks to vectors of neighbours.
+    """
     g, (width, blocks, _), fields = a.g, codes.shape, 8 // bits
 
     def by_field(x: Array) -> Array:

@@ -32,7 +32,7 @@ def _heads(
 
 
 def _per_row(values: Tensor, batch: Dim) -> Tensor:
-    """One integer for each row of the batch, as `[batch, 1, 1, 1]`."""
+    """Reshapes one integer for each row of the batch to `[batch, 1, 1, 1]`."""
     return values.reshape([dims.product(values.shape)]).conform((batch,)).cast(I64).along(0, 4)
 
 
@@ -58,7 +58,7 @@ def _span(end: Tensor, length: Dim, total: Dim, counts: Tensor | None) -> tuple[
 
 
 def _capacity(g: Builder, had: Dim, added: Dim, total: Dim) -> Dim:
-    """A cache either grows by the new tokens, or already has room for them."""
+    """The capacity of the new cache, which either grows by the new tokens or already has room."""
     if added != 0 and g.assume.equal(total, had + added):
         return had + added
     if not g.assume.non_negative(had - total) or not g.assume.non_negative(total - added):

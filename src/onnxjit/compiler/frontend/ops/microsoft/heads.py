@@ -31,9 +31,9 @@ def split_last(x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
 
 class Attended(NamedTuple):
     output: Tensor
-    """With its heads merged."""
+    """The result, with its heads merged."""
     scores: Tensor
-    """Before the softmax, and minus infinity where a key is not visible."""
+    """The scores before the softmax. They are minus infinity where a key is not visible."""
     probabilities: Tensor
 
 
@@ -47,7 +47,7 @@ def attend(
     softcap: float = 0.0,
     sink: Tensor | None = None,
 ) -> Attended:
-    """Neighbouring heads of `q` may share one of `k`. Biases broadcast to the scores."""
+    """Computes attention. Neighbouring query heads may share a key head, and biases broadcast."""
     g, (batch, heads, length, size), (_, shared, total, _) = q.g, q.shape, k.shape
     g.assume.require_equal(heads // shared * shared, heads, "whole groups and the heads")
     k, v = k.conform((batch, shared, total, size)), v.conform((batch, shared, total, v.shape[3]))
@@ -76,11 +76,11 @@ def attend(
     for bias in filter(None, biases):
         scores = scores + grouped(bias).expand(scores.shape)
     scores = g.where(grouped(visible), scores, -math.inf) if visible else scores
-    peak = scores.reduce("peak", [4])
+    peak = scores.reduce("max_unordered", [4])
     peak = peak.map("max", grouped(sink)) if sink else peak
-    weights = (scores - peak).map("decay")
+    weights = (scores - peak).map("exp_nonpositive")
     mass = weights.reduce("add", [4])
-    mass = mass + (grouped(sink) - peak).map("decay") if sink else mass
+    mass = mass + (grouped(sink) - peak).map("exp_nonpositive") if sink else mass
     weights = weights * (1 / mass)
     y = matmul(g, factor(weights), v.insert(2))
     return Attended(merge_heads(ungrouped(y)), ungrouped(scores), ungrouped(weights))

@@ -13,7 +13,7 @@ from onnxjit.plan.dims import Dim
 
 @dataclass(frozen=True)
 class CacheFormat:
-    """Floats if there is no scale. Otherwise int8, or 4 bits offset by 8 and two to a byte."""
+    """The element format of a cache: floats, int8, or 4 bits offset by 8 with two in a byte."""
 
     scale: Tensor | None
     bits: int

@@ -115,7 +115,7 @@ def _average_pool(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
 
 
 def _in_float(name: str) -> Callable[..., Tensor]:
-    """Its inputs come in threes, with their scales and zero points, and then the result's two."""
+    """Lowers a QLinear operator through floats. Each input comes with its scale and zero point."""
 
     def lower(g: Builder, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
         given: list[Any] = [*inputs, None] if len(inputs) % 3 == 1 else list(inputs)
@@ -178,7 +178,7 @@ def quantized_softmax(
     """Like ONNX Runtime, this cuts the output's scale to a whole number of steps in 1."""
     first = normal_axis(axis, x.rank)
     axes, logits = [first] if opset >= 13 else range(first, x.rank), _real(x, x_scale, x_zero)
-    weights = (logits - logits.reduce("peak", axes)).map("decay")
+    weights = (logits - logits.reduce("max_unordered", axes)).map("exp_nonpositive")
     steps = (1 / scale.scalar()).map("floor")
     return q.saturated(
         weights * steps / weights.reduce("add", axes), zero and zero.scalar(), x.dtype

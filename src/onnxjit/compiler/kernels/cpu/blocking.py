@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxjit.compiler.kernels.cpu.panels import exact_types
-from onnxjit.compiler.kernels.cpu.tiles import Tile, best_tiles
+from onnxjit.compiler.kernels.cpu.tiles import RegisterTile, best_tiles
 from onnxjit.compiler.kernels.engine import Knobs, Options, likely_best
-from onnxjit.compiler.kernels.windows import Slide, rows_and_depth
+from onnxjit.compiler.kernels.windows import WindowAxis, rows_and_depth
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
@@ -21,8 +21,11 @@ _SLICE_KB = (24, 12, 48, 96, 192)
 """How much of a panel the tiles work through at a time. 24 KB is most of a first-level cache."""
 
 _STREAMED_KB = (1024, 1 << 20, 0)
-"""Rows that take so much memory likely come from afar, and are prefetched. A tile reads too little
-of each for the processor to see it coming. Attention's rows lie far apart at any size."""
+"""The size of the rows from which they are prefetched, since they then likely miss the cache.
+
+A tile reads too little of each row for the hardware prefetcher. Attention's rows lie far apart at
+any size.
+"""
 
 
 def options(problem: Contraction, target: Target) -> Options:
@@ -36,7 +39,7 @@ def options(problem: Contraction, target: Target) -> Options:
     }
 
 
-def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, Tile]:
+def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, RegisterTile]:
     rows, run = rows_and_depth(problem)
     height, taps = dims.product(x.positions for x in rows), math.prod(x.taps for x in rows)
     packed = 1 if isinstance(problem.b, Access) or problem.scaling else dims.static(run)
@@ -45,19 +48,19 @@ def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, Ti
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """A contraction as taps, each a contiguous run of `depth`, and how they are sliced."""
+class Blocking:
+    """A contraction as taps of `depth` contiguous elements each, and how it is cut into slices."""
 
     problem: Contraction
-    tile: Tile
-    rows: tuple[Slide, ...]
+    tile: RegisterTile
+    rows: tuple[WindowAxis, ...]
     depth: Dim
     depth_slice: int
     tap_slice: int
     streamed_kb: int
 
     @staticmethod
-    def of(problem: Contraction, target: Target, knobs: Knobs | None = None) -> Geometry:
+    def of(problem: Contraction, target: Target, knobs: Knobs | None = None) -> Blocking:
         knobs = knobs or likely_best(options(problem, target))
         tile = _tiles(problem, target, np.dtype(knobs["weights"]))[knobs["tile"]]
         rows, depth = rows_and_depth(problem)
@@ -69,7 +72,7 @@ class Geometry:
             unit = problem.scaling.block if problem.scaling else tile.round
             depth_slice = dims.static(dims.round_up(_evenly(depth, most), unit))
             tap_slice = _evenly(taps, max(most // depth, 1))
-        return Geometry(problem, tile, rows, depth, depth_slice, tap_slice, knobs["streamed_kb"])
+        return Blocking(problem, tile, rows, depth, depth_slice, tap_slice, knobs["streamed_kb"])
 
     @property
     def taps(self) -> int:
@@ -84,8 +87,9 @@ class Geometry:
         return self.problem.body.shape[-1]
 
     @property
-    def lead(self) -> Dim:
-        """From a tile's rows to those of the next but one, or 0 where they need no prefetch."""
+    def prefetch_distance(self) -> Dim:
+        """The prefetch distance to the rows of the tile after the next, or 0 where none is
+        needed."""
         last, size = self.rows[-1], self.problem.a.memory.dtype.itemsize
         streamed = self.height * self.depth * size // max(self.streamed_kb * 1024, 1)
         return 2 * self.tile.rows * last.stride * last.step * dims.minimum(streamed, 1)

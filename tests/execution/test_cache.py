@@ -182,7 +182,7 @@ def test_writers_and_readers_that_race_get_whole_plans(path, cache):
     plans = variants.plans()
 
     def work(turn):
-        place.store(variants.outline, plans) if turn % 3 else cache.clear()
+        place.store(variants.summary, plans) if turn % 3 else cache.clear()
         assert_right(onnxjit.InferenceSession(path))
 
     with ThreadPoolExecutor(4) as pool:

@@ -54,7 +54,7 @@ def tune_once(model, folder):
 def test_later_loads_use_the_winners(model, folder, monkeypatch):
     assert "winograd" not in engines(load(model))
     (one := tuner.Tuner(load(model), FEED, folder)).run(600, lambda *_: None)
-    assert one.finished and sorted(x.share for x in one.contests.values()) == [0.5, 1]
+    assert one.finished and sorted(x.share for x in one.problems.values()) == [0.5, 1]
     assert "winograd" in engines(check(model, FEED))
     monkeypatch.setenv("ONNXJIT_CACHE", "off")
     assert "winograd" not in engines(load(model))
@@ -76,7 +76,7 @@ def test_a_fast_candidate_with_a_wrong_result_is_left_out(model, folder, monkeyp
 
     launch = winograd.ENGINE.launch
     monkeypatch.setattr(winograd, "ENGINE", dataclasses.replace(winograd.ENGINE, launch=spoiled))
-    tried = [x for one in tune_once(model, folder).contests.values() for x in one.tried]
+    tried = [x for one in tune_once(model, folder).problems.values() for x in one.tried]
     assert {pick.engine: share for pick, share in tried} == {"winograd": None, "matmul": 1}
     assert "winograd" not in engines(check(model, FEED))
 

@@ -6,6 +6,7 @@ import pytest
 from support import Net, assert_close, check, engines, load, normal, run, unfused_result
 
 from onnxjit.api.state import state_of
+from onnxjit.compiler.fusion import fuse
 from onnxjit.plan import dims
 from onnxjit.tools.profile import profile
 
@@ -154,3 +155,17 @@ def test_a_causal_mask_is_computed_by_its_readers_and_never_stored(any_device, p
     slots = [size for arena in segment.arenas for size in arena]
     short, long = (sum(dims.evaluate(x, {"in0.2": n}) for x in slots) for n in (1 << 20, 1 << 21))
     assert long < 2.1 * short
+
+
+def test_layers_with_scales_of_their_own_share_a_kernel(any_device, monkeypatch):
+    monkeypatch.setattr(fuse, "_MOST_LITERALS", 8)
+    net, counts = Net(), []
+    x = net.input("x", ["n", 16])
+    for layer in range(12):
+        encoding = np.float32(2.0 ** (layer % 6 - 3)), np.uint8(100 + layer)
+        x = net.MatMul(x, np.eye(16, dtype=np.float32)[::-1] * 2)
+        x = net.Tanh(net.DequantizeLinear(net.QuantizeLinear(x, *encoding), *encoding))
+        if layer in (7, 11):
+            plan = state_of(check(net.model(), {"x": normal(3, 16)})).variants.latest.plan
+            counts.append(sum(len(device.module.functions) for device in plan.devices))
+    assert counts[0] == counts[1] <= 5

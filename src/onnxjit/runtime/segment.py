@@ -15,7 +15,7 @@ from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.runners import Loaded
 
 
-class Stage:
+class LoadedSegment:
     def __init__(
         self,
         plan: Plan,
@@ -32,12 +32,12 @@ class Stage:
         self._batches = [(b.tasks[0].lane, [number[w] for w in b.waits]) for b in batches]
         self._positions = [position for batch in batches for position in batch.positions]
         self._alone = all(lane == (HOST, 0) for lane, _ in self._batches)
-        """Whether the caller's thread does it all, which takes no fences."""
+        """Whether the caller's thread runs every batch, which needs no fences."""
 
     def replay(
         self, bound: Bound, frame: Frame, resources: Resources, times: list[float] | None
     ) -> None:
-        """Nothing is in flight afterwards, whatever happens."""
+        """Runs the segment's tasks. Nothing is in flight afterwards, even after an error."""
         for workspace, (arena, mirrors) in zip(frame.workspaces, bound.memory, strict=True):
             if frame.resident:
                 mirrors = {i: size for i, size in mirrors.items() if i not in frame.resident}
