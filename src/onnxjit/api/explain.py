@@ -13,6 +13,8 @@ from onnxjit.plan.records import HostTask, Plan, ReferenceTask, SizeRead
 
 @frozen()
 class Task:
+    """One launch, copy or host task of a plan, as `explain()` shows it."""
+
     device: str
     """`"cpu"`, `"opencl:0"` and so on, or `"host"` for a node that has no lowering."""
     engine: str

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class FeedChecker:
+    """Checks a feed's names, types and shapes, and makes its tensors dense."""
+
     def __init__(self, interface: Interface) -> None:
         self._required = {port.name for port in interface.inputs}
         self._weights = interface.weights

@@ -25,6 +25,8 @@ _WHOLE = ("read", "reference", "if", "loop", "scan")
 
 
 class TimedTask(NamedTuple):
+    """A task with its start and its duration, in seconds."""
+
     task: Task
     start: float
     seconds: float

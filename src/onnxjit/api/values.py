@@ -84,7 +84,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """On the CPU it shares the array's memory. Another device gets a copy."""
+        """A value that shares the array's memory on the CPU. Another device gets a copy."""
         array, device = _array(numpy_obj), device_named(device_type, device_id)
         return cls(device.upload(array) if device else array)
 
@@ -210,7 +210,7 @@ class OrtValue:
         return np_dtype_to_tensor_dtype(self._tensor().dtype)
 
     def data_type(self) -> str:
-        """In ONNX's notation, such as `tensor(float)`."""
+        """The value's type in ONNX's notation, such as `tensor(float)`."""
         from onnx import TensorProto
 
         return f"tensor({TensorProto.DataType.Name(self.element_type()).lower()})"

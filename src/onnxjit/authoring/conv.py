@@ -34,6 +34,8 @@ _MODES = ("cross_correlation", "convolution")
 
 @dataclass(frozen=True)
 class ConvEngine:
+    """An engine that can run a convolution, with its knobs."""
+
     name: str
     knobs: dict[str, tuple[int | str, ...]]
     """The values that each knob may have, with the likely best first."""

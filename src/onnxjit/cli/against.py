@@ -42,11 +42,13 @@ _TURN_SECONDS = 0.5
 """The engines take turns, so that a slow spell of the machine meets both."""
 
 _PAUSE_SECONDS = 0.25
-"""For one engine's spinning threads to go to sleep before the other's turn."""
+"""The pause in which one engine's spinning threads go to sleep, before the other's turn."""
 
 
 @dataclass(frozen=True)
 class Figures:
+    """What was measured of one engine."""
+
     version: str
     providers: Sequence[str]
     median: float

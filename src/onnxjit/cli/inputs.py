@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Feed:
+    """The arrays for a model's inputs, and where they came from."""
+
     arrays: dict[str, Array]
     made_up: list[str]
     """The names of the arrays that no file gave."""

@@ -40,7 +40,7 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     name: Annotated[str, typer.Option(help="In URLs. The default is the file's.")] = "",
     replicas: Annotated[int, typer.Option(min=1, max=1024, help="Processes that run it.")] = 1,
-    threads: Annotated[int, typer.Option(min=0, help="For each. 0 deals out the cores.")] = 0,
+    threads: Annotated[int, typer.Option(min=0, help="For each replica. 0 shares the cores.")] = 0,
     max_batch: Annotated[int, typer.Option(min=1, help="Requests that may run as one.")] = 1,
     batch_wait_ms: Annotated[float, typer.Option(min=0, help="For a batch to fill.")] = 2,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests that a replica holds.")] = 64,

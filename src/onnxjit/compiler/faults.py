@@ -18,15 +18,17 @@ class FallbackLevel(enum.IntEnum):
 
     OPTIMIZED = 0
     SINGLE_ENGINE = 1
-    """Its kernel is not chained with others, and takes the device's most general engine."""
+    """The node's kernel is not chained with others, and takes the device's most general engine."""
     UNFUSED = 2
-    """No optional rewrite applies to it, and each of its primitives is a kernel."""
+    """No optional rewrite applies to the node, and each of its primitives is a kernel."""
     ELEMENTWISE = 3
-    """Its contractions and windows are spelled as gathers, products and reductions."""
+    """The node's contractions and windows become gathers, products and reductions."""
     HOST_TASK = 4
 
 
 class BugSite(NamedTuple):
+    """An exception inside the compiler, and the nodes that it was raised on."""
+
     nodes: tuple[str, ...]
     """The names of the ONNX nodes that the compiler was working on, if they are known."""
     cause: Exception

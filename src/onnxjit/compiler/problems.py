@@ -183,6 +183,8 @@ def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
 
 @dataclass(frozen=True)
 class HostCall:
+    """A host task or a read of sizes, with its operands in externals."""
+
     op: Host | Read
     node: str
     sources: tuple[str, ...]

@@ -14,6 +14,8 @@ from onnxjit.plan.records import DType
 
 @dataclass(frozen=True)
 class Target:
+    """A processor that code is generated for."""
+
     triple: str
     cpu: str
     features: str

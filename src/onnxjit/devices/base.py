@@ -203,6 +203,8 @@ class Commands(ABC):
 
 
 class Recording(ABC):
+    """Tasks of one queue, prepared for any shape."""
+
     @abstractmethod
     def bind(self, table: Array, threads: int) -> Commands:
         """Packs the arguments for one shape, given the table's int64 values."""
@@ -274,6 +276,8 @@ class Binary:
 
 
 class LaunchShape(NamedTuple):
+    """The grid and the thread block of a launch of a user's kernel."""
+
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared: int

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class Callbacks:
+    """Gives the runtime the Python functions and native addresses that a plan names."""
+
     def __init__(
         self, settings: Settings, registered: custom_ops.Registry, open_body: OpenModel
     ) -> None:

@@ -47,6 +47,8 @@ _PLAINER = "compiled in a plainer and slower way. Please report this, with the m
 
 
 class Compiler:
+    """Compiles a model's general plan and its variants, for one session's devices."""
+
     def __init__(
         self,
         source: Source,

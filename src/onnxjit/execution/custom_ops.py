@@ -14,6 +14,8 @@ from onnxjit.frozen import frozen
 
 @frozen()
 class Registration:
+    """A custom operator: a Python function or a native symbol, and its shape rule."""
+
     function: Callable[..., Any] | None
     address: int
     """The address of the native function. ctypes never unloads a library."""

@@ -50,6 +50,8 @@ class DeviceConfig:
 
 @frozen()
 class Placement:
+    """A session's devices in the order of a plan, and the user's order of preference."""
+
     used: list[DeviceConfig]
     """The devices of a plan. The first is the CPU."""
     preference: list[int]

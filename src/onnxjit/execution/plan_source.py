@@ -39,6 +39,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class PlanSource:
+    """Finds the stored plans of one model, and compiles those that are missing."""
+
     def __init__(
         self,
         source: Source,

@@ -72,6 +72,8 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> 
 
 @frozen()
 class SavedFile:
+    """A file that `save` wrote, opened and verified."""
+
     source: Embedded
     providers: Sequence[Provider]
     sizes: Mapping[str, int]

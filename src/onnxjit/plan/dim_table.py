@@ -15,6 +15,8 @@ _SPELLING = {"div": "({}) // ({})", "min": "min({}, {})", "max": "max({}, {})"}
 
 @frozen()
 class DimTable:
+    """A list of dims, with the compiled function that evaluates them."""
+
     dims: tuple[Dim, ...]
     symbols: tuple[str, ...]
     bytecode: bytes

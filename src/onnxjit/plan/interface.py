@@ -35,6 +35,8 @@ class Metadata:
 
 @frozen()
 class Interface:
+    """A model's inputs, outputs and metadata."""
+
     inputs: tuple[Port, ...]
     overridable: tuple[Port, ...]
     """Inputs that have an initializer, and so may be left out."""

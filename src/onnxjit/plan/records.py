@@ -162,7 +162,7 @@ class KernelTask(Task):
     items: Dim
     """The number of items. With 0, as for padding of width 0, the kernel is not called."""
     phases: Dim = 1
-    """On the CPU, the items are so many equal runs, each of which needs those before it. That lets
+    """On the CPU, the items form this many equal ranges, which run one after another. That lets
     a long sequence of steps be interrupted."""
     scratch: Dim = 0
     """The bytes of scratch memory that each thread of the CPU needs."""

@@ -24,6 +24,8 @@ _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 @frozen()
 class Bound:
+    """A segment's commands and memory needs for one set of sizes."""
+
     commands: tuple[Commands, ...]
     """The commands of each batch."""
     allocations: tuple[tuple[int, int, tuple[int, ...], DType | None], ...]

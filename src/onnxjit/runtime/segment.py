@@ -16,6 +16,8 @@ from onnxjit.runtime.runners import Loaded
 
 
 class LoadedSegment:
+    """A segment whose tasks are recorded on their devices, ready to be bound and replayed."""
+
     def __init__(
         self,
         plan: Plan,

@@ -19,6 +19,8 @@ _BATCH_BYTES = 48 << 20
 
 
 class Uploaded(NamedTuple):
+    """A weight in a device's memory, with its type and shape."""
+
     memory: Memory
     dtype: DType
     shape: tuple[int, ...]
@@ -28,6 +30,8 @@ class Uploaded(NamedTuple):
 
 
 class WeightStore:
+    """The weights on one device. Equal weights are uploaded once."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._uploaded: dict[Hashable, weakref.WeakSet[Memory]] = {}

@@ -47,6 +47,8 @@ class ModelSummary:
 
 
 class CompiledPlan(NamedTuple):
+    """A plan, with the notices that the user gets when it is loaded."""
+
     plan: Plan
     notices: tuple[Notice, ...]
 
@@ -68,6 +70,8 @@ class Weight(Protocol):
 
 @frozen()
 class Bundle:
+    """The stored plans of a model. Each is read when its function is called."""
+
     summary: ModelSummary
     plans: Sequence[Callable[[], CompiledPlan]]
 

@@ -38,6 +38,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Difference:
+    """Where and how two ways of running a model differ."""
+
     sides: tuple[str, str]
     compared: int
     tolerance: float

@@ -45,6 +45,8 @@ class Temporary:
 
 @dataclass(frozen=True)
 class Profile:
+    """The time of each task of a run, and the use of the arena."""
+
     timings: list[Timing]
     threads: int
     peak_flops: float

@@ -64,6 +64,8 @@ class ProblemTuning:
 
 
 class Tuner:
+    """Tunes every problem of one session, at the shapes of one feed."""
+
     def __init__(self, session: InferenceSession, feed: Mapping[str, Any], folder: Path) -> None:
         self.problems: dict[str, ProblemTuning] = {}
         self.finished = False

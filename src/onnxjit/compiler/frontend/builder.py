@@ -36,6 +36,8 @@ _MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Gather, Scatter)
 
 
 class Quantized(NamedTuple):
+    """The integers and the scale that a float tensor was dequantized from."""
+
     integers: Node
     """The quantized values as int32, with the zero point subtracted."""
     scale: Node
@@ -227,6 +229,8 @@ def normal_axes(axes: Iterable[int], rank: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A value in the graph being built. Its methods and operators record primitives."""
+
     g: Builder
     node: Node
 

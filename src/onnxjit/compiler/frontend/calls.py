@@ -37,6 +37,8 @@ class Custom:
 
 @dataclass(frozen=True)
 class Extensions:
+    """What the user has added to a model's own operators."""
+
     operators: Mapping[str, Custom] = field(default_factory=dict)
     """The custom operators, by the name that `key_of` gives."""
     dumps: frozenset[str] = frozenset()

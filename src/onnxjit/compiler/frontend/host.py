@@ -44,6 +44,8 @@ def refuse_unknown(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> Non
 
 
 class HostLowering:
+    """Makes host tasks of nodes, and keeps the ONNX types of the values between them."""
+
     def __init__(self, g: Builder, model: Model, seen: Mapping[str, ResultType]) -> None:
         """`seen` has the types of the results that a run has got to."""
         self._g, self._model, self._seen = g, model, seen

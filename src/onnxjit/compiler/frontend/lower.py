@@ -61,6 +61,8 @@ After these, an attempt goes to its end and gathers all the others."""
 
 @dataclass(frozen=True)
 class Lowered:
+    """A graph of primitives, with the guards and the fixed inputs under which it is right."""
+
     graph: PrimitiveGraph
     """The graph.
 

@@ -49,6 +49,8 @@ def _equal(assume: Assumptions, a: Dim, b: Dim) -> bool:
 
 
 class OpenSize:
+    """A symbolic size that behaves like an integer in a user's shape rule."""
+
     __array_ufunc__ = None
 
     def __init__(self, assume: Assumptions, dim: Expr) -> None:

@@ -17,6 +17,8 @@ _LATE = "a copy, since the part was already in memory"
 
 
 class ConcatLayout:
+    """Gives each part of a concatenation or a padding its place in the whole."""
+
     def __init__(
         self,
         groups: Groups,

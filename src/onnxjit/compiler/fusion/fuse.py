@@ -69,6 +69,8 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 class _Fuser:
+    """One pass over a graph, or over the body of a loop."""
+
     def __init__(
         self, graph: PrimitiveGraph, devices: Mapping[Node, int], given: Sequence[Term] = ()
     ) -> None:

@@ -26,6 +26,8 @@ from onnxjit.plan.records import HOST
 
 @dataclass(eq=False)
 class Group:
+    """The primitives that will become one kernel, over one loop domain."""
+
     shape: Shape
     device: int
     anchor: Callable[[Body], Problem] | None = None
@@ -64,6 +66,8 @@ class FusedValue:
 
 
 class Groups:
+    """All open groups, the value of each node, and the problems of the closed groups."""
+
     def __init__(self, nodes: Sequence[Node], devices: Mapping[Node, int]) -> None:
         self.devices = devices
         self.work: list[Work] = []

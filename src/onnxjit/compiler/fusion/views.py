@@ -14,6 +14,8 @@ from onnxjit.plan.dims import Dim, Shape
 
 
 class View(NamedTuple):
+    """One index map, with the shapes before and after it."""
+
     op: Primitive
     source: Shape
     result: Shape

@@ -45,6 +45,8 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Node:
+    """A primitive applied to operands, with the shape and type of its result."""
+
     op: Primitive
     inputs: tuple[Node, ...]
     shape: Shape
@@ -67,6 +69,8 @@ class Node:
 
 @dataclass(frozen=True)
 class PrimitiveGraph:
+    """A model as primitives: its named inputs and outputs, and what they depend on."""
+
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()

@@ -70,6 +70,8 @@ class Read(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class HostResult(RuntimeValue):
+    """One output of a `Host` node."""
+
     index: int
     name: str
 

@@ -137,6 +137,8 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Launch:
+    """A kernel's template, with the arguments and the number of items of one launch."""
+
     engine: str
     template: Template
     arguments: Arguments

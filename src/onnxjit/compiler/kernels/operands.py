@@ -42,6 +42,8 @@ def batch_strides(problem: Contraction, panel_width: int) -> list[Shape]:
 
 
 class Operands(NamedTuple):
+    """The two operands of a GEMM, and the strides of those of its epilogue."""
+
     a: Strided
     b: Strided
     """The right operand.

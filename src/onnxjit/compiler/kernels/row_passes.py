@@ -15,6 +15,8 @@ SUM_BLOCK = 256
 
 @dataclass(frozen=True)
 class Pass:
+    """The steps of a formula that one loop over a row computes."""
+
     before: tuple[int, ...]
     """Steps that are the same all along the row, and so are computed ahead of the loop."""
     scans: tuple[int, ...]

@@ -158,6 +158,8 @@ class SortKernel:
 
 @dataclass(frozen=True)
 class SuppressKernel:
+    """Greedy non-maximum suppression. Each box is compared with a vector of kept ones."""
+
     rows: _Rows
     inputs: tuple[Strided, ...]
     result: Strided

@@ -150,7 +150,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "pow": _power,
     "max": _extreme("max"),
     "min": _extreme("min"),
-    "max_unordered": Value.max,
+    "max_unordered": Value.max,  # it may drop a NaN, which a softmax meets again in its sum
     "not": Value.__invert__,
     "select": Value.select,
     "exp": math.exp,

@@ -19,6 +19,8 @@ Index: TypeAlias = "Value | int"
 
 
 class Type(NamedTuple):
+    """A scalar, a vector or a pointer of the kernel language."""
+
     dtype: DType
     lanes: int = 1
     pointer: bool = False

@@ -22,6 +22,8 @@ COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 
 
 class Dialect(Protocol):
+    """What differs between OpenCL C and CUDA C."""
+
     builtins: frozenset[str]
     group: str
     member: str

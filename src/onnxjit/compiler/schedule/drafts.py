@@ -12,6 +12,8 @@ from onnxjit.plan.records import HOST, CopyTask, Task
 
 
 class BufferUse(NamedTuple):
+    """A buffer that a task reads or writes on a device."""
+
     buffer: Buffer
     device: int
     offset: Dim
@@ -25,6 +27,8 @@ class BufferUse(NamedTuple):
 
 @dataclass
 class Draft:
+    """A task whose buffers have no place in memory yet."""
+
     task: Task
     """The task, whose bindings are still empty."""
     uses: list[BufferUse | None]

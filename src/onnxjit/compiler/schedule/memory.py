@@ -34,6 +34,8 @@ class _Slot:
 
 @dataclass(frozen=True)
 class Arena:
+    """The slots that one device's temporaries share."""
+
     places: dict[Buffer, tuple[int, Dim]]
     """Each buffer's slot, and its byte offset in the slot's allocation."""
     sizes: tuple[Dim, ...]

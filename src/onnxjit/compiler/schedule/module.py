@@ -62,6 +62,8 @@ def _source(template: Template, entry: Signature, dialect: c.Dialect) -> str:
 
 
 class ModuleBuilder:
+    """Collects the distinct templates of one device, and compiles them."""
+
     def __init__(self, target: Target | Traits) -> None:
         self._target = target
         self._functions: dict[Template, Signature] = {}

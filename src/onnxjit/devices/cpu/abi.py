@@ -16,6 +16,8 @@ class Pool:
 
 
 class Mailbox:
+    """The words through which a run invites one worker."""
+
     STATE, SLEEPING, LOCK, POOL = range(4)
     FREE, BUSY = 0, 1
     """Any other state invites the worker: a job's address times `MOST_THREADS`, plus its slot."""
@@ -31,6 +33,8 @@ class Job:
 
 
 class Slot:
+    """The words of one thread in a job: its cursor in the items, and its worker's mailbox."""
+
     CURSOR, MAILBOX = range(2)
 
 

@@ -216,6 +216,8 @@ def _in_pieces(words: Array, pieces: Array) -> Array:
 
 @frozen()
 class Commands(base.Commands):
+    """A task table for one shape, and the native calls that it is cut into."""
+
     recording: Recording
     words: Array
     address: int

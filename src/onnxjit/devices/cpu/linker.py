@@ -21,6 +21,8 @@ _PC_RELATIVE = (2, 4)  # R_X86_64_PC32, and R_X86_64_PLT32, which is the same wi
 
 
 class Image(NamedTuple):
+    """Objects that are linked and mapped as executable memory."""
+
     addresses: list[dict[str, int]]
     """For each object, where the symbols that were asked for are."""
     owner: object

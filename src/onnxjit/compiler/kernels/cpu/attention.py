@@ -44,6 +44,8 @@ _MOST_KEPT_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class AttentionKernel:
+    """The attention kernel. Each item is a block of query rows of one head."""
+
     scores: Gemm
     softmax: RowProgram
     softmax_operands: tuple[Strided, ...]

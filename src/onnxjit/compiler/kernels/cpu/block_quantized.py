@@ -24,6 +24,8 @@ _BYTES_AHEAD = 4096
 
 @dataclass(frozen=True)
 class BlockQuantized:
+    """The storage format of weights with a few bits each and a scale for each block."""
+
     bits: int
     block: int
 

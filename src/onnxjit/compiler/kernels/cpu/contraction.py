@@ -27,6 +27,8 @@ _ITEMS_PER_THREAD = (8, 2, 32)
 
 @dataclass(frozen=True)
 class ContractionKernel:
+    """The kernel of a matmul or convolution. Each item is a block of the result."""
+
     product: Gemm
     grid: tuple[Size, ...]
     """The batch axes, then how many blocks of rows and of columns there are."""

@@ -55,6 +55,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Gemm:
+    """The template of a cache-blocked GEMM with an epilogue."""
+
     tile: RegisterTile
     a: Strided
     b: Strided

@@ -48,6 +48,8 @@ _WIDEST = 7
 
 @dataclass(frozen=True)
 class StencilKernel:
+    """The kernel of a depthwise convolution or of pooling."""
+
     fold: str
     x: Strided
     weights: Strided | None
@@ -206,7 +208,7 @@ def options(problem: Stencil, target: Target) -> Options:
 def plan(
     args: Arguments, target: Target, problem: Stencil, knobs: Knobs, ring: int = 0
 ) -> StencilKernel:
-    """With `ring`, the input has only so many lines of its first spatial axis in memory."""
+    """With `ring`, the input has only that many lines of its first spatial axis in memory."""
     body, x = problem.body, problem.x
     *others, last = window_axes(problem.windows, x.strides[1:-1])
     if ring:

@@ -29,6 +29,8 @@ _MOST_OFFERED = 5
 
 @dataclass(frozen=True)
 class RegisterTile:
+    """The rows and columns of sums that a GEMM's microkernel keeps in registers."""
+
     rows: int
     vectors: int
     lanes: int

@@ -29,6 +29,8 @@ MOST_POINTS = 2 * len(_PAIRS)
 
 @dataclass(frozen=True)
 class Transform:
+    """The Winograd transform F(outputs, taps) along one axis."""
+
     outputs: int
     taps: int
 

@@ -30,6 +30,8 @@ AnyTiling = Tiling | WarpTiling
 
 @dataclass(frozen=True)
 class Gemm:
+    """The operands, sizes and epilogue of a GEMM, for one tiling."""
+
     tiling: AnyTiling
     dtype: DType
     """The element type of `a`."""

@@ -15,6 +15,8 @@ from onnxjit.compiler.language.ir import Span, Value
 
 
 class ThreadTile(GroupTile):
+    """A work-group's tile, multiplied with FMAs."""
+
     def __init__(
         self, k: Code, product: Gemm, batch: Sequence[Value], top: Value, left: Value
     ) -> None:

@@ -24,6 +24,8 @@ _BUSY_THREADS = 128
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a work-group (a thread block) shares its output tile among its threads."""
+
     down: int
     across: int
     """The work-group's threads along the columns. `down` counts those along the rows."""

@@ -29,6 +29,8 @@ _HALF = FRAGMENT_ROWS // 2
 
 
 class WarpTile(GroupTile):
+    """A work-group's tile, multiplied on tensor cores."""
+
     def __init__(
         self, k: Code, product: Gemm, batch: Sequence[Value], top: Value, left: Value
     ) -> None:

@@ -22,6 +22,8 @@ _BUSY_WARPS = 8
 
 @dataclass(frozen=True)
 class WarpTiling:
+    """How a work-group (a thread block) shares its output tile among its warps."""
+
     down: int
     across: int
     """The work-group's warps along the columns. `down` counts those along the rows."""
