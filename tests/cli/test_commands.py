@@ -63,7 +63,7 @@ def test_a_hub_path_fetches_the_model_and_its_data(command, monkeypatch, tmp_pat
     [
         ("run nothing.onnx", "nothing.onnx does not exist"),
         ("run hf://owner", "should look like hf://owner/repo"),
-        ("run m.onnx", "--shape z=1xN"),
+        ("run open.onnx", "--shape z=1xN"),
         ("run m.onnx -s z=1xfive", "Cannot read the shape"),
         ("run m.onnx -s y=1", "no input 'y'"),
         ("run m.onnx -s z=2x7", "'file'.*'z' of shape"),

@@ -13,6 +13,7 @@ from support import Net, assert_close, normal
 from tritonclient.utils import np_to_triton_dtype
 
 import onnxjit
+from onnxjit.api.state import state_of
 from onnxjit.ray import batching, protocol
 from onnxjit.ray.rules import Rules, served_outputs
 
@@ -122,10 +123,10 @@ def test_what_cannot_be_served_is_refused_at_the_start():
     net = Net()
     net.Relu(net.input("x", [1, 3]))
     with pytest.raises(onnxjit.Error, match=r"cannot be batched, because 'x' .* \[1, 3\]"):
-        served_outputs(net.session()._interface, Rules("m", 2, 0, 2, 1))
+        served_outputs(state_of(net.session()).interface, Rules("m", 2, 0, 2, 1))
     net.input("small", [1], ml_dtypes.float8_e4m3fn)
     with pytest.raises(onnxjit.Error, match="no type for 'small'"):
-        served_outputs(net.session()._interface, Rules("m", 1, 0, 2, 1))
+        served_outputs(state_of(net.session()).interface, Rules("m", 1, 0, 2, 1))
     for rules, message in [(("a/b", 1, 0, 1, 1), "URL"), (("m", 3, 0, 2, 1), "batch of 3")]:
         with pytest.raises(onnxjit.Error, match=message):
             Rules(*rules)

@@ -183,7 +183,7 @@ def test_branches_run_on_different_queues_and_every_wait_is_needed(
     assert copies <= {providers[0][1]["queues"] - 1}
     (segment,), stations = (
         state_of(session).variants.latest.plan.segments,
-        state_of(session).variants._stations,
+        state_of(session).variants._devices,
     )
     assert any(task.waits for task in segment.tasks)
     for broken in without_each_wait(segment.tasks):

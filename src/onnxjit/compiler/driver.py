@@ -23,6 +23,7 @@ from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.placement import Refusal, place, tensor_types
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
+from onnxjit.compiler.render.objects import require_room
 from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.tasks import schedule
@@ -54,6 +55,7 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
     gpus = [site.target for site in setup.sites if not isinstance(site.target, Target)]
     kinds = DeviceKinds(not gpus, any(gpu.tensor_types for gpu in gpus))
     fallbacks = Fallbacks(setup.recovers)
+    require_room()  # ONNX's checker can abort too
     while True:
         try:
             lowered = lower(model, witness, setup.extensions, kinds, fallbacks)

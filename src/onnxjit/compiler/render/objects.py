@@ -34,8 +34,7 @@ def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
     remaining = iter(sources)
     source = next(remaining, None)
     while source is not None:
-        if not _has_room(room := _LEAST_ROOM + _ROOM_PER_CHARACTER * len(source)):
-            raise MemoryError("LLVM has too little memory to compile in.")
+        require_room(room := _ROOM_PER_CHARACTER * len(source))
         with _module(source, target) as module:
             emission = _Emission(_machine(target), module)
             if _has_room(room + _ROOM_FOR_A_THREAD):
@@ -45,6 +44,12 @@ def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
             finally:
                 code = emission.result()
         yield code
+
+
+def require_room(size: int = 0) -> None:
+    """Raises `MemoryError` unless the C++ libraries have room to work, and that many bytes more."""
+    if not _has_room(_LEAST_ROOM + size):
+        raise MemoryError("There is too little memory to compile in.")
 
 
 def _has_room(size: int) -> bool:
