@@ -1,4 +1,4 @@
-"""Digests of files' contents. The cache remembers those of large files, until one is touched."""
+"""Digests of files' contents. The cache remembers the costly ones, until a file is touched."""
 
 from __future__ import annotations
 
@@ -57,11 +57,16 @@ def _note(state: str, digest: bytes) -> bytes:
     return digest + of_text(state, digest).encode()
 
 
+def _recall(cache: Cache, state: str) -> bytes | None:
+    note = cache.read_note(state)
+    return note[:32] if note and note == _note(state, note[:32]) else None
+
+
 def of_file(file: BinaryIO, length: int) -> bytes:
     """The SHA-256 of the first `length` bytes."""
     cache, state = Cache.current() if length > _SMALL else None, fingerprint_of(file, length)
-    if cache and (note := cache.read_note(state)) and note == _note(state, note[:32]):
-        return note[:32]
+    if cache and (digest := _recall(cache, state)):
+        return digest
     lasting, total = cache and is_settled(file), hashlib.sha256()
     for offset in range(0, length, _PIECE):
         total.update(read_at(file, offset, min(_PIECE, length - offset)))
@@ -82,13 +87,31 @@ def _code_files() -> Iterator[str]:
         yield from (os.path.join(folder, x) for x in sorted(names) if x.endswith((".py", ".pyc")))
 
 
+def _code_fingerprint() -> str | None:
+    """A digest of the source files' identities, sizes and times, unless one has just changed."""
+    stats = [os.stat(path) for path in _code_files()]
+    if (
+        os.name != "posix"
+        or time.time_ns() - max((x.st_ctime_ns for x in stats), default=0) < _COARSE_TICK_NS
+    ):
+        return None
+    facts = [(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats]
+    return of_text(_boot(), MAGIC_NUMBER, facts)
+
+
 @functools.cache
 def of_code() -> str:
     """A digest of this package's source and of Python's version, which decide what a plan means."""
+    cache = Cache.current()
+    state = _code_fingerprint() if cache else None
+    if cache and state and (digest := _recall(cache, state)):
+        return digest.hex()
     total = hashlib.sha256(MAGIC_NUMBER)
     for path in _code_files():
         with open(path, "rb", buffering=0) as file:
             total.update(file.read())
+    if cache and state and state == _code_fingerprint():
+        cache.write_note(state, _note(state, total.digest()))
     return total.hexdigest()
 
 
