@@ -122,7 +122,7 @@ def test_a_node_that_no_kernel_can_compute_becomes_a_host_task(monkeypatch):
 
 
 def test_a_bug_in_no_node_makes_the_whole_model_plain(monkeypatch):
-    monkeypatch.setattr(driver, "trim", broken)
+    monkeypatch.setattr(driver, "push_down_slices", broken)
     used, warning = recovered()
     assert not {"band", "attention"} & set(used) and "whole model" in warning
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from onnxjit.compiler.target import Target
 
@@ -58,8 +58,8 @@ def _has_room(size: int) -> bool:
     LLVM aborts the process when an allocation fails.
     """
     try:
-        np.empty(size, np.uint8)
-    except MemoryError:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
         return False
     return True
 
