@@ -110,9 +110,9 @@ def _static(**options: object) -> Conversion:
     return Conversion(partial(_quantize_static, **options), rounds=True, after="preprocessed")
 
 
-def _blocks(rounds: bool = False, **options: object) -> Conversion:
+def _blocks(**options: object) -> Conversion:
     writes = ("MatMulNBits", "GatherBlockQuantized", "DequantizeLinear")
-    return Conversion(partial(_quantize_blocks, **options), rounds, "preprocessed", writes)
+    return Conversion(partial(_quantize_blocks, **options), False, "preprocessed", writes)
 
 
 def _bnb4(code: int) -> Conversion:
@@ -134,7 +134,7 @@ CONVERSIONS = {
     "qoperator": _static(activation_type=QuantType.QUInt8, quant_format=QuantFormat.QOperator),
     "nbits4": _blocks(),
     "nbits4_gather": _blocks(op_types_to_quantize=("MatMul", "Gather")),
-    "nbits8_level4": _blocks(rounds=True, bits=8, is_symmetric=True, accuracy_level=4),
+    "nbits8_level4": _blocks(bits=8, is_symmetric=True, accuracy_level=4),
     "nbits4_qdq": _blocks(quant_format=QuantFormat.QDQ),
     "bnb4_nf4": _bnb4(MatMulBnb4Quantizer.NF4),
     "bnb4_fp4": _bnb4(MatMulBnb4Quantizer.FP4),

@@ -33,7 +33,7 @@ def compare_layers(path: Path, feed: Feed, providers: Sequence | None) -> Layers
     """Returns None for a model that has no quantized activations."""
     model = onnx.load(path)
     graph, own = model.graph, [info.name for info in model.graph.output]
-    quantizers = [x for x in graph.node if x.op_type.startswith(("Q", "DynamicQuantizeLinear"))]
+    quantizers = [x for x in graph.node if _quantizes(x.op_type)]
     if not quantizers:
         return None
     graph.output.extend(
@@ -49,6 +49,8 @@ def compare_layers(path: Path, feed: Feed, providers: Sequence | None) -> Layers
                 code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
                 graph.input.append(onnx.helper.make_tensor_value_info(name, code, value.shape))
                 graph.output.append(onnx.ValueInfoProto(name=_computed(name)))
+    if not given:  # QGemm and QAttention may give floats
+        return None
     ours = run_onnxjit(model.SerializeToString(), [feed | given], providers)
     apart = {name: abs(ours[_computed(name)].astype(np.int32) - theirs[name]) for name in given}
     return Layers(
@@ -57,6 +59,10 @@ def compare_layers(path: Path, feed: Feed, providers: Sequence | None) -> Layers
         *({name: outputs[name] for name in own} for outputs in (ours, theirs)),
         frozenset(name for name, value in given.items() if value.itemsize == 2),
     )
+
+
+def _quantizes(operator: str) -> bool:
+    return operator.startswith(("Q", "DynamicQuantizeLinear")) and operator != "QuickGelu"
 
 
 def _computed(name: str) -> str:
