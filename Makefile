@@ -12,7 +12,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
 
+# Many tests start a process, which would compile the source anew under PYTHONDONTWRITEBYTECODE.
 test: lint $(VENV)/has-driver
+	$(BIN)/python -m compileall -q src
 	$(LOOPBACK) $(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/has-dev
