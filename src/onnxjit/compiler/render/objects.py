@@ -37,7 +37,7 @@ def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
         require_room(room := _ROOM_PER_CHARACTER * len(source))
         with _module(source, target) as module:
             emission = _Emission(_machine(target), module)
-            if _has_room(room + _ROOM_FOR_A_THREAD):
+            if _has_room(_LEAST_ROOM + room + _ROOM_FOR_A_THREAD):
                 emission.begin()
             try:
                 source = next(remaining, None)
