@@ -266,3 +266,11 @@ class Timeline:
         if self._failure and self._failure[0] <= count:
             error = self._failure[1]
             raise type(error)(*error.args) from error.__cause__
+
+
+def hold_across_fork(lock: threading.Lock | threading.RLock) -> None:
+    """Makes a fork wait for the lock, so that the child finds it released."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )

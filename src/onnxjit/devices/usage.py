@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 
 from onnxjit.devices.base import Backend, Memory
 from onnxjit.devices.recycler import Recycler
-from onnxjit.devices.timeline import Fence, Timeline, Work, refuse_deadlock
+from onnxjit.devices.timeline import Fence, Timeline, Work, hold_across_fork, refuse_deadlock
 from onnxjit.errors import Error
 
 _ordering = threading.Lock()
 """This lock is held while work is ordered, so that all buffers see one order and no cycles."""
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_ordering.acquire,
-        after_in_parent=_ordering.release,
-        after_in_child=_ordering.release,
-    )
+hold_across_fork(_ordering)
 
 
 class Usage:

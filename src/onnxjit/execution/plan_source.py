@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from onnxjit.devices.base import GroupTooLarge
+from onnxjit.devices.timeline import hold_across_fork
 from onnxjit.execution.custom_ops import Registry
 from onnxjit.execution.device_configs import Placement
 from onnxjit.execution.plan_cache import PlanCache, recipe_of
@@ -28,14 +28,9 @@ SavedPlans: TypeAlias = Callable[[str, Placement], Bundle | None]
 """Gives a saved file's plans, if they were compiled with this recipe and run on these devices."""
 
 compile_lock = threading.RLock()
-"""LLVM compiles one thing at a time anyway. A fork waits for it, so a child finds it released."""
+"""LLVM compiles one thing at a time anyway."""
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compile_lock.acquire,
-        after_in_parent=compile_lock.release,
-        after_in_child=compile_lock.release,
-    )
+hold_across_fork(compile_lock)
 
 
 class PlanSource:

@@ -37,10 +37,13 @@ def _boot() -> str:
         return ""
 
 
+def _identity(x: os.stat_result) -> tuple[int, ...]:
+    return x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns
+
+
 def fingerprint_of(file: BinaryIO, length: int | None = None) -> str:
     """A digest of the file's identity, size and times."""
-    x = os.fstat(file.fileno())
-    return of_text(_boot(), length, x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+    return of_text(_boot(), length, *_identity(os.fstat(file.fileno())))
 
 
 def is_settled(file: BinaryIO) -> bool:
@@ -95,8 +98,7 @@ def _code_fingerprint() -> str | None:
         or time.time_ns() - max((x.st_ctime_ns for x in stats), default=0) < _COARSE_TICK_NS
     ):
         return None
-    facts = [(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats]
-    return of_text(_boot(), MAGIC_NUMBER, facts)
+    return of_text(_boot(), MAGIC_NUMBER, list(map(_identity, stats)))
 
 
 @functools.cache
