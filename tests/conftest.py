@@ -66,6 +66,12 @@ def fenced_memory(request, monkeypatch):
         self.bytes = allocate((size,), np.uint8)
         return memory.address_of(self.bytes)
 
+    def reserve_cell(self, size, extends):
+        """A limit that stays at 0 makes the bytecode ask each time."""
+        old, self.bytes = self.bytes, allocate((max(size, self.bytes.size * extends),), np.uint8)
+        self.bytes[: old.size * extends] = old[: old.size * extends]
+        return memory.address_of(self.bytes)
+
     def reserve_on_device(self, arena, mirrors):
         wanted = [((Space.ARENA, i), size) for i, size in enumerate(arena)]
         for key, size in wanted + [((Space.EXTERNAL, i), size) for i, size in mirrors.items()]:
@@ -77,6 +83,7 @@ def fenced_memory(request, monkeypatch):
     monkeypatch.setattr(Slots, "reserve", reserve_on_device)
     monkeypatch.setattr(executable, "allocate", allocate)
     monkeypatch.setattr(memory.GrowableBlock, "reserve", reserve)
+    monkeypatch.setattr(memory.Cell, "reserve", reserve_cell)
     yield
     for block in blocks:
         block.check()

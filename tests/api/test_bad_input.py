@@ -205,6 +205,7 @@ def test_a_definition_whose_scan_cannot_be_compiled_is_a_host_task(monkeypatch):
         raise Unsupported("it interrupts a loop")
 
     monkeypatch.setattr(control, "repeat", refuse)
+    monkeypatch.setattr(control, "while_loop", refuse)
     net, x = Net(29), normal(2, 3, 4)
     heads = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear"}
     net.LinearAttention(*[net.input("x", x.shape)] * 3, outputs=2, **heads)

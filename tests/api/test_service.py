@@ -60,7 +60,7 @@ def test_arun_leaves_the_loop_free_and_cancelling_it_frees_its_thread():
 
 
 def test_one_long_kernel_is_cut_into_pieces_between_which_it_stops(monkeypatch):
-    monkeypatch.setattr(commands, "_EFFORT_PER_CALL", 100_000)
+    monkeypatch.setattr(commands, "EFFORT_PER_CALL", 100_000)
     net, x, w = Net(), normal(5000, 64), normal(64, 500)
     net.Softmax(net.MatMul(net.input("x", x.shape), w / 8))
     session, checks, options = net.session(), [], onnxjit.RunOptions()
@@ -91,7 +91,7 @@ def long_sequences_of_steps():
 
 @pytest.mark.parametrize(("model", "feed"), list(long_sequences_of_steps()))
 def test_a_long_sort_or_suppression_returns_to_python_on_the_way(model, feed, monkeypatch):
-    monkeypatch.setattr(commands, "_EFFORT_PER_CALL", 100_000)
+    monkeypatch.setattr(commands, "EFFORT_PER_CALL", 100_000)
     monkeypatch.setattr(serial, "_PHASE_EFFORT", 400_000)
     checks = []
     monkeypatch.setattr(stopping, "check", lambda: checks.append(1))

@@ -111,8 +111,8 @@ def test_a_native_operator_starts_from_zeros_and_runs_on_the_cpu(library, any_de
 def test_native_operators_are_called_from_the_replay_loop(library):
     register_op("my.domain", "Own", library=library, symbol="accumulate")
     session = sandwich(3).session()
-    (commands,) = state_of(session).variants.latest._stages[0][0].bind((4, 3)).commands
-    assert commands.calls == ((0, len(session.explain().tasks)),)
+    (segment,) = state_of(session).variants.latest.plan.segments
+    assert segment.is_native and "native" in [task.engine for task in segment.tasks]
 
 
 @pytest.mark.real_memory

@@ -1,11 +1,19 @@
 import operator
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxjit.compiler.schedule.assembler import Assembler
+from onnxjit.compiler.schedule.module import ModuleBuilder
+from onnxjit.compiler.target import host_target
+from onnxjit.devices.base import Tables
+from onnxjit.devices.cpu.abi import Register
+from onnxjit.devices.cpu.commands import Program, Workspace
+from onnxjit.devices.cpu.interpreter import Interpreter
 from onnxjit.plan import dims
-from onnxjit.plan.dim_table import DimTable
+from onnxjit.plan.control import Bytecode, Exit, ExitKind
 
 A, B = dims.symbol("a"), dims.symbol("b")
 OPERATIONS = {
@@ -31,6 +39,21 @@ def both_ways(tree, sizes):
     return tree[0](x, y), OPERATIONS[tree[0]](first, second)
 
 
+def natively(wanted, **sizes):
+    """The values of dims by the bytecode's interpreter."""
+    a = Assembler(Register.BASES + 2, sizes)
+    a.define(list(sizes))
+    registers = [a[dim] for dim in wanted]
+    a.leave(Exit(ExitKind.END))
+    image = a.finish(), np.array(a.registers, np.int64).tobytes()
+    code = Bytecode(*image, (), a.symbols, {}, 0, 0, (), tuple(a.exits))
+    program = Program(ModuleBuilder(host_target()).finish(), Tables())
+    interpreter = Interpreter(code, program, Workspace(), threads=1)
+    interpreter.start(tuple(sizes.values()), timed=False)
+    assert interpreter.resume().kind == ExitKind.END
+    return [interpreter.registers[x] for x in registers]
+
+
 @settings(max_examples=1500)
 @given(trees, st.integers(1, 70), st.integers(1, 70))
 def test_dims_mean_what_integers_do(tree, a, b):
@@ -41,7 +64,7 @@ def test_dims_mean_what_integers_do(tree, a, b):
     low, high = dims.bounds(dim)
     assert low <= number <= high
     assert dims.evaluate(dim, {"a": a, "b": b}) == number
-    assert DimTable.of([dim], ["a", "b"], ()).function()(a, b) == [number]
+    assert natively([dim], a=a, b=b) == [number]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +84,9 @@ def test_equal_dims_have_one_form(left, right):
     assert left == right
 
 
-def test_a_symbol_name_never_reaches_generated_source():
-    name = "x); raise SystemExit #"
-    assert DimTable.of([dims.symbol(name) * 2], [name], ()).function()(21) == [42]
+def test_the_bytecode_saturates_and_never_traps():
+    x, y = (dims.symbol(name, 1, -(2**63), 2**63) for name in "xy")
+    most = 2**63 - 1
+    assert natively([x * y, -x * y, x * x + y], x=2**40, y=2**30) == [most, -most - 1, most]
+    assert natively([x + 2**63, x // y], x=-most - 1, y=-1) == [0, most]
+    assert natively([x // y, x - most], x=most, y=0)[1] == 0

@@ -11,6 +11,9 @@ from support import CPU, OPENCL, Net, assert_close, load, normal, onnxruntime_re
 
 import onnxjit
 from onnxjit.api.state import state_of
+from onnxjit.compiler.schedule.bytecode import with_bytecode
+from onnxjit.compiler.schedule.module import ModuleBuilder
+from onnxjit.compiler.target import host_target
 from onnxjit.devices.cpu.backend import Cpu
 from onnxjit.plan import records as r
 from onnxjit.plan.fences import find_race, with_waits
@@ -77,7 +80,8 @@ class Stirring:
 
 def execute(tasks, queues, callbacks=None):
     segment = r.Segment((), ((r.HOST, 0),), ((8 * SLOTS,),), tuple(tasks), None)
-    plan = r.Plan({}, {"y": 0}, (WORD,), {}, {}, (r.DevicePlan(r.ModuleCode(()), []),), (segment,))
+    device = r.DevicePlan(ModuleBuilder(host_target()).finish(), [])
+    plan = with_bytecode(r.Plan({}, {"y": 0}, (WORD,), {}, {}, (device,), (segment,)))
     stations = [SessionDevice.on(CPU_BACKEND, queues)]
     executable = Executable(plan, stations, callbacks or Stirring(), 1)
     return executable.run(Run({}), Resources(stations))["y"].item()

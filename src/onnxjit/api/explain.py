@@ -8,7 +8,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from onnxjit.errors import printable
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims, records
-from onnxjit.plan.records import HostTask, Plan, ReferenceTask, SizeRead
+from onnxjit.plan.control import Junction
+from onnxjit.plan.records import ControlFlowTask, FallbackTask, HostTask, Plan, SizeRead
+from onnxjit.storage.bundle import Notice
 
 
 @frozen()
@@ -16,7 +18,7 @@ class Task:
     """One launch, copy or host task of a plan, as `explain()` shows it."""
 
     device: str
-    """`"cpu"`, `"opencl:0"` and so on, or `"host"` for a node that has no lowering."""
+    """`"cpu"`, `"opencl:0"` and so on, or `"host"` for a node that could not be compiled."""
     engine: str
     nodes: tuple[str, ...]
     """The names of the ONNX nodes that it computes."""
@@ -54,8 +56,16 @@ class Explanation:
         return f"{table(head, rows, right=(0,))}\n{totals}{f' Copies: {copies}.' * bool(copies)}"
 
 
-def explanation_of(plan: Plan, names: Sequence[str]) -> Explanation:
-    return Explanation(tuple(describe(task, names, {}) for task in tasks_of(plan)))
+def explanation_of(plan: Plan, names: Sequence[str], notices: Iterable[Notice] = ()) -> Explanation:
+    """The host tasks among `notices` come last, if they lie in a body and not in the plan."""
+    tasks = [describe(task, names, {}) for task in tasks_of(plan)]
+    listed = {node for task in tasks if task.device == "host" for node in task.nodes}
+    tasks += (
+        Task("host", "reference", (x.node,), f"{x.operator}, in a body or branch: {x.reason}")
+        for x in notices
+        if x.node not in listed
+    )
+    return Explanation(tuple(tasks))
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
@@ -76,7 +86,7 @@ def summary(nodes: Sequence[str], most: int = 4) -> str:
     return ", ".join(shown)
 
 
-def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask | SizeRead]:
+def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask | SizeRead | Junction]:
     """All tasks of a plan, with their waits counted from the start of the plan."""
     start = 0
     for segment in plan.segments:
@@ -84,19 +94,25 @@ def tasks_of(plan: Plan) -> Iterator[records.Task | HostTask | SizeRead]:
             yield dataclasses.replace(task, waits=tuple(start + at for at in task.waits))
         if segment.host:
             yield segment.host
-        start += len(segment.tasks) + 1
+        start += len(segment.tasks) + bool(segment.host)
 
 
 def describe(
-    task: records.Task | HostTask | SizeRead, devices: Sequence[str], sizes: Mapping[str, int]
+    task: records.Task | HostTask | SizeRead | Junction,
+    devices: Sequence[str],
+    sizes: Mapping[str, int],
 ) -> Task:
     """Describes one task. A size that depends on a symbol missing from `sizes` shows as `?`."""
     if isinstance(task, SizeRead):
         return Task("cpu", "read", (task.node,), "sizes that depend on data")
-    if isinstance(task, ReferenceTask):
-        return Task("host", "reference", (task.node,), f"{task.operator}: {task.reason}")
+    if isinstance(task, Junction):
+        return Task("cpu", task.engine, (task.node,), task.detail)
+    if isinstance(task, FallbackTask):
+        engine = task.operator.lower() if isinstance(task, ControlFlowTask) else "reference"
+        return Task("host", engine, (task.node,), f"{task.operator}: {task.reason}")
     if isinstance(task, HostTask):
-        return Task("cpu", task.operator.lower(), (task.node,), "runs the plans of its bodies")
+        nodes = (task.node,) if task.node else ()
+        return Task("cpu", "edge", nodes, "Python's strings, lists or maps")
     parts = (x if isinstance(x, str) else dims.substitute(x, sizes) for x in task.detail)
     detail = "".join("?" if isinstance(part, dims.Expr) else str(part) for part in parts)
     return Task(devices[task.device], task.engine, task.nodes, detail, task.queue, task.waits)

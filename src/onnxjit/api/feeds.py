@@ -21,15 +21,15 @@ class FeedChecker:
     """Checks a feed's names, types and shapes, and makes its tensors dense."""
 
     def __init__(self, interface: Interface) -> None:
-        self._required = {port.name for port in interface.inputs}
+        self._required = {port.name for port in interface.inputs if not port.is_optional}
         self._weights = interface.weights
-        self._optional = [p.name for p in interface.inputs if p.type.startswith("optional")]
+        ports = (*interface.inputs, *interface.overridable)
         self._ports = {
             port.name: (
                 port,
                 [(a, n) for a, n in enumerate(port.shape or ()) if isinstance(n, int)],
             )
-            for port in (*interface.inputs, *interface.overridable)
+            for port in (x.element if x.is_optional and x.element else x for x in ports)
         }
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class FeedChecker:
             raise also(WrongType, AttributeError)(
                 f"The feed must map input names to arrays, but is {type(feed)}."
             )
-        checked: dict[str, Any] = dict.fromkeys(self._optional)
+        checked: dict[str, Any] = {}
         for name, value in feed.items():
             if value is None and name not in self._required:  # it counts as left out
                 continue
@@ -47,7 +47,7 @@ class FeedChecker:
             if isinstance(value, OrtValue):
                 value = unwrapped(value)
             if port.dtype is None:
-                checked[name] = _non_tensor(value)
+                checked[name] = _non_tensor(port, value)
             else:
                 checked[name] = _tensor(port, port.dtype, fixed, value)
         if not self._required <= checked.keys():
@@ -90,11 +90,19 @@ def names_in(given: Any) -> list[str]:
     raise WrongType(f"output_names must be a list of names or None, not {given!r}.")
 
 
-def _non_tensor(value: Any) -> Any:
-    """Converts a fed sequence, map or optional. A sequence may hold `OrtValue`s."""
-    if isinstance(value, list):
-        return [x.numpy() if isinstance(x, OrtValue) else x for x in value]
-    return value
+def _non_tensor(port: Port, value: Any) -> Any:
+    """Converts a fed sequence or map. A sequence may hold `OrtValue`s."""
+    if not (element := port.element):
+        return value
+    if not isinstance(value, list | tuple):
+        raise InvalidCall(f"Input {port.name!r} must be a list, but is {type(value).__name__}.")
+    items = [x.numpy() if isinstance(x, OrtValue) else x for x in value]
+    if (dtype := element.dtype) is None:
+        return items
+    return [
+        x if type(x) is np.ndarray and x.dtype == dtype else _converted(element, dtype, x)
+        for x in items
+    ]
 
 
 def _tensor(port: Port, dtype: DType, fixed: list[tuple[int, int]], value: Any) -> Any:
@@ -137,7 +145,9 @@ def _converted(port: Port, dtype: DType, value: Any) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidCall(f"{needs}, but is no array: {error}") from error
     if np.can_cast(array.dtype, dtype, "equiv") or (dtype.hasobject and array.dtype.kind in "UST"):
-        return array.astype(dtype, copy=False)
+        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(
+            dtype, copy=False
+        )
     if isinstance(value, np.ndarray | np.generic):
         raise InvalidCall(f"{needs}, but is {array.dtype}. Convert it with .astype('{dtype}').")
     if isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf":

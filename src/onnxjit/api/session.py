@@ -213,7 +213,8 @@ class InferenceSession:
             )
         from onnxjit.api.explain import explanation_of
 
-        return explanation_of(executable.plan, self._onnxjit.variants.device_names)
+        variants = self._onnxjit.variants
+        return explanation_of(executable.plan, variants.device_names, variants.summary.notices)
 
     def get_providers(self) -> list[str]:
         """The providers that started, in order. The CPU is always there, if only as the last."""

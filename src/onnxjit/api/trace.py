@@ -20,7 +20,7 @@ from onnxjit.runtime.executable import Executable
 from onnxjit.runtime.run import Run
 
 _MOST_SPANS = 1_000_000
-_WHOLE = ("read", "reference", "if", "loop", "scan")
+_WHOLE = ("read", "reference", "edge", "if", "loop", "scan")
 """The engines of tasks that wait for every queue, and that every queue waits for."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,11 +12,12 @@ from onnxjit.compiler.faults import CompilerBug, FallbackLevel, Fallbacks, blami
 from onnxjit.compiler.frontend.builder import DeviceKinds
 from onnxjit.compiler.frontend.calls import Extensions
 from onnxjit.compiler.frontend.loading.model import Model
-from onnxjit.compiler.frontend.lower import Lowered, Witness, lower
+from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
+from onnxjit.compiler.passes.flow import enclose_flow
 from onnxjit.compiler.passes.half_operands import use_half_operands
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
 from onnxjit.compiler.passes.layout import pad_shallow_inputs
@@ -24,6 +26,7 @@ from onnxjit.compiler.passes.placement import Refusal, place, tensor_types
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.render.objects import require_room
+from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.tasks import schedule
@@ -48,6 +51,7 @@ class CompileOptions:
     """Whether a bug of the compiler leads to a plainer plan. Otherwise it is an error."""
     on_fallbacks: Callable[[Fallbacks], None] = lambda _: None
     """A function that is called with the bugs that a plan has been compiled around."""
+    on_hosted: OnHosted = lambda *_: None
 
 
 def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
@@ -58,7 +62,7 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
     require_room()  # ONNX's checker can abort too
     while True:
         try:
-            lowered = lower(model, witness, setup.extensions, kinds, fallbacks)
+            lowered = lower(model, witness, setup.extensions, kinds, fallbacks, setup.on_hosted)
             with blaming():
                 plan = _compile(lowered, setup, kinds.tensor_cores, fallbacks)
         except CompilerBug as bug:
@@ -82,11 +86,13 @@ def _compile(
         graph = use_half_operands(
             graph, functools.partial(tensor_types, setup.sites, setup.preference)
         )
+    graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
     program = join_chains(fuse(graph, devices), fallbacks)
     modules = [ModuleBuilder(site.target) for site in setup.sites]
     codegen = Codegen(setup.sites, modules, setup.choose, fallbacks)
     plan = schedule(program, lowered.guards, lowered.fixed, codegen)
+    plan = with_bytecode(dataclasses.replace(plan, rounds=lowered.rounds))
     setup.on_refusals(refusals)
     stages = {"lowered": lowered.graph, "simplified": graph, "fused": program, "source": modules}
     for name, stage in stages.items():

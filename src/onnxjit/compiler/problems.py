@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import sum_type
+from onnxjit.compiler.graph.flow import Flow
 from onnxjit.compiler.graph.primitives import BlockScales, Call, Host, Read, Sliding
 from onnxjit.compiler.graph.serial import Serial
 from onnxjit.plan.dims import Dim, Shape
@@ -14,6 +15,13 @@ from onnxjit.plan.records import HOST, Array, Deferred, DType, External, IndexCh
 
 PARAMETER = "parameter"
 """The detail of a load that stands in for a literal, so that layers can share a kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """Growable memory that several buffers take in turn, such as the values of a loop's state."""
+
+    device: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +35,14 @@ class Buffer:
     check: IndexCheck | StatusCheck | None = None
     function: str = ""
     """The name of a native operator, whose code this stands for."""
+    cell: Cell | None = None
+    extends: bool = False
+    """Whether it starts with the bytes that its cell holds already."""
 
     @property
     def temporary(self) -> bool:
-        return self.constant is None and not (self.external or self.check or self.function)
+        special = self.external or self.check or self.function or self.cell
+        return self.constant is None and not special
 
 
 @dataclass(frozen=True)
@@ -183,13 +195,22 @@ def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
 
 @dataclass(frozen=True)
 class HostCall:
-    """A host task or a read of sizes, with its operands in externals."""
+    """A host task, with its operands in externals."""
 
-    op: Host | Read
+    op: Host
     node: str
     sources: tuple[str, ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class ReadWork:
+    """A read of sizes, from a dense tensor."""
+
+    op: Read
+    node: str
+    source: Access
 
 
 class StoredTensor(NamedTuple):
@@ -233,7 +254,27 @@ class RepeatedWork:
     device: int
 
 
-Work = Problem | HostCall | CallWork | SerialWork | RepeatedWork
+@dataclass(frozen=True)
+class BodyWork:
+    """The work of one branch, or of one version of a loop's body."""
+
+    work: tuple[Work, ...]
+    states: tuple[Buffer, ...]
+    swaps: tuple[tuple[Cell, Cell], ...]
+    """The cell of each state that the round replaces, and the cell that has its next value."""
+
+
+@dataclass(frozen=True)
+class FlowWork:
+    """A branch or a loop, with the work of each of its bodies."""
+
+    op: Flow
+    node: str
+    bodies: tuple[BodyWork, ...]
+    results: tuple[Buffer, ...]
+
+
+Work = Problem | HostCall | ReadWork | CallWork | SerialWork | RepeatedWork | FlowWork
 
 
 @dataclass(frozen=True)
@@ -247,7 +288,7 @@ class FusedModel:
 
 def nodes_of(work: Work) -> tuple[str, ...]:
     """The names of the ONNX nodes that a piece of work computes."""
-    if isinstance(work, HostCall | CallWork | SerialWork | RepeatedWork):
+    if isinstance(work, HostCall | ReadWork | CallWork | SerialWork | RepeatedWork | FlowWork):
         return (work.node,)
     return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
 
@@ -255,6 +296,12 @@ def nodes_of(work: Work) -> tuple[str, ...]:
 def buffers_read(work: Work) -> Iterator[Buffer]:
     if isinstance(work, RepeatedWork):
         yield from (buffer for step in work.work for buffer in buffers_read(step))
+        return
+    if isinstance(work, FlowWork):
+        yield from (x for body in work.bodies for step in body.work for x in buffers_read(step))
+        return
+    if isinstance(work, ReadWork):
+        yield work.source.memory
         return
     if isinstance(work, CallWork | SerialWork):
         yield from (x.access.memory for x in work.inputs if x)

@@ -160,6 +160,14 @@ class Workspace(ABC):
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
         """Makes room for a segment's arena, and for the externals that it is the first to write."""
 
+    def extend(self, cell: int, size: int, stream: Stream) -> None:
+        """Makes room in a cell, and keeps its bytes."""
+        raise NotImplementedError
+
+    def swap(self, one: int, other: int) -> None:
+        """Makes two cells trade their memory."""
+        raise NotImplementedError
+
     def upload(self, stream: Stream, transfers: Sequence[Transfer]) -> None:
         """Copies to the device. The host's bytes may be reused when this returns."""
         raise NotImplementedError
@@ -185,10 +193,6 @@ class Frame:
     mirrors, and are not copied."""
 
 
-Replay: TypeAlias = Callable[[Sequence[Array]], bool]
-"""A function that repeats a run on new arrays, and returns whether every check passed."""
-
-
 class Commands(ABC):
     """Tasks of one queue with their arguments packed. Concurrent runs share them."""
 
@@ -196,10 +200,6 @@ class Commands(ABC):
     def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
         """Runs the tasks, or puts them into the stream. With `times`, waits for each task and
         appends its seconds."""
-
-    def again(self, workspace: Workspace, externals: Sequence[int]) -> Replay | None:
-        """A quicker way to repeat the replay that has just ended, if the device has one."""
-        return None
 
 
 class Recording(ABC):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.loading.model import Model, all_nodes, subgraphs
 from onnxjit.compiler.frontend.loading.outputs import inferred_interface
-from onnxjit.compiler.frontend.lower import Witness, has_lowering
+from onnxjit.compiler.frontend.lower import OnHosted, Witness, has_lowering
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.compiler.frontend.signals import NeedsFeed
@@ -27,7 +28,7 @@ from onnxjit.execution import custom_ops, tuning_results
 from onnxjit.execution.device_configs import CPU_PROVIDER, DeviceConfig, Placement
 from onnxjit.execution.settings import Settings
 from onnxjit.plan.interface import key_of
-from onnxjit.plan.records import HostTask, ReferenceTask
+from onnxjit.plan.records import ControlFlowTask, FallbackTask
 from onnxjit.runtime.run import Run
 from onnxjit.storage.bundle import CompiledPlan, ModelSummary, Notice
 from onnxjit.storage.source import Source
@@ -89,28 +90,38 @@ class Compiler:
 
     def first(self, model: Model) -> tuple[ModelSummary, CompiledPlan | None]:
         """The plan for the likely shapes, unless the model needs a feed to have one."""
+        hosted: dict[str, Notice] = {}
+
+        def note(operator: str, node: str, reason: str) -> None:
+            hosted[node] = Notice(*_HOSTED, operator, node, reason)
+
         try:
-            built = self._compile(model, None)
+            built = self._compile(model, None, note)
             unplanned = [inner for n in model.nodes for g in subgraphs(n) for inner in g.node]
-            unplanned *= any(isinstance(s.host, HostTask) for s in built.plan.segments)
+            unplanned *= any(isinstance(s.host, ControlFlowTask) for s in built.plan.segments)
         except NeedsFeed:
             built, unplanned = None, model.nodes
         own, opset = self.setup.extensions.operators, model.opsets.get("", 0)
-        notices = tuple(
-            Notice(*_HOSTED, operator_name(node), node.name, "it has no lowering")
-            for node in all_nodes(unplanned)
-            if not has_lowering(node, opset) and key_of(node.domain, node.op_type) not in own
-        )
+        for node in all_nodes(unplanned):
+            if not has_lowering(node, opset) and key_of(node.domain, node.op_type) not in own:
+                note(operator_name(node), node.name, "it has no lowering")
+        steps = [segment.host for segment in built.plan.segments] if built else []
+        planned = {step.node for step in steps if isinstance(step, FallbackTask)}
+        notices = tuple(notice for node, notice in hosted.items() if node not in planned)
         used = (own.get(key_of(node.domain, node.op_type)) for node in all_nodes(model.nodes))
         portable = not any(one and one.rule for one in used)
         interface = inferred_interface(model, built.plan if built else None)
         return ModelSummary(interface, notices, model.locations, bool(built), portable), built
 
     def variant(self, run: Run, usual: Mapping[str, int]) -> CompiledPlan:
-        witness = Witness(run.feeds, dict(run.sizes), dict(run.types), usual)
+        witness = Witness(
+            run.feeds, dict(run.sizes), dict(run.types), usual, copy.deepcopy(run.rounds)
+        )
         return self._compile(self.model(), witness)
 
-    def _compile(self, model: Model, witness: Witness | None) -> CompiledPlan:
+    def _compile(
+        self, model: Model, witness: Witness | None, on_hosted: OnHosted = lambda *_: None
+    ) -> CompiledPlan:
         notices: list[Notice] = []
         demoted: set[str] = set()
 
@@ -122,7 +133,9 @@ class Compiler:
             notices.append(Notice(fallbacks.describe(), f"{scope} {_PLAINER}", "", "", ""))
             demoted.update(fallbacks.nodes)
 
-        setup = dataclasses.replace(self.setup, on_refusals=refused, on_fallbacks=recovered)
+        setup = dataclasses.replace(
+            self.setup, on_refusals=refused, on_fallbacks=recovered, on_hosted=on_hosted
+        )
         try:
             plan = compile_model(model, setup, witness)
         except Exception as error:
@@ -134,7 +147,7 @@ class Compiler:
             ) from error
         finally:
             self._kept = model if model.size <= _KEPT_MODEL_BYTES else None
-        hosts = [s.host for s in plan.segments if isinstance(s.host, ReferenceTask)]
+        hosts = [s.host for s in plan.segments if isinstance(s.host, FallbackTask)]
         hosts = [task for task in hosts if task.node not in demoted]
         notices += (Notice(*_HOSTED, x.operator, x.node, x.reason) for x in hosts)
         return CompiledPlan(plan, tuple(notices))

@@ -1,4 +1,4 @@
-"""Runs an If, Loop or Scan from Python. Each body is a model with plans of its own."""
+"""Runs an If, Loop or Scan that could not be compiled. Each body is a model of its own."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class _Body:
         feeds = {name: scope[name] for name in self._wanted if name not in self._weights}
         feeds.update(zip((info.name for info in self.graph.input), inputs, strict=True))
         feeds = {n: dense(np.asarray(x)) if _is_tensor(x) else x for n, x in feeds.items()}
-        key = tuple((x.dtype, x.ndim) if _is_tensor(x) else None for x in feeds.values())
+        key = tuple(map(_kind, feeds.values()))
         if key not in self._plans:
             self._plans[key] = self._open(self._model(feeds))
-        outputs = self._plans[key](feeds)
+        outputs = self._plans[key]({name: x for name, x in feeds.items() if x is not None})
         return [outputs[info.name] for info in self.graph.output]
 
     def _model(self, feeds: Mapping[str, Any]) -> bytes:
@@ -44,14 +44,24 @@ class _Body:
         del model.graph.input[:]
         for name, value in feeds.items():
             type = declared[name]
-            if _is_tensor(value) and not type.HasField("optional_type"):
+            if _is_tensor(value):
                 code = helper.np_dtype_to_tensor_dtype(value.dtype)
                 type = helper.make_tensor_type_proto(code, [None] * value.ndim)
+            elif isinstance(value, list) and value and _is_tensor(value[0]):
+                code = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+                type = helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
             model.graph.input.add(name=name, type=type)
         model.graph.initializer.extend(
             x for x in self._outer.graph.initializer if x.name in self._wanted
         )
         return model.SerializeToString()
+
+
+def _kind(value: Any) -> object:
+    """What a body's plans depend on, of a value that it is given."""
+    if isinstance(value, list):
+        return list, value[0].dtype if value and _is_tensor(value[0]) else None
+    return (value.dtype, value.ndim) if _is_tensor(value) else None
 
 
 def _is_tensor(value: object) -> bool:
@@ -95,12 +105,14 @@ def _loop(
     body: _Body,
 ) -> list[Any]:
     states, rounds = list(carried), []
+    shapes = [(1,) * len(x.type.tensor_type.shape.dim) for x in body.graph.input[:2]]
     going = np.array(True) if condition is None else condition
     for index in itertools.count() if most is None else range(most.item()):
         # ONNX Runtime heeds the body's condition even where the node has none.
         if not going.item():
             break
-        going, *results = body([np.array(index, np.int64), going, *states], scope)
+        given = np.full(shapes[0], index, np.int64), np.full(shapes[1], True)
+        going, *results = body([*given, *states], scope)
         states = results[: len(states)]
         rounds.append(results[len(states) :])
     return [*states, *_stacked(rounds, body.graph.output[1 + len(states) :])]

@@ -14,7 +14,9 @@ _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 def why_not(plan: Plan, run: Run) -> str:
     """A clause about the first assumption of the plan that the run breaks."""
     if differing := sorted(set(run.feeds) ^ (set(plan.inputs) - {ENTROPY})):
-        return f"the plan differs in whether the initializer {differing[0]!r} is fed"
+        return f"the plan differs in whether {differing[0]!r} is fed"
+    if run.rounds:
+        return "a round of a loop has sizes that its body was not compiled for"
     sizes, labels = dict(run.sizes), {}
     for name, feed in run.feeds.items():
         external = plan.externals[plan.inputs[name]]

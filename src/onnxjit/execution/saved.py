@@ -6,9 +6,11 @@ made them, on devices that have their instructions.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +65,7 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> 
                 on_cpu = any(built.plan.devices[HOST].module.functions for built, _ in plans)
                 needs = _abilities(variants.placement, on_cpu)
                 about |= {"recipe": variants.plan_source.recipe, "needs": sorted(needs)}
+                about["system"] = identity.system()
             writer.finish(about)
             file.flush()
             os.fsync(file.fileno())
@@ -108,4 +111,20 @@ class SavedFile:
     def plans(self, recipe: str, placement: Placement) -> bundle.Bundle | None:
         about = self.contents.about
         fits = about.get("recipe") == recipe and _abilities(placement).issuperset(about["needs"])
-        return bundle.read(self.contents) if fits else None
+        if not fits:
+            return None
+        found = bundle.read(self.contents)
+        if about["system"] == identity.system():
+            return found
+        return bundle.Bundle(found.summary, [functools.partial(_moved, x) for x in found.plans])
+
+
+def _moved(read: Callable[[], bundle.CompiledPlan]) -> bundle.CompiledPlan:
+    """A plan for a GPU that another kind of host compiled, with an interpreter for this one."""
+    from onnxjit.compiler.schedule.module import ModuleBuilder
+    from onnxjit.compiler.target import host_target
+
+    plan, notices = read()
+    host, *gpus = plan.devices
+    host = dataclasses.replace(host, module=ModuleBuilder(host_target()).finish())
+    return bundle.CompiledPlan(dataclasses.replace(plan, devices=(host, *gpus)), notices)

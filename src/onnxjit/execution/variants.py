@@ -159,7 +159,8 @@ class Variants:
             if stored := self._load_stored():
                 return (stored,)
             # A variant holds for all that its witness saw, so only what is new can fail it.
-            if (seen := (dict(run.sizes), dict(run.types))) in run.witnessed:
+            seen = dict(run.sizes), dict(run.types), sum(map(len, run.rounds.values()))
+            if seen in run.witnessed:
                 raise Fail("A plan failed the guards that it was compiled for. Please report this.")
             if not run.witnessed:
                 self._announce(run)

@@ -11,7 +11,7 @@ import threading
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from onnxjit.plan import floats
@@ -291,12 +291,13 @@ def running_sums(sizes: Iterable[Dim]) -> list[Dim]:
     return sums
 
 
-def atoms(dims: Iterable[Dim]) -> list[Atom]:
-    """Every atom within `dims`, each after those that it is made of."""
+def atoms(dims: Iterable[Dim], known: Container[Atom] = ()) -> list[Atom]:
+    """Every atom within `dims` that is not `known`, each after those that it is made of."""
     done: dict[Atom, None] = {}
 
     def factors(among: Iterable[Dim]) -> list[Atom]:
-        return [a for dim in among for m, _ in terms(dim) for a in m if a not in done]
+        every = (a for dim in among for m, _ in terms(dim) for a in m)
+        return [a for a in every if a not in done and a not in known]
 
     stack = factors(dims)
     while stack:

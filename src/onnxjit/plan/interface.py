@@ -20,6 +20,12 @@ class Port:
     """The element type, or None for a sequence, map or optional."""
     shape: tuple[int | str | None, ...] | None
     """The declared shape, or None where even the rank is left open."""
+    element: Port | None = None
+    """For a sequence or an optional, what it holds."""
+
+    @property
+    def is_optional(self) -> bool:
+        return self.type.startswith("optional")
 
 
 @frozen()

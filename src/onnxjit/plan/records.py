@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from onnxjit.frozen import frozen
-from onnxjit.plan.dim_table import DimTable
-from onnxjit.plan.dims import Dim, Shape, symbol
+from onnxjit.plan.control import Bytecode, Jump, Junction, Reservation
+from onnxjit.plan.dims import Dim, Shape, substitute, symbol
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -89,9 +91,9 @@ class Region:
 
 @frozen()
 class External:
-    """A value that the runtime holds as a Python object: it enters, leaves or meets a host task.
+    """A value outside the arena. Python holds it if it enters, leaves or meets a host task.
 
-    Without a dtype, it is something that only host tasks handle, such as a sequence.
+    Without a dtype, it is something that only host tasks handle, such as a list of maps.
     """
 
     dtype: DType | None
@@ -100,6 +102,8 @@ class External:
     """For a feed or a host result, the symbol that each axis gives its size to."""
     name: str = ""
     """For a host result, what all plans of the model call it. Its symbols add `.N` to that."""
+    is_cell: bool = False
+    """Whether it is no Python object, but growable memory that outlives a segment."""
 
 
 @frozen()
@@ -188,6 +192,16 @@ class RepeatTask(Task):
     count: Dim
     flops: Dim
 
+    def round(self, number: Dim) -> Iterator[KernelTask]:
+        """The kernels of one round, with their bindings."""
+        regions = (
+            dataclasses.replace(region, offset=substitute(region.offset, {str(ROUND): number}))
+            for region in self.regions
+        )
+        for kernel, count in self.kernels:
+            bindings = tuple(itertools.islice(regions, count))
+            yield dataclasses.replace(kernel, bindings=bindings, queue=self.queue)
+
 
 @frozen(kw_only=True)
 class CopyTask(Task):
@@ -216,8 +230,6 @@ class CallTask(Task):
 class HostTask:
     """One ONNX node that Python runs. Inputs and outputs are indices of externals."""
 
-    model: bytes
-    """A serialized model that holds just this node."""
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     node: str
@@ -227,23 +239,36 @@ class HostTask:
 
 
 @frozen()
-class ControlFlowTask(HostTask):
+class EdgeTask(HostTask):
+    """Work on Python's own objects, such as strings and maps, by a function of `onnxjit.host`."""
+
+    function: Callable[..., Sequence[Any]]
+
+
+@frozen()
+class FallbackTask(HostTask):
+    """A node that could not be compiled."""
+
+    model: bytes
+    """A serialized model that holds just this node."""
+    reason: str
+
+
+@frozen()
+class ControlFlowTask(FallbackTask):
     """An If, Loop or Scan. Python steers it, and its bodies are compiled as models of their own."""
 
 
 @frozen()
-class ReferenceTask(HostTask):
+class ReferenceTask(FallbackTask):
     """A node that ONNX's reference evaluator runs."""
-
-    reason: str
-    """Why the node is not compiled."""
 
 
 @frozen()
 class SizeRead:
-    """Gives the elements of a small external of integers to symbols."""
+    """Gives the elements of a small tensor of int64 to symbols."""
 
-    source: int
+    source: Region
     symbols: tuple[str, ...]
     node: str
 
@@ -254,19 +279,39 @@ Lifetime: TypeAlias = tuple[int, int, int, Dim, int]
 
 @frozen()
 class Segment:
-    """Tasks whose sizes are all known, then a step on the host that may define new sizes."""
+    """Tasks whose sizes are all known, then a step on the host that may define new sizes.
+
+    The run goes on by the first jump that applies, or else with the next segment.
+    """
 
     guards: tuple[Guard, ...]
     allocations: tuple[tuple[int, int], ...]
-    """The devices and indices of the externals that these tasks are the first to write."""
+    """The devices and indices of the arrays that these tasks are the first to write."""
     arenas: tuple[tuple[Dim, ...], ...]
     """For each device, the bytes of each allocation."""
     tasks: tuple[Task, ...]
-    host: HostTask | SizeRead | None
+    host: HostTask | SizeRead | Junction | None
     lifetimes: tuple[tuple[Lifetime, ...], ...] = ()
     """The lifetimes of each device's temporaries. Only reports read them."""
-    tables: tuple[DimTable, ...] = ()
-    """The compiled tables of dims, once the segment has been loaded."""
+    reservations: tuple[Reservation, ...] = ()
+    symbols: tuple[str, ...] = ()
+    """The symbols that a jump to this segment defines."""
+    jumps: tuple[Jump, ...] = ()
+    loop: str = ""
+    """The name of the innermost loop around the segment."""
+    retry: int = 0
+    """The start of another version of that loop's body, which takes the round if a guard fails."""
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the bytecode can run the tasks itself, as they are kernels of the CPU's first
+        queue."""
+        kernels = (KernelTask, RepeatTask)
+        return all(isinstance(x, kernels) and x.lane == (HOST, 0) for x in self.tasks)
+
+
+Rounds: TypeAlias = Mapping[str, Sequence[Mapping[str, int]]]
+"""For each loop, the sizes of the rounds that have failed its guards."""
 
 
 @frozen()
@@ -322,3 +367,6 @@ class Plan:
     checks: tuple[IndexCheck | StatusCheck, ...] = ()
     functions: tuple[str, ...] = ()
     """The names that native operators were registered under."""
+    rounds: Rounds | None = None
+    """The rounds that the plan's loops have versions for."""
+    bytecode: Bytecode | None = None

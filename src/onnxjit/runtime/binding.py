@@ -1,25 +1,21 @@
-"""Binds a segment to sizes: checks its guards, and evaluates each distinct dim once."""
+"""Packs the arguments of a segment that Python runs, from the dims that the bytecode evaluated."""
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from onnxjit.devices.base import Commands
 from onnxjit.errors import Fail
 from onnxjit.frozen import frozen
-from onnxjit.plan.dim_table import DimTable
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import HOST, THREADS, DType, Plan, Segment
+from onnxjit.plan.records import HOST, Array, Plan, Segment
 from onnxjit.runtime.batches import Batch
 from onnxjit.runtime.runners import RUNNERS, Loaded
 
 _CACHED_SHAPES = 128
-_RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 
 @frozen()
@@ -28,21 +24,20 @@ class Bound:
 
     commands: tuple[Commands, ...]
     """The commands of each batch."""
-    allocations: tuple[tuple[int, int, tuple[int, ...], DType | None], ...]
-    """The device, index, shape and type of each external that the tasks are the first to write."""
-    memory: tuple[tuple[list[int], dict[int, int]], ...]
-    """For each device, the bytes of its arena's allocations, and of its new mirrors."""
+    memory: tuple[tuple[list[int], dict[int, int], dict[int, int]], ...]
+    """For each device, the bytes of its arena's allocations, of its new mirrors and cells, and of
+    the cells that it extends."""
 
 
 class Binder:
-    """Binds a segment. `bind` takes the values of `symbols`, and gives None if a guard fails."""
+    """Binds a segment, and keeps the result for the sizes that came last."""
 
     def __init__(
         self,
         plan: Plan,
         segment: Segment,
         batches: Sequence[Batch],
-        symbols: Sequence[str],
+        registers: Mapping[Dim, int],
         loaded: Loaded,
         threads: int,
     ) -> None:
@@ -51,48 +46,40 @@ class Binder:
         def row(dim: Dim) -> int:
             return rows.setdefault(dim, len(rows))
 
-        recordings = [RUNNERS[type(b.tasks[0])](b.tasks, loaded, row) for b in batches]
-        arenas = [[row(size) for size in arena] for arena in segment.arenas]
-        allocations = [
-            (device, index, [row(size) for size in external.shape], external.dtype)
+        self._recordings = [RUNNERS[type(b.tasks[0])](b.tasks, loaded, row) for b in batches]
+        self._arenas = [[row(size) for size in arena] for arena in segment.arenas]
+        self._needs = [
+            (device, index, [*map(row, x.shape), row(np.dtype(x.dtype).itemsize)], False)
             for device, index in segment.allocations
-            for external in [plan.externals[index]]
+            for x in [plan.externals[index]]
         ]
-        try:
-            constants = np.array([dim if isinstance(dim, int) else 0 for dim in rows], np.int64)
-        except OverflowError:
-            raise Fail(
-                "The model needs more work or memory than the limit of 64 bits can count."
-            ) from None
+        self._needs += [(d, cell, [row(n)], keeps) for d, cell, n, keeps in segment.reservations]
+        self._constants = np.array([dim if isinstance(dim, int) else 0 for dim in rows], np.int64)
         symbolic = {dim: index for dim, index in rows.items() if not isinstance(dim, int)}
-        places = np.array(list(symbolic.values()), np.intp)
-        self.tables = (
-            DimTable.of(symbolic, [*symbols, str(THREADS)], segment.tables),
-            DimTable.of((guard.dim for guard in segment.guards), symbols, segment.tables),
+        self._places = np.array(list(symbolic.values()), np.intp)
+        self._registers = np.array([registers[dim] for dim in symbolic], np.intp)
+        self._threads, self._bound = threads, dict[tuple[int, ...], Bound]()
+
+    def bind(self, sizes: tuple[int, ...], registers: Array) -> Bound:
+        """`sizes` are the values of the symbols that the segment's dims depend on."""
+        bound = self._bound.pop(sizes, None) or self.pack(registers)
+        self._bound[sizes] = bound
+        if len(self._bound) > _CACHED_SHAPES:
+            for oldest in list(self._bound)[:1]:
+                self._bound.pop(oldest, None)
+        return bound
+
+    def pack(self, registers: Array) -> Bound:
+        values = registers[self._registers]
+        if values.max(initial=0) == np.iinfo(np.int64).max:  # the bytecode's products saturate
+            raise Fail("These inputs need tensors that are too large to address.")
+        table = self._constants.copy()
+        table[self._places] = values
+        memory = tuple(
+            (table[x].tolist(), dict[int, int](), dict[int, int]()) for x in self._arenas
         )
-        evaluate, guards = (table.function() for table in self.tables)
-        relations = [_RELATIONS[guard.relation] for guard in segment.guards]
-
-        @functools.lru_cache(_CACHED_SHAPES)
-        def bind(sizes: tuple[int, ...]) -> Bound | None:
-            try:
-                if not all(holds(x, 0) for holds, x in zip(relations, guards(*sizes), strict=True)):
-                    return None
-            except ZeroDivisionError:  # by a size that another guard requires to be positive
-                return None
-            table = constants.copy()
-            try:
-                table[places] = evaluate(*sizes, threads)
-            except OverflowError:
-                raise Fail("These inputs need tensors that are too large to address.") from None
-            memory: list[tuple[list[int], dict[int, int]]]
-            memory, arrays = [(table[arena].tolist(), {}) for arena in arenas], []
-            for device, index, axes, dtype in allocations:
-                shape = tuple(table[axes].tolist())
-                arrays.append((device, index, shape, dtype))
-                if device != HOST:
-                    memory[device][1][index] = math.prod(shape) * np.dtype(dtype).itemsize
-            commands = tuple(recording.bind(table, threads) for recording in recordings)
-            return Bound(commands, tuple(arrays), tuple(memory))
-
-        self.bind = bind
+        for device, index, factors, extends in self._needs:
+            if device != HOST:
+                sizes = memory[device][2] if extends else memory[device][1]
+                sizes[index] = max(sizes.get(index, 0), math.prod(table[factors].tolist()))
+        return Bound(tuple(one.bind(table, self._threads) for one in self._recordings), memory)

@@ -1,8 +1,8 @@
-"""Runs one plan: loads it, and then binds and replays each of its segments."""
+"""Runs one plan: loads it, starts its bytecode, and does what that returns to Python for."""
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -10,20 +10,17 @@ import numpy as np
 
 from onnxjit import stopping
 from onnxjit.devices.base import Frame, KernelFault, Tables
-from onnxjit.devices.device import memory_of
-from onnxjit.plan.records import (
-    ENTROPY,
-    HOST,
-    Array,
-    CallTask,
-    HostTask,
-    Plan,
-    SizeRead,
-)
-from onnxjit.runtime.binding import Bound
-from onnxjit.runtime.faults import error_for
+from onnxjit.devices.cpu import commands
+from onnxjit.devices.cpu.abi import Register
+from onnxjit.devices.cpu.interpreter import Interpreter
+from onnxjit.devices.cpu.memory import address_of
+from onnxjit.devices.device import Buffer, Device, memory_of
+from onnxjit.errors import Error, Fail
+from onnxjit.plan.control import Exit, ExitKind, Junction
+from onnxjit.plan.records import ENTROPY, HOST, Array, CallTask, EdgeTask, HostTask, Plan
+from onnxjit.runtime.faults import error_for, rejection
 from onnxjit.runtime.host_calls import HostFunction, call_host
-from onnxjit.runtime.rerun import Rerun
+from onnxjit.runtime.rerun import Rerun, repeatable_segment
 from onnxjit.runtime.residency import Residency, buffer_for
 from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.run import Run, allocate
@@ -50,6 +47,8 @@ class Executable:
     def __init__(
         self, plan: Plan, devices: Sequence[SessionDevice], callbacks: Callbacks, threads: int
     ) -> None:
+        assert plan.bytecode
+        self.plan, self._code, self._devices, self._threads = plan, plan.bytecode, devices, threads
         parts = list(zip(devices, plan.devices, strict=True))
         self.weights = [device.store.upload(part.weights) for device, part in parts]
         """The uploaded weights of each device."""
@@ -61,49 +60,57 @@ class Executable:
             for (device, part), weights in zip(parts, memories, strict=True)
         ]
         self._entropy = callbacks.entropy
-        loaded = Loaded(programs, memories[HOST], callbacks.call)
+        self._loaded = Loaded(programs, memories[HOST], callbacks.call)
         self._inputs = [
             (name, index, len(external.symbols) if external.dtype is not None else None)
             for name, index in plan.inputs.items()
             if name != ENTROPY
             for external in [plan.externals[index]]
         ]
-        self._symbols = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
-        self._stages: list[
-            tuple[LoadedSegment, HostTask | SizeRead | None, HostFunction | None]
-        ] = []
-        # The caller owns its outputs, so only an array that this run made can be handed over.
+        self._fed = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
+        self._segments: dict[int, LoadedSegment] = {}
+        self._hosts: dict[int, HostFunction] = {}
+        rows = (len(segment.tasks) + bool(segment.host) for segment in plan.segments)
+        self._positions = list(itertools.accumulate(rows, initial=0))
+        """For each segment, how many tasks and steps come before it."""
+        # The caller owns its outputs, so only a value that this run made can be handed over.
         unclaimed = {index for segment in plan.segments for _, index in segment.allocations}
         unclaimed -= {*plan.inputs.values(), *plan.constants}
-        for segment in plan.segments:
-            stage, function = (
-                LoadedSegment(plan, segment, self._symbols, devices, loaded, threads),
-                None,
-            )
-            if isinstance(host := segment.host, SizeRead):
-                self._symbols += host.symbols
-            elif host:
-                function = callbacks.host(host)
-                self._symbols += [
-                    s for index in host.outputs for s in plan.externals[index].symbols
-                ]
+        for number, segment in enumerate(plan.segments):
+            if not segment.is_native:
+                self._segment(number)
+            if isinstance(host := segment.host, HostTask):
+                self._hosts[number] = callbacks.host(host)
                 unclaimed -= set(host.outputs)
-            self._stages.append((stage, host, function))
-        segments = tuple(stage.segment for stage, _, _ in self._stages)
-        self.plan = dataclasses.replace(plan, segments=segments)
+                unclaimed.update(host.outputs if isinstance(host, EdgeTask) else ())
         self._outputs = []
         for name, index in plan.outputs.items():
             self._outputs.append((name, index, index in unclaimed))
             unclaimed.discard(index)
-        self._residency = Residency(self.plan, [device.backend for device in devices])
-        self._repeatable = (
-            (len(plan.segments), len(devices)) == (1, 1)
-            and not (plan.fixed or plan.functions or ENTROPY in plan.inputs)
+        self._residency = Residency(plan, [device.backend for device in devices])
+        plain = (
+            len(devices) == 1
+            and not (plan.fixed or plan.functions or plan.constants or ENTROPY in plan.inputs)
             and all(rank is not None for _, _, rank in self._inputs)
             and all(own for _, _, own in self._outputs)
-            and len(plan.segments[0].allocations) == len(self._outputs) > 0
-            and not plan.constants
         )
+        self._repeatable = repeatable_segment(plan) if plain else None
+
+    def _segment(self, number: int) -> LoadedSegment:
+        """A segment as Python runs it. Most never need that."""
+        if number not in self._segments:
+            parts = self.plan, number, self._devices, self._loaded, self._threads
+            self._segments[number] = LoadedSegment(*parts)
+        return self._segments[number]
+
+    def _interpreter(self, resources: Resources) -> Interpreter:
+        if (interpreter := resources.interpreters.get(self)) is None:
+            program, workspace = self._loaded.programs[HOST], resources.workspaces[HOST]
+            assert isinstance(program, commands.Program)
+            assert isinstance(workspace, commands.Workspace)
+            interpreter = Interpreter(self._code, program, workspace, self._threads)
+            resources.interpreters[self] = interpreter
+        return interpreter
 
     def run(self, run: Run, resources: Resources) -> dict[str, Any] | None:
         """The outputs, or None if a guard fails."""
@@ -123,58 +130,151 @@ class Executable:
                 run.entropy = self._entropy()
             values[plan.inputs[ENTROPY]] = run.entropy
         frame = Frame(resources.workspaces, values)
-        wishes = None if run.targets is None else self._residency.adopt(frame, run.targets)
+        wishes = {} if run.targets is None else self._residency.adopt(frame, run.targets)
         for name, fixed in plan.fixed.items():
             fed = values[plan.inputs[name]]
             if fed.shape != fixed.shape or fed.tobytes() != fixed.tobytes():
                 return None
-        places = {plan.outputs[name]: x for name, x in run.places.items()} if run.places else {}
-        if run.times:
-            run.times.clear()
-        for stage, host, function in self._stages:
-            stopping.check()
-            if (bound := stage.bind(sizes)) is None:
-                return None
-            for device, index, shape, dtype in bound.allocations:
-                if not wishes or index not in wishes:
-                    if device == HOST:
-                        values[index] = places[index] if index in places else allocate(shape, dtype)
-                elif device != HOST:
-                    values[index] = buffer = buffer_for(wishes[index], shape, np.dtype(dtype))
-                    frame.resident[index] = memory_of(buffer)
-            try:
-                stage.replay(bound, frame, resources, run.times)
-            except KernelFault as fault:
-                known = dict(zip(self._symbols, sizes, strict=False))
-                shapes = {name: feeds[name].shape for name, _, rank in self._inputs if rank}
-                raise error_for(fault, plan, known, shapes) from None
-            if isinstance(host, SizeRead):
-                numbers = values[host.source].ravel().tolist()
-                run.sizes.update(zip(host.symbols, numbers, strict=True))
-                sizes += tuple(numbers)
-                if run.times is not None:
-                    run.times.append(0.0)
-            elif host and function:
-                if (more := call_host(plan, host, function, run, values)) is None:
-                    return None
-                sizes += more
-        if self._repeatable and bound and run.targets is None:
-            resources.rerun = self._rerun(bound, frame)
+        if run.times is not None:
+            run.times[:] = [0.0] * self._positions[-1]
+        interpreter = self._interpreter(resources)
+        interpreter.start(sizes, run.times is not None)
+        for index, value in values.items():
+            if isinstance(value, np.ndarray):
+                interpreter.registers[Register.EXTERNALS + index] = address_of(value)
+        try:
+            complete = self._serve(run, resources, interpreter, frame, wishes)
+        except KernelFault as fault:
+            shapes = {name: feeds[name].shape for name, _, rank in self._inputs if rank}
+            raise error_for(fault, plan, interpreter.sizes(), shapes) from None
+        except BaseException:
+            interpreter.take_faults()
+            raise
+        if len(self._code.symbols) > len(sizes):
+            run.sizes.update(interpreter.sizes(len(sizes)))
+        if not complete:
+            return None
         return {name: values[i] if own else _copy(values[i]) for name, i, own in self._outputs}
 
-    def _rerun(self, bound: Bound, frame: Frame) -> Rerun | None:
-        externals, values = [i for _, i, _ in (*self._inputs, *self._outputs)], frame.values
-        if len(bound.commands) != 1:
-            return None
-        replay = bound.commands[0].again(frame.workspaces[HOST], externals)
-        inputs = [(name, values[i].shape, values[i].dtype) for name, i, _ in self._inputs]
-        outputs = [(values[i].shape, values[i].dtype) for _, i, _ in self._outputs]
-        return Rerun(inputs, outputs, allocate, replay) if replay else None
+    def _serve(
+        self,
+        run: Run,
+        resources: Resources,
+        interpreter: Interpreter,
+        frame: Frame,
+        wishes: dict[int, Device | Buffer],
+    ) -> bool:
+        """Serves the exits of the bytecode. Returns whether it got to its end."""
+        start = None
+        while (exit := interpreter.resume()).kind != ExitKind.END:
+            match exit.kind:
+                case ExitKind.ALLOCATE:
+                    try:
+                        self._allocate(exit, run, interpreter, frame, wishes)
+                    except Fail:  # a device's own limit may be the cause, which says more
+                        self._segment(exit.segment).binder.pack(interpreter.table)
+                        raise
+                    start = interpreter.registers[Register.NEXT]
+                case ExitKind.TASKS:
+                    self._replay(exit, run, resources, interpreter, frame)
+                    start = None
+                case ExitKind.HOST:
+                    if not self._call(exit.segment, run, interpreter, frame.values):
+                        return False
+                case ExitKind.SWAP:
+                    for device, *cells in exit.operands:
+                        frame.workspaces[device].swap(*cells)
+                case ExitKind.GUARD:
+                    if loop := self.plan.segments[exit.segment].loop:
+                        run.note_rounds(self.plan.rounds or {})
+                        run.note_rounds({loop: [interpreter.sizes()]})
+                    return False
+                case _:
+                    raise self._error(exit, interpreter)
+        if self._repeatable is not None and start is not None and run.targets is None:
+            resources.rerun = self._rerun(self._repeatable, start, interpreter, frame.values)
+        return True
+
+    def _error(self, exit: Exit, interpreter: Interpreter) -> Error:
+        if exit.kind == ExitKind.FAULT:
+            return KernelFault.of(interpreter.take_faults())
+        junction = self.plan.segments[exit.segment].host
+        assert isinstance(junction, Junction)
+        return rejection(junction.rejection, interpreter.sizes())
+
+    def _allocate(
+        self,
+        exit: Exit,
+        run: Run,
+        interpreter: Interpreter,
+        frame: Frame,
+        wishes: dict[int, Device | Buffer],
+    ) -> None:
+        plan, registers, values = self.plan, interpreter.registers, frame.values
+        places = {plan.outputs[name]: x for name, x in run.places.items()} if run.places else {}
+        for device, index, axes in exit.operands:
+            shape, dtype = tuple(map(registers.__getitem__, axes)), plan.externals[index].dtype
+            if index not in wishes:
+                if device == HOST:
+                    values[index] = places[index] if index in places else allocate(shape, dtype)
+                    registers[Register.EXTERNALS + index] = address_of(values[index])
+            elif device != HOST:
+                values[index] = buffer = buffer_for(wishes[index], shape, np.dtype(dtype))
+                frame.resident[index] = memory_of(buffer)
+
+    def _replay(
+        self, exit: Exit, run: Run, resources: Resources, interpreter: Interpreter, frame: Frame
+    ) -> None:
+        stopping.check()
+        segment, registers = self._segment(exit.segment), interpreter.registers
+        bound = segment.binder.bind(
+            tuple(map(registers.__getitem__, exit.operands)), interpreter.table
+        )
+        for index in segment.cells:
+            frame.values[index] = interpreter.cell(index)
+        registers[Register.SCRATCH_LIMIT] = 0  # the tasks may move it
+        times: list[float] | None = None if run.times is None else []
+        segment.replay(bound, frame, resources, times)
+        if run.times and times:
+            for position, seconds in enumerate(times, self._positions[exit.segment]):
+                run.times[position] += seconds
+
+    def _call(
+        self, number: int, run: Run, interpreter: Interpreter, values: dict[int, Any]
+    ) -> bool:
+        """Runs a segment's host task, and returns whether its results fit the plan."""
+        host, registers = self.plan.segments[number].host, interpreter.registers
+        assert isinstance(host, HostTask)
+        position = self._positions[number + 1] - 1
+        if not call_host(self.plan, host, self._hosts[number], run, values, position):
+            return False
+        for index in host.outputs:
+            if (external := self.plan.externals[index]).dtype is not None:
+                registers[Register.EXTERNALS + index] = address_of(values[index])
+                for name, size in zip(external.symbols, values[index].shape, strict=False):
+                    registers[self._code.symbols[name]] = size
+        return True
+
+    def _rerun(
+        self, busy: int, start: int, interpreter: Interpreter, values: dict[int, Any]
+    ) -> Rerun:
+        steps = [x.host for x in self.plan.segments if isinstance(x.host, EdgeTask)]
+        written = (index for _, index in self.plan.segments[busy].allocations)
+        return Rerun(
+            [(name, i, values[i].shape, values[i].dtype) for name, i, _ in self._inputs],
+            steps[:busy],
+            [(i, values[i].shape, values[i].dtype) for i in written],
+            steps[busy:],
+            [index for _, index, _ in self._outputs],
+            allocate,
+            interpreter,
+            start,
+        )
 
     def sizes(self, run: Run) -> dict[str, int]:
-        """The value of each symbol in a run that this plan served."""
+        """The value of each symbol in a run that this plan served. A loop's are its last."""
         shapes = (run.feeds[name].shape for name, _, rank in self._inputs if rank)
-        fed = zip(self._symbols, (size for shape in shapes for size in shape), strict=False)
+        fed = zip(self._fed, (size for shape in shapes for size in shape), strict=False)
         return dict(fed) | run.sizes
 
 

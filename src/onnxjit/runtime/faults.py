@@ -10,12 +10,19 @@ from onnxjit.plan import dims
 from onnxjit.plan.records import (
     Plan,
     StatusCheck,
+    Text,
 )
 
 
 def on_inputs(sources: Sequence[str]) -> str:
     """A phrase for an error message, which names the model's inputs that a node depends on."""
     return f" on input {' and '.join(map(repr, sources))}" if sources else ""
+
+
+def rejection(text: Text, sizes: Mapping[str, int]) -> Error:
+    """The error of a body that cannot take these sizes."""
+    parts = (x if isinstance(x, str) else str(dims.substitute(x, sizes)) for x in text)
+    return RejectedInput("".join(parts))
 
 
 def error_for(

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxjit.errors import Error, InvalidArgument, printable
+from onnxjit.errors import Error, RejectedInput, printable
 from onnxjit.plan.records import (
+    EdgeTask,
     HostTask,
     Plan,
     ReferenceTask,
@@ -17,7 +18,7 @@ from onnxjit.plan.records import (
 from onnxjit.runtime.faults import on_inputs
 from onnxjit.runtime.run import Run, dense
 
-HostFunction: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+HostFunction: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def _read_only(value: Any) -> Any:
@@ -28,21 +29,41 @@ def _read_only(value: Any) -> Any:
 
 
 def call_host(
+    plan: Plan, host: HostTask, function: HostFunction, run: Run, values: dict[int, Any], row: int
+) -> bool:
+    """Returns whether the results have the ranks and types that the plan expects.
+
+    `row` is the task's position among the run's times.
+    """
+    start, fits = time.perf_counter(), True
+    if isinstance(host, EdgeTask):
+        results = _guarded(host, function, [values[i] for i in host.inputs])
+        values.update(zip(host.outputs, results, strict=True))
+    else:
+        fits = _fall_back(plan, host, function, run, values)
+    if run.times:
+        run.times[row] = time.perf_counter() - start
+    return fits
+
+
+def _guarded(host: HostTask, function: HostFunction, inputs: Sequence[Any]) -> Sequence[Any]:
+    try:
+        return function(inputs)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        label = f"Node {host.node!r} ({printable(host.operator)})" if host.node else "The run"
+        cause = printable(str(error.__cause__ or error))[:300]
+        raise RejectedInput(f"{label} failed{on_inputs(host.sources)}: {cause}") from error
+
+
+def _fall_back(
     plan: Plan, host: HostTask, function: HostFunction, run: Run, values: dict[int, Any]
-) -> tuple[int, ...] | None:
-    """Returns the sizes that the results bring, or None if one has another rank or type."""
+) -> bool:
     externals = [plan.externals[index] for index in host.outputs]
-    start, key = time.perf_counter(), tuple(external.name for external in externals)
-    label = f"Node {host.node!r} ({printable(host.operator)})"
-    if key not in run.host_results:
-        try:
-            run.host_results[key] = function([_read_only(values[i]) for i in host.inputs])
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            cause = printable(str(error.__cause__ or error))[:300]
-            raise InvalidArgument(f"{label} failed{on_inputs(host.sources)}: {cause}") from error
-    sizes: tuple[int, ...] = ()
+    if (key := tuple(external.name for external in externals)) not in run.host_results:
+        inputs = [_read_only(values[i]) for i in host.inputs]
+        run.host_results[key] = list(_guarded(host, function, inputs))
     fits, is_reference = True, isinstance(host, ReferenceTask)
     for index, external, result in zip(host.outputs, externals, run.host_results[key], strict=True):
         if isinstance(result, np.ndarray | np.generic):
@@ -58,8 +79,5 @@ def call_host(
             run.types[external.name] = None, 0
         if external.dtype is not None:
             fits &= run.types[external.name] == (external.dtype, len(external.symbols))
-            sizes += result.shape if fits else ()
         values[index] = result
-    if run.times is not None:
-        run.times.append(time.perf_counter() - start)
-    return sizes if fits else None
+    return fits

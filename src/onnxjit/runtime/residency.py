@@ -11,6 +11,7 @@ from onnxjit.plan.records import (
     HOST,
     CopyTask,
     DType,
+    HostTask,
     Plan,
     SizeRead,
     Space,
@@ -27,8 +28,9 @@ def _users(plan: Plan) -> dict[int, set[int]]:
                 if region.space is Space.EXTERNAL and not passing:
                     users[region.index].add(region.device)
         if isinstance(host := segment.host, SizeRead):
-            users[host.source].add(HOST)
-        elif host:
+            if host.source.space is Space.EXTERNAL:
+                users[host.source.index].add(HOST)
+        elif isinstance(host, HostTask):
             for index in (*host.inputs, *host.outputs):
                 users[index].add(HOST)
     for name in plan.fixed:

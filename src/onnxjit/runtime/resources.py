@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxjit.devices.base import Backend
+from onnxjit.devices.base import Backend, Stream
+from onnxjit.devices.cpu.interpreter import Interpreter
 from onnxjit.devices.timeline import Timeline
 from onnxjit.errors import Error
 from onnxjit.frozen import frozen
@@ -36,6 +38,9 @@ class Resources:
         self.workspaces = [device.backend.workspace() for device in devices]
         self.rerun: Rerun | None = None
         """Repeats the last run that had these resources, if it was a single native call."""
+        self.interpreters = weakref.WeakKeyDictionary[Any, Interpreter]()
+        """The registers of each plan that has run here."""
+        self._streams: dict[int, Stream | None] = {}
         self._timelines: dict[tuple[int, int], Timeline] = {}
 
     def timeline(self, lane: tuple[int, int]) -> Timeline:
@@ -45,6 +50,13 @@ class Resources:
             inline = lane[0] != HOST or lane[1] == 0
             self._timelines[lane] = Timeline(backend.name, backend.stream(), inline)
         return self._timelines[lane]
+
+    def spare_stream(self, device: int) -> Stream:
+        """A stream for the copies that a device makes between segments."""
+        stream = self._streams.get(device) or self._devices[device].backend.stream()
+        assert stream
+        self._streams[device] = stream
+        return stream
 
     def recover(self) -> None:
         """After a failure, waits until nothing uses the memory, and drops the failed queues."""

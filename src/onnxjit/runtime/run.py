@@ -12,6 +12,7 @@ from onnxjit.errors import Fail
 from onnxjit.plan.records import (
     Array,
     DType,
+    Rounds,
 )
 
 
@@ -28,6 +29,8 @@ class Run:
     """The values of the symbols that reads and host results have defined."""
     types: dict[str, tuple[DType | None, int]] = field(default_factory=dict)
     """The type and rank of each host result, by its name. A value that is no tensor has no type."""
+    rounds: dict[str, list[Mapping[str, int]]] = field(default_factory=dict)
+    """For each loop, the sizes of the rounds that have failed its guards."""
     entropy: Array | None = None
     host_results: dict[tuple[str, ...], list[Any]] = field(default_factory=dict)
     """The results of host tasks.
@@ -37,12 +40,17 @@ class Run:
     witnessed: list[object] = field(default_factory=list)
     """What was known of the run each time that a plan was compiled for it."""
     times: list[float] | None = None
-    """If it is a list, the run appends the seconds of each task."""
+    """If it is a list, the run fills it with the seconds of each task."""
     targets: Mapping[str, Device | Buffer] | None = None
     """Where the caller would like outputs, if not on the host. An output that cannot be computed
     in place comes as an array all the same. Only with targets may feeds be buffers."""
     places: Mapping[str, Array] | None = None
     """Dense arrays of the right shape and type, apart from all feeds, that outputs may go into."""
+
+    def note_rounds(self, rounds: Rounds) -> None:
+        for loop, each in rounds.items():
+            known = self.rounds.setdefault(loop, [])
+            known += [sizes for sizes in each if sizes not in known]
 
 
 def allocate(shape: tuple[int, ...], dtype: DType | None) -> Array:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,10 +22,8 @@ from onnxjit.devices.base import (
 from onnxjit.devices.cpu.commands import Workspace as HostWorkspace
 from onnxjit.devices.cpu.memory import Memory as HostMemory
 from onnxjit.frozen import frozen
-from onnxjit.plan import dims
 from onnxjit.plan.records import (
     HOST,
-    ROUND,
     Array,
     CallTask,
     CopyTask,
@@ -71,23 +67,13 @@ def _kernels(tasks: Sequence[KernelTask], loaded: Loaded, row: Row) -> Recording
 class _Repeats(Recording):
     def __init__(self, tasks: Sequence[RepeatTask], loaded: Loaded, row: Row) -> None:
         self._loops = [
-            (_kernels([k for n in range(3) for k in _round(task, n)], loaded, row), row(task.count))
+            (_kernels([k for n in range(3) for k in task.round(n)], loaded, row), row(task.count))
             for task in tasks
         ]
 
     def bind(self, table: Array, threads: int) -> Commands:
         loops = self._loops
         return _InTurn([one.bind_rounds(table, threads, int(table[count])) for one, count in loops])
-
-
-def _round(task: RepeatTask, number: int) -> Iterator[KernelTask]:
-    regions = (
-        dataclasses.replace(region, offset=dims.substitute(region.offset, {str(ROUND): number}))
-        for region in task.regions
-    )
-    for kernel, count in task.kernels:
-        bindings = tuple(itertools.islice(regions, count))
-        yield dataclasses.replace(kernel, bindings=bindings, queue=task.queue)
 
 
 @frozen()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
 from onnxjit.devices.base import Frame
 from onnxjit.devices.timeline import Fence
-from onnxjit.plan.records import HOST, Plan, Segment
+from onnxjit.plan.records import HOST, Plan, Space
 from onnxjit.runtime.batches import cut, fit
 from onnxjit.runtime.binding import Binder, Bound
 from onnxjit.runtime.resources import Resources, SessionDevice
@@ -19,17 +18,16 @@ class LoadedSegment:
     """A segment whose tasks are recorded on their devices, ready to be bound and replayed."""
 
     def __init__(
-        self,
-        plan: Plan,
-        segment: Segment,
-        symbols: Sequence[str],
-        devices: Sequence[SessionDevice],
-        loaded: Loaded,
-        threads: int,
+        self, plan: Plan, index: int, devices: Sequence[SessionDevice], loaded: Loaded, threads: int
     ) -> None:
+        assert plan.bytecode
+        segment, registers = plan.segments[index], plan.bytecode.rows[index]
         batches = cut(fit(segment.tasks, devices), devices)
-        binder = Binder(plan, segment, batches, symbols, loaded, threads)
-        self.bind, self.segment = binder.bind, dataclasses.replace(segment, tables=binder.tables)
+        self.binder = Binder(plan, segment, batches, registers, loaded, threads)
+        homes = {region.home for task in segment.tasks for region in task.regions}
+        used = (i for space, device, i in homes if space is Space.EXTERNAL and device == HOST)
+        self.cells = [i for i in used if plan.externals[i].is_cell]
+        """The cells on the host that the tasks use."""
         number = {batch: index for index, batch in enumerate(batches)}
         self._batches = [(b.tasks[0].lane, [number[w] for w in b.waits]) for b in batches]
         self._positions = [position for batch in batches for position in batch.positions]
@@ -40,10 +38,13 @@ class LoadedSegment:
         self, bound: Bound, frame: Frame, resources: Resources, times: list[float] | None
     ) -> None:
         """Runs the segment's tasks. Nothing is in flight afterwards, even after an error."""
-        for workspace, (arena, mirrors) in zip(frame.workspaces, bound.memory, strict=True):
+        for device in range(HOST + 1, len(bound.memory)):  # the bytecode has seen to the host
+            workspace, (arena, mirrors, extended) = frame.workspaces[device], bound.memory[device]
             if frame.resident:
                 mirrors = {i: size for i, size in mirrors.items() if i not in frame.resident}
             workspace.reserve(arena, mirrors)
+            for cell, size in extended.items():
+                workspace.extend(cell, size, resources.spare_stream(device))
         if self._alone:
             for commands in bound.commands:
                 commands.replay(frame, times, None)

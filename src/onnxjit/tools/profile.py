@@ -78,7 +78,7 @@ def profile(
         Timing(
             describe(task, names, sizes),
             statistics.median(seconds),
-            dims.evaluate(task.flops, sizes) if isinstance(task, KernelTask | RepeatTask) else 0,
+            _value(task.flops, sizes) if isinstance(task, KernelTask | RepeatTask) else 0,
         )
         for task, *seconds in zip(tasks, *samples, strict=True)
     ]
@@ -86,11 +86,17 @@ def profile(
     return Profile(timings, threads, peak_flops(threads), temporaries)
 
 
+def _value(dim: Dim, sizes: Mapping[str, int]) -> int:
+    """A dim's value in the run, or 0 if it belongs to a body that the run did not get to."""
+    value = dims.substitute(dim, sizes)
+    return max(value, 0) if isinstance(value, int) else 0
+
+
 def _temporaries(plan: Plan, names: Sequence[str], sizes: Mapping[str, int]) -> Iterator[Temporary]:
     start = 0
     for segment in plan.segments:
         for device, lifetimes in zip(names, segment.lifetimes, strict=True):
-            found = [(*x[:3], dims.evaluate(x[3], sizes) * x[4]) for x in lifetimes]
+            found = [(*x[:3], _value(x[3], sizes) * x[4]) for x in lifetimes]
             slots: Counter[int] = Counter()
             for slot, _, _, size in found:
                 slots[slot] = max(slots[slot], size)
@@ -99,7 +105,7 @@ def _temporaries(plan: Plan, names: Sequence[str], sizes: Mapping[str, int]) -> 
             )
             for slot, first, last, size in found:
                 yield Temporary(device, start + first, start + last, offsets[slot], size)
-        start += len(segment.tasks) + 1
+        start += len(segment.tasks) + bool(segment.host)
 
 
 def peak_flops(threads: int) -> float:

@@ -31,8 +31,8 @@ def lines_of(session: InferenceSession, feed: Mapping[str, Any] | None, stage: S
 
     variants, witness, seen = state_of(session).variants, None, dict[str, Any]()
     if feed is not None:
-        variants.run(run := Run(state_of(session).check_feed(feed)))
-        witness = Witness(run.feeds, run.sizes, run.types)
+        _, executable = variants.run(run := Run(state_of(session).check_feed(feed)))
+        witness = Witness(run.feeds, run.sizes, run.types, rounds=executable.plan.rounds or {})
     setup = dataclasses.replace(variants.plan_source.compiler.setup, observe=seen.__setitem__)
     try:
         compile_model(variants.plan_source.compiler.model(), setup, witness)
@@ -46,6 +46,8 @@ def _attributes(record: Any) -> str:
     def show(value: Any) -> str:
         if isinstance(value, np.ndarray):
             return str(value.tolist()) if value.size <= 8 else "..."
+        if isinstance(value, dict) or (isinstance(value, tuple) and len(repr(value)) > 200):
+            return "..."
         if isinstance(value, bytes):
             return f"{len(value)} bytes"
         return f"({_attributes(value)})" if dataclasses.is_dataclass(value) else repr(value)
@@ -55,7 +57,9 @@ def _attributes(record: Any) -> str:
 
 
 def _graph(graph: Any) -> Iterator[str]:
-    numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes())}
+    from onnxjit.compiler.graph.flow import every_node
+
+    numbers = {node: f"%{index}" for index, node in enumerate(dict.fromkeys(every_node(graph)))}
     for node, number in numbers.items():
         arguments = filter(None, (*map(numbers.get, node.inputs), _attributes(node.op)))
         call = f"{type(node.op).__name__}({', '.join(arguments)})"
@@ -76,8 +80,11 @@ def _work(program: Any) -> Iterator[str]:
     def describe(work: problems.Work) -> Iterator[str]:
         if not isinstance(work, problems.Problem):
             yield f"{type(work).__name__}  # {work.node}"
-            inner = work.work if isinstance(work, problems.RepeatedWork) else ()
-            yield from (f"  {line}" for step in inner for line in describe(step))
+            bodies = [work.work] if isinstance(work, problems.RepeatedWork) else []
+            bodies += [x.work for x in work.bodies] if isinstance(work, problems.FlowWork) else []
+            for number, steps in enumerate(bodies):
+                yield from ["or"] * bool(number)
+                yield from (f"  {line}" for step in steps for line in describe(step))
             return
         for index, part in enumerate(problems.parts(work)):
             body, kind = part.body, "and " * bool(index) + type(part).__name__

@@ -188,7 +188,7 @@ def test_a_loop_whose_state_grows(condition, compiles):
     last, sums = net.Loop(net.input("count", [], np.int64), condition, x, body=graph, outputs=2)
     model = net.model(net.Neg(last), sums)
     agree(model, *({"x": normal(n, 3), "count": count} for n, count in ((2, 3), (1, 9), (4, 1))))
-    assert len(compiles) == 2
+    assert len(compiles) == 1
     agree(model, {"x": normal(2, 3), "count": 0})
 
 
@@ -220,12 +220,4 @@ def test_a_scan_is_one_task_unless_its_body_reads_sizes(counts, any_device):
         net.model(),
         *({"first": normal(n, 4), "x": normal(n, t, 4)} for n, t in ((2, 5), (1, 1), (3, 4))),
     )
-    assert ("scan" if counts else "repeat") in engines(session)
-
-
-def test_strict_refuses_a_host_task_inside_a_body_on_loading():
-    body, net = Net(prefix="in"), Net()
-    graph = declared(body, (body.SequenceAt(body.SequenceConstruct("x"), 0), FLOAT, []))
-    net.If(net.Greater(net.input("x", []), 0.0), then_branch=graph, else_branch=graph)
-    with pytest.raises(onnxjit.Error, match=r"SequenceConstruct.*strict"):
-        net.session()
+    assert ("loop" if counts else "repeat") in engines(session)

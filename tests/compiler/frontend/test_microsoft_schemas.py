@@ -45,11 +45,15 @@ COMPARED_OTHERWISE = {
 """What test_microsoft.py checks outside the table of cases."""
 
 
+ELSEWHERE = ("SparseAttention", "Tokenizer")
+"""The operators that have tests of their own."""
+
+
 def cases_of(name):
     return [case for case in CASES if f"{case.domain}.{case.operator}" == name]
 
 
-@pytest.mark.parametrize("name", [x for x in LOWERED if not x.endswith(".SparseAttention")])
+@pytest.mark.parametrize("name", [x for x in LOWERED if SCHEMAS[x].name not in ELSEWHERE])
 def test_each_attribute_input_and_output_is_tested_or_listed_in_the_manual(name):
     schema, tested = SCHEMAS[name], set()
     for case in cases_of(name):

@@ -28,10 +28,6 @@ NEAR = {
 """ONNX's runner rejects these, so they are held to `NEAR_ENOUGH` in place of their own `atol`."""
 NEAR_ENOUGH = 2e-6
 ON_HOST = {
-    r"string|strnormalizer|regex|tfidf": "strings",
-    r"sequence_(map|insert)|_sequence$|split_to_sequence|_seq(_none)?$": "sequences",
-    r"_opt$|element_optional|has_element_(empty_optional|tensor)": "optionals",
-    r"ai_onnx_ml": "ai.onnx.ml",
     r"image_decoder": "image files",
     r"adagrad|adam|momentum|flexattention(?!.*expanded)": "preview domains",
     r"mean_integer": "a mean of int64",

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from support import Net, assert_close, check, normal, run
 
-from onnxjit.api.state import state_of
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.frontend.loading.model import Model
@@ -81,10 +80,11 @@ def test_workers_take_the_callers_rounding_mode():
 
 
 def test_a_long_run_returns_to_python_between_tasks(monkeypatch):
-    monkeypatch.setattr(commands, "_EFFORT_PER_CALL", 1000)
-    session = check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
-    bind = state_of(session).variants.latest._stages[0][0].bind
-    assert len(bind((1, 3, 20, 20)).commands[0].calls) > 3
+    monkeypatch.setattr(commands, "EFFORT_PER_CALL", 1000)
+    checks = []
+    monkeypatch.setattr("onnxjit.stopping.check", lambda: checks.append(1))
+    check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
+    assert len(checks) > 10
 
 
 def test_the_process_exits_cleanly_while_workers_spin_or_sleep():

@@ -13,6 +13,7 @@ from support import CPU, CUDA, Net, assert_close, check, engines, load, normal, 
 
 import onnxjit
 from onnxjit import OrtValue
+from onnxjit.api.state import state_of
 from onnxjit.devices.cuda import gpus, nvrtc
 from onnxjit.devices.device import backend_of
 from onnxjit.tools.profile import profile
@@ -271,11 +272,21 @@ main()
         saved = tmp_path / f"{number}.plan"
         command = script.format(model=str(model), number=number, saved=str(saved))
         in_new_process(command, "gpus=()" if emulator.is_installed() else None)
-        assert saved.read_bytes().count(b"\x7fELF") == 3
+        assert saved.read_bytes().count(b"\x7fELF") == 4  # the kernels, and the host's interpreter
         compiles.clear()
         session = onnxjit.load(saved)
         assert_close(run(session, x=normal(5, 6)), expected(normal(5, 6)))
         assert session.get_providers()[0] == CUDA and bool(compiles) != fits
+
+
+def test_a_file_for_a_gpu_moves_to_another_kind_of_host(tmp_path, gpu, compiles, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("onnxjit.devices.cpu.identity.system", lambda: "plan9 mips")
+        load(small(), providers=[CUDA]).save(saved := tmp_path / "m.plan")
+    compiles.clear()
+    monkeypatch.setattr("onnxjit.compiler.schedule.module.pool_code", lambda _: b"made here")
+    (stored,) = state_of(onnxjit.load(saved)).variants.loaded
+    assert stored.plan.devices[0].module.pool == b"made here" and not compiles
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64, NARROW
+from onnxjit.compiler.faults import Signal
 from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.constants import KnownValues
 from onnxjit.compiler.frontend.loading import limits
@@ -22,6 +24,7 @@ from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Origin, Primitive
 from onnxjit.compiler.graph.scalars import SCALAR_OPS
 from onnxjit.compiler.graph.serial import Scatter
+from onnxjit.errors import Error
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Expr, Shape
 from onnxjit.plan.records import Array, DType
@@ -30,7 +33,12 @@ Operand: TypeAlias = "Tensor | float | Expr"
 Ints: TypeAlias = "Tensor | Sequence[int]"
 """A list that older opsets give as an attribute, and newer ones as an input."""
 
+Value: TypeAlias = "Tensor | Composite"
+
 _MOST_READ = 1024
+
+_MOST_BODIES = 256
+"""How often one body may be lowered. Nested loops multiply their attempts."""
 
 _MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Gather, Scatter)
 
@@ -58,6 +66,14 @@ class Codec(NamedTuple):
     encode: Callable[[Tensor, DType], Tensor]
 
 
+class Composite:
+    """A value that is no tensor of numbers, but is held in such tensors, as a sequence is."""
+
+    def export(self) -> Tensor:
+        """The value as the Python object that callers and host tasks get."""
+        raise NotImplementedError
+
+
 class Builder:
     """Records the primitives of the node being lowered."""
 
@@ -69,17 +85,27 @@ class Builder:
         self.path = ""
         """Identifies the node in every lowering of the model, for naming symbols."""
         self.in_loop = False
+        """Whether the node lies in the body of a `repeat`, which nothing may interrupt."""
+        self.counters: tuple[Dim, ...] = ()
+        """The counters of the other loops around the node."""
+        self.probes = False
+        """Whether to lower the branches that a variant leaves out, to find their host tasks."""
         self.devices = devices
         self.given_type: DType | None = None
         """The type of the node's first input, before it was widened to float32."""
-        self.inline: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]] | None = None
+        self.inline: Callable[[GraphProto, Sequence[Value]], list[Value]] | None = None
         """Lowers a subgraph of the node in its place."""
         self.entropy: Node | None = None
         self.quantized: dict[Node, Quantized] = {}
         """For each result of DequantizeLinear, what it was made from."""
         self.places: dict[Node, Node] = {}
         """For each mask that has been searched, where it is true."""
-        self._reads: Counter[str] = Counter()
+        self.vocabulary: dict[str, int] = {}
+        """The code of each string that the model compares others with."""
+        self.codes: dict[Node, Node] = {}
+        """For each array of strings that comes from Python, its codes."""
+        self._names: Counter[str] = Counter()
+        self._bodies: Counter[str] = Counter()
         self.origin = Origin()
         self.output_count = 1
         """How many outputs the node has, up to the last one that it names."""
@@ -105,12 +131,92 @@ class Builder:
             raise Unsupported("it interrupts a loop")
         self.origin = dataclasses.replace(self.origin, epoch=self.origin.epoch + 1)
 
-    def _read_back(self, node: Node, shape: tuple[int, ...]) -> list[str]:
+    def name(self, kind: str) -> str:
+        """A new name for symbols, which is the same in every lowering of the model."""
+        self._names[key := f"{kind}{self.path}"] += 1
+        return f"{key}.{self._names[key]}"
+
+    @contextlib.contextmanager
+    def below(self, step: str) -> Iterator[None]:
+        """Gives one of a node's subgraphs a path of its own."""
+        outer, self.path = self.path, f"{self.path}/{step}"
+        try:
+            yield
+        finally:
+            self.path = outer
+
+    @contextlib.contextmanager
+    def at(self, origin: Origin) -> Iterator[None]:
+        """Adds nodes to an earlier epoch."""
+        outer, self.origin = self.origin, origin
+        try:
+            yield
+        finally:
+            self.origin = outer
+
+    def _checkpoint(self) -> Callable[[], None]:
+        """A function that forgets what has been read and computed since this call."""
+        forget, places, names = self.known.checkpoint(), dict(self.places), Counter(self._names)
+
+        def restore() -> None:
+            forget()
+            self.places, self._names = dict(places), Counter(names)
+
+        return restore
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[Callable[[], None]]:
+        """Undoes a piece of lowering if it raises, or calls the function that this yields."""
+        forget, drop_guards, effects = (
+            self._checkpoint(),
+            self.assume.checkpoint(),
+            len(self.effects),
+        )
+        outputs, indifferent = self.output_count, self.assume.indifferent
+
+        def undo() -> None:
+            forget()
+            drop_guards()
+            del self.effects[effects:]
+            self.output_count, self.assume.indifferent = outputs, indifferent
+
+        try:
+            yield undo
+        except BaseException:
+            undo()
+            raise
+
+    def probe(self, *branches: Callable[[], object]) -> None:
+        """Lowers branches only so that their host tasks are noted, if the model is being loaded."""
+        for lower in branches if self.probes and not (self.assume.in_body or self.in_loop) else ():
+            with contextlib.suppress(Signal, Error), self.assume.aside(), self.attempt() as undo:
+                lower()
+                undo()
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        """Lowers a branch or a round in epochs and with effects of its own."""
+        self._bodies[self.path] += 1
+        if self._bodies[self.path] > _MOST_BODIES:
+            raise Unsupported("its loops and branches nest too deeply")
+        self.next_epoch()
+        forget, outer, self.effects = self._checkpoint(), (self.effects, self.counters), []
+        try:
+            with self.assume.body():
+                yield
+        finally:
+            forget()
+            self.effects, self.counters = outer
+            self.next_epoch()
+
+    def read_back(self, node: Node, shape: tuple[int, ...]) -> list[str]:
         """The symbols that get the node's elements."""
         if self.in_loop or math.prod(shape) > _MOST_READ:
             raise Unsupported("its shape depends on data that cannot be read back")
-        self._reads[self.path] += 1
-        names = [f"read{self.path}.{self._reads[self.path]}.{i}" for i in range(math.prod(shape))]
+        prefix = self.name("read")
+        names = [f"{prefix}.{i}" for i in range(math.prod(shape))]
+        for name in names:
+            self.assume.define(name)
         if names:
             numbers = Tensor(self, node).conform(shape).cast(I64)
             self.effects.append(self.emit(p.Read(tuple(names)), numbers).node)
@@ -120,11 +226,11 @@ class Builder:
     def count(self, x: Tensor) -> Dim:
         """A scalar that is a number of elements, as a size. It may be 0."""
         if self.known.sources(x.node):
-            return self.assume.count(self._read_back(x.node, ())[0], 64)
+            return self.assume.count(self.read_back(x.node, ())[0], 64)
         return self.assume.extent(*self.sizes(x))
 
     def _read(self, node: Node) -> Array:
-        names = self._read_back(node, shape := tuple(map(self.assume.fix, node.shape)))
+        names = self.read_back(node, shape := tuple(map(self.assume.fix, node.shape)))
         values = np.array([self.assume.read(name, 64) for name in names], object).reshape(shape)
         return (
             values if any(isinstance(x, Expr) for x in values.flat) else values.astype(node.dtype)
@@ -205,6 +311,14 @@ class Builder:
             part.conform((*first[:axis], part.shape[axis], *first[axis + 1 :])) for part in kept
         ]
         return self.emit(p.Concat(axis), *fitted)
+
+
+def numbers(*values: Value) -> list[Tensor]:
+    """The values, which must all be tensors of numbers."""
+    tensors = [x for x in values if isinstance(x, Tensor) and not x.node.opaque]
+    if len(tensors) < len(values):
+        raise Unsupported("an input is not a tensor of numbers")
+    return tensors
 
 
 def same_type(*tensors: Tensor) -> DType:

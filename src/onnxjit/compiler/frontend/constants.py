@@ -19,7 +19,7 @@ from onnxjit.compiler.frontend.loading import limits
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsValues, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.compiler.graph.repeat import LoopVariable
+from onnxjit.compiler.graph.repeat import LoopOperand, LoopVariable
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan import dims, floats
 from onnxjit.plan.dims import Dim, Expr
@@ -28,7 +28,7 @@ from onnxjit.plan.records import ENTROPY, Array, DType
 _SMALL = 64
 """An input with more elements is data, and its value is never compiled in."""
 
-_GIVEN = (p.RuntimeValue, p.Result, LoopVariable)
+_GIVEN = (p.RuntimeValue, p.Result, LoopVariable, LoopOperand)
 
 
 class _Inexact(Exception):
@@ -42,6 +42,16 @@ class KnownValues:
         """`read` is weak, since a cycle through the builder would keep the weights alive."""
         self._assume, self._read = assume, read
         self._values: dict[Node, Array] = {}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets the values found after this call, which may rest on guards."""
+        count = len(self._values)
+
+        def restore() -> None:
+            while len(self._values) > count:
+                self._values.popitem()
+
+        return restore
 
     def sources(self, wanted: Node) -> list[Node]:
         """The run-time values that a node depends on."""

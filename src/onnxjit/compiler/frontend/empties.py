@@ -10,8 +10,10 @@ Reshape Scatter ScatterElements ScatterND Shape Size Slice Split Squeeze Tile Tr
 _ELEMENTWISE = """Abs Add And Cast CastLike Ceil Clip Div Equal Exp Floor Greater GreaterOrEqual
 Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal Relu Round Sigmoid Sqrt Sub Sum Tanh
 Where Xor"""
+_SEQUENCES = """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt
+SequenceConstruct SequenceErase SequenceInsert SequenceLength"""
 
-TAKE_EMPTY_SIZES = frozenset((*_MOVING.split(), *_ELEMENTWISE.split()))
+TAKE_EMPTY_SIZES = frozenset(f"{_MOVING} {_ELEMENTWISE} {_SEQUENCES}".split())
 """Operators whose primitives are the same whether a size is 0 or not."""
 
 

@@ -8,10 +8,11 @@ import onnx
 from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.loading.model import Model, element_type
 from onnxjit.compiler.frontend.loading.nodes import domain_of, opset_of
-from onnxjit.compiler.frontend.signals import Mismatch, NeedsRun, RunsBodies, Unsupported
+from onnxjit.compiler.frontend.sequences import Maybe, TensorSequence
+from onnxjit.compiler.frontend.signals import NeedsRun, RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.errors import UnknownOperator, printable
@@ -54,11 +55,23 @@ class HostLowering:
     def declare(self, tensor: Tensor, type: TypeProto) -> None:
         self._types[tensor.node] = type
 
+    def describe(self, exported: Tensor, value: Value) -> None:
+        """Declares the type of a sequence or an optional that has been exported."""
+        if isinstance(items := value.items if isinstance(value, Maybe) else value, TensorSequence):
+            element = helper.make_tensor_type_proto(
+                helper.np_dtype_to_tensor_dtype(items.dtype), None
+            )
+            wrap = (
+                helper.make_sequence_type_proto
+                if items is value
+                else helper.make_optional_type_proto
+            )
+            self.declare(exported, wrap(element))
+
     def lower(
         self, node: NodeProto, operands: Mapping[str, Tensor], cause: Unsupported
     ) -> list[Tensor]:
         g, has_bodies = self._g, isinstance(cause, RunsBodies)
-        _check_ngrams(node)
         sizes: dict[str, Dim] = {}
         graph = helper.make_graph([node], "host", [], [])
         passed = []
@@ -82,10 +95,8 @@ class HostLowering:
             inferred = onnx.shape_inference.infer_shapes(alone).graph.output
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             inferred = graph.output
-        fields = alone.SerializeToString(), operator_name(node)
-        host = g.emit(
-            p.ControlFlow(*fields) if has_bodies else p.Reference(*fields, str(cause)), *passed
-        )
+        kind = p.ControlFlow if has_bodies else p.Reference
+        host = g.emit(kind(operator_name(node), alone.SerializeToString(), str(cause)), *passed)
         results, unseen = {}, False
         for position, info in enumerate(inferred):
             name, proto = f"host{g.path}.{position}", info.type
@@ -110,7 +121,7 @@ class HostLowering:
         shape, dtype = tensor.shape, tensor.dtype
         if isinstance(op, p.Constant):
             shape, dtype = op.value.shape, op.value.dtype
-        elif tensor.node.opaque:
+        elif tensor.node.opaque and not (isinstance(op, p.RuntimeValue) and op.is_text):
             return self._types.get(tensor.node, TypeProto())
         spelled = [size if isinstance(size, int) else f"size{hash(size)}" for size in shape]
         sizes.update((str(key), size) for key, size in zip(spelled, shape, strict=True))
@@ -126,7 +137,7 @@ class HostLowering:
         if name in self._seen:  # the evaluator may have been careless with the type
             dtype, rank = self._seen[name]
             dtype = dtype if dtype is None or declared is None else declared
-        if dtype not in COMPILED or proto.HasField("optional_type") or dtype is None:
+        if dtype is None or not _has_shape(dtype) or proto.HasField("optional_type"):
             return p.HostResult((), p.OPAQUE, (), position, name)
         # What inference says is a likely size, which a guard checks like any other.
         expected = [
@@ -138,7 +149,11 @@ class HostLowering:
         symbols = tuple(f"{name}.{axis}" for axis in range(rank))
         likely = expected if len(expected) == rank else [None] * rank
         shape = tuple(map(self._g.assume.arriving, symbols, [128] * rank, likely))
-        return p.HostResult(shape, dtype, symbols, position, name)
+        return p.HostResult(shape, dtype, symbols, position, name, is_text=dtype.hasobject)
+
+
+def _has_shape(dtype: DType) -> bool:
+    return dtype in COMPILED or dtype.hasobject
 
 
 def _is_vague(proto: TypeProto) -> bool:
@@ -147,14 +162,5 @@ def _is_vague(proto: TypeProto) -> bool:
     if proto.WhichOneof("value") not in (None, "tensor_type"):
         return False
     return not tensor.elem_type or (
-        element_type(tensor.elem_type) in COMPILED and not tensor.HasField("shape")
+        _has_shape(element_type(tensor.elem_type)) and not tensor.HasField("shape")
     )
-
-
-def _check_ngrams(node: NodeProto) -> None:
-    """Refuses counts of n-grams beyond the pool, which the reference evaluator would loop over."""
-    if node.op_type == "TfIdfVectorizer":
-        given = {one.name: one for one in node.attribute}
-        pool = sum(len(x.ints) + len(x.strings) for n, x in given.items() if n.startswith("pool"))
-        if "ngram_counts" in given and not all(0 <= n <= pool for n in given["ngram_counts"].ints):
-            raise Mismatch(f"its ngram_counts lie outside its pool of {pool}")

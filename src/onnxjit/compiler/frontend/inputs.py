@@ -19,7 +19,7 @@ from onnxjit.devices.device import read_now
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.interface import Port
-from onnxjit.plan.records import Array
+from onnxjit.plan.records import Array, Rounds
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Witness:
     types: Mapping[str, ResultType] = field(default_factory=dict)
     usual: Mapping[str, int] = field(default_factory=dict)
     """The sizes of an earlier run that got to its end."""
+    rounds: Rounds = field(default_factory=dict)
 
     def value(self, name: str) -> Array:
         if isinstance(fed := self.feeds[name], Buffer):
@@ -46,7 +47,12 @@ class Inputs:
         self.witness = witness
         self.fixed: dict[str, Array] = {}
         self.sizes = dict(witness.sizes) if witness else {}
-        self.ports = list(model.interface.inputs)
+        self.absent = [
+            x.name for x in model.interface.inputs if witness and x.name not in witness.feeds
+        ]
+        """The optional inputs that the plan does without."""
+        present = (x for x in model.interface.inputs if x.name not in self.absent)
+        self.ports = [x.element if x.is_optional and x.element else x for x in present]
         self.ports += [
             i for i in model.interface.overridable if witness and i.name in witness.feeds
         ]
@@ -60,7 +66,7 @@ class Inputs:
         self._growing_axes = growing_axes(model.nodes, self.ports)
         self._named: dict[tuple[str, int | None], Dim] = {}
         for port in self.ports:
-            if port.dtype in COMPILED:
+            if port.dtype is not None and (port.dtype in COMPILED or port.dtype.hasobject):
                 self._declare(port)
 
     def _declare(self, port: Port) -> None:

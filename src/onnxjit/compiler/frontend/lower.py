@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, numpy_helper
 
+from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks, is_bug
 from onnxjit.compiler.frontend import functions, legacy, low_precision
 from onnxjit.compiler.frontend import ops as ops
 from onnxjit.compiler.frontend.assumptions import Assumptions
-from onnxjit.compiler.frontend.builder import Builder, DeviceKinds, Tensor
+from onnxjit.compiler.frontend.builder import Builder, DeviceKinds, Tensor, Value, numbers
 from onnxjit.compiler.frontend.calls import Extensions, dump, lower_custom
 from onnxjit.compiler.frontend.empties import TAKE_EMPTY_SIZES, guard_empty_sizes
 from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
@@ -26,16 +28,19 @@ from onnxjit.compiler.frontend.kv_caches import past_inputs
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.loading.nodes import all_nodes, label, opset_of, reads, sorted_nodes
 from onnxjit.compiler.frontend.registry import OPERATORS
-from onnxjit.compiler.frontend.schema import attributes_of, check_inputs, check_nodes
+from onnxjit.compiler.frontend.schema import ML, attributes_of, check_inputs, check_nodes
+from onnxjit.compiler.frontend.sequences import Nothing, fed_sequence
 from onnxjit.compiler.frontend.signals import (
     Mismatch,
     NeedsFeed,
     NeedsRun,
     NeedsValues,
+    Rejected,
     RunsBodies,
     Unify,
     Unsupported,
 )
+from onnxjit.compiler.frontend.strings import MOVES_STRINGS, Strings, as_value, move_strings
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Origin, PrimitiveGraph
 from onnxjit.devices import Buffer
@@ -45,14 +50,21 @@ from onnxjit.errors import (
     InvalidGraph,
     RejectedInput,
     Unimplemented,
+    printable,
     too_long,
 )
 from onnxjit.plan import dims
 from onnxjit.plan.interface import Port, key_of
-from onnxjit.plan.records import ENTROPY, Array, Guard
+from onnxjit.plan.records import ENTROPY, Array, Guard, Rounds
 
-Scope = ChainMap[str, Tensor | None]
-"""The tensor of each name. An initializer has None until it is first used."""
+Scope: TypeAlias = "ChainMap[str, Value | None]"
+"""The value of each name. An initializer has None until it is first used."""
+
+OnHosted: TypeAlias = Callable[[str, str, str], None]
+"""A function that is told the operator, the node and the reason of each host task, also of those
+in a branch that the plan leaves out."""
+
+_OWN_BODIES = ("If", "Loop", "SequenceMap")
 
 _EARLY_RESTARTS = 4
 """A few sizes turn out equal in the first nodes of most models, where starting again costs little.
@@ -70,6 +82,7 @@ class Lowered:
     """
     guards: tuple[Guard, ...]
     fixed: Mapping[str, Array]
+    rounds: Rounds
 
 
 def has_lowering(node: NodeProto, opset: int) -> bool:
@@ -82,6 +95,7 @@ def lower(
     extensions: Extensions | None = None,
     devices: DeviceKinds | None = None,
     fallbacks: Fallbacks | None = None,
+    on_hosted: OnHosted | None = None,
 ) -> Lowered:
     """Lowers a model. It raises `NeedsFeed` if there is no witness and the model needs one."""
     extensions, opset = extensions or Extensions(), model.opsets.get("", 0)
@@ -99,10 +113,12 @@ def lower(
     inputs, fallbacks = Inputs(model, witness), fallbacks or Fallbacks(allowed=False)
     usual, attempts = witness.usual if witness else {}, itertools.count()
     while True:
-        assume = Assumptions(inputs.sizes, inputs.hints, usual, next(attempts) < _EARLY_RESTARTS)
+        restarts, rounds = next(attempts) < _EARLY_RESTARTS, witness.rounds if witness else {}
+        assume = Assumptions(inputs.sizes, inputs.hints, usual, restarts, rounds)
         builder = Builder(assume, opset, devices or DeviceKinds(), low_precision.CODEC)
+        builder.probes = bool(on_hosted and not witness)
         try:
-            lowered = _Lowering(model, inputs, extensions, builder, fallbacks).run()
+            lowered = _Lowering(model, inputs, extensions, builder, fallbacks, on_hosted).run()
             if not assume.equations:
                 return lowered
         except NeedsValues as needs:
@@ -114,16 +130,30 @@ def lower(
             inputs.unify(assume.equations)
 
 
+def _exported(value: Value) -> Tensor:
+    return value if isinstance(value, Tensor) else value.export()
+
+
+def _guarded(value: Value) -> Value:
+    return guard_empty_sizes(value) if isinstance(value, Tensor) else value
+
+
 class _Lowering:
     """One attempt at lowering the whole model."""
 
     def __init__(
-        self, model: Model, inputs: Inputs, extensions: Extensions, g: Builder, fallbacks: Fallbacks
+        self,
+        model: Model,
+        inputs: Inputs,
+        extensions: Extensions,
+        g: Builder,
+        fallbacks: Fallbacks,
+        on_hosted: OnHosted | None,
     ) -> None:
         self._model, self._inputs, self._extensions = model, inputs, extensions
-        self._g, self._fallbacks = g, fallbacks
+        self._g, self._fallbacks, self._on_hosted = g, fallbacks, on_hosted
         self._host = HostLowering(g, model, inputs.witness.types if inputs.witness else {})
-        self._values: dict[str, Tensor | None] = dict.fromkeys(model.initializers)
+        self._values: dict[str, Value | None] = dict.fromkeys(model.initializers)
         self._within: NodeProto | None = None
         """The node whose definition is being expanded. Its parts go by its name."""
         self._certain = 0
@@ -134,12 +164,14 @@ class _Lowering:
         for name in self._inputs.growing:  # another input may be expected to have its size
             g.assume.count(name, self._inputs.hints[name])
         inputs = {port.name: self._input(port).node for port in self._inputs.ports}
+        self._values.update(dict.fromkeys(self._inputs.absent, Nothing(g)))
         self._certain = len(g.assume.guards)
         try:
+            for port in self._inputs.ports:
+                self._pack(port)
             self._nodes(self._model.nodes, scope)
-            outputs = {
-                x.name: self._value(x.name, scope).node for x in self._model.interface.outputs
-            }
+            results = {x.name: self._value(x.name, scope) for x in self._model.interface.outputs}
+            outputs = {name: _exported(value).node for name, value in results.items()}
         except NeedsRun:
             if not self._inputs.witness:
                 raise NeedsFeed from None
@@ -148,12 +180,12 @@ class _Lowering:
         if g.entropy:
             inputs[ENTROPY] = g.entropy
         graph = PrimitiveGraph(inputs, outputs, tuple(g.effects))
-        return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed)
+        return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed, g.assume.rounds)
 
     def _input(self, port: Port) -> Tensor:
         g, inputs = self._g, self._inputs
         if port.dtype is None or port.name not in inputs.symbols:
-            tensor = g.emit(p.Input((), p.OPAQUE, (), port.name))
+            tensor = g.emit(p.Input((), p.OPAQUE, (), port.name, port.type))
             declared = next(x.type for x in self._model.graph.input if x.name == port.name)
             self._host.declare(tensor, declared)
         else:
@@ -162,17 +194,29 @@ class _Lowering:
                 g.assume.arriving(n, inputs.hints[n], inputs.expected.get(n), n in inputs.growing)
                 for n in names
             ]
-            tensor = g.emit(p.Input(tuple(shape), port.dtype, names, port.name))
+            tensor = g.emit(
+                p.Input(tuple(shape), port.dtype, names, port.name, is_text=port.dtype.hasobject)
+            )
         fixed = inputs.fixed.get(port.name)
-        self._values[port.name] = tensor if fixed is None else g.constant(fixed)
+        self._values[port.name] = as_value(tensor if fixed is None else g.constant(fixed))
         return tensor
 
-    def _value(self, name: str, scope: Scope) -> Tensor:
-        if (tensor := scope[name]) is None:
-            origin, self._g.origin = self._g.origin, Origin()
-            tensor = self._values[name] = self._g.constant(self._model.array(name))
-            self._g.origin = origin
-        return tensor
+    def _pack(self, port: Port) -> None:
+        """Turns a fed list of numeric arrays into a sequence that kernels can read."""
+        element, witness, items = port.element, self._inputs.witness, self._values[port.name]
+        if not element or element.dtype is None or element.dtype not in COMPILED:
+            return
+        if not witness and element.shape is None:
+            raise NeedsFeed
+        assert isinstance(items, Tensor)
+        fed = witness.feeds[port.name] if witness else None
+        self._values[port.name] = fed_sequence(items, element.dtype, element.shape, fed)
+
+    def _value(self, name: str, scope: Scope) -> Value:
+        if (value := scope[name]) is None:
+            with self._g.at(Origin()):
+                value = self._values[name] = as_value(self._g.constant(self._model.array(name)))
+        return value
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         g = self._g
@@ -190,21 +234,17 @@ class _Lowering:
                 own = key_of(node.domain, node.op_type) in self._extensions.operators
                 g.assume.indifferent = not own and operator_name(node) in TAKE_EMPTY_SIZES
                 # The nodes within a definition or a branch see to empty operands themselves.
-                inlined = not own and (node.op_type == "If" or operator_name(node) not in OPERATORS)
+                inlined = not own and (
+                    node.op_type in _OWN_BODIES or operator_name(node) not in OPERATORS
+                )
                 if not g.assume.indifferent and not inlined:
                     caches = () if own else past_inputs(node)
-                    operands = {
-                        n: x if n in caches else guard_empty_sizes(x) for n, x in operands.items()
-                    }
+                    operands = {n: x if n in caches else _guarded(x) for n, x in operands.items()}
                 try:
                     results = self._lower(node, operands)
                 except Unsupported as unsupported:
-                    if self._within or g.in_loop:
-                        raise
-                    if not onnx.defs.has(node.op_type, node.domain):
-                        raise Unimplemented(f"{label(node)} cannot run: {unsupported}.") from None
                     results = self._hosted(node, operands, unsupported)
-                scope.update(zip(node.output, results, strict=False))
+                scope.update(zip(node.output, map(as_value, results), strict=False))
                 self._dump(node, "output", node.output, scope)
         finally:
             origin, g.path, g.inline, g.output_count, g.opset = outer
@@ -212,26 +252,36 @@ class _Lowering:
             g.origin = Origin(origin.name, g.origin.epoch, origin.operator)
 
     def _hosted(
-        self, node: NodeProto, operands: dict[str, Tensor], cause: Unsupported
-    ) -> list[Tensor]:
-        self._g.assume.indifferent = False
-        try:
-            return self._host.lower(
-                node, {n: guard_empty_sizes(x) for n, x in operands.items()}, cause
-            )
-        except Mismatch as error:
-            raise InvalidGraph(f"{label(node)} is invalid: {error}.") from error
+        self, node: NodeProto, operands: dict[str, Value], cause: Unsupported
+    ) -> list[Value]:
+        """Makes a host task of a node. Within a body, the whole branch or loop must become one."""
+        g, name = self._g, operator_name(node)
+        if self._within:
+            raise cause
+        if g.in_loop or g.assume.in_body:
+            raise Unsupported(f"its body has {printable(name)} {node.name!r}: {cause}")
+        if node.domain == ML or not onnx.defs.has(node.op_type, node.domain):
+            raise Unimplemented(f"{label(node)} cannot run: {cause}.") from None
+        if self._on_hosted:
+            self._on_hosted(name, node.name, str(cause))
+        g.assume.indifferent = False
+        exported = {name: _exported(_guarded(x)) for name, x in operands.items()}
+        for name, value in operands.items():
+            self._host.describe(exported[name], value)
+        return list(self._host.lower(node, exported, cause))
 
-    def _inline(self, outer: Scope, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _inline(self, outer: Scope, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
         g, scope = self._g, outer.new_child()
         if len(inputs) != len(graph.input):
             raise TypeError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
-        scope.update({x.name: g.constant(numpy_helper.to_array(x)) for x in graph.initializer})
+        scope.update(
+            {x.name: as_value(g.constant(numpy_helper.to_array(x))) for x in graph.initializer}
+        )
         scope.update(zip((info.name for info in graph.input), inputs, strict=True))
         self._nodes(sorted_nodes(graph, scope, f"{g.origin.name}/"), scope)
         return [self._value(info.name, scope) for info in graph.output]
 
-    def _expand(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def _expand(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> list[Value]:
         g = self._g
         outer = self._within, g.opset
         body, g.opset = functions.body_of(node, inputs, g.opset)
@@ -246,10 +296,10 @@ class _Lowering:
 
     def _dump(self, node: NodeProto, side: str, names: Sequence[str], scope: Scope) -> None:
         if node.name in self._extensions.dumps and len(scope.maps) == 1 and not self._within:
-            tensors = [scope[name] if name else None for name in names]
+            tensors = [_exported(self._value(name, scope)) if name else None for name in names]
             self._g.effects.append(dump(self._g, node, side, tensors).node)
 
-    def _lower(self, node: NodeProto, operands: dict[str, Tensor]) -> list[Tensor]:
+    def _lower(self, node: NodeProto, operands: dict[str, Value]) -> Sequence[Value]:
         g, inputs = self._g, [operands.get(name) for name in node.input]
         custom = self._extensions.operators.get(key_of(node.domain, node.op_type))
         if custom and g.in_loop:
@@ -258,29 +308,23 @@ class _Lowering:
             raise Unsupported("it has no lowering")
         if not custom and self._fallbacks.level(g.origin.name) == FallbackLevel.HOST_TASK:
             raise Unsupported(self._fallbacks.describe().removesuffix("."))
-        if not custom and any(tensor.node.opaque for tensor in operands.values()):
-            if node.op_type in ("If", "Loop", "Scan"):
-                raise RunsBodies
-            raise Unsupported("an input is not a tensor of numbers")
         g.output_count = max((i + 1 for i, n in enumerate(node.output) if n), default=0)
         try:
             if custom:
-                return lower_custom(g, node, inputs, custom)
+                return lower_custom(g, node, [_exported(x) if x else None for x in inputs], custom)
             if operator_name(node) not in OPERATORS:
                 check_inputs(node.op_type, inputs)
-                return self._expand(node, inputs)
-            call = legacy.NodeCall(operator_name(node), inputs, attributes_of(node))
-            name, inputs, attributes = legacy.upgraded(g, call)
-            if not node.domain:
-                check_inputs(name, inputs)
-            while inputs and inputs[-1] is None:
-                inputs.pop()
-            return OPERATORS[name].lower(g, inputs, attributes)
+                return self._expand(node, [numbers(x)[0] if x else None for x in inputs])
+            if operator_name(node) in MOVES_STRINGS and any(isinstance(x, Strings) for x in inputs):
+                return move_strings(node.op_type, inputs, functools.partial(self._apply, node))
+            return self._apply(node, inputs)
         except (InvalidArgument, InvalidGraph):
             raise
         except (Mismatch, IndexError, ValueError, ZeroDivisionError) as error:
             if self._within:
                 raise
+            if g.assume.in_body:
+                raise Rejected(f"{label(node)} cannot take its operands: {error}.") from error
             raise self._rejection(node, operands, error) from error
         except (TypeError, KeyError, OverflowError) as error:
             raise InvalidGraph(f"{label(self._within or node)} is invalid: {error}.") from error
@@ -290,11 +334,25 @@ class _Lowering:
             self._fallbacks.send_to_host(g.origin.name, error)
             return self._lower(node, operands)
 
-    def _rejection(self, node: NodeProto, operands: dict[str, Tensor], why: Exception) -> Exception:
-        witness = self._inputs.witness
+    def _apply(self, node: NodeProto, inputs: list[Value | None]) -> list[Value]:
+        if not OPERATORS[operator_name(node)].composite:
+            numbers(*filter(None, inputs))
+        call = legacy.NodeCall(operator_name(node), inputs, attributes_of(node))
+        name, inputs, attributes = legacy.upgraded(self._g, call)
+        if not node.domain:
+            check_inputs(name, inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        return OPERATORS[name].lower(self._g, inputs, attributes)
+
+    def _rejection(self, node: NodeProto, operands: dict[str, Value], why: Exception) -> Exception:
+        witness, shapes = (
+            self._inputs.witness,
+            [x.shape for x in operands.values() if isinstance(x, Tensor)],
+        )
+        sizes = {size for shape in shapes for size in shape}
         if witness is None:
-            sizes = (size for tensor in operands.values() for size in tensor.shape)
-            symbolic = not all(isinstance(size, int) for size in sizes)
+            symbolic = len(shapes) < len(operands) or not all(isinstance(n, int) for n in sizes)
             if self._inputs.guessed or len(self._g.assume.guards) > self._certain:
                 return NeedsFeed()
             if symbolic:
@@ -313,13 +371,13 @@ class _Lowering:
                 )
                 wanted.append(f"input {name!r}{shape}")
         return RejectedInput(
-            f"{self._too_long(operands, upstream)}"
+            f"{self._too_long(sizes, upstream)}"
             f"{label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."
         )
 
-    def _too_long(self, operands: dict[str, Tensor], upstream: set[str]) -> str:
+    def _too_long(self, fixed: set[dims.Dim], upstream: set[str]) -> str:
         """A slice by an input's size may have run off a table, and come out shorter than it."""
-        inputs, fixed = self._inputs, {size for x in operands.values() for size in x.shape}
+        inputs = self._inputs
         for name in filter(upstream.__contains__, inputs.symbols):
             for axis, symbol in enumerate(inputs.symbols[name]):
                 size = inputs.expected.get(symbol, dims.symbol(symbol, inputs.hints[symbol]))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
-from onnxjit.compiler.frontend.builder import Tensor
+from onnxjit.compiler.frontend.builder import Tensor, Value
 from onnxjit.compiler.frontend.legacy import is_early
 from onnxjit.compiler.frontend.loading.model import densify, element_name
 from onnxjit.compiler.frontend.loading.nodes import label as label
@@ -18,13 +18,15 @@ from onnxjit.compiler.frontend.loading.nodes import opset_of, violation
 from onnxjit.errors import InvalidGraph
 from onnxjit.plan.records import DType
 
+ML = "ai.onnx.ml"
+
 
 def check_nodes(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> None:
     for node in nodes:
-        if node.domain or not onnx.defs.has(node.op_type):
+        if node.domain not in ("", ML) or not onnx.defs.has(node.op_type, node.domain):
             continue
-        opset = opset_of(node, opsets)
-        if not is_early(node.op_type, opset) and (cause := violation(node, {"": opset})):
+        opset = max(opset_of(node, opsets), 1)
+        if not is_early(node.op_type, opset) and (cause := violation(node, {node.domain: opset})):
             raise InvalidGraph(f"{label(node)} is invalid: {cause}")
 
 
@@ -46,14 +48,14 @@ def _allowed_types(operator: str) -> list[tuple[set[DType], bool]]:
     return list(result.values())
 
 
-def check_inputs(operator: str, inputs: list[Tensor | None]) -> None:
+def check_inputs(operator: str, inputs: Sequence[Value | None]) -> None:
     if not (allowed := _allowed_types(operator)):
         return
     for position, tensor in enumerate(inputs):
         types, optional = allowed[min(position, len(allowed) - 1)]
         if tensor is None and not optional:
             raise TypeError(f"its input {position} has no name")
-        if tensor and tensor.dtype not in types:
+        if isinstance(tensor, Tensor) and not tensor.node.opaque and tensor.dtype not in types:
             raise TypeError(f"its input {position} cannot be {tensor.dtype}")
 
 

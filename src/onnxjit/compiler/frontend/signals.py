@@ -8,7 +8,11 @@ class Unsupported(Signal):
 
 
 class RunsBodies(Unsupported):
-    """This branch or loop becomes a task, which runs plans of its bodies."""
+    """This branch or loop becomes a task, which runs plans of its bodies from Python."""
+
+
+class Rejected(Signal):
+    """A node in a body rejects its operands. That is an error only for a run that gets there."""
 
 
 class Mismatch(Signal):

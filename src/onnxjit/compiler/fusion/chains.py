@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Sequence
 
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.fusion import views
@@ -14,6 +15,7 @@ from onnxjit.compiler.problems import (
     Body,
     Buffer,
     Contraction,
+    FlowWork,
     FusedModel,
     Rows,
     Stencil,
@@ -36,11 +38,22 @@ _FEW_WEIGHTS = 1 << 13
 def join_chains(program: FusedModel, fallbacks: Fallbacks) -> FusedModel:
     if fallbacks.floor >= FallbackLevel.SINGLE_ENGINE:
         return program
+    return dataclasses.replace(program, work=_joined(program.work, fallbacks))
+
+
+def _with_joined_bodies(step: Work, fallbacks: Fallbacks) -> Work:
+    if not isinstance(step, FlowWork):
+        return step
+    bodies = (dataclasses.replace(x, work=_joined(x.work, fallbacks)) for x in step.bodies)
+    return dataclasses.replace(step, bodies=tuple(bodies))
+
+
+def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
     readers: dict[Buffer, set[int]] = defaultdict(set)
-    for index, step in enumerate(program.work):
+    for index, step in enumerate(steps):
         for buffer in buffers_read(step):
             readers[buffer].add(index)
-    work: dict[int, Work] = dict(enumerate(program.work))
+    work = {index: _with_joined_bodies(step, fallbacks) for index, step in enumerate(steps)}
 
     def sole_reader(body: Body) -> int:
         """The one problem that reads the body's only result, which is all of a temporary."""
@@ -57,7 +70,7 @@ def join_chains(program: FusedModel, fallbacks: Fallbacks) -> FusedModel:
     def joins(part: Rows | Stencil | Contraction, device: int) -> bool:
         return part.body.device == device and not fallbacks.level(*part.body.nodes)
 
-    for first in range(len(program.work)):
+    for first in range(len(steps)):
         if not isinstance(head := work.get(first), Contraction):
             continue
         if not isinstance(middle := work.get(second := sole_reader(head.body)), Rows | Stencil):
@@ -77,7 +90,7 @@ def join_chains(program: FusedModel, fallbacks: Fallbacks) -> FusedModel:
             work[second] = Band(head, middle, tail)
             if tail:
                 work[third] = work.pop(second)
-    return dataclasses.replace(program, work=tuple(work[index] for index in sorted(work)))
+    return tuple(work[index] for index in sorted(work))
 
 
 def _is_matmul(problem: Contraction) -> bool:

@@ -17,17 +17,18 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.faults import FallbackLevel, blaming
-from onnxjit.compiler.fusion import terms, views
+from onnxjit.compiler.fusion import flow, terms, views
 from onnxjit.compiler.fusion.anchors import anchor
 from onnxjit.compiler.fusion.concat import ConcatLayout
 from onnxjit.compiler.fusion.groups import RESHAPE_COPY, FusedValue, Group, Groups
 from onnxjit.compiler.fusion.terms import Term
 from onnxjit.compiler.fusion.unfused import Unfused
 from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.flow import Body, Flow
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand, Repeat
 from onnxjit.compiler.graph.serial import Serial
-from onnxjit.compiler.problems import PARAMETER, Access, Buffer, FusedModel, HostCall, Work
+from onnxjit.compiler.problems import PARAMETER, Access, Buffer, Cell, FusedModel, HostCall, Work
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import External, IndexCheck
@@ -50,7 +51,11 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
     def urgency(node: Node) -> tuple[int, int, int]:
         costly = isinstance(node.op, (*p.ANCHORS, Serial, Repeat))
         costly |= isinstance(node.op, p.Call) and bool(node.op.results)
-        weight = 2 if isinstance(node.op, p.Host | p.Read) else 1 if costly else 0
+        weight = 2 if isinstance(node.op, p.Host | p.Read | Flow) else 1 if costly else 0
+        if isinstance(node.op, p.Edge) and all(isinstance(x.op, p.Input) for x in node.inputs):
+            weight = -1  # before all kernels, so that they stay in one segment
+        elif isinstance(node.op, p.Input):
+            weight = -2
         return node.origin.epoch, weight, position[node]
 
     position = {node: index for index, node in enumerate(nodes)}
@@ -72,29 +77,33 @@ class _Fuser:
     """One pass over a graph, or over the body of a loop."""
 
     def __init__(
-        self, graph: PrimitiveGraph, devices: Mapping[Node, int], given: Sequence[Term] = ()
+        self,
+        graph: PrimitiveGraph,
+        devices: Mapping[Node, int],
+        given: Mapping[int, Term] | None = None,
+        growing: Mapping[Node, Cell] | None = None,
+        sources: tuple[str, ...] = (),
     ) -> None:
-        """`given` is for the body of a loop, and holds the term of each of its operands."""
+        """The last three are for a body: the term of each of its operands, the cells that its
+        nodes extend, and the model's inputs that it depends on."""
         self._graph, self._devices = graph, devices
         self._nodes = graph.nodes()
         self._groups = Groups(self._nodes, devices)
-        self._given = given
+        self._given, self._growing = given or {}, growing or {}
         numbers = {_sole_element(x.op) for x in self._nodes if isinstance(x.op, p.Constant)}
         self._bakes_all = len(numbers) <= _MOST_LITERALS
         self._externals: dict[Node, Buffer] = {}
-        self._exported = set(graph.outputs.values())
+        self._exported = set(graph.outputs.values() if given is None else ())
         self._results: dict[Node, list[Node]] = defaultdict(list)
         self._sources: dict[Node, tuple[str, ...]] = {}
         for node in self._nodes:
             own = p.sources(node) if isinstance(node.op, p.Input) else ()
+            own = sources if isinstance(node.op, LoopOperand) else own
             inherited = (name for operand in node.inputs for name in self._sources[operand])
             self._sources[node] = tuple(dict.fromkeys((*own, *inherited)))
-            if isinstance(node.op, p.Host | p.Read):
+            if isinstance(node.op, p.Host):
                 self._exported.update(node.inputs)
-            elif isinstance(node.op, p.Result):
-                self._results[node.inputs[0]].append(node)
-        for node in graph.effects:
-            if isinstance(node.op, p.HostResult):
+            elif isinstance(node.op, p.Result | p.HostResult):
                 self._results[node.inputs[0]].append(node)
 
     def run(self) -> FusedModel:
@@ -113,11 +122,18 @@ class _Fuser:
         """Yields each node once it has a value, and while it can still be stored."""
         # They refer to this object, and as attributes would keep the weights alive in a cycle.
         whole = Unfused(self._groups, self._home, self._external)
-        assembly = ConcatLayout(self._groups, self._nodes, self._exported, self._external)
+        others = [node for node in self._nodes if node not in self._growing]
+        assembly = ConcatLayout(self._groups, others, self._exported, self._external)
         for node in _visiting_order(self._nodes):
             with blaming(self._groups.involved(node)):
-                if isinstance(node.op, p.Host | p.Read):
+                if isinstance(node.op, p.Host):
                     self._call_host(node, node.op)
+                elif isinstance(node.op, p.Read):
+                    whole.read(node, node.op)
+                elif isinstance(node.op, Flow):
+                    fuse_own = functools.partial(self._flow_body, node)
+                    known = self._results[node], self._growing
+                    whole.results.update(flow.fuse_flow(self._groups, node, *known, fuse_own))
                 elif isinstance(node.op, p.Call):
                     whole.call(node, node.op, self._results[node])
                 elif isinstance(node.op, Repeat):
@@ -149,16 +165,36 @@ class _Fuser:
     def _body(
         self, loop: Node, op: Repeat, given: Sequence[Term], targets: Sequence[Access | None]
     ) -> list[Work]:
+        stored = [(node, target) for node, target in zip(op.body, targets, strict=True) if target]
+        graph = PrimitiveGraph({}, {str(i): node for i, (node, _) in enumerate(stored)})
+        devices = dict.fromkeys((*graph.nodes(), loop), self._devices[loop])
+        inner = _Fuser(graph, devices, dict(enumerate(given)), sources=self._sources[loop])
+        return inner._store_all(stored, loop)
+
+    def _flow_body(
+        self,
+        owner: Node,
+        body: Body,
+        given: Mapping[int, Term],
+        targets: Sequence[Access | None],
+        growing: Mapping[Node, Cell],
+    ) -> list[Work]:
+        assert body.graph
+        stored = [(x, target) for x, target in zip(body.outputs, targets, strict=True) if target]
+        needed = (*(node for node, _ in stored), *growing)
+        graph = PrimitiveGraph({}, {str(i): x for i, x in enumerate(needed)}, body.graph.effects)
+        inner = _Fuser(graph, self._devices, given, growing, self._sources[owner])
+        return inner._store_all(stored, owner)
+
+    def _store_all(self, stored: Sequence[tuple[Node, Access]], owner: Node) -> list[Work]:
+        """The work of a body, which writes these results to their places on the owner's device."""
         places: dict[Node, list[Access]] = defaultdict(list)
-        for node, target in zip(op.body, targets, strict=True):
-            places[node] += filter(None, [target])
-        graph = PrimitiveGraph({}, {str(i): node for i, node in enumerate(places) if places[node]})
-        inner = _Fuser(graph, dict.fromkeys(graph.nodes(), self._devices[loop]), given)
-        inner._exported.clear()
-        for node in inner._visit():
+        for node, target in stored:
+            places[node].append(target)
+        for node in self._visit():
             for target in places[node]:
-                inner._groups.store(node, target, node, "a copy, which carries the value on")
-        return inner._groups.work
+                self._groups.store(node, target, owner, "a copy, which carries the value on")
+        return self._groups.work
 
     def _home(self, node: Node) -> Buffer:
         """The buffer for a value that is written densely and as a whole."""
@@ -187,6 +223,8 @@ class _Fuser:
                 return self._reduce(node, op)
             case p.Gather():
                 return self._gather(node, op)
+            case p.Concat() if node in self._growing:
+                return _loaded(node, flow.append(self._groups, node, self._growing[node]))
             case p.Concat() | p.Pad():
                 return _loaded(node, assembly.assemble(node, op))
             case p.MatMul() | p.Conv() | p.Window():
@@ -198,17 +236,18 @@ class _Fuser:
         if node not in self._externals:
             symbols = node.op.symbols if isinstance(node.op, p.RuntimeValue) else ()
             name = node.op.name if isinstance(node.op, p.HostResult) else ""
-            external = External(None if node.opaque else node.dtype, node.shape, symbols, name)
+            is_tensor = not node.opaque or (isinstance(node.op, p.RuntimeValue) and node.op.is_text)
+            external = External(node.dtype if is_tensor else None, node.shape, symbols, name)
             constant = node.op.value if isinstance(node.op, p.Constant) else None
             self._externals[node] = Buffer(node.dtype, dims.product(node.shape), constant, external)
         return self._externals[node]
 
-    def _call_host(self, node: Node, op: p.Host | p.Read) -> None:
+    def _call_host(self, node: Node, op: p.Host) -> None:
         for operand in node.inputs:
             self._groups.settled(operand)
-        inputs, outputs = (
-            tuple(map(self._external, n)) for n in (node.inputs, self._results[node])
-        )
+        results = {x.op.index: x for x in self._results[node] if isinstance(x.op, p.HostResult)}
+        inputs = tuple(map(self._external, node.inputs))
+        outputs = tuple(self._external(results[index]) for index in sorted(results))
         call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
         self._groups.work.append(call)
 

@@ -9,6 +9,7 @@ from onnxjit.compiler.fusion import views
 from onnxjit.compiler.fusion.groups import Groups
 from onnxjit.compiler.fusion.terms import Term
 from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.forest import Forest
 from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.graph.repeat import Repeat
 from onnxjit.compiler.graph.serial import Scatter, Serial
@@ -16,6 +17,7 @@ from onnxjit.compiler.problems import (
     Access,
     Buffer,
     CallWork,
+    ReadWork,
     RepeatedWork,
     SerialWork,
     StoredTensor,
@@ -41,14 +43,18 @@ class Unfused:
                 return self.results.setdefault(node, views.dense(self._home(node), node.shape))
         return None
 
+    def _dense(self, x: Node, reader: Node) -> Access:
+        strides = views.dense(None, x.shape).strides
+        return self._groups.memory(x, reader, lambda access: access.strides == strides)
+
+    def read(self, node: Node, op: p.Read) -> None:
+        self._groups.work.append(ReadWork(op, node.origin.name, self._dense(node.inputs[0], node)))
+
     def call(self, node: Node, op: p.Call, results: Sequence[Node]) -> None:
         def operand(x: Node) -> StoredTensor:
             if x.opaque:
                 return StoredTensor(views.dense(self._external(x), ()), ())
-            strides = views.dense(None, x.shape).strides
-            return StoredTensor(
-                self._groups.memory(x, node, lambda a: a.strides == strides), x.shape
-            )
+            return StoredTensor(self._dense(x, node), x.shape)
 
         operands = map(operand, node.inputs)
         inputs = tuple(next(operands) if present else None for present in op.present)
@@ -72,7 +78,8 @@ class Unfused:
             sizes = [n for axis, n in zip(op.follows, node.shape, strict=True) if axis is None]
             faults = [Buffer(I64, 2, check=IndexCheck(name, sources, size)) for size in sizes]
             operands = operands[1:]
-        inputs = tuple(StoredTensor(groups.memory(x, node), x.shape) for x in operands)
+        stored = self._dense if isinstance(op, Forest) else groups.memory
+        inputs = tuple(StoredTensor(stored(x, node), x.shape) for x in operands)
         output, device = StoredTensor(result, node.shape), groups.devices[node]
         groups.work.append(SerialWork(op, name, device, inputs, output, tuple(faults)))
         return result

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +25,8 @@ class RuntimeValue(Primitive):
     shape: Shape
     dtype: DType
     symbols: tuple[str, ...]
+    is_text: bool = field(default=False, kw_only=True)
+    """Whether it is a tensor of strings. Other values of the type `OPAQUE` have no shape."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return self.shape, self.dtype
@@ -33,13 +35,14 @@ class RuntimeValue(Primitive):
 @dataclass(frozen=True, eq=False)
 class Input(RuntimeValue):
     name: str
+    declared: str = ""
+    """The type in ONNX's notation, if it is no tensor."""
 
 
 @dataclass(frozen=True, eq=False)
 class Host(Primitive):
-    """An ONNX node that runs in Python. `HostResult`s take its outputs apart."""
+    """Work that runs in Python. `HostResult`s take its outputs apart."""
 
-    model: bytes
     operator: str
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
@@ -47,15 +50,28 @@ class Host(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class ControlFlow(Host):
+class Edge(Host):
+    """Work on Python's own objects, such as strings and maps, by a function of `onnxjit.host`."""
+
+    function: Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Fallback(Host):
+    """An ONNX node, as a model of its own, with the reason why it is not compiled."""
+
+    model: bytes
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class ControlFlow(Fallback):
     """An If, Loop or Scan whose bodies are compiled as models of their own."""
 
 
 @dataclass(frozen=True, eq=False)
-class Reference(Host):
-    """A node for ONNX's reference evaluator, with the reason why it is not compiled."""
-
-    reason: str
+class Reference(Fallback):
+    """A node for ONNX's reference evaluator."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +113,7 @@ class Call(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Result(Primitive):
-    """One of the results of a call or of a repetition."""
+    """One of the results of a call, a branch or a loop."""
 
     shape: Shape
     dtype: DType

@@ -8,9 +8,10 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import identity
 from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.flow import Flow
 from onnxjit.compiler.graph.interpreter import compute
 from onnxjit.compiler.graph.node import Node, Primitive
-from onnxjit.compiler.graph.repeat import LoopEnd, LoopVariable
+from onnxjit.compiler.graph.repeat import LoopEnd, LoopOperand, LoopVariable
 from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.compiler.passes.rewrite import Emit
 from onnxjit.plan import dims
@@ -24,7 +25,8 @@ _MOST_PRODUCTS = 1 << 28
 """The most products of a folded contraction. A longer one would stall loading."""
 
 
-_UNFOLDED = (p.RuntimeValue, p.Host, p.Read, p.Call, p.Result, p.Constant, LoopVariable, LoopEnd)
+_LOOPS = (LoopVariable, LoopOperand, LoopEnd, Flow)
+_UNFOLDED = (p.RuntimeValue, p.Host, p.Read, p.Call, p.Result, p.Constant, *_LOOPS)
 
 
 def scalar_value(node: Node) -> float | None:

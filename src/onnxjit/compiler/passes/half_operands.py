@@ -6,6 +6,7 @@ widened from it, and then only the order of the sum changes.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 
@@ -50,7 +51,8 @@ def _narrow(
             with np.errstate(over="ignore"):
                 stored[x] = emit(p.Constant(x.op.value.astype(half)))
         elif isinstance(x.op, _MOVES):
-            stored[x] = Node.of(x.op, map(stored.__getitem__, x.inputs), x.origin)
+            origin = dataclasses.replace(x.origin, epoch=node.origin.epoch)
+            stored[x] = Node.of(x.op, map(stored.__getitem__, x.inputs), origin)
         else:
             stored[x] = x.inputs[0] if _holds(half, x) else emit(p.Cast(half), x)
     return emit(op, *map(stored.__getitem__, node.inputs))

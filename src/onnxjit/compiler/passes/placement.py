@@ -7,12 +7,23 @@ from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import F64
 from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.flow import Flow, every_node
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
-from onnxjit.compiler.graph.repeat import nodes_in
+from onnxjit.compiler.graph.repeat import LoopOperand, nodes_in
 from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan.records import HOST
 
-_NO_KERNEL = (p.RuntimeValue, p.Constant, p.Ramp, p.Host, p.Read, p.Call, p.Result)
+_NO_KERNEL = (
+    p.RuntimeValue,
+    p.Constant,
+    p.Ramp,
+    p.Host,
+    p.Read,
+    p.Call,
+    p.Result,
+    LoopOperand,
+    Flow,
+)
 
 
 class Refusal(NamedTuple):
@@ -28,7 +39,7 @@ def place(
 ) -> tuple[dict[Node, int], list[Refusal]]:
     devices: dict[Node, int] = {}
     refusals = []
-    for node in graph.nodes():
+    for node in every_node(graph):
         order = list(preference)
         if isinstance(node.op, p.VIEWS) and not isinstance(node.inputs[0].op, _NO_KERNEL):
             order.insert(0, devices[node.inputs[0]])  # it costs nothing where its operand is
@@ -59,6 +70,8 @@ def _own_objection(site: DeviceTarget, node: Node) -> str:
     if node.origin.operator in site.excluded:
         return f"{site.name} excludes it"
     lacks_float64 = not isinstance(site.target, Target) and not site.target.float64
-    if lacks_float64 and any(value.dtype == F64 for value in (node, *node.inputs)):
+    bodies = node.op.bodies if isinstance(node.op, Flow) else ()
+    values = (node, *node.inputs, *(x for body in bodies for x in body.outputs))
+    if lacks_float64 and any(value.dtype == F64 for value in values):
         return f"{site.name} has no float64"
     return ""

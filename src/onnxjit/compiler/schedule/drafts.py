@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,41 +40,62 @@ class Draft:
 
 
 class BufferLocations:
-    """Knows which devices have each buffer's contents. One device does all writes to a buffer."""
+    """Knows which devices have each buffer's contents. One device does all writes to a buffer.
+
+    What a body reads from around it is copied before the branch or loop, and so only once.
+    """
 
     def __init__(self) -> None:
         self._holders: dict[Buffer, set[int]] = {}
-        self._written: dict[Buffer, int] = {}
+        self._written: dict[Buffer, tuple[int, int]] = {}
+        """When each buffer was last written, and within how many bodies."""
         self._clock = 0
+        self._open: list[list[Draft]] = [[]]
+        """The tasks of the latest segment of the model, and of each body around this point."""
+
+    def move_to(self, drafts: list[Draft]) -> None:
+        """Starts a segment, to whose list the tasks go from now on."""
+        self._open[-1] = drafts
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        self._open.append([])
+        yield
+        self._open.pop()
 
     def arrive(self, buffers: Iterable[Buffer]) -> None:
-        self._holders.update({buffer: {HOST} for buffer in buffers})
+        for buffer in buffers:
+            self._write(buffer, buffer.cell.device if buffer.cell else HOST)
 
-    def before(self, draft: Draft) -> Iterator[Draft]:
-        """The copies that a task needs, and then the task."""
+    def add(self, draft: Draft) -> None:
+        """Adds the copies that a task needs, and then the task."""
         for use in draft.present:
             if not use.written:
-                yield from self._fetch(use.buffer, use.device)
+                self._fetch(use.buffer, use.device)
         self._clock += 1
         for use in draft.present:
             if use.written:
-                self._holders[use.buffer], self._written[use.buffer] = {use.device}, self._clock
-        yield draft
+                self._write(use.buffer, use.device)
+        self._open[-1].append(draft)
 
-    def to_host(self, buffers: Iterable[Buffer]) -> Iterator[Draft]:
-        """The copies to the host, in the order in which they are ready, so that they overlap
+    def to_host(self, buffers: Iterable[Buffer]) -> None:
+        """Adds the copies to the host, in the order in which they are ready, so that they overlap
         kernels."""
-        for buffer in sorted(buffers, key=lambda buffer: self._written.get(buffer, 0)):
-            yield from self._fetch(buffer, HOST)
+        for buffer in sorted(buffers, key=lambda buffer: self._written.get(buffer, (0, 0))):
+            self._fetch(buffer, HOST)
 
-    def _fetch(self, buffer: Buffer, device: int) -> Iterator[Draft]:
+    def _write(self, buffer: Buffer, device: int) -> None:
+        self._holders[buffer], self._written[buffer] = {device}, (self._clock, len(self._open) - 1)
+
+    def _fetch(self, buffer: Buffer, device: int) -> None:
         holders = self._holders.get(buffer)  # weights are on every device that reads them
         if holders is None or device in holders:
             return
+        drafts = self._open[self._written[buffer][1]]
         if HOST not in holders:
-            yield _copy(buffer, min(holders), HOST)
+            drafts.append(_copy(buffer, min(holders), HOST))
         if device != HOST:
-            yield _copy(buffer, HOST, device)
+            drafts.append(_copy(buffer, HOST, device))
         holders.update((HOST, device))
 
 

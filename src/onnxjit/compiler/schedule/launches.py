@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks, blaming
-from onnxjit.compiler.kernels import serial
+from onnxjit.compiler.graph.forest import Forest
+from onnxjit.compiler.kernels import forest, serial
 from onnxjit.compiler.kernels.cpu import engines, native
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
@@ -15,7 +16,9 @@ from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import (
     Buffer,
     CallWork,
+    FlowWork,
     HostCall,
+    ReadWork,
     RepeatedWork,
     SerialWork,
     Work,
@@ -46,15 +49,18 @@ def drafts_of(work: Work, codegen: Codegen) -> list[Draft]:
 
 
 def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
-    assert not isinstance(work, HostCall)
+    assert not isinstance(work, HostCall | ReadWork | FlowWork)
     sites, modules = codegen.sites, codegen.modules
     if isinstance(work, RepeatedWork):
         yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
         return
     if isinstance(work, SerialWork):
-        launch, written = (
-            serial.launch(work, sites[work.device].target),
-            {work.output.access.memory},
+        target, written = sites[work.device].target, {work.output.access.memory}
+        op = work.op
+        launch = (
+            forest.launch(work, op, target)
+            if isinstance(op, Forest)
+            else serial.launch(work, target)
         )
         nodes = (work.node,)
         yield _kernel(launch, work.device, modules, written, nodes, launch.detail, launch.effort)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.faults import BugSite, CompilerBug, blaming
+from onnxjit.compiler.kernels.cpu.interpreter import interpreter
 from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.language.code import Code
@@ -16,7 +17,7 @@ from onnxjit.compiler.render import c, llvm
 from onnxjit.compiler.render.cuda import Cuda
 from onnxjit.compiler.render.objects import compile_objects
 from onnxjit.compiler.render.opencl import OpenCL
-from onnxjit.compiler.target import Target
+from onnxjit.compiler.target import Target, describe
 from onnxjit.devices.base import CudaTraits, Traits
 from onnxjit.plan.records import ModuleCode, Signature
 
@@ -51,8 +52,11 @@ def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
 
 
 @functools.cache
-def _pool(target: Target) -> bytes:
-    (code,) = compile_objects([llvm.render(pool_functions(), target)], target)
+def pool_code(triple: str) -> bytes:
+    """The thread pool and the interpreter. Plans for GPUs need them too, and may move to another
+    processor, so they use only the instructions that all have."""
+    target = describe(triple, "", "")
+    (code,) = compile_objects([llvm.render([*pool_functions(), interpreter()], target)], target)
     return code
 
 
@@ -113,10 +117,10 @@ class ModuleBuilder:
 
     def _compile(self) -> ModuleCode:
         target, entries = self._target, tuple(self._functions.values())
+        if isinstance(target, Target):
+            return ModuleCode(entries, _objects(self._functions, target), pool_code(target.triple))
         if not entries:
             return ModuleCode(())
-        if isinstance(target, Target):
-            return ModuleCode(entries, _objects(self._functions, target), _pool(target))
         if isinstance(target, CudaTraits):
             return ModuleCode(entries, tuple(cubin.code for cubin in self.cubins().values()))
         preamble = _DIALECTS[target.language].preamble(target)

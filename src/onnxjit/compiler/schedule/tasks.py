@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxjit.compiler.faults import BugSite, CompilerBug
-from onnxjit.compiler.graph.primitives import Read, Reference
-from onnxjit.compiler.problems import Buffer, FusedModel, HostCall
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.problems import Buffer, Cell, FusedModel, HostCall, ReadWork
 from onnxjit.compiler.schedule import memory
-from onnxjit.compiler.schedule.drafts import BufferLocations, BufferUse, Draft
-from onnxjit.compiler.schedule.launches import Codegen, drafts_of
+from onnxjit.compiler.schedule.drafts import BufferUse, Draft
+from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.queues import assign_queues
+from onnxjit.compiler.schedule.segments import JumpDraft, SegmentDraft, draft_segments
 from onnxjit.compiler.target import DeviceTarget
-from onnxjit.plan import dims
+from onnxjit.plan.control import Jump, Junction, Reservation
 from onnxjit.plan.fences import with_waits
 from onnxjit.plan.records import (
     HOST,
@@ -26,6 +26,7 @@ from onnxjit.plan.records import (
     ControlFlowTask,
     CopyTask,
     DevicePlan,
+    EdgeTask,
     External,
     Guard,
     HostTask,
@@ -38,93 +39,55 @@ from onnxjit.plan.records import (
     Task,
 )
 
-
-@dataclass
-class _SegmentDraft:
-    """The work that becomes one segment."""
-
-    arrived: Iterable[Buffer]
-    drafts: list[Draft] = field(default_factory=list)
-    wanted: Iterable[Buffer] = ()
-    """What the host task or the caller reads after the tasks."""
-    host: HostCall | None = None
+_CELL = External(None, (), is_cell=True)
 
 
 def schedule(
     program: FusedModel, guards: Iterable[Guard], fixed: Mapping[str, Array], codegen: Codegen
 ) -> Plan:
-    faults: list[BugSite] = []
-    stretches, whereabouts = [stretch := _SegmentDraft(program.inputs.values())], BufferLocations()
-    whereabouts.arrive(stretch.arrived)
-    for work in program.work:
-        if isinstance(work, HostCall):
-            stretch.host, stretch.wanted = work, work.inputs
-            stretch.drafts += whereabouts.to_host(stretch.wanted)
-            stretches.append(stretch := _SegmentDraft(work.outputs))
-            whereabouts.arrive(stretch.arrived)
-            continue
-        try:
-            for draft in drafts_of(work, codegen):
-                stretch.drafts += whereabouts.before(draft)
-        except CompilerBug as bug:  # one more attempt then serves all layers that have this bug
-            faults += bug.faults
-    if faults:
-        raise CompilerBug(*faults)
-    stretch.wanted = program.outputs.values()
-    stretch.drafts += whereabouts.to_host(stretch.wanted)
-    return _Scheduler(stretches, codegen.sites).plan(program, list(guards), fixed, codegen.modules)
+    drafts = draft_segments(program, guards, codegen)
+    return _Scheduler(drafts, codegen.sites).plan(program, fixed, codegen.modules)
 
 
 class _Scheduler:
-    def __init__(self, stretches: Sequence[_SegmentDraft], sites: Sequence[DeviceTarget]) -> None:
-        self._stretches, self._sites = stretches, sites
-        self._numbers: dict[tuple[Space, int], dict[Buffer, int]] = defaultdict(dict)
+    def __init__(self, drafts: Sequence[SegmentDraft], sites: Sequence[DeviceTarget]) -> None:
+        self._numbers = {draft: number for number, draft in enumerate(drafts)}
+        self._sites = sites
+        rows = (len(draft.drafts) + bool(draft.step) for draft in drafts)
+        self._rows = list(itertools.accumulate(rows, initial=0))
+        """For each segment, the position of its first task in `explain()`."""
+        self._tables: dict[tuple[Space, int], dict[Buffer, int]] = defaultdict(dict)
+        self._externals: dict[Buffer | Cell, int] = {}
         self._allocated: dict[tuple[int, int], None] = {}
-        # The arena is laid out anew for each segment, so what outlives one is held outside it.
+        self._reserved: dict[tuple[Buffer, int], Reservation] = {}
+        # The arena is laid out anew for each segment, so what outlives one is held in a cell.
         self._carried: set[tuple[Buffer, int]] = set()
         seen: set[tuple[Buffer, int]] = set()
-        for stretch in stretches:
-            used = {use.home for draft in stretch.drafts for use in draft.present}
-            self._carried |= used & seen
+        for segment in drafts:
+            used = {use.home for draft in segment.drafts for use in draft.present}
+            self._carried |= (used & seen) | {(buffer, HOST) for buffer in segment.wanted}
             seen |= used
 
     def _table(self, space: Space, device: int = HOST) -> dict[Buffer, int]:
         """The numbering of a memory class's buffers. Only weights are numbered for each device."""
-        return self._numbers[space, device if space is Space.WEIGHT else HOST]
+        return self._tables[space, device if space is Space.WEIGHT else HOST]
 
-    def _number(self, space: Space, buffer: Buffer, device: int = HOST) -> int:
-        table = self._table(space, device)
-        return table.setdefault(buffer, len(table))
-
-    def _external(self, buffer: Buffer) -> int:
-        return self._number(Space.EXTERNAL, buffer)
+    def _external(self, value: Buffer | Cell) -> int:
+        owner = (value.cell or value) if isinstance(value, Buffer) else value
+        return self._externals.setdefault(owner, len(self._externals))
 
     def plan(
-        self,
-        program: FusedModel,
-        guards: list[Guard],
-        fixed: Mapping[str, Array],
-        modules: Sequence[ModuleBuilder],
+        self, program: FusedModel, fixed: Mapping[str, Array], modules: Sequence[ModuleBuilder]
     ) -> Plan:
-        symbols: set[str] = set()
-        segments, waiting = [], {guard: dims.symbols(guard.dim) for guard in guards}
-        for stretch in self._stretches:
-            for buffer in stretch.arrived:
-                symbols.update(buffer.external.symbols if buffer.external else ())
-                self._allocated[HOST, self._external(buffer)] = None
-            ready = [guard for guard, needed in waiting.items() if needed <= symbols]
-            for guard in ready:
-                del waiting[guard]
-            segments.append(segment := self._segment(stretch, ready))
-            symbols.update(segment.host.symbols if isinstance(segment.host, SizeRead) else ())
-        assert not waiting
-        externals = self._table(Space.EXTERNAL)
+        segments = tuple(map(self._segment, self._numbers))
+        arrays = {x: i for x, i in self._externals.items() if isinstance(x, Buffer) and x.external}
+        externals = {index: buffer.external for buffer, index in arrays.items()}
         return Plan(
             inputs={name: self._external(buffer) for name, buffer in program.inputs.items()},
             outputs={name: self._external(buffer) for name, buffer in program.outputs.items()},
-            externals=tuple(b.external or External(b.dtype, (b.size,)) for b in externals),
+            externals=tuple(externals.get(i) or _CELL for i in range(len(self._externals))),
             constants={
-                i: b.constant for b, i in externals.items() if isinstance(b.constant, np.ndarray)
+                i: b.constant for b, i in arrays.items() if isinstance(b.constant, np.ndarray)
             },
             fixed=fixed,
             devices=tuple(
@@ -132,42 +95,70 @@ class _Scheduler:
                 for device, module in enumerate(modules)
                 for weights in [[b.constant for b in self._table(Space.WEIGHT, device)]]
             ),
-            segments=tuple(segments),
+            segments=segments,
             checks=tuple(b.check for b in self._table(Space.FAULTS) if b.check),
             functions=tuple(b.function for b in self._table(Space.FUNCTION)),
         )
 
-    def _segment(self, stretch: _SegmentDraft, guards: list[Guard]) -> Segment:
-        assign_queues(stretch.drafts, self._sites)
-        arenas = [self._arena(stretch.drafts, device) for device in range(len(self._sites))]
-        known = len(self._allocated)
+    def _segment(self, segment: SegmentDraft) -> Segment:
+        for buffer in segment.arrived:
+            self._allocated[HOST, self._external(buffer)] = None
+        assign_queues(segment.drafts, self._sites)
+        arenas = [self._arena(segment.drafts, device) for device in range(len(self._sites))]
+        allocated, reserved = len(self._allocated), len(self._reserved)
         tasks: Sequence[Task] = [
             dataclasses.replace(
-                draft.task, bindings=tuple(self._region(use, arenas) for use in draft.uses)
+                draft.task, bindings=tuple(use and self._region(use, arenas) for use in draft.uses)
             )
-            for draft in stretch.drafts
+            for draft in segment.drafts
         ]
         if len({task.lane for task in tasks}) > 1:
             tasks = with_waits(tasks)
-        for buffer in stretch.wanted:
-            index = self._external(buffer)
-            if buffer.constant is None:
-                self._allocated[HOST, index] = None
-        host = self._host(stretch.host) if stretch.host else None
-        allocations, sizes = tuple(self._allocated)[known:], tuple(a.sizes for a in arenas)
-        lives = tuple(arena.lifetimes for arena in arenas)
-        return Segment(tuple(guards), allocations, sizes, tuple(tasks), host, lives)
-
-    def _host(self, call: HostCall) -> HostTask | SizeRead:
-        inputs, outputs = (tuple(map(self._external, b)) for b in (call.inputs, call.outputs))
-        if isinstance(op := call.op, Read):
-            return SizeRead(inputs[0], op.symbols, call.node)
-        fields = op.model, inputs, outputs, call.node, op.operator, call.sources
-        return (
-            ReferenceTask(*fields, op.reason)
-            if isinstance(op, Reference)
-            else ControlFlowTask(*fields)
+        for buffer in segment.wanted:
+            self._region(BufferUse(buffer, HOST, 0, written=False), arenas)
+        return Segment(
+            guards=tuple(segment.guards),
+            allocations=tuple(itertools.islice(self._allocated, allocated, None)),
+            arenas=tuple(arena.sizes for arena in arenas),
+            tasks=tuple(tasks),
+            host=self._step(segment, arenas),
+            lifetimes=tuple(arena.lifetimes for arena in arenas),
+            reservations=tuple(itertools.islice(self._reserved.values(), reserved, None)),
+            symbols=segment.symbols,
+            jumps=tuple(map(self._jump, segment.jumps)),
+            loop=segment.loop,
+            retry=self._numbers[segment.retry] if segment.retry else 0,
         )
+
+    def _jump(self, jump: JumpDraft) -> Jump:
+        swaps = ((a.device, self._external(a), self._external(b)) for a, b in jump.swaps)
+        return Jump(self._numbers[jump.target], jump.condition, jump.sizes, tuple(swaps))
+
+    def _step(
+        self, segment: SegmentDraft, arenas: Sequence[memory.Arena]
+    ) -> HostTask | SizeRead | Junction | None:
+        match step := segment.step:
+            case ReadWork():
+                use = BufferUse(step.source.memory, HOST, step.source.offset, written=False)
+                return SizeRead(self._region(use, arenas), step.op.symbols, step.node)
+            case HostCall():
+                return self._host(step)
+            case Junction() if segment.end:
+                first, end = (
+                    self._rows[self._numbers[x] + (x is segment)] for x in (segment, segment.end)
+                )
+                tasks = f"tasks {first} to {end - 1}" if first < end else "no tasks"
+                return step._replace(detail=f"{step.detail} {tasks}")
+        return step
+
+    def _host(self, call: HostCall) -> HostTask:
+        inputs, outputs = (tuple(map(self._external, b)) for b in (call.inputs, call.outputs))
+        fields = inputs, outputs, call.node, call.op.operator, call.sources
+        if isinstance(op := call.op, p.Edge):
+            return EdgeTask(*fields, op.function)
+        assert isinstance(op, p.Fallback)
+        kind = ControlFlowTask if isinstance(op, p.ControlFlow) else ReferenceTask
+        return kind(*fields, op.model, op.reason)
 
     def _arena(self, drafts: Sequence[Draft], device: int) -> memory.Arena:
         def is_local(use: BufferUse) -> bool:
@@ -182,20 +173,23 @@ class _Scheduler:
         ]
         return memory.place(uses, contiguous=device == HOST)
 
-    def _region(self, use: BufferUse | None, arenas: Sequence[memory.Arena]) -> Region | None:
-        if use is None:
-            return None
+    def _region(self, use: BufferUse, arenas: Sequence[memory.Arena]) -> Region:
         buffer, device = use.home
         offset = use.offset * buffer.dtype.itemsize
         if buffer in arenas[device].places:
             slot, start = arenas[device].places[buffer]
             return Region(Space.ARENA, device, slot, start + offset, use.written)
-        space = Space.EXTERNAL
-        if buffer.check or buffer.function:
+        if buffer.check or buffer.function or (buffer.constant is not None and not buffer.external):
             space = Space.FAULTS if buffer.check else Space.FUNCTION
-        elif buffer.constant is not None and not buffer.external:
-            space = Space.WEIGHT
-        index = self._number(space, buffer, device)
-        if space is Space.EXTERNAL and buffer.constant is None:
+            space = space if buffer.constant is None else Space.WEIGHT
+            table = self._table(space, device)
+            return Region(space, device, table.setdefault(buffer, len(table)), offset, use.written)
+        index = self._external(buffer)
+        if buffer.external and buffer.constant is None:
             self._allocated[device, index] = None
-        return Region(space, device, index, offset, use.written)
+        elif not buffer.external and use.written:
+            # Another device's copy of a cell may still be read at its earlier length.
+            extends = buffer.extends or bool(buffer.cell and buffer.cell.device != device)
+            size = buffer.size * buffer.dtype.itemsize
+            self._reserved.setdefault(use.home, Reservation(device, index, size, extends))
+        return Region(Space.EXTERNAL, device, index, offset, use.written)

@@ -6,7 +6,7 @@ import array
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,20 +14,14 @@ from onnxjit import stopping
 from onnxjit.devices import base
 from onnxjit.devices.cpu import abi
 from onnxjit.devices.cpu.linker import link
-from onnxjit.devices.cpu.memory import GrowableBlock, address_of, allocate
+from onnxjit.devices.cpu.memory import Cell, GrowableBlock, address_of, allocate
 from onnxjit.devices.cpu.pool import pool_for
 from onnxjit.errors import Fail
 from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import HOST, Array, KernelTask, ModuleCode, Region, Space
 
-_LEAST_EFFORT = 150_000
-"""The least work for a thread, about two microseconds.
-
-Handing out less costs more than it saves.
-"""
-
-_EFFORT_PER_CALL = 4_000_000_000
+EFFORT_PER_CALL = 4_000_000_000
 """About 50 ms of one thread's time. A run returns to Python that often, to notice Ctrl-C."""
 
 _LONG_TASK = 4
@@ -39,8 +33,6 @@ class _Job:
 
     def __init__(self) -> None:
         self.scratch = GrowableBlock()
-        self.bases = self.faults = array.array("q")
-        """The base addresses and the fault buffer of the latest replay."""
         words = allocate(8 * (abi.Job.SLOTS + abi.LINE * abi.MOST_THREADS)).view(np.int64)
         self.words, self.address = words.data.cast("B").cast("q"), address_of(words)
 
@@ -49,17 +41,60 @@ class Workspace(base.Workspace):
     def __init__(self) -> None:
         self.arena, self.arena_address = GrowableBlock(), 0
         self.jobs: dict[int, _Job] = defaultdict(_Job)
+        self.cells: dict[int, Cell] = defaultdict(Cell)
+        self.user: object = None
+        """The interpreter that knows where the arena, the scratch memory and the cells are."""
 
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
         self.arena_address = self.arena.reserve(arena[0])
 
 
-class Program(base.Program):
-    """A plan's linked kernels.
+class BaseSlots:
+    """The layout of a run's table of base addresses: the arena, the externals, the fault buffer,
+    the native operators and the weights, in that order."""
 
-    A run's table of base addresses has the arena, the externals, the fault buffer, the native
-    operators and the weights, in that order.
-    """
+    def __init__(self, externals: int, functions: int) -> None:
+        self.faults = 1 + externals
+        self.weights = self.faults + 1 + functions
+
+    def of(self, region: Region) -> tuple[int, Dim]:
+        """The slot of a region's allocation, and the region's offset in it."""
+        match region.space:
+            case Space.ARENA:
+                return 0, region.offset
+            case Space.EXTERNAL:
+                return 1 + region.index, region.offset
+            case Space.FAULTS:
+                return self.faults, region.offset + 16 * region.index
+            case Space.FUNCTION:
+                return self.faults + 1 + region.index, 0
+            case Space.WEIGHT:
+                return self.weights + region.index, region.offset
+
+
+def task_table(
+    tasks: Sequence[KernelTask], slots: BaseSlots, address: Callable[[str], int]
+) -> list[Dim]:
+    """The words of the tasks' headers, and then those of their arguments."""
+    heads: list[Dim] = []
+    arguments: list[Dim] = []
+    for task, awaited in zip(tasks, _awaited(tasks), strict=True):
+        head: dict[int, Dim] = {
+            abi.TaskHeader.FUNCTION: address(task.function),
+            abi.TaskHeader.ARGUMENTS: abi.TaskHeader.WORDS * len(tasks) + len(arguments),
+            abi.TaskHeader.ITEMS: task.items,
+            abi.TaskHeader.EFFORT: task.effort,
+            abi.TaskHeader.AWAITED: int(awaited),
+            abi.TaskHeader.FIRST_ITEM: 0,
+        }
+        heads += [head[word] for word in range(abi.TaskHeader.WORDS)]
+        arguments += [word for region in task.regions for word in slots.of(region)]
+        arguments += task.scalars
+    return heads + arguments
+
+
+class Program(base.Program):
+    """A plan's linked kernels."""
 
     def __init__(self, code: ModuleCode, tables: base.Tables) -> None:
         self.pool_code = code.pool
@@ -69,48 +104,25 @@ class Program(base.Program):
             entry.name: (entry, found[entry.symbol])
             for entry, found in zip(code.functions, self._image.addresses, strict=True)
         }
-        self.faults_slot = 1 + tables.externals
+        self.slots = BaseSlots(tables.externals, len(tables.functions))
         fixed = [*tables.functions, *(weight.handle for weight in tables.weights)]
         self.bases = array.array("q", [0] * (2 + tables.externals) + fixed)
         self.no_faults = array.array("q", [0] * 2 * tables.checks)
 
-    def _binding(self, region: Region) -> tuple[int, Dim]:
-        match region.space:
-            case Space.ARENA:
-                return 0, region.offset
-            case Space.EXTERNAL:
-                return 1 + region.index, region.offset
-            case Space.FAULTS:
-                return self.faults_slot, region.offset + 16 * region.index
-            case Space.FUNCTION:
-                return self.faults_slot + 1 + region.index, 0
-            case Space.WEIGHT:
-                first = self.faults_slot + 1 + len(self._tables.functions)
-                return first + region.index, region.offset
+    def address(self, function: str) -> int:
+        return self._functions[function][1]
 
     def record(self, tasks: Sequence[KernelTask], row: base.Row) -> Recording:
-        heads: list[Dim] = []
-        arguments: list[Dim] = []
-        for task, awaited in zip(tasks, _awaited(tasks), strict=True):
-            entry, address = self._functions[task.function]
+        for task in tasks:
+            entry, _ = self._functions[task.function]
             if (len(task.bindings), len(task.scalars)) != (entry.buffers, entry.scalars):
                 raise Fail(f"The plan passes the wrong arguments to its kernel {task.function}.")
-            head: dict[int, Dim] = {
-                abi.TaskHeader.FUNCTION: address,
-                abi.TaskHeader.ARGUMENTS: abi.TaskHeader.WORDS * len(tasks) + len(arguments),
-                abi.TaskHeader.ITEMS: task.items,
-                abi.TaskHeader.GRAIN: task.effort,  # until binding works the grain out from it
-                abi.TaskHeader.AWAITED: int(awaited),
-                abi.TaskHeader.FIRST_ITEM: task.phases - 1,  # until binding cuts the task into them
-            }
-            heads += [head[word] for word in range(abi.TaskHeader.WORDS)]
-            arguments += [word for region in task.regions for word in self._binding(region)]
-            arguments += task.scalars
         used = {r.index for task in tasks for r in task.regions if r.space is Space.EXTERNAL}
         return Recording(
             self,
-            words=np.array([row(word) for word in (*heads, *arguments)], np.intp),
+            words=np.array(list(map(row, task_table(tasks, self.slots, self.address))), np.intp),
             scratch=np.array([row(task.scratch) for task in tasks], np.intp),
+            phases=np.array([row(task.phases) for task in tasks], np.intp),
             queue=tasks[0].queue,
             externals=tuple(used),
         )
@@ -148,6 +160,7 @@ class Recording(base.Recording):
     program: Program
     words: Array
     scratch: Array
+    phases: Array
     queue: int
     externals: tuple[int, ...]
 
@@ -171,19 +184,16 @@ class Recording(base.Recording):
         self, table: Array, words: Array, count: int, threads: int, as_one: bool = False
     ) -> Commands:
         heads = words[: abi.TaskHeader.WORDS * count].reshape(count, abi.TaskHeader.WORDS)
-        items, effort = heads[:, abi.TaskHeader.ITEMS], heads[:, abi.TaskHeader.GRAIN].copy()
-        heads[:, abi.TaskHeader.GRAIN] = grain = np.ceil(
-            items * (_LEAST_EFFORT / np.maximum(effort, 1))
-        )
-        threads = threads if (items > grain).any() else 1
-        budget = _EFFORT_PER_CALL * threads
+        items, effort = heads[:, abi.TaskHeader.ITEMS], heads[:, abi.TaskHeader.EFFORT]
+        threads = threads if ((effort > abi.LEAST_EFFORT) & (items > 1)).any() else 1
+        phases = np.resize(table[self.phases], count)
+        budget = EFFORT_PER_CALL * threads
         starts: Sequence[int] = range(count + 1)
-        if effort.max(initial=0) > _LONG_TASK * budget or heads[:, abi.TaskHeader.FIRST_ITEM].any():
+        if effort.max(initial=0) > _LONG_TASK * budget or (phases > 1).any():
             # Each piece ends in a wait for the last item, so it should have many.
             pieces = np.maximum(
                 np.minimum(effort // (_LONG_TASK * budget), items // (8 * threads)), 1
             )
-            phases = heads[:, abi.TaskHeader.FIRST_ITEM] + 1
             pieces = np.where(phases > 1, phases, pieces)
             heads[phases > 1, abi.TaskHeader.AWAITED] = 1
             words, effort = _in_pieces(words, pieces), np.repeat(effort // pieces, pieces)
@@ -196,7 +206,7 @@ class Recording(base.Recording):
             words,
             address_of(words),
             calls=tuple(itertools.pairwise(edges)),
-            scratch=scratch + -scratch % 4096,
+            scratch=scratch + -scratch % abi.SCRATCH_ALIGNMENT,
             threads=threads,
             timed=starts[:: max(count, 1) if as_one else 1],
         )
@@ -210,6 +220,7 @@ def _in_pieces(words: Array, pieces: Array) -> Array:
     each, spare = np.divmod(heads[:, task.ITEMS], np.repeat(pieces, pieces))
     heads[:, task.FIRST_ITEM] = number * each + np.minimum(number, spare)
     heads[:, task.ITEMS] = each + (number < spare)
+    heads[:, task.EFFORT] //= np.repeat(pieces, pieces)
     heads[:, task.ARGUMENTS] += task.WORDS * (len(heads) - len(pieces))
     return np.concatenate([heads.ravel(), arguments])
 
@@ -232,9 +243,9 @@ class Commands(base.Commands):
         assert isinstance(workspace, Workspace)
         job = workspace.jobs[self.recording.queue]
         pool, words = pool_for(program.pool_code, self.threads), job.words
-        job.bases, job.faults = bases, faults = program.bases[:], program.no_faults[:]
+        bases, faults = program.bases[:], program.no_faults[:]
         bases[0] = workspace.arena_address
-        bases[program.faults_slot] = faults.buffer_info()[0]
+        bases[program.slots.faults] = faults.buffer_info()[0]
         for index in self.recording.externals:
             bases[1 + index] = address_of(frame.values[index])
         words[abi.Job.TABLE], words[abi.Job.BASES] = self.address, bases.buffer_info()[0]
@@ -251,20 +262,3 @@ class Commands(base.Commands):
                 times.append(time.perf_counter() - start)
         if faults != program.no_faults:
             raise base.KernelFault.of(faults)
-
-    def again(self, workspace: base.Workspace, externals: Sequence[int]) -> base.Replay:
-        assert isinstance(workspace, Workspace)
-        job, program = workspace.jobs[self.recording.queue], self.recording.program
-        bases, faults, words = job.bases, job.faults, job.words
-
-        def replay(arrays: Sequence[Array]) -> bool:
-            for position, index in enumerate(externals):
-                bases[1 + index] = address_of(arrays[position])
-            pool = pool_for(program.pool_code, self.threads)
-            faults[:] = program.no_faults
-            for words[abi.Job.FIRST], words[abi.Job.END] in self.calls:
-                stopping.check()
-                pool.replay(pool.address, job.address)
-            return faults == program.no_faults
-
-        return replay

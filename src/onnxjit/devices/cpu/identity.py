@@ -39,10 +39,15 @@ def design() -> str:
     return " ".join(filter(None, map(_first_core().get, fields)))
 
 
+def system() -> str:
+    """The operating system and the architecture."""
+    return f"{sys.platform} {platform.machine()}"
+
+
 @functools.cache
 def abilities() -> frozenset[str]:
     """The processor's instruction sets. Code compiled here runs wherever all of them are."""
-    core, system = _first_core(), f"{sys.platform} {platform.machine()}"
+    core = _first_core()
     if "flags" in core:
         starts = tuple(_INSTRUCTIONS.split())
         found = [flag for flag in core["flags"].split() if flag.startswith(starts)]
@@ -54,4 +59,4 @@ def abilities() -> frozenset[str]:
         found = [llvm.get_host_cpu_name()]
         with contextlib.suppress(RuntimeError):
             found += [feature for feature, has in llvm.get_host_cpu_features().items() if has]
-    return frozenset((system, *found))
+    return frozenset((system(), *found))

@@ -78,17 +78,41 @@ class GrowableBlock:
 
     def __init__(self) -> None:
         self.bytes: Array = np.empty(0, np.uint8)
-        self._address = 0
+        self._address = self.limit = 0
+        """The least size that does not fit."""
 
     def reserve(self, size: int) -> int:
         """Returns the block's address."""
         if size > self.bytes.size:
-            self.bytes = np.empty(0, np.uint8)
+            self.bytes, self.limit = np.empty(0, np.uint8), 0
             try:
                 # Each move makes a run fault all pages in again, so there is room to grow.
                 # Untouched pages take only address space, but each concurrent run has its own.
                 self.bytes = allocate(4 * size if size < _SMALL else max(2 * size, _HUGE_PAGE))
             except Fail:
                 self.bytes = allocate(size)
-            self._address = address_of(self.bytes)
+            self._address, self.limit = address_of(self.bytes), self.bytes.size + 1
         return self._address
+
+
+class Cell:
+    """The memory of a value that outlives a segment. Most are small, so they lie on the heap."""
+
+    def __init__(self) -> None:
+        self.bytes: Array = np.empty(0, np.uint8)
+        self.limit = 0
+        """The least size that does not fit."""
+
+    def reserve(self, size: int, extends: bool) -> int:
+        """Returns the cell's address. If the value `extends` the last one, the bytes stay."""
+        if size > self.bytes.size:
+            room = max(size, self.bytes.size * 3 // 2)
+            try:
+                larger = np.empty(room, np.uint8) if room < _SMALL else allocate(room)
+            except ValueError as error:
+                raise MemoryError from error
+            if extends:
+                larger[: self.bytes.size] = self.bytes
+            self.bytes = larger
+        self.limit = self.bytes.size + 1
+        return address_of(self.bytes)

@@ -32,10 +32,12 @@ def _address(function: Any) -> int:
 
 class Pool:
     def __init__(self, code: bytes) -> None:
-        self._image = link([code], [("onnxjit_replay", "onnxjit_worker", "onnxjit_spin")])
+        names = ("onnxjit_replay", "onnxjit_worker", "onnxjit_spin", "onnxjit_interpret")
+        self._image = link([code], [names])
         (functions,) = self._image.addresses
         self._worker = functions["onnxjit_worker"]
         self.replay = ctypes.CFUNCTYPE(None, _WORD, _WORD)(functions["onnxjit_replay"])
+        self.interpret = ctypes.CFUNCTYPE(None, _WORD)(functions["onnxjit_interpret"])
         self._words = words = allocate(8 * abi.LINE * abi.MOST_THREADS).view(np.int64)
         self.address = address_of(words)
         self.workers = 0

@@ -36,6 +36,22 @@ class Slots(base.Workspace, Generic[_Memory]):
             for index, size in sizes:
                 self._grow((space, index), size)
 
+    def extend(self, cell: int, size: int, stream: base.Stream) -> None:
+        old = self.memories.get(key := (Space.EXTERNAL, cell))
+        if self._grow(key, size) and old and old.size:
+            stream.copy(old, self.memories[key], old.size)
+            stream.finish()
+
+    def swap(self, one: int, other: int) -> None:
+        first, second = (self._memory((Space.EXTERNAL, cell)) for cell in (one, other))
+        self.memories.update({(Space.EXTERNAL, one): second, (Space.EXTERNAL, other): first})
+
+    def _memory(self, key: Key) -> _Memory:
+        """A cell that has only been empty so far has no memory yet."""
+        if key not in self.memories:
+            self._grow(key, 0)
+        return self.memories[key]
+
     def _grow(self, key: Key, size: int) -> bool:
         """Grows a slot by at least half, so that ever longer inputs cause few allocations."""
         if key in self.memories:
@@ -58,7 +74,7 @@ class Slots(base.Workspace, Generic[_Memory]):
                 if self._grow(FAULTS, 16 * checks):
                     self.memories[FAULTS].write(np.zeros(self.memories[FAULTS].size, np.uint8))
             own = frame.resident.get(key[1]) if key[0] is Space.EXTERNAL else None
-            found[key] = own or self.memories[key]
+            found[key] = own or self._memory(key)
         return found
 
     def check(self) -> None:

@@ -293,6 +293,9 @@ def port_of(info: onnx.ValueInfoProto) -> Port:
         for dim in tensor.shape.dim
     )
     dtype = element_type(tensor.elem_type) if tensor.elem_type else None
-    return Port(
-        info.name, _type_name(info.type), dtype, shape if tensor.HasField("shape") else None
-    )
+    element = None
+    if (kind := info.type.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(info.type, kind).elem_type
+        element = port_of(onnx.ValueInfoProto(name=info.name, type=inner))
+    known = shape if tensor.HasField("shape") else None
+    return Port(info.name, _type_name(info.type), dtype, known, element)

@@ -10,6 +10,7 @@ from onnxjit.compiler.frontend.ops import (  # noqa: F401
     indexing,
     linear,
     microsoft,
+    ml,
     normalization,
     quantization,
     random,
@@ -19,8 +20,10 @@ from onnxjit.compiler.frontend.ops import (  # noqa: F401
     sampling,
     scatter,
     selection,
+    sequences,
     shape,
     signal,
+    strings,
     trigonometry,
     windows,
 )

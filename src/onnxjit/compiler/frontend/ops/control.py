@@ -1,80 +1,145 @@
-"""If, Loop and Scan. What cannot be lowered in place becomes a task that runs its bodies."""
+"""If, Loop and Scan. What cannot be compiled becomes a task that runs its bodies from Python."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto
 
-from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.dtypes import BOOL, I64
+from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, normal_axis, numbers
+from onnxjit.compiler.frontend.flow import Round, branch, number, truth, while_loop
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.signals import RunsBodies, Unsupported
+from onnxjit.compiler.frontend.repeat import repeat
+from onnxjit.compiler.frontend.signals import Mismatch, RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.repeat import LoopEnd, LoopVariable
-from onnxjit.plan.dims import product
-
-Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]]
-"""A loop's body. It maps the states and this round's slices to the next states and the outputs."""
+from onnxjit.plan.dims import Dim, product
 
 
-def repeat(
-    g: Builder, states: Sequence[Tensor], sliced: Sequence[Tensor], step: Step
-) -> list[Tensor]:
-    """Runs a step for each slice of the first axis.
-
-    Returns the last states and the stacked outputs.
-    """
-    if g.in_loop:
-        raise Unsupported("it lies in a loop")
-    count = sliced[0].shape[0]
-    sliced = [x.conform((count, *x.shape[1:])) for x in sliced]
-    now, items = (
-        [g.emit(LoopVariable(side is sliced), x) for x in side] for side in (states, sliced)
-    )
-    g.in_loop = True
-    try:
-        results = list(step(now, items))
-    finally:
-        g.in_loop = False
-    if any((x.rank, x.dtype) != (y.rank, y.dtype) for x, y in zip(now, results, strict=False)):
-        raise Unsupported("its state changes in rank or type")
-    results[: len(now)] = (y.conform(x.shape) for x, y in zip(now, results, strict=False))
-    types = [(x.shape, x.dtype) for x in now] + [
-        ((count, *y.shape), y.dtype) for y in results[len(now) :]
-    ]
-    if count == 0:
-        return [*states, *(g.full(shape, 0, dtype) for shape, dtype in types[len(now) :])]
-    ends = g.emit(LoopEnd(count, len(now), len(items)), *now, *items, *results)
-    return [g.emit(p.Result(*type, index), ends) for index, type in enumerate(types)]
-
-
-@operator("If", widens=False)
-def if_(
-    g: Builder, condition: Tensor, then_branch: GraphProto, else_branch: GraphProto
-) -> list[Tensor]:
-    """A condition on shapes, or on inputs that are switches, picks a variant of the plan."""
-    assert g.inline
+def _is_switch(g: Builder, condition: Tensor) -> bool:
+    """Whether the condition depends on inputs of one integer or boolean, and on no other data."""
     sources = g.known.sources(condition.node)
-    if not all(
-        isinstance(x.op, p.Input) and x.dtype.kind in "biu" and product(x.shape) == 1
-        for x in sources
-    ):
-        raise RunsBodies
-    (choice,) = g.sizes(condition.scalar().cast(I64) + 1)  # never 0, which would be fixed apart
-    return g.inline(then_branch if g.assume.fix(choice) == 2 else else_branch, [])
+    single = (isinstance(x.op, p.Input) and product(x.shape) == 1 for x in sources)
+    return bool(sources) and all(single) and all(x.dtype.kind in "biu" for x in sources)
 
 
-@operator("Loop", widens=False)
-def loop(g: Builder, *inputs: Tensor | None, body: GraphProto) -> list[Tensor]:
-    raise RunsBodies
+@operator("If", widens=False, composite=True)
+def if_(
+    g: Builder, condition: Value, then_branch: GraphProto, else_branch: GraphProto
+) -> list[Value]:
+    """A condition on sizes or on a switch picks a variant, in which the branch fuses with the nodes
+    around it. So does any other, if the branches' results have no common form."""
+    inline = g.inline
+    assert inline
+    with _or_from_python(g):
+        (condition,) = numbers(condition)
+
+    def arm(taken: bool) -> list[Value]:
+        with g.below("then" if taken else "else"):
+            return inline(then_branch if taken else else_branch, [])
+
+    then, otherwise = (functools.partial(arm, taken) for taken in (True, False))
+    if _is_switch(g, condition) and not g.assume.in_body:
+        g.probe(then, otherwise)
+        (choice,) = g.sizes(condition.scalar().cast(I64) + 1)  # never 0, which is fixed apart
+        return arm(g.assume.fix(choice) == 2)
+    if not isinstance(holds := truth(g, condition), int):
+        with contextlib.suppress(Unsupported), g.attempt():
+            return branch(g, holds, then, otherwise)
+    taken = g.assume.non_negative(holds - 1)
+    if not isinstance(condition.node.op, p.Constant):
+        g.probe(otherwise if taken else then)
+    return arm(taken)
 
 
-@operator("Scan", widens=False)
+@contextlib.contextmanager
+def _or_from_python(g: Builder) -> Iterator[None]:
+    try:
+        with g.attempt():
+            yield
+    except Unsupported as cause:
+        raise RunsBodies(str(cause)) from None
+
+
+def _unchanged_states(body: GraphProto) -> set[int]:
+    """The states that a body hands on as it got them. Keras passes its weights that way."""
+    copies = {x.output[0]: x.input[0] for x in body.node if x.op_type == "Identity" and x.input}
+    unchanged = set()
+    for index, (given, result) in enumerate(zip(body.input[2:], body.output[1:], strict=False)):
+        name, seen = result.name, set()
+        while name in copies and name not in seen:
+            seen.add(name)
+            name = copies[name]
+        if name == given.name:
+            unchanged.add(index)
+    return unchanged
+
+
+@operator("Loop", widens=False, composite=True)
+def loop(
+    g: Builder,
+    most: Value | None = None,
+    condition: Value | None = None,
+    *states: Value,
+    body: GraphProto,
+) -> list[Value]:
+    """As in ONNX Runtime, the body's condition counts even where the node has none."""
+    inline, count, unchanged = g.inline, len(states), _unchanged_states(body)
+    assert inline
+    if len(body.input) != 2 + count or len(body.output) < max(1 + count, 1 + g.output_count):
+        raise TypeError(f"its body does not fit its {count} states and {g.output_count} outputs")
+    ranks = [len(x.type.tensor_type.shape.dim) for x in body.input[:2]]
+
+    def with_unchanged(others: Sequence[Value]) -> list[Value]:
+        rest = iter(others)
+        return [*(x if i in unchanged else next(rest) for i, x in enumerate(states)), *rest]
+
+    def changing(values: Sequence[Value]) -> list[Value]:
+        return [x for i, x in enumerate(values[:count]) if i not in unchanged]
+
+    def step(counter: Dim, now: Sequence[Value]) -> Round:
+        given = g.tensor(counter, I64).with_rank(ranks[0]), g.full([1] * ranks[1], True, BOOL)
+        goes_on, *results = inline(body, [*given, *with_unchanged(now)])
+        return Round(truth(g, *numbers(goes_on)), changing(results), numbers(*results[count:]))
+
+    with _or_from_python(g):
+        limit = None if most is None else number(g, *numbers(most))
+        starts = 1 if condition is None else truth(g, *numbers(condition))
+        return _complete(g, with_unchanged(while_loop(g, limit, starts, changing(states), step)))
+
+
+def _complete(g: Builder, results: list[Value]) -> list[Value]:
+    if len(results) < g.output_count:
+        raise Unsupported("its body takes none of the sizes that it is likely to get")
+    return results
+
+
+def _scan_rows(
+    g: Builder, states: Sequence[Tensor], sliced: Sequence[Tensor], body: GraphProto
+) -> list[Tensor]:
+    """Scans along the first axis: as one task if that can be, and otherwise as a loop."""
+    inline, count = g.inline, sliced[0].shape[0]
+    assert inline
+    with contextlib.suppress(Unsupported), g.attempt():
+        return repeat(g, states, sliced, lambda now, items: numbers(*inline(body, [*now, *items])))
+    sliced = [x.conform((count, *x.shape[1:])) for x in sliced]
+
+    def step(counter: Dim, now: Sequence[Value]) -> Round:
+        items = (
+            x.at(0, counter) if count != 0 else g.full(x.shape[1:], 0, x.dtype) for x in sliced
+        )
+        results = inline(body, [*now, *items])
+        return Round(1, results[: len(now)], numbers(*results[len(now) :]))
+
+    return numbers(*_complete(g, while_loop(g, count, 1, states, step)))
+
+
+@operator("Scan", widens=False, composite=True)
 def scan(
     g: Builder,
-    *inputs: Tensor,
+    *given: Value | None,
     body: GraphProto,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
@@ -83,23 +148,32 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Tensor]:
-    inline = g.inline
-    assert inline
-    if g.opset < 9:
-        raise RunsBodies
-    if not 0 < num_scan_inputs <= len(inputs):
-        raise TypeError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
-    states, sliced = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
-    for i, x in enumerate(sliced):
-        x = x.move(normal_axis(scan_input_axes[i] if scan_input_axes else 0, x.rank), 0)
-        sliced[i] = x.flip(0) if scan_input_directions and scan_input_directions[i] else x
-    try:
-        results = repeat(g, states, sliced, lambda now, items: inline(body, [*now, *items]))
-    except Unsupported:
-        raise RunsBodies from None
-    for i, y in enumerate(results[len(states) :]):
-        y = y.flip(0) if scan_output_directions and scan_output_directions[i] else y
-        results[len(states) + i] = y.move(
-            0, normal_axis(scan_output_axes[i] if scan_output_axes else 0, y.rank)
+    if not 0 < num_scan_inputs <= len(given) - (g.opset < 9):
+        raise TypeError(f"it cannot scan {num_scan_inputs} of {len(given)} inputs")
+
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        states, sliced = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
+        backwards = scan_input_directions or directions
+        for i, x in enumerate(sliced):
+            x = x.move(normal_axis(scan_input_axes[i] if scan_input_axes else 0, x.rank), 0)
+            sliced[i] = x.flip(0) if backwards and backwards[i] else x
+        results = _scan_rows(g, states, sliced, body)
+        for i, y in enumerate(results[len(states) :]):
+            y = y.flip(0) if scan_output_directions and scan_output_directions[i] else y
+            axis = normal_axis(scan_output_axes[i] if scan_output_axes else 0, y.rank)
+            results[len(states) + i] = y.move(0, axis)
+        return results
+
+    with _or_from_python(g):
+        inputs = numbers(*filter(None, given))
+        if g.opset >= 9:
+            return run(inputs)
+        # Before opset 9, every input has a batch axis first.
+        if given[0] or (batch := inputs[0].shape[0]) == 0:
+            raise Unsupported("its rows have lengths of their own")
+        if not all(x.rank and g.assume.equal(x.shape[0], batch) for x in inputs):
+            raise Mismatch("its inputs differ in the size of their batch")
+        rows = while_loop(
+            g, batch, 1, [], lambda i, _: Round(1, [], run([x.at(0, i) for x in inputs]))
         )
-    return results
+        return numbers(*_complete(g, rows))

@@ -11,9 +11,10 @@ from onnxjit.compiler.dtypes import F32, F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, same_type
 from onnxjit.compiler.frontend.float_sizes import Ratio, Rounded
 from onnxjit.compiler.frontend.loading.model import element_type
+from onnxjit.compiler.frontend.ops.strings import decoded
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
-from onnxjit.compiler.graph.primitives import Ramp
+from onnxjit.compiler.graph.primitives import OPAQUE, Ramp
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array
@@ -28,9 +29,12 @@ def constant(
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
+    value_string: str | None = None,
+    value_strings: list[bytes] | None = None,
 ) -> Tensor:
     forms = [(value, None), (sparse_value, None), (value_float, F32), (value_floats, F32)]
-    for content, dtype in (*forms, (value_int, I64), (value_ints, I64)):
+    words = value_string if value_strings is None else decoded(value_strings)
+    for content, dtype in (*forms, (value_int, I64), (value_ints, I64), (words, OPAQUE)):
         if content is not None:
             return g.constant(content, dtype)
     raise TypeError("it has no value")

@@ -8,10 +8,13 @@ from collections.abc import Callable
 
 from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, F64, NARROW
 from onnxjit.compiler.frontend import low_precision
-from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor, Value, numbers
 from onnxjit.compiler.frontend.loading.model import element_type
+from onnxjit.compiler.frontend.ops import strings
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
+from onnxjit.compiler.frontend.strings import Strings
+from onnxjit.compiler.graph.primitives import OPAQUE
 from onnxjit.plan.records import DType
 
 _UNARY = {
@@ -36,7 +39,6 @@ _FOLDED = {
     "BitwiseOr": "or",
     "BitwiseXor": "xor",
     "Div": "div",
-    "Equal": "eq",
     "Less": "lt",
     "LessOrEqual": "le",
     "Max": "max",
@@ -142,34 +144,37 @@ def where(g: Builder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return g.where(condition, yes, no)
 
 
-@operator("Cast", widens=False)
-def cast(g: Builder, x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+@operator("Cast", widens=False, composite=True)
+def cast(g: Builder, x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return _cast(x, element_type(to), saturate, round_mode)
 
 
-@operator("CastLike", widens=False)
+@operator("CastLike", widens=False, composite=True)
 def cast_like(
-    g: Builder, x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up"
-) -> Tensor:
-    return _cast(x, like.dtype, saturate, round_mode)
+    g: Builder, x: Value, like: Value, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    dtype = OPAQUE if isinstance(like, Strings) else numbers(like)[0].dtype
+    return _cast(x, dtype, saturate, round_mode)
 
 
-def _cast(x: Tensor, dtype: DType, saturate: int, rounding: str) -> Tensor:
+def _cast(value: Value, dtype: DType, saturate: int, rounding: str) -> Value:
+    if dtype.hasobject:
+        return strings.spelled(value)
+    x = strings.parsed(value, dtype) if isinstance(value, Strings) else numbers(value)[0]
     if dtype in NARROW and dtype != x.dtype:
         return low_precision.encode(x, dtype, bool(saturate), rounding)
     # A cast within another operator's definition only restores the type of that operator.
     return x.cast(dtype, rounds=x.g.origin.operator in ("Cast", "CastLike"))
 
 
-@operator("Identity", "OptionalGetElement", widens=False)
-def identity(g: Builder, x: Tensor) -> Tensor:
+@operator("Identity", widens=False, composite=True)
+def identity(g: Builder, x: Value) -> Value:
     return x
 
 
-@operator("OptionalHasElement", widens=False)
-def has_element(g: Builder, x: Tensor | None = None) -> Tensor:
-    """Handles a plain tensor or an absent input. A real optional makes a host task."""
-    return g.constant(x is not None)
+@operator("Equal", composite=True)
+def equal(g: Builder, a: Value, b: Value) -> Value:
+    return strings.equal(a, b) if isinstance(a, Strings) else g.map("eq", *numbers(a, b))
 
 
 @operator("BitCast", widens=False)

@@ -43,6 +43,8 @@ def _bits(g: Builder, shape: Shape, seed: float | None) -> Tensor:
     else:
         key = g.constant(np.float64(seed).view(U64))
     start = _mixed(_mixed(key + _GOLDEN) + run * _GOLDEN)
+    for counter in g.counters:
+        start = _mixed(start + g.tensor(counter + 1, U64) * _GOLDEN)
     return _mixed(g.positions(dims.product(shape)).cast(U64) * _GOLDEN + start).reshape(shape)
 
 

@@ -10,10 +10,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.dtypes import F64, I64
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.devices.cpu.abi import LINE, MOST_THREADS, Job, Mailbox, Pool, Slot, TaskHeader
+from onnxjit.devices.cpu.abi import (
+    LEAST_EFFORT,
+    LINE,
+    MOST_THREADS,
+    Job,
+    Mailbox,
+    Pool,
+    Slot,
+    TaskHeader,
+)
 
 _YIELDS_BEFORE_SLEEP = 3
 
@@ -55,7 +64,9 @@ def _take_part() -> Code:
     for index in k.range((job + Job.FIRST).load(), (job + Job.END).load()):
         task = table.pointer(I64) + index * TaskHeader.WORDS
         words = ((task + word).load() for word in range(TaskHeader.WORDS))
-        function, arguments, items, grain, awaited, first = words
+        function, arguments, items, effort, awaited, first = words
+        share = LEAST_EFFORT / effort.max(LEAST_EFFORT).to(F64)
+        grain = (items.to(F64) * share + 0.999).to(I64).max(1)
         finished = k.var(0)
         target.set(target.get() + items)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnxjit.compiler.dtypes import F32
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Tensor, numbers
 from onnxjit.compiler.frontend.ops.microsoft.fused import fused_conv
 from onnxjit.compiler.frontend.registry import OPERATORS, operator
 from onnxjit.compiler.frontend.signals import Mismatch
@@ -88,7 +88,7 @@ def conv(
 
 def _on_plain(name: str) -> Callable[..., Tensor]:
     def lower(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
-        return _blocked(OPERATORS[name].lower(g, [_plain(x)], attributes)[0])
+        return _blocked(*numbers(*OPERATORS[name].lower(g, [_plain(x)], attributes)))
 
     return lower
 
@@ -107,4 +107,6 @@ def upsample(
 ) -> Tensor:
     how = {"coordinate_transformation_mode": coordinate_transformation_mode, "mode": mode}
     inputs = _plain(x), None, g.constant(scales, F32)
-    return _blocked(OPERATORS["Resize"].lower(g, inputs, how | {"nearest_mode": "floor"})[0])
+    return _blocked(
+        *numbers(*OPERATORS["Resize"].lower(g, inputs, how | {"nearest_mode": "floor"}))
+    )

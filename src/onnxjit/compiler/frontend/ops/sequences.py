@@ -1,0 +1,286 @@
+"""The operators on sequences and optionals."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import GraphProto
+
+from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, I64
+from onnxjit.compiler.frontend.builder import (
+    Builder,
+    Tensor,
+    Value,
+    normal_axis,
+    numbers,
+    same_type,
+)
+from onnxjit.compiler.frontend.empties import guard_empty_sizes
+from onnxjit.compiler.frontend.flow import Round, while_loop
+from onnxjit.compiler.frontend.forms import Form
+from onnxjit.compiler.frontend.loading.model import element_type
+from onnxjit.compiler.frontend.lookup import required
+from onnxjit.compiler.frontend.ops.shape import split_up
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.sequences import (
+    Listed,
+    Maybe,
+    Nothing,
+    Ragged,
+    Stacked,
+    TensorSequence,
+    flat,
+    row_of,
+)
+from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+_MOST_UNROLLED = 8
+
+
+def _sequence(value: Value) -> TensorSequence:
+    if isinstance(value, TensorSequence):
+        return value
+    if isinstance(value, Tensor) and not value.node.opaque:
+        raise TypeError("its input is a tensor, and not a sequence")
+    raise Unsupported("its sequence is not one of numbers of one rank")
+
+
+def _packed(sequence: TensorSequence) -> Stacked | Ragged:
+    if (pattern := sequence.pattern()) is None:
+        raise Mismatch("its sequence is empty")
+    return sequence.packed(pattern, sequence.dtype)
+
+
+def _place(g: Builder, position: Value, count: Dim, spare: int = 0) -> Dim | Tensor:
+    """A position from the front, checked. `spare` is 1 where it may be the end."""
+    (index,) = numbers(position)
+    if isinstance(index.node.op, p.Constant) and isinstance(count, int):
+        (at,) = g.ints(index.scalar())
+        if not -count <= at < count + spare:
+            raise Mismatch(f"position {at} is out of range for a sequence of {count}")
+        return at + count * (at < 0)
+    index = index.scalar().cast(I64)
+    if spare and not g.known.sources(index.node) and g.sizes(index) == [count]:
+        return count
+    place = g.where(index < 0, index + g.tensor(count, I64), index)
+    valid = (place >= 0) & (place < g.tensor(count + spare, I64))
+    return g.where(valid, place, 0) + required(valid, "its position lies outside the sequence")
+
+
+@operator("SequenceEmpty", widens=False, composite=True)
+def empty(g: Builder, dtype: int | None = None) -> Value:
+    if (declared := F32 if dtype is None else element_type(dtype)) not in COMPILED:
+        raise Unsupported("its sequence is not one of numbers")
+    return Listed(g, (), declared)
+
+
+@operator("SequenceConstruct", widens=False)
+def construct(g: Builder, *items: Tensor) -> Value:
+    return Listed(g, items, same_type(*items))
+
+
+@operator("SequenceLength", widens=False, composite=True)
+def length(g: Builder, sequence: Value) -> Value:
+    return g.tensor(_sequence(sequence).count, I64)
+
+
+@operator("SequenceAt", widens=False, composite=True)
+def at(g: Builder, value: Value, position: Value) -> Tensor:
+    sequence = _sequence(value)
+    return _element(sequence, _place(g, position, sequence.count))
+
+
+def _element(sequence: TensorSequence, place: Dim | Tensor) -> Tensor:
+    if isinstance(sequence, Listed) and isinstance(place, int):
+        return sequence.items[place]
+    g, packed = sequence.g, _packed(sequence)
+    row = packed.rows.take(place, 0) if isinstance(place, Tensor) else packed.rows.at(0, place)
+    if isinstance(packed, Stacked):
+        return row
+    start, shape = _read_row(g, row, packed.common)
+    return packed.data.slice(0, start, dims.product(shape)).reshape(shape)
+
+
+def _read_row(g: Builder, row: Tensor, known: Sequence[Dim | None]) -> tuple[Dim, Shape]:
+    """Reads back a number and a shape, of which some sizes are known."""
+    names = g.read_back(row.node, (1 + len(known),))
+    first, *sizes = (g.assume.count(name, 16) for name in names)
+    return first, tuple(read if n is None else n for n, read in zip(known, sizes, strict=True))
+
+
+@operator("SequenceInsert", widens=False, composite=True)
+def insert(g: Builder, value: Value, element: Value, position: Value | None = None) -> Value:
+    sequence, (x,) = _sequence(value), numbers(element)
+    if (count := sequence.count) != 0 and x.dtype != sequence.dtype:
+        raise TypeError(f"it inserts {x.dtype} into a sequence of {sequence.dtype}")
+    place = count if position is None else _place(g, position, count, spare=1)
+    if isinstance(sequence, Listed) and isinstance(place, int):
+        return Listed(g, (*sequence.items[:place], x, *sequence.items[place:]), x.dtype)
+    pattern = Form.of(sequence).join(Form.of(single := Listed(g, (x,), x.dtype))).pattern
+    assert pattern is not None
+    longer = sequence.packed(pattern, x.dtype)
+    row = single.packed(pattern, x.dtype).rows
+    if isinstance(longer, Ragged):
+        row = row_of(g, (*longer.data.shape, *x.shape)).insert(0)
+        longer = dataclasses.replace(longer, data=g.concat([longer.data, flat(x)], 0))
+    rows = g.concat([longer.rows, row], 0)
+    if isinstance(place, Tensor) or place != count:
+        new, where = g.positions(count + 1), g.tensor(place, I64)
+        old = g.where(new.map("eq", where), g.tensor(count, I64), new - (new > where).cast(I64))
+        rows = rows.take(old, 0)
+    return dataclasses.replace(longer, rows=rows)
+
+
+@operator("SequenceErase", widens=False, composite=True)
+def erase(g: Builder, value: Value, position: Value | None = None) -> Value:
+    sequence = _sequence(value)
+    if not g.assume.non_negative((count := sequence.count) - 1):
+        raise Mismatch("its sequence is empty")
+    place = count - 1 if position is None else _place(g, position, count)
+    if isinstance(sequence, Listed) and isinstance(place, int):
+        return Listed(g, sequence.items[:place] + sequence.items[place + 1 :], sequence.dtype)
+    packed, left = _packed(sequence), g.assume.extent(count - 1)
+    if position is None:
+        return dataclasses.replace(packed, rows=packed.rows.slice(0, 0, left))
+    kept = g.positions(left)
+    old = kept + (kept >= g.tensor(place, I64)).cast(I64)
+    return dataclasses.replace(packed, rows=packed.rows.take(old, 0))
+
+
+def _places_in_data(offsets: Tensor, lengths: Tensor, shape: Shape, axis: int) -> Tensor:
+    """Where the elements of a ragged sequence lie, if it is joined along an axis to this shape."""
+    g, total, inner = offsets.g, shape[axis], dims.product(shape[axis + 1 :])
+    starts = g.emit(p.Scan(0), lengths) - lengths
+    marks = g.full([total + 1], 0, I64).scatter(
+        [None], g.full(starts.shape, 1, I64), starts, fold="add"
+    )
+    owners = g.emit(p.Scan(0), marks).slice(0, 0, total) - 1
+    offset, length, start = (x.take(owners, 0).along(1, 3) for x in (offsets, lengths, starts))
+    line = g.positions(dims.product(shape[:axis]), 0, 3) * length + g.positions(total, 1, 3) - start
+    return (offset + line * g.tensor(inner, I64) + g.positions(inner, 2, 3)).reshape(shape)
+
+
+@operator("ConcatFromSequence", widens=False, composite=True)
+def concatenate(g: Builder, value: Value, axis: int, new_axis: int = 0) -> Tensor:
+    sequence = _sequence(value)
+    if not g.assume.non_negative((count := sequence.count) - 1):
+        raise Mismatch("its sequence is empty")
+    if isinstance(sequence, Listed):
+        axis = normal_axis(axis, sequence.items[0].rank + bool(new_axis))
+        return (g.stack if new_axis else g.concat)(sequence.items, axis)
+    packed = _packed(sequence)
+    axis = normal_axis(axis, len(packed.pattern()) + bool(new_axis))
+    if isinstance(packed, Stacked):
+        x = packed.rows.move(0, axis)
+        if new_axis:
+            return x
+        return x.reshape((*x.shape[:axis], count * x.shape[axis + 1], *x.shape[axis + 2 :]))
+    offsets, shapes = packed.rows.at(1, 0), packed.rows.slice(1, 1, rank := len(packed.common))
+    free = g.positions(rank).map("eq", -1 if new_axis else axis)
+    alike = (shapes.map("eq", shapes.slice(0, 0, 1)) | free).reduce("min", [0, 1]).reshape([1])
+    whole = g.where(free, shapes.reduce("add", [0]), shapes.slice(0, 0, 1)).reshape([rank])
+    row = g.concat([required(alike, "the shapes in its sequence do not fit together"), whole], 0)
+    known = [None if a == axis and not new_axis else n for a, n in enumerate(packed.common)]
+    _, shape = _read_row(g, row, known)
+    if not new_axis:
+        return packed.data.take(_places_in_data(offsets, shapes.at(1, axis), shape, axis), 0)
+    places = offsets.insert(1) + g.positions(dims.product(shape), 1, 2)
+    return packed.data.take(places, 0).reshape((count, *shape)).move(0, axis)
+
+
+@operator("SplitToSequence", widens=False)
+def split_to_sequence(
+    g: Builder, x: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: int = 1
+) -> Value:
+    size = x.shape[axis := normal_axis(axis, x.rank)]
+    if split is None:
+        rows = x.move(axis, 0)
+        return Stacked(g, rows.insert(axis + 1) if keepdims else rows)
+    if split.rank > 1:
+        raise Mismatch(f"its split has rank {split.rank}")
+    if split.rank == 0:
+        if not g.assume.non_negative((chunk := g.sizes(split)[0]) - 1):
+            raise Mismatch("its split is not positive")
+        if g.assume.equal(size % chunk, 0):
+            count = g.assume.extent(size // chunk)
+            parts = x.reshape((*x.shape[:axis], count, chunk, *x.shape[axis + 1 :]))
+            return Stacked(g, parts.move(axis, 0))
+        starts = g.positions(dims.ceil_div(size, chunk)) * g.tensor(chunk, I64)
+        split = (g.tensor(size, I64) - starts).map("min", g.tensor(chunk, I64))
+    if isinstance(count := split.shape[0], int) and 0 < count <= _MOST_UNROLLED**2:
+        return Listed(g, tuple(split_up(g, x, split, axis)), x.dtype)
+    return _split_unevenly(g, x, guard_empty_sizes(split.cast(I64)), axis)
+
+
+def _split_unevenly(g: Builder, x: Tensor, lengths: Tensor, axis: int) -> Value:
+    if (count := lengths.shape[0]) == 0:
+        g.assume.require_equal(x.shape[axis], 0, "the parts' total and the axis")
+        return Listed(g, (), x.dtype)
+    size, others = g.tensor(x.shape[axis], I64), dims.product(x.shape[:axis] + x.shape[axis + 1 :])
+    fits = lengths.reduce("add", [0]).map("eq", size) & (lengths.reduce("min", [0]) >= 0)
+    lengths = lengths + required(fits, "its split does not add up to the axis")
+    offsets = (g.emit(p.Scan(0), lengths) - lengths) * g.tensor(others, I64)
+    data, places = flat(x), flat(_places_in_data(offsets, lengths, x.shape, axis))
+    sizes = (
+        lengths if a == axis else g.tensor(n, I64).expand((count,)) for a, n in enumerate(x.shape)
+    )
+    pattern = tuple(None if a == axis else n for a, n in enumerate(x.shape))
+    return Ragged(g, data.scatter([None], data, places), g.stack([offsets, *sizes], 1), pattern)
+
+
+@operator("SequenceMap", widens=False, composite=True)
+def sequence_map(g: Builder, first: Value, *others: Value, body: GraphProto) -> Sequence[Value]:
+    inline, count = g.inline, _sequence(first).count
+    assert inline
+    for other in others:
+        if isinstance(other, TensorSequence):
+            g.assume.require_equal(other.count, count, "the lengths of its sequences")
+
+    def step(index: Dim, results: Sequence[Value]) -> Round:
+        given = (
+            _element(x, index) if isinstance(x, TensorSequence) else x for x in (first, *others)
+        )
+        pairs = zip(results, inline(body, list(given)), strict=True)
+        return Round(1, [insert(g, *pair) for pair in pairs], [])
+
+    results: Sequence[Value] = [Listed(g, (), F32)] * len(body.output)
+    if not isinstance(count, int) or count > _MOST_UNROLLED:
+        with g.attempt():
+            return while_loop(g, count, 1, results, step)
+    for index in range(count):
+        with g.below(str(index)):
+            results = step(index, results).states
+    return results
+
+
+@operator("Optional", widens=False, composite=True)
+def optional(g: Builder, value: Value | None = None, type: Any = None) -> Value:
+    return Nothing(g) if value is None else value
+
+
+def _compiled(value: Value | None) -> None:
+    if isinstance(value, Tensor) and value.node.opaque and not isinstance(value.node.op, p.Input):
+        raise Unsupported("its optional comes from a host task")
+
+
+@operator("OptionalHasElement", widens=False, composite=True)
+def has_element(g: Builder, value: Value | None = None) -> Tensor:
+    _compiled(value)
+    if isinstance(value, Maybe):
+        return g.tensor(value.items.count, I64) > 0
+    return g.constant(not isinstance(value, Nothing | None), BOOL)
+
+
+@operator("OptionalGetElement", widens=False, composite=True)
+def get_element(g: Builder, value: Value) -> Value:
+    _compiled(value)
+    if isinstance(value, Maybe) and g.assume.non_negative(value.items.count - 1):
+        return _element(value.items, 0)
+    if isinstance(value, Maybe | Nothing):
+        raise Mismatch("its optional is empty")
+    return value

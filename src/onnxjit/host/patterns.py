@@ -1,0 +1,105 @@
+"""The operators that apply a model's regular expressions, which are written for RE2."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onnxjit.frozen import frozen
+from onnxjit.host.strings import padded, texts
+from onnxjit.plan.records import Array
+
+_CHARACTER = r"(?:\[\^?(?:[\w ](?:-\w)?)+\]|\\[wd.?!,]|[\w ,;:!])"
+_PLAIN = re.compile(rf"{_CHARACTER}{{1,8}}\+?|\\b(?:\\w){{1,8}}\+\\b|\.", re.ASCII)
+"""The patterns that Python's `re` matches just as RE2 does, in linear time and much faster."""
+
+_START, _END = "\x02", "\x03"
+
+
+@functools.lru_cache(256)
+def compiled(pattern: str) -> Any:
+    """RE2's form of a pattern, for bytes. It raises `ValueError` if the pattern is invalid."""
+    import re2
+
+    options = re2.Options()
+    options.longest_match, options.log_errors = True, False
+    try:
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        raise ValueError(f"its pattern {pattern!r} is invalid: {error}") from None
+
+
+@functools.lru_cache(256)
+def _plain(pattern: str) -> re.Pattern[str] | None:
+    return re.compile(pattern, re.ASCII) if _PLAIN.fullmatch(pattern) else None
+
+
+@frozen()
+class FullMatch:
+    pattern: str
+
+    def __call__(self, x: Array) -> tuple[Array]:
+        found = map(compiled(self.pattern).fullmatch, map(str.encode, texts(x)))
+        return (np.fromiter(map(bool, found), bool, x.size).reshape(x.shape),)
+
+
+def _next_character(content: bytes, at: int) -> int:
+    at += 1
+    while at < len(content) and content[at] & 0xC0 == 0x80:
+        at += 1
+    return at
+
+
+def _matches(pattern: str, text: str, least: int) -> Iterator[str]:
+    """The longest matches. After one of fewer characters, the search moves on by just one."""
+    search, content, at = compiled(pattern).search, text.encode(), 0
+    while at <= len(content) and (found := search(content, at)):
+        if len(token := found.group().decode()) >= least:
+            yield token
+        at = found.end() if len(token) >= least else _next_character(content, found.start())
+
+
+def _between(pattern: str, text: str) -> Iterator[str]:
+    if plain := _plain(pattern):
+        yield from plain.split(text)
+        return
+    search, content, at = compiled(pattern).search, text.encode(), 0
+    while at <= len(content) and (found := search(content, at)):
+        yield content[at : found.start()].decode()
+        at = found.end() if found.group() else _next_character(content, found.start())
+    yield content[at:].decode()
+
+
+@frozen()
+class Tokenize:
+    """Gives each string's tokens along a new last axis: the matches of a pattern, or else what
+    lies between the separators, or else its characters."""
+
+    pattern: str
+    separators: tuple[str, ...]
+    least: int
+    """The fewest characters of a token."""
+    marks: bool
+    filler: str
+
+    def __call__(self, x: Array) -> tuple[Array]:
+        plain = _plain(self.pattern) if self.least == 1 else None
+        rows = list(map(plain.findall if plain else self._tokens, texts(x)))
+        if self.marks and any(rows):
+            rows = [[_START, *row, _END] for row in rows]
+        tokens = padded(rows, self.filler)
+        return (tokens.reshape(*x.shape, tokens.shape[1]),)
+
+    def _tokens(self, text: str) -> list[str]:
+        if self.pattern:
+            return list(_matches(self.pattern, text, self.least))
+        tokens = [text] if self.separators else list(text)
+        for separator in self.separators:
+            tokens = [
+                x for token in tokens for x in _between(separator, token) if len(x) >= self.least
+            ]
+        return tokens

@@ -1,0 +1,138 @@
+"""Turns strings into integers and back, and runs the operators that make new strings."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxjit.frozen import frozen
+from onnxjit.plan.records import Array, DType
+
+UNKNOWN = -1
+"""The code of a string that the model does not mention."""
+
+_UNKNOWNS = itertools.repeat(UNKNOWN)
+
+
+def texts(x: Array) -> list[str]:
+    """The elements in order. As in ONNX Runtime, other objects count as what they print as."""
+    return list(map(str, x.ravel().tolist()))
+
+
+def array_of(strings: Sequence[str], shape: Sequence[int]) -> Array:
+    return np.fromiter(strings, object, len(strings)).reshape(shape)
+
+
+def padded(rows: Sequence[Sequence[str]], filler: str) -> Array:
+    result = np.empty((len(rows), max(map(len, rows), default=0)), object)
+    result.fill(filler)
+    for line, row in zip(result, rows, strict=True):
+        line[: len(row)] = row
+    return result
+
+
+@frozen(eq=False)
+class Encode:
+    """Gives each string its code in the model's vocabulary."""
+
+    vocabulary: dict[str, int]
+
+    def __call__(self, x: Array) -> tuple[Array]:
+        codes = map(self.vocabulary.get, map(str, x.ravel().tolist()), _UNKNOWNS)
+        return (np.fromiter(codes, np.int32, x.size),)
+
+
+@frozen(eq=False)
+class Pick:
+    """Takes strings by their positions in several pools, which count as one list.
+
+    A pool that is None is the next of the arrays that the call passes.
+    """
+
+    pools: tuple[Array | None, ...]
+
+    def __call__(self, positions: Array, *arrays: Array) -> tuple[Array]:
+        if len(self.pools) > 1 or (pool := self.pools[0]) is None:
+            rest = iter(arrays)
+            pool = np.concatenate([next(rest) if x is None else x for x in self.pools], axis=None)
+        return (pool[positions, ...],)
+
+
+def concatenate(a: Array, b: Array) -> tuple[Array]:
+    return (array_of(list(map(str.__add__, texts(a), texts(b))), a.shape),)
+
+
+def equal(a: Array, b: Array) -> tuple[Array]:
+    return (np.fromiter(map(str.__eq__, texts(a), texts(b)), bool, a.size).reshape(a.shape),)
+
+
+def _recased(text: str, action: str) -> str:
+    """Changes the case one character at a time, as C does, so that none becomes two."""
+    change = str.lower if action == "LOWER" else str.upper
+    if text.isascii():
+        return change(text)
+    return "".join(
+        new[0] if len(new) == 1 or action == "LOWER" else old
+        for old in text
+        for new in [change(old)]
+    )
+
+
+@frozen()
+class Normalize:
+    action: str
+    stopwords: frozenset[str]
+    is_case_sensitive: bool
+
+    def __call__(self, x: Array) -> tuple[Array]:
+        kept = texts(x)
+        if self.stopwords:
+            folded = (
+                self.stopwords
+                if self.is_case_sensitive
+                else {_recased(w, "LOWER") for w in self.stopwords}
+            )
+            keys = kept if self.is_case_sensitive else (_recased(w, "LOWER") for w in kept)
+            kept = [word for word, key in zip(kept, keys, strict=True) if key not in folded] or [""]
+        if self.action != "NONE":
+            kept = [_recased(word, self.action) for word in kept]
+        return (array_of(kept, (*x.shape[:-1], len(kept))),)
+
+
+@frozen()
+class Split:
+    delimiter: str | None
+    most: int
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        rows = [text.split(self.delimiter, self.most) if text else [] for text in texts(x)]
+        if self.delimiter is None:
+            rows = [[*row[:-1], row[-1].rstrip()] if row else row for row in rows]
+        parts, counts = padded(rows, ""), np.fromiter(map(len, rows), np.int64, len(rows))
+        return parts.reshape(*x.shape, parts.shape[1]), counts.reshape(x.shape)
+
+
+def spell(x: Array) -> tuple[Array]:
+    """Numbers as text. Floats get eight digits, as in ONNX Runtime."""
+    if x.dtype.kind != "f":
+        return (array_of([str(int(n)) for n in x.ravel().tolist()], x.shape),)
+    special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+    spelled = (f"{n:.8g}" for n in x.ravel().tolist())
+    return (array_of([special.get(text, text) for text in spelled], x.shape),)
+
+
+@frozen()
+class Parse:
+    """Reads numbers as float64 or as integers of 64 bits. An integer drops its fraction."""
+
+    dtype: DType
+
+    def __call__(self, x: Array) -> tuple[Array]:
+        numbers = map(float if self.dtype.kind == "f" else _integer, texts(x))
+        return (np.fromiter(numbers, self.dtype, x.size).reshape(x.shape),)
+
+
+def _integer(text: str) -> int:
+    return int(text) if text.strip().lstrip("+-").isdecimal() else int(float(text))
