@@ -10,12 +10,14 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from bench.method import ORT, SETTLE, compare, heading, row, start
+from bench import off_path
+from bench.method import ORT, OURS, SETTLE, compare, heading, row, start
 from bench.models import model_path, with_open_image_size
 from bench.worker import Worker
 from bench.workloads import BATCHED, EVERY, NEW_SHAPES, OTHERS, PROMPT, WORKLOADS, Workload
 
-ENGINES = OURS, _, OPENVINO = "onnxjit", ORT, "openvino"
+OPENVINO = "openvino"
+ENGINES = OURS, ORT, OPENVINO
 
 
 def latency(names: list[str], threads: int, rounds: int, chart: Path | None) -> None:
@@ -151,14 +153,15 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--only", choices=("latency", "overhead", "start", "shapes", "generation"))
+    tables = ("latency", "overhead", "start", "shapes", "generation", *off_path.TABLES)
+    parser.add_argument("--only", choices=tables)
     parser.add_argument("--chart", type=Path, help="draw the latency table into this SVG file")
     options = parser.parse_args()
     sets = {"suite": WORKLOADS, "others": OTHERS, "batched": BATCHED}
     names = [name for x in options.workloads or ["suite"] for name in sets.get(x, [x])]
     if unknown := set(names) - EVERY.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    for name in names:
+    for name in names if options.only not in off_path.TABLES else ():
         print(f"Getting {name}", file=sys.stderr)
         model_path(EVERY[name].model)
     print(", ".join(f"{engine} {version(engine)}" for engine in ENGINES), end=". ")
@@ -173,6 +176,9 @@ def main() -> None:
         new_shapes(names, options.threads)
     if options.only == "generation" or not (options.only or options.workloads):
         generation(options.threads, min(options.rounds, 5))
+    for name, table in off_path.TABLES.items():
+        if options.only == name or not (options.only or options.workloads):
+            table(options.threads, min(options.rounds, 7))
 
 
 main()

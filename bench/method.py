@@ -12,7 +12,7 @@ from bench.models import model_path
 from bench.worker import Worker
 from bench.workloads import Workload
 
-ORT = "onnxruntime"
+OURS, ORT = "onnxjit", "onnxruntime"
 ACCURACY_BAR = 1e-3
 QUANTIZED_BAR = 1.3
 """Times ONNX Runtime's own error."""
@@ -36,7 +36,7 @@ def errors(workers: dict[str, Worker], reference: str) -> dict[str, float]:
     return {
         engine: np.max(
             [
-                np.linalg.norm(a - b) / np.linalg.norm(b)
+                np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
                 for a, b in zip(got, outputs[reference], strict=True)
             ]
         )
@@ -74,9 +74,13 @@ def compare(
         bar = QUANTIZED_BAR * error[ORT] if quantized else bar
         if wrong := {engine: e for engine, e in error.items() if not e < bar}:
             raise SystemExit(f"{workload}: outputs differ from ONNX Runtime's: {wrong}")
-        times: dict[str, list[float]] = {engine: [] for engine in engines}
-        for turn in range(rounds):
-            for engine in np.roll(engines, turn):
-                time.sleep(SETTLE)
-                times[engine].append(workers[engine].call("latency", 0.3))
-    return times, error
+        return in_turns({engine: workers[engine] for engine in engines}, rounds), error
+
+
+def in_turns(workers: dict[str, Worker], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {engine: [] for engine in workers}
+    for turn in range(rounds):
+        for engine in np.roll(list(workers), turn):
+            time.sleep(SETTLE)
+            times[engine].append(workers[engine].call("latency", 0.3))
+    return times

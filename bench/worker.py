@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -69,12 +70,27 @@ def _open_torch(model: str, variant: str, threads: int) -> Callable[[dict], list
     return run
 
 
+def _open_booster(engine: str, path: Path, threads: int) -> Callable[[dict], list]:
+    """LightGBM's own model. These peers give only the last column of the last output."""
+    if engine == "lightgbm":
+        import lightgbm
+
+        booster = lightgbm.Booster(model_file=path)
+        return lambda feed: [booster.predict(feed["X"], num_threads=threads)]
+    import lleaves
+
+    (compiled := lleaves.Model(str(path))).compile(use_fp64=False)
+    return lambda feed: [compiled.predict(feed["X"], n_jobs=threads if len(feed["X"]) > 1 else 1)]
+
+
 def _open(engine: str, path: str, threads: int, model: str = "") -> Callable[[dict], list]:
     engine, _, variant = engine.partition(":")
     if engine == "torch":
         return _open_torch(model, variant, threads)
     if engine == "tinygrad":
         return _open_tinygrad(path, variant)
+    if engine in ("lightgbm", "lleaves"):
+        return _open_booster(engine, Path(path).with_suffix(".txt"), threads)
     if engine == "openvino":
         import openvino
 
@@ -97,6 +113,15 @@ def _open(engine: str, path: str, threads: int, model: str = "") -> Callable[[di
     if variant in ("cuda", "tf32") and session.get_providers()[0] != _CUDA:
         raise SystemExit(f"{engine} has fallen back to the CPU.")
     return lambda feed: session.run(None, feed)
+
+
+def _numbers(output: Any) -> Any:
+    """An output as an array of numbers. A string counts as its checksum."""
+    import numpy as np
+
+    if isinstance(output, list):
+        return np.array([list(row.values()) for row in output])
+    return np.array([zlib.crc32(x.encode()) for x in output]) if output.dtype.hasobject else output
 
 
 def _count_compiles() -> list:
@@ -150,7 +175,11 @@ class _Engine:
     def save_outputs(self, path: str) -> None:
         import numpy as np
 
-        np.savez(path, *(output for feed in self._feeds for output in self._run(feed)))
+        np.savez(path, *(_numbers(y) for feed in self._feeds for y in self._run(feed)))
+
+    def last_column(self) -> list[float]:
+        last = _numbers(self._run(self._feeds[0])[-1])
+        return last.reshape(len(last), -1)[:, -1].tolist()
 
     def _timed(self, turn: int) -> float:
         start = time.perf_counter()

@@ -1,5 +1,6 @@
 """The workloads: a model, and inputs of one shape."""
 
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,18 @@ class Workload:
 
     def feed(self, seed: int) -> dict[str, np.ndarray]:
         random = np.random.default_rng(seed)
+        if self.model in TRAINED:
+            from bench.models import CACHE
+
+            columns = pickle.loads((CACHE / f"{self.model}.pickle").read_bytes())
+            return {n: x[seed * self.shape[0] :][: self.shape[0]] for n, x in columns.items()}
+        if self.model.startswith("keras"):
+            tokens = random.integers(1, 5000, self.shape, np.int32)
+            tokens[::2, self.shape[1] * 3 // 4 :] = 0
+            return {"x": tokens}
         if self.model in ("distilgpt2", "t5_encoder"):
             return {"x": random.integers(1000, 30000, self.shape)}
-        if self.model in (*OTHERS, "one_node"):
+        if self.model in (*OTHERS, *LOOPS, "one_node"):
             return {"x": random.standard_normal(self.shape, np.float32)}
         if self.model == "piper":
             phonemes, scales = random.integers(3, 60, self.shape), np.float32([0, 1, 0])  # no noise
@@ -78,6 +88,27 @@ BATCHED = {
 }
 
 EVERY = WORKLOADS | OTHERS | BATCHED
+
+SCRIPTS = [f"script_{x}" for x in ("rnn", "greedy", "newton", "branches", "in_place", "nested")]
+
+LOOPS = {
+    **{name: Workload(name, (500, 16)) for name in ("loop_matmul", "loop_slice")},
+    **{name: Workload(name, (100, 16)) for name in SCRIPTS},
+    "keras_lstm": Workload("keras_lstm", (1, 100)),
+    "keras_lstm_batch": Workload("keras_lstm", (32, 100)),
+    "keras_gru": Workload("keras_gru", (1, 100)),
+}
+
+_NUMERIC = "forest forest_regressor xgboost xgboost_classes lightgbm lightgbm_regressor catboost"
+TRAINED = {
+    **{name: (name, 100) for name in _NUMERIC.split()},
+    **{name: (name, 100) for name in ("logistic", "logistic_names", "ridge")},
+    **{name: (name, 100) for name in ("table_logistic", "table_forest", "tfidf", "bigrams")},
+    "forest_1000": ("forest", 1000),
+    "xgboost_1000": ("xgboost", 1000),
+    "lightgbm_1000": ("lightgbm", 1000),
+}
+"""The classical models, each with its recipe in `pipelines.py` and its count of trees."""
 
 _IMAGES = [(1, 3, 224, 224), (1, 3, 160, 192), (1, 3, 256, 320), (2, 3, 97, 131), (4, 3, 224, 224)]
 

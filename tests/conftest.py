@@ -79,8 +79,17 @@ def fenced_memory(request, monkeypatch):
             block.write(np.full(block.size, 0xFF, np.uint8))
             guarded.append(block)
 
+    def extend_on_device(self, cell, size, stream):
+        old = self.memories.get(key := (Space.EXTERNAL, cell))
+        kept = max(old.size - GUARD, 0) if old else 0
+        reserve_on_device(self, [], {cell: max(size, kept)})
+        if kept:
+            stream.copy(old, self.memories[key], kept)
+            stream.finish()
+
     guarded = collections.deque(maxlen=256)
     monkeypatch.setattr(Slots, "reserve", reserve_on_device)
+    monkeypatch.setattr(Slots, "extend", extend_on_device)
     monkeypatch.setattr(executable, "allocate", allocate)
     monkeypatch.setattr(memory.GrowableBlock, "reserve", reserve)
     monkeypatch.setattr(memory.Cell, "reserve", reserve_cell)

@@ -30,6 +30,7 @@ NEAR_ENOUGH = 2e-6
 ON_HOST = {
     r"image_decoder": "image files",
     r"adagrad|adam|momentum|flexattention(?!.*expanded)": "preview domains",
+    r"loop13_seq|loop16_seq_none": "a sequence whose elements differ in rank",
     r"mean_integer": "a mean of int64",
     r"dequantizepacked": "GGUF's formats",
 }

@@ -132,8 +132,8 @@ def tokenize(
     return _call(function, [text(x)], ((*shape, None), OPAQUE))
 
 
-def _ngram_columns(tokens: Tensor, grams: Array, columns: Array, skips: range) -> Iterator[Tensor]:
-    """For each skip, the output column of the n-gram that starts at each token, or -1.
+def _find_ngrams(tokens: Tensor, grams: Array, first: int, skips: range) -> Iterator[Tensor]:
+    """For each skip, the n-gram that starts at each token, or -1. They are numbered from `first`.
 
     `tokens` and `grams` hold positions in the pool's distinct words. Each step of the search
     extends a known prefix by one word.
@@ -146,7 +146,7 @@ def _ngram_columns(tokens: Tensor, grams: Array, columns: Array, skips: range) -
             later = tokens.pad(1, 0, n * skip, -1).slice(1, n * skip, tokens.shape[1])
             joined = tokens.g.where((later >= 0) & (later < base), found * base + later, -1)
             found = look_up(joined, keys, np.arange(len(keys)), -1)
-        yield look_up(found, prefixes, columns, -1)
+        yield look_up(found, prefixes, first + np.arange(len(grams)), -1)
 
 
 @operator("TfIdfVectorizer", composite=True)
@@ -178,18 +178,23 @@ def count_ngrams(
     if not 0 < (max_skip_count + 1) * min(max_gram_length, len(counts)) <= _MOST_WINDOWS:
         raise TypeError(f"its skips times its lengths must be from 1 to {_MOST_WINDOWS}")
     codes, width = text(x).codes() if pool_strings else numbers(x)[0], int(columns.max()) + 1
-    if weights and len(weights) < width:
-        raise TypeError(f"it has {len(weights)} weights for {width} outputs")
+    if weights and len(weights) != len(columns):
+        raise TypeError(f"it has {len(weights)} weights for {len(columns)} n-grams")
     if codes.rank > 2:
         raise Mismatch(f"it takes rank 1 or 2, not shape {g.assume.show(codes.shape)}")
     words, pool = np.unique(pool, return_inverse=True)
     tokens = look_up(codes.with_rank(2), words, np.arange(len(words)), -1)
     y = g.full((tokens.shape[0], width), 0, F32)
+    # The last entries are for a token that starts no n-gram.
+    gains = g.constant([*(weights if weights and mode == "TFIDF" else [1] * len(columns)), 0], F32)
+    places = g.constant(np.append(columns, 0))
     for n in range(min_gram_length, min(max_gram_length, len(counts)) + 1):
         grams = pool[ngram_counts[n - 1] : ends[n - 1]].reshape(-1, n)
-        own, skips = columns[sum(counts[: n - 1]) :], range(1, 2 + max_skip_count * (n > 1))
-        for found in _ngram_columns(tokens, grams, own, skips) if len(grams) else ():
-            y = y.scatter([0, None], (found >= 0).cast(F32), found.map("max", 0), fold="add")
-    y = y.map("min", 1) if mode == "IDF" else y
-    y = y * g.constant(weights[:width], F32) if weights and mode != "TF" else y
+        first, skips = sum(counts[: n - 1]), range(1, 2 + max_skip_count * (n > 1))
+        for found in _find_ngrams(tokens, grams, first, skips) if len(grams) else ():
+            y = y.scatter([0, None], gains.take(found, 0), places.take(found, 0), fold="add")
+    if mode == "IDF":
+        by_column = np.zeros(width, F32)
+        by_column[columns] = weights or 1
+        y = g.where(y > 0, g.constant(by_column), 0)
     return y if codes.rank == 2 else y.drop([0])

@@ -35,6 +35,8 @@ from sklearn.pipeline import make_pipeline
 
 WORDS = [a + b + c for a in "bdkmrst" for b in "aeiou" for c in "lnpx"]
 NAMES = np.array(["pear", "äpfel", "fig", "plum"], object)
+_CHANCES = 1e-4
+"""By how much a probability may differ."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,14 @@ def by_catboost(estimator, rows):
     with tempfile.TemporaryDirectory() as folder:
         estimator.save_model(path := str(Path(folder) / "model.onnx"), format="onnx")
         return onnx.load(path)
+
+
+def for_onnxruntime(model):
+    """Its StringNormalizer needs the locale en_US.UTF-8 unless the model names another."""
+    for node in model.graph.node:
+        if node.op_type == "StringNormalizer":
+            node.attribute.append(onnx.helper.make_attribute("locale", "C.UTF-8"))
+    return model
 
 
 def xgboost(kind, size, **options):
@@ -282,3 +292,31 @@ RECIPES = {
     "catboost_names": Recipe(lambda s: catboost("Classifier", s), 3, with_gaps, named=True),
     "catboost_regressor": Recipe(lambda s: catboost("Regressor", s), 0, with_gaps),
 }
+
+
+def _as_array(output):
+    """ZipMap's dicts have their labels in order, as the libraries' columns are."""
+    return np.array([list(x.values()) for x in output]) if isinstance(output, list) else output
+
+
+def assert_predicts(session, trained, counts):
+    """Holds a session to the library's `predict` and `predict_proba`, on so many rows each.
+
+    The libraries sum in float64, so a label may differ where two classes all but tie.
+    """
+    estimator, rows = trained.estimator, trained.rows(max(counts))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        wanted = np.ravel(estimator.predict(rows))
+        chances = estimator.predict_proba(rows) if hasattr(estimator, "predict_proba") else None
+    for count in counts:
+        outputs = session.run(None, trained.feed(rows[:count]))
+        assert {len(output) for output in outputs} == {count}
+        got, clear = outputs[0].ravel(), slice(None)
+        if chances is not None and count:
+            np.testing.assert_allclose(_as_array(outputs[1]), chances[:count], atol=_CHANCES)
+            clear = np.diff(np.sort(chances[:count])[:, -2:]).ravel() > 2 * _CHANCES
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(got, wanted[:count], rtol=1e-4, atol=1e-4)
+        else:
+            assert got[clear].tolist() == wanted[:count][clear].tolist()
