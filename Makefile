@@ -6,7 +6,7 @@ LOOPBACK := $(BIN)/python tests/loopback.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-converted test-clients test-opencl test-intel test-oclgrind test-cuda test-gpu
+.PHONY: demo test lint test-converted test-exported test-clients test-opencl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-ray bench-opencl bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
@@ -30,6 +30,9 @@ $(VENV)/has-driver: $(VENV)/has-dev
 
 test-converted: $(VENV)/has-converted
 	$(BIN)/python -m converted $(ARGS)
+
+test-exported: $(VENV)/has-exported
+	$(BIN)/pytest -q exported
 
 # The clients have an environment of their own, since they pin what they like.
 test-clients: $(VENV)/clients/ready

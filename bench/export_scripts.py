@@ -34,12 +34,13 @@ class Greedy(nn.Module):
         self.embed, self.head = nn.Embedding(200, 16), nn.Linear(16, 200)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens, going = torch.zeros(1, dtype=torch.int64), True
+        tokens, step, going = torch.zeros(1, dtype=torch.int64), 0, True
         while going:
             seen = self.embed(tokens)
-            token = self.head(seen.mean(0) + seen[-1] + x[tokens.size(0) - 1]).argmax()
+            token = self.head(seen.mean(0) + seen[-1] + x[step]).argmax()
             tokens = torch.cat([tokens, token.unsqueeze(0)])
-            going = bool(token != 199) and tokens.size(0) < x.size(0)
+            step += 1
+            going = bool(token != 199) and step < x.size(0)
         return tokens
 
 

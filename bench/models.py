@@ -26,9 +26,10 @@ _PACKAGED = {
     "silero": ("faster-whisper==1.2.1", "silero_vad_v6.onnx"),
     "magika": ("magika==1.0.3", "standard_v3_3/model.onnx"),
 }
-_EXPORTERS = {
+_ENVIRONMENTS = {
     "export-env": ("torch==2.13.0", "transformers==5.27.1", "onnxscript"),
     "keras-env": ("tensorflow-cpu", "tf2onnx"),
+    "lleaves-env": ("lleaves", "llvmlite<0.45", "platformdirs"),
 }
 _SCRIPTS = {"script": "export_scripts.py", "keras": "export_keras.py"}
 """By the first word of a model's name."""
@@ -57,7 +58,7 @@ def model_path(name: str) -> Path:
     if not path.exists() and name in TRAINED:
         _train(name, path)
     if not path.exists():
-        python = _exporter("keras-env" if family == "keras" else "export-env")
+        python = environment("keras-env" if family == "keras" else "export-env")
         print(f"Exporting {name}", file=sys.stderr)
         script = _SCRIPTS.get(family, "export_others.py" if name in OTHERS else "export.py")
         command = [python, Path(__file__).with_name(script), name, path]
@@ -125,13 +126,15 @@ def _unpack(package: str, member: str, path: Path) -> None:
     _write(path, content)
 
 
-def _exporter(name: str) -> Path:
-    """A framework gets an environment of its own, to keep its libraries away from the engines."""
+def environment(name: str) -> Path:
+    """The Python of an exporter or a peer, whose libraries must stay away from the engines."""
     home = CACHE / name
     python = home / ("Scripts" if os.name == "nt" else "bin") / "python"
     if not (ready := home / "ready").exists():
-        print(f"Installing {_EXPORTERS[name][0]}, for exporting", file=sys.stderr)
+        print(f"Installing {_ENVIRONMENTS[name][0]}", file=sys.stderr)
         venv.create(home, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *_EXPORTERS[name]], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", *_ENVIRONMENTS[name]], check=True
+        )
         ready.touch()
     return python

@@ -1,12 +1,14 @@
 """The tables for models that are no dense networks: loops, and classical machine learning."""
 
 import contextlib
+import sys
 import tempfile
 from statistics import median
 
 import numpy as np
 
 from bench.method import ACCURACY_BAR, ORT, OURS, compare, heading, in_turns, row, start
+from bench.models import environment
 from bench.worker import Worker
 from bench.workloads import LOOPS, TRAINED, Workload
 
@@ -39,7 +41,9 @@ def boosters(threads: int, rounds: int) -> None:
     heading("LightGBM's models on 10,000 rows, in µs", "Model", *columns)
     for name in ("lightgbm", "lightgbm_regressor"):
         with contextlib.ExitStack() as stack:
-            workers = {engine: stack.enter_context(Worker()) for engine in (OURS, *peers)}
+            pythons = {OURS: sys.executable, "lightgbm": sys.executable}
+            pythons["lleaves"] = environment("lleaves-env")
+            workers = {x: stack.enter_context(Worker(python=pythons[x])) for x in pythons}
             for engine, worker in workers.items():
                 start(worker, engine, Workload(name, _ROWS[:1]), threads)
             ours, *theirs = (np.array(worker.call("last_column")) for worker in workers.values())

@@ -119,6 +119,10 @@ def by_skl2onnx(estimator, rows):
     return to_onnx(estimator, rows[:1])
 
 
+def without_zipmap(estimator, rows):
+    return to_onnx(estimator, rows[:1], options={"zipmap": False})
+
+
 def by_onnxmltools(estimator, rows):
     import onnxmltools
     from onnxmltools.convert.common.data_types import FloatTensorType
@@ -189,6 +193,7 @@ class Recipe:
     named: bool = False
     """Whether the classes are strings."""
     fit: tuple = ()
+    zipmap: bool = True
 
     def train(self, size=Size()):
         rows, estimator = self.data(size.rows, size, 0), self.make(size)
@@ -199,12 +204,14 @@ class Recipe:
             estimator.fit(rows, NAMES[y] if self.named else y, **dict(self.fit))
             library = type(estimator).__module__.partition(".")[0]
             export = {"sklearn": by_skl2onnx, "catboost": by_catboost}.get(library, by_onnxmltools)
-            return Trained(estimator, export(estimator, rows), lambda n: self.data(n, size, 7))
+            model = export(estimator, rows) if self.zipmap else without_zipmap(estimator, rows)
+            return Trained(estimator, model, lambda n: self.data(n, size, 7))
 
 
 text, Logistic = feature_extraction.text, linear_model.LogisticRegression
 RECIPES = {
     "logistic": Recipe(lambda _: scaled(Logistic()), 2),
+    "logistic_no_map": Recipe(lambda _: scaled(Logistic()), 2, zipmap=False),
     "logistic_names": Recipe(lambda _: Logistic(), 4, named=True),
     "logistic_double": Recipe(lambda _: scaled(Logistic()), 3, doubles),
     "linear_svc": Recipe(lambda _: svm.LinearSVC(), 3),

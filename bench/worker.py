@@ -224,13 +224,13 @@ class _Engine:
 class Worker:
     """The parent's handle: `worker.call("latency", 1.0)`."""
 
-    def __init__(self, cache: object = None) -> None:
+    def __init__(self, cache: object = None, python: object = sys.executable) -> None:
         """onnxjit's usual cache is the benchmark's own, which holds no tuning results."""
         from bench.models import CACHE
 
         own = {"ONNXJIT_CACHE": str(cache or CACHE / "onnxjit"), "ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "bench.worker"],
+            [str(python), "-m", "bench.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

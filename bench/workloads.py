@@ -102,7 +102,7 @@ LOOPS = {
 _NUMERIC = "forest forest_regressor xgboost xgboost_classes lightgbm lightgbm_regressor catboost"
 TRAINED = {
     **{name: (name, 100) for name in _NUMERIC.split()},
-    **{name: (name, 100) for name in ("logistic", "logistic_names", "ridge")},
+    **{name: (name, 100) for name in ("logistic", "logistic_no_map", "logistic_names", "ridge")},
     **{name: (name, 100) for name in ("table_logistic", "table_forest", "tfidf", "bigrams")},
     "forest_1000": ("forest", 1000),
     "xgboost_1000": ("xgboost", 1000),

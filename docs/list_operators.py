@@ -31,9 +31,9 @@ def lists() -> dict[str, list[str]]:
     newest, schemas = onnx.defs.onnx_opset_version(), onnx.defs.get_all_schemas()
     others = {x.name for x in schemas if not x.domain} - OPERATORS.keys()
     defined = {name for name in others if has_lowering(onnx.NodeProto(op_type=name), newest)}
-    defined.discard("SequenceMap")  # its definition is of sequences too
     return {
-        "compiled": [name for name in lowered_in("") if name != "Loop"],  # Python steers it
+        "compiled": lowered_in(""),
+        "ml": lowered_in("ai.onnx.ml"),
         "microsoft": lowered_in("com.microsoft"),
         "nchwc": lowered_in("com.microsoft.nchwc"),
         "remaining": list(remaining()),

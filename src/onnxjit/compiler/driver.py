@@ -25,6 +25,7 @@ from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.placement import Refusal, place, tensor_types
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
+from onnxjit.compiler.passes.tokens import encode_tokens_at_once
 from onnxjit.compiler.render.objects import require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
@@ -78,7 +79,7 @@ def _compile(
 ) -> Plan:
     first = setup.sites[setup.preference[0]].target
     integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else I16)
-    graph = simplify(apply_fallbacks(lowered.graph, fallbacks), integers)
+    graph = simplify(apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks), integers)
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = pad_shallow_inputs(push_down_slices(graph))
     graph = enclose_loops(graph)

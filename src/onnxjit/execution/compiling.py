@@ -107,7 +107,8 @@ class Compiler:
                 note(operator_name(node), node.name, "it has no lowering")
         steps = [segment.host for segment in built.plan.segments] if built else []
         planned = {step.node for step in steps if isinstance(step, FallbackTask)}
-        notices = tuple(notice for node, notice in hosted.items() if node not in planned)
+        demoted = planned - {notice.node for notice in (built.notices if built else ())}
+        notices = tuple(notice for node, notice in hosted.items() if node not in demoted)
         used = (own.get(key_of(node.domain, node.op_type)) for node in all_nodes(model.nodes))
         portable = not any(one and one.rule for one in used)
         interface = inferred_interface(model, built.plan if built else None)

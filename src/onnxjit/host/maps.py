@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, DType
+
+_MOST_IN_DISPLAY = 15
+"""Python builds a longer display piece by piece."""
 
 
 @frozen()
@@ -20,10 +24,20 @@ class Zip:
     """The labels in ascending order, which is that of the columns."""
 
     def __call__(self, scores: Array) -> tuple[list[dict[Any, float]]]:
-        if len(self.labels) == 2:  # a display takes a third of the time
-            (no, yes), numbers = self.labels, iter(scores.ravel().tolist())
-            return ([{no: a, yes: b} for a, b in zip(numbers, numbers, strict=True)],)
-        return (list(map(dict, map(zip, itertools.repeat(self.labels), scores.tolist()))),)
+        if len(labels := self.labels) <= _MOST_IN_DISPLAY:
+            return (_displays(len(labels))(iter(scores.ravel().tolist()), *labels),)
+        return (list(map(dict, map(zip, itertools.repeat(labels), scores.tolist()))),)
+
+
+@functools.cache
+def _displays(count: int) -> Callable[..., list[dict[Any, float]]]:
+    """A function of numbers and of so many keys. A display takes a third of `dict`'s time."""
+    keys, values = ("".join(f"{letter}{n}, " for n in range(count)) for letter in "kv")
+    pairs = ", ".join(f"k{n}: v{n}" for n in range(count))
+    function: Callable[..., list[dict[Any, float]]] = eval(
+        f"lambda numbers, {keys}: [{{{pairs}}} for {values} in zip({'numbers, ' * count})]"
+    )
+    return function
 
 
 def _one_map(given: Any) -> Mapping[Any, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.frozen import frozen
-from onnxjit.host.strings import padded, texts
+from onnxjit.host.strings import Encode, padded, texts
 from onnxjit.plan.records import Array
 
 _CHARACTER = r"(?:\[\^?(?:[\w ](?:-\w)?)+\]|\\[wd.?!,]|[\w ,;:!])"
@@ -85,14 +85,16 @@ class Tokenize:
     """The fewest characters of a token."""
     marks: bool
     filler: str
+    encode: Encode | None = None
+    """If it is given, the tokens come as their codes."""
 
     def __call__(self, x: Array) -> tuple[Array]:
         plain = _plain(self.pattern) if self.least == 1 else None
         rows = list(map(plain.findall if plain else self._tokens, texts(x)))
         if self.marks and any(rows):
             rows = [[_START, *row, _END] for row in rows]
-        tokens = padded(rows, self.filler)
-        return (tokens.reshape(*x.shape, tokens.shape[1]),)
+        tokens = (self.encode.padded if self.encode else padded)(rows, self.filler)
+        return (tokens if x.ndim == 1 else tokens.reshape(*x.shape, tokens.shape[1]),)
 
     def _tokens(self, text: str) -> list[str]:
         if self.pattern:

@@ -13,12 +13,15 @@ from onnxjit.plan.records import Array, DType
 UNKNOWN = -1
 """The code of a string that the model does not mention."""
 
+_CODE = np.dtype(np.int32)
 _UNKNOWNS = itertools.repeat(UNKNOWN)
+_TEXT = frozenset([str])
 
 
 def texts(x: Array) -> list[str]:
     """The elements in order. As in ONNX Runtime, other objects count as what they print as."""
-    return list(map(str, x.ravel().tolist()))
+    items: list[str] = x.ravel().tolist()
+    return items if _TEXT.issuperset(map(type, items)) else list(map(str, items))
 
 
 def array_of(strings: Sequence[str], shape: Sequence[int]) -> Array:
@@ -40,8 +43,18 @@ class Encode:
     vocabulary: dict[str, int]
 
     def __call__(self, x: Array) -> tuple[Array]:
-        codes = map(self.vocabulary.get, map(str, x.ravel().tolist()), _UNKNOWNS)
-        return (np.fromiter(codes, np.int32, x.size),)
+        return (np.fromiter(map(self.vocabulary.get, texts(x), _UNKNOWNS), _CODE, x.size),)
+
+    def padded(self, rows: Sequence[Sequence[str]], filler: str) -> Array:
+        """The codes of rows that are filled up to one length."""
+        codes = map(self.vocabulary.get, itertools.chain.from_iterable(rows), _UNKNOWNS)
+        if len(rows) == 1:
+            return np.fromiter(codes, _CODE, len(rows[0]))[None]
+        lengths = np.fromiter(map(len, rows), np.intp, len(rows))
+        present = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        result = np.full(present.shape, self.vocabulary.get(filler, UNKNOWN), _CODE)
+        result[present] = np.fromiter(codes, _CODE)
+        return result
 
 
 @frozen(eq=False)
@@ -96,7 +109,9 @@ class Normalize:
             )
             keys = kept if self.is_case_sensitive else (_recased(w, "LOWER") for w in kept)
             kept = [word for word, key in zip(kept, keys, strict=True) if key not in folded] or [""]
-        if self.action != "NONE":
+        if self.action == "LOWER" and all(map(str.isascii, kept)):
+            kept = list(map(str.lower, kept))
+        elif self.action != "NONE":
             kept = [_recased(word, self.action) for word in kept]
         return (array_of(kept, (*x.shape[:-1], len(kept))),)
 

@@ -20,7 +20,7 @@ from onnxjit.plan.control import Exit, ExitKind, Junction
 from onnxjit.plan.records import ENTROPY, HOST, Array, CallTask, EdgeTask, HostTask, Plan
 from onnxjit.runtime.faults import error_for, rejection
 from onnxjit.runtime.host_calls import HostFunction, call_host
-from onnxjit.runtime.rerun import Rerun, repeatable_segment
+from onnxjit.runtime.rerun import Rerun, Shortcut
 from onnxjit.runtime.residency import Residency, buffer_for
 from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.run import Run, allocate
@@ -94,7 +94,7 @@ class Executable:
             and all(rank is not None for _, _, rank in self._inputs)
             and all(own for _, _, own in self._outputs)
         )
-        self._repeatable = repeatable_segment(plan) if plain else None
+        self._shortcut = Shortcut(plan) if plain and Shortcut.suits(plan) else None
 
     def _segment(self, number: int) -> LoadedSegment:
         """A segment as Python runs it. Most never need that."""
@@ -165,8 +165,10 @@ class Executable:
         wishes: dict[int, Device | Buffer],
     ) -> bool:
         """Serves the exits of the bytecode. Returns whether it got to its end."""
-        start = None
+        shortcut, served, start = self._shortcut, 0, self._code.bound
         while (exit := interpreter.resume()).kind != ExitKind.END:
+            if shortcut and (served := served + 1) == shortcut.skipped:
+                start = interpreter.registers[Register.NEXT]
             match exit.kind:
                 case ExitKind.ALLOCATE:
                     try:
@@ -174,10 +176,9 @@ class Executable:
                     except Fail:  # a device's own limit may be the cause, which says more
                         self._segment(exit.segment).binder.pack(interpreter.table)
                         raise
-                    start = interpreter.registers[Register.NEXT]
                 case ExitKind.TASKS:
                     self._replay(exit, run, resources, interpreter, frame)
-                    start = None
+                    shortcut = None
                 case ExitKind.HOST:
                     if not self._call(exit.segment, run, interpreter, frame.values):
                         return False
@@ -191,8 +192,9 @@ class Executable:
                     return False
                 case _:
                     raise self._error(exit, interpreter)
-        if self._repeatable is not None and start is not None and run.targets is None:
-            resources.rerun = self._rerun(self._repeatable, start, interpreter, frame.values)
+        if shortcut and run.targets is None:
+            shapes = [run.feeds[name].shape for name, _, _ in self._inputs]
+            resources.rerun = Rerun(shortcut, interpreter, start, shapes)
         return True
 
     def _error(self, exit: Exit, interpreter: Interpreter) -> Error:
@@ -254,22 +256,6 @@ class Executable:
                 for name, size in zip(external.symbols, values[index].shape, strict=False):
                     registers[self._code.symbols[name]] = size
         return True
-
-    def _rerun(
-        self, busy: int, start: int, interpreter: Interpreter, values: dict[int, Any]
-    ) -> Rerun:
-        steps = [x.host for x in self.plan.segments if isinstance(x.host, EdgeTask)]
-        written = (index for _, index in self.plan.segments[busy].allocations)
-        return Rerun(
-            [(name, i, values[i].shape, values[i].dtype) for name, i, _ in self._inputs],
-            steps[:busy],
-            [(i, values[i].shape, values[i].dtype) for i in written],
-            steps[busy:],
-            [index for _, index, _ in self._outputs],
-            allocate,
-            interpreter,
-            start,
-        )
 
     def sizes(self, run: Run) -> dict[str, int]:
         """The value of each symbol in a run that this plan served. A loop's are its last."""

@@ -37,7 +37,7 @@ class Resources:
         self._devices = devices
         self.workspaces = [device.backend.workspace() for device in devices]
         self.rerun: Rerun | None = None
-        """Repeats the last run that had these resources, if it was a single native call."""
+        """Repeats the last run that had these resources, if the bytecode ran all its kernels."""
         self.interpreters = weakref.WeakKeyDictionary[Any, Interpreter]()
         """The registers of each plan that has run here."""
         self._streams: dict[int, Stream | None] = {}
@@ -91,7 +91,16 @@ class ResourcePool:
             resources = self.idle.pop()
         except IndexError:
             return None
-        try:
-            return resources.rerun.attempt(feed) if resources.rerun else None
-        finally:
+        if not resources.rerun:
             self.idle.append(resources)
+            return None
+        outputs, (shortcut, interpreter, start, shapes) = None, resources.rerun
+        try:
+            registers, resume = interpreter.registers, interpreter.resume
+            outputs = shortcut.function(feed, registers, resume, start, shapes)
+        finally:
+            if outputs is None:
+                interpreter.take_faults()
+                resources.rerun = None
+            self.idle.append(resources)
+        return outputs

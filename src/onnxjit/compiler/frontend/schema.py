@@ -61,7 +61,14 @@ def check_inputs(operator: str, inputs: Sequence[Value | None]) -> None:
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
     """The values of a node's attributes. ONNX leaves names that start with `__` to tools."""
-    return {x.name: _attribute(x) for x in node.attribute if not x.name.startswith("__")}
+    read = _without_copying if node.op_type.startswith("TreeEnsemble") else _attribute
+    return {x.name: read(x) for x in node.attribute if not x.name.startswith("__")}
+
+
+def _without_copying(attribute: AttributeProto) -> Any:
+    """Leaves numbers in protobuf's own lists, which NumPy reads far faster than Python's."""
+    lists = {AttributeProto.INTS: attribute.ints, AttributeProto.FLOATS: attribute.floats}
+    return lists[attribute.type] if attribute.type in lists else _attribute(attribute)
 
 
 def _attribute(attribute: AttributeProto) -> Any:

@@ -243,7 +243,9 @@ class _Fuser:
         return self._externals[node]
 
     def _call_host(self, node: Node, op: p.Host) -> None:
-        for operand in node.inputs:
+        # An edge task waits for what later ones take too, so that no kernel comes between them.
+        others = filter(self._groups.is_pending, self._externals if isinstance(op, p.Edge) else ())
+        for operand in (*node.inputs, *others):
             self._groups.settled(operand)
         results = {x.op.index: x for x in self._results[node] if isinstance(x.op, p.HostResult)}
         inputs = tuple(map(self._external, node.inputs))

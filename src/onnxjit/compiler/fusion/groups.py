@@ -133,6 +133,11 @@ class Groups:
         into.size += terms.size(term) - 1
         return term
 
+    def is_pending(self, node: Node) -> bool:
+        """Whether an open group holds the value for readers that are still to come."""
+        group = self.values[node].group if node in self.values else None
+        return group is not None and node in group.live
+
     def settled(self, node: Node) -> Term:
         while group := self.values[node].group:
             self.close(group)

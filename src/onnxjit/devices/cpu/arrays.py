@@ -13,7 +13,7 @@ from onnxjit.devices.cpu.memory import map_pages, trim_heap
 from onnxjit.devices.recycler import Recycler
 from onnxjit.plan.records import Array, DType
 
-_LEAST, _MOST = 1 << 20, 32 << 20
+LEAST_RECYCLED, _MOST_RECYCLED = 1 << 20, 32 << 20
 """The sizes that are recycled. Above the second, glibc maps each block by itself."""
 
 _spares = Recycler[mmap.mmap](len)
@@ -21,7 +21,7 @@ _spares = Recycler[mmap.mmap](len)
 
 def empty(shape: tuple[int, ...], dtype: DType | None) -> Array:
     size = 0 if dtype is None else math.prod(shape) * dtype.itemsize
-    if not _LEAST <= size <= _MOST or dtype is None or dtype.hasobject:
+    if not LEAST_RECYCLED <= size <= _MOST_RECYCLED or dtype is None or dtype.hasobject:
         return np.empty(shape, dtype)
     # Every view of the array has this as its base.
     lease = np.frombuffer(pages := _take(size), np.uint8, size)

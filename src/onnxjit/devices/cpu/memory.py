@@ -18,14 +18,14 @@ _SMALL = _HUGE_PAGE // 8
 """A block below this is not worth a huge page."""
 
 
-_word_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+word_at, DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def address_of(array: Array) -> int:
     """An array's address, read from its C structure, since NumPy's Python interface is far
     slower."""
     assert isinstance(array, np.ndarray)
-    return _word_at(id(array) + _DATA_FIELD).value
+    return word_at(id(array) + DATA_FIELD).value
 
 
 def map_pages(size: int) -> mmap.mmap:

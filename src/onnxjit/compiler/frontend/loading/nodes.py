@@ -51,11 +51,29 @@ def violation(node: NodeProto, opsets: Mapping[str, int]) -> str | None:
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = dict(opsets)
     try:
-        onnx.checker.check_node(_without_bodies(node) if any(subgraphs(node)) else node, context)
+        bare = _without_bodies(node) if any(subgraphs(node)) else without_trees(node)
+        onnx.checker.check_node(bare, context)
     except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
         cause = printable(str(error).partition("\n")[0])
         return None if "deprecated" in cause else cause
     return None
+
+
+def without_trees(node: NodeProto) -> NodeProto:
+    """The node, or for an ensemble a copy with only the start of each list of nodes or leaves.
+
+    That is all that ONNX's checker and shape inference need, and they would copy the rest twice.
+    """
+    if node.op_type not in ("TreeEnsembleClassifier", "TreeEnsembleRegressor"):
+        return node
+    copy = helper.make_node(node.op_type, node.input, node.output, node.name, domain=node.domain)
+    for one in node.attribute:
+        if one.name.startswith(("nodes_", "class_", "target_")) and not one.HasField("t"):
+            lists = {"ints": one.ints[:1], "floats": one.floats[:1], "strings": one.strings[:1]}
+            copy.attribute.add(name=one.name, type=one.type, **lists)
+        else:
+            copy.attribute.append(one)
+    return copy
 
 
 def _without_bodies(node: NodeProto) -> NodeProto:

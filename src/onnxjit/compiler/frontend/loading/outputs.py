@@ -13,7 +13,7 @@ import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnxjit.compiler.frontend.loading.model import Model, port_of
-from onnxjit.compiler.frontend.loading.nodes import opset_of
+from onnxjit.compiler.frontend.loading.nodes import opset_of, without_trees
 from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import Plan
 
@@ -113,7 +113,7 @@ def _without_weights(model: Model) -> onnx.ModelProto:
         if node.op_type == "Constant" and node.attribute and not _is_small(node.attribute[0].t):
             graph.input.append(_described(node.output[0], node.attribute[0].t))
         elif _is_standard(node, model.opsets):
-            graph.node.append(node)
+            graph.node.append(without_trees(node))
         else:
             graph.input.extend(annotations[x] for x in node.output if x in annotations)
     return skeleton

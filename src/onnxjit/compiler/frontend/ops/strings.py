@@ -184,15 +184,15 @@ def count_ngrams(
         raise Mismatch(f"it takes rank 1 or 2, not shape {g.assume.show(codes.shape)}")
     words, pool = np.unique(pool, return_inverse=True)
     tokens = look_up(codes.with_rank(2), words, np.arange(len(words)), -1)
-    y = g.full((tokens.shape[0], width), 0, F32)
-    # The last entries are for a token that starts no n-gram.
-    gains = g.constant([*(weights if weights and mode == "TFIDF" else [1] * len(columns)), 0], F32)
-    places = g.constant(np.append(columns, 0))
+    y, found = g.full((tokens.shape[0], width), 0, F32), list[Tensor]()
     for n in range(min_gram_length, min(max_gram_length, len(counts)) + 1):
         grams = pool[ngram_counts[n - 1] : ends[n - 1]].reshape(-1, n)
         first, skips = sum(counts[: n - 1]), range(1, 2 + max_skip_count * (n > 1))
-        for found in _find_ngrams(tokens, grams, first, skips) if len(grams) else ():
-            y = y.scatter([0, None], gains.take(found, 0), places.take(found, 0), fold="add")
+        found += _find_ngrams(tokens, grams, first, skips) if len(grams) else ()
+    if found:  # the tables' last entries are for a token that starts no n-gram
+        gains = np.append(weights if weights and mode == "TFIDF" else np.ones(len(columns)), 0)
+        tables = g.constant(gains, F32), g.constant(np.append(columns, 0))
+        y = y.scatter([0, None], *(x.take(g.concat(found, 1), 0) for x in tables), fold="add")
     if mode == "IDF":
         by_column = np.zeros(width, F32)
         by_column[columns] = weights or 1

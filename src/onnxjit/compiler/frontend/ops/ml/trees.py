@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BOOL, F32, F64, I64
+from onnxjit.compiler.dtypes import BOOL, F32, F64, I32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.ops.ml import scores as s
 from onnxjit.compiler.frontend.ops.ml.forest import Layout, Votes, levels_of
@@ -123,10 +123,13 @@ def _by_ids(x: Tensor, attributes: Mapping[str, Any], prefix: str, targets: int)
     def name(node: int) -> str:
         return f"node {ids[node]} of tree {trees[node]}"
 
-    (all_trees, roots), all_ids = np.unique(trees, return_index=True), np.unique(ids)
+    for node in np.flatnonzero((trees != trees.astype(I32)) | (ids != ids.astype(I32)))[:1]:
+        raise s.invalid(g, f"{name(node)} has an id of more than 32 bits")
+    _, roots = np.unique(trees, return_index=True)
 
     def key(tree: Array, node: Array) -> Array:
-        return np.searchsorted(all_trees, tree) * len(all_ids) + np.searchsorted(all_ids, node)
+        keys: Array = (tree << 32) + node
+        return keys
 
     order = np.argsort(keys := key(trees, ids), kind="stable")
     for node in order[1:][np.diff(keys := keys[order]) == 0][:1]:
