@@ -1,6 +1,7 @@
 """Prints latency, a run's overhead, start-up time and the cost of a new shape, in Markdown."""
 
 import argparse
+import math
 import sys
 import tempfile
 import time
@@ -14,7 +15,16 @@ from bench import off_path
 from bench.method import ORT, OURS, SETTLE, compare, heading, row, start
 from bench.models import model_path, with_open_image_size
 from bench.worker import Worker
-from bench.workloads import BATCHED, EVERY, NEW_SHAPES, OTHERS, PROMPT, WORKLOADS, Workload
+from bench.workloads import (
+    BATCHED,
+    CONVERTED,
+    EVERY,
+    NEW_SHAPES,
+    OTHERS,
+    PROMPT,
+    WORKLOADS,
+    Workload,
+)
 
 OPENVINO = "openvino"
 ENGINES = OURS, ORT, OPENVINO
@@ -49,6 +59,20 @@ def latency(names: list[str], threads: int, rounds: int, chart: Path | None) -> 
         from bench.chart import draw
 
         draw(chart, names, dict(zip(times_of[1:], by_peer, strict=False)))
+
+
+def half(names: list[str], threads: int, rounds: int) -> None:
+    engines = ours, theirs = f"{OURS}:half", f"{OPENVINO}:default"
+    columns = "onnxjit", "OpenVINO", "vs OpenVINO", "Error", "OpenVINO's"
+    heading('precision="half" beside OpenVINO\'s default precision, in ms', "Workload", *columns)
+    ratios = []
+    for name in (name for name in names if EVERY[name].source() == EVERY[name]):
+        times, error = compare(engines, EVERY[name], threads, rounds, bar=math.inf)
+        ratios.append(median(np.divide(times[theirs], times[ours])))
+        milliseconds = (f"{median(times[engine]) * 1e3:.1f}" for engine in engines)
+        row(name, *milliseconds, f"{ratios[-1]:.2f}", *(f"{error[x]:.1e}" for x in engines))
+    for label, summarize in (("geometric mean", geometric_mean), ("worst", min)):
+        row(label, "", "", f"{summarize(ratios):.2f}", "", "")
 
 
 def overhead(threads: int, rounds: int) -> None:
@@ -149,15 +173,17 @@ def generation(threads: int, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", help=f"suite, others, batched, or from {', '.join(EVERY)}"
+        "workloads",
+        nargs="*",
+        help=f"suite, others, batched, converted, or from {', '.join(EVERY)}",
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
-    tables = ("latency", "overhead", "start", "shapes", "generation", *off_path.TABLES)
+    tables = ("latency", "half", "overhead", "start", "shapes", "generation", *off_path.TABLES)
     parser.add_argument("--only", choices=tables)
     parser.add_argument("--chart", type=Path, help="draw the latency table into this SVG file")
     options = parser.parse_args()
-    sets = {"suite": WORKLOADS, "others": OTHERS, "batched": BATCHED}
+    sets = {"suite": WORKLOADS, "others": OTHERS, "batched": BATCHED, "converted": CONVERTED}
     names = [name for x in options.workloads or ["suite"] for name in sets.get(x, [x])]
     if unknown := set(names) - EVERY.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
@@ -168,6 +194,8 @@ def main() -> None:
     print(f"Threads: {options.threads}.")
     if options.only in (None, "latency"):
         latency(names, options.threads, options.rounds, options.chart)
+    if options.only == "half":
+        half(names, options.threads, options.rounds)
     if options.only == "overhead" or not (options.only or options.workloads):
         overhead(options.threads, options.rounds)
     if options.only in (None, "start"):

@@ -10,8 +10,8 @@ from export import FirstOutput
 from torch import nn
 
 
-def _block(inputs: int, outputs: int, taps: int = 3, stride: int = 1, act=nn.ReLU) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, taps, stride, taps // 2, bias=False)
+def _block(inputs: int, outputs: int, taps=3, stride=1, act=nn.ReLU, groups=1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, taps, stride, taps // 2, groups=groups, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), act())
 
 
@@ -72,6 +72,74 @@ class Detector(nn.Module):
         return (torch.cat(found, 2).sigmoid(),)
 
 
+class Grouped(nn.Module):
+    """A bottleneck whose 3×3 convolution has 32 groups, as in ResNeXt."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        half, stride = outputs // 2, 2 if outputs == 2 * inputs else 1
+        middle = _block(half, half, stride=stride, groups=32)
+        last = _block(half, outputs, 1, act=nn.Identity)
+        self.inner = nn.Sequential(_block(inputs, half, 1), middle, last)
+        projection = _block(inputs, outputs, 1, stride, nn.Identity)
+        self.around = nn.Identity() if inputs == outputs else projection
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.inner(x) + self.around(x)).relu()
+
+
+class Shuffled(nn.Module):
+    """Works on half of the channels, and interleaves the halves, as in ShuffleNet V2."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        half, self.keeps = outputs // 2, inputs == outputs
+
+        def separable(width: int) -> list[nn.Module]:
+            window = _block(width, width, 3, 1 if self.keeps else 2, nn.Identity, groups=width)
+            return [window, _block(width, half, 1)]
+
+        self.left = nn.Identity() if self.keeps else nn.Sequential(*separable(inputs))
+        self.right = nn.Sequential(
+            _block(half if self.keeps else inputs, half, 1), *separable(half)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        a, b = x.chunk(2, 1) if self.keeps else (x, x)
+        both = torch.cat([self.left(a), self.right(b)], 1)
+        batch, channels, height, width = both.shape
+        halves = both.view(batch, 2, channels // 2, height, width)
+        return halves.transpose(1, 2).reshape(batch, channels, height, width)
+
+
+class Dense(nn.Module):
+    """Appends 32 channels that are made from all before, or halves the image, as in DenseNet."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.grows, first = outputs > inputs, [nn.BatchNorm2d(inputs), nn.ReLU()]
+        growth = [_block(inputs, 128, 1), nn.Conv2d(128, 32, 3, padding=1, bias=False)]
+        transition = [nn.Conv2d(inputs, outputs, 1, bias=False), nn.AvgPool2d(2)]
+        self.inner = nn.Sequential(*first, *(growth if self.grows else transition))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, self.inner(x)], 1) if self.grows else self.inner(x)
+
+
+class Classifier(nn.Module):
+    """A stem, a block from each width to the next, and a linear layer."""
+
+    def __init__(self, block, widths: list[int], taps: int = 7) -> None:
+        super().__init__()
+        stem = [_block(3, widths[0], taps, 2), nn.MaxPool2d(3, 2, 1)]
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 1000)]
+        blocks = itertools.starmap(block, itertools.pairwise(widths))
+        self.layers = nn.Sequential(*stem, *blocks, *head)
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor]:
+        return (self.layers(x),)
+
+
 def calibrated(model: nn.Module, example: torch.Tensor) -> nn.Module:
     """Seeded weights need fitted batch norms, or the activations die out."""
     for layer in model.modules():
@@ -91,6 +159,12 @@ def _published(name: str, kind=t.AutoModel, **options) -> nn.Module:
 _IMAGE, _TOKENS = torch.randn(1, 3, 224, 224), torch.randint(1000, 2000, (1, 128))
 _RESNET18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
 _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
+_REGNET = {"hidden_sizes": [48, 104, 208, 440], "depths": [1, 3, 6, 6], "groups_width": 8}
+_RESNEXT = [64, *[256] * 3, *[512] * 4, *[1024] * 6, *[2048] * 3]
+_SHUFFLENET = [24, *[116] * 4, *[232] * 8, *[464] * 4]
+_DENSENET = [
+    n for a, b in ((2, 8), (4, 16), (8, 32), (16, 32)) for n in range(32 * a, 32 * b + 1, 32)
+]
 
 SEEDED = {
     "resnet18": (lambda: t.ResNetModel(t.ResNetConfig(**_RESNET18)), _IMAGE),
@@ -99,6 +173,12 @@ SEEDED = {
     "segformer": (lambda: t.SegformerForSemanticSegmentation(t.SegformerConfig()), _IMAGE),
     "unet": (UNet, _IMAGE),
     "detector": (Detector, _IMAGE),
+    "resnext": (lambda: Classifier(Grouped, _RESNEXT), _IMAGE),
+    "shufflenet": (lambda: Classifier(Shuffled, _SHUFFLENET, taps=3), _IMAGE),
+    "densenet": (lambda: Classifier(Dense, _DENSENET), _IMAGE),
+    "regnet": (lambda: t.RegNetModel(t.RegNetConfig(**_REGNET)), _IMAGE),
+    "swin": (lambda: t.SwinModel(t.SwinConfig()), _IMAGE),
+    "mobilevit": (lambda: t.MobileViTModel(t.MobileViTConfig()), torch.randn(1, 3, 256, 256)),
 }
 PUBLISHED = {
     "dinov2": (lambda: _published("facebook/dinov2-small"), _IMAGE),

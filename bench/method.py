@@ -14,6 +14,7 @@ from bench.workloads import Workload
 
 OURS, ORT = "onnxjit", "onnxruntime"
 ACCURACY_BAR = 1e-3
+FLOAT16_BAR = 1e-2
 QUANTIZED_BAR = 1.3
 """Times ONNX Runtime's own error."""
 SETTLE = 0.25
@@ -65,13 +66,13 @@ def compare(
         for engine, worker in workers.items():
             start(worker, engine, workload, threads)
         reference = ORT
-        if quantized := workload.model.endswith("_int8"):
+        if quantized := workload.model.endswith(("int8", "qoperator")):
             # A last bit becomes a whole step there, so engines are held to the float32 model.
             workers[reference := "float32"] = stack.enter_context(Worker())
-            unquantized = Workload(workload.model.removesuffix("_int8"), workload.shape)
-            start(workers[reference], ORT, unquantized, threads)
+            start(workers[reference], ORT, workload.source(), threads)
         error = errors(workers, reference)
         bar = QUANTIZED_BAR * error[ORT] if quantized else bar
+        bar = FLOAT16_BAR if workload.model.endswith("float16") else bar
         if wrong := {engine: e for engine, e in error.items() if not e < bar}:
             raise SystemExit(f"{workload}: outputs differ from ONNX Runtime's: {wrong}")
         return in_turns({engine: workers[engine] for engine in engines}, rounds), error

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from bench.workloads import OTHERS, TRAINED
+from bench.workloads import CONVERTED, OTHERS, TRAINED
 
 CACHE = Path(os.environ.get("ONNXJIT_BENCH_CACHE") or platformdirs.user_cache_dir("onnxjit-bench"))
 
@@ -48,8 +48,8 @@ def model_path(name: str) -> Path:
 
         head = '<ir_version: 10, opset_import: ["" : 21]> one (float[n, 16] x) => (float[n, 16] y)'
         _write(path, onnx.parser.parse_model(head + "{ y = Add(x, x) }").SerializeToString())
-    if not path.exists() and name == "resnet18_int8":
-        _quantize(name.removesuffix("_int8"), path)
+    if not path.exists() and name in CONVERTED:
+        _convert(name, path)
     family = name.partition("_")[0]
     if not path.exists() and family == "loop":
         from bench.loops import loop
@@ -99,21 +99,28 @@ def with_open_image_size(name: str) -> Path:
     return path
 
 
-def _quantize(name: str, path: Path) -> None:
-    """Statically, as QDQ, with weights of 7 bits so that ONNX Runtime cannot saturate on AVX2."""
+def _convert(name: str, path: Path) -> None:
+    """Quantized weights get 7 bits, so that ONNX Runtime cannot saturate on AVX2."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnx
     from onnxruntime import quantization as q
+    from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    feeds = map(OTHERS[name].feed, range(4))
+    source, form = name.split("-")
+    if form == "float16":
+        model = convert_float_to_float16(onnx.load(model_path(source)), keep_io_types=True)
+        _write(path, model.SerializeToString())
+        return
+    feeds, partial = map(CONVERTED[name].feed, range(4)), path.with_suffix(".part.onnx")
 
     class Reader(q.CalibrationDataReader):
         def get_next(self) -> dict | None:
             return next(feeds, None)
 
     options = {"per_channel": True, "reduce_range": True, "activation_type": q.QuantType.QUInt8}
-    q.quantize_static(
-        model_path(name), partial := path.with_suffix(".part.onnx"), Reader(), **options
-    )
+    options["quant_format"] = q.QuantFormat.QDQ if form == "int8" else q.QuantFormat.QOperator
+    q.quant_pre_process(model_path(source), partial, skip_symbolic_shape=True)
+    q.quantize_static(partial, partial, Reader(), **options)
     partial.replace(path)
 
 

@@ -18,6 +18,7 @@ from typing import Any
 _CPU, _OPENCL, _CUDA = (f"{kind}ExecutionProvider" for kind in ("CPU", "OpenCL", "CUDA"))
 _PROVIDERS = {
     "": [_CPU],
+    "half": [_CPU],
     "opencl": [_OPENCL],
     "split": [(_OPENCL, {"exclude_ops": "Add,Softmax"}), _CPU],
     "cuda": [(_CUDA, {"use_tf32": "0"})],
@@ -100,13 +101,15 @@ def _open(engine: str, path: str, threads: int, model: str = "") -> Callable[[di
             "INFERENCE_NUM_THREADS": threads,
             "CACHE_DIR": str(Path(os.environ["ONNXJIT_CACHE"]).with_name("openvino")),
         }
+        if variant == "default":  # which is bfloat16 where the processor has instructions for it
+            del config["INFERENCE_PRECISION_HINT"]
         request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
         return lambda feed: list(request.infer(feed, share_inputs=True).values())
     ort = __import__(engine)
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     if engine == "onnxjit":
-        options.strict = True
+        options.strict, options.precision = True, "half" if variant == "half" else "float32"
     elif variant:
         ort.preload_dlls()  # CUDA and cuDNN, from their wheels
     session = ort.InferenceSession(path, options, providers=_PROVIDERS[variant])

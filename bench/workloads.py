@@ -11,8 +11,14 @@ class Workload:
     model: str
     shape: tuple[int, ...]
 
+    def source(self) -> "Workload":
+        """The float32 model that this one was converted from, or else itself."""
+        return Workload(self.model.partition("-")[0].removesuffix("_int8"), self.shape)
+
     def feed(self, seed: int) -> dict[str, np.ndarray]:
         random = np.random.default_rng(seed)
+        if self.model in CONVERTED:
+            return self.source().feed(seed)
         if self.model in TRAINED:
             from bench.models import CACHE
 
@@ -67,7 +73,6 @@ OTHERS = {
     name: Workload(name, shape)
     for name, shape in {
         "resnet18": (1, 3, 224, 224),
-        "resnet18_int8": (1, 3, 224, 224),
         "efficientnet": (1, 3, 224, 224),
         "convnext": (1, 3, 224, 224),
         "segformer": (1, 3, 224, 224),
@@ -78,6 +83,8 @@ OTHERS = {
         "t5_encoder": (1, 128),
         "whisper_encoder": (1, 80, 3000),
         "wav2vec2": (1, 32000),
+        **dict.fromkeys(("resnext", "shufflenet", "densenet", "regnet", "swin"), (1, 3, 224, 224)),
+        "mobilevit": (1, 3, 256, 256),
     }.items()
 }
 """Other families, which show whether the suite's gains carry over."""
@@ -87,7 +94,19 @@ BATCHED = {
     for name in ("resnet50", "mobilenetv2", "distilbert", "minilm_query", "minilm_int8", "magika")
 }
 
-EVERY = WORKLOADS | OTHERS | BATCHED
+_CONVERSIONS = {
+    "int8": ("resnet50", "mobilenetv2", "resnet18", "detector"),
+    "qoperator": ("mobilenetv2",),
+    "float16": ("resnet50", "mobilenetv2", "distilbert"),
+}
+CONVERTED = {
+    f"{name}-{form}": Workload(f"{name}-{form}", (WORKLOADS | OTHERS)[name].shape)
+    for form, names in _CONVERSIONS.items()
+    for name in names
+}
+"""Models that ONNX Runtime's tools have quantized statically, or converted to float16."""
+
+EVERY = WORKLOADS | OTHERS | BATCHED | CONVERTED
 
 SCRIPTS = [f"script_{x}" for x in ("rnn", "greedy", "newton", "branches", "in_place", "nested")]
 

@@ -265,6 +265,14 @@ def any_target(request, monkeypatch, use_device):
 
 
 @pytest.fixture
+def wide_vectors(monkeypatch):
+    """Gives every machine the choices that one with AVX-512 makes."""
+    host = target.host_target()
+    shaped = target.Target(host.triple, host.cpu, host.features, 64, registers=32)
+    monkeypatch.setattr(target, "host_target", lambda: shaped)
+
+
+@pytest.fixture
 def allocations(monkeypatch):
     """A list of the sizes that OpenCL is asked for."""
     sizes, buffer = [], pyopencl.Buffer

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -181,6 +182,15 @@ def assert_close(actual, expected, tolerance=2e-5, floor=0):
             np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * small)
         else:
             np.testing.assert_array_equal(got, wanted)
+
+
+def error(got, wanted):
+    """The relative L2 distance."""
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+def in_bfloat16(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 def check(model, feed, tolerance=2e-5, floor=0, **options):

@@ -14,9 +14,10 @@ import numpy as np
 from onnxjit.api.arguments import checked_path, whole_number
 from onnxjit.api.values import OrtValue
 from onnxjit.devices.cpu.abi import MOST_THREADS
+from onnxjit.devices.cpu.amx import matrix_unit
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import InvalidArgument, InvalidCall, Unimplemented, WrongType, also
-from onnxjit.execution.settings import NO_CPU_FALLBACK, Settings
+from onnxjit.execution.settings import DENORMAL_AS_ZERO, NO_CPU_FALLBACK, PRECISIONS, Settings
 from onnxjit.plan.records import Array
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class SessionOptions:
     """At 0 or 1, stderr shows why a run compiles. At 3 and above, warnings are not shown."""
     strict: bool = False
     """Makes errors of host tasks, of a provider that cannot start, and of using an unlisted CPU."""
+    precision: str = "float32"
+    """How float32 products are computed: "fma" is the most exact, and "half" rounds to 16 bits."""
     dump_nodes: Sequence[str] = ()
     """Names of nodes whose inputs and outputs each run writes to .npy files."""
     dump_dir: str | os.PathLike[str] = "."
@@ -181,6 +184,8 @@ def settings_of(options: SessionOptions | None) -> Settings:
     severity = whole_number("log_severity_level", options.log_severity_level)
     severity = default_severity if severity < 0 else severity
     nodes, folder = _node_names(options.dump_nodes), checked_path("dump_dir", options.dump_dir)
+    if not isinstance(precision := options.precision, str) or precision not in PRECISIONS:
+        raise InvalidArgument(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
     return Settings(
         min(threads, MOST_THREADS) or default_threads(),
         bool(options.strict) or not cpu_fallback,
@@ -191,6 +196,9 @@ def settings_of(options: SessionOptions | None) -> Settings:
         severity <= _INFO,
         cpu_fallback,
         None if global_seed is None else _generator(global_seed),
+        str(precision),
+        options._entries.get(DENORMAL_AS_ZERO) in ("1", True),
+        matrix_unit(by_default=precision == "half"),
     )
 
 

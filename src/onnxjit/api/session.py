@@ -302,11 +302,14 @@ def load(
 ) -> InferenceSession:
     """Opens a saved session. The file holds machine code, so it must be one that you trust.
 
-    Without `providers`, it has those that it was saved with.
+    Without `providers`, it has those that it was saved with. So it has its precision, unless the
+    options name another than the default.
     """
     saved = SavedFile.open(path)
     settings_of(sess_options)  # refuses what is no options
     options = copy.deepcopy(sess_options) or SessionOptions()
+    if options.precision == SessionOptions.precision:
+        options.precision = saved.precision
     for name, size in {**saved.sizes, **additions_to(options).sizes}.items():
         options.add_free_dimension_override_by_name(name, size)
     providers = as_list(providers) or additions_to(options).providers or saved.providers

@@ -132,6 +132,7 @@ def compare(
     providers: Sequence[Provider],
     threads: int,
     strict: bool,
+    precision: str,
     seconds: float,
 ) -> Comparison:
     """Each engine starts twice, and the second process is timed for `seconds`."""
@@ -151,7 +152,11 @@ def compare(
         options = {"intra_op_num_threads": threads}
         requests = {
             PEER: (str(plain), False, options | {"log_severity_level": 4}),
-            OWN: (str(model.path), model.is_saved, options | {"strict": strict}),
+            OWN: (
+                str(model.path),
+                model.is_saved,
+                options | {"strict": strict, "precision": precision},
+            ),
         }
         first, later, processes = {}, {}, {}
         for name, request in requests.items():

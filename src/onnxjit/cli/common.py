@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +15,7 @@ from onnxjit.cli import data
 from onnxjit.cli.inputs import Feed, build_feed
 from onnxjit.cli.models import ModelFile, providers_named
 from onnxjit.cli.terminal import tell, working
+from onnxjit.execution.settings import PRECISIONS
 
 if TYPE_CHECKING:
     from onnxjit.plan.interface import Interface
@@ -42,6 +44,16 @@ Dims = Annotated[
 ]
 Threads = Annotated[int, typer.Option(min=0, help="0 means one for each core.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse operators that are not compiled.")]
+
+
+class PrecisionName(enum.StrEnum):
+    float32, fma, half = PRECISIONS
+
+
+Precision = Annotated[
+    PrecisionName,
+    typer.Option(case_sensitive=False, help="Of float32 products. half rounds them to 16 bits."),
+]
 Devices = Annotated[
     list[str] | None,
     typer.Option("--device", "-d", help="Such as cuda:0. Give several in order of preference."),
@@ -55,9 +67,11 @@ def report(as_json: bool, found: object, text: Callable[[], object]) -> None:
 
 
 def load_session(
-    model: ModelFile, threads: int, strict: bool, on: list[str] | None
+    model: ModelFile, threads: int, strict: bool, on: list[str] | None, precision: PrecisionName
 ) -> onnxjit.InferenceSession:
-    options = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=strict)
+    options = onnxjit.SessionOptions(
+        intra_op_num_threads=threads, strict=strict, precision=precision.value
+    )
     providers = providers_named(on)
     with working("Loading and compiling"):
         return model.session(options, providers)

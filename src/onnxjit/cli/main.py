@@ -26,6 +26,8 @@ from onnxjit.cli.common import (
     Files,
     Json,
     Model,
+    Precision,
+    PrecisionName,
     Seconds,
     Shapes,
     Strict,
@@ -77,12 +79,13 @@ def run(
     ] = None,
     threads: Threads = 0,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Run a model once and show its outputs."""
-    session = load_session(file := ModelFile.find(model, trust), threads, strict, on)
+    session = load_session(file := ModelFile.find(model, trust), threads, strict, on, precision)
     feed = feed_for(state_of(session).interface, files, shapes, dims)
     names = [port.name for port in session.get_outputs()]
     targets = [outputs.target_of(entry, names) for entry in output or ()]
@@ -103,6 +106,7 @@ def bench(
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
     against: Annotated[
@@ -117,11 +121,13 @@ def bench(
         from onnxjit.cli.against import compare
 
         inputs = functools.partial(feed_for, files=files, shapes=shapes, dims=dims)
-        found = compare(file, inputs, providers_named(on), threads, strict, seconds)
+        found = compare(
+            file, inputs, providers_named(on), threads, strict, precision.value, seconds
+        )
         report(as_json, data.comparison(found), lambda: reports.comparison_report(found))
         return
     start = time.perf_counter()
-    session = load_session(file, threads, strict, on)
+    session = load_session(file, threads, strict, on, precision)
     load = time.perf_counter() - start
     feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
 
@@ -143,13 +149,14 @@ def explain(
     shapes: Shapes = None,
     dims: Dims = None,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
     stage: Annotated[Stage, typer.Option(help="How far along to show the model.")] = Stage.plan,
     as_json: Json = False,
 ) -> None:
     """List the kernels and host tasks that a model becomes. With inputs, those that they take."""
-    session, feed = load_session(ModelFile.find(model, trust), 0, strict, on), None
+    session, feed = load_session(ModelFile.find(model, trust), 0, strict, on, precision), None
     if files or shapes or dims or state_of(session).variants.latest is None:
         feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
     if stage is not Stage.plan:
@@ -172,6 +179,7 @@ def profile(
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
     trace_file: Annotated[
@@ -184,7 +192,7 @@ def profile(
     from onnxjit.cli.page import profile_page
     from onnxjit.tools.profile import profile as measure
 
-    session = load_session(file := ModelFile.find(model, trust), threads, strict, on)
+    session = load_session(file := ModelFile.find(model, trust), threads, strict, on, precision)
     feed = feed_for(state_of(session).interface, files, shapes, dims)
     outputs.check_writable([trace_file, page], [*file.files(session), *feed.files])
     found = measure(session, feed.arrays, rounds(seconds))
@@ -209,6 +217,7 @@ def diff(
         float | None,
         typer.Option(min=0, help="As a relative L2 distance: 1e-3, or 1e-2 for 16-bit floats."),
     ] = None,
+    precision: Precision = PrecisionName.float32,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
@@ -223,7 +232,9 @@ def diff(
         raise Fail("Give two different devices, or one to compare with ONNX Runtime.")
     if len(chosen) == 1:
         peer.require_peer()
-    session = load_session(file := ModelFile.find(model, trust), 0, False, [chosen[0].name])
+    session = load_session(
+        file := ModelFile.find(model, trust), 0, False, [chosen[0].name], precision
+    )
     feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
     sides = {device.name: differ.on_devices(session, [config_of(device)]) for device in chosen}
     with working("Comparing"), contextlib.ExitStack() as stack:
@@ -251,6 +262,7 @@ def tune(
     ] = 120.0,
     threads: Threads = 0,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
     as_json: Json = False,
@@ -262,7 +274,7 @@ def tune(
     if (folder := tuning_results.folder()) is None:
         raise Fail("ONNXJIT_CACHE is off, so there is no place for the results. Name a folder.")
     start = time.monotonic()
-    session = load_session(ModelFile.find(model, trust), threads, strict, on)
+    session = load_session(ModelFile.find(model, trust), threads, strict, on, precision)
     tuner = Tuner(
         session, feed_for(state_of(session).interface, files, shapes, dims).arrays, folder
     )
@@ -286,11 +298,12 @@ def compile_to_file(
     shapes: Shapes = None,
     dims: Dims = None,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
 ) -> None:
     """Save a model with its compiled plans. With inputs, with the plans that they take too."""
-    session = load_session(file := ModelFile.find(model, trust), 0, strict, on)
+    session = load_session(file := ModelFile.find(model, trust), 0, strict, on, precision)
     feed = (
         feed_for(state_of(session).interface, files, shapes, dims)
         if files or shapes or dims

@@ -16,7 +16,7 @@ from typing import Annotated
 import typer
 
 from onnxjit.api.state import state_of
-from onnxjit.cli.common import Devices, Model, Strict, Trust, load_session
+from onnxjit.cli.common import Devices, Model, Precision, PrecisionName, Strict, Trust, load_session
 from onnxjit.cli.models import ModelFile
 from onnxjit.cli.terminal import working
 from onnxjit.devices.cpu.cores import default_threads
@@ -46,6 +46,7 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=1, help="Requests that a replica holds.")] = 64,
     max_request_mb: Annotated[float, typer.Option(min=0)] = 64,
     strict: Strict = False,
+    precision: Precision = PrecisionName.float32,
     on: Devices = None,
     trust: Trust = False,
 ) -> None:
@@ -57,7 +58,7 @@ def serve(
     ray_serve, ray = serving.import_serve(), sys.modules["ray"]
     threads = threads or max(default_threads() // replicas, 1)
     # What is wrong with the model is said plainly here, and the replicas find it compiled.
-    with load_session(file, threads, strict, on) as session:
+    with load_session(file, threads, strict, on, precision) as session:
         served_outputs(state_of(session).interface, rules)
         application = serving.application(
             copy.copy(session) if file.is_saved else os.path.abspath(file.path),

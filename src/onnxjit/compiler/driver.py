@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from onnxjit.compiler.dtypes import I16
 from onnxjit.compiler.faults import CompilerBug, FallbackLevel, Fallbacks, blaming
+from onnxjit.compiler.formats import FORMATS, Format
 from onnxjit.compiler.frontend.builder import DeviceKinds
 from onnxjit.compiler.frontend.calls import Extensions
 from onnxjit.compiler.frontend.loading.model import Model
@@ -18,11 +19,11 @@ from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow
-from onnxjit.compiler.passes.half_operands import use_half_operands
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
 from onnxjit.compiler.passes.layout import pad_shallow_inputs
 from onnxjit.compiler.passes.loops import enclose_loops
-from onnxjit.compiler.passes.placement import Refusal, place, tensor_types
+from onnxjit.compiler.passes.operand_formats import narrow_operands
+from onnxjit.compiler.passes.placement import Refusal, place, target_of
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
@@ -53,6 +54,8 @@ class CompileOptions:
     on_fallbacks: Callable[[Fallbacks], None] = lambda _: None
     """A function that is called with the bugs that a plan has been compiled around."""
     on_hosted: OnHosted = lambda *_: None
+    formats: frozenset[Format] = FORMATS["float32"]
+    """What the operands of float32 contractions may become."""
 
 
 def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
@@ -83,15 +86,14 @@ def _compile(
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = pad_shallow_inputs(push_down_slices(graph))
     graph = enclose_loops(graph)
-    if on_tensor_cores:
-        graph = use_half_operands(
-            graph, functools.partial(tensor_types, setup.sites, setup.preference)
-        )
+    if on_tensor_cores or Format.BFLOAT16 in setup.formats:
+        device_of = functools.partial(target_of, setup.sites, setup.preference)
+        graph = narrow_operands(graph, setup.formats, device_of)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
     program = join_chains(fuse(graph, devices), fallbacks)
     modules = [ModuleBuilder(site.target) for site in setup.sites]
-    codegen = Codegen(setup.sites, modules, setup.choose, fallbacks)
+    codegen = Codegen(setup.sites, modules, setup.choose, fallbacks, setup.formats)
     plan = schedule(program, lowered.guards, lowered.fixed, codegen)
     plan = with_bytecode(dataclasses.replace(plan, rounds=lowered.rounds))
     setup.on_refusals(refusals)

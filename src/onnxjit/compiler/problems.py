@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import sum_type
+from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.flow import Flow
 from onnxjit.compiler.graph.primitives import BlockScales, Call, Host, Read, Sliding
 from onnxjit.compiler.graph.serial import Serial
@@ -143,6 +144,8 @@ class Contraction:
     windows: Windows | None = None
     scaling: BlockScales | None = None
     """The scales and zero points, if `b` is block-quantized."""
+    formats: frozenset[Format] = frozenset()
+    """What float32 operands may become."""
 
     @property
     def dtype(self) -> DType:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-from onnxjit.compiler.dtypes import I8, I16, U8
+from onnxjit.compiler.dtypes import BF16, I8, I16, U8
 from onnxjit.devices.base import Traits
 from onnxjit.plan.records import DType
 
@@ -22,6 +22,10 @@ class Target:
     vector_bytes: int
     registers: int
     """How many vector registers there are."""
+    matrix_unit: str = ""
+    """It is "amx" if kernels may use that, and "emulated" if plain vectors stand in for it."""
+    flushes: bool = False
+    """Whether all kernels treat subnormal numbers as 0, and not only sums of products."""
 
     def lanes(self, dtype: DType) -> int:
         """The elements in a vector register.
@@ -42,9 +46,20 @@ class Target:
     def quantized(self) -> DType:
         """The integer type that the processor multiplies by int8 weights fastest, with exact
         sums."""
-        if self.has("avx512vnni") or self.has("avxvnni"):
+        if self.has("avx512vnni") or self.has("avxvnni") or self.matrix_unit:
             return U8
         return I8 if self.has("dotprod") else I16
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether a vector instruction adds up products of bfloat16 numbers."""
+        return self.has("avx512bf16" if self.is_x86 else "bf16")
+
+    def multiplies_matrices(self, left: DType) -> bool:
+        """Whether a vector instruction takes two rows of that type by two columns, as Arm's do."""
+        return self.is_arm and (
+            self.has("i8mm") if left == I8 else left == BF16 and self.has("bf16")
+        )
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -13,6 +13,7 @@ import onnx
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.faults import Fallbacks, is_bug
+from onnxjit.compiler.formats import FORMATS
 from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.loading.model import Model, all_nodes, subgraphs
@@ -67,11 +68,12 @@ class Compiler:
             for key, one in registered.items()
         }
         self.setup = CompileOptions(
-            list(map(_site, placement.used)),
+            [_site(config, settings) for config in placement.used],
             placement.preference,
             Extensions(operators, frozenset(settings.dump_nodes)),
             choose=choose or tuning_results.StoredTuning(settings.warn),
             recovers=not settings.strict,
+            formats=FORMATS[settings.precision],
         )
         self._kept: Model | None = None
 
@@ -158,8 +160,11 @@ def _apply(rule: Callable[..., Any], inputs: Sequence[Any], node: onnx.NodeProto
     return rule(*inputs, **custom_ops.accepted(rule, len(inputs), attributes_of(node)))
 
 
-def _site(config: DeviceConfig) -> target.DeviceTarget:
-    traits = config.traits or target.host_target()
+def _site(config: DeviceConfig, settings: Settings) -> target.DeviceTarget:
+    allowed = dataclasses.replace(config, tf32=False) if settings.precision == "fma" else config
+    traits = allowed.traits or dataclasses.replace(
+        target.host_target(), matrix_unit=settings.matrix_unit, flushes=settings.flushes
+    )
     return target.DeviceTarget(config.device.name, traits, config.queues, config.excluded)
 
 

@@ -37,7 +37,9 @@ def recipe_of(placement: Placement, settings: Settings, registered: Registry) ->
     ]
     operators = sorted((key, not x.function, not x.outputs) for key, x in registered.items())
     options = sorted(settings.sizes.items()), sorted(settings.dump_nodes)
-    return digests.of_text(digests.of_code(), sites, placement.preference, options, operators)
+    arithmetic = settings.precision, settings.flushes, settings.matrix_unit
+    code = digests.of_code()
+    return digests.of_text(code, sites, placement.preference, options, arithmetic, operators)
 
 
 class PlanCache:

@@ -54,6 +54,7 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> 
         raise InvalidArgument(f"{str(path)!r} is the model itself. Save it under another name.")
     providers = list(map(_provider, configs))
     about: dict[str, Any] = {"providers": providers, "sizes": dict(variants.settings.sizes)}
+    about["precision"] = variants.settings.precision
     try:
         with replacing(path) as file:
             writer = archive.Writer(file)
@@ -107,6 +108,11 @@ class SavedFile:
         raise InvalidProtobuf(
             f"Cannot load {name}: it holds no model, as a file of the cache does."
         )
+
+    @property
+    def precision(self) -> Any:
+        """Files of earlier releases name none."""
+        return self.contents.about.get("precision", "float32")
 
     def plans(self, recipe: str, placement: Placement) -> bundle.Bundle | None:
         about = self.contents.about

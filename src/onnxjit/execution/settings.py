@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+DENORMAL_AS_ZERO = "session.set_denormal_as_zero"
+PRECISIONS = ("float32", "fma", "half")
 
 
 @frozen()
@@ -37,6 +39,10 @@ class Settings:
     keys: Random | None = None
     """After `set_seed`, the generator of a key for the random operators of the model and each
     body."""
+    precision: str = PRECISIONS[0]
+    flushes: bool = False
+    """Whether elementwise operators on the CPU treat subnormal numbers as 0."""
+    matrix_unit: str = ""
 
     def fall_back(self, problem: str, consequence: str) -> None:
         """No fallback is silent: it is an error under `strict`, and otherwise a warning."""

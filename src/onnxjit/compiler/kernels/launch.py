@@ -130,7 +130,7 @@ class Arguments:
         return Strided(len(self.buffers) - 1, storage(access.buffer.dtype), 0, sizes)
 
     def local(self, count: Dim, dtype: DType) -> Local:
-        place = Local(self.size(self.scratch), dtype)
+        place = Local(self.size(self.scratch), storage(dtype))
         self.scratch += dims.round_up(count * dtype.itemsize, CACHE_LINE)
         return place
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnxjit.compiler.kernels.launch import Arguments, Axes, Strided, merge_axes
 from onnxjit.compiler.problems import Access, Buffer, Contraction
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Shape
+from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array, Deferred
 
 
@@ -32,11 +32,14 @@ def packed_size(b: Array, columns: int) -> int:
     return int(math.prod(b.shape[:-1]) * (b.shape[-1] + -b.shape[-1] % columns))
 
 
-def batch_strides(problem: Contraction, panel_width: int) -> list[Shape]:
-    """The strides along the batch axes of `a`, of `b` and then of the epilogue's operands."""
+def batch_strides(problem: Contraction, panel_width: int, packed: Dim = 0) -> list[Shape]:
+    """The strides along the batch axes of `a`, of `b` and then of the epilogue's operands.
+
+    `packed` is the size of one batch's weights, if they are not in plain panels.
+    """
     b, rank = problem.b, problem.batch_rank
     if not isinstance(b, Access):
-        size = math.prod(b.shape[rank:-1]) * dims.round_up(b.shape[-1], panel_width)
+        size = packed or math.prod(b.shape[rank:-1]) * dims.round_up(b.shape[-1], panel_width)
         b = Access(None, 0, tuple(size * math.prod(b.shape[i + 1 : rank]) for i in range(rank)))
     return [access.strides[:rank] for access in (problem.a, b, *problem.body.operands)]
 

@@ -14,6 +14,7 @@ _KINDS = {Rows: "rows", Contraction: "contraction", Stencil: "stencil"}
 def tuning_key(problem: Problem, target: Target | Traits) -> str:
     if isinstance(target, Target):
         device = f"{target.cpu}, {target.registers}x{target.vector_bytes} bytes"
+        device += f", {target.matrix_unit}" * bool(target.matrix_unit)
     else:
         device = f"{target.language}, {target.model}, {target.units} units"
     return f"{'; '.join(map(_part, parts(problem)))} on {device}"

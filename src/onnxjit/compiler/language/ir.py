@@ -221,9 +221,18 @@ class Value:
         return self.apply("fma", factor, addend)
 
     def dot(self, words: Value, right: Value, left: DType) -> Value:
-        """Adds to each int32 lane the products of the narrow integers in that lane of `words`,
-        which are of type `left`, with as many neighbours in `right`. For the CPU."""
+        """Adds to each lane the products of the narrow numbers in that lane of `words`, which are
+        of type `left`, with as many neighbours in `right`. Float sums take the bits of bfloat16
+        numbers. For the CPU."""
         return self.function.emit("dot", self.type, self, words, right, detail=left)
+
+    def matrix_product(self, rows: Value, columns: Value) -> Value:
+        """Adds the products of two rows by two columns, of 8 bytes each, to four sums. For Arm."""
+        return self.function.emit("matrix_product", self.type, self, rows, columns)
+
+    def round_bfloat16(self) -> Value:
+        """The bits of the nearest bfloat16 that is not subnormal, by the device's instruction."""
+        return self.function.emit("round_bfloat16", Type(U16, self.lanes), self)
 
     def widen_half(self) -> Value:
         """The float32 for the bits of a float16, on a device that has the instruction."""

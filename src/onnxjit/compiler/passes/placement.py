@@ -11,6 +11,7 @@ from onnxjit.compiler.graph.flow import Flow, every_node
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand, nodes_in
 from onnxjit.compiler.target import DeviceTarget, Target
+from onnxjit.devices.base import Traits
 from onnxjit.plan.records import HOST
 
 _NO_KERNEL = (
@@ -53,12 +54,11 @@ def place(
     return devices, refusals
 
 
-def tensor_types(
+def target_of(
     sites: Sequence[DeviceTarget], preference: Sequence[int], node: Node
-) -> tuple[str, ...]:
-    """The types that the tensor cores multiply on the device that a contraction will go to."""
-    target = sites[next((d for d in preference if not _objection(sites[d], node)), HOST)].target
-    return () if isinstance(target, Target) else target.tensor_types
+) -> Target | Traits:
+    """The device that a contraction will go to."""
+    return sites[next((d for d in preference if not _objection(sites[d], node)), HOST)].target
 
 
 def _objection(site: DeviceTarget, node: Node) -> str:

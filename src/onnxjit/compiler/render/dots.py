@@ -1,4 +1,4 @@
-"""The instructions that multiply narrow integers and add neighbouring products, exactly."""
+"""The instructions that multiply narrow numbers and add neighbouring products."""
 
 from __future__ import annotations
 
@@ -11,6 +11,15 @@ _PAIRS = {  # by lanes: the feature, and the intrinsic
     8: ("avx2", "x86.avx2.pmadd.wd"),
     16: ("avx512bw", "x86.avx512.pmaddw.d.512"),
 }
+
+
+def float_dot_instruction(target: Target, lanes: int) -> str:
+    """The LLVM intrinsic for pairs of bfloat16, if there is one."""
+    if not target.multiplies_bfloat16:
+        return ""
+    if target.is_x86:
+        return f"x86.avx512bf16.dpbf16ps.{32 * lanes}"
+    return "aarch64.neon.bfdot.v4f32.v8bf16" if lanes == 4 else ""
 
 
 def dot_instruction(target: Target, left: DType, lanes: int) -> tuple[str, bool]:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BOOL, I32, I64, U8
+from onnxjit.compiler.dtypes import BOOL, F32, I32, I64, U8, U32
 from onnxjit.compiler.language.ir import Branch, Function, Loop, Statement, Type, Value
-from onnxjit.compiler.render.dots import dot_instruction
+from onnxjit.compiler.render.dots import dot_instruction, float_dot_instruction
 from onnxjit.compiler.target import Target
 
 _BINARY = {  # for floats, signed integers, and unsigned integers or bool
@@ -98,7 +99,7 @@ class _Renderer:
         parameters = _KERNEL_PARAMETERS
         if function.arity is not None:
             parameters = ", ".join(f"i64 %argument{i}" for i in range(function.arity))
-            self._lines.append("%mode = alloca i32")
+        self._lines.append("%mode = alloca i32")
         self._block([*function.prologue, *function.body])
         # Without the width, LLVM splits 512-bit vectors on processors where it prefers 256.
         attributes = f'nounwind "min-legal-vector-width"="{8 * self._target.vector_bytes}"'
@@ -292,6 +293,8 @@ class _Renderer:
         left, sums = Type(value.detail, right.lanes), _name(value.type)
         a = _name(left), self._let(f"bitcast {self._typed(words)} to {_name(left)}")
         b, old = (_name(right.type), self._use(right)), self._use(total)
+        if value.dtype == F32:
+            return self._float_dot(value, old, a, b)
         name, adds = dot_instruction(self._target, left.dtype, value.lanes)
         if adds:
             return self._intrinsic(sums, name, (sums, old), a, b)
@@ -306,6 +309,40 @@ class _Renderer:
             part = self._let(f"shufflevector {wide} {products}, {wide} poison, {picks}")
             old = self._let(f"add {sums} {old}, {part}")
         return old
+
+    def _as_bfloat16(self, type: str, bits: str) -> tuple[str, str]:
+        kind = type.replace("i16", "bfloat")
+        return kind, self._let(f"bitcast {type} {bits} to {kind}")
+
+    def _float_dot(self, value: Value, total: str, *operands: tuple[str, str]) -> str:
+        sums, words = _name(value.type), Type(U32, value.lanes)
+        if name := float_dot_instruction(self._target, value.lanes):
+            return self._intrinsic(sums, name, (sums, total), *starmap(self._as_bfloat16, operands))
+        pairs = [self._let(f"bitcast {' '.join(x)} to {_name(words)}") for x in operands]
+        for op, number in (("and", 0xFFFF_0000), ("shl", 16)):
+            bits = (
+                self._let(f"{op} {_name(words)} {x}, {_literal(words, str(number))}") for x in pairs
+            )
+            factors = [(sums, self._let(f"bitcast {_name(words)} {x} to {sums}")) for x in bits]
+            total = self._intrinsic(sums, f"fmuladd.{_suffix(value.type)}", *factors, (sums, total))
+        return total
+
+    def _op_matrix_product(self, value: Value, *operands: Value) -> str:
+        total, *factors = ((_name(x.type), self._use(x)) for x in operands)
+        if value.dtype == F32:
+            factors = list(starmap(self._as_bfloat16, factors))
+        name = "bfmmla" if value.dtype == F32 else "smmla.v4i32.v16i8"
+        return self._intrinsic(total[0], f"aarch64.neon.{name}", total, *factors)
+
+    def _op_round_bfloat16(self, value: Value, x: Value) -> str:
+        kind = f"<{x.lanes} x bfloat>"
+        rounded = self._let(f"fptrunc {self._typed(x)} to {kind}")
+        return self._let(f"bitcast {kind} {rounded} to {_name(value.type)}")
+
+    def _op_tile(self, value: Value, *operands: Value) -> None:
+        name, tiles = value.detail
+        given = [(_name(x.type), self._use(x)) for x in operands]
+        self._intrinsic("void", f"x86.{name}", *(("i8", str(tile)) for tile in tiles), *given)
 
     # Vectors
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks, blaming
+from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.forest import Forest
 from onnxjit.compiler.kernels import forest, serial
 from onnxjit.compiler.kernels.cpu import engines, native
@@ -14,10 +15,13 @@ from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.gpu import engines as gpu_engines
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import (
+    Attention,
     Buffer,
     CallWork,
+    Contraction,
     FlowWork,
     HostCall,
+    Problem,
     ReadWork,
     RepeatedWork,
     SerialWork,
@@ -41,6 +45,7 @@ class Codegen:
     modules: Sequence[ModuleBuilder]
     choose: Chooser
     fallbacks: Fallbacks
+    formats: frozenset[Format]
 
 
 def drafts_of(work: Work, codegen: Codegen) -> list[Draft]:
@@ -72,7 +77,7 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         launch, written = native.launch(work), {x.access.memory for x in work.outputs if x}
         yield _kernel(launch, HOST, modules, written, (work.node,), launch.detail, 1)
         return
-    device = parts(work)[0].body.device
+    work, device = _with_formats(work, codegen.formats), parts(work)[0].body.device
     target = sites[device].target
     if isinstance(target, Target):
         menu = engines.menu(work, target)
@@ -96,6 +101,13 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
             effort=launch.flops + 4 * elementwise,
             problem=menu.key if knobs and not plain else "",
         )
+
+
+def _with_formats(problem: Problem, formats: frozenset[Format]) -> Problem:
+    if isinstance(problem, Attention):
+        scores, mix = (replace(x, formats=formats) for x in (problem.scores, problem.mix))
+        return replace(problem, scores=scores, mix=mix)
+    return replace(problem, formats=formats) if isinstance(problem, Contraction) else problem
 
 
 def _kernel(

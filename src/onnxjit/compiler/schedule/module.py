@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.faults import BugSite, CompilerBug, blaming
 from onnxjit.compiler.kernels.cpu.interpreter import interpreter
+from onnxjit.compiler.kernels.cpu.subnormals import FLOAT_MODE, flushing
 from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.language.code import Code
@@ -47,7 +48,10 @@ def _objects(functions: Mapping[Template, Signature], target: Target) -> tuple[b
 
 
 def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
-    template.write(code := Code(name))
+    builtins = {FLOAT_MODE: target.is_x86, "round_bfloat16": target.has("avx512bf16")}
+    code = Code(name, builtins=frozenset(x for x, present in builtins.items() if present))
+    with flushing(code, target.flushes, throughout=True):
+        template.write(code)
     return llvm.render([code], target, buffers)
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.cpu.blocking import Blocking
+from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
+from onnxjit.compiler.kernels.cpu.product import Product
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
+from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -22,11 +25,10 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.kernels.scores import SCORES, with_scores_held
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Attention
+from onnxjit.compiler.problems import Attention, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
@@ -46,10 +48,10 @@ _MOST_KEPT_BYTES = 8 << 20
 class AttentionKernel:
     """The attention kernel. Each item is a block of query rows of one head."""
 
-    scores: Gemm
+    scores: Product
     softmax: RowProgram
     softmax_operands: tuple[Strided, ...]
-    mix: Gemm
+    mix: Product
     held: Local
     """The block's scores, which the softmax overwrites."""
     pitch: Size
@@ -58,6 +60,10 @@ class AttentionKernel:
     block_height: Size
 
     def write(self, k: Code) -> None:
+        with flushing(k, self.scores.is_float):
+            self._write_items(k)
+
+    def _write_items(self, k: Code) -> None:
         height, tall, keys = values(k, (self.height, self.block_height, self.scores.width))
         strides = [values(k, operand.strides[-1:]) for operand in self.softmax_operands]
         (first, end), grid = k.items(), values(k, self.grid)
@@ -68,10 +74,11 @@ class AttentionKernel:
             rows = down * tall, ((down + 1) * tall).min(height)
             k.locate(SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
             self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), keys), packed))
-            for row in k.range(*rows):
-                starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
-                self._prefetch(k, onward, row)
-                self.softmax.write(k, starts, [keys], strides)
+            with exact(k, all(x.op != "exp_nonpositive" for x in self.softmax.formula.steps)):
+                for row in k.range(*rows):
+                    starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
+                    self._prefetch(k, onward, row)
+                    self.softmax.write(k, starts, [keys], strides)
             self.mix.write(
                 k, self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)), packed)
             )
@@ -89,20 +96,28 @@ class AttentionKernel:
                 (start + offset).prefetch()
 
 
-def _options(problem: Attention, target: Target) -> Options:
+def options(problem: Attention, target: Target) -> Options:
     return {"scores_kb": _SCORES_KB}
 
 
-def _launch(problem: Attention, target: Target, knobs: Knobs) -> Launch:
+def launch(
+    engine: str,
+    blocking_of: Callable[[Contraction, Target], Geometry],
+    plan: Callable[..., Product],
+    problem: Attention,
+    target: Target,
+    knobs: Knobs,
+) -> Launch:
+    """`blocking_of` and `plan` make the two GEMMs."""
     args, shape = Arguments(), problem.scores.body.shape
     rank, keys, dtype = len(shape) - 2, shape[-1], problem.scores.a.memory.dtype
     pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
     scores, softmax, mix = with_scores_held(args, problem, pitch)
-    first, second = (Blocking.of(part, target) for part in (scores, mix))
+    first, second = (blocking_of(part, target) for part in (scores, mix))
     parts = (
-        batch_strides(first.problem, first.tile.columns),
+        first.batch_strides(),
         [x.strides for x in softmax.operands],
-        batch_strides(second.problem, second.tile.columns),
+        second.batch_strides(),
     )
     batch = merge_axes(shape, [strides for part in parts for strides in part], range(rank))
     remaining = iter(batch.strides)
@@ -111,15 +126,14 @@ def _launch(problem: Attention, target: Target, knobs: Knobs) -> Launch:
     height = shape[-2]
     tallest = maximum(knobs["scores_kb"] * 1024 // dtype.itemsize // pitch, _FEWEST_ROWS)
     wanted = minimum(ceil_div(4 * THREADS, dims.product(batch.sizes)), height // _FEWEST_ROWS)
-    tall = round_up(ceil_div(height, maximum(ceil_div(height, tallest), wanted)), first.tile.rows)
+    tall = round_up(ceil_div(height, maximum(ceil_div(height, tallest), wanted)), first.corner[0])
     grid = (*batch.sizes, ceil_div(height, tall))
     panels = keys * (first.depth + second.width) * dtype.itemsize
     keeps = minimum(grid[-1] // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
 
-    def product(blocking: Blocking, strides: tuple[dims.Shape, ...]) -> Gemm:
-        tile = blocking.tile
-        room = round_up(tall, tile.rows), round_up(blocking.width, tile.columns)
-        return Gemm.plan(args, target, blocking, Axes(batch.sizes, strides), *room, keeps)
+    def product(blocking: Geometry, strides: tuple[dims.Shape, ...]) -> Product:
+        room = map(round_up, (tall, blocking.width), blocking.corner)
+        return plan(args, target, blocking, Axes(batch.sizes, strides), *room, keeps)
 
     along = [access.strides[-1:] for access in softmax.operands]
     kernel = AttentionKernel(
@@ -136,8 +150,10 @@ def _launch(problem: Attention, target: Target, knobs: Knobs) -> Launch:
         height=args.size(height),
         block_height=args.size(tall),
     )
-    detail = (*show(shape), " scores, depth ", first.depth, f", tile {first.tile}")
-    return Launch("attention", kernel, args, dims.product(grid), first.flops + second.flops, detail)
+    detail = (*show(shape), " scores, depth ", first.depth, f", {first}")
+    return Launch(engine, kernel, args, dims.product(grid), first.flops + second.flops, detail)
 
 
-ENGINE = Engine("attention", _launch, _options)
+ENGINE = Engine(
+    "attention", functools.partial(launch, "attention", Blocking.of, Gemm.plan), options
+)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from onnxjit.compiler.kernels.cpu import stencil
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
+from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -22,7 +23,6 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.kernels.windows import stencil_flops
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
@@ -57,6 +57,10 @@ class BandKernel:
     band_height: Size
 
     def write(self, k: Code) -> None:
+        with flushing(k, self.before.is_float):
+            self._write_items(k)
+
+    def _write_items(self, k: Code) -> None:
         down, across = self.window.axes
         height, width = values(k, self.input_size)
         lines, length, channels = values(
@@ -77,7 +81,8 @@ class BandKernel:
                 row = (image * lines + y) * length
                 if self.line:
                     k.locate(_LINE, self.line.pointer(k) + (0 - row * channels))
-                self.window.write_line(k, self.ring.pointer(k), [image, y], 0, length, padding)
+                with exact(k, self.window.fold == "max"):
+                    self.window.write_line(k, self.ring.pointer(k), [image, y], 0, length, padding)
                 if self.after:
                     _multiply(k, self.after, row, length)
 
@@ -113,7 +118,7 @@ def _launch(problem: Band, target: Target, knobs: Knobs) -> Launch:
             args,
             target,
             blocking,
-            merge_axes((), batch_strides(blocking.problem, blocking.tile.columns), ()),
+            merge_axes((), blocking.batch_strides(), ()),
             *room,
         )
 

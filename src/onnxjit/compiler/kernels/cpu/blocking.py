@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxjit.compiler.dtypes import BF16
 from onnxjit.compiler.kernels.cpu.panels import exact_types
 from onnxjit.compiler.kernels.cpu.tiles import RegisterTile, best_tiles
 from onnxjit.compiler.kernels.engine import Knobs, Options, likely_best
+from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.kernels.windows import WindowAxis, rows_and_depth
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim
+from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
 
 _SLICE_KB = (24, 12, 48, 96, 192)
@@ -48,31 +50,12 @@ def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, Re
 
 
 @dataclass(frozen=True)
-class Blocking:
-    """A contraction as taps of `depth` contiguous elements each, and how it is cut into slices."""
+class Geometry:
+    """A contraction as taps of `depth` contiguous elements each."""
 
     problem: Contraction
-    tile: RegisterTile
     rows: tuple[WindowAxis, ...]
     depth: Dim
-    depth_slice: int
-    tap_slice: int
-    streamed_kb: int
-
-    @staticmethod
-    def of(problem: Contraction, target: Target, knobs: Knobs | None = None) -> Blocking:
-        knobs = knobs or likely_best(options(problem, target))
-        tile = _tiles(problem, target, np.dtype(knobs["weights"]))[knobs["tile"]]
-        rows, depth = rows_and_depth(problem)
-        size = (tile.dtype if tile.dtype.kind == "f" else tile.weights).itemsize
-        most = knobs["slice_kb"] * 1024 // (tile.columns * size)
-        depth_slice, tap_slice = most // tile.round * tile.round, 1
-        if isinstance(depth, int):
-            taps = math.prod(slide.taps for slide in rows)
-            unit = problem.scaling.block if problem.scaling else tile.round
-            depth_slice = dims.static(dims.round_up(_evenly(depth, most), unit))
-            tap_slice = _evenly(taps, max(most // depth, 1))
-        return Blocking(problem, tile, rows, depth, depth_slice, tap_slice, knobs["streamed_kb"])
 
     @property
     def taps(self) -> int:
@@ -87,6 +70,48 @@ class Blocking:
         return self.problem.body.shape[-1]
 
     @property
+    def flops(self) -> Dim:
+        return 2 * dims.product(self.problem.body.shape) * self.depth * self.taps
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        """The rows and columns that are computed at once."""
+        raise NotImplementedError
+
+    @property
+    def weights_size(self) -> Dim:
+        """The size of one batch's packed weights, or 0 if they are in plain panels."""
+        return 0
+
+    def batch_strides(self) -> list[Shape]:
+        return batch_strides(self.problem, self.corner[1], self.weights_size)
+
+
+@dataclass(frozen=True)
+class Blocking(Geometry):
+    """A contraction on the vector units, and how it is cut into slices."""
+
+    tile: RegisterTile
+    depth_slice: int
+    tap_slice: int
+    streamed_kb: int
+
+    @staticmethod
+    def of(problem: Contraction, target: Target, knobs: Knobs | None = None) -> Blocking:
+        knobs = knobs or likely_best(options(problem, target))
+        tile = _tiles(problem, target, np.dtype(knobs["weights"]))[knobs["tile"]]
+        rows, depth = rows_and_depth(problem)
+        size = (tile.dtype if tile.left == tile.dtype else tile.weights).itemsize
+        most = knobs["slice_kb"] * 1024 // (tile.columns * size)
+        depth_slice, tap_slice = most // tile.round * tile.round, 1
+        if isinstance(depth, int):
+            taps = math.prod(slide.taps for slide in rows)
+            unit = problem.scaling.block if problem.scaling else tile.round
+            depth_slice = dims.static(dims.round_up(_evenly(depth, most), unit))
+            tap_slice = _evenly(taps, max(most // depth, 1))
+        return Blocking(problem, rows, depth, tile, depth_slice, tap_slice, knobs["streamed_kb"])
+
+    @property
     def prefetch_distance(self) -> Dim:
         """The prefetch distance to the rows of the tile after the next, or 0 where none is
         needed."""
@@ -95,8 +120,14 @@ class Blocking:
         return 2 * self.tile.rows * last.stride * last.step * dims.minimum(streamed, 1)
 
     @property
-    def flops(self) -> Dim:
-        return 2 * dims.product(self.problem.body.shape) * self.depth * self.taps
+    def corner(self) -> tuple[int, int]:
+        return self.tile.rows, self.tile.columns
+
+    def __str__(self) -> str:
+        tile, scaling = self.tile, self.problem.scaling
+        stored = f", {tile.weights} weights" * (tile.weights != tile.dtype)
+        stored = ", bfloat16 products" if tile.left == BF16 else stored
+        return f"tile {tile}{stored}" + (f", {scaling.bits}-bit weights" if scaling else "")
 
 
 def _evenly(total: int, most: int) -> int:

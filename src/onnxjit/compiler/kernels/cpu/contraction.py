@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.cpu.blocking import Blocking, options
+from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry, options
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
+from onnxjit.compiler.kernels.cpu.product import Product
+from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, value, values
-from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.target import Target
@@ -29,7 +32,7 @@ _ITEMS_PER_THREAD = (8, 2, 32)
 class ContractionKernel:
     """The kernel of a matmul or convolution. Each item is a block of the result."""
 
-    product: Gemm
+    product: Product
     grid: tuple[Size, ...]
     """The batch axes, then how many blocks of rows and of columns there are."""
     height: Size
@@ -39,14 +42,15 @@ class ContractionKernel:
     def write(self, k: Code) -> None:
         height, width = value(k, self.height), value(k, self.product.width)
         tall, wide = value(k, self.block_height), value(k, self.block_width)
-        for item in k.range(*k.items()):
-            *batch, down, across = k.unravel(item, values(k, self.grid))
-            rows = down * tall, ((down + 1) * tall).min(height)
-            columns = across * wide, ((across + 1) * wide).min(width)
-            self.product.write(k, self.product.block(k, batch, rows, columns))
+        with flushing(k, self.product.is_float):
+            for item in k.range(*k.items()):
+                *batch, down, across = k.unravel(item, values(k, self.grid))
+                rows = down * tall, ((down + 1) * tall).min(height)
+                columns = across * wide, ((across + 1) * wide).min(width)
+                self.product.write(k, self.product.block(k, batch, rows, columns))
 
 
-def _block_size(blocking: Blocking, batches: Dim, items_per_thread: int) -> tuple[Dim, Dim]:
+def _block_size(blocking: Blocking, items_per_thread: int, batches: Dim) -> tuple[Dim, Dim]:
     """The rows and columns of a block. Each block of rows reads all the weights again."""
     tile, height, width = blocking.tile, blocking.height, blocking.width
     size = tile.dtype.itemsize
@@ -67,24 +71,30 @@ def _options(problem: Contraction, target: Target) -> Options:
 
 
 def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
-    args, blocking = Arguments(), Blocking.of(problem, target, knobs)
-    batch = merge_axes(
-        problem.body.shape,
-        batch_strides(blocking.problem, blocking.tile.columns),
-        range(problem.batch_rank),
-    )
-    tall, wide = _block_size(blocking, dims.product(batch.sizes), knobs["items_per_thread"])
+    blocking, name = Blocking.of(problem, target, knobs), "conv" if problem.windows else "matmul"
+    size = functools.partial(_block_size, blocking, knobs["items_per_thread"])
+    return launch_blocks(name, blocking, target, size, Gemm.plan)
+
+
+def launch_blocks(
+    engine: str,
+    blocking: Geometry,
+    target: Target,
+    block_size: Callable[[Dim], tuple[Dim, Dim]],
+    plan: Callable[..., Product],
+) -> Launch:
+    """`block_size` takes the size of the batch, and `plan` is that of the GEMM's class."""
+    args, problem = Arguments(), blocking.problem
+    batch = merge_axes(problem.body.shape, blocking.batch_strides(), range(problem.batch_rank))
+    tall, wide = block_size(dims.product(batch.sizes))
     grid = (*batch.sizes, ceil_div(blocking.height, tall), ceil_div(blocking.width, wide))
     kernel = ContractionKernel(
-        Gemm.plan(args, target, blocking, batch, tall, wide),
+        plan(args, target, blocking, batch, tall, wide),
         tuple(map(args.size, grid)),
         *map(args.size, (blocking.height, tall, wide)),
     )
     sizes = show((*batch.sizes, blocking.height, blocking.depth * blocking.taps, blocking.width))
-    engine = "conv" if problem.windows else "matmul"
-    stored = f", {blocking.tile.weights} weights" * (blocking.tile.weights != blocking.tile.dtype)
-    stored += f", {problem.scaling.bits}-bit weights" if problem.scaling else ""
-    detail = (*sizes, f", tile {blocking.tile}{stored}")
+    detail = (*sizes, f", {blocking}")
     return Launch(engine, kernel, args, dims.product(grid), blocking.flops, detail)
 
 

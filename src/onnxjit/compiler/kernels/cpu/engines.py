@@ -10,6 +10,7 @@ from onnxjit.compiler.kernels.cpu import (
     stencil,
     winograd,
 )
+from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Engine, EngineCandidates
 from onnxjit.compiler.problems import Attention, Band, Contraction, Problem, Rows, Stencil
 from onnxjit.compiler.target import Target
@@ -24,10 +25,11 @@ def menu(problem: Problem, target: Target) -> EngineCandidates:
             engines = (
                 [winograd.ENGINE, contraction.CONV] if problem.windows else [contraction.MATMUL]
             )
+            engines[:0] = [amx.CONV if problem.windows else amx.MATMUL] * bool(target.matrix_unit)
         case Stencil():
             engines = [stencil.DEPTHWISE if problem.weights else stencil.POOL]
         case Band():
             engines = [band.ENGINE]
         case Attention():
-            engines = [attention.ENGINE]
+            engines = [*[amx.ATTENTION] * bool(target.matrix_unit), attention.ENGINE]
     return EngineCandidates(problem, target, engines)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling
+from onnxjit.compiler.kernels.cpu.subnormals import epilogue_is_exact, exact
 from onnxjit.compiler.kernels.formula import Evaluation, Place, length
 from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Strided, value
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Value
-from onnxjit.compiler.problems import Body
+from onnxjit.compiler.problems import Contraction, Stencil
 from onnxjit.compiler.target import Target
 from onnxjit.plan.dims import Shape, symbol
 
@@ -25,24 +26,29 @@ class Epilogue:
     program: RowProgram
     operands: tuple[Strided, ...]
     short: bool
+    is_exact: bool
+    """Whether it keeps subnormal numbers, which the sums do not."""
 
     @staticmethod
     def plan(
         args: Arguments,
         target: Target,
-        body: Body,
+        problem: Contraction | Stencil,
         strides: Sequence[Shape],
         even_rows: bool = True,
     ) -> Epilogue:
         """`even_rows` is whether one stride leads from each row of a tile to the next."""
-        if body.shape[-1] == 1:  # a stride of 0 would mark a store as the same for the whole row
+        if (body := problem.body).shape[
+            -1
+        ] == 1:  # a stride of 0 would mark a store as the same for the whole row
             written = {operand for _, operand in body.formula.stores}
             strides = [(*s[:-1], int(i in written)) for i, s in enumerate(strides)]
         contiguous = unrolling(body.formula, [operand[-1] for operand in strides]) > 1
         short = even_rows and contiguous and length(body.formula) <= _SHORT
         along, any_length = [operand[-1:] for operand in strides], (symbol("columns"),)
         program = RowProgram.plan(args, target, body.formula, any_length, along, compact=short)
-        return Epilogue(program, tuple(map(args.strided, body.operands, strides)), short)
+        operands = tuple(map(args.strided, body.operands, strides))
+        return Epilogue(program, operands, short, epilogue_is_exact(problem))
 
     def prefetch(
         self, k: Code, corner: Sequence[Value], rows: int, columns: int, skip: Index = 0
@@ -66,6 +72,12 @@ class Epilogue:
 
         `corner` points at each operand's first element.
         """
+        with exact(k, self.is_exact):
+            self._on_registers(k, corner, rows, span)
+
+    def _on_registers(
+        self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span
+    ) -> None:
         formula = self.program.formula
         # What does not change from row to row, such as a bias, is loaded once.
         same: set[int] = set()
@@ -88,4 +100,5 @@ class Epilogue:
     def on_row(self, k: Code, starts: Sequence[Value], sums: Value, count: Value) -> None:
         """Applies the epilogue to a stored row of sums, which a readable vector must follow."""
         strides = [[value(k, operand.strides[-1])] for operand in self.operands]
-        self.program.write(k, starts, [count], strides, results=sums)
+        with exact(k, self.is_exact):
+            self.program.write(k, starts, [count], strides, results=sums)

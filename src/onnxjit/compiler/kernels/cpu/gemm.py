@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from onnxjit.compiler.dtypes import HALVES
 from onnxjit.compiler.kernels.cpu import panels, tiles
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.product import Block, Product
+from onnxjit.compiler.kernels.cpu.subnormals import exact
 from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -26,7 +27,6 @@ from onnxjit.compiler.kernels.launch import (
     Axes,
     Local,
     Size,
-    Strided,
     divides,
     value,
     values,
@@ -41,43 +41,16 @@ from onnxjit.plan.dims import Dim
 
 
 @dataclass(frozen=True)
-class Block:
-    """The part of the result that one item computes, and where its operands start."""
-
-    a: Value
-    b: Value
-    operands: Sequence[Value]
-    rows: tuple[Value, Value]
-    columns: tuple[Value, Value]
-    packed: Value | None = None
-    """Whether the previous block has left all of `b` packed in its panels."""
-
-
-@dataclass(frozen=True)
-class Gemm:
-    """The template of a cache-blocked GEMM with an epilogue."""
+class Gemm(Product):
+    """The template of a cache-blocked GEMM on the vector units."""
 
     tile: RegisterTile
-    a: Strided
-    b: Strided
-    table: RowTable
-    epilogue: Epilogue
-    result_rows: tuple[Size, ...]
-    """The row axes as the epilogue's operands see them."""
-    width: Size
-    depth: Size
     depth_slice: Size
-    taps: Size
     tap_slice: Size
     ragged_depth: bool
-    sums: Local
-    pitch: Size
     panel: Local | None
     """Where a slice of `b` is packed, unless it is a constant that tiles can read as it is."""
-    keeps: Size
-    """It is 1 if each slice of `b` keeps its own place in `panel`, and 0 if they share one."""
     codes: BlockQuantized | None
-    padding: Local | None
     prefetch_distance: Size
     """How far ahead of a tile's rows the kernel prefetches, in elements."""
 
@@ -93,10 +66,10 @@ class Gemm:
     ) -> Gemm:
         """Plans the GEMM for blocks of at most `height` by `width`, both whole numbers of tiles."""
         problem, tile = blocking.problem, blocking.tile
-        body, dtype, b = problem.body, tile.dtype, problem.b
+        dtype, b = tile.dtype, problem.b
         panel, scaling = None, problem.scaling
         codes = BlockQuantized(scaling.bits, scaling.block) if scaling else None
-        if isinstance(b, Access) or codes or tile.weights in HALVES:
+        if isinstance(b, Access) or codes or tile.widens:
             one = blocking.depth_slice * blocking.tap_slice * tile.columns
             panel = args.local(one + keeps * blocking.depth * blocking.taps * width, dtype)
         packed = None
@@ -113,7 +86,7 @@ class Gemm:
             a=a,
             b=right,
             table=RowTable.plan(args, blocking.rows, height, blocking.taps),
-            epilogue=Epilogue.plan(args, target, body, strides, even_rows=len(rows) == 1),
+            epilogue=Epilogue.plan(args, target, problem, strides, even_rows=len(rows) == 1),
             result_rows=tuple(map(args.size, rows)),
             width=args.size(blocking.width),
             depth=args.size(blocking.depth),
@@ -130,17 +103,6 @@ class Gemm:
             if padded
             else None,
         )
-
-    def block(
-        self,
-        k: Code,
-        batch: Sequence[Value],
-        rows: tuple[Value, Value],
-        columns: tuple[Value, Value],
-        packed: Value | None = None,
-    ) -> Block:
-        operands = [operand.at(k, batch) for operand in self.epilogue.operands]
-        return Block(self.a.at(k, batch), self.b.at(k, batch), operands, rows, columns, packed)
 
     def write(self, k: Code, block: Block) -> None:
         depth, depth_slice, taps, tap_slice = values(
@@ -170,7 +132,7 @@ class Gemm:
             stored = block.b + self.codes.offset(tile, column, part.done, part.total)
             self.codes.decode(k, tile, self.panel.pointer(k), stored, part.length)
             return self.panel.pointer(k), None
-        if self.panel and tile.weights not in HALVES:
+        if self.panel and not tile.widens:
             panel = self.panel.pointer(k) + offset(column, part.done) * value(k, self.keeps)
             strides = values(k, self.b.strides[-2:])
             with k.when(~block.packed) if block.packed else nullcontext():
@@ -193,13 +155,13 @@ class Gemm:
         span, pitch, last = Span(tile.lanes), value(k, self.pitch), part.last
         stored, ahead = self._panel(k, block, part, column)
         panel = stored
-        if self.panel and tile.weights in HALVES:
+        if self.panel and tile.widens:
             panel = self.panel.pointer(k)
             with k.when(bottom - top > (tile.short_rows if tile.short_rows < tile.rows else 0)):
                 panels.widen_panel(k, tile, panel, stored, part.length)
 
         def multiply(row: Value, height: int) -> None:
-            corner = self.sums.pointer(k) + ((row - top) * pitch + (column - left))
+            corner = self.sums_at(k, block, row, column)
             places = [
                 [corner + (pitch * i + j * tile.lanes) for j in range(tile.vectors)]
                 for i in range(height)
@@ -210,7 +172,7 @@ class Gemm:
             ]
             if self.epilogue.short and height == tile.rows:
                 with k.when(last):
-                    starts = self._starts(k, block, [row], column)
+                    starts = self.starts(k, block, [row], column)
                     self.epilogue.prefetch(k, starts, height, tile.columns)
             with k.when(part.done > 0):
                 for total, place in pairs:
@@ -233,7 +195,7 @@ class Gemm:
                 keep()
                 return
             with k.when(last & (row + height <= bottom) & (column + tile.columns <= right)):
-                starts = self._starts(k, block, [row], column)
+                starts = self.starts(k, block, [row], column)
                 totals = [[tile.total(total.get()) for total in line] for line in sums]
                 self.epilogue.on_registers(k, starts, totals, span)
             with k.otherwise():
@@ -250,17 +212,9 @@ class Gemm:
             whole_rows = top + (bottom - top) // tile.rows * tile.rows
             whole_columns = right // tile.columns * tile.columns
             first = (whole_columns < right).select(top, whole_rows)
-        for row in k.range(first, bottom):
-            column = (row < whole_rows).select(whole_columns, left)
-            starts = self._starts(k, block, k.unravel(row, values(k, self.result_rows)), column)
-            sums = self.sums.pointer(k) + ((row - top) * value(k, self.pitch) + (column - left))
-            self.epilogue.on_row(k, starts, sums, right - column)
-
-    def _starts(self, k: Code, block: Block, row: Sequence[Value], column: Value) -> list[Value]:
-        return [
-            start + dot((*row, column), values(k, operand.strides[-len(row) - 1 :]))
-            for start, operand in zip(block.operands, self.epilogue.operands, strict=True)
-        ]
+        with exact(k, self.epilogue.is_exact):
+            for row in k.range(first, bottom):
+                self.finish_row(k, block, row, (row < whole_rows).select(whole_columns, left))
 
 
 def _prefetch(k: Code, rows: Sequence[Value], prefetch_distance: Value, depth: Value) -> None:

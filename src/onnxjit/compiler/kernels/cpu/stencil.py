@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import I64, identity
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -74,10 +75,17 @@ class StencilKernel:
     def columns(self) -> list[int]:
         return sorted({column for tap in self.reads for column in tap})
 
+    @property
+    def flushes(self) -> bool:
+        return self.fold == "add" and self.x.dtype.kind == "f"
+
     def write(self, k: Code) -> None:
         strip, padding = len(self.reads[0]), self.fill_padding(k)
-        for line, first, end in k.lines(*k.items(), values(k, self.grid)):
-            self.write_line(k, self.x.at(k, line[:1]), line, first * strip, end * strip, padding)
+        with flushing(k, self.flushes):
+            for line, first, end in k.lines(*k.items(), values(k, self.grid)):
+                self.write_line(
+                    k, self.x.at(k, line[:1]), line, first * strip, end * strip, padding
+                )
 
     def fill_padding(self, k: Code) -> Value | None:
         return fill_padding(
@@ -193,10 +201,11 @@ class StencilKernel:
         """Applies the epilogue to the sums that were left in scratch memory."""
         if self.epilogue.short:
             outputs = outputs.eq(len(self.reads[0])).select(0, outputs)
-        for i in k.range(0, outputs):
-            steps = [value(k, operand.strides[-2]) for operand in self.epilogue.operands]
-            starts = [start + i * step for start, step in zip(corner, steps, strict=True)]
-            self.epilogue.on_row(k, starts, self._sums(k, i), value(k, self.channels))
+        steps = [value(k, operand.strides[-2]) for operand in self.epilogue.operands]
+        with exact(k, self.epilogue.is_exact):
+            for i in k.range(0, outputs):
+                starts = [start + i * step for start, step in zip(corner, steps, strict=True)]
+                self.epilogue.on_row(k, starts, self._sums(k, i), value(k, self.channels))
 
 
 def options(problem: Stencil, target: Target) -> Options:
@@ -231,7 +240,7 @@ def plan(
         fold=problem.fold,
         x=args.strided(x, x.strides[:1]),
         weights=args.strided(problem.weights, ()) if problem.weights else None,
-        epilogue=Epilogue.plan(args, target, body, [a.strides for a in body.operands]),
+        epilogue=Epilogue.plan(args, target, problem, [a.strides for a in body.operands]),
         axes=tuple(KernelAxis.plan(args, axis) for axis in axes),
         reads=reads,
         grid=tuple(map(args.size, (*outer, dims.ceil_div(width, strip)))),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.dtypes import BF16, F16, F32, F64, I32, U8, U32, U64, sum_type
+from onnxjit.compiler.dtypes import BF16, F16, F32, F64, HALVES, I16, I32, U8, U32, U64, sum_type
 from onnxjit.compiler.kernels.launch import CACHE_LINE
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import cast
@@ -26,6 +26,9 @@ _IN_FLIGHT = 8
 
 _MOST_OFFERED = 5
 
+_PAIR_BYTES = 8
+"""The depth that Arm's matrix instructions take of each row."""
+
 
 @dataclass(frozen=True)
 class RegisterTile:
@@ -39,9 +42,21 @@ class RegisterTile:
     """The type of the sums."""
     weights: DType
     """The type in which a panel stores the weights."""
+    left: DType
+    """The type of the rows."""
     group: int = 1
-    """How many steps of the depth lie side by side for each column. Integers go into one lane by a
-    dot product. Floats take a lane each, which fills the registers when there are few columns."""
+    """How many steps of the depth lie side by side for each column. Narrow numbers go into one lane
+    by a dot product. Others take a lane each, which fills the registers at few columns."""
+
+    @property
+    def widens(self) -> bool:
+        """Whether weights of 16 bits are multiplied as float32."""
+        return self.weights in HALVES and self.left == F32
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether one instruction multiplies two rows by two columns."""
+        return self.left != self.dtype and self.group * self.left.itemsize == _PAIR_BYTES
 
     @property
     def columns(self) -> int:
@@ -50,14 +65,14 @@ class RegisterTile:
     @property
     def spread(self) -> int:
         """The lanes of one sum."""
-        return self.group if self.dtype.kind == "f" else 1
+        return self.group if self.left == self.dtype else 1
 
     @property
     def round(self) -> int:
         """The depth that one iteration of the inner loop covers."""
         # LLVM regroups a longer run of integer additions, and spills the sums.
         pairs = self.dtype == I32 and self.group == 2
-        return self.group * (UNROLL // 2 if pairs else UNROLL)
+        return self.group * (UNROLL // 2 if pairs or self.in_pairs else UNROLL)
 
     @property
     def short_rows(self) -> int:
@@ -65,7 +80,7 @@ class RegisterTile:
 
         A lower tile would be bound by latency, and no faster.
         """
-        return min(self.rows, max(_IN_FLIGHT // self.vectors, 1))
+        return min(self.rows, max(_IN_FLIGHT // self.vectors, 1 + self.in_pairs))
 
     def cover(
         self, k: Code, top: Value, bottom: Value, finely: bool = False
@@ -135,19 +150,22 @@ def best_tiles(
     dtype = sum_type(left)
     full, dot = target.lanes(dtype), dtype.itemsize // left.itemsize
     spreads = [n for n in (1, 2, 4, 8, 16) if full % n == 0 and run % n == 0]
-    spare = 2 if left.itemsize == 2 else 1  # a product of pairs is added in a second step
+    spare = 2 if left == I16 else 1  # a product of pairs is added in a second step
+    paired = target.multiplies_matrices(left) and run % (2 * dot) == 0
     tiles = [
-        RegisterTile(rows, vectors, full // spread, dtype, weights, dot * spread)
-        for spread in (spreads if dtype.kind == "f" and width < 4 * full else [1])
+        RegisterTile(rows, vectors, full // spread, dtype, weights, left, dot * spread << paired)
+        for spread in (spreads if left.kind == "f" and width < 4 * full else [1])
         for vectors in ((2, 3, 1) if target.registers < 32 else (4, 3, 2, 1, 5))
-        for rows in [min((target.registers - spare - vectors) // vectors, _TALLEST)]
+        for rows in [
+            min((target.registers - spare - vectors) // vectors, _TALLEST) >> paired << paired
+        ]
     ]
 
     def cost(tile: RegisterTile) -> float:
         def cycles(rows: int) -> float:
             sums, loads = rows * tile.vectors, rows + tile.vectors
             step = max(sums, loads, _IN_FLIGHT + 1) + loads / 100  # among equals, the fewest loads
-            step += tile.vectors * (left.itemsize == 2)  # which widens the weights
+            step += tile.vectors * (left == I16)  # which widens the weights
             return step * depth / tile.group + sums * (4 + 3 * math.log2(tile.spread))
 
         down = cycles(tile.rows) / tile.rows
@@ -221,12 +239,17 @@ def accumulate(
             start = step * tile.columns
             stored = ((right + (start + i * span.lanes)).load(span) for i in range(tile.vectors))
             b = [tile.widened(vector, narrow) for vector in stored]
-            totals = [multiply(x + step, b, old) for x, old in zip(lefts, totals, strict=True)]
+            if tile.in_pairs:
+                totals = _multiply_pairs([x + step for x in lefts], b, totals)
+            else:
+                totals = [multiply(x + step, b, old) for x, old in zip(lefts, totals, strict=True)]
         for row, new in zip(sums, totals, strict=True):
             for total, updated in zip(row, new, strict=True):
                 total.set(updated)
 
     bulk = depth // tile.round * tile.round if ragged else depth
+    if tile.in_pairs:
+        _exchange_halves(sums)
     for first in k.range(0, bulk, tile.round):
         steps(first, tile.round)
         if ahead:
@@ -234,3 +257,29 @@ def accumulate(
     if ragged:
         for first in k.range(bulk, depth, tile.group):
             steps(first, tile.group)
+    if tile.in_pairs:
+        _exchange_halves(sums)
+
+
+def _exchange_halves(sums: Sequence[Sequence[Var]]) -> None:
+    """Turns two rows of four sums into two squares of 2 by 2, or those back into rows."""
+    for upper, lower in zip(sums[::2], sums[1::2], strict=True):
+        for first, second in zip(upper, lower, strict=True):
+            x, y = first.get(), second.get()
+            first.set(x.shuffle([0, 1, 4, 5], y))
+            second.set(x.shuffle([2, 3, 6, 7], y))
+
+
+def _multiply_pairs(
+    rows: Sequence[Value], b: Sequence[Value], squares: Sequence[Sequence[Value]]
+) -> list[list[Value]]:
+    """The sums of each even row are the squares of a vector's first two columns."""
+    depth, results = b[0].lanes // 4, []
+    for top in range(0, len(rows), 2):
+        upper, lower = (row.load(Span(depth)) for row in rows[top : top + 2])
+        pair = upper.shuffle(range(2 * depth), lower)
+        for half in (0, 1):
+            columns = (x.shuffle(range(2 * half * depth, 2 * (half + 1) * depth)) for x in b)
+            totals = zip(squares[top + half], columns, strict=True)
+            results.append([total.matrix_product(pair, x) for total, x in totals])
+    return results

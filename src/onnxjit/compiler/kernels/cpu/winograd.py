@@ -82,10 +82,10 @@ class _Form:
         moves = 5 + sum(transform.points for transform in self.transforms) / 3
         vectors = ceil_div(depth, lanes) + ceil_div(width, lanes)
         work = streamed / lanes + self.points * moves * dims.static(vectors) + 150
-        return _overlapped(patches * work, streamed * dtype.itemsize)
+        return overlapped(patches * work, streamed * dtype.itemsize)
 
 
-def _overlapped(work: float, weight_bytes: int) -> float:
+def overlapped(work: float, weight_bytes: int) -> float:
     """The time of computing while fetching the weights: a little more than the longer of the
     two."""
     return math.cbrt(work**3 + (weight_bytes / _STREAMED_BYTES) ** 3)
@@ -119,13 +119,18 @@ def _forms(problem: Contraction, target: Target) -> dict[int, _Form]:
     return dict(sorted(forms, key=lambda pair: pair[1].cost(target)))
 
 
-def _pays(problem: Contraction, target: Target) -> bool:
+def relative_cost(problem: Contraction, target: Target) -> float:
+    """The likely time of the best form, as a part of that of the direct way."""
     assert not isinstance(problem.b, Access)
     positions = dims.hint(dims.product(problem.body.shape[2:-1]))
-    direct = _overlapped(
+    direct = overlapped(
         positions * problem.b.size / target.lanes(problem.b.dtype), problem.b.nbytes
     )
-    return next(iter(_forms(problem, target).values())).cost(target) < _WORTHWHILE * direct
+    return next(iter(_forms(problem, target).values())).cost(target) / direct
+
+
+def _pays(problem: Contraction, target: Target) -> bool:
+    return relative_cost(problem, target) < _WORTHWHILE
 
 
 def _tiles(problem: Contraction, target: Target) -> dict[str, RegisterTile]:
@@ -183,7 +188,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         x=args.strided(problem.a, problem.a.strides[1:2]),
         weights=constant(pack_constant(_transformed(b, form), 0, tile.columns, tile.group)),
         plain_weights=constant(pack_constant(b, 0, tile.columns)),
-        epilogue=Epilogue.plan(args, target, body, strides),
+        epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
         channels=args.size(depth),
         filters=args.size(width),

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import tiles
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
 from onnxjit.compiler.kernels.cpu.toom_cook import Transform, nested
 from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
@@ -72,6 +73,10 @@ class WinogradKernel:
         return [transform.points for transform in self.transforms]
 
     def write(self, k: Code) -> None:
+        with flushing(k):
+            self._write_items(k)
+
+    def _write_items(self, k: Code) -> None:
         counts, (tall, wide) = values(k, self.patches), values(k, self.block)
         fill_padding(k, self.padding, value(k, self.channels), 0)
         ready = k.var(-1)

@@ -1,0 +1,24 @@
+"""What the float32 operands of a contraction may become, under each `precision`.
+
+A contraction lists these formats, and its engine asks for the one that it multiplies fastest.
+"""
+
+from __future__ import annotations
+
+import enum
+
+
+class Format(enum.Enum):
+    FITTING_HALF = enum.auto()
+    """A 16-bit float that holds the operand exactly, for a GPU's tensor cores."""
+    BFLOAT16_PAIR = enum.auto()
+    """A high and a low bfloat16. Three products then give all but the last bits of a float32's."""
+    BFLOAT16 = enum.auto()
+    """The nearest bfloat16."""
+
+
+FORMATS: dict[str, frozenset[Format]] = {
+    "fma": frozenset(),
+    "float32": frozenset({Format.FITTING_HALF, Format.BFLOAT16_PAIR}),
+    "half": frozenset(Format),
+}

@@ -1,0 +1,1 @@
+"""The engines for Intel's matrix unit, AMX."""

@@ -1,0 +1,68 @@
+"""The engines `amx_matmul`, `amx_conv` and `amx_attention`, and the rule for when they pay."""
+
+from __future__ import annotations
+
+import functools
+
+from onnxjit.compiler.kernels.cpu import attention, costs
+from onnxjit.compiler.kernels.cpu.amx.blocking import SIDE, TileBlocking, objection
+from onnxjit.compiler.kernels.cpu.amx.gemm import TileGemm
+from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES
+from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
+from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
+from onnxjit.compiler.kernels.launch import Launch
+from onnxjit.compiler.problems import Attention, Contraction
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
+from onnxjit.plan.records import THREADS
+
+_ROWS_KB = (512, 256, 1024)
+"""A block's packed rows, which stay in the second-level cache while the panels pass."""
+
+_FEWEST_ROWS, _MOST_ROWS = 128, 256
+_MOST_COLUMNS = 512
+
+_WORTHWHILE = 0.85
+
+
+def _block_size(blocking: TileBlocking, knobs: Knobs, batches: Dim) -> tuple[Dim, Dim]:
+    """Each block of rows fetches the weights again, and each block of columns packs the rows."""
+    row_bytes = blocking.chunks * blocking.parts.a * ROW_BYTES
+    tallest = minimum(maximum(knobs["rows_kb"] * 1024 // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
+    tall = round_up(ceil_div(blocking.height, ceil_div(blocking.height, tallest)), SIDE)
+    down, panels = ceil_div(blocking.height, tall), ceil_div(blocking.width, SIDE)
+    wanted = ceil_div(knobs["items_per_thread"] * THREADS, batches * down)
+    across = maximum(ceil_div(panels, _MOST_COLUMNS // SIDE), wanted)
+    return tall, ceil_div(panels, across) * SIDE
+
+
+def _options(problem: Contraction, target: Target) -> Options:
+    return {"rows_kb": _ROWS_KB, "items_per_thread": (2, 1, 4, 8)}
+
+
+def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
+    blocking, name = TileBlocking.of(problem, target), "conv" if problem.windows else "matmul"
+    size = functools.partial(_block_size, blocking, knobs)
+    return launch_blocks(f"amx_{name}", blocking, target, size, TileGemm.plan)
+
+
+def pays(target: Target, *problems: Contraction) -> bool:
+    tiles = sum(TileBlocking.of(problem, target).cycles() for problem in problems)
+    return tiles < _WORTHWHILE * sum(costs.vector_cycles(problem, target) for problem in problems)
+
+
+def _attention_objection(problem: Attention, target: Target) -> str:
+    return objection(problem.scores, target) or objection(problem.mix, target)
+
+
+MATMUL, CONV = (
+    Engine(name, _launch, _options, objection, lambda problem, target: pays(target, problem))
+    for name in ("amx_matmul", "amx_conv")
+)
+ATTENTION = Engine(
+    "amx_attention",
+    functools.partial(attention.launch, "amx_attention", TileBlocking.of, TileGemm.plan),
+    attention.options,
+    _attention_objection,
+    lambda problem, target: pays(target, problem.scores, problem.mix),
+)

@@ -1,0 +1,262 @@
+"""Multiplies one block of rows by one block of columns on tiles.
+
+    pack the block's rows, split into their parts
+    for each panel of 32 columns
+        for each 32 rows                     four tiles hold the sums,
+            for each chunk of the depth      and four the operands
+    for each row                             apply the epilogue
+
+The parts of an infinity give NaN where FMA gives an infinity. So a sum that is not finite is
+computed again, the direct way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import BF16, F32, U8, U16, U32
+from onnxjit.compiler.kernels.cpu import panels
+from onnxjit.compiler.kernels.cpu.amx.blocking import LARGEST, PART_BYTES, SIDE, Parts, TileBlocking
+from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS, TileUnit
+from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.product import Block, Product
+from onnxjit.compiler.kernels.cpu.subnormals import exact
+from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
+from onnxjit.compiler.kernels.launch import (
+    CACHE_LINE,
+    Arguments,
+    Axes,
+    Local,
+    Size,
+    divides,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.operands import Operands
+from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable, fill_padding
+from onnxjit.compiler.language.code import Code, dot
+from onnxjit.compiler.language.elements import cast
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.problems import Access
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import Dim
+
+_LEFT, _RIGHT = (4, 5), (6, 7)
+"""The tiles of the operands. Tile `2 * i + j` has the sums of left `i` and right `j`."""
+
+_STAGED = RegisterTile(1, 2, TILE_ROWS, F32, F32, F32)
+"""The form in which a chunk of a computed `b` is gathered, before it is split."""
+
+
+@dataclass(frozen=True)
+class TileGemm(Product):
+    unit: TileUnit
+    parts: Parts
+    step: int
+    chunks: Size
+    ragged_depth: bool
+    packed_rows: Local
+    """They are `[rows / 32, chunks, parts, 32, 64 bytes]`."""
+    packed_columns: tuple[Local, Local] | None
+    """If `b` is not constant, its panels, and room for one chunk of one of them as float32."""
+
+    @staticmethod
+    def plan(
+        args: Arguments,
+        target: Target,
+        blocking: TileBlocking,
+        batch: Axes,
+        height: Dim,
+        width: Dim,
+        keeps: Dim = 0,
+    ) -> TileGemm:
+        """Plans the GEMM for blocks of at most `height` by `width`, both multiples of 32."""
+        problem, pitch, packed_columns = blocking.problem, width + TILE_ROWS, None
+        weights = None if isinstance(problem.b, Access) else blocking.packed_weights()
+        if not weights:
+            room = args.local(width // SIDE * blocking.panel_bytes, U8)
+            packed_columns = room, args.local(SIDE * SIDE, F32)
+        a, b, rows, strides = Operands.plan(args, problem, batch, weights)
+        padded = any(slide.limit is not None for slide in blocking.rows)
+        return TileGemm(
+            a=a,
+            b=b,
+            table=RowTable.plan(args, blocking.rows, height, blocking.taps),
+            epilogue=Epilogue.plan(args, target, problem, strides, even_rows=False),
+            result_rows=tuple(map(args.size, rows)),
+            width=args.size(blocking.width),
+            depth=args.size(blocking.depth),
+            taps=args.simple(blocking.taps),
+            sums=args.local(height * pitch, problem.dtype),
+            pitch=args.size(pitch),
+            keeps=1,
+            padding=args.local(blocking.depth + TABLE_LANES, a.dtype) if padded else None,
+            unit=TileUnit.plan(args, target),
+            parts=blocking.parts,
+            step=blocking.step,
+            chunks=args.size(blocking.chunks),
+            ragged_depth=not divides(blocking.step, blocking.depth),
+            packed_rows=args.local(height * blocking.chunks * blocking.parts.a * ROW_BYTES, U8),
+            packed_columns=packed_columns,
+        )
+
+    def write(self, k: Code, block: Block) -> None:
+        (top, bottom), left = block.rows, block.columns[0]
+        padding = fill_padding(k, self.padding, value(k, self.depth), 0)
+        self.table.fill(k, block.a, top, bottom, padding)
+        for row in k.range(0, bottom - top):
+            self._pack_row(k, row)
+        if self.packed_columns:
+            with k.when(~block.packed) if block.packed else nullcontext():
+                for column in k.range(*block.columns, SIDE):
+                    self._pack_panel(k, block, column, self.packed_columns[1].pointer(k))
+        with self.unit.configured(k):
+            for column in k.range(*block.columns, SIDE):
+                self._sweep(k, block, column)
+        for row in k.range(top, bottom) if self.parts.a == 2 else ():
+            self._repair(k, block, row)
+        with exact(k, self.epilogue.is_exact):
+            for row in k.range(top, bottom):
+                self.finish_row(k, block, row, left)
+
+    def _rows(self, k: Code, row: Value) -> Value:
+        """The first chunk of the 32 packed rows that have this row of the block."""
+        size = value(k, self.chunks) * (self.parts.a * PART_BYTES)
+        return self.packed_rows.pointer(k) + row // SIDE * size
+
+    def _panel(self, k: Code, block: Block, column: Value) -> Value:
+        size = value(k, self.chunks) * (self.parts.b * PART_BYTES)
+        if self.packed_columns:
+            return self.packed_columns[0].pointer(k) + (column - block.columns[0]) // SIDE * size
+        return block.b + column // SIDE * size
+
+    def _runs(self, k: Code, row: Value) -> Iterator[tuple[Value, Value]]:
+        """Each tap, with the elements of a row of the block that lie under it."""
+        for tap in k.range(0, value(k, self.taps)):
+            yield tap, self.table.rows(k, tap, row, 1)[0].pointer(self.a.dtype)
+
+    def _pack_row(self, k: Code, row: Value) -> None:
+        depth, cursor = value(k, self.depth), k.var(self._rows(k, row) + row % SIDE * ROW_BYTES)
+
+        def pack(x: Value) -> None:
+            for number, part in enumerate(_split(x, self.parts.a) if x.dtype == F32 else [x]):
+                (cursor.get() + number * PART_BYTES).pointer(part.dtype).store(part)
+            cursor.set(cursor.get() + self.parts.a * PART_BYTES)
+
+        whole = depth // self.step * self.step
+        for _, run in self._runs(k, row):
+            for start in k.range(0, whole, self.step):
+                pack((run + start).load(Span(self.step)))
+            if self.ragged_depth:
+                with k.when(whole < depth):
+                    pack((run + whole).load(Span(self.step, depth - whole)))
+
+    def _pack_panel(self, k: Code, block: Block, column: Value, staged: Value) -> None:
+        depth, strides = value(k, self.depth), values(k, self.b.strides[-2:])
+        cursor, span = k.var(self._panel(k, block, column)), Span(TILE_ROWS)
+        for tap in k.range(0, value(k, self.taps)):
+            for start in k.range(0, depth, self.step):
+                source = block.b + dot((tap * depth + start, column), strides)
+                count, width = (depth - start).min(self.step), block.columns[1] - column
+                panels.pack_panel(k, _STAGED, staged, source, strides, count, width)
+                for line in k.range(count, self.step):
+                    (staged + line * SIDE).store(0, Span(SIDE))
+                for half, word in k.grid([2, TILE_ROWS]):
+                    lines = (staged + ((2 * word + n) * SIDE + half * TILE_ROWS) for n in (0, 1))
+                    even, odd = (_split(x.load(span), self.parts.b, finite=True) for x in lines)
+                    to = cursor.get() + (half * TILE_BYTES + word * ROW_BYTES)
+                    for number, (low, high) in enumerate(zip(even, odd, strict=True)):
+                        pairs = low.to(U32) | high.to(U32) << 16
+                        (to + number * PART_BYTES).pointer(U32).store(pairs)
+                cursor.set(cursor.get() + self.parts.b * PART_BYTES)
+
+    def _sweep(self, k: Code, block: Block, column: Value) -> None:
+        """Runs down the block's rows with one panel, and fetches the next one meanwhile."""
+        (top, bottom), panel = block.rows, self._panel(k, block, column)
+        ahead = k.var(self._panel(k, block, column + SIDE))
+        rounds = (bottom - top + (SIDE - 1)) // SIDE
+        lines = (rounds + (self.parts.b * PART_BYTES // CACHE_LINE - 1)) // rounds
+
+        def multiply(row: Value, halves: int) -> None:
+            sums = range(2 * halves)
+            for tile in sums:
+                self.unit.zero(k, tile)
+            rows = self._rows(k, row - top)
+            for chunk in k.range(0, value(k, self.chunks)):
+                a = rows + chunk * (self.parts.a * PART_BYTES)
+                self._chunk(k, a, panel + chunk * (self.parts.b * PART_BYTES), halves)
+                for _ in () if self.packed_columns else k.range(0, lines):
+                    ahead.get().prefetch()
+                    ahead.set(ahead.get() + CACHE_LINE)
+            for tile in sums:
+                corner = row + tile // 2 * TILE_ROWS, column + tile % 2 * TILE_ROWS
+                self.unit.store(k, tile, self.sums_at(k, block, *corner), 4 * value(k, self.pitch))
+
+        for row in k.range(top, bottom, SIDE):
+            with k.when(bottom - row > TILE_ROWS):
+                multiply(row, halves=2)
+            with k.otherwise():
+                multiply(row, halves=1)
+
+    def _chunk(self, k: Code, a: Value, b: Value, halves: int) -> None:
+        """Adds low by high, high by high and high by low, so that each step loads one operand."""
+
+        def load(tiles: Sequence[int], start: Value) -> None:
+            for number, tile in enumerate(tiles):
+                self.unit.load(k, tile, start + number * TILE_BYTES, streamed=tile in _LEFT)
+
+        def products() -> None:
+            for tile in range(2 * halves):
+                self.unit.multiply(k, tile, _LEFT[tile // 2], _RIGHT[tile % 2], self.sums.dtype)
+
+        load(_RIGHT, b)
+        for part in reversed(range(self.parts.a)):
+            load(_LEFT[:halves], a + part * PART_BYTES)
+            products()
+        if self.parts.b == 2:
+            load(_RIGHT, b + PART_BYTES)
+            products()
+
+    def _repair(self, k: Code, block: Block, row: Value) -> None:
+        span, zero = Span(TILE_ROWS), k.const(0, F32, TILE_ROWS)
+        strange = k.var(zero)
+        for column in k.range(*block.columns, TILE_ROWS):
+            strange.set(self.sums_at(k, block, row, column).load(span).fma(0, strange.get()))
+        with k.when(strange.get().fold(Value.__add__).ne(0)):
+            depth = value(k, self.depth)
+            padded_depth = (depth + (self.step - 1)) // self.step * self.step
+            for column in k.range(*block.columns, TILE_ROWS):
+                half = column % SIDE // TILE_ROWS * TILE_BYTES
+                panel, total = self._panel(k, block, column) + half, k.var(zero)
+                for tap, run in self._runs(k, row - block.rows[0]):
+                    for index in k.range(0, depth):
+                        weights = self._weights(panel, tap * padded_depth + index)
+                        total.set(weights.fma((run + index).load(), total.get()))
+                sums = (place := self.sums_at(k, block, row, column)).load(span)
+                place.store((sums * 0).eq(0).select(sums, total.get()))
+
+    def _weights(self, panel: Value, index: Value) -> Value:
+        """The weights of 16 columns at one depth, put together from their parts."""
+        chunk, within = index // self.step, index % self.step
+        line = panel + (chunk * (self.parts.b * PART_BYTES) + within // 2 * ROW_BYTES)
+        shift = ((1 - within % 2) * 16).to(U32)
+        high, *low = (
+            ((line + n * PART_BYTES).pointer(U32).load(Span(TILE_ROWS)) << shift & 0xFFFF_0000)
+            for n in range(self.parts.b)
+        )
+        return sum((part.bits(F32) for part in low), high.bits(F32))
+
+
+def _split(x: Value, count: Index, finite: bool = False) -> list[Value]:
+    """The bits of the bfloat16 parts. With `finite`, an infinity is all in the low one of two."""
+
+    def rounded(y: Value) -> Value:
+        return y.round_bfloat16() if "round_bfloat16" in x.function.builtins else cast(y, F32, BF16)
+
+    if count == 1:
+        return [rounded(x)]
+    high = rounded(x.min(LARGEST).max(-LARGEST) if finite else x)
+    assert high.dtype == U16
+    return [high, rounded(x - cast(high, BF16, F32))]

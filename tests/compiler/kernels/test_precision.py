@@ -1,0 +1,138 @@
+"""`precision`, and what becomes of subnormal numbers."""
+
+import copy
+import ctypes
+import pickle
+import platform
+
+import numpy as np
+import pytest
+from support import (
+    Net,
+    assert_close,
+    error,
+    in_bfloat16,
+    load,
+    normal,
+    one_node,
+    run,
+    unfused_result,
+)
+
+import onnxjit
+from onnxjit.compiler.kernels.cpu import formats
+from onnxjit.compiler.passes import operand_formats
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
+TINY = np.float32(1e-40)
+
+
+@pytest.fixture
+def dots(monkeypatch):
+    """Takes bfloat16 products on the vector units, which are spelled out where there are none."""
+    monkeypatch.setenv("ONNXJIT_AMX", "0")
+    monkeypatch.setattr(operand_formats, "wants_bfloat16", lambda x, _: x.depth % 2 == 0)
+
+
+@pytest.mark.parametrize(("precision", "bar"), [("fma", 1e-6), ("float32", 1e-5), ("half", 4e-3)])
+def test_the_error_of_one_product(precision, bar, any_device):
+    a, b = normal(70, 512), normal(512, 96)
+    model, feed = one_node("MatMul", a, b, constants=[1])
+    assert error(run(load(model, precision=precision), **feed)[0], a.astype(float) @ b) < bar
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 2, 1), (5, 34, 17), (130, 900, 200)])
+def test_half_rounds_the_operands_and_sums_in_float32(rows, depth, columns, dots, wide_vectors):
+    a, b = normal(rows, depth), normal(depth, columns)
+    model, feed = one_node("MatMul", a, b, constants=[1], symbolic=True)
+    session = load(model, precision="half")
+    assert_close(run(session, **feed), [in_bfloat16(a) @ in_bfloat16(b)], floor=depth**0.5)
+    assert "bfloat16 products" in session.explain().tasks[-1].detail
+
+
+def test_a_producer_writes_what_half_multiplies(dots):
+    net = Net()
+    y = net.Relu(net.Conv(net.input("x", ["n", 3, "h", "w"]), normal(20, 3, 1, 1)))
+    y = net.Relu(net.Conv(y, normal(20, 1, 3, 3), group=20, pads=[1] * 4))
+    y = net.Conv(net.Tanh(net.Conv(y, normal(12, 20, 1, 1))), normal(9, 6, 3, 3)[:8], group=2)
+    net.Conv(y, normal(5, 8, 3, 3), pads=[1] * 4)
+    feed, session = {"x": normal(2, 3, 17, 19) / 9}, net.session(precision="half")
+    assert 1e-4 < error(run(session, **feed)[0], unfused_result(net.model(), feed)[0]) < 2e-2
+    assert len(session.explain().tasks) <= len(net.session().explain().tasks)
+
+
+def test_half_leaves_a_convolution_to_winograd_where_that_is_faster(monkeypatch, wide_vectors):
+    monkeypatch.setenv("ONNXJIT_AMX", "0")
+    monkeypatch.setattr(formats.Target, "multiplies_bfloat16", True)
+    model, _ = one_node("Conv", normal(1, 64, 56, 56), normal(64, 64, 3, 3), constants=[1])
+    assert "winograd" in {task.engine for task in load(model, precision="half").explain().tasks}
+
+
+def test_half_takes_tensor_cores_and_fma_does_not(use_device):
+    use_device("cuda")
+    model, _ = one_node("MatMul", normal(64, 64), normal(64, 64), constants=[1])
+    tf32 = [("CUDAExecutionProvider", {"use_tf32": "1"})]
+    sessions = load(model, precision="half"), load(model, precision="fma", providers=tf32)
+    assert ["tensor_matmul" in str(x.explain()) for x in sessions] == [True, False]
+
+
+def test_the_precision_is_checked_and_travels_with_a_session(tmp_path, dots, compiles):
+    model, feed = one_node("MatMul", normal(8, 32), normal(32, 8), constants=[1])
+    with pytest.raises(onnxjit.Error, match=r"precision must be one of.*not 'fp16'"):
+        load(model, precision="fp16")
+    (session := load(model, precision="half")).save(path := tmp_path / "half.plan")
+    compiles.clear()
+    others = [onnxjit.load(path)]
+    assert not compiles
+    others += copy.copy(session), pickle.loads(pickle.dumps(session))
+    (rounded,), (exact,) = (x.run(None, feed) for x in (session, load(model)))
+    assert all((x.run(None, feed)[0] == rounded).all() for x in others) and (rounded != exact).any()
+
+
+_SUMS = {
+    "matmul": lambda net, x: net.MatMul(x, np.ones((30, 30), np.float32)),
+    "conv": lambda net, x: net.Conv(x, np.ones((16, 16, 1, 1), np.float32)),
+    "winograd": lambda net, x: net.Conv(x, np.ones((16, 16, 3, 3), np.float32), pads=[1] * 4),
+    "depthwise": lambda net, x: net.Conv(
+        x, np.ones((16, 1, 3, 3), np.float32), group=16, pads=[1] * 4
+    ),
+}
+
+
+@on_x86
+@pytest.mark.parametrize("name", _SUMS)
+@pytest.mark.parametrize("long", [False, True])
+def test_sums_flush_and_the_elementwise_work_after_them_does_not(name, long):
+    net, tiny = Net(), np.full((1, 16, 30, 30), TINY)
+    sums = _SUMS[name](net, x := net.input("x", tiny.shape))
+    y = net.Add(net.Tanh(sums) if long else sums, net.Mul(x, 2.0))
+    got = run(net.session(y), x=tiny)[0]
+    np.testing.assert_array_equal(got, 2 * tiny)
+    assert TINY * np.float32(2) > 0, "the caller's mode has changed"
+
+
+@on_x86
+def test_a_layer_whose_weights_have_vanished_flushes_in_its_activation_too():
+    net, weights = Net(), np.float32([[1, TINY]])
+    net.Mul(net.Add(net.MatMul(net.input("x", [1, 1]), weights), np.float32([0, TINY])), 0.5)
+    assert run(net.session(), x=np.float32([[4]]))[0].tolist() == [[2, 0]]
+
+
+def test_the_greatest_of_a_window_is_exact():
+    model, feed = one_node("MaxPool", np.full((1, 1, 4, 4), TINY), kernel_shape=[2, 2])
+    assert (run(load(model), **feed)[0] == TINY).all()
+
+
+@on_x86
+@pytest.mark.parametrize("flushes", ["0", "1"])
+def test_denormal_as_zero_covers_every_kernel_and_leaves_the_callers_mode(flushes):
+    model, feed = one_node("Mul", np.full(100_000, TINY), np.float32(2), constants=[1])
+    options = onnxjit.SessionOptions(intra_op_num_threads=2)
+    options.add_session_config_entry("session.set_denormal_as_zero", flushes)
+    session, libm = onnxjit.InferenceSession(model, options), ctypes.CDLL("libm.so.6")
+    modes = [ctypes.create_string_buffer(8) for _ in range(2)]
+    libm.fegetmode(modes[0])
+    (got,) = session.run(None, feed)
+    libm.fegetmode(modes[1])
+    assert set(got.tolist()) == {0 if flushes == "1" else float(2 * TINY)}
+    assert modes[0].raw[5] == modes[1].raw[5] and not (modes[0].raw[4] ^ modes[1].raw[4]) & 0xC0
