@@ -56,3 +56,8 @@ def sum_type(operand: DType) -> DType:
     if operand in HALVES:
         return F32
     return I32 if operand.itemsize < 4 and operand.kind in "iu" else operand
+
+
+def window_type(fold: str, operand: DType) -> DType:
+    """The type of a window's result. Bytes are added up in int32."""
+    return I32 if fold == "add" and operand in (U8, I8) else operand

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxjit.compiler.dtypes import sum_type
+from onnxjit.compiler.dtypes import sum_type, window_type
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.flow import Flow
 from onnxjit.compiler.graph.primitives import BlockScales, Call, Host, Read, Sliding
@@ -161,8 +161,15 @@ class Stencil:
     fold: str
     x: Access
     weights: Access | None
-    """The weights of a depthwise convolution, dense and as `[*taps, channels]`."""
+    """The weights of a depthwise convolution, dense and as `[*taps, channels]`.
+
+    For bytes they are int32, and fit 16 bits.
+    """
     windows: Windows
+
+    @property
+    def dtype(self) -> DType:
+        return window_type(self.fold, self.x.memory.dtype)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ class Quantized(NamedTuple):
     """The quantized values as int32, with the zero point subtracted."""
     scale: Node
     """The scale, with the same rank as the integers."""
+    stored: Node
+    zero: Node | None
 
 
 class DeviceKinds(NamedTuple):

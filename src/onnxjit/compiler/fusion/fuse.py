@@ -33,12 +33,11 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import External, IndexCheck
 
-_MOST_LITERALS = 512
+_MOST_LITERALS = 32
 """A model with more distinct scalars likely has its own in each layer, as scales and zero points
-are. Literals would give each layer a kernel of its own, which takes minutes for a large model.
-So kernels load them, at up to 8% of their speed."""
+are. Literals would give each layer a kernel of its own, so kernels load them."""
 
-_ALWAYS_BAKED = frozenset({0, 1, -1, -128, 127, 255})
+_ALWAYS_BAKED = frozenset({0, 1, -1, -128, 127, 255, 1.5 * 2**23})
 
 
 def fuse(graph: PrimitiveGraph, devices: Mapping[Node, int]) -> FusedModel:

@@ -205,8 +205,14 @@ class Groups:
             if term := self._recomputed(self.values[node], group):
                 self.values[node] = FusedValue(term)
                 live.remove(node)
+        # A dequantized value is stored as its bytes, which its readers widen again.
+        wider: dict[Node, Term] = {}
         for node in live:
-            self.values[node] = _per_row(self.values[node], group)
+            value = self.values[node]
+            is_free = not (wanted and wanted[0] is node) and (value.term, value.base) not in homes
+            if is_free and (narrow := terms.bytes_under(value.term)):
+                wider[node], value = value.term, FusedValue(narrow, group, value.base, value.chain)
+            self.values[node] = _per_row(value, group)
         for node in live:
             value = self.values[node]
             key = (value.term, value.base)
@@ -223,7 +229,12 @@ class Groups:
             group.stores = []
         for node in live:
             value = self.values[node]
-            self.define(node, self._seen(homes[value.term, value.base], node, group))
+            seen = self._seen(homes[value.term, value.base], node, group)
+            if node in wider:
+                rank = len(seen.base if seen.group else node.shape)
+                term = terms.substituted(wider[node], value.term, seen.term, rank)
+                seen = FusedValue(term, seen.group, seen.base, seen.chain)
+            self.define(node, seen)
 
     def _recomputed(self, value: FusedValue, group: Group) -> Term | None:
         """The value as an expression for its readers, if it is like a causal mask: cheap, and far
@@ -251,14 +262,14 @@ class Groups:
             onward = views.forward(access, (view,))
             if not onward and closed.note != RESHAPE_COPY:
                 copy = Group(view.source, self.devices[node], note=RESHAPE_COPY)
-                load = Term("load", node.dtype, access=access)
+                load = Term("load", access.memory.dtype, access=access)
                 return FusedValue(load, copy, view.source, chain[index:])
             access = onward or self._reshaped(access, view, node)
-        return FusedValue(Term("load", node.dtype, access=access))
+        return FusedValue(Term("load", access.memory.dtype, access=access))
 
     def _reshaped(self, access: Access, view: views.View, node: Node) -> Access:
-        buffer = Buffer(node.dtype, dims.product(view.source))
-        load, to = Term("load", node.dtype, access=access), views.dense(buffer, view.source)
+        buffer = Buffer(access.memory.dtype, dims.product(view.source))
+        load, to = Term("load", buffer.dtype, access=access), views.dense(buffer, view.source)
         self.copy(load, to, view.source, node, RESHAPE_COPY)
         return views.dense(buffer, view.result)
 

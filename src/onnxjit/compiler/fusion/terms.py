@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.problems import Access, Formula, Step
+from onnxjit.compiler.dtypes import I8, U8
+from onnxjit.compiler.problems import PARAMETER, Access, Formula, Step
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan.records import DType
 
@@ -44,6 +45,27 @@ def is_cheap(root: Term) -> bool:
     operations = [step.op for step in steps if step.args]
     is_short = len(operations) <= _MOST_CHEAP and _CHEAP.issuperset(operations)
     return is_short and all(step.op != "result" for step in steps)
+
+
+def bytes_under(root: Term) -> Term | None:
+    """The byte that a wider value is made from, if a few steps with literals alone make it."""
+    term = root
+    for _ in range(_MOST_CHEAP):
+        varying = [arg for arg in term.args if arg.op != "literal" and arg.detail != PARAMETER]
+        if term.op not in _CHEAP or len(varying) != 1 or term.dtype.itemsize == 1:
+            return None
+        if (term := varying[0]).dtype in (U8, I8):
+            return term
+    return None
+
+
+def substituted(root: Term, old: Term, new: Term, rank: int) -> Term:
+    """The expression over `new` in place of `old`, in a domain of that rank. It loads no other."""
+    if root is old:
+        return new
+    access = root.access and dataclasses.replace(root.access, strides=(0,) * rank)
+    args = tuple(substituted(arg, old, new, rank) for arg in root.args)
+    return dataclasses.replace(root, args=args, access=access)
 
 
 def is_per_row(root: Term, reduced: Sequence[int]) -> bool:

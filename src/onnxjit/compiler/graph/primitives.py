@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BOOL, F32, I64, identity, sum_type
+from onnxjit.compiler.dtypes import BOOL, F32, I64, identity, sum_type, window_type
 from onnxjit.compiler.graph.node import Node, Primitive, Size, ancestry
 from onnxjit.compiler.graph.scalars import SCALAR_OPS, convert
 from onnxjit.plan.dims import Dim, Shape, bounds, running_sums
@@ -459,10 +459,10 @@ class Window(Primitive):
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         x = inputs[0]
-        return (x.shape[0], *self.sliding.positions, x.shape[-1]), x.dtype
+        return (x.shape[0], *self.sliding.positions, x.shape[-1]), window_type(self.name, x.dtype)
 
     def compute(self, size: Size, *inputs: Array) -> Any:
-        x, *weights = inputs
+        x, *weights = (y.astype(window_type(self.name, y.dtype), copy=False) for y in inputs)
         result = np.array(identity(self.name, x.dtype), x.dtype)
         for tap, patch in self.sliding.patches(size, x, result.item()):
             term = patch * weights[0][tap] if weights else patch

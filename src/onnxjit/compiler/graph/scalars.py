@@ -58,6 +58,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "max": ScalarOp(np.maximum, "biuf"),
     "min": ScalarOp(np.minimum, "biuf"),
     # A cheaper max that may drop a NaN, for when the NaN reaches the result by another way.
+    "bound": ScalarOp(lambda x, low, high: np.fmin(np.fmax(x, low), high), "f"),
     "max_unordered": ScalarOp(np.maximum, "f"),
     "neg": ScalarOp(np.negative, "iuf"),
     "abs": ScalarOp(np.abs, "iuf"),

@@ -151,6 +151,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "max": _extreme("max"),
     "min": _extreme("min"),
     "max_unordered": Value.max,  # it may drop a NaN, which a softmax meets again in its sum
+    "bound": lambda x, low, high: low.max(x).min(high),  # NaN gives the lower end
     "not": Value.__invert__,
     "select": Value.select,
     "exp": math.exp,

@@ -1,4 +1,4 @@
-"""Makes an int32 contraction of quantized operands multiply them as they are stored.
+"""Makes an int32 contraction or window of quantized operands read them as they are stored.
 
 With `x = a - zero` and `w = b + offset`, the sum of `x * w` is that of `a * b`, less `zero` times
 the sum of `b`, plus `offset` times the sum of `x`. All of it is exact in wrapping int32.
@@ -26,7 +26,7 @@ def integer_gemm_rules(left: DType) -> Rules:
 
     A 16-bit type holds `x` itself.
     """
-    return [((p.MatMul, p.Conv), functools.partial(_narrow, left))]
+    return [((p.MatMul, p.Conv), functools.partial(_narrow, left)), (p.Window, _narrow_window)]
 
 
 def _source(node: Node) -> Node:
@@ -90,6 +90,27 @@ def _narrow(left: DType, emit: Emit, op: p.MatMul | p.Conv, node: Node) -> Node 
     return y
 
 
+def _narrow_window(emit: Emit, op: p.Window, node: Node) -> Node | None:
+    x, *w = node.inputs
+    if op.name != "add" or x.dtype != I32 or not (found := _dequantized(emit, x)):
+        return None
+    weights = np.ones((*op.sliding.taps, 1), I32)
+    if w and type(w[0].op) is p.Constant:
+        weights = w[0].op.value
+    if w and (type(w[0].op) is not p.Constant or not np.array_equal(weights.astype(I16), weights)):
+        return None
+    a, zero = _recoded(emit, x, *found, U8)
+    y = emit(*_padded(emit, op, a, zero, 0), *w)
+    if scalar_value(zero) == 0:
+        return y
+    ones = (1,) * (len(node.shape) - 1)
+    totals = emit(p.Constant(weights.sum(tuple(range(weights.ndim - 1)), I32).reshape(*ones, -1)))
+    parts = (
+        emit(p.Broadcast(node.shape), one) for one in (emit(p.Reshape((*ones, 1)), zero), totals)
+    )
+    return emit(p.Map("sub"), y, emit(p.Map("mul"), *parts))
+
+
 def _recoded(emit: Emit, x: Node, stored: Node, zero: Node, left: DType) -> tuple[Node, Node]:
     """Converts `x` to the type `left`, and gives its zero point in that type."""
     if left == I16:
@@ -102,18 +123,19 @@ def _recoded(emit: Emit, x: Node, stored: Node, zero: Node, left: DType) -> tupl
 
 
 def _padded(
-    emit: Emit, op: p.MatMul | p.Conv, a: Node, zero: Node, spare: int
-) -> tuple[p.MatMul | p.Conv, Node]:
+    emit: Emit, op: p.MatMul | p.Conv | p.Window, a: Node, zero: Node, spare: int
+) -> tuple[p.MatMul | p.Conv | p.Window, Node]:
     """Fills up the depth to whole dot products. Engines pad a window with 0, so where the zero
     point is another number, the padding is stored too."""
     before: list[Dim] = [0] * len(a.shape)
     after: list[Dim] = [*before[:-1], spare]
-    if isinstance(op, p.Conv) and scalar_value(zero) != 0:
+    if not isinstance(op, p.MatMul) and scalar_value(zero) != 0:
         sliding, spatial = op.sliding, a.shape[1:-1]
         if any(sliding.padded(spatial)):
             before[1:-1] = sliding.before
             after[1:-1] = (dims.maximum(n, 0) for n in sliding.overhang(spatial))
-            op = p.Conv(dataclasses.replace(sliding, before=(0,) * len(spatial), contained=True))
+            inside = dataclasses.replace(sliding, before=(0,) * len(spatial), contained=True)
+            op = dataclasses.replace(op, sliding=inside)
     return op, emit(p.Pad(tuple(before), tuple(after)), a, emit(p.Cast(a.dtype), zero))
 
 

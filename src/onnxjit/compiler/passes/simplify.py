@@ -95,6 +95,8 @@ def _map_before_broadcast(emit: Emit, op: Primitive, node: Node) -> Node | None:
 
 
 def _cheaper_arithmetic(emit: Emit, op: p.Map, node: Node) -> Node | None:
+    if op.name in ("add", "sub") and node.dtype.kind in "iu" and scalar_value(node.inputs[1]) == 0:
+        return node.inputs[0]
     if op.name not in ("mul", "div", "pow") or (value := scalar_value(node.inputs[1])) is None:
         return None
     x, multiply = node.inputs[0], p.Map("mul")

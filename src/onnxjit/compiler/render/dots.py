@@ -24,10 +24,13 @@ def float_dot_instruction(target: Target, lanes: int) -> str:
 
 def dot_instruction(target: Target, left: DType, lanes: int) -> tuple[str, bool]:
     """The LLVM intrinsic, if there is one, and whether it also takes the sums that it adds to."""
-    if left == U8 and (target.has("avx512vnni") or (target.has("avxvnni") and lanes < 16)):
+    has_vnni = target.has("avx512vnni") or (target.has("avxvnni") and lanes < 16)
+    if left == U8 and has_vnni:
         return f"x86.avx512.vpdpbusd.{32 * lanes}", True
     if left == I8 and lanes == 4 and target.has("dotprod"):
         return "aarch64.neon.sdot.v4i32.v16i8", True
+    if left == I16 and has_vnni:
+        return f"x86.avx512.vpdpwssd.{32 * lanes}", True
     if left == I16 and lanes in _PAIRS and target.has(_PAIRS[lanes][0]):
         return _PAIRS[lanes][1], False
     return "", False

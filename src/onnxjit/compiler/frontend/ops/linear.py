@@ -20,7 +20,7 @@ def quantized(x: Tensor, axes: Sequence[int], depth: Dim) -> tuple[Tensor, Tenso
     order = x.node.op.order if isinstance(x.node.op, Transpose) else None
     if (source := x.g.quantized.get(x.node if order is None else x.node.inputs[0])) is None:
         return None
-    integers, scale = (Tensor(x.g, node).transpose(*order or range(x.rank)) for node in source)
+    integers, scale = (Tensor(x.g, node).transpose(*order or range(x.rank)) for node in source[:2])
     free = {axis % x.rank for axis in axes}
     return (
         None

@@ -11,6 +11,7 @@ from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.linear import matmul_integer
 from onnxjit.compiler.frontend.ops.windows import conv
 from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.requantize import requantized, saturated
 from onnxjit.plan import dims
 from onnxjit.plan.records import DType
 
@@ -30,12 +31,6 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
         return parameter.scalar().with_rank(x.rank)
     axis = normal_axis(axis, x.rank)
     return parameter.conform((x.shape[axis],)).along(axis, x.rank)
-
-
-def saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """Rounds to even, adds the zero point, and clamps to an integer type."""
-    x = x.map("round") + zero.cast(x.dtype) if zero else x.map("round")
-    return x.clamp(*low_precision.limits(dtype)).cast(dtype)
 
 
 @operator("QuantizeLinear", widens=False)
@@ -59,6 +54,8 @@ def quantize_linear(
         else scale.dtype
     )
     scale = _spread(scale.cast(working).widen(), x, axis, block_size)
+    if (x.dtype, working, dtype.itemsize) == (F32, F32, 1) and dtype.kind in "iu":
+        return requantized(x, scale, zero and _spread(zero, x, axis, block_size), dtype)
     ratio = (x.cast(working).widen() / scale).cast(working).widen()
     zero = zero and _spread(zero.widen(), x, axis, block_size)
     if _is_integer(dtype):
@@ -91,7 +88,9 @@ def dequantize_linear(
     scale = _spread(scale.widen(), x, axis, block_size)
     y = (centred.cast(scale.dtype) * scale).cast(dtype)
     if _is_integer(x.dtype) and x.dtype.itemsize == 1 and dtype == F32:
-        g.quantized[y.node] = Quantized(centred.node, scale.node)
+        g.quantized[y.node] = Quantized(
+            centred.node, scale.node, x.node, zero.node if zero else None
+        )
     return y
 
 

@@ -255,7 +255,9 @@ def average_pool(
     sliding, after, overhangs = _sliding(
         x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     )
-    total = _channels_first(g.emit(Window("add", sliding), _channels_last(x)))
+    integers, scale = quantized(x, (), math.prod(kernel_shape)) or (x, None)
+    total = _channels_first(g.emit(Window("add", sliding), _channels_last(integers)))
+    total = total.cast(x.dtype) * scale if scale else total
     counted = g.constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):
         # Count the taps that land in [low, high). What overhangs the padding never counts.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.dtypes import I64, identity
+from onnxjit.compiler.dtypes import I16, I64, U8, identity
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
 from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
@@ -63,6 +63,8 @@ class StencilKernel:
     looped_taps: Size
     channels: Size
     lanes: int
+    in_halves: bool
+    """Whether bytes are multiplied as pairs of int16 with one half 0, which x86 does fastest."""
     ragged_channels: bool
     ragged_strip: bool
     table: Local
@@ -140,7 +142,7 @@ class StencilKernel:
     def _windows(self, k: Code, channel: Value, span: Span) -> list[Value]:
         """The strip's results for one vector of channels."""
         dtype, columns, channels = self.x.dtype, self.columns, value(k, self.channels)
-        start = k.const(identity(self.fold, dtype), dtype, self.lanes)
+        start = k.const(identity(self.fold, self.sums.dtype), self.sums.dtype, self.lanes)
         totals = [k.var(start) for _ in self.reads[0]]
         looped = self.looped_taps
         for tap in range(looped) if isinstance(looped, int) else k.range(0, value(k, looped)):
@@ -151,7 +153,7 @@ class StencilKernel:
             ]
             for entry, column in enumerate(columns):
                 address = (self.table.pointer(k) + (tap * len(columns) + entry)).load()
-                x = (address.pointer(dtype) + channel).load(span)
+                x = (address.pointer(dtype) + channel).load(span).to(self.sums.dtype)
                 if self.prefetch_distance:
                     last = self.axes[-1]
                     onward = value(k, last.stride) * value(k, last.step) * self.prefetch_distance
@@ -159,7 +161,9 @@ class StencilKernel:
                 for i, reads in enumerate(self.reads):
                     if column in reads:
                         total = totals[reads.index(column)]
-                        if weights:
+                        if weights and self.in_halves:
+                            total.set(total.get().dot(x, weights[i].bits(I16), I16))
+                        elif weights:
                             total.set(x.fma(weights[i], total.get()))
                         else:
                             total.set(OPERATIONS[self.fold](total.get(), x))
@@ -247,10 +251,11 @@ def plan(
         looped_taps=looped if looped <= 3 else args.size(looped),
         channels=args.size(channels),
         lanes=lanes,
+        in_halves=dtype == U8 and target.is_x86,
         ragged_channels=not divides(lanes, channels),
         ragged_strip=ragged,
         table=args.local(looped * unrolled * strip + TABLE_LANES, I64),
-        sums=args.local(strip * (channels + lanes), dtype),
+        sums=args.local(strip * (channels + lanes), problem.dtype),
         padding=args.local(channels + TABLE_LANES, dtype) if padded else None,
         prefetch_distance=0 if ring else strip * knobs["strips_ahead"],
     )

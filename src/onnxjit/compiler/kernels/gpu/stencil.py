@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.dtypes import identity
+from onnxjit.compiler.dtypes import identity, window_type
 from onnxjit.compiler.kernels.gpu import maps
 from onnxjit.compiler.kernels.gpu.threads import ThreadGrid
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value
@@ -70,10 +70,11 @@ class StencilKernel:
         channel: Value,
         span: Span,
     ) -> Value:
-        nothing = k.const(identity(self.fold, self.x.dtype), self.x.dtype, span.lanes)
+        dtype = window_type(self.fold, self.x.dtype)
+        nothing = k.const(identity(self.fold, dtype), dtype, span.lanes)
         total, weight = k.var(nothing), k.var(channel)
         for offset, inside in taps:
-            x = (image + offset).load(span)
+            x = (image + offset).load(span).to(dtype)
             x = inside.select(x, nothing) if inside else x
             if self.weights:
                 total.set(x.fma((self.weights.at(k) + weight.get()).load(span), total.get()))
@@ -87,7 +88,7 @@ def launch(problem: Stencil, traits: Traits) -> Launch:
     args, body, x = Arguments(), problem.body, problem.x
     channels, taps = body.shape[-1], problem.windows.sliding.taps
     cells, items = ThreadGrid.plan(
-        args, traits, body.shape, lanes_of(traits, x.memory.dtype, channels)
+        args, traits, body.shape, lanes_of(traits, problem.dtype, channels)
     )
     kernel = StencilKernel(
         fold=problem.fold,

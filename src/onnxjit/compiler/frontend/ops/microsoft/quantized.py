@@ -12,6 +12,7 @@ from onnxjit.compiler.frontend.ops.linear import gemm, matmul_integer
 from onnxjit.compiler.frontend.ops.recurrent import Project, lstm_with
 from onnxjit.compiler.frontend.ops.windows import average_pool
 from onnxjit.compiler.frontend.registry import OPERATORS, operator
+from onnxjit.compiler.frontend.requantize import requantized, saturated
 
 operator("com.microsoft.QuantizeLinear", widens=False)(q.quantize_linear)
 operator("com.microsoft.DequantizeLinear", widens=False)(q.dequantize_linear)
@@ -79,7 +80,7 @@ def quantized_gemm(
     b = (b.move(1, 0) if transB else b).cast(I32) - b_zero.cast(I32)
     y = gemm(g, a.cast(I32) - a_zero.cast(I32), b, c, transA=transA).cast(F32)
     factor = a_scale * b_scale * alpha
-    return q.saturated(y * (factor / scale), zero, (zero or a).dtype) if scale else y * factor
+    return saturated(y * (factor / scale), zero, (zero or a).dtype) if scale else y * factor
 
 
 @operator("com.microsoft.QLinearConv")
@@ -95,7 +96,7 @@ def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
 
 
 def _requantized(y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
-    return q.saturated(y / scale.scalar(), zero and zero.scalar(), like.dtype)
+    return requantized(y, scale.scalar(), zero and zero.scalar(), like.dtype)
 
 
 def _average_pool(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
@@ -147,7 +148,7 @@ def _in_steps(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
             for x, own in ((a, a_zero), (b, b_zero))
         )
         y = combine(left, right, *(x.scalar() for x in (a_scale, b_scale, scale)))
-        return q.saturated(y + zero.scalar().cast(F32) if zero else y, None, a.dtype)
+        return saturated(y + zero.scalar().cast(F32) if zero else y, None, a.dtype)
 
     return lower
 
@@ -180,6 +181,4 @@ def quantized_softmax(
     axes, logits = [first] if opset >= 13 else range(first, x.rank), _real(x, x_scale, x_zero)
     weights = (logits - logits.reduce("max_unordered", axes)).map("exp_nonpositive")
     steps = (1 / scale.scalar()).map("floor")
-    return q.saturated(
-        weights * steps / weights.reduce("add", axes), zero and zero.scalar(), x.dtype
-    )
+    return saturated(weights * steps / weights.reduce("add", axes), zero and zero.scalar(), x.dtype)
