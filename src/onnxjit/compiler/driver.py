@@ -30,7 +30,7 @@ from onnxjit.compiler.passes.tokens import encode_tokens_at_once
 from onnxjit.compiler.render.objects import require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
-from onnxjit.compiler.schedule.module import ModuleBuilder
+from onnxjit.compiler.schedule.module import ModuleBuilder, Show
 from onnxjit.compiler.schedule.tasks import schedule
 from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan.records import HOST, Plan
@@ -54,6 +54,7 @@ class CompileOptions:
     on_fallbacks: Callable[[Fallbacks], None] = lambda _: None
     """A function that is called with the bugs that a plan has been compiled around."""
     on_hosted: OnHosted = lambda *_: None
+    show: Show = lambda _: None
     formats: frozenset[Format] = FORMATS["float32"]
     """What the operands of float32 contractions may become."""
 
@@ -65,6 +66,7 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
     fallbacks = Fallbacks(setup.recovers)
     require_room()  # ONNX's checker can abort too
     while True:
+        setup.show("lowering")
         try:
             lowered = lower(model, witness, setup.extensions, kinds, fallbacks, setup.on_hosted)
             with blaming():
@@ -80,6 +82,7 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
 def _compile(
     lowered: Lowered, setup: CompileOptions, on_tensor_cores: bool, fallbacks: Fallbacks
 ) -> Plan:
+    setup.show("fusing")
     first = setup.sites[setup.preference[0]].target
     integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else I16)
     graph = simplify(apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks), integers)
@@ -92,10 +95,11 @@ def _compile(
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
     program = join_chains(fuse(graph, devices), fallbacks)
-    modules = [ModuleBuilder(site.target) for site in setup.sites]
+    modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
     codegen = Codegen(setup.sites, modules, setup.choose, fallbacks, setup.formats)
     plan = schedule(program, lowered.guards, lowered.fixed, codegen)
     plan = with_bytecode(dataclasses.replace(plan, rounds=lowered.rounds))
+    setup.show("packing the weights")
     setup.on_refusals(refusals)
     stages = {"lowered": lowered.graph, "simplified": graph, "fused": program, "source": modules}
     for name, stage in stages.items():

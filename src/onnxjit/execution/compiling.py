@@ -58,6 +58,7 @@ class Compiler:
         settings: Settings,
         registered: custom_ops.Registry,
         choose: Chooser | None,
+        show: Callable[[str], None] = lambda _: None,
     ) -> None:
         _check_exclusions(placement.used, registered)
         self._source, self._sizes = source, settings.sizes
@@ -73,6 +74,7 @@ class Compiler:
             Extensions(operators, frozenset(settings.dump_nodes)),
             choose=choose or tuning_results.StoredTuning(settings.warn),
             recovers=not settings.strict,
+            show=show,
             formats=FORMATS[settings.precision],
         )
         self._kept: Model | None = None

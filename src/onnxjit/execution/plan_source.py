@@ -13,6 +13,7 @@ from onnxjit.devices.timeline import hold_across_fork
 from onnxjit.execution.custom_ops import Registry
 from onnxjit.execution.device_configs import Placement
 from onnxjit.execution.plan_cache import PlanCache, recipe_of
+from onnxjit.execution.progress import Progress
 from onnxjit.execution.settings import Settings
 from onnxjit.storage.bundle import Bundle
 from onnxjit.storage.cache import Cache
@@ -47,6 +48,7 @@ class PlanSource:
         self._source, self._placement, self._settings = source, placement, settings
         self._registered, self._choose = registered, choose
         self.cache: PlanCache | None = None
+        self.progress = Progress(settings.quiet)
 
     @functools.cached_property
     def recipe(self) -> str:
@@ -58,7 +60,7 @@ class PlanSource:
         from onnxjit.execution.compiling import Compiler
 
         arguments = self._source, self._placement, self._settings, self._registered
-        return Compiler(*arguments, self._choose)
+        return Compiler(*arguments, self._choose, self.progress.show)
 
     def open(self, saved: SavedPlans | None, cached: bool) -> Bundle | None:
         """The stored plans, if there are any. The cache serves only where a saved file does not."""

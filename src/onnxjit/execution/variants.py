@@ -94,7 +94,7 @@ class Variants:
             self.summary, built = compiler.first(compiler.model())
             return built and self._load(built)
 
-        with self.plan_source.first_compile() as found:
+        with self.plan_source.progress.shown(), self.plan_source.first_compile() as found:
             if not self._adopt(found):
                 self.latest = self.plan_source.fitted(compile_and_load)
                 self._log.report(self.summary.notices)
@@ -166,8 +166,11 @@ class Variants:
                 self._announce(run)
             run.witnessed.append(seen)
             plans = self.plan_source
-            executable = plans.fitted(lambda: self._load(plans.compiler.variant(run, self._usual)))
-            self._after_compiling(self._is_complete(executable))
+            with plans.progress.shown():
+                executable = plans.fitted(
+                    lambda: self._load(plans.compiler.variant(run, self._usual))
+                )
+                self._after_compiling(self._is_complete(executable))
             return (executable,)
 
     def _announce(self, run: Run) -> None:
@@ -205,6 +208,7 @@ class Variants:
     def _after_compiling(self, changed: bool = True) -> None:
         trim_heap()
         if changed and (cache := self.plan_source.cache) and len(self.loaded) <= _MOST_STORED:
+            self.plan_source.progress.show("writing the cache")
             cache.store(self.summary, self.plans())
 
 

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxjit.devices.base import Backend, Memory
+from onnxjit.devices.cpu.cores import threads_to_copy
 from onnxjit.devices.cpu.memory import Memory as HostMemory
 from onnxjit.devices.cpu.memory import address_of, trim_heap
+from onnxjit.parallel import parallel_map
 from onnxjit.plan.records import Array, Deferred, DType, Packed
 
 _BATCH_BYTES = 48 << 20
@@ -42,7 +44,7 @@ class WeightStore:
         uploaded: list[Uploaded] = []
         weights.reverse()
         while weights:
-            uploaded += self._upload(list(_next_batch(weights)))
+            uploaded += self._upload(_all_made(list(_next_batch(weights))))
             if weights and not isinstance(weights[-1], Packed):
                 trim_heap()
         return uploaded
@@ -62,12 +64,18 @@ class WeightStore:
         return [Uploaded(m, x.dtype, x.shape) for m, x in zip(memories, arrays, strict=True)]
 
 
-def _next_batch(stack: list[Array | Deferred]) -> Iterator[Array]:
+def _next_batch(stack: list[Array | Deferred]) -> Iterator[Array | Deferred]:
     size = 0
     while stack and size < _BATCH_BYTES:
-        weight = stack.pop()
-        yield (array := weight.make() if isinstance(weight, Deferred) else weight)
-        size += array.nbytes
+        yield (weight := stack.pop())
+        size += weight.size * weight.dtype.itemsize
+
+
+def _all_made(weights: Sequence[Array | Deferred]) -> list[Array]:
+    size = sum(x.size * x.dtype.itemsize for x in weights if isinstance(x, Deferred))
+    return parallel_map(
+        lambda x: x.make() if isinstance(x, Deferred) else x, weights, threads_to_copy(size)
+    )
 
 
 def _fingerprint(array: Array) -> Hashable:

@@ -14,12 +14,13 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
 
 from onnxjit.errors import InvalidProtobuf
 from onnxjit.files import read_at
 from onnxjit.frozen import frozen
+from onnxjit.parallel import parallel_map
 from onnxjit.storage import digests
 from onnxjit.storage.mapping import mapped
 
@@ -30,6 +31,8 @@ DIGEST_BYTES = 32
 
 _HEAD, _TAIL = struct.Struct("<8sI"), struct.Struct(f"<Q{DIGEST_BYTES}s")
 _LEAST_MAPPED = 1 << 20
+_LEAST_SHARED = 1 << 19
+"""From this size on, one thread hashes a piece while another writes it."""
 
 
 class Writer:
@@ -39,8 +42,8 @@ class Writer:
         self._write(_HEAD.pack(MAGIC, VERSION))
 
     def _write(self, content: bytes | memoryview) -> None:
-        self._hash.update(content)
-        self._file.write(content)
+        steps: list[Callable[[Any], object]] = [self._hash.update, self._file.write]
+        parallel_map(lambda step: step(content), steps, 1 + (len(content) >= _LEAST_SHARED))
         self._offset += len(content)
 
     def add(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:

@@ -39,6 +39,16 @@ def test_matmul(rows, depth, columns, constant, any_target):
     assert last == "matmul" and not (copies and (constant or any_target not in GPUS))
 
 
+def test_few_rows_take_the_alternative_and_keep_their_bits(compiles):
+    net, a, b = Net(), normal(2, 9, 333), normal(2, 333, 300)
+    session = net.session(net.Tanh(net.MatMul(net.input("a", [2, "rows", 333]), b / 20)))
+    (whole,) = run(session, a=a)
+    assert_close([whole], [np.tanh(a @ b / 20)], floor=1)
+    for rows in range(1, 7):
+        np.testing.assert_array_equal(run(session, a=a[:, :rows])[0], whole[:, :rows])
+    assert len(compiles) == 1
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32, np.int64])
 def test_matmul_in_other_types(dtype):
     a, b = (np.round(normal(*shape) * 2).astype(dtype) for shape in ((3, 13, 21), (3, 21, 19)))
@@ -67,6 +77,18 @@ def test_convolution(image, weights, attributes, symbolic):
     operands = normal(*image), normal(*weights), normal(weights[0])
     model, feed = one_node("Conv", *operands, constants=(1, 2), symbolic=symbolic, **attributes)
     check(model, feed, floor=np.prod(weights[1:]) ** 0.5)  # Winograd's error follows a typical sum
+
+
+@pytest.mark.parametrize(("groups", "each"), [(11, 2), (9, 4), (5, 8)])
+@pytest.mark.parametrize(
+    "attributes", [{"pads": [1] * 4}, {"strides": [2, 2], "dilations": [1, 2]}]
+)
+def test_narrow_groups(groups, each, attributes, any_target):
+    net, channels = Net(), groups * each
+    x, w = net.input("x", ["n", channels, "h", "w"]), normal(channels, each, 3, 3)
+    net.Elu(net.Conv(x, w, normal(channels), group=groups, **attributes))
+    used = engines(check(net.model(), {"x": normal(2, channels, 9, 13)}, floor=1))
+    assert "grouped" in used or any_target in GPUS or (each == 8 and any_target != "16-lanes")
 
 
 @pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])

@@ -7,7 +7,7 @@ the code does not depend on, plus the arguments of one launch. Equal templates s
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from onnxjit.compiler.dtypes import I64
@@ -152,6 +152,32 @@ class Launch:
     phases: Dim = 1
     effort: Dim = 0
     """The cost of a serial primitive, in flops."""
+
+
+@dataclass(frozen=True)
+class Alternatives:
+    """Two templates over the same arguments, of which binding picks one."""
+
+    usual: Template
+    other: Template
+    takes_other: Size
+
+    def write(self, k: Code) -> None:
+        with k.when(value(k, self.takes_other).ne(0)):
+            self.other.write(k)
+        with k.otherwise():
+            self.usual.write(k)
+
+
+def with_alternative(launch: Launch, condition: Dim, template: Template, items: Dim) -> Launch:
+    """The launch, with another template and its items for the runs in which `condition` is
+    positive. If all runs are alike in that, the kernel has only one of the two."""
+    low, high = dims.bounds(condition)
+    if low > 0 or high <= 0:
+        return replace(launch, template=template, items=items) if low > 0 else launch
+    picked = dims.minimum(dims.maximum(condition, 0), 1)
+    both = Alternatives(launch.template, template, launch.arguments.size(picked))
+    return replace(launch, template=both, items=launch.items + picked * (items - launch.items))
 
 
 class Axes(NamedTuple):

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import mmap
-import threading
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from onnxjit.compiler.target import Target
+from onnxjit.devices.cpu.cores import default_threads
+from onnxjit.parallel import parallel_map
+
+_MOST_THREADS = 8
+"""One thread renders the sources for all, which takes an eighth of the time."""
 
 _LEAST_ROOM, _ROOM_PER_CHARACTER = 24 << 20, 64
 """The memory that LLVM may take for a module, by the length of its source."""
@@ -20,30 +26,63 @@ _ROOM_FOR_A_THREAD = 256 << 20
 """The memory for a thread: its stack, its own heap, and what the caller allocates meanwhile."""
 
 
+_idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
+"""A target machine serves one thread at a time."""
+
+
 @functools.cache
-def _machine(target: Target) -> Any:
+def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
-    )
 
 
-def compile_objects(sources: Iterable[str], target: Target) -> Iterator[bytes]:
-    """Compiles each source. LLVM works without the GIL, while the caller renders the next one."""
-    remaining = iter(sources)
-    source = next(remaining, None)
-    while source is not None:
-        require_room(room := _ROOM_PER_CHARACTER * len(source))
-        with _module(source, target) as module:
-            emission = _Emission(_machine(target), module)
-            if _has_room(_LEAST_ROOM + room + _ROOM_FOR_A_THREAD):
-                emission.begin()
-            try:
-                source = next(remaining, None)
-            finally:
-                code = emission.result()
-        yield code
+def compile_objects(
+    sources: Iterable[tuple[str, Target]], on_compiled: Callable[[], None] = lambda: None
+) -> list[bytes]:
+    """Compiles the sources on all cores, while the caller renders the later ones."""
+    _initialize()
+    threads = min(default_threads(), _MOST_THREADS)
+    while threads > 1 and not _has_room(_LEAST_ROOM + (threads - 1) * _ROOM_FOR_A_THREAD):
+        threads -= 1
+
+    def compile_one(job: tuple[str, Target]) -> bytes:
+        code = _compile(*job)
+        on_compiled()
+        return code
+
+    return parallel_map(compile_one, sources, threads)
+
+
+def _compile(source: str, target: Target) -> bytes:
+    require_room(_ROOM_PER_CHARACTER * len(source))
+    try:
+        machine = _idle_machines[target].pop()
+    except IndexError:
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        )
+    with _module(source, machine) as module:
+        code = _emit(machine, module)
+    _idle_machines[target].append(machine)
+    return code
+
+
+def _emit(machine: Any, module: Any) -> bytes:
+    """Does what `emit_object` does, but without the lock that llvmlite takes around every call.
+
+    LLVM needs none, since the thread has a context and a machine of its own.
+    """
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as problem:
+        if not (
+            buffer := library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, problem)
+        ):
+            raise RuntimeError(str(problem))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def require_room(size: int = 0) -> None:
@@ -64,33 +103,12 @@ def _has_room(size: int) -> bool:
     return True
 
 
-class _Emission(threading.Thread):
-    def __init__(self, machine: Any, module: Any) -> None:
-        super().__init__(name="onnxjit-llvm")
-        self._emit, self._code = functools.partial(machine.emit_object, module), b""
-
-    def begin(self) -> None:
-        """Starts the thread. Without this call, `result` does the work."""
-        with contextlib.suppress(RuntimeError):  # no thread to spare, or Python is exiting
-            self.start()
-
-    def run(self) -> None:
-        with contextlib.suppress(Exception):  # `result` meets it again
-            self._code = self._emit()
-
-    def result(self) -> bytes:
-        if self.ident:
-            self.join()
-        return bytes(self._code or self._emit())
-
-
 @contextlib.contextmanager
-def _module(source: str, target: Target) -> Iterator[Any]:
+def _module(source: str, machine: Any) -> Iterator[Any]:
     """Parses a module, puts its variables in registers and moves each loop's test to its end.
 
     The templates emit the code that they want, so the full optimizer would only cost time.
     """
-    machine = _machine(target)
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.data_layout = str(machine.target_data)
         module.verify()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.faults import BugSite, CompilerBug, blaming
@@ -25,6 +27,9 @@ from onnxjit.plan.records import ModuleCode, Signature
 if TYPE_CHECKING:
     from onnxjit.compiler.render.cubins import Cubin
 
+Show: TypeAlias = Callable[[str], None]
+"""A function that is told of each step of a compile."""
+
 _ENTRY = "onnxjit_kernel"
 _DIALECTS: dict[str, c.Dialect] = {"opencl": OpenCL(), "cuda": Cuda()}
 
@@ -38,13 +43,27 @@ def _place_of(template: Template, buffers: int, target: Target) -> list[bytes]:
     return []
 
 
-def _objects(functions: Mapping[Template, Signature], target: Target) -> tuple[bytes, ...]:
+_pools: defaultdict[str, list[bytes]] = defaultdict(list)
+"""For each triple, the cache cell for the thread pool and the interpreter."""
+
+
+def _cpu_module(functions: Mapping[Template, Signature], target: Target, show: Show) -> ModuleCode:
+    """Plans for GPUs need the pool too, and may move to another processor, so it has only the
+    instructions that all have."""
     places = {x: _place_of(x, entry.buffers, target) for x, entry in functions.items()}
-    missing = [template for template, place in places.items() if not place]
-    sources = (_llvm(x, _ENTRY, functions[x].buffers, target) for x in missing)
-    for template, code in zip(missing, compile_objects(sources, target), strict=True):
-        places[template].append(code)
-    return tuple(place[0] for place in places.values())
+    missing, pool = [x for x, place in places.items() if not place], _pools[target.triple]
+    empty, counter = [places[x] for x in missing] + [pool] * (not pool), itertools.count(1)
+
+    def sources() -> Iterator[tuple[str, Target]]:
+        yield from ((_llvm(x, _ENTRY, functions[x].buffers, target), target) for x in missing)
+        if not pool:
+            plain = describe(target.triple, "", "")
+            yield llvm.render([*pool_functions(), interpreter()], plain), plain
+
+    codes = compile_objects(sources(), lambda: show(f"kernel {next(counter)} of {len(empty)}"))
+    for place, code in zip(empty, codes, strict=True):
+        place.append(code)
+    return ModuleCode(tuple(functions.values()), tuple(x[0] for x in places.values()), pool[0])
 
 
 def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
@@ -55,15 +74,6 @@ def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
     return llvm.render([code], target, buffers)
 
 
-@functools.cache
-def pool_code(triple: str) -> bytes:
-    """The thread pool and the interpreter. Plans for GPUs need them too, and may move to another
-    processor, so they use only the instructions that all have."""
-    target = describe(triple, "", "")
-    (code,) = compile_objects([llvm.render([*pool_functions(), interpreter()], target)], target)
-    return code
-
-
 def _source(template: Template, entry: Signature, dialect: c.Dialect) -> str:
     template.write(code := Code(entry.symbol, index=I32, builtins=dialect.builtins))
     return c.render(code, entry, dialect)
@@ -72,13 +82,14 @@ def _source(template: Template, entry: Signature, dialect: c.Dialect) -> str:
 class ModuleBuilder:
     """Collects the distinct templates of one device, and compiles them."""
 
-    def __init__(self, target: Target | Traits) -> None:
-        self._target = target
+    def __init__(self, target: Target | Traits, show: Show = lambda _: None) -> None:
+        self._target, self._show = target, show
         self._functions: dict[Template, Signature] = {}
         self._nodes: dict[Template, list[str]] = {}
 
     def function(self, launch: Launch, nodes: Iterable[str] = ()) -> str:
         """The name of the launch's kernel, which computes the ONNX nodes of these names."""
+        self._show("picking kernels")
         self._nodes.setdefault(launch.template, []).extend(nodes)
         if launch.template not in self._functions:
             args, name = launch.arguments, f"{launch.engine}_{len(self._functions)}"
@@ -122,7 +133,7 @@ class ModuleBuilder:
     def _compile(self) -> ModuleCode:
         target, entries = self._target, tuple(self._functions.values())
         if isinstance(target, Target):
-            return ModuleCode(entries, _objects(self._functions, target), pool_code(target.triple))
+            return _cpu_module(self._functions, target, self._show)
         if not entries:
             return ModuleCode(())
         if isinstance(target, CudaTraits):

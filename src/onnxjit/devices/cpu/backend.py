@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from onnxjit.devices import base
 from onnxjit.devices.cpu import identity
 from onnxjit.devices.cpu.commands import Program, Workspace
+from onnxjit.devices.cpu.cores import threads_to_copy
 from onnxjit.devices.cpu.memory import Memory, address_of, allocate
+from onnxjit.parallel import parallel_map
 from onnxjit.plan.records import Array, ModuleCode, Packed
 
 _ALIGNMENT = 64
@@ -28,14 +31,14 @@ class Cpu(base.Backend):
         if all(isinstance(x, Packed) and address_of(x) % _ALIGNMENT == 0 for x in arrays):
             return [Memory(base.bytes_of(np.asarray(array))) for array in arrays]
         sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays]
-        block, offset = allocate(sum(sizes)), 0
-        packed: list[base.Memory] = []
-        for array, size in zip(arrays, sizes, strict=True):
-            part = block[offset : offset + array.nbytes]
+        block, offsets = allocate(sum(sizes)), list(itertools.accumulate(sizes, initial=0))
+
+        def place(index: int) -> base.Memory:
+            part = block[offsets[index] :][: (array := arrays[index]).nbytes]
             part.view(array.dtype).reshape(array.shape)[...] = array
-            packed.append(Memory(part))
-            offset += size
-        return packed
+            return Memory(part)
+
+        return parallel_map(place, range(len(arrays)), threads_to_copy(offsets[-1]))
 
     def stream(self) -> None:
         return None

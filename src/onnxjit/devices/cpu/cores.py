@@ -75,3 +75,8 @@ def _mounts(root: Path) -> Iterator[_Mount]:
 def _unescaped(path: str) -> str:
     """The kernel writes a space or a backslash in a mount's paths as three octal digits."""
     return re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), path)
+
+
+def threads_to_copy(size: int) -> int:
+    """The threads that are worth starting for so many bytes. A few fill the memory's bandwidth."""
+    return min(default_threads(), 4) if size >= 4 << 20 else 1

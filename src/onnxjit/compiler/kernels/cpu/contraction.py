@@ -6,12 +6,22 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from onnxjit.compiler.kernels.cpu import few_rows
 from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry, options
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.cpu.product import Product
 from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
-from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, value, values
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Launch,
+    Size,
+    merge_axes,
+    show,
+    value,
+    values,
+    with_alternative,
+)
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.target import Target
@@ -73,7 +83,16 @@ def _options(problem: Contraction, target: Target) -> Options:
 def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     blocking, name = Blocking.of(problem, target, knobs), "conv" if problem.windows else "matmul"
     size = functools.partial(_block_size, blocking, knobs["items_per_thread"])
-    return launch_blocks(name, blocking, target, size, Gemm.plan)
+    launch = launch_blocks(name, blocking, target, size, Gemm.plan)
+    if not few_rows.takes(blocking):
+        return launch
+    kernel = launch.template
+    assert isinstance(kernel, ContractionKernel) and isinstance(kernel.product, Gemm)
+    panels = ceil_div(blocking.width, blocking.tile.columns)
+    grid = (*kernel.grid[:-2], launch.arguments.size(panels))
+    items = dims.product(problem.body.shape[: problem.batch_rank]) * panels
+    other = few_rows.FewRowsKernel(kernel.product, grid, kernel.height)
+    return with_alternative(launch, few_rows.MOST_ROWS + 1 - blocking.height, other, items)
 
 
 def launch_blocks(

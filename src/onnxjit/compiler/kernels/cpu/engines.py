@@ -7,6 +7,7 @@ from onnxjit.compiler.kernels.cpu import (
     band,
     contraction,
     elementwise,
+    grouped,
     stencil,
     winograd,
 )
@@ -23,7 +24,9 @@ def menu(problem: Problem, target: Target) -> EngineCandidates:
             engines = [elementwise.ROWS if problem.reduced else elementwise.MAP]
         case Contraction():
             engines = (
-                [winograd.ENGINE, contraction.CONV] if problem.windows else [contraction.MATMUL]
+                [grouped.ENGINE, winograd.ENGINE, contraction.CONV]
+                if problem.windows
+                else [contraction.MATMUL]
             )
             engines[:0] = [amx.CONV if problem.windows else amx.MATMUL] * bool(target.matrix_unit)
         case Stencil():

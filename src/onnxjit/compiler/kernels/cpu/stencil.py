@@ -219,7 +219,12 @@ def options(problem: Stencil, target: Target) -> Options:
 
 
 def plan(
-    args: Arguments, target: Target, problem: Stencil, knobs: Knobs, ring: int = 0
+    args: Arguments,
+    target: Target,
+    problem: Stencil,
+    knobs: Knobs,
+    ring: int = 0,
+    unrolls: bool = True,
 ) -> StencilKernel:
     """With `ring`, the input has only that many lines of its first spatial axis in memory."""
     body, x = problem.body, problem.x
@@ -228,7 +233,7 @@ def plan(
         others[0] = dataclasses.replace(others[0], ring=ring)
     dtype, (*outer, width, channels) = x.memory.dtype, body.shape
     strip = knobs["strip"]
-    unrolled = last.taps if last.taps <= _WIDEST else 1
+    unrolled = last.taps if unrolls and last.taps <= _WIDEST else 1
     reads = tuple(
         tuple(output * last.step + tap * last.dilation for output in range(strip))
         for tap in range(unrolled)

@@ -188,16 +188,24 @@ class PanelPrefetch:
 
     cursor: Var
     step: Value
+    reach: int
+    """The bytes that each iteration asks for."""
 
     @staticmethod
     def over(k: Code, tile: RegisterTile, panel: Value, tiles: Value) -> PanelPrefetch:
         per_round = _bytes_per_round(tile)
         step = ((tiles + (per_round - 1)) // tiles).min(per_round // 2)
-        return PanelPrefetch(k.var(panel.pointer(U8)), step)
+        return PanelPrefetch(k.var(panel.pointer(U8)), step, per_round // 2)
 
-    def advance(self, tile: RegisterTile) -> None:
+    @staticmethod
+    def streaming(k: Code, tile: RegisterTile, panel: Value, ahead: int) -> PanelPrefetch:
+        """For one tile alone, it stays so many bytes ahead in the panel itself."""
+        per_round = _bytes_per_round(tile)
+        return PanelPrefetch(k.var(panel.pointer(U8) + ahead), k.const(per_round), per_round)
+
+    def advance(self) -> None:
         cursor = self.cursor.get()
-        for offset in range(0, _bytes_per_round(tile) // 2, CACHE_LINE):
+        for offset in range(0, self.reach, CACHE_LINE):
             (cursor + offset).prefetch()
         self.cursor.set(cursor + self.step)
 
@@ -253,7 +261,7 @@ def accumulate(
     for first in k.range(0, bulk, tile.round):
         steps(first, tile.round)
         if ahead:
-            ahead.advance(tile)
+            ahead.advance()
     if ragged:
         for first in k.range(bulk, depth, tile.group):
             steps(first, tile.group)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,7 @@ from onnxjit.compiler.problems import Access, Buffer, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
-from onnxjit.plan.records import THREADS, Array
+from onnxjit.plan.records import THREADS, Array, Deferred
 
 _MOST_POINTS_IN_A_PLANE = 6
 """The most points along each of two axes. Their errors multiply, and more would pass 1e-5."""
@@ -170,8 +171,9 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     wide = ceil_div(panels, minimum(ceil_div(4 * THREADS, down), panels))
     across = ceil_div(panels, wide)
 
-    def constant(array: Array) -> Strided:
-        return args.strided(Access(Buffer(dtype, array.size, array), 0, ()), ())
+    def constant(taps: int, make: Callable[[], Array]) -> Strided:
+        size = taps * depth * panels * tile.columns
+        return args.strided(Access(Buffer(dtype, size, Deferred(dtype, size, make)), 0, ()), ())
 
     def planes(length: int) -> Planes:
         plane = (
@@ -186,8 +188,10 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         transforms=form.transforms,
         axes=tuple(dataclasses.replace(KernelAxis.plan(args, axis), step=1) for axis in form.axes),
         x=args.strided(problem.a, problem.a.strides[1:2]),
-        weights=constant(pack_constant(_transformed(b, form), 0, tile.columns, tile.group)),
-        plain_weights=constant(pack_constant(b, 0, tile.columns)),
+        weights=constant(
+            form.points, lambda: pack_constant(_transformed(b, form), 0, tile.columns, tile.group)
+        ),
+        plain_weights=constant(math.prod(b.shape[:-2]), lambda: pack_constant(b, 0, tile.columns)),
         epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
         channels=args.size(depth),
