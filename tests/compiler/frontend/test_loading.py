@@ -12,8 +12,10 @@ from onnx import helper
 from support import Net, assert_close, check, load, normal, one_node, run
 
 import onnxjit
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.execution import compiling
 from onnxjit.runtime import weights
+from onnxjit.storage.source import Source
 
 W = normal(30, 20)
 
@@ -187,3 +189,16 @@ def broken(build):
 def test_an_invalid_model_is_refused_with_the_cause(model, words):
     with pytest.raises(onnxjit.Error, match=words):
         load(model)
+
+
+def test_large_initializers_are_read_in_place_and_damage_is_still_refused():
+    net, wide, counts = Net(), normal(1100, 1000), np.arange(20_000)
+    x = net.input("x", [1, 1100])
+    model = net.model(net.MatMul(x, wide), net.Neg(counts), net.Add(x, normal(1100)))
+    content = model.SerializeToString()
+    assert np.shares_memory(Model(Source(content)).array("c0"), np.frombuffer(content, np.uint8))
+    check(model, {"x": normal(1, 1100)})
+    model.graph.initializer[0].dims[0] = 1101
+    for damaged in (content[:-3], content[: len(content) // 2], model.SerializeToString()):
+        with pytest.raises(onnxjit.Error, match=r"truncated|damaged"):
+            onnxjit.InferenceSession(damaged)

@@ -86,8 +86,10 @@ class _Scheduler:
             inputs={name: self._external(buffer) for name, buffer in program.inputs.items()},
             outputs={name: self._external(buffer) for name, buffer in program.outputs.items()},
             externals=tuple(externals.get(i) or _CELL for i in range(len(self._externals))),
-            constants={
-                i: b.constant for b, i in arrays.items() if isinstance(b.constant, np.ndarray)
+            constants={  # a copy, since a view would keep the whole model's bytes alive
+                i: b.constant.copy()
+                for b, i in arrays.items()
+                if isinstance(b.constant, np.ndarray)
             },
             fixed=fixed,
             devices=tuple(

@@ -23,6 +23,7 @@ from onnxjit.compiler.frontend.loading.nodes import domain_of, graphs_of
 from onnxjit.compiler.frontend.loading.nodes import reads as reads
 from onnxjit.compiler.frontend.loading.nodes import sorted_nodes as sorted_nodes
 from onnxjit.compiler.frontend.loading.nodes import subgraphs as subgraphs
+from onnxjit.compiler.frontend.loading.payloads import without_payloads
 from onnxjit.errors import (
     Error,
     Fail,
@@ -45,6 +46,12 @@ _PACKED_BITS = {
     if (width := re.match(r"(?:U?INT|FLOAT)([246])(?![0-9])", name))
 }
 """The width of each element type that takes less than a byte in a file."""
+
+_IN_PLACE = {
+    code: helper.tensor_dtype_to_np_dtype(code)
+    for code in map(TensorProto.DataType.Value, ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8"))
+}
+_MOST_AXES = 8
 
 
 class Model:
@@ -120,8 +127,9 @@ class Model:
     def _parse(self) -> onnx.ModelProto:
         content = self._source.content()
         self.size += len(content)
+        rest, payloads = without_payloads(content)
         try:
-            proto, parses = onnx.ModelProto.FromString(content), True
+            proto, parses = onnx.ModelProto.FromString(rest), True
         except DecodeError:
             proto, parses = onnx.ModelProto(), False
         if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):
@@ -131,7 +139,20 @@ class Model:
             raise kind(f"Cannot load {self._source}: {why_no_model(content)}")
         if not all(isinstance(name, str) for name in _names(proto)):
             raise InvalidProtobuf(f"Cannot load {self._source}: a name in it is not valid UTF-8.")
+        for position, tensor in enumerate(proto.graph.initializer if payloads else ()):
+            self._arrays.pop(tensor.name, None)
+            if position in payloads and tensor.data_location != TensorProto.EXTERNAL:
+                self._adopt(tensor, payloads[position])
         return proto
+
+    def _adopt(self, tensor: TensorProto, payload: memoryview) -> None:
+        """Reads plain numbers where they lie in the file. Any other tensor gets its bytes back."""
+        dtype, shape = _IN_PLACE.get(tensor.data_type), tuple(tensor.dims)
+        is_plain = 0 < len(shape) <= _MOST_AXES and min(shape) > 0
+        if dtype is not None and is_plain and math.prod(shape) * dtype.itemsize == len(payload):
+            self._arrays[tensor.name] = np.frombuffer(payload, dtype).reshape(shape)
+        else:
+            tensor.raw_data = bytes(payload)
 
     def _check_opset(self) -> None:
         newest = onnx.defs.onnx_opset_version()
