@@ -6,7 +6,8 @@ LOOPBACK := $(BIN)/python tests/loopback.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-converted test-exported test-clients test-opencl test-intel test-oclgrind test-cuda test-gpu
+.PHONY: demo test lint test-converted test-exported test-clients test-arm
+.PHONY: test-opencl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-ray bench-opencl bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
@@ -41,6 +42,22 @@ test-clients: $(VENV)/clients/ready
 $(VENV)/clients/ready: pyproject.toml clients/requirements.txt
 	$(PYTHON) -m venv $(VENV)/clients
 	$(VENV)/clients/bin/python -m pip install --quiet --editable . --requirement clients/requirements.txt
+	touch $@
+
+# Python for AArch64 comes from conda-forge, and runs under QEMU's user mode.
+ARM := $(abspath $(VENV))/arm
+ARM_PYTHON := qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11
+test-arm: $(ARM)/ready
+	ONNXJIT_CACHE=off PYTHONPATH=src:$(ARM)/packages $(ARM_PYTHON) -m pytest -q emulated
+
+$(ARM)/ready: pyproject.toml | $(BIN)/python
+	@command -v qemu-aarch64 >/dev/null || { echo "Install QEMU (apt install qemu-user)."; exit 1; }
+	@command -v micromamba >/dev/null || { echo "Install micromamba."; exit 1; }
+	micromamba create --quiet --yes --prefix $(ARM) --platform linux-aarch64 --override-channels \
+		--channel conda-forge python=3.11 sysroot_linux-aarch64=2.28 libstdcxx
+	$(BIN)/python -m pip install --quiet --upgrade --target $(ARM)/packages --only-binary :all: \
+		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		. pytest pytest-timeout pytest-xdist
 	touch $@
 
 # Every operator, engine and case through other OpenCL compilers than PoCL's, with each kind of knobs.

@@ -6,8 +6,8 @@ from pathlib import Path
 import onnxjit
 
 PACKAGE = Path(onnxjit.__file__).parent
-FOREIGN = {"_cl", "_Program", "_build", "_getframe", "_replace", "_asdict", "_fields"}
-"""Private names of pyopencl and of Python itself."""
+FOREIGN = {"_cl", "_Program", "_build", "_cfn", "_getframe", "_replace", "_asdict", "_fields"}
+"""Private names of pyopencl, of llvmlite and of Python itself."""
 
 
 def foreign_private_names(source):
