@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 
 import onnxjit
@@ -20,20 +19,8 @@ def run_onnxruntime(model: Path | bytes, feeds: Sequence[Feed], optimize: bool =
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # By default it rounds the activations of a product whose weights alone are quantized.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    session = onnxruntime.InferenceSession(_unrounded(model), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return _outputs(session, feeds)
-
-
-def _unrounded(model: Path | bytes) -> Path | bytes:
-    """The model with its n-bit products in float32, which is how onnxjit computes them.
-
-    The engines must then agree closely. With ONNX Runtime's rounding, they are percents apart.
-    """
-    proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
-    levels = [x for node in proto.graph.node for x in node.attribute if x.name == "accuracy_level"]
-    for level in levels:
-        level.i = 1
-    return proto.SerializeToString() if levels else model
 
 
 def run_onnxjit(model: Path | bytes, feeds: Sequence[Feed], providers: Sequence | None) -> Outputs:

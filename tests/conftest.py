@@ -57,10 +57,10 @@ def fenced_memory(request, monkeypatch):
     blocks = []
 
     def allocate(shape, dtype):
-        blocks.append(Fenced(shape, dtype))
+        blocks.append(block := Fenced(shape, dtype))
         if len(blocks) > 256:
             blocks.pop(0).check()
-        return blocks[-1].array
+        return block.array
 
     def reserve(self, size):
         self.bytes = allocate((size,), np.uint8)

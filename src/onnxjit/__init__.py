@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     )
     from onnxjit.authoring.conv import fused_conv as fused_conv
     from onnxjit.authoring.graph import Graph as Graph
+    from onnxjit.generation.generator import Generator as Generator
 
 __all__ = [
     "Error",
@@ -93,6 +94,8 @@ __version__ = "0.1.0"
 
 _LATE = {"Graph": "onnxjit.authoring.graph", "fused_conv": "onnxjit.authoring.conv"}
 """The modules of these names import onnx-ir or the compiler, so they are imported on first use."""
+
+_LATE["Generator"] = "onnxjit.generation.generator"
 
 # Few programs use the descriptions of memory, and their enums are slow to define.
 _LATE |= {name: "onnxjit.api.memory_info" for name in __all__ if name not in globals()}

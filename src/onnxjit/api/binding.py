@@ -5,21 +5,22 @@ from __future__ import annotations
 import ctypes
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxjit import stopping
 from onnxjit.api import values
+from onnxjit.api.overlap import is_same_tensor, overlaps
 from onnxjit.api.state import SessionState, state_of
 from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer, Device, usage
-from onnxjit.devices.device import memory_of, usage_of
+from onnxjit.devices.device import usage_of
 from onnxjit.devices.timeline import Timeline
 from onnxjit.errors import Error, Fail, InvalidArgument, InvalidCall, WrongType, also, also_raising
 from onnxjit.execution.variants import Variants
-from onnxjit.plan.records import Array
+from onnxjit.plan.records import Array, State
 from onnxjit.runtime.run import Run
 
 OutputTarget = Array | Buffer | Device | None
@@ -123,7 +124,9 @@ class IOBinding:
         self._has_run = True
         self._outputs = None  # so that their memory can serve this run, if the user has let go
         feeds = self._session.check_feed(self._inputs)
-        results = run_bound(self._session.variants, feeds, self._targets)
+        variants = self._session.variants
+        states = (x for x in variants.summary.states if not x.appends)
+        results = run_bound(variants, feeds, self._targets, states)
         self._outputs = list(map(OrtValue, results))
 
 
@@ -142,21 +145,24 @@ def run_binding(session: SessionState, binding: IOBinding, run_options: object) 
 
 
 def run_bound(
-    variants: Variants, feeds: Mapping[str, Any], targets: Mapping[str, OutputTarget]
+    variants: Variants,
+    feeds: Mapping[str, Any],
+    targets: Mapping[str, OutputTarget],
+    states: Iterable[State] = (),
 ) -> list[Any]:
-    """Runs a model on device buffers, after all the queued work that uses those buffers."""
+    """Runs a model on device buffers, after all the queued work that uses those buffers.
+
+    Each of the `states` whose input and output have the same memory is updated in place.
+    """
     reads = [x for x in feeds.values() if isinstance(x, Buffer)]
     writes = [x for x in targets.values() if isinstance(x, Buffer)]
-
-    def is_crowded(x: Buffer) -> bool:
-        """Whether the buffer overlaps another one of the run.
-
-        Such an output is written by a copy.
-        """
-        return sum(memory_of(x).overlaps(memory_of(other)) for other in (*reads, *writes)) > 1
-
+    same = [x for x in states if is_same_tensor(feeds.get(x.input), targets.get(x.output))]
+    neighbours = overlaps(feeds.values(), targets) if same or writes else {}
+    shared = tuple(x for x in same if neighbours[x.output] == 1)
+    feeds = {**feeds, **{x.input: targets[x.output] for x in shared}}
+    # Any other output that overlaps a tensor of the run is written by a copy.
     wishes = {
-        name: x.device if isinstance(x, Buffer) and is_crowded(x) else x
+        name: x.device if isinstance(x, Buffer) and neighbours[name] else x
         for name, x in targets.items()
         if isinstance(x, Buffer | Device)
     }
@@ -167,7 +173,7 @@ def run_bound(
         # It is the caller's error, and must not spoil the buffers for the next run.
         try:
             values.await_borrowers((*reads, *writes))
-            outputs.update(variants.run(Run(feeds, targets=wishes))[0])
+            outputs.update(variants.run(Run(feeds, targets=wishes, shared=shared))[0])
         except BaseException as error:
             failure.append(error)
 

@@ -19,15 +19,28 @@ _ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
 """As in the Hub's own file system, any other slash in a revision is written as %2F."""
 
 
-def download(address: str) -> Path:
-    """The model's place in the Hub's cache, with any external data that it names beside it."""
+def _parsed(address: str) -> tuple[str, str, PurePosixPath]:
+    """The repository, the revision and the file."""
     parts = re.fullmatch(_ADDRESS, text := address.removeprefix(SCHEME))
     if not parts or {"", ".", ".."}.intersection(text.split("/")):
         raise InvalidArgument(
             f"{address!r} should look like hf://owner/repo/path/to/model.onnx, or with a branch, "
             "tag or commit, hf://owner/repo@revision/path/to/model.onnx."
         )
-    repository, revision, name = parts[1], unquote(parts[2] or ""), PurePosixPath(parts[3])
+    return parts[1], unquote(parts[2] or ""), PurePosixPath(parts[3])
+
+
+def find(address: str) -> Path | None:
+    """Any file's place in the Hub's cache, or None if the Hub has no such file."""
+    try:
+        return _fetch(*_parsed(address))
+    except NoSuchFile:
+        return None
+
+
+def download(address: str) -> Path:
+    """The model's place in the Hub's cache, with any external data that it names beside it."""
+    repository, revision, name = _parsed(address)
     path = _fetch(repository, revision, name)
     # A branch can move between two downloads, so the data comes from the model's own commit.
     snapshot = path.parents[len(name.parts) - 1]

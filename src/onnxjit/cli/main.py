@@ -37,6 +37,7 @@ from onnxjit.cli.common import (
     load_session,
     report,
 )
+from onnxjit.cli.generate import generate
 from onnxjit.cli.models import ModelFile, devices_named, providers_named
 from onnxjit.cli.serve import serve
 from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, working
@@ -338,6 +339,7 @@ def cache(
     report(as_json, data.cache(kept, models), lambda: reports.cache_report(kept, models))
 
 
+app.command()(generate)
 app.command()(serve)
 
 

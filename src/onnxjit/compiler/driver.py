@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ from onnxjit.compiler.passes.flow import enclose_flow
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
 from onnxjit.compiler.passes.layout import pad_shallow_inputs
 from onnxjit.compiler.passes.loops import enclose_loops
+from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
 from onnxjit.compiler.passes.operand_formats import narrow_operands
 from onnxjit.compiler.passes.placement import Refusal, place, target_of
 from onnxjit.compiler.passes.simplify import simplify
@@ -62,7 +64,9 @@ class CompileOptions:
 def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
     gpus = [site.target for site in setup.sites if not isinstance(site.target, Target)]
-    kinds = DeviceKinds(not gpus, any(gpu.tensor_types for gpu in gpus))
+    first = itertools.takewhile(lambda device: device != HOST, setup.preference)
+    excluded = tuple(frozenset(setup.sites[device].excluded) for device in first)
+    kinds = DeviceKinds(excluded, any(gpu.tensor_types for gpu in gpus))
     fallbacks = Fallbacks(setup.recovers)
     require_room()  # ONNX's checker can abort too
     while True:
@@ -85,7 +89,8 @@ def _compile(
     setup.show("fusing")
     first = setup.sites[setup.preference[0]].target
     integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else I16)
-    graph = simplify(apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks), integers)
+    graph = apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks)
+    graph = simplify(graph, [*integers, *ONE_QUERY_RULES])
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = pad_shallow_inputs(push_down_slices(graph))
     graph = enclose_loops(graph)
@@ -94,11 +99,13 @@ def _compile(
         graph = narrow_operands(graph, setup.formats, device_of)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
-    program = join_chains(fuse(graph, devices), fallbacks)
+    program = join_chains(fuse(graph, devices, lowered.shared), fallbacks)
     modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
-    codegen = Codegen(setup.sites, modules, setup.choose, fallbacks, setup.formats)
+    # A step of a decoder is one chain, which further queues would only cut into pieces.
+    sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]
+    codegen = Codegen(sites, modules, setup.choose, fallbacks, setup.formats)
     plan = schedule(program, lowered.guards, lowered.fixed, codegen)
-    plan = with_bytecode(dataclasses.replace(plan, rounds=lowered.rounds))
+    plan = with_bytecode(dataclasses.replace(plan, rounds=lowered.rounds, shared=lowered.shared))
     setup.show("packing the weights")
     setup.on_refusals(refusals)
     stages = {"lowered": lowered.graph, "simplified": graph, "fused": program, "source": modules}

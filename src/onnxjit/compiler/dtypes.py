@@ -8,6 +8,7 @@ from onnxjit.plan.records import DType
 BOOL: DType = np.dtype(np.bool_)
 U8: DType = np.dtype(np.uint8)
 I8: DType = np.dtype(np.int8)
+U4: DType = np.dtype(ml_dtypes.uint4)
 I16: DType = np.dtype(np.int16)
 U16: DType = np.dtype(np.uint16)
 U64: DType = np.dtype(np.uint64)

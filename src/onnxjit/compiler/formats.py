@@ -13,12 +13,14 @@ class Format(enum.Enum):
     """A 16-bit float that holds the operand exactly, for a GPU's tensor cores."""
     BFLOAT16_PAIR = enum.auto()
     """A high and a low bfloat16. Three products then give all but the last bits of a float32's."""
+    INT8_BLOCKS = enum.auto()
+    """Int8 with a scale for each block, where the model's own `accuracy_level` asks for that."""
     BFLOAT16 = enum.auto()
     """The nearest bfloat16."""
 
 
 FORMATS: dict[str, frozenset[Format]] = {
     "fma": frozenset(),
-    "float32": frozenset({Format.FITTING_HALF, Format.BFLOAT16_PAIR}),
+    "float32": frozenset({Format.FITTING_HALF, Format.BFLOAT16_PAIR, Format.INT8_BLOCKS}),
     "half": frozenset(Format),
 }

@@ -14,8 +14,16 @@ from onnxjit.compiler.graph.serial import Serial
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import HOST, Array, Deferred, DType, External, IndexCheck, StatusCheck
 
+FEW_QUERIES = 16
+"""Up to so many rows share one pass over a cache."""
+
 PARAMETER = "parameter"
 """The detail of a load that stands in for a literal, so that layers can share a kernel."""
+
+
+def is_long_cache(positions: Dim) -> bool:
+    """Whether threads had better share the positions that a few queries attend to."""
+    return not isinstance(positions, int) or positions >= 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +154,8 @@ class Contraction:
     """The scales and zero points, if `b` is block-quantized."""
     formats: frozenset[Format] = frozenset()
     """What float32 operands may become."""
+    horizon: Dim | None = None
+    """As the primitive has it."""
 
     @property
     def dtype(self) -> DType:
@@ -166,6 +176,8 @@ class Stencil:
     For bytes they are int32, and fit 16 bits.
     """
     windows: Windows
+    fill: int = 0
+    """What a sum takes the padding for."""
 
     @property
     def dtype(self) -> DType:

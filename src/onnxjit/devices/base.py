@@ -89,8 +89,9 @@ class Memory(ABC):
     def share(self) -> None:  # noqa: B027
         """Notes that its address is being handed out, if that is one that others can use."""
 
-    def overlaps(self, other: Memory) -> bool:
-        return self is other
+    def extent(self) -> tuple[str, int, int]:
+        """An address space, and the range that the memory takes in it."""
+        return "apart", id(self), id(self) + 1
 
     @property
     @abstractmethod
@@ -191,6 +192,8 @@ class Frame:
     resident: dict[int, Memory] = field(default_factory=dict)
     """Externals that the caller keeps on the one device that uses them. They stand in for its
     mirrors, and are not copied."""
+    grows: bool = False
+    """Whether the run extends a cache, so that the next will have other sizes in a few kernels."""
 
 
 class Commands(ABC):

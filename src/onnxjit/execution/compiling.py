@@ -16,6 +16,7 @@ from onnxjit.compiler.faults import Fallbacks, is_bug
 from onnxjit.compiler.formats import FORMATS
 from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.host import operator_name
+from onnxjit.compiler.frontend.kv_caches import states_of
 from onnxjit.compiler.frontend.loading.model import Model, all_nodes, subgraphs
 from onnxjit.compiler.frontend.loading.outputs import inferred_interface
 from onnxjit.compiler.frontend.lower import OnHosted, Witness, has_lowering
@@ -71,7 +72,7 @@ class Compiler:
         self.setup = CompileOptions(
             [_site(config, settings) for config in placement.used],
             placement.preference,
-            Extensions(operators, frozenset(settings.dump_nodes)),
+            Extensions(operators, frozenset(settings.dump_nodes), settings.decoder),
             choose=choose or tuning_results.StoredTuning(settings.warn),
             recovers=not settings.strict,
             show=show,
@@ -100,6 +101,8 @@ class Compiler:
             hosted[node] = Notice(*_HOSTED, operator, node, reason)
 
         try:
+            if self.setup.extensions.decoder:
+                raise NeedsFeed
             built = self._compile(model, None, note)
             unplanned = [inner for n in model.nodes for g in subgraphs(n) for inner in g.node]
             unplanned *= any(isinstance(s.host, ControlFlowTask) for s in built.plan.segments)
@@ -116,12 +119,13 @@ class Compiler:
         used = (own.get(key_of(node.domain, node.op_type)) for node in all_nodes(model.nodes))
         portable = not any(one and one.rule for one in used)
         interface = inferred_interface(model, built.plan if built else None)
-        return ModelSummary(interface, notices, model.locations, bool(built), portable), built
+        states = states_of(model)
+        summary = ModelSummary(interface, notices, model.locations, bool(built), portable, states)
+        return summary, built
 
     def variant(self, run: Run, usual: Mapping[str, int]) -> CompiledPlan:
-        witness = Witness(
-            run.feeds, dict(run.sizes), dict(run.types), usual, copy.deepcopy(run.rounds)
-        )
+        rounds = copy.deepcopy(run.rounds)
+        witness = Witness(run.feeds, dict(run.sizes), dict(run.types), usual, rounds, run.shared)
         return self._compile(self.model(), witness)
 
     def _compile(

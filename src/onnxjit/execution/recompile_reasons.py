@@ -15,6 +15,8 @@ def why_not(plan: Plan, run: Run) -> str:
     """A clause about the first assumption of the plan that the run breaks."""
     if differing := sorted(set(run.feeds) ^ (set(plan.inputs) - {ENTROPY})):
         return f"the plan differs in whether {differing[0]!r} is fed"
+    if differing := sorted(state.output for state in set(run.shared) ^ set(plan.shared)):
+        return f"the plan differs in whether {differing[0]!r} is bound to its input's memory"
     if run.rounds:
         return "a round of a loop has sizes that its body was not compiled for"
     sizes, labels = dict(run.sizes), {}

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -339,6 +339,15 @@ class StatusCheck:
     operator: str
 
 
+class State(NamedTuple):
+    """An input, and the output that is its next value, as a KV cache has them."""
+
+    input: str
+    output: str
+    appends: bool = False
+    """Whether the output is longer than the input. Otherwise a part of it is overwritten."""
+
+
 @frozen(eq=False)
 class DevicePlan:
     """What a plan keeps on one device."""
@@ -370,3 +379,5 @@ class Plan:
     rounds: Rounds | None = None
     """The rounds that the plan's loops have versions for."""
     bytecode: Bytecode | None = None
+    shared: tuple[State, ...] = ()
+    """The plan serves the runs that have one buffer for each of these states, and no other."""

@@ -21,7 +21,7 @@ from onnxjit.plan.records import ENTROPY, HOST, Array, CallTask, EdgeTask, HostT
 from onnxjit.runtime.faults import error_for, rejection
 from onnxjit.runtime.host_calls import HostFunction, call_host
 from onnxjit.runtime.rerun import Rerun, Shortcut
-from onnxjit.runtime.residency import Residency, buffer_for
+from onnxjit.runtime.residency import Residency, buffer_for, in_place
 from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.run import Run, allocate
 from onnxjit.runtime.runners import Loaded, PythonCall
@@ -83,14 +83,15 @@ class Executable:
                 self._hosts[number] = callbacks.host(host)
                 unclaimed -= set(host.outputs)
                 unclaimed.update(host.outputs if isinstance(host, EdgeTask) else ())
-        self._outputs = []
+        self._outputs, updated = [], {state.output for state in in_place(plan)}
         for name, index in plan.outputs.items():
-            self._outputs.append((name, index, index in unclaimed))
+            self._outputs.append((name, index, index in unclaimed or name in updated))
             unclaimed.discard(index)
         self._residency = Residency(plan, [device.backend for device in devices])
         plain = (
             len(devices) == 1
-            and not (plan.fixed or plan.functions or plan.constants or ENTROPY in plan.inputs)
+            and not (plan.fixed or plan.functions or plan.constants or plan.shared)
+            and ENTROPY not in plan.inputs
             and all(rank is not None for _, _, rank in self._inputs)
             and all(own for _, _, own in self._outputs)
         )
@@ -115,7 +116,7 @@ class Executable:
     def run(self, run: Run, resources: Resources) -> dict[str, Any] | None:
         """The outputs, or None if a guard fails."""
         plan, feeds, resources.rerun = self.plan, run.feeds, None
-        if len(feeds) != len(self._inputs):
+        if len(feeds) != len(self._inputs) or run.shared != plan.shared:
             return None
         values = dict(plan.constants)
         sizes: tuple[int, ...] = ()
@@ -129,7 +130,7 @@ class Executable:
             if run.entropy is None:
                 run.entropy = self._entropy()
             values[plan.inputs[ENTROPY]] = run.entropy
-        frame = Frame(resources.workspaces, values)
+        frame = Frame(resources.workspaces, values, grows=bool(plan.shared))
         wishes = {} if run.targets is None else self._residency.adopt(frame, run.targets)
         for name, fixed in plan.fixed.items():
             fed = values[plan.inputs[name]]

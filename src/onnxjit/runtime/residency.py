@@ -15,7 +15,13 @@ from onnxjit.plan.records import (
     Plan,
     SizeRead,
     Space,
+    State,
 )
+
+
+def in_place(plan: Plan) -> list[State]:
+    """The shared states that the plan updates where they lie. The others get a new output."""
+    return [x for x in plan.shared if plan.inputs[x.input] == plan.outputs.get(x.output)]
 
 
 def _users(plan: Plan) -> dict[int, set[int]]:
@@ -36,6 +42,7 @@ def _users(plan: Plan) -> dict[int, set[int]]:
     for name in plan.fixed:
         users[plan.inputs[name]].add(HOST)
     roles = Counter((*plan.inputs.values(), *plan.outputs.values(), *plan.constants))
+    roles.subtract(plan.inputs[state.input] for state in in_place(plan))
     for index, count in roles.items():
         users[index].update([HOST] * (count > 1))
     return users
@@ -80,5 +87,7 @@ class Residency:
         return {
             index: target
             for name, target in targets.items()
-            if self._users[index := self._plan.outputs[name]] and may_stay(index, target)
+            if (index := self._plan.outputs[name]) not in frame.values
+            and self._users[index]
+            and may_stay(index, target)
         }

@@ -13,6 +13,7 @@ from onnxjit.plan.records import (
     Array,
     DType,
     Rounds,
+    State,
 )
 
 
@@ -46,6 +47,8 @@ class Run:
     in place comes as an array all the same. Only with targets may feeds be buffers."""
     places: Mapping[str, Array] | None = None
     """Dense arrays of the right shape and type, apart from all feeds, that outputs may go into."""
+    shared: tuple[State, ...] = ()
+    """The states whose feed may be updated in place, and is then the output too."""
 
     def note_rounds(self, rounds: Rounds) -> None:
         for loop, each in rounds.items():

@@ -18,7 +18,7 @@ import numpy as np
 from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Expr, atoms
 from onnxjit.plan.interface import Interface
-from onnxjit.plan.records import Array, DType, Packed, Plan
+from onnxjit.plan.records import Array, DType, Packed, Plan, State
 from onnxjit.storage.archive import Archive, Writer
 
 
@@ -44,6 +44,8 @@ class ModelSummary:
     """Whether the first plan was compiled before any run."""
     portable: bool = True
     """Whether the plans depend on no shape rule of the user's, which could be another next time."""
+    states: tuple[State, ...] = ()
+    """The inputs that a plan could update in place."""
 
 
 class CompiledPlan(NamedTuple):

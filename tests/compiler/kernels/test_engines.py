@@ -49,6 +49,48 @@ def test_few_rows_take_the_alternative_and_keep_their_bits(compiles):
     assert len(compiles) == 1
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8])
+def test_a_fixed_few_rows(dtype, any_target):
+    a, b = (np.abs(normal(*x) * 2).round().astype(dtype) for x in ((2, 3, 77), (2, 77, 141)))
+    model, feed = one_node("MatMulInteger" if dtype == np.uint8 else "MatMul", a, b, constants=[1])
+    session = load(model)
+    np.testing.assert_array_equal(run(session, **feed)[0], a.astype(int) @ b.astype(int))
+    assert ("few_rows" in engines(session)) == (any_target in GPUS and any_target != "opencl")
+
+
+@pytest.mark.parametrize(("bits", "depth", "has_zeros"), [(4, 96, 0), (8, 75, 1), (2, 64, 1)])
+def test_blocks_of_weights_times_int8(bits, depth, has_zeros, any_target):
+    """Activations that int8 holds exactly give the float32 product."""
+    random, net, blocks = np.random.default_rng(0), Net(), -(-depth // 32)
+    codes = random.integers(0, 256, (70, blocks, 4 * bits), np.uint8)
+    zeros = random.integers(0, 256, (70, -(-blocks * bits // 8)), np.uint8) if has_zeros else ""
+    form = {"K": depth, "N": 70, "bits": bits, "block_size": 32, "domain": "com.microsoft"}
+    given = net.input("x", ["rows", depth]), codes, normal(70, blocks), zeros
+    session = net.session(net.MatMulNBits(*given, accuracy_level=4, **form))
+    x = random.integers(-127, 128, (107, depth)).astype(np.float32)
+    x[:, ::32], x[1, :32] = 127, 0
+    x *= 2.0 ** random.integers(-9, 9, (107, 1))
+    (whole,), (exact,) = run(session, x=x), run(load(net.model(), precision="fma"), x=x)
+    assert any_target in GPUS or bits == 8 or engines(session) == ["block_matmul"]
+    assert (np.linalg.norm(whole - exact, axis=1) < 1e-5 * np.linalg.norm(exact, axis=1)).all()
+    if any_target not in GPUS:
+        for rows in (1, 2, 3, 5):
+            np.testing.assert_array_equal(run(session, x=x[:rows])[0], whole[:rows])
+        x[2, 40] = np.nan
+        assert np.isnan(run(session, x=x[:4])[0]).all(1).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(("rows", "size", "length"), [(1, 64, 128), (5, 21, 301), (16, 80, 1)])
+def test_few_queries_and_a_cache(rows, size, length, any_target):
+    net, q = Net(), normal(2, rows, 1, size)
+    k, v = (net.input(x, [2, 1, "length", size]) for x in "kv")
+    scores = net.MatMul(net.input("q", q.shape), net.Transpose(k, perm=[0, 1, 3, 2]))
+    net.MatMul(net.Softmax(net.Mul(scores, 0.1)), v)
+    feed = {x: normal(2, 1, length, size, seed=ord(x)) for x in "kv"}
+    session = check(net.model(), feed | {"q": q}, floor=0.1)
+    assert any_target in GPUS or engines(session) == ["keys", "rows", "values", "values"]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32, np.int64])
 def test_matmul_in_other_types(dtype):
     a, b = (np.round(normal(*shape) * 2).astype(dtype) for shape in ((3, 13, 21), (3, 21, 19)))

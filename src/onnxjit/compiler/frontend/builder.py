@@ -57,7 +57,8 @@ class Quantized(NamedTuple):
 class DeviceKinds(NamedTuple):
     """What a lowering may know of where its nodes will run."""
 
-    cpu_only: bool = True
+    gpus: tuple[frozenset[str], ...] = ()
+    """For each GPU that is listed before the CPU, the operators that it excludes."""
     tensor_cores: bool = False
 
 
@@ -106,11 +107,18 @@ class Builder:
         """The code of each string that the model compares others with."""
         self.codes: dict[Node, Node] = {}
         """For each array of strings that comes from Python, its codes."""
+        self.states: dict[Node, Node] = {}
+        """For each cache that the run updates in place, or for its filled part, the whole input."""
         self._names: Counter[str] = Counter()
         self._bodies: Counter[str] = Counter()
         self.origin = Origin()
         self.output_count = 1
         """How many outputs the node has, up to the last one that it names."""
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether the node is sure to run on the CPU."""
+        return all(self.origin.operator in excluded for excluded in self.devices.gpus)
 
     def emit(self, op: Primitive, *inputs: Tensor) -> Tensor:
         half = next((x.dtype for x in inputs if x.is_unrounded), None)

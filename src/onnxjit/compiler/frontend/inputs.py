@@ -19,7 +19,7 @@ from onnxjit.devices.device import read_now
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.interface import Port
-from onnxjit.plan.records import Array, Rounds
+from onnxjit.plan.records import Array, Rounds, State
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Witness:
     usual: Mapping[str, int] = field(default_factory=dict)
     """The sizes of an earlier run that got to its end."""
     rounds: Rounds = field(default_factory=dict)
+    shared: tuple[State, ...] = ()
 
     def value(self, name: str) -> Array:
         if isinstance(fed := self.feeds[name], Buffer):

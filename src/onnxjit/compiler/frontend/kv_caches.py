@@ -1,15 +1,18 @@
-"""Finds the inputs that are only appended to, such as a KV cache, which starts out empty."""
+"""Finds the inputs that are KV caches: they start out empty, and can be updated in place."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto
 
+from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.host import operator_name
+from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.loading.nodes import all_nodes
 from onnxjit.plan.interface import Port
+from onnxjit.plan.records import State
 
 _PAST_INPUTS = {
     "Attention": (4, 5),
@@ -20,12 +23,52 @@ _PAST_INPUTS = {
 }
 """The operators that append to a cache, and where they take it."""
 
+_OVERWRITTEN = {
+    "ScatterElements": {0: 0},
+    "ScatterND": {0: 0},
+    "TensorScatter": {0: 0},
+    "com.microsoft.DecoderMaskedMultiHeadAttention": {5: 1, 6: 2},
+    "com.microsoft.GroupQueryAttention": {3: 1, 4: 2},
+}
+"""The operators that write into a cache of fixed capacity, with the output for each such input."""
+
 _PASSING = ("Cast", "Gather", "Identity", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def past_inputs(node: NodeProto) -> list[str]:
     positions = _PAST_INPUTS.get(operator_name(node), ())
     return [name for position, name in enumerate(node.input) if position in positions]
+
+
+def states_of(model: Model) -> tuple[State, ...]:
+    """The inputs that one node turns into an output, by overwriting a part or by appending."""
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in all_nodes(model.nodes):
+        for name in node.input if node.op_type != "Shape" else ():
+            readers[name].append(node)
+    outputs = {port.name: port.name for port in model.interface.outputs}
+    for node in reversed(model.nodes):
+        if node.op_type == "Identity" and node.output[0] in outputs:
+            outputs.setdefault(node.input[0], outputs[node.output[0]])
+    states = []
+    for port in model.interface.inputs:
+        if port.dtype in COMPILED and len(readers[port.name]) == 1:
+            (node,) = readers[port.name]
+            updated, appends = _updated(node)
+            position = updated.get(list(node.input).index(port.name), len(node.output))
+            if position < len(node.output) and node.output[position] in outputs:
+                states.append(State(port.name, outputs[node.output[position]], appends))
+    return tuple(states)
+
+
+def _updated(node: NodeProto) -> tuple[Mapping[int, int], bool]:
+    """The node's output for each of its caches, and whether it appends to them."""
+    name = operator_name(node)
+    if name == "com.microsoft.MultiHeadAttention":
+        return {6: 1, 7: 2}, not any(node.input[8:9])
+    if name == "Concat" and len(node.input) == 2 and any(x.i in (2, -2) for x in node.attribute):
+        return {0: 0}, True
+    return ({4: 1, 5: 2}, True) if name == "Attention" else (_OVERWRITTEN.get(name, {}), False)
 
 
 def growing_axes(nodes: Sequence[NodeProto], ports: Sequence[Port]) -> set[tuple[str, int]]:

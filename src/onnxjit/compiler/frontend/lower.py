@@ -40,6 +40,7 @@ from onnxjit.compiler.frontend.signals import (
     Unify,
     Unsupported,
 )
+from onnxjit.compiler.frontend.state import close_states, open_states
 from onnxjit.compiler.frontend.strings import MOVES_STRINGS, Strings, as_value, move_strings
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Origin, PrimitiveGraph
@@ -55,7 +56,7 @@ from onnxjit.errors import (
 )
 from onnxjit.plan import dims
 from onnxjit.plan.interface import Port, key_of
-from onnxjit.plan.records import ENTROPY, Array, Guard, Rounds
+from onnxjit.plan.records import ENTROPY, Array, Guard, Rounds, State
 
 Scope: TypeAlias = "ChainMap[str, Value | None]"
 """The value of each name. An initializer has None until it is first used."""
@@ -83,6 +84,7 @@ class Lowered:
     guards: tuple[Guard, ...]
     fixed: Mapping[str, Array]
     rounds: Rounds
+    shared: tuple[State, ...]
 
 
 def has_lowering(node: NodeProto, opset: int) -> bool:
@@ -165,13 +167,16 @@ class _Lowering:
             g.assume.count(name, self._inputs.hints[name])
         inputs = {port.name: self._input(port).node for port in self._inputs.ports}
         self._values.update(dict.fromkeys(self._inputs.absent, Nothing(g)))
-        self._certain = len(g.assume.guards)
+        self._certain, decoder = len(g.assume.guards), self._extensions.decoder
+        shared = self._inputs.witness.shared if self._inputs.witness else ()
+        self._values.update(open_states(g, shared, decoder, self._values))
         try:
             for port in self._inputs.ports:
                 self._pack(port)
             self._nodes(self._model.nodes, scope)
             results = {x.name: self._value(x.name, scope) for x in self._model.interface.outputs}
-            outputs = {name: _exported(value).node for name, value in results.items()}
+            tensors = {name: _exported(value) for name, value in results.items()}
+            outputs = {name: x.node for name, x in close_states(shared, decoder, tensors).items()}
         except NeedsRun:
             if not self._inputs.witness:
                 raise NeedsFeed from None
@@ -180,7 +185,7 @@ class _Lowering:
         if g.entropy:
             inputs[ENTROPY] = g.entropy
         graph = PrimitiveGraph(inputs, outputs, tuple(g.effects))
-        return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed, g.assume.rounds)
+        return Lowered(graph, tuple(g.assume.guards), self._inputs.fixed, g.assume.rounds, shared)
 
     def _input(self, port: Port) -> Tensor:
         g, inputs = self._g, self._inputs

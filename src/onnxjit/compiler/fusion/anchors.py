@@ -19,7 +19,8 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
     a = groups.memory(x, node, lambda access: x.shape[-1] == 1 or access.strides[-1] == 1)
     if isinstance(op, p.Window):
         filters = _dense(groups, weights[0], node) if weights else None
-        return lambda body: Stencil(body, op.name, a, filters, Windows(op.sliding, x.shape[1:-1]))
+        windows = Windows(op.sliding, x.shape[1:-1])
+        return lambda body: Stencil(body, op.name, a, filters, windows, op.fill)
     (w,) = weights
     b: Access | Array
     if isinstance(w.op, p.Constant):
@@ -30,8 +31,11 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
     else:
         b = groups.memory(w, node)
     if not isinstance(op, p.Conv):
+        assert isinstance(op, p.MatMul)
         scaling = w.op.scaling if isinstance(w.op, p.BlockQuantizedConstant) else None
-        return lambda body: Contraction(body, len(w.shape) - 2, w.shape[-2], a, b, None, scaling)
+        return lambda body: Contraction(
+            body, len(w.shape) - 2, w.shape[-2], a, b, None, scaling, horizon=op.horizon
+        )
 
     # The groups of a convolution are the batch of a contraction, so their axis goes first.
     grouped = dataclasses.replace(a, strides=(w.shape[-2], *a.strides))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.fusion import views
 from onnxjit.compiler.problems import (
+    FEW_QUERIES,
     Access,
     Attention,
     Band,
@@ -21,6 +22,7 @@ from onnxjit.compiler.problems import (
     Stencil,
     Work,
     buffers_read,
+    is_long_cache,
 )
 from onnxjit.plan.dims import Shape, hint, product
 from onnxjit.plan.records import HOST
@@ -81,6 +83,8 @@ def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
             continue
         tail = tail if isinstance(tail, Contraction) and joins(tail, device) else None
         if isinstance(middle, Rows):
+            if device == HOST and _is_one_step(head):
+                continue
             if tail and _is_matmul(head) and _is_matmul(tail) and _same_rows(head, middle, tail):
                 del work[first], work[second]
                 work[third] = Attention(head, middle, tail)
@@ -95,6 +99,13 @@ def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
 
 def _is_matmul(problem: Contraction) -> bool:
     return not problem.windows and isinstance(problem.b, Access)
+
+
+def _is_one_step(scores: Contraction) -> bool:
+    """Whether one token attends to a long cache, which has engines of its own."""
+    *rows, keys = scores.body.shape[scores.batch_rank :]
+    few = isinstance(count := product(rows), int) and count <= FEW_QUERIES
+    return few and rows[-1] == 1 and is_long_cache(keys)
 
 
 def _passes_image(writer: Body, image: Access, shape: Shape, reader: Body) -> bool:

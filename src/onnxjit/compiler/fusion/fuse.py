@@ -27,11 +27,11 @@ from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.flow import Body, Flow
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand, Repeat
-from onnxjit.compiler.graph.serial import Serial
+from onnxjit.compiler.graph.serial import Scatter, Serial
 from onnxjit.compiler.problems import PARAMETER, Access, Buffer, Cell, FusedModel, HostCall, Work
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import External, IndexCheck
+from onnxjit.plan.records import External, IndexCheck, State
 
 _MOST_LITERALS = 32
 """A model with more distinct scalars likely has its own in each layer, as scales and zero points
@@ -40,8 +40,10 @@ are. Literals would give each layer a kernel of its own, so kernels load them.""
 _ALWAYS_BAKED = frozenset({0, 1, -1, -128, 127, 255, 1.5 * 2**23})
 
 
-def fuse(graph: PrimitiveGraph, devices: Mapping[Node, int]) -> FusedModel:
-    return _Fuser(graph, devices).run()
+def fuse(
+    graph: PrimitiveGraph, devices: Mapping[Node, int], shared: Sequence[State] = ()
+) -> FusedModel:
+    return _Fuser(graph, devices).run(shared)
 
 
 def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -105,7 +107,11 @@ class _Fuser:
             elif isinstance(node.op, p.Result | p.HostResult):
                 self._results[node.inputs[0]].append(node)
 
-    def run(self) -> FusedModel:
+    def run(self, shared: Sequence[State]) -> FusedModel:
+        for state in shared:
+            cache, update = self._graph.inputs[state.input], self._graph.outputs.get(state.output)
+            if update and self._may_overwrite(cache, update):
+                self._externals[update] = self._external(cache)
         for node in self._visit():
             if node in self._exported and node not in self._externals:
                 access = views.dense(self._external(node), node.shape)
@@ -116,6 +122,13 @@ class _Fuser:
             {name: self._external(node) for name, node in self._graph.inputs.items()},
             {name: self._external(node) for name, node in self._graph.outputs.items()},
         )
+
+    def _may_overwrite(self, cache: Node, update: Node) -> bool:
+        """Whether nothing else needs the old contents. A run that fails a guard starts again, so
+        the update must also give the same result if it is done twice."""
+        scatters = isinstance(update.op, Scatter) and not update.op.fold
+        alone = self._groups.readers(cache) == 1 and cache not in self._exported
+        return scatters and update.inputs[0] is cache and alone
 
     def _visit(self) -> Iterator[Node]:
         """Yields each node once it has a value, and while it can still be stored."""

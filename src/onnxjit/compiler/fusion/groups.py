@@ -83,6 +83,10 @@ class Groups:
                 value.group.nodes[node.origin.name] = None
             value.group.size += 1
 
+    def readers(self, node: Node) -> int:
+        """How many reads of the node are still to come."""
+        return self._readers[node]
+
     def involved(self, node: Node) -> Iterator[str]:
         """The names of the node, and of those in the open kernels that it may join or close."""
         for x in (*node.inputs, node):

@@ -73,7 +73,8 @@ class Unfused:
         groups, name, operands = self._groups, node.origin.name, node.inputs
         result, faults = views.dense(self._home(node), node.shape), []
         if isinstance(op, Scatter):
-            groups.store(operands[0], result, node, "a copy, to scatter into", lasting=False)
+            if groups.values[operands[0]].term.access != result:
+                groups.store(operands[0], result, node, "a copy, to scatter into", lasting=False)
             groups.settled(operands[0])
             sizes = [n for axis, n in zip(op.follows, node.shape, strict=True) if axis is None]
             faults = [Buffer(I64, 2, check=IndexCheck(name, sources, size)) for size in sizes]

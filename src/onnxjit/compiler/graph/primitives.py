@@ -149,6 +149,8 @@ class BlockScales:
     block: int
     scales: Array
     zeros: Array
+    takes_int8: bool = False
+    """Whether the model lets the other operand be rounded to blocks of int8."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -373,9 +375,12 @@ class MatMul(Primitive):
     """`[*batch, *rows, k]` times `[*batch, k, n]` gives `[*batch, *rows, n]`.
 
     Here and in `Conv`, integers below 32 bits give int32. They take a constant of int8 on the
-    right, and a `k` that fills whole words on the left. Floats of 16 bits give float32, and only
-    a GPU takes them.
+    right, and a `k` that fills whole words on the left. Floats of 16 bits give float32.
     """
+
+    horizon: Dim | None = None
+    """A promise, as under a causal mask: row `i` on the left is the softmax of scores that are
+    minus infinity after column `horizon + i`."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         a, b = inputs
@@ -456,6 +461,8 @@ class Window(Primitive):
 
     name: str
     sliding: Sliding
+    fill: int = 0
+    """What a sum takes the padding for. For bytes it is their zero point."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         x = inputs[0]
@@ -464,7 +471,7 @@ class Window(Primitive):
     def compute(self, size: Size, *inputs: Array) -> Any:
         x, *weights = (y.astype(window_type(self.name, y.dtype), copy=False) for y in inputs)
         result = np.array(identity(self.name, x.dtype), x.dtype)
-        for tap, patch in self.sliding.patches(size, x, result.item()):
+        for tap, patch in self.sliding.patches(size, x, self.fill or result.item()):
             term = patch * weights[0][tap] if weights else patch
             result = SCALAR_OPS[self.name].compute(result, term)
         return result

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.dtypes import BOOL, I64
 from onnxjit.compiler.graph import serial
 from onnxjit.compiler.kernels.formula import checked
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value, values
@@ -90,15 +90,16 @@ class ScatterKernel:
             row.append(column := cell * self.lanes)
             span = Span(self.lanes, value(k, self.width) - column) if self.lanes > 1 else SCALAR
             for step in k.grid(values(k, self.steps)):
-                target = self.result.at(k, row)
+                target, inside = self.result.at(k, row), k.const(True, BOOL)
                 for index, fault, size, stride in self.indices:
                     picked, limit = index.at(k, [*row, *step]).load(), value(k, size).to(I64)
                     place = checked(k, SCALAR, fault.at(k), picked, limit)
+                    inside &= (picked >= -limit) & (picked < limit)
                     target = target + place.to(k.index) * value(k, stride)
                 new = self.updates.at(k, [*row, *step]).load(span)
-                target.store(
-                    OPERATIONS[self.fold](target.load(span), new) if self.fold else new, span
-                )
+                new = OPERATIONS[self.fold](target.load(span), new) if self.fold else new
+                with k.when(inside):  # the result may be the caller's own cache
+                    target.store(new, span)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.kernels.launch import Arguments, Local, Size, value
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.language.ir import Index, Operand, Span, Value
 from onnxjit.compiler.problems import Contraction, Stencil, Windows
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -144,7 +144,7 @@ class OffsetVector:
         return functools.reduce(Value.__and__, tests)
 
 
-def fill_padding(k: Code, place: Local | None, count: Value, fill: float) -> Value | None:
+def fill_padding(k: Code, place: Local | None, count: Value, fill: Operand) -> Value | None:
     """The run of elements that stands in for whatever is outside the input."""
     if place is None:
         return None

@@ -100,8 +100,11 @@ def _narrow_window(emit: Emit, op: p.Window, node: Node) -> Node | None:
     if w and (type(w[0].op) is not p.Constant or not np.array_equal(weights.astype(I16), weights)):
         return None
     a, zero = _recoded(emit, x, *found, U8)
-    y = emit(*_padded(emit, op, a, zero, 0), *w)
-    if scalar_value(zero) == 0:
+    if (fill := scalar_value(zero)) is None:
+        y = emit(*_padded(emit, op, a, zero, 0), *w)
+    else:
+        y = emit(dataclasses.replace(op, fill=int(fill)), a, *w)
+    if fill == 0:
         return y
     ones = (1,) * (len(node.shape) - 1)
     totals = emit(p.Constant(weights.sum(tuple(range(weights.ndim - 1)), I32).reshape(*ones, -1)))

@@ -128,7 +128,9 @@ def _reciprocal_before_curve(emit: Emit, op: p.Map, node: Node) -> Node | None:
 def _absorb_padding(emit: Emit, op: p.Conv | p.Window, node: Node) -> Node | None:
     """Moves zero padding into a window that sums. A maximum pads with another value."""
     moved = node.inputs[0]
-    if not isinstance(moved.op, p.Transpose) or (isinstance(op, p.Window) and op.name != "add"):
+    if not isinstance(moved.op, p.Transpose) or (
+        isinstance(op, p.Window) and (op.name != "add" or op.fill)
+    ):
         return None
     (padded,) = moved.inputs
     if not isinstance(pad := padded.op, p.Pad) or scalar_value(padded.inputs[1]) != 0:

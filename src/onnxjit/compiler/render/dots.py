@@ -13,6 +13,19 @@ _PAIRS = {  # by lanes: the feature, and the intrinsic
 }
 
 
+_SMALL_PAIRS = {
+    4: ("ssse3", "x86.ssse3.pmadd.ub.sw.128"),
+    8: ("avx2", "x86.avx2.pmadd.ub.sw"),
+    16: ("avx512bw", "x86.avx512.pmaddubs.w.512"),
+}
+
+
+def small_pairs_instruction(target: Target, lanes: int) -> str:
+    """The intrinsic that adds pairs of products of bytes in int16, which only small ones fit."""
+    feature, name = _SMALL_PAIRS.get(lanes, ("", ""))
+    return name if target.has(feature) else ""
+
+
 def float_dot_instruction(target: Target, lanes: int) -> str:
     """The LLVM intrinsic for pairs of bfloat16, if there is one."""
     if not target.multiplies_bfloat16:

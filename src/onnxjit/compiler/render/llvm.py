@@ -12,9 +12,13 @@ from itertools import starmap
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BOOL, F32, I32, I64, U8, U32
+from onnxjit.compiler.dtypes import BOOL, F32, I8, I16, I32, I64, U4, U8, U32
 from onnxjit.compiler.language.ir import Branch, Function, Loop, Statement, Type, Value
-from onnxjit.compiler.render.dots import dot_instruction, float_dot_instruction
+from onnxjit.compiler.render.dots import (
+    dot_instruction,
+    float_dot_instruction,
+    small_pairs_instruction,
+)
 from onnxjit.compiler.target import Target
 
 _BINARY = {  # for floats, signed integers, and unsigned integers or bool
@@ -290,7 +294,8 @@ class _Renderer:
         return self._let(f"fpext {kind} {halves} to {_name(value.type)}")
 
     def _op_dot(self, value: Value, total: Value, words: Value, right: Value) -> str:
-        left, sums = Type(value.detail, right.lanes), _name(value.type)
+        dtype = (I8 if self._target.is_arm else U8) if value.detail == U4 else value.detail
+        left, sums = Type(dtype, right.lanes), _name(value.type)
         a = _name(left), self._let(f"bitcast {self._typed(words)} to {_name(left)}")
         b, old = (_name(right.type), self._use(right)), self._use(total)
         if value.dtype == F32:
@@ -298,6 +303,15 @@ class _Renderer:
         name, adds = dot_instruction(self._target, left.dtype, value.lanes)
         if adds:
             return self._intrinsic(sums, name, (sums, old), a, b)
+        if value.detail == U4 and (small := small_pairs_instruction(self._target, value.lanes)):
+            halves, name = (
+                Type(I16, 2 * value.lanes),
+                dot_instruction(self._target, I16, value.lanes)[0],
+            )
+            a, b = (
+                (_name(halves), self._intrinsic(_name(halves), small, a, b)),
+                (_name(halves), _literal(halves, "1")),
+            )
         if name:
             return self._let(f"add {sums} {old}, {self._intrinsic(sums, name, a, b)}")
         wide, group = _name(Type(I32, right.lanes)), right.lanes // value.lanes

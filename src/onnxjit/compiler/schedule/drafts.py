@@ -72,6 +72,9 @@ class BufferLocations:
         for use in draft.present:
             if not use.written:
                 self._fetch(use.buffer, use.device)
+            elif use.device != HOST and use.buffer.external and use.buffer.external.symbols:
+                # A cache is written only in part. Its upload goes first, to keep kernels together.
+                self._open[-1].insert(0, _copy(use.buffer, HOST, use.device))
         self._clock += 1
         for use in draft.present:
             if use.written:

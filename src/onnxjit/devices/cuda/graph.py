@@ -69,12 +69,21 @@ class CudaGraph:
         self._runnable = driver.call(cu.cuGraphInstantiate, graph, 0)
         driver.on_release(self, _destroy, cu.cuGraphExecDestroy, self._runnable, code)
 
-    def update(self, arguments: KernelParams) -> None:
-        """Updates the kernels whose arguments have changed, which are few if only inputs have
-        moved."""
+    def fits(self, kernels: Sequence[KernelLaunch]) -> bool:
+        """Whether the graph has a node for just those launches that are not empty."""
+        return list(self._nodes) == [i for i, kernel in enumerate(kernels) if kernel.blocks > 0]
+
+    def update(self, kernels: Sequence[KernelLaunch], arguments: KernelParams) -> None:
+        """Updates the kernels whose arguments or grids have changed, which are few if inputs have
+        moved or a cache has grown."""
         changes = np.concatenate([[0], np.cumsum(arguments.words != self._words)]).tolist()
-        for node, kernel in self._nodes.values():
-            if changes[kernel.words.stop] > changes[kernel.words.start]:
+        for position, (node, old) in self._nodes.items():
+            kernel = kernels[position]
+            if (
+                changes[kernel.words.stop] > changes[kernel.words.start]
+                or kernel.blocks != old.blocks
+            ):
+                self._nodes[position] = node, kernel
                 described = _described(kernel, arguments)
                 self._driver.call(
                     cu.cuGraphExecKernelNodeSetParams, self._runnable, node, described

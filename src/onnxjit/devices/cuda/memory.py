@@ -29,9 +29,9 @@ class Memory(base.Memory):
     def handle(self) -> int:
         return self._address
 
-    def overlaps(self, other: base.Memory) -> bool:
-        """Whether two ranges overlap. All devices share one address space."""
-        return isinstance(other, Memory) and -other.size < other.handle - self.handle < self.size
+    def extent(self) -> tuple[str, int, int]:
+        """All devices share one address space."""
+        return "cuda", self.handle, self.handle + max(self.size, 1)
 
     def share(self) -> None:
         self.shared = True

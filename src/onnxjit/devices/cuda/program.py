@@ -1,7 +1,8 @@
 """Loads a plan's cubins, and replays its kernels.
 
 A shape's first run launches them one by one, since many shapes never come again. Its second makes a
-graph, in which kernels wait only for those that they conflict with.
+graph, in which kernels wait only for those that they conflict with. The runs that extend a cache
+share one graph, whatever its length.
 """
 
 from __future__ import annotations
@@ -80,6 +81,7 @@ class _Replayed:
 
     graph: CudaGraph | None = None
     addresses: Sequence[int] = ()
+    words: Array | None = None
 
 
 @frozen(eq=False)
@@ -100,17 +102,18 @@ class Commands(base.Commands):
         assert isinstance(workspace, Workspace)
         found = workspace.find(launches.changing, frame, program.tables.checks)
         addresses = [memory.handle for memory in found.values()]
+        owner = self.recording if frame.grows and self.rounds is None else self
         with program.driver:
             if times is not None:
                 times += self._timed(own(stream), self._arguments(addresses))
-            elif replayed := workspace.graphs.get(self):
+            elif replayed := workspace.graphs.get(owner):
                 self._graph(replayed, addresses).launch(own(stream).raw)
             else:
                 every, arguments = self._every(), self._arguments(addresses)
                 for kernel in every:
                     graph.launch(program.driver, own(stream).raw, kernel, arguments)
                 if 1 < sum(kernel.blocks > 0 for kernel in every) <= _MOST_NODES:
-                    workspace.graphs[self] = _Replayed()
+                    workspace.graphs[owner] = _Replayed()
 
     def _arguments(self, addresses: Sequence[int]) -> KernelParams:
         return KernelParams(
@@ -128,15 +131,16 @@ class Commands(base.Commands):
 
     def _graph(self, replayed: _Replayed, addresses: Sequence[int]) -> CudaGraph:
         existing, replayed.graph = replayed.graph, None  # one that is half updated is dropped
-        if existing is None:
+        is_same_shape = replayed.words is self.words
+        if existing is None or not (is_same_shape or existing.fits(self.kernels)):
             program, every = self.recording.program, self._every()
             chain = [range(max(n - 1, 0), n) for n in range(len(every))]
             follows = self.recording.follows if self.rounds is None else chain
             arguments = self._arguments(addresses)
             existing = CudaGraph(program.driver, every, follows, arguments, program.modules)
-        elif addresses != replayed.addresses:
-            existing.update(self._arguments(addresses))
-        replayed.addresses, replayed.graph = addresses, existing
+        elif addresses != replayed.addresses or not is_same_shape:
+            existing.update(self._every(), self._arguments(addresses))
+        replayed.addresses, replayed.words, replayed.graph = addresses, self.words, existing
         return existing
 
     def _timed(self, stream: Stream, arguments: KernelParams) -> list[float]:

@@ -35,7 +35,7 @@ class Workspace(Slots[memory.Memory]):
         self._staging: dict[Key, _Staging] = {}
         self._uploading: dict[Key, base.Stream] = {}
         """The staging buffers that a stream may still be reading."""
-        self.graphs: weakref.WeakKeyDictionary[base.Commands, Any] = weakref.WeakKeyDictionary()
+        self.graphs: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         """The run's own CUDA graphs, since a graph holds addresses and cannot run concurrently."""
 
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:

@@ -79,7 +79,7 @@ def arange(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, stash_type: 
     start, span, delta = start.scalar(), limit.scalar() - start.scalar(), delta.scalar()
     if dtype.kind == "f":
         # ONNX Runtime and NumPy divide in float64, which a GPU may not have.
-        on_gpu = not g.devices.cpu_only and any(g.known.sources(x.node) for x in (span, delta))
+        on_gpu = not g.is_on_cpu and any(g.known.sources(x.node) for x in (span, delta))
         wide = dtype if on_gpu else F64
         rounds = (span.cast(wide) / delta.cast(wide)).map("ceil")
     else:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.dtypes import F64, I64
+from onnxjit.compiler.dtypes import F32, F64, I64
+from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.indexing import elementwise_follows
@@ -71,6 +72,9 @@ def tensor_scatter(
 ) -> Tensor:
     axis = normal_axis(axis, cache.rank)
     update = update.conform((*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
+    if state.stored(cache):
+        state.specialize(g, update.shape[0], update.shape[axis])
+        update = update.cast(F32).cast(cache.dtype, rounds=True) if update.is_unrounded else update
     places = g.positions(update.shape[axis], axis, cache.rank)
     if starts:
         places = places + starts.conform(cache.shape[:1]).along(0, cache.rank)

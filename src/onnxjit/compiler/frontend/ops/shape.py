@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axes, normal_axis
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.registry import operator
@@ -95,7 +96,10 @@ def tile(g: Builder, x: Tensor, repeats: Tensor) -> Tensor:
 
 @operator("Concat", widens=False)
 def concat(g: Builder, *parts: Tensor, axis: int) -> Tensor:
-    return g.concat(parts, normal_axis(axis, parts[0].rank))
+    axis = normal_axis(axis, parts[0].rank)
+    if len(parts) == 2 and axis == state.POSITIONS and parts[0].rank == parts[1].rank == 4:
+        return state.append(*parts)
+    return g.concat(parts, axis)
 
 
 @operator("Split", widens=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -40,6 +40,11 @@ _SCORES_KB = (192, 32, 512)
 _FEWEST_ROWS = 48
 """Each block reads all keys and values, which takes this many rows to pay for."""
 
+_CAUSAL_ROWS = 66
+"""A block computes the masked scores beside its own rows, so under a causal mask it is low."""
+
+_KEYS_PER_ROUND = 64
+
 _MOST_KEPT_BYTES = 8 << 20
 """Up to this size, a thread packs a head's keys and values once, if it has four blocks or more."""
 
@@ -58,6 +63,8 @@ class AttentionKernel:
     grid: tuple[Size, ...]
     height: Size
     block_height: Size
+    horizon: Size | None
+    """Under a causal mask, the last key that the first row sees."""
 
     def write(self, k: Code) -> None:
         with flushing(k, self.scores.is_float):
@@ -67,21 +74,36 @@ class AttentionKernel:
         height, tall, keys = values(k, (self.height, self.block_height, self.scores.width))
         strides = [values(k, operand.strides[-1:]) for operand in self.softmax_operands]
         (first, end), grid = k.items(), values(k, self.grid)
+        packed_keys, places = k.var(0), [k.var(0), k.var(0)]
         for item in k.range(first, end):
             *batch, down = k.unravel(item, grid)
-            packed = (item > first) & (down > 0) & value(k, self.scores.keeps).eq(1)
+            # The last rows see the most keys, so they go first and pack for the others.
+            down = grid[-1] - 1 - down
             onward = k.unravel((item + 1).min(end - 1), grid)[:-1]
             rows = down * tall, ((down + 1) * tall).min(height)
+            seen = (
+                keys if self.horizon is None else self._seen(value(k, self.horizon) + rows[1], keys)
+            )
+            packed = value(k, self.scores.keeps).eq(1) & (seen <= packed_keys.get())
+            for place, product in zip(places, (self.scores, self.mix), strict=True):
+                packed &= place.get().eq(address := product.b.at(k, batch).address())
+                place.set(address)
+            packed_keys.set(packed.select(packed_keys.get(), seen))
             k.locate(SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
-            self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), keys), packed))
+            self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), seen), packed))
             with exact(k, all(x.op != "exp_nonpositive" for x in self.softmax.formula.steps)):
                 for row in k.range(*rows):
                     starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
                     self._prefetch(k, onward, row)
-                    self.softmax.write(k, starts, [keys], strides)
-            self.mix.write(
-                k, self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)), packed)
-            )
+                    self.softmax.write(k, starts, [seen], strides)
+            block = self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)), packed)
+            self.mix.write(k, dataclasses.replace(block, reach=seen))
+
+    def _seen(self, reach: Value, keys: Value) -> Value:
+        """The keys that a block needs. Whole rounds of the softmax keep the order of its sums."""
+        return ((reach.max(1) + (_KEYS_PER_ROUND - 1)) // _KEYS_PER_ROUND * _KEYS_PER_ROUND).min(
+            keys
+        )
 
     def _prefetch(self, k: Code, batch: Sequence[Value], row: Value) -> None:
         """Prefetches a row of the next item's queries, keys and values, while the softmax
@@ -123,13 +145,15 @@ def launch(
     remaining = iter(batch.strides)
     on_scores, on_softmax, on_mix = (tuple(next(remaining) for _ in part) for part in parts)
 
-    height = shape[-2]
+    height, horizon = shape[-2], problem.mix.horizon
     tallest = maximum(knobs["scores_kb"] * 1024 // dtype.itemsize // pitch, _FEWEST_ROWS)
+    tallest = tallest if horizon is None else minimum(tallest, _CAUSAL_ROWS)
     wanted = minimum(ceil_div(4 * THREADS, dims.product(batch.sizes)), height // _FEWEST_ROWS)
     tall = round_up(ceil_div(height, maximum(ceil_div(height, tallest), wanted)), first.corner[0])
     grid = (*batch.sizes, ceil_div(height, tall))
     panels = keys * (first.depth + second.width) * dtype.itemsize
-    keeps = minimum(grid[-1] // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
+    sharing = dims.product(shape[problem.scores.batch_rank : -2])
+    keeps = minimum(grid[-1] * sharing // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
 
     def product(blocking: Geometry, strides: tuple[dims.Shape, ...]) -> Product:
         room = map(round_up, (tall, blocking.width), blocking.corner)
@@ -149,11 +173,12 @@ def launch(
         grid=tuple(map(args.size, grid)),
         height=args.size(height),
         block_height=args.size(tall),
+        horizon=args.size(horizon) if horizon is not None and isinstance(first, Blocking) else None,
     )
     detail = (*show(shape), " scores, depth ", first.depth, f", {first}")
     return Launch(engine, kernel, args, dims.product(grid), first.flops + second.flops, detail)
 
 
 ENGINE = Engine(
-    "attention", functools.partial(launch, "attention", Blocking.of, Gemm.plan), options
+    "attention", lambda *given: launch("attention", Blocking.of, Gemm.plan, *given), options
 )

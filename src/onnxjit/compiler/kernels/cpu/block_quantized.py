@@ -1,23 +1,26 @@
-"""Weights of 2, 4 or 8 bits with a scale for each block. They stay so in memory, and a slice of a
-panel at a time becomes floats in the first-level cache.
+"""Weights of 2, 4 or 8 bits with a scale for each block. They stay so in memory.
 
-A panel is lines of 32-bit words, one for each column. A block has a line of scales, a line of
-offsets, and then its codes, with neighbours along the depth in one word.
+A block of a panel has a line of scales, perhaps a line of offsets, and then lines of 32-bit words,
+one for each column. The lowest fields of a word's four bytes are four neighbours along the depth,
+the next fields are the next four, and so on. So a mask leaves the bytes that a dot product takes.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32, I32, U8, U32
+from onnxjit.compiler.dtypes import BF16, F16, F32, I32, U8, U16, U32
 from onnxjit.compiler.graph.primitives import BlockScales
-from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
+from onnxjit.compiler.kernels.cpu.panels import exact_types
 from onnxjit.compiler.kernels.launch import CACHE_LINE
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.plan.records import Array, Deferred
+from onnxjit.compiler.language.elements import cast
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.target import Target
+from onnxjit.plan.records import Array, Deferred, DType
 
 _BYTES_AHEAD = 4096
 
@@ -28,48 +31,107 @@ class BlockQuantized:
 
     bits: int
     block: int
+    columns: int
+    lanes: int
+    scale_type: DType
+    """The narrowest type that holds the scales exactly."""
+    has_offsets: bool
+    """Whether some zero point is not the middle code."""
+
+    @staticmethod
+    def of(scaling: BlockScales, target: Target, columns: int, lanes: int) -> BlockQuantized:
+        scale_type = exact_types(scaling.scales, target)[0]
+        has_offsets = bool((scaling.zeros != 1 << scaling.bits - 1).any())
+        return BlockQuantized(scaling.bits, scaling.block, columns, lanes, scale_type, has_offsets)
 
     @property
-    def lines(self) -> int:
-        return 2 + self.block * self.bits // 32
+    def middle(self) -> int:
+        return 1 << self.bits - 1
 
-    def deferred(self, codes: Array, scaling: BlockScales, columns: int) -> Deferred:
-        width = codes.shape[1] + -codes.shape[1] % columns
-        size = width * len(scaling.scales) * self.lines
-        return Deferred(U32, size, lambda: self._pack(codes, scaling, columns))
+    @property
+    def words(self) -> int:
+        return self.block * self.bits // 32
 
-    def _pack(self, codes: Array, scaling: BlockScales, columns: int) -> Array:
-        """Packs the codes and scales as `[panels, blocks, lines, columns]`."""
+    @property
+    def _head(self) -> int:
+        return self.columns * (self.scale_type.itemsize + 4 * self.has_offsets)
+
+    @property
+    def size(self) -> int:
+        """The bytes of one block of a panel."""
+        return self._head + 4 * self.words * self.columns
+
+    def deferred(self, codes: Array, scaling: BlockScales) -> Deferred:
+        panels = -(-codes.shape[1] // self.columns)
+        return Deferred(
+            U8, panels * len(scaling.scales) * self.size, lambda: self._pack(codes, scaling)
+        )
+
+    def _pack(self, codes: Array, scaling: BlockScales) -> Array:
         (depth, width), blocks = codes.shape, len(scaling.scales)
-        whole = np.zeros((width + -width % columns, blocks * self.block), U8)
-        whole[:width, :depth] = codes.T
-        fields = 8 // self.bits
-        packed = sum(whole[:, i::fields] << i * self.bits for i in range(fields))
-        words = np.zeros((len(whole), blocks, self.lines), U32)
-        words[..., 2:] = np.asarray(packed).view("<u4").reshape(len(whole), blocks, -1)
-        words.view(F32)[:width, :, 0] = scaling.scales.T
-        words.view(F32)[:width, :, 1] = (-scaling.zeros * scaling.scales).T
-        return np.moveaxis(words.reshape(-1, columns, blocks, self.lines), 1, -1)
+        spare, fields = -width % self.columns, 8 // self.bits
 
-    def offset(self, tile: RegisterTile, column: Value, done: Value, depth: Value) -> Value:
-        """Where the panel at `column` has the block that starts at the row `done`."""
+        def in_panels(x: Array) -> Array:
+            """`[columns, blocks, lines]` as the bytes of `[panels, blocks, lines, columns]`."""
+            x = np.pad(x, [(0, spare), (0, 0), (0, 0)]) if spare else x
+            lines = np.moveaxis(x.reshape(-1, self.columns, *x.shape[1:]), 1, -1)
+            return np.ascontiguousarray(lines).reshape(len(lines), blocks, -1).view(U8)
+
+        whole = (
+            np.pad(codes.T, [(0, 0), (0, -depth % self.block)]) if depth % self.block else codes.T
+        )
+        quads = np.ascontiguousarray(whole).view("<u4").reshape(width, blocks, self.words, fields)
+        words = quads[..., 0].copy()
+        for field in range(1, fields):
+            words |= quads[..., field] << field * self.bits
+        heads = [scaling.scales.astype(self.scale_type)]
+        heads += [-scaling.zeros * scaling.scales] * self.has_offsets
+        return np.concatenate([*(in_panels(x.T[..., None]) for x in heads), in_panels(words)], 2)
+
+    def at(self, start: Value, column: Value, done: Index, depth: Value) -> Value:
+        """The block of the panel at `column` that starts at the row `done`."""
         blocks = (depth + (self.block - 1)) // self.block
-        return (column * blocks + done // self.block * tile.columns) * self.lines
+        return start + (column // self.columns * blocks + done // self.block) * self.size
 
-    def decode(
-        self, k: Code, tile: RegisterTile, panel: Value, stored: Value, depth: Value
-    ) -> None:
-        span, each, columns = Span(tile.lanes), 32 // self.bits, tile.columns
+    def prefetch(self, block: Value) -> None:
+        for byte in range(0, self.size, CACHE_LINE):
+            (block + (byte + _BYTES_AHEAD)).prefetch()
+
+    def factors(self, block: Value, column: Index) -> tuple[Value, Value]:
+        """The scales of a vector of columns, and the weights that their code 0 stands for."""
+        span = Span(self.lanes)
+        scale = (block.pointer(F32 if self.scale_type == F32 else U16) + column).load(span)
+        if self.scale_type != F32:
+            scale = scale.widen_half() if self.scale_type == F16 else cast(scale, BF16, F32)
+        if not self.has_offsets:
+            return scale, scale * -self.middle
+        offsets = block + self.columns * self.scale_type.itemsize
+        return scale, (offsets.pointer(F32) + column).load(span)
+
+    def word(self, block: Value, line: Index, column: Index) -> Value:
+        return ((block + self._head).pointer(U32) + (line * self.columns + column)).load(
+            Span(self.lanes)
+        )
+
+    def quads(self, word: Value) -> Iterator[Value]:
+        """The word's codes as bytes, four steps of the depth at a time."""
+        mask = 0x0101_0101 * ((1 << self.bits) - 1)
+        return ((word >> shift & mask).bits(I32) for shift in range(0, 8, self.bits))
+
+    def weights(self, word: Value, scale: Value, offset: Value) -> Iterator[Value]:
+        """The word's weights, one step of the depth at a time."""
+        for shift in (field + byte for field in range(0, 8, self.bits) for byte in range(0, 32, 8)):
+            yield (word >> shift & (1 << self.bits) - 1).bits(I32).to(F32).fma(scale, offset)
+
+    def decode(self, k: Code, panel: Value, stored: Value, depth: Value) -> None:
+        """Writes a slice of a panel as floats, which the first-level cache then holds."""
         for row in k.range(0, depth, self.block):
-            block = stored + row // self.block * (self.lines * columns)
-            for byte in k.range(0, self.lines * columns * 4, CACHE_LINE):
-                (block.pointer(U8) + (byte + _BYTES_AHEAD)).prefetch()
-            for column in k.range(0, columns, tile.lanes):
-                scale, offset = ((block + (column + i * columns)).load(span) for i in (0, 1))
-                scale, offset = scale.bits(F32), offset.bits(F32)
-                for line in k.range(0, self.lines - 2):
-                    word = (block + ((line + 2) * columns + column)).load(span)
-                    target = panel + ((row + line * each) * columns + column)
-                    for i in range(each):
-                        code = ((word >> i * self.bits) & (1 << self.bits) - 1).bits(I32)
-                        (target + i * columns).store(code.to(F32).fma(scale, offset))
+            self.prefetch(block := stored + row // self.block * self.size)
+            for column in k.range(0, self.columns, self.lanes):
+                factors = self.factors(block, column)
+                for line in k.range(0, self.words):
+                    target = panel + ((row + line * (32 // self.bits)) * self.columns + column)
+                    for i, weights in enumerate(
+                        self.weights(self.word(block, line, column), *factors)
+                    ):
+                        (target + i * self.columns).store(weights)

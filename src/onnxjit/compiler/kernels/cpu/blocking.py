@@ -19,6 +19,9 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
 
+FEW_ROWS = 4
+"""Up to so many rows, a matmul streams its weights and has no use for a tile."""
+
 _SLICE_KB = (24, 12, 48, 96, 192)
 """How much of a panel the tiles work through at a time. 24 KB is most of a first-level cache."""
 
@@ -44,6 +47,8 @@ def options(problem: Contraction, target: Target) -> Options:
 def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, RegisterTile]:
     rows, run = rows_and_depth(problem)
     height, taps = dims.product(x.positions for x in rows), math.prod(x.taps for x in rows)
+    if not problem.windows and dims.bounds(height)[1] <= FEW_ROWS:
+        height = dims.symbol("rows")  # so that a plan for one token shares the panels of a prompt
     packed = 1 if isinstance(problem.b, Access) or problem.scaling else dims.static(run)
     shape = height, run * taps, problem.body.shape[-1]
     return best_tiles(target, problem.a.memory.dtype, weights, shape, packed)
@@ -76,7 +81,10 @@ class Geometry:
     @property
     def corner(self) -> tuple[int, int]:
         """The rows and columns that are computed at once."""
-        raise NotImplementedError
+        return 1, 1
+
+    def __str__(self) -> str:
+        return "a row at a time"
 
     @property
     def weights_size(self) -> Dim:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import few_rows
-from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry, options
+from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS, Blocking, Geometry, options
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.cpu.product import Product
 from onnxjit.compiler.kernels.cpu.subnormals import flushing
@@ -57,7 +58,9 @@ class ContractionKernel:
                 *batch, down, across = k.unravel(item, values(k, self.grid))
                 rows = down * tall, ((down + 1) * tall).min(height)
                 columns = across * wide, ((across + 1) * wide).min(width)
-                self.product.write(k, self.product.block(k, batch, rows, columns))
+                block = self.product.block(k, batch, rows, columns)
+                same_rows = (item > k.items()[0]) & (across > 0)
+                self.product.write(k, dataclasses.replace(block, same_rows=same_rows))
 
 
 def _block_size(blocking: Blocking, items_per_thread: int, batches: Dim) -> tuple[Dim, Dim]:
@@ -92,7 +95,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     grid = (*kernel.grid[:-2], launch.arguments.size(panels))
     items = dims.product(problem.body.shape[: problem.batch_rank]) * panels
     other = few_rows.FewRowsKernel(kernel.product, grid, kernel.height)
-    return with_alternative(launch, few_rows.MOST_ROWS + 1 - blocking.height, other, items)
+    return with_alternative(launch, FEW_ROWS + 1 - blocking.height, other, items)
 
 
 def launch_blocks(

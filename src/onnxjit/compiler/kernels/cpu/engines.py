@@ -5,6 +5,8 @@ from __future__ import annotations
 from onnxjit.compiler.kernels.cpu import (
     attention,
     band,
+    block_dots,
+    cache_products,
     contraction,
     elementwise,
     grouped,
@@ -22,13 +24,12 @@ def menu(problem: Problem, target: Target) -> EngineCandidates:
     match problem:
         case Rows():
             engines = [elementwise.ROWS if problem.reduced else elementwise.MAP]
+        case Contraction() if problem.windows:
+            engines = [grouped.ENGINE, winograd.ENGINE, contraction.CONV]
+            engines[:0] = [amx.CONV] * bool(target.matrix_unit)
         case Contraction():
-            engines = (
-                [grouped.ENGINE, winograd.ENGINE, contraction.CONV]
-                if problem.windows
-                else [contraction.MATMUL]
-            )
-            engines[:0] = [amx.CONV if problem.windows else amx.MATMUL] * bool(target.matrix_unit)
+            engines = [block_dots.ENGINE, cache_products.KEYS, cache_products.VALUES]
+            engines += [*[amx.MATMUL] * bool(target.matrix_unit), contraction.MATMUL]
         case Stencil():
             engines = [stencil.DEPTHWISE if problem.weights else stencil.POOL]
         case Band():

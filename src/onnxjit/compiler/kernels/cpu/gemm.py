@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from onnxjit.compiler.kernels.cpu import panels, tiles
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
-from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
 from onnxjit.compiler.kernels.cpu.product import Block, Product
 from onnxjit.compiler.kernels.cpu.subnormals import exact
 from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
@@ -31,8 +30,7 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.operands import Operands
-from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable, fill_padding
+from onnxjit.compiler.kernels.windows import fill_padding
 from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access
@@ -68,40 +66,27 @@ class Gemm(Product):
         problem, tile = blocking.problem, blocking.tile
         dtype, b = tile.dtype, problem.b
         panel, scaling = None, problem.scaling
-        codes = BlockQuantized(scaling.bits, scaling.block) if scaling else None
+        codes = BlockQuantized.of(scaling, target, tile.columns, tile.lanes) if scaling else None
         if isinstance(b, Access) or codes or tile.widens:
             one = blocking.depth_slice * blocking.tap_slice * tile.columns
             panel = args.local(one + keeps * blocking.depth * blocking.taps * width, dtype)
         packed = None
         if not isinstance(b, Access) and codes and scaling:
-            packed = codes.deferred(b, scaling, tile.columns)
+            packed = codes.deferred(b, scaling)
         elif not isinstance(b, Access):
             packed = panels.deferred(b, problem.batch_rank, tile)
-        a, right, rows, strides = Operands.plan(args, problem, batch, packed)
-        padded = any(slide.limit is not None for slide in blocking.rows)
-        pitch = width + 16  # a power of two would put a tile's rows in one cache set
+        common = Product.plan_common(
+            args, target, blocking, batch, height, width, packed, keeps, True
+        )
         return Gemm(
+            **vars(common),
             tile=tile,
             prefetch_distance=args.simple(blocking.prefetch_distance),
-            a=a,
-            b=right,
-            table=RowTable.plan(args, blocking.rows, height, blocking.taps),
-            epilogue=Epilogue.plan(args, target, problem, strides, even_rows=len(rows) == 1),
-            result_rows=tuple(map(args.size, rows)),
-            width=args.size(blocking.width),
-            depth=args.size(blocking.depth),
             depth_slice=args.size(blocking.depth_slice),
-            taps=args.simple(blocking.taps),
             tap_slice=1 if blocking.taps == 1 else args.size(blocking.tap_slice),
             ragged_depth=not divides(tile.round, blocking.depth),
-            sums=args.local(height * pitch, dtype),
-            pitch=args.size(pitch),
             panel=panel,
             codes=codes,
-            keeps=args.simple(keeps),
-            padding=args.local(blocking.depth + TABLE_LANES, problem.a.memory.dtype)
-            if padded
-            else None,
         )
 
     def write(self, k: Code, block: Block) -> None:
@@ -109,11 +94,12 @@ class Gemm(Product):
             k, (self.depth, self.depth_slice, self.taps, self.tap_slice)
         )
         self.table.fill(k, block.a, *block.rows, fill_padding(k, self.padding, depth, 0))
+        reach = block.reach or depth
         for tap in k.range(0, taps, tap_slice):
-            for start in k.range(0, depth, depth_slice):
-                end, count = (tap + tap_slice).min(taps), (depth - start).min(depth_slice)
+            for start in k.range(0, reach, depth_slice):
+                end, count = (tap + tap_slice).min(taps), (reach - start).min(depth_slice)
                 done, length = tap * depth + start, (end - tap) * count
-                part = _Slice((tap, end), start, count, done, length, taps * depth)
+                part = _Slice((tap, end), start, count, done, length, taps * depth, taps * reach)
                 for column in k.range(*block.columns, self.tile.columns):
                     self._sweep(k, block, part, column)
         self._finish(k, block)
@@ -129,8 +115,8 @@ class Gemm(Product):
             return column * part.total + done * tile.columns
 
         if self.panel and self.codes:
-            stored = block.b + self.codes.offset(tile, column, part.done, part.total)
-            self.codes.decode(k, tile, self.panel.pointer(k), stored, part.length)
+            stored = self.codes.at(block.b, column, part.done, part.total)
+            self.codes.decode(k, self.panel.pointer(k), stored, part.length)
             return self.panel.pointer(k), None
         if self.panel and not tile.widens:
             panel = self.panel.pointer(k) + offset(column, part.done) * value(k, self.keeps)
@@ -237,7 +223,9 @@ class _Slice:
     length: Value
     total: Value
     """The rows of `b` in all. `done` of them come before this slice, and `length` are in it."""
+    end: Value
+    """The rows of `b` that are multiplied."""
 
     @property
     def last(self) -> Value:
-        return (self.done + self.length).eq(self.total)
+        return (self.done + self.length).eq(self.end)

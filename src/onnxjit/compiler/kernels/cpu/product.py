@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
-from onnxjit.compiler.kernels.windows import RowTable
+from onnxjit.compiler.kernels.cpu.subnormals import exact
+from onnxjit.compiler.kernels.launch import Arguments, Axes, Local, Size, Strided, value, values
+from onnxjit.compiler.kernels.operands import Operands
+from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable
 from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Deferred
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Block:
     columns: tuple[Value, Value]
     packed: Value | None = None
     """Whether the previous block has left all of `b` packed in its panels."""
+    same_rows: Value | None = None
+    """Whether the previous block had these rows too."""
+    reach: Value | None = None
+    """A depth after which the rows are 0."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,38 @@ class Product:
     keeps: Size
     """It is 1 if a `b` that the kernel packs stays whole in scratch memory, for the next block."""
     padding: Local | None
+
+    @staticmethod
+    def plan_common(
+        args: Arguments,
+        target: Target,
+        shape: Geometry,
+        batch: Axes,
+        height: Dim,
+        width: Dim,
+        weights: Deferred | None = None,
+        keeps: Dim = 0,
+        on_registers: bool = False,
+    ) -> Product:
+        """The fields for blocks of at most `height` by `width`. `weights` are those of a constant
+        `b`, packed. `on_registers` is whether a short epilogue may be applied there."""
+        problem, pitch = shape.problem, width + 16  # a power of two would crowd one cache set
+        a, b, rows, strides = Operands.plan(args, problem, batch, weights)
+        padded = any(slide.limit is not None for slide in shape.rows)
+        return Product(
+            a=a,
+            b=b,
+            table=RowTable.plan(args, shape.rows, height, shape.taps),
+            epilogue=Epilogue.plan(args, target, problem, strides, on_registers and len(rows) == 1),
+            result_rows=tuple(map(args.size, rows)),
+            width=args.size(shape.width),
+            depth=args.size(shape.depth),
+            taps=args.simple(shape.taps),
+            sums=args.local(height * pitch, problem.dtype),
+            pitch=args.size(pitch),
+            keeps=args.simple(keeps),
+            padding=args.local(shape.depth + TABLE_LANES, a.dtype) if padded else None,
+        )
 
     @property
     def is_float(self) -> bool:
@@ -72,6 +114,11 @@ class Product:
             start + dot((*row, column), values(k, operand.strides[-len(row) - 1 :]))
             for start, operand in zip(block.operands, self.epilogue.operands, strict=True)
         ]
+
+    def finish_rows(self, k: Code, block: Block) -> None:
+        with exact(k, self.epilogue.is_exact):
+            for row in k.range(*block.rows):
+                self.finish_row(k, block, row, block.columns[0])
 
     def finish_row(self, k: Code, block: Block, row: Value, column: Value) -> None:
         """Applies the epilogue to a row's stored sums, from that column on."""

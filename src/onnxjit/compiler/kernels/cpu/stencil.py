@@ -52,6 +52,7 @@ class StencilKernel:
     """The kernel of a depthwise convolution or of pooling."""
 
     fold: str
+    fill: Size
     x: Strided
     weights: Strided | None
     epilogue: Epilogue
@@ -90,9 +91,9 @@ class StencilKernel:
                 )
 
     def fill_padding(self, k: Code) -> Value | None:
-        return fill_padding(
-            k, self.padding, value(k, self.channels), identity(self.fold, self.x.dtype)
-        )
+        dtype = self.x.dtype
+        fill = identity(self.fold, dtype) if self.fill == 0 else value(k, self.fill).to(dtype)
+        return fill_padding(k, self.padding, value(k, self.channels), fill)
 
     def write_line(
         self,
@@ -247,6 +248,7 @@ def plan(
     padded = any(axis.limit is not None for axis in axes)
     return StencilKernel(
         fold=problem.fold,
+        fill=problem.fill and args.size(problem.fill),
         x=args.strided(x, x.strides[:1]),
         weights=args.strided(problem.weights, ()) if problem.weights else None,
         epilogue=Epilogue.plan(args, target, problem, [a.strides for a in body.operands]),

@@ -7,7 +7,15 @@ import functools
 from collections.abc import Mapping
 
 from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs
-from onnxjit.compiler.kernels.gpu import attention, contraction, maps, rows, stencil, warps
+from onnxjit.compiler.kernels.gpu import (
+    attention,
+    contraction,
+    few_rows,
+    maps,
+    rows,
+    stencil,
+    warps,
+)
 from onnxjit.compiler.kernels.gpu.gemm import AnyTiling
 from onnxjit.compiler.kernels.gpu.panels import in_panels
 from onnxjit.compiler.kernels.launch import Launch
@@ -77,6 +85,7 @@ def menu(problem: Problem, traits: Traits) -> EngineCandidates:
             )
             tensor = dataclasses.replace(_tiled(_TENSOR + name), objection=_objection)
             engines = [*[tensor] * bool(traits.tensor_types), _tiled(name)]
+            engines[:0] = [few_rows.ENGINE] * (name == "matmul")
         case _:
             raise AssertionError("bands are made for the CPU alone")
     return EngineCandidates(problem, traits, engines)

@@ -41,6 +41,7 @@ def locate(
 @dataclass(frozen=True)
 class StencilKernel:
     fold: str
+    fill: Size
     x: Strided
     weights: Strided | None
     axes: tuple[KernelAxis, ...]
@@ -73,9 +74,10 @@ class StencilKernel:
         dtype = window_type(self.fold, self.x.dtype)
         nothing = k.const(identity(self.fold, dtype), dtype, span.lanes)
         total, weight = k.var(nothing), k.var(channel)
+        fill = nothing if self.fill == 0 else value(k, self.fill).to(dtype).splat(span.lanes)
         for offset, inside in taps:
             x = (image + offset).load(span).to(dtype)
-            x = inside.select(x, nothing) if inside else x
+            x = inside.select(x, fill) if inside else x
             if self.weights:
                 total.set(x.fma((self.weights.at(k) + weight.get()).load(span), total.get()))
                 weight.set(weight.get() + value(k, self.channels))
@@ -92,6 +94,7 @@ def launch(problem: Stencil, traits: Traits) -> Launch:
     )
     kernel = StencilKernel(
         fold=problem.fold,
+        fill=problem.fill and args.size(problem.fill),
         x=args.strided(x, x.strides[:1]),
         weights=args.strided(problem.weights, ()) if problem.weights else None,
         axes=tuple(

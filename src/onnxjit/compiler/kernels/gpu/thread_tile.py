@@ -36,12 +36,12 @@ class ThreadTile(GroupTile):
         for i, totals in enumerate(self.sums):
             self.finish(self.row + i, list(zip(self.columns, map(Var.get, totals), strict=True)))
 
-    def _widened(self, stored: Value) -> Value:
+    def widened(self, stored: Value) -> Value:
         same = self.product.dtype == self.dtype
         return stored if same else cast(stored, self.product.dtype, self.dtype)
 
-    def _add(self, a: Sequence[Value], b: Sequence[Value]) -> None:
-        def add(total: Var, x: Value, y: Value) -> None:
+    def add(self, a: Sequence[Value], b: Sequence[Value]) -> None:
+        def update(total: Var, x: Value, y: Value) -> None:
             if x.dtype.kind == "f":
                 total.set(x.fma(y, total.get()))
             else:
@@ -50,9 +50,9 @@ class ThreadTile(GroupTile):
         for x, totals in zip(a, self.sums, strict=True):
             repeated = x.splat(self.tiling.lanes)
             for y, total in zip(b, totals, strict=True):
-                add(total, repeated, y)
+                update(total, repeated, y)
 
-    def _right(self, line: Value, column: Value, present: Value | None = None) -> Value:
+    def right(self, line: Value, column: Value, present: Value | None = None) -> Value:
         """A vector of one line of `b`. What lies outside `b` reads as 0."""
         k, lanes, product = self.k, self.tiling.lanes, self.product
         ragged = product.ragged_width and not product.packed
@@ -67,8 +67,8 @@ class ThreadTile(GroupTile):
         for b, lines in self.taps([self.row + i for i in range(self.tiling.rows)]):
             starts = [x.select(a, zeros.at(k)) if x and zeros else a for a, x in lines]
             for i in k.range(0, self.depth):
-                right = [self._widened(self._right(b + i * self.down, x)) for x in self.columns]
-                self._add([self._widened((a + i).load()) for a in starts], right)
+                right = [self.widened(self.right(b + i * self.down, x)) for x in self.columns]
+                self.add([self.widened((a + i).load()) for a in starts], right)
 
     def _add_staged(self) -> None:
         k, tiling = self.k, self.tiling
@@ -89,7 +89,7 @@ class ThreadTile(GroupTile):
             for i in k.range(0, tiling.staged):
                 mine = left + (i * tall + self.row)
                 pieces = [(mine + j).load(piece) for j in range(0, tiling.rows, piece.lanes)]
-                self._add(
+                self.add(
                     [_lane(x, lane) for x in pieces for lane in range(piece.lanes)],
                     [(right + (i * wide + column)).load(vector) for column in self.columns],
                 )
@@ -109,20 +109,20 @@ class ThreadTile(GroupTile):
         for line, column in self.distribute(tiling.staged, tiling.width):
             present = start + line < self.depth if self.product.ragged_depth else None
             within = column.min(tiling.width - tiling.lanes)
-            loaded = self._right(b + (start + line) * self.down, within, present)
+            loaded = self.right(b + (start + line) * self.down, within, present)
             puts.append(functools.partial(self._put_across, right + line * pitch, column, loaded))
         return puts
 
     def _store_column(self, column: Value, pitch: int, at: Value, loaded: Value) -> None:
         """Stores a vector along the depth into a column of local memory."""
         with self.k.when(at < self.tiling.staged):
-            vector = self._widened(loaded)
+            vector = self.widened(loaded)
             for lane in range(vector.lanes):
                 (column + at * pitch + lane * pitch).store(_lane(vector, lane))
 
     def _put_across(self, line: Value, column: Value, loaded: Value) -> None:
         with self.k.when(column < self.tiling.width):
-            (line + column).store(self._widened(loaded), Span(self.tiling.lanes, aligned=True))
+            (line + column).store(self.widened(loaded), Span(self.tiling.lanes, aligned=True))
 
 
 def _lane(vector: Value, lane: int) -> Value:

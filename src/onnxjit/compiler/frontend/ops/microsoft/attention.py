@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
+from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
@@ -67,10 +68,11 @@ def _masked(
     )
     bias = bias and bias.conform((*bias.shape[:2], length, total))
     keys, queries = g.positions(total, 3, 4), g.positions(length, 2, 4)
-    visible = keys <= queries + past
-    if total != past + length:
-        visible = visible | queries.map("eq", length - 1)
-    return attend(q, k, v, scale, [bias, penalties], visible if causal else None)
+    visible, is_last = keys <= queries + past, total == past + length
+    visible = visible if is_last else visible | queries.map("eq", length - 1)
+    if not causal:
+        return attend(q, k, v, scale, [bias, penalties], None)
+    return attend(q, k, v, scale, [bias, penalties], visible, horizon=past if is_last else None)
 
 
 def _self_attention(
@@ -226,16 +228,13 @@ def multi_head_attention(
     if past_key and past_value and past_length:
         total = _filled_length(past_length, added, past_key.shape[2])
         places = g.positions(added, 2, 4) + (total - added)
-        shape = (*k.shape[:2], past_key.shape[2])
-        present = [
-            past.conform((*shape, new.shape[3])).scatter([0, 1, None, 3], new, places)
-            for past, new in ((past_key, k), (past_value, v))
-        ]
-        k, v = (x.slice(2, 0, total) for x in present)
+        g.assume.require_equal(past_value.shape[2], past_key.shape[2], "its caches' capacities")
+        present = [state.overwrite(past_key, k, places), state.overwrite(past_value, v, places)]
+        k, v = (x.slice(2, 0, total).widen() for x in present)
         if indirection:
             k, v = (_through_beams(x, indirection, total - added, q.shape[2]) for x in (k, v))
     elif past_key and past_value:
-        present = k, v = [g.concat([past_key, k], 2), g.concat([past_value, v], 2)]
+        present = k, v = [state.append(past_key, k), state.append(past_value, v)]
     y = _masked(
         q, k, v, k.shape[2] - added, mask, attention_bias, scale, mask_filter_value, unidirectional
     )

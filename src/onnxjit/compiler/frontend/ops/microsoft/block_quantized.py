@@ -73,7 +73,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """The weights stay packed. `accuracy_level` is only a least accuracy, which float32 meets."""
+    """The weights stay packed. An `accuracy_level` of 4 lets `a` be rounded to int8."""
     refuse(weight_prepacked=weight_prepacked)
     if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
         raise Mismatch(f"it cannot have blocks of {block_size} in {bits} bits for {K}×{N}")
@@ -93,9 +93,8 @@ def matmul_n_bits(
         if groups and not g.assume.equal(groups.shape[0], blocks * block_size):
             groups = groups.conform((K,))
         given = b, scales, zeros, groups and groups.slice(0, 0, K)
-        y = _with_constants(a, *given, N, bits, block_size) or _dequantizing(
-            a, *given, N, bits, block_size
-        )
+        packed = _with_constants(a, *given, N, bits, block_size, accuracy_level == 4)
+        y = packed or _dequantizing(a, *given, N, bits, block_size)
     return y + bias.conform((N,)) if bias else y
 
 
@@ -135,6 +134,7 @@ def _with_constants(
     width: int,
     bits: int,
     block: int,
+    takes_int8: bool,
 ) -> Tensor | None:
     """The product for constant weights whose groups are whole blocks, once the depth is sorted."""
     g, depth = a.g, dims.static(a.shape[-1])
@@ -153,10 +153,11 @@ def _with_constants(
     given = g.array(zeros).reshape(width, -1) if zeros else np.full((width, blocks), 1 << bits - 1)
     given = _fields(given, bits)[:, :blocks] if zeros and zeros.dtype == U8 else given
     given, unit = given.reshape(width, blocks, 1), math.gcd(block, 32)
-    if not g.devices.cpu_only or a.dtype != F32 or unit * bits < 32:
+    if not g.is_on_cpu or a.dtype != F32 or unit * bits < 32:
         return _through_maps(a, codes, factors, given if zeros else None, bits)
     each = (np.repeat(x[..., 0].T, block // unit, 0) for x in (factors, given))
-    scaling = BlockScales(bits, unit, *(x[: -(-depth // unit)].astype(F32) for x in each))
+    factors, given = (x[: -(-depth // unit)].astype(F32) for x in each)
+    scaling = BlockScales(bits, unit, factors, given, takes_int8)
     return g.emit(
         MatMul(),
         a,

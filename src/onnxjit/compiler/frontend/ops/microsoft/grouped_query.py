@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require, rows_of
@@ -16,6 +18,8 @@ from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
+
+_CONTRADICTION = "the length of a row contradicts its tokens or the total length"
 
 
 def _heads(
@@ -53,13 +57,26 @@ def _span(end: Tensor, length: Dim, total: Dim, counts: Tensor | None) -> tuple[
         inside = inside & (counts >= 0) & (counts <= end.map("min", length))
     else:
         inside = inside & (end >= g.tensor(total - length, I64).map("min", 1) * length)
-    end = require(end, inside, "the length of a row contradicts its tokens or the total length")
-    return (end - (counts or length)).map("max", 0), end
+    end = require(end, inside, _CONTRADICTION)
+    start = (end - (counts or length)).map("max", 0)
+    return g.where(inside, start, dims.LARGEST), end  # so that a bad row writes into no cache
 
 
-def _capacity(g: Builder, had: Dim, added: Dim, total: Dim) -> Dim:
-    """The capacity of the new cache, which either grows by the new tokens or already has room."""
-    if added != 0 and g.assume.equal(total, had + added):
+def _read_span(end: Tensor, length: Dim, total: Dim) -> tuple[Dim, Dim]:
+    """The span of a single row, as sizes. The step then reads only filled positions."""
+    assume, (size,) = end.g.assume, end.g.sizes(end)
+    inside = assume.non_negative(size - 1) and assume.non_negative(total - size)
+    if inside and assume.non_negative(size - length):
+        return size - length, size
+    if inside and assume.equal(total, length):
+        return 0, size
+    raise Mismatch(_CONTRADICTION)
+
+
+def _capacity(g: Builder, had: Dim, added: Dim, total: Dim, grows: bool = True) -> Dim:
+    """The capacity of the new cache, which either grows by the new tokens or already has room.
+    `grows` tells which is likely."""
+    if added != 0 and g.assume.equal(total, had + added, grows):
         return had + added
     if not g.assume.non_negative(had - total) or not g.assume.non_negative(total - added):
         total_, past, new = map(g.assume.show, (total, had, added))
@@ -140,7 +157,16 @@ def group_query_attention(
     q, k, v = _heads(q, k, v, num_heads, kv_num_heads)
     (batch, _, length, _), total = q.shape, _total(total_length)
     counts = token_counts and _per_row(token_counts, batch)
-    start, end = _span(_per_row(last_positions, batch) + 1, length, total, counts)
+    in_place = all(past and state.stored(past) for past in (past_key, past_value))
+    in_place &= not (counts or sliding_window_cache or k.shape[2] == 0)
+    first, seen = cast(Dim, 0), total  # the range of positions that the step may attend to
+    if in_place and not qk_output and g.assume.equal(batch, 1, likely=False):
+        span = _read_span(_per_row(last_positions, 1) + 1, length, total)
+        start, end = (g.tensor(x, I64).along(0, 4) for x in span)
+        seen = span[0] + length
+        first = dims.maximum(span[0] - local_window_size, 0) if local_window_size > 0 else 0
+    else:
+        start, end = _span(_per_row(last_positions, batch) + 1, length, total, counts)
     places = start + g.positions(length, 2, 4)
     if q_gain and k_gain:
         q = rms_normalization(g, q, q_gain, epsilon=q_norm_epsilon or qk_norm_epsilon)
@@ -179,13 +205,22 @@ def group_query_attention(
             wide = (*bias.shape[:3], had + length)
             bias = bias.gather([0, 1, 2, None], wide, keys.clamp(0, total - 1))
     else:
-        capacity = dims.maximum(had, total) if counts else _capacity(g, had, k.shape[2], total)
-        if counts:
+        capacity = dims.maximum(had, total)
+        if not counts:
+            capacity = _capacity(g, had, k.shape[2], total, grows=not in_place)
+        else:
             start = require(start, start <= had, "its past is shorter than seqlens_k says")
             own = g.positions(length, 2, 4) < counts
             caches = [(past, g.where(own, new, 0)) for past, new in caches]
-        present = [append(*x, end if k.shape[2] == 0 else start, capacity) for x in caches]
-        (k, v), keys = (x.slice(2, 0, total) for x in present), g.positions(total, 3, 4)
+        if in_place and past_key and past_value and capacity == had:
+            present = [state.overwrite(*x, places) for x in ((past_key, k), (past_value, v))]
+        else:
+            present = [append(*x, end if k.shape[2] == 0 else start, capacity) for x in caches]
+        count = g.assume.extent(seen - first)
+        k, v = (x.slice(2, first, count).widen() for x in present)
+        keys, bias = g.positions(count, 3, 4) + first, bias and bias.slice(3, first, count)
+        if in_place and (qk_output or not g.assume.equal(batch, 1)):
+            v = g.where(keys.move(3, 2) < end, v, 0)  # a shorter row's spare room may hold NaN
 
     newest = places.map("min", end - 1) if causal else end - 1
     visible = keys <= newest
@@ -194,7 +229,9 @@ def group_query_attention(
     sink = head_sink and head_sink.conform((num_heads,)).along(1, 4)
     if not sink and (smooth_softmax == 1 or local_window_size == 0):  # an empty window gives zeros
         sink = g.constant(0, q.dtype)
-    y = attend(q, k_format.decode(k), v_format.decode(v), scale, [bias], visible, softcap, sink)
+    horizon = k.shape[2] - length if causal and not (counts or sliding_window_cache) else None
+    k, v = k_format.decode(k), v_format.decode(v)
+    y = attend(q, k, v, scale, [bias], visible, softcap, sink, horizon)
     extra = {0: [], 1: [g.where(visible, y.scores, 0)], 2: [y.probabilities]}
     if qk_output not in extra:
         raise TypeError(f"its qk_output must be 0, 1 or 2, not {qk_output}")

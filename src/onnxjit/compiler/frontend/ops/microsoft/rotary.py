@@ -22,8 +22,13 @@ def rotate(x: Tensor, cosines: Tensor, sines: Tensor, interleaved: int) -> Tenso
     if not g.assume.non_negative(x.shape[3] - 2 * half):
         raise Mismatch(f"its heads are too small for {g.assume.show(half)} rotated pairs")
     c, s = cosines.insert(1), sines.conform(cosines.shape).insert(1)
-    a, b = (x.slice(3, i, half, 2) if interleaved else x.slice(3, i * half, half) for i in (0, 1))
-    turned = g.stack([a * c - b * s, a * s + b * c], 4 if interleaved else 3)
+    if interleaved:
+        a, b = (x.slice(3, i, half, 2) for i in (0, 1))
+        turned = g.stack([a * c - b * s, a * s + b * c], 4)
+    else:  # one kernel turns both halves
+        pairs = x.slice(3, 0, 2 * half).reshape((*x.shape[:3], 2, half))
+        signed = s.insert(3) * g.constant([[-1], [1]], x.dtype)
+        turned = pairs * c.insert(3) + pairs.flip(3) * signed
     return g.concat(
         [turned.reshape((*x.shape[:3], 2 * half)), x.slice(3, 2 * half, x.shape[3] - 2 * half)], 3
     )

@@ -20,9 +20,7 @@ from onnxjit.compiler.dtypes import BF16, F32, U8, U16, U32
 from onnxjit.compiler.kernels.cpu import panels
 from onnxjit.compiler.kernels.cpu.amx.blocking import LARGEST, PART_BYTES, SIDE, Parts, TileBlocking
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS, TileUnit
-from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
 from onnxjit.compiler.kernels.cpu.product import Block, Product
-from onnxjit.compiler.kernels.cpu.subnormals import exact
 from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -34,8 +32,7 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.operands import Operands
-from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable, fill_padding
+from onnxjit.compiler.kernels.windows import fill_padding
 from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Index, Span, Value
@@ -73,26 +70,13 @@ class TileGemm(Product):
         keeps: Dim = 0,
     ) -> TileGemm:
         """Plans the GEMM for blocks of at most `height` by `width`, both multiples of 32."""
-        problem, pitch, packed_columns = blocking.problem, width + TILE_ROWS, None
+        problem, packed_columns = blocking.problem, None
         weights = None if isinstance(problem.b, Access) else blocking.packed_weights()
         if not weights:
             room = args.local(width // SIDE * blocking.panel_bytes, U8)
             packed_columns = room, args.local(SIDE * SIDE, F32)
-        a, b, rows, strides = Operands.plan(args, problem, batch, weights)
-        padded = any(slide.limit is not None for slide in blocking.rows)
         return TileGemm(
-            a=a,
-            b=b,
-            table=RowTable.plan(args, blocking.rows, height, blocking.taps),
-            epilogue=Epilogue.plan(args, target, problem, strides, even_rows=False),
-            result_rows=tuple(map(args.size, rows)),
-            width=args.size(blocking.width),
-            depth=args.size(blocking.depth),
-            taps=args.simple(blocking.taps),
-            sums=args.local(height * pitch, problem.dtype),
-            pitch=args.size(pitch),
-            keeps=1,
-            padding=args.local(blocking.depth + TABLE_LANES, a.dtype) if padded else None,
+            **vars(Product.plan_common(args, target, blocking, batch, height, width, weights, 1)),
             unit=TileUnit.plan(args, target),
             parts=blocking.parts,
             step=blocking.step,
@@ -103,7 +87,7 @@ class TileGemm(Product):
         )
 
     def write(self, k: Code, block: Block) -> None:
-        (top, bottom), left = block.rows, block.columns[0]
+        top, bottom = block.rows
         padding = fill_padding(k, self.padding, value(k, self.depth), 0)
         self.table.fill(k, block.a, top, bottom, padding)
         for row in k.range(0, bottom - top):
@@ -117,9 +101,7 @@ class TileGemm(Product):
                 self._sweep(k, block, column)
         for row in k.range(top, bottom) if self.parts.a == 2 else ():
             self._repair(k, block, row)
-        with exact(k, self.epilogue.is_exact):
-            for row in k.range(top, bottom):
-                self.finish_row(k, block, row, left)
+        self.finish_rows(k, block)
 
     def _rows(self, k: Code, row: Value) -> Value:
         """The first chunk of the 32 packed rows that have this row of the block."""

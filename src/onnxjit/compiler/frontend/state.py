@@ -1,0 +1,87 @@
+"""Lowers the caches that a run updates in place. Each lies as `[batch, head, position, size]`.
+
+An update is a scatter into the input. Fusion gives its result the input's own memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.graph.serial import Scatter
+from onnxjit.errors import InvalidArgument
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.interface import Decoder
+from onnxjit.plan.records import State
+
+POSITIONS = 2
+
+
+def stored(x: Tensor) -> Tensor | None:
+    """The input as it lies in memory, if `x` is a cache that the run updates in place."""
+    node = _unwidened(x.node)
+    return Tensor(x.g, x.g.states[node]) if node in x.g.states and not x.g.assume.in_body else None
+
+
+def _unwidened(node: Node) -> Node:
+    return node.inputs[0] if isinstance(node.op, p.Cast) else node
+
+
+def specialize(g: Builder, *sizes: Dim) -> None:
+    """Gives a single token, and a single row, plans of their own, since most runs have one."""
+    for size in sizes:
+        g.assume.equal(size, 1, likely=False)
+
+
+def overwrite(cache: Tensor, new: Tensor, places: Tensor) -> Tensor:
+    """The cache with the new keys or values at these positions. It keeps its stored type."""
+    if whole := stored(cache):
+        specialize(new.g, new.shape[0], new.shape[POSITIONS])
+        cache, new = whole, new.cast(whole.dtype, rounds=True)
+    shape = (*new.shape[:POSITIONS], cache.shape[POSITIONS], new.shape[3])
+    return cache.conform(shape).scatter([0, 1, None, 3], new, places)
+
+
+def append(past: Tensor, new: Tensor) -> Tensor:
+    """The past followed by the new keys or values. Where it has spare room, they go there."""
+    g, had, added = new.g, past.shape[POSITIONS], new.shape[POSITIONS]
+    if not stored(past) or g.states[node := _unwidened(past.node)] is node:
+        return g.concat([past, new], POSITIONS)
+    present = overwrite(past, new, g.positions(added, POSITIONS, 4) + had)
+    return present.slice(POSITIONS, 0, had + added).cast(past.dtype)
+
+
+def open_states(
+    g: Builder, shared: Iterable[State], decoder: Decoder | None, inputs: Mapping[str, Value | None]
+) -> dict[str, Tensor]:
+    """Notes the shared inputs. Returns the filled part of each that is appended to."""
+    filled = {}
+    for state in shared:
+        (cache,) = numbers(*filter(None, [inputs[state.input]]))
+        if state.appends:
+            assert decoder
+            mask, tokens = numbers(*filter(None, (inputs[decoder.mask], inputs[decoder.tokens])))
+            had, spare = mask.shape[1] - tokens.shape[1], cache.shape[POSITIONS] - mask.shape[1]
+            if not (g.assume.non_negative(had) and g.assume.non_negative(spare)):
+                raise InvalidArgument(f"The mask's length does not fit the cache {state.input!r}.")
+            filled[state.input] = cache.slice(POSITIONS, 0, had)
+        g.states[filled.get(state.input, cache).node] = cache.node
+    return filled
+
+
+def close_states(
+    shared: Iterable[State], decoder: Decoder | None, outputs: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The outputs, with whole caches for their filled parts, and a decoder's last logits."""
+    closed = dict(outputs)
+    for state in (x for x in shared if x.appends):
+        node = (present := outputs[state.output]).node
+        while isinstance(node.op, p.Cast | p.Slice):
+            (node,) = node.inputs
+        assert isinstance(node.op, Scatter)
+        closed[state.output] = Tensor(present.g, node)
+    if decoder and (logits := outputs[decoder.logits]).rank == 3:
+        closed[decoder.logits] = logits.slice(1, logits.shape[1] - 1, 1)
+    return closed

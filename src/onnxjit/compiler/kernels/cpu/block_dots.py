@@ -1,0 +1,184 @@
+"""The engine `block_matmul`: block-quantized weights times activations that it rounds to int8.
+
+Each block of 32 activations gets a scale of its own. A block's products are summed exactly, and
+then scaled into float32 sums. One kernel serves a prompt and a single token, and never widens a
+weight.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from onnxjit.compiler.dtypes import F32, I8, I32, U4, U8, U32
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
+from onnxjit.compiler.kernels.cpu.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
+from onnxjit.compiler.kernels.cpu.product import Block, Product
+from onnxjit.compiler.kernels.engine import Engine, Knobs
+from onnxjit.compiler.kernels.launch import Arguments, Axes, Launch, Local, divides, value
+from onnxjit.compiler.kernels.windows import rows_and_depth
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import Access, Contraction
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, ceil_div, minimum, round_up
+from onnxjit.plan.records import THREADS
+
+BLOCK = 32
+
+_RECORD = BLOCK + 8
+"""The bytes of a block of one row: its codes, their scale, and their sum."""
+
+_VECTORS = 2
+_TILES_PER_BLOCK = 16
+_MOST_PANELS = 8
+_ITEMS_PER_THREAD = 8
+
+_ROUNDS = 1.5 * 2**23
+
+
+@dataclass(frozen=True)
+class _Blocking(Geometry):
+    codes: BlockQuantized
+    tile_rows: int
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        return self.tile_rows, self.codes.columns
+
+    def __str__(self) -> str:
+        return f"tile {self.tile_rows}x{self.codes.columns}, {self.codes.bits}-bit weights by int8"
+
+
+@dataclass(frozen=True)
+class BlockDots(Product):
+    codes: BlockQuantized
+    heights: tuple[int, ...]
+    """The heights of the tiles, rising. The last is the usual one."""
+    ragged_depth: bool
+    records: Local
+    """They are `[tiles, blocks, rows of a tile]`."""
+
+    @staticmethod
+    def plan(
+        args: Arguments, target: Target, blocking: _Blocking, batch: Axes, height: Dim, width: Dim
+    ) -> BlockDots:
+        problem, rows = blocking.problem, blocking.tile_rows
+        assert problem.scaling and not isinstance(problem.b, Access)
+        weights = blocking.codes.deferred(problem.b, problem.scaling)
+        heights = sorted({rows, *(n for n in (1, 2, 4) if n < rows)})
+        most = dims.bounds(blocking.height)[1]
+        return BlockDots(
+            **vars(Product.plan_common(args, target, blocking, batch, height, width, weights)),
+            codes=blocking.codes,
+            heights=tuple(
+                n for n, below in zip(heights, (0, *heights), strict=False) if below < most
+            ),
+            ragged_depth=not divides(BLOCK, blocking.depth),
+            records=args.local(height * ceil_div(blocking.depth, BLOCK) * _RECORD, U8),
+        )
+
+    def write(self, k: Code, block: Block) -> None:
+        (top, bottom), usual = block.rows, self.heights[-1]
+        assert block.same_rows
+        with k.when(~block.same_rows):
+            self.table.fill(k, block.a, top, bottom, None)
+            for row in k.range(0, bottom - top):
+                self._quantize(k, row)
+        for column in k.range(*block.columns, self.codes.columns):
+            for row in k.range(top, bottom, usual):
+                count = (bottom - row).min(usual)
+                for below, height in zip((0, *self.heights), self.heights, strict=False):
+                    with k.when((count > below) & (count <= height)):
+                        self._multiply(k, block, row, column, height)
+        self.finish_rows(k, block)
+
+    def _first_record(self, k: Code, row: Value) -> Value:
+        usual, blocks = self.heights[-1], (value(k, self.depth) + (BLOCK - 1)) // BLOCK
+        return self.records.pointer(k) + (row // usual * usual * blocks + row % usual) * _RECORD
+
+    def _quantize(self, k: Code, row: Value) -> None:
+        source, depth = self.table.rows(k, k.const(0), row, 1)[0].pointer(F32), value(k, self.depth)
+        record = k.var(self._first_record(k, row))
+        for start in k.range(0, depth, BLOCK):
+            x = (source + start).load(Span(BLOCK, depth - start if self.ragged_depth else None))
+            largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
+            scale = largest / 127
+            codes = x.fma((scale > 0).select(127 / largest, 0), _ROUNDS).bits(I32) - 0x4B40_0000
+            record.get().pointer(I8).store(codes.to(I8))
+            total, ends = codes.fold(Value.__add__), record.get() + BLOCK
+            ends.pointer(F32).store(scale)
+            if self.codes.has_offsets:
+                (ends + 4).pointer(F32).store(total.to(F32) * scale)
+            else:
+                (ends + 4).pointer(I32).store(total * -self.codes.middle)
+            record.set(record.get() + self.heights[-1] * _RECORD)
+
+    def _multiply(self, k: Code, block: Block, row: Value, column: Value, height: int) -> None:
+        codes, depth, lanes = self.codes, value(k, self.depth), self.codes.lanes
+        starts, left = range(0, codes.columns, lanes), U8 if codes.bits == 8 else U4
+        sums = [[k.var(k.const(0, F32, lanes)) for _ in starts] for _ in range(height)]
+        stored = k.var(codes.at(block.b, column, 0, depth))
+        first = k.var(self._first_record(k, row - block.rows[0]))
+        for _ in k.range(0, depth, BLOCK):
+            codes.prefetch(weights := stored.get())
+            records = [first.get() + n * _RECORD for n in range(height)]
+            zeros = (
+                k.const(0, I32) if codes.has_offsets else (x + (BLOCK + 4)).pointer(I32).load()
+                for x in records
+            )
+            dots, step = [[zero.splat(lanes)] * _VECTORS for zero in zeros], 0
+            for line in range(codes.words):
+                words = (codes.word(weights, line, start) for start in starts)
+                for quads in zip(*map(codes.quads, words), strict=True):
+                    for record, own in zip(records, dots, strict=True):
+                        x = (record.pointer(I32) + step).load().splat(lanes).bits(I8)
+                        own[:] = (a.dot(quad, x, left) for a, quad in zip(own, quads, strict=True))
+                    step += 1
+            for vector, start in enumerate(starts):
+                scale, offset = codes.factors(weights, start)
+                for record, own, line_sums in zip(records, dots, sums, strict=True):
+                    ends, total = (record + BLOCK).pointer(F32), line_sums[vector]
+                    total.set((own[vector].to(F32) * ends.load()).fma(scale, total.get()))
+                    if codes.has_offsets:
+                        total.set(offset.fma((ends + 1).load(), total.get()))
+            stored.set(weights + codes.size)
+            first.set(first.get() + self.heights[-1] * _RECORD)
+        for n, line_sums in enumerate(sums):
+            for start, total in zip(starts, line_sums, strict=True):
+                (self.sums_at(k, block, row + n, column) + start).store(total.get())
+
+
+def _objection(problem: Contraction, target: Target) -> str:
+    if not (scaling := problem.scaling) or not scaling.takes_int8 or scaling.block != BLOCK:
+        return "it takes blocks of 32 weights, where the model allows int8 activations"
+    if Format.INT8_BLOCKS not in problem.formats:
+        return "the precision allows FMA alone"
+    has_dots = target.has("ssse3") or target.has("dotprod")
+    fits = target.has("avx512vnni") or target.has("avxvnni") if scaling.bits == 8 else has_dots
+    return "" if fits else "the processor has no dot product for these weights"
+
+
+def _block_size(blocking: _Blocking, batches: Dim) -> tuple[Dim, Dim]:
+    rows, columns = blocking.corner
+    down = ceil_div(blocking.height, rows * _TILES_PER_BLOCK)
+    across = ceil_div(_ITEMS_PER_THREAD * THREADS, down)
+    panels = minimum(ceil_div(ceil_div(blocking.width, columns), across), _MOST_PANELS)
+    return round_up(ceil_div(blocking.height, down), rows), panels * columns
+
+
+def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
+    assert problem.scaling
+    codes = BlockQuantized.of(
+        problem.scaling, target, _VECTORS * target.lanes(F32), target.lanes(F32)
+    )
+    rows = (target.registers - 8) // (2 * _VECTORS)  # each sum is an integer and a float
+    blocking = _Blocking(problem, *rows_and_depth(problem), codes, rows)
+    size = functools.partial(_block_size, blocking)
+    return launch_blocks("block_matmul", blocking, target, size, BlockDots.plan)
+
+
+ENGINE = Engine("block_matmul", _launch, objection=_objection)

@@ -1,0 +1,1 @@
+"""Generates tokens and text with a decoder-only language model."""

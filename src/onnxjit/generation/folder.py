@@ -1,0 +1,97 @@
+"""Finds a language model's files, on disk or on the Hub, and reads its configuration."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from onnxjit.api import hub
+from onnxjit.api.locating import locate
+from onnxjit.errors import InvalidArgument, NoSuchFile, WrongType, printable
+
+_GENAI = "genai_config.json"
+_USUAL_MODELS = ("model.onnx", "onnx/model.onnx", "onnx/decoder_model_merged.onnx")
+
+
+class Folder:
+    """A folder as the builder of onnxruntime-genai or Optimum writes it."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        """`model` is the folder, or an ONNX file in it or in its subfolder `onnx`."""
+        if not isinstance(model, str | os.PathLike):
+            raise WrongType(f"The model must be a path or an hf:// address, not {type(model)}.")
+        self._on_hub = isinstance(model, str) and model.startswith(hub.SCHEME)
+        if self._on_hub:
+            place = str(model).rstrip("/")
+            is_file = place.endswith(".onnx") and place.count("/") > 3
+            parent, _, name = place.rpartition("/")
+        else:
+            path = Path(str(locate(model))).absolute()
+            if not path.exists():
+                raise NoSuchFile(f"There is no file or folder {printable(str(path))!r}.")
+            place, parent, name, is_file = str(path), str(path.parent), path.name, path.is_file()
+        self._roots = [parent if is_file else place]
+        if is_file and Path(parent).name == "onnx":
+            self._roots.append(parent[: -len("/onnx")])
+        self._genai = self.section(self.read(_GENAI), "model")
+        self.decoder = self.section(self._genai, "decoder")
+        """What onnxruntime-genai's configuration says of the decoder, if there is one."""
+        self._config = {} if self._genai else self.read("config.json")
+        self.model = self._model([name] if is_file else self._usual_models())
+
+    def __str__(self) -> str:
+        return printable(self._roots[0])
+
+    def _usual_models(self) -> list[str]:
+        if (name := self.decoder.get("filename")) is None:
+            return list(_USUAL_MODELS)
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise InvalidArgument(f"{_GENAI} in {self} names {name!r}, which is no file in it.")
+        return [name]
+
+    def _model(self, names: list[str]) -> Path:
+        for name in names:
+            if path := self.find(name):
+                return hub.download(f"{self._roots[0]}/{name}") if self._on_hub else path
+        raise NoSuchFile(f"{self} has none of {names}. Give the path of the model's ONNX file.")
+
+    def find(self, name: str) -> Path | None:
+        for root in self._roots:
+            path = hub.find(f"{root}/{name}") if self._on_hub else Path(root, name)
+            if path and os.path.isfile(path):
+                return path
+        return None
+
+    def read(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if there is no such file."""
+        try:
+            content = json.loads(path.read_bytes()) if (path := self.find(name)) else {}
+        except (OSError, ValueError, RecursionError) as error:
+            raise InvalidArgument(f"Cannot read {name} in {self}: {error}") from error
+        if not isinstance(content, dict):
+            raise InvalidArgument(f"{name} in {self} must hold a JSON object.")
+        return content
+
+    def section(self, config: dict[str, Any], key: str) -> dict[str, Any]:
+        if not isinstance(found := config.get(key) or {}, dict):
+            raise InvalidArgument(f"The configuration in {self} has no object under {key!r}.")
+        return found
+
+    def number(self, *keys: str) -> int | None:
+        """The positive number that the configuration has under the first of these keys."""
+        given = self._config | self._genai | self.decoder
+        for key in (key for key in keys if given.get(key) is not None):
+            if type(number := given[key]) is not int or number < 1:
+                raise InvalidArgument(f"The configuration in {self} has {number!r} as its {key}.")
+            return number
+        return None
+
+    def stop_tokens(self) -> frozenset[int]:
+        given = self._genai or self._config | self.read("generation_config.json")
+        ids = given.get("eos_token_id")
+        listed = ids if isinstance(ids, list) else [] if ids is None else [ids]
+        if any(type(token) is not int for token in listed):
+            raise InvalidArgument(f"The configuration in {self} has {ids!r} as its eos_token_id.")
+        return frozenset(listed)

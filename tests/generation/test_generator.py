@@ -1,0 +1,248 @@
+"""`Generator` on small seeded models, beside ONNX Runtime reading the whole text at once."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import emulator
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import support
+from support import error
+
+import onnxjit
+from onnxjit.generation.context import Context
+from onnxjit.generation.generator import model_of
+
+PROMPT = np.random.default_rng(0).integers(3, 256, 300).tolist()
+
+
+def opened(folder, threads=2):
+    options = onnxjit.SessionOptions(strict=True, intra_op_num_threads=threads)
+    return onnxjit.Generator(folder, options, support.PROVIDERS)
+
+
+@pytest.fixture(scope="module")
+def generator(folder_of):
+    return opened(folder_of())
+
+
+def reference(folder, tokens):
+    """The logits after each token."""
+    session, ids = onnxruntime.InferenceSession(folder / "model.onnx"), np.array([tokens])
+    known = {
+        "input_ids": ids,
+        "attention_mask": ids * 0 + 1,
+        "position_ids": np.indices(ids.shape)[1],
+    }
+    types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+    feed = {
+        x.name: known[x.name]
+        if x.name in known
+        else np.zeros((1, x.shape[1], 0, 16), types[x.type])
+        for x in session.get_inputs()
+    }
+    return session.run(["logits"], feed)[0][0].astype(np.float32)
+
+
+def stepped(generator, tokens, first):
+    """The logits after a prompt of the first few tokens, and after each of the others."""
+    context = model_of(generator).take([])
+    return np.array(
+        [context.start(tokens[:first], 1), *(context.read([x]) for x in tokens[first:])]
+    )
+
+
+def tasks(generator):
+    return [t for x in model_of(generator).variants.latest.plan.segments for t in x.tasks]
+
+
+@pytest.mark.parametrize("style", ["grouped", "concat", "multi_head", "standard"])
+def test_each_layout_appends_in_place_with_two_plans(style, folder_of, compiles):
+    generator = opened(folder := folder_of(style))
+    assert error(stepped(generator, PROMPT, 290), reference(folder, PROMPT)[289:]) < 2e-5
+    tokens = list(generator.generate(PROMPT[:7], max_new_tokens=270, stop_tokens=()))
+    assert tokens == reference(folder, PROMPT[:7] + tokens)[6:-1].argmax(1).tolist()
+    assert len(compiles) == 2
+    plan = model_of(generator).variants.latest.plan
+    assert [plan.inputs[x.input] - plan.outputs[x.output] for x in plan.shared] == [0] * 4
+    # Whatever copied a cache would be a map over the positions and a head's elements.
+    maps = [t.detail for t in tasks(generator) if t.engine == "map"]
+    assert not [x for x in maps if 16 in x and not all(isinstance(n, int | str) for n in x)]
+    assert {"keys", "values"} <= {t.engine for t in tasks(generator)}
+
+
+@pytest.mark.parametrize(
+    ("form", "tolerance"), [({"int4": True}, 3e-2), ({"dtype": np.float16}, 1e-2)], ids=str
+)
+def test_narrow_models(form, tolerance, folder_of):
+    generator = opened(folder := folder_of(**form))
+    assert error(stepped(generator, PROMPT[:20], 9), reference(folder, PROMPT[:20])[8:]) < tolerance
+    plan = model_of(generator).variants.latest.plan
+    assert plan.inputs["past_key_values.1.key"] == plan.outputs["present.1.key"]
+
+
+@pytest.mark.real_memory
+def test_on_a_gpu_the_cache_stays_there_and_one_graph_serves(folder_of, use_device):
+    use_device("cuda")
+    generator, calls = (
+        opened(folder := folder_of()),
+        ("cuGraphInstantiateWithFlags", "cuLaunchKernel"),
+    )
+    tokens = generator.generate(PROMPT[:5], max_new_tokens=12, stop_tokens=())
+    first = [next(tokens) for _ in range(5)]
+    before = list(map(emulator.calls, calls)) if emulator.is_installed() else None
+    every = [*PROMPT[:5], *first, *tokens]
+    assert every[5:] == reference(folder, every)[4:-1].argmax(1).tolist()
+    if before:  # a kernel that is alone between two copies needs no graph
+        assert np.subtract(list(map(emulator.calls, calls)), before).tolist() == [0, 2 * 7]
+    assert "few_rows" in {t.engine for t in tasks(generator)}
+
+
+def test_a_cache_that_cannot_be_shared_is_fed_back(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("concat"), tmp_path / "copy")
+    model = onnx.load(folder / "model.onnx")
+    joined = next(x for x in model.graph.node if x.output[0] == "present.1.key")
+    joined.input[0] = "negated twice"
+    for source, result in (("negated", "negated twice"), ("past_key_values.1.key", "negated")):
+        model.graph.node.insert(0, onnx.helper.make_node("Neg", [source], [result]))
+    onnx.save(model, folder / "model.onnx")
+    generator = opened(folder / "model.onnx")
+    assert len(model_of(generator).layout.shared) == 3
+    for prompt in (PROMPT[:9], PROMPT[:4] + PROMPT[20:24]):
+        tokens = list(generator.generate(prompt, max_new_tokens=6, stop_tokens=()))
+        assert tokens == reference(folder, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+def test_the_bits_do_not_depend_on_the_threads(folder_of, generator):
+    one, two = (stepped(x, PROMPT, 295) for x in (opened(folder_of(), threads=1), generator))
+    np.testing.assert_array_equal(one, two)
+
+
+def test_a_shared_prefix_is_not_read_again(generator, monkeypatch):
+    lengths, read = [], Context.read
+    monkeypatch.setattr(Context, "read", lambda own, x: lengths.append(len(x)) or read(own, x))
+    prompt = PROMPT[::-1]
+    answer = list(generator.generate(prompt, max_new_tokens=3, stop_tokens=()))
+    next(generator.generate(prompt + answer + [5, 6], stop_tokens=()))
+    assert list(generator.generate(prompt, max_new_tokens=3, stop_tokens=())) == answer
+    assert lengths == [256, 44, 1, 1, 3, 1, 1, 1]
+
+
+def test_threads_and_interleaved_calls_have_their_own_state(generator):
+    def answer(start):
+        return generator.generate(PROMPT[start : start + 9], max_new_tokens=30, stop_tokens=())
+
+    alone = [list(answer(start)) for start in range(4)]
+    assert [list(x) for x in zip(*zip(*map(answer, range(4)), strict=True), strict=True)] == alone
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(list, map(answer, [0, 1, 2, 3] * 3))) == alone * 3
+
+
+def test_stops(generator):
+    tokens = list(generator.generate(PROMPT[:5], max_new_tokens=9, stop_tokens=()))
+    stopped = generator.generate(np.array(PROMPT[:5]), stop_tokens={tokens[4]})
+    assert list(stopped) == tokens[: tokens.index(tokens[4])]
+    assert not list(generator.generate(PROMPT, max_new_tokens=0))
+    assert len(list(generator.generate([7] * 698, stop_tokens=()))) == 3
+    sampled = {"temperature": 50, "seed": 1, "max_new_tokens": 690}
+    endless = list(generator.generate([7, 8], stop_tokens=(), **sampled))
+    assert list(generator.generate([7, 8], **sampled)) == endless[: endless.index(2)]
+
+
+def test_text_comes_in_whole_characters(generator):
+    tokenizer = model_of(generator).tokenizer
+    ids = tokenizer.encode("né 日本 🙂")
+    assert len(ids) == 15 and list(tokenizer.decode([40], ids)) == list("né 日本 🙂")
+    tokens = generator.generate(ids, max_new_tokens=20)
+    expected = "".join(tokenizer.decode(ids, tokens))
+    assert "".join(generator.generate("né 日本 🙂", max_new_tokens=20)) == expected != ""
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([7] * 701, {}, "701 tokens, but the model's context holds 700"),
+        ("", {}, "prompt is empty"),
+        ("\ud800", {}, "no valid Unicode"),
+        ([256], {}, "has the token 256"),
+        ([-1], {}, "Each token of prompt"),
+        ([[1, 2]], {}, "Each token of prompt"),
+        (b"ab", {}, "list of token ids"),
+        ([1], {"temperature": -1}, "temperature"),
+        ([1], {"temperature": float("nan")}, "temperature"),
+        ([1], {"top_k": 1.5}, "top_k"),
+        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"top_p": "1"}, "top_p"),
+        ([1], {"seed": -1}, "seed"),
+        ([1], {"max_new_tokens": None}, "max_new_tokens"),
+        ([1], {"stop_tokens": "\n"}, "stop_tokens must be a list"),
+    ],
+    ids=lambda x: ascii(x)[:20],
+)
+def test_a_bad_call_fails_at_once(prompt, options, cause, generator):
+    with pytest.raises(onnxjit.Error, match=cause):
+        generator.generate(prompt, **options)
+
+
+def test_a_bad_folder_is_named(folder_of, tmp_path):
+    def refused(model, cause):
+        with pytest.raises(onnxjit.Error, match=cause):
+            onnxjit.Generator(model).generate("a")
+
+    refused(b"model", "must be a path")
+    refused(tmp_path / "absent", "no file or folder")
+    refused(tmp_path, "has none of")
+    onnx.save(support.one_node("Relu", support.normal(3))[0], tmp_path / "model.onnx")
+    refused(tmp_path, "layout that Generator does not know: it has no 'input_ids'")
+    folder = shutil.copytree(folder_of(), tmp_path / "copy")
+    config = json.loads((path := folder / "genai_config.json").read_text())
+    for content, cause in [
+        ("{", "Cannot read genai_config.json"),
+        ("[]", "JSON object"),
+        ('{"model": {"decoder": {"filename": "../model.onnx"}}}', "no file in it"),
+        ('{"model": {"context_length": "long"}}', "'long' as its context_length"),
+        ('{"model": {"eos_token_id": "</s>"}}', "eos_token_id"),
+    ]:
+        path.write_text(content)
+        refused(folder, cause)
+    path.write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    (folder / "tokenizer.json").write_text("{}")
+    refused(folder, "Cannot read tokenizer.json")
+    (folder / "tokenizer.json").unlink()
+    refused(folder, "no tokenizer.json")
+
+
+def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator, tmp_path):
+    def command(*words, typed=""):
+        line = [sys.executable, "-X", "importtime", "-m", "onnxjit", "generate", folder_of()]
+        settings = os.environ | {"ONNXJIT_CACHE": str(tmp_path), "PYTHONIOENCODING": "utf-8"}
+        return subprocess.run(
+            [*line, "--max-new-tokens=6", *words],
+            input=typed,
+            capture_output=True,
+            encoding="utf-8",
+            env=settings,
+            check=True,
+        )
+
+    def answer(prompt):
+        return "".join(generator.generate(prompt, max_new_tokens=6))
+
+    def shown(text):
+        plain = (
+            x if (x >= " " and not "\x7f" <= x <= "\x9f") or x in "\t\n" else ascii(x)[1:-1]
+            for x in text
+        )
+        return "".join(plain) + "\n"
+
+    done = command("Once")
+    assert done.stdout == shown(answer("Once")) and "tokens a second" in done.stderr
+    done, first = command(typed="\ufeffHi\r\n\r\nBye\r\n"), answer("<u>Hi<a>")
+    assert done.stdout == shown(first) + shown(answer(f"<u>Hi<a>{first}<u>Bye<a>"))
+    assert "onnxjit.compiler" not in done.stderr
