@@ -11,7 +11,7 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from bench import off_path
+from bench import language, off_path
 from bench.method import ORT, OURS, SETTLE, compare, heading, row, start
 from bench.models import model_path, with_open_image_size
 from bench.worker import Worker
@@ -28,6 +28,8 @@ from bench.workloads import (
 
 OPENVINO = "openvino"
 ENGINES = OURS, ORT, OPENVINO
+SEPARATE = off_path.TABLES | language.TABLES
+"""The tables that have models of their own."""
 
 
 def latency(names: list[str], threads: int, rounds: int, chart: Path | None) -> None:
@@ -179,7 +181,7 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
-    tables = ("latency", "half", "overhead", "start", "shapes", "generation", *off_path.TABLES)
+    tables = ("latency", "half", "overhead", "start", "shapes", "generation", *SEPARATE)
     parser.add_argument("--only", choices=tables)
     parser.add_argument("--chart", type=Path, help="draw the latency table into this SVG file")
     options = parser.parse_args()
@@ -187,7 +189,7 @@ def main() -> None:
     names = [name for x in options.workloads or ["suite"] for name in sets.get(x, [x])]
     if unknown := set(names) - EVERY.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    for name in names if options.only not in off_path.TABLES else ():
+    for name in names if options.only not in SEPARATE else ():
         print(f"Getting {name}", file=sys.stderr)
         model_path(EVERY[name].model)
     print(", ".join(f"{engine} {version(engine)}" for engine in ENGINES), end=". ")
@@ -204,7 +206,7 @@ def main() -> None:
         new_shapes(names, options.threads)
     if options.only == "generation" or not (options.only or options.workloads):
         generation(options.threads, min(options.rounds, 5))
-    for name, table in off_path.TABLES.items():
+    for name, table in SEPARATE.items():
         if options.only == name or not (options.only or options.workloads):
             table(options.threads, min(options.rounds, 7))
 

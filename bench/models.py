@@ -29,6 +29,11 @@ _PACKAGED = {
 _ENVIRONMENTS = {
     "export-env": ("torch==2.13.0", "transformers==5.27.1", "onnxscript"),
     "keras-env": ("tensorflow-cpu", "tf2onnx"),
+    "language-env": (
+        "onnxruntime-genai==0.18.*",
+        *("torch==2.13.0", "transformers==5.27.1", "onnx-ir", "onnxscript", "gguf"),
+        *("llama-cpp-python", "--no-binary=llama-cpp-python"),  # built for this machine
+    ),
     "lleaves-env": ("lleaves", "llvmlite<0.45", "platformdirs"),
 }
 _SCRIPTS = {"script": "export_scripts.py", "keras": "export_keras.py"}

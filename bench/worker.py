@@ -135,6 +135,12 @@ def _count_compiles() -> list:
     return calls
 
 
+def peak_memory() -> float:
+    """Resident MB, with the pages of mapped files. Unlike `ru_maxrss`, not the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
 class _Engine:
     def start(self, engine: str, path: str, threads: int, model: str, shape: list[int]) -> float:
         """Seconds from import to first result."""
@@ -170,10 +176,7 @@ class _Engine:
         found = profile(session, Workload(model, tuple(shape)).feed(0), [0])
         return sum(timing.flops for timing in found.timings)
 
-    def peak_memory(self) -> float:
-        """Resident MB, with the pages of mapped files. Unlike `ru_maxrss`, not the parent's."""
-        status = Path("/proc/self/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    peak_memory = staticmethod(peak_memory)
 
     def save_outputs(self, path: str) -> None:
         import numpy as np
@@ -227,13 +230,15 @@ class _Engine:
 class Worker:
     """The parent's handle: `worker.call("latency", 1.0)`."""
 
-    def __init__(self, cache: object = None, python: object = sys.executable) -> None:
+    def __init__(
+        self, cache: object = None, python: object = sys.executable, module: str = "bench.worker"
+    ) -> None:
         """onnxjit's usual cache is the benchmark's own, which holds no tuning results."""
         from bench.models import CACHE
 
         own = {"ONNXJIT_CACHE": str(cache or CACHE / "onnxjit"), "ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(
-            [str(python), "-m", "bench.worker"],
+            [str(python), "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -254,8 +259,11 @@ class Worker:
         return json.loads(answer)
 
 
+def serve(engine: object) -> None:
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(engine, method)(*arguments)), flush=True)
+
+
 if __name__ == "__main__":
-    _engine = _Engine()
-    for _line in sys.stdin:
-        _method, *_arguments = json.loads(_line)
-        print(json.dumps(getattr(_engine, _method)(*_arguments)), flush=True)
+    serve(_Engine())

@@ -80,6 +80,62 @@ def fastembed(folder):
     return list(vectors.shape), vectors.ravel().tolist()
 
 
+def _greedy(model, **inputs):
+    """The tokens of each row, and the logits that they were picked from."""
+    how = {"max_new_tokens": 12, "do_sample": False, "num_beams": 1}
+    result = model.generate(**inputs, **how, output_logits=True, return_dict_in_generate=True)
+    return result.sequences.tolist(), np.stack(result.logits)[..., :500].ravel().tolist()
+
+
+def _exported(kind, name, folder):
+    """The first run exports the model, and the second finds it."""
+    if not (folder / "config.json").exists():
+        kind.from_pretrained(name, export=True).save_pretrained(folder)
+    return kind.from_pretrained(folder)
+
+
+def optimum_causal(folder):
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    prompts = ["Gravity is", "The three largest cities of Europe are"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    return _greedy(_exported(ORTModelForCausalLM, name, folder), **inputs)
+
+
+def optimum_t5(folder):
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM
+    from transformers import AutoTokenizer
+
+    name, task = "google-t5/t5-small", "translate English to German: "
+    prompts = [f"{task}Good morning.", f"{task}The house stands beside a quiet lake."]
+    inputs = AutoTokenizer.from_pretrained(name)(prompts, padding=True, return_tensors="pt")
+    return _greedy(_exported(ORTModelForSeq2SeqLM, name, folder), **inputs)
+
+
+def optimum_whisper(folder):
+    from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
+    from transformers import AutoProcessor
+
+    name, time = "openai/whisper-tiny", np.arange(32_000) / 16_000
+    sounds = [np.sin(pitch * time * (1 + time)) for pitch in (900, 2500)]
+    inputs = AutoProcessor.from_pretrained(name)(sounds, sampling_rate=16_000, return_tensors="pt")
+    return _greedy(_exported(ORTModelForSpeechSeq2Seq, name, folder), language="en", **inputs)
+
+
+def sentence_transformers(folder):
+    from sentence_transformers import SentenceTransformer
+
+    if not (folder / "modules.json").exists():
+        SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").save(str(folder))
+        SentenceTransformer(str(folder), backend="onnx").save(str(folder))
+    model = SentenceTransformer(str(folder), backend="onnx")
+    vectors = model.encode(["A cat sleeps.", "The markets fell sharply today."])
+    return list(vectors.shape), vectors.ravel().tolist()
+
+
 if __name__ == "__main__":
     exact, numbers = globals()[sys.argv[1]](Path(sys.argv[2]))
     native = "onnxruntime_pybind11_state" in Path("/proc/self/maps").read_text()

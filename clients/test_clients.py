@@ -20,7 +20,13 @@ def answer(*command):
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", ["magika", "rapidocr", "piper", "voice_detection", "fastembed"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("magika", "rapidocr", "piper", "voice_detection", "fastembed"),
+        *("optimum_causal", "optimum_t5", "optimum_whisper", "sentence_transformers"),
+    ],
+)
 def test_client(name, tmp_path):
     program = Path(__file__).with_name("programs.py"), name, tmp_path
     theirs, ours = answer(*program), answer("-m", "onnxjit", "exec", *program)

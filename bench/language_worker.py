@@ -1,0 +1,133 @@
+"""One engine with one language model, in a process of its own."""
+
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+from bench.worker import peak_memory, serve
+
+Generate = Callable[[list[int], int], Iterator[int]]
+"""Yields so many greedy tokens after a prompt."""
+
+
+def _onnxjit(folder: str, threads: int) -> Generate:
+    import onnxjit
+
+    options = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=True)
+    generator = onnxjit.Generator(folder, options)
+    return lambda ids, count: generator.generate(ids, max_new_tokens=count, stop_tokens=())
+
+
+def _genai(folder: str, threads: int) -> Generate:
+    import onnxruntime_genai as genai
+
+    config = genai.Config(folder)
+    decoder = {"session_options": {"intra_op_num_threads": threads}}
+    config.overlay(json.dumps({"model": {"decoder": decoder}}))
+    model = genai.Model(config)
+
+    def generate(ids: list[int], count: int) -> Iterator[int]:
+        parameters = genai.GeneratorParams(model)
+        parameters.set_search_options(max_length=len(ids) + count, min_length=len(ids) + count)
+        (generator := genai.Generator(model, parameters)).append_tokens(ids)
+        for _ in range(count):
+            generator.generate_next_token()
+            yield int(generator.get_next_tokens()[0])
+
+    return generate
+
+
+def _llama_cpp(folder: str, threads: int) -> Generate:
+    """Through its C interface, with its own defaults but for the threads and the context."""
+    import llama_cpp as c
+    import numpy as np
+
+    c.llama_log_set(silent := c.llama_log_callback(lambda *_: None), None)
+    c.llama_backend_init()
+    model = c.llama_model_load_from_file(
+        f"{folder}/model.gguf".encode(), c.llama_model_default_params()
+    )
+    parameters = c.llama_context_default_params()
+    parameters.n_ctx, parameters.n_threads, parameters.n_threads_batch = 2304, threads, threads
+    context = c.llama_init_from_model(model, parameters)
+    size = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
+
+    def generate(ids: list[int], count: int, _kept: object = silent) -> Iterator[int]:
+        c.llama_memory_clear(c.llama_get_memory(context), False)
+        for _ in range(count):
+            tokens = (c.llama_token * len(ids))(*ids)
+            if c.llama_decode(context, c.llama_batch_get_one(tokens, len(ids))):
+                raise SystemExit("llama.cpp failed to decode.")
+            ids = [
+                int(np.ctypeslib.as_array(c.llama_get_logits_ith(context, -1), (size,)).argmax())
+            ]
+            yield ids[0]
+
+    return generate
+
+
+def _transformers(name: str, threads: int) -> Generate:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def generate(ids: list[int], count: int) -> Iterator[int]:
+        how = {"max_new_tokens": count, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
+        yield from model.generate(torch.tensor([ids]), **how)[0, len(ids) :].tolist()
+
+    return generate
+
+
+_ENGINES = {
+    "onnxjit": _onnxjit,
+    "genai": _genai,
+    "llama.cpp": _llama_cpp,
+    "transformers": _transformers,
+}
+
+
+class _Engine:
+    peak_memory = staticmethod(peak_memory)
+
+    def start(self, engine: str, folder: str, threads: int, prompt: list[int]) -> float:
+        """Seconds from import to the first token."""
+        start = time.perf_counter()
+        self._generate = _ENGINES[engine](folder, threads)
+        next(self._generate(prompt, 1))
+        return time.perf_counter() - start
+
+    def tokens(self, prompt: list[int], count: int) -> list[int]:
+        return list(self._generate(prompt, count))
+
+    def rates(self, prompt: list[int], count: int) -> tuple[float, float]:
+        """Tokens a second: of the prompt, and of the median step after it."""
+        times = [time.perf_counter(), *(time.perf_counter() for _ in self._generate(prompt, count))]
+        first, *steps = (b - a for a, b in itertools.pairwise(times))
+        return len(prompt) / first, 1 / statistics.median(steps)
+
+    def bandwidth(self, threads: int) -> float:
+        """The bytes a second of the best of ten plain reads of 1 GB, by NumPy or by a kernel."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        import numpy as np
+
+        import onnxjit
+
+        g, data = onnxjit.Graph(), np.ones((4096, 1 << 16), np.float32)
+        g.output(g.ReduceSum(g.input("x", data.shape), [1]), "y")
+        session = onnxjit.InferenceSession(g, onnxjit.SessionOptions(intra_op_num_threads=threads))
+        parts, times = np.array_split(data.view(np.int32), threads), []
+        with ThreadPoolExecutor(threads) as pool:
+            reads = lambda: session.run(None, {"x": data}), lambda: list(pool.map(np.max, parts))
+            for read in reads * 10:
+                start = time.perf_counter()
+                read()
+                times.append(time.perf_counter() - start)
+        return data.nbytes / min(times)
+
+
+if __name__ == "__main__":
+    serve(_Engine())
