@@ -71,7 +71,6 @@ def speed(name: str, threads: int, rounds: int) -> None:
     with _worker(OURS) as worker:  # so that what is timed is a start from the cache
         worker.call("start", OURS, folder, threads, PROMPT)
         worker.call("tokens", PROMPT, 2)
-        bandwidth = worker.call("bandwidth", threads)
     rates, firsts = {(n, x): [] for n in LENGTHS for x in engines}, {x: [] for x in engines}
     for engine in engines * 3:
         with _worker(engine) as worker:
@@ -80,26 +79,32 @@ def speed(name: str, threads: int, rounds: int) -> None:
         workers = {x: stack.enter_context(_worker(x)) for x in engines}
         for engine, worker in workers.items():
             worker.call("start", engine, folder, threads, PROMPT)
+        reader, bandwidths = stack.enter_context(_worker(OURS)), {n: [] for n in LENGTHS}
         for turn in range(rounds):
             for length in LENGTHS:
                 prompt = random.integers(100, 30_000, length).tolist()
                 for engine in np.roll(engines, turn):
                     time.sleep(SETTLE)
                     rates[length, engine].append(workers[engine].call("rates", prompt, STEPS))
+                    if engine == OURS:
+                        bandwidths[length].append(reader.call("bandwidth", threads))
         memory = [worker.call("peak_memory") for worker in workers.values()]
-    title = f"{name}, in tokens a second. Memory is read at {bandwidth / 1e9:.0f} GB/s."
+    slowest, fastest = np.quantile(list(bandwidths.values()), [0, 1]) / 1e9
+    title = f"{name}, in tokens a second. Memory is read at {slowest:.0f} to {fastest:.0f} GB/s."
     heading(title, "Work", *engines, *(f"vs {x}" for x in PEERS), "Of the memory's limit")
     for what, length, column in [
         *(("Decoding after", n, 1) for n in LENGTHS),
         ("A prompt of", 512, 0),
     ]:
         ours, *theirs = each = [np.array(rates[length, x])[:, column] for x in engines]
-        limit = bandwidth / (_streamed_bytes(folder) + _cache_bytes(folder, length))
+        limit = np.divide(
+            bandwidths[length], _streamed_bytes(folder) + _cache_bytes(folder, length)
+        )
         row(
             f"{what} {length:,}",
             *(f"{median(x):.1f}" for x in each),
             *(f"{median(ours / x):.2f}" for x in theirs),
-            f"{median(ours) / limit:.0%}" * column,
+            f"{median(ours / limit):.0%}" * column,
         )
     row("First token, s", *(f"{median(x):.2f}" for x in firsts.values()), "", "", "")
     need = (folder / "model.onnx.data").stat().st_size + _cache_bytes(folder, LENGTHS[-1] + STEPS)

@@ -109,7 +109,7 @@ class _Engine:
         return len(prompt) / first, 1 / statistics.median(steps)
 
     def bandwidth(self, threads: int) -> float:
-        """The bytes a second of the best of ten plain reads of 1 GB, by NumPy or by a kernel."""
+        """The bytes a second of the best of six plain reads of 1 GB, by NumPy or by a kernel."""
         from concurrent.futures import ThreadPoolExecutor
 
         import numpy as np
@@ -122,7 +122,7 @@ class _Engine:
         parts, times = np.array_split(data.view(np.int32), threads), []
         with ThreadPoolExecutor(threads) as pool:
             reads = lambda: session.run(None, {"x": data}), lambda: list(pool.map(np.max, parts))
-            for read in reads * 10:
+            for read in reads * 3:
                 start = time.perf_counter()
                 read()
                 times.append(time.perf_counter() - start)

@@ -142,30 +142,43 @@ class Constant(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class BlockScales:
-    """How codes of a few bits become floats. Each block of rows has a scale and a zero point for
-    each column."""
+    """How codes of a few bits become floats."""
 
     bits: int
     block: int
     scales: Array
-    zeros: Array
+    """They are `[columns, blocks]`."""
+    zeros: Array | None
+    """Likewise, or None if all are the middle code."""
     takes_int8: bool = False
     """Whether the model lets the other operand be rounded to blocks of int8."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BlockQuantizedConstant(Constant):
-    """A block-quantized float32 matrix. Only a matmul on the CPU takes it, as its right operand."""
+    """A block-quantized float32 matrix. Only a matmul on the CPU takes it, as its right operand.
 
+    Its value has the bytes of each column's blocks, as MatMulNBits packs them.
+    """
+
+    depth: int
     scaling: BlockScales
     frozen: bool = True
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return self.value.shape, F32
+        return (self.depth, len(self.value)), F32
 
     def compute(self, size: Size, *inputs: Array) -> Any:
-        blocks = np.arange(len(self.value)) // self.scaling.block
-        return (self.value - self.scaling.zeros[blocks]) * self.scaling.scales[blocks]
+        how = self.scaling
+        codes = unpacked(self.value, how.bits).reshape(*how.scales.shape, -1).astype(F32)
+        codes -= 1 << how.bits - 1 if how.zeros is None else how.zeros[..., None]
+        return (codes * how.scales[..., None]).reshape(len(codes), -1).T[: self.depth]
+
+
+def unpacked(packed: Array, bits: int) -> Array:
+    """Each byte's fields along the last axis, the lowest first."""
+    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+    return np.asarray(fields.reshape(*packed.shape[:-1], -1))
 
 
 @dataclass(frozen=True)

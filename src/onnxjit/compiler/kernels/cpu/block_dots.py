@@ -108,7 +108,7 @@ class BlockDots(Product):
             largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
             scale = largest / 127
             codes = x.fma((scale > 0).select(127 / largest, 0), _ROUNDS).bits(I32) - 0x4B40_0000
-            record.get().pointer(I8).store(codes.to(I8))
+            record.get().pointer(I8).store(codes.to(I8).shuffle(self.codes.quad_order))
             total, ends = codes.fold(Value.__add__), record.get() + BLOCK
             ends.pointer(F32).store(scale)
             if self.codes.has_offsets:

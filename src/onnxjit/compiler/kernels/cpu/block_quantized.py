@@ -1,8 +1,7 @@
 """Weights of 2, 4 or 8 bits with a scale for each block. They stay so in memory.
 
 A block of a panel has a line of scales, perhaps a line of offsets, and then lines of 32-bit words,
-one for each column. The lowest fields of a word's four bytes are four neighbours along the depth,
-the next fields are the next four, and so on. So a mask leaves the bytes that a dot product takes.
+one for each column. A word has neighbours along the depth, in the order of the model's file.
 """
 
 from __future__ import annotations
@@ -41,7 +40,7 @@ class BlockQuantized:
     @staticmethod
     def of(scaling: BlockScales, target: Target, columns: int, lanes: int) -> BlockQuantized:
         scale_type = exact_types(scaling.scales, target)[0]
-        has_offsets = bool((scaling.zeros != 1 << scaling.bits - 1).any())
+        has_offsets = scaling.zeros is not None
         return BlockQuantized(scaling.bits, scaling.block, columns, lanes, scale_type, has_offsets)
 
     @property
@@ -61,32 +60,23 @@ class BlockQuantized:
         """The bytes of one block of a panel."""
         return self._head + 4 * self.words * self.columns
 
-    def deferred(self, codes: Array, scaling: BlockScales) -> Deferred:
-        panels = -(-codes.shape[1] // self.columns)
-        return Deferred(
-            U8, panels * len(scaling.scales) * self.size, lambda: self._pack(codes, scaling)
-        )
+    def deferred(self, packed: Array, scaling: BlockScales) -> Deferred:
+        size = -(-len(packed) // self.columns) * scaling.scales.shape[1] * self.size
+        return Deferred(U8, size, lambda: self._pack(packed, scaling))
 
-    def _pack(self, codes: Array, scaling: BlockScales) -> Array:
-        (depth, width), blocks = codes.shape, len(scaling.scales)
-        spare, fields = -width % self.columns, 8 // self.bits
+    def _pack(self, packed: Array, scaling: BlockScales) -> Array:
+        spare, blocks = -len(packed) % self.columns, scaling.scales.shape[1]
 
         def in_panels(x: Array) -> Array:
-            """`[columns, blocks, lines]` as the bytes of `[panels, blocks, lines, columns]`."""
-            x = np.pad(x, [(0, spare), (0, 0), (0, 0)]) if spare else x
-            lines = np.moveaxis(x.reshape(-1, self.columns, *x.shape[1:]), 1, -1)
+            """`[columns, blocks * lines]` as the bytes of `[panels, blocks, lines, columns]`."""
+            x = np.pad(x, [(0, spare), (0, 0)]) if spare else x
+            lines = x.reshape(-1, self.columns, x.shape[1]).swapaxes(1, 2)
             return np.ascontiguousarray(lines).reshape(len(lines), blocks, -1).view(U8)
 
-        whole = (
-            np.pad(codes.T, [(0, 0), (0, -depth % self.block)]) if depth % self.block else codes.T
-        )
-        quads = np.ascontiguousarray(whole).view("<u4").reshape(width, blocks, self.words, fields)
-        words = quads[..., 0].copy()
-        for field in range(1, fields):
-            words |= quads[..., field] << field * self.bits
-        heads = [scaling.scales.astype(self.scale_type)]
-        heads += [-scaling.zeros * scaling.scales] * self.has_offsets
-        return np.concatenate([*(in_panels(x.T[..., None]) for x in heads), in_panels(words)], 2)
+        parts = [scaling.scales.astype(self.scale_type)]
+        parts += [] if scaling.zeros is None else [-scaling.zeros * scaling.scales]
+        parts += [np.ascontiguousarray(packed).view("<u4")]
+        return np.concatenate(list(map(in_panels, parts)), 2)
 
     def at(self, start: Value, column: Value, done: Index, depth: Value) -> Value:
         """The block of the panel at `column` that starts at the row `done`."""
@@ -113,14 +103,19 @@ class BlockQuantized:
             Span(self.lanes)
         )
 
+    @property
+    def quad_order(self) -> list[int]:
+        """The steps of a block's depth, in the order in which `quads` has them."""
+        return np.arange(self.block).reshape(self.words, 4, -1).swapaxes(1, 2).ravel().tolist()
+
     def quads(self, word: Value) -> Iterator[Value]:
-        """The word's codes as bytes, four steps of the depth at a time."""
+        """The word's codes as bytes, four at a time."""
         mask = 0x0101_0101 * ((1 << self.bits) - 1)
         return ((word >> shift & mask).bits(I32) for shift in range(0, 8, self.bits))
 
     def weights(self, word: Value, scale: Value, offset: Value) -> Iterator[Value]:
         """The word's weights, one step of the depth at a time."""
-        for shift in (field + byte for field in range(0, 8, self.bits) for byte in range(0, 32, 8)):
+        for shift in range(0, 32, self.bits):
             yield (word >> shift & (1 << self.bits) - 1).bits(I32).to(F32).fma(scale, offset)
 
     def decode(self, k: Code, panel: Value, stored: Value, depth: Value) -> None:

@@ -12,7 +12,13 @@ from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, rows_of
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
-from onnxjit.compiler.graph.primitives import BlockQuantizedConstant, BlockScales, Constant, MatMul
+from onnxjit.compiler.graph.primitives import (
+    BlockQuantizedConstant,
+    BlockScales,
+    Constant,
+    MatMul,
+    unpacked,
+)
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array
@@ -48,12 +54,6 @@ def reshaped(x: Tensor, shape: Shape, name: str) -> Tensor:
     if not assume.equal(dims.product(x.shape), dims.product(shape)):
         raise Mismatch(f"{name} of shape {assume.show(x.shape)} should hold {assume.show(shape)}")
     return x.reshape(shape)
-
-
-def _fields(packed: Array, bits: int) -> Array:
-    """`unpack` for a constant."""
-    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=U8)) & ((1 << bits) - 1)
-    return np.asarray(fields.reshape(*packed.shape[:-1], -1))
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -140,29 +140,36 @@ def _with_constants(
     g, depth = a.g, dims.static(a.shape[-1])
     if any(x and g.known.sources(x.node) for x in (b, scales, zeros, groups)):
         return None
-    codes = _fields(g.array(b).reshape(width, -1, block * bits // 8), bits)
-    blocks = codes.shape[1]
+    packed, factors = (g.array(x).reshape(width, -1) for x in (b, scales))
+    blocks, unit = factors.shape[1], math.gcd(block, 32)
     if groups:
         order = np.argsort(g.array(groups), kind="stable")
         if (g.array(groups)[order] != np.arange(depth) // block).any():
             return None
         if (order != np.arange(depth)).any():
-            flat = codes.reshape(width, -1)
-            flat[:, :depth], a = flat[:, order], a.take(g.constant(order, I64), a.rank - 1)
-    factors = g.array(scales).reshape(width, blocks, 1)
-    given = g.array(zeros).reshape(width, -1) if zeros else np.full((width, blocks), 1 << bits - 1)
-    given = _fields(given, bits)[:, :blocks] if zeros and zeros.dtype == U8 else given
-    given, unit = given.reshape(width, blocks, 1), math.gcd(block, 32)
+            codes, a = unpacked(packed, bits), a.take(g.constant(order, I64), a.rank - 1)
+            codes[:, :depth] = codes[:, order]
+            packed = _packed(codes.reshape(width, -1, 8 // bits), bits, 2)[..., 0]
+    given = g.array(zeros).reshape(width, -1) if zeros else None
+    given = unpacked(given, bits)[:, :blocks] if given is not None and given.dtype == U8 else given
     if not g.is_on_cpu or a.dtype != F32 or unit * bits < 32:
-        return _through_maps(a, codes, factors, given if zeros else None, bits)
-    each = (np.repeat(x[..., 0].T, block // unit, 0) for x in (factors, given))
-    factors, given = (x[: -(-depth // unit)].astype(F32) for x in each)
-    scaling = BlockScales(bits, unit, factors, given, takes_int8)
-    return g.emit(
-        MatMul(),
-        a,
-        g.emit(BlockQuantizedConstant(codes.reshape(width, -1).T[:depth], scaling=scaling)),
-    )
+        codes = unpacked(packed, bits).reshape(width, blocks, block)
+        return _through_maps(a, codes, factors, given, bits)
+    units = -(-depth // unit)
+
+    def by_unit(x: Array) -> Array:
+        return np.asarray((np.repeat(x, block // unit, 1) if block > unit else x)[:, :units], F32)
+
+    offsets = None if given is None or (given == 1 << bits - 1).all() else by_unit(given)
+    scaling = BlockScales(bits, unit, by_unit(factors), offsets, takes_int8)
+    used = packed[:, : units * unit * bits // 8]
+    return g.emit(MatMul(), a, g.emit(BlockQuantizedConstant(used, depth=depth, scaling=scaling)))
+
+
+def _packed(codes: Array, bits: int, axis: int) -> Array:
+    """Joins the codes along an axis, which has as many as a byte, and keeps that axis."""
+    shifts = np.arange(0, 8, bits, dtype=U8).reshape(-1, *[1] * (codes.ndim - axis - 1))
+    return np.asarray(np.bitwise_or.reduce(codes << shifts, axis, keepdims=True))
 
 
 def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, bits: int) -> Tensor:
@@ -174,11 +181,11 @@ def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, b
     g, (width, blocks, _), fields = a.g, codes.shape, 8 // bits
 
     def by_field(x: Array) -> Array:
-        padded = np.pad(x, [(0, 0), (0, -blocks % fields), (0, 0)])
-        return padded.reshape(width, fields, -1, x.shape[2])
+        padded = np.pad(x.reshape(width, blocks, -1), [(0, 0), (0, -blocks % fields), (0, 0)])
+        return padded.reshape(width, fields, -1, padded.shape[2])
 
     codes, shifts = by_field(codes), np.arange(0, 8, bits, dtype=U8).reshape(fields, 1, 1)
-    packed = g.emit(Constant(np.bitwise_or.reduce(codes << shifts, 1, keepdims=True), frozen=True))
+    packed = g.emit(Constant(_packed(codes, bits, 1), frozen=True))
     weights = (packed.cast(I32).map("shr", g.constant(shifts, I32)) & (1 << bits) - 1).cast(a.dtype)
     weights -= 1 << bits - 1 if zeros is None else g.constant(by_field(zeros), a.dtype)
     weights *= g.constant(by_field(scales), a.dtype)
