@@ -116,7 +116,7 @@ class _Engine:
 
         import onnxjit
 
-        g, data = onnxjit.Graph(), np.ones((4096, 1 << 16), np.float32)
+        g, data = onnxjit.Graph(), np.random.default_rng(0).random((4096, 1 << 16), np.float32)
         g.output(g.ReduceSum(g.input("x", data.shape), [1]), "y")
         session = onnxjit.InferenceSession(g, onnxjit.SessionOptions(intra_op_num_threads=threads))
         parts, times = np.array_split(data.view(np.int32), threads), []

@@ -66,7 +66,7 @@ def compare(
         for engine, worker in workers.items():
             start(worker, engine, workload, threads)
         reference = ORT
-        if quantized := workload.model.endswith(("int8", "qoperator")):
+        if quantized := workload.model.endswith("int8"):
             # A last bit becomes a whole step there, so engines are held to the float32 model.
             workers[reference := "float32"] = stack.enter_context(Worker())
             start(workers[reference], ORT, workload.source(), threads)

@@ -123,7 +123,7 @@ def _convert(name: str, path: Path) -> None:
             return next(feeds, None)
 
     options = {"per_channel": True, "reduce_range": True, "activation_type": q.QuantType.QUInt8}
-    options["quant_format"] = q.QuantFormat.QDQ if form == "int8" else q.QuantFormat.QOperator
+    options["quant_format"] = q.QuantFormat.QDQ
     q.quant_pre_process(model_path(source), partial, skip_symbolic_shape=True)
     q.quantize_static(partial, partial, Reader(), **options)
     partial.replace(path)

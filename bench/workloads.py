@@ -96,7 +96,6 @@ BATCHED = {
 
 _CONVERSIONS = {
     "int8": ("resnet50", "mobilenetv2", "resnet18", "detector"),
-    "qoperator": ("mobilenetv2",),
     "float16": ("resnet50", "mobilenetv2", "distilbert"),
 }
 CONVERTED = {

@@ -74,6 +74,17 @@ def test_int8(features):
     assert ["sdot" in source, "smmla" in source] == [features == x for x in ("dotprod", "i8mm")]
 
 
+@on("neon", "dotprod")
+def test_blocks_of_four_bits(features):
+    net, random = Net(), np.random.default_rng(0)
+    weights = random.integers(0, 256, (21, 2, 16), np.uint8), normal(21, 2)
+    form = {"K": 64, "N": 21, "block_size": 32, "accuracy_level": 4, "domain": "com.microsoft"}
+    net.MatMulNBits(net.input("x", ["rows", 64]), *weights, **form)
+    x = random.integers(-127, 128, (9, 64)).astype(np.float32)
+    x[:, ::32] = 127  # so that rounding changes nothing
+    assert ("sdot" in source_of(agrees(net, x=x / 128))) == (features == "dotprod")
+
+
 @on("i8mm")
 @pytest.mark.parametrize(("depth", "instruction"), [(64, "bfmmla"), (34, "bfdot")])
 def test_half(features, depth, instruction):

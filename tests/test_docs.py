@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import pytest
 import support
+from decoder_folders import seeded_decoder
 from support import Net, assert_close, normal
 
 import onnxjit
@@ -147,6 +148,11 @@ def test_every_source_file_that_a_page_names_exists():
     for page in ("architecture.md", "extending.md", "testing.md"):
         named = re.findall(r"`([\w/]+\.py)`", text_of(page))
         assert named and not [x for x in named if not any(y.endswith(f"/{x}") for y in files)]
+
+
+def test_generation(folder):
+    seeded_decoder(folder / "smollm2")
+    assert follow("generation.md")["tokens"]
 
 
 def test_queues():

@@ -13,9 +13,12 @@ import onnx
 import onnxruntime
 import pytest
 import support
+from decoder_folders import seeded_decoder
 from support import error
 
 import onnxjit
+from onnxjit.api import hub
+from onnxjit.errors import NoSuchFile
 from onnxjit.generation.context import Context
 from onnxjit.generation.generator import model_of
 
@@ -25,6 +28,11 @@ PROMPT = np.random.default_rng(0).integers(3, 256, 300).tolist()
 def opened(folder, threads=2):
     options = onnxjit.SessionOptions(strict=True, intra_op_num_threads=threads)
     return onnxjit.Generator(folder, options, support.PROVIDERS)
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return lambda *form, **more: seeded_decoder(tmp_path_factory.mktemp("a model ü"), *form, **more)
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +125,34 @@ def test_a_cache_that_cannot_be_shared_is_fed_back(folder_of, tmp_path):
     for prompt in (PROMPT[:9], PROMPT[:4] + PROMPT[20:24]):
         tokens = list(generator.generate(prompt, max_new_tokens=6, stop_tokens=()))
         assert tokens == reference(folder, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+def test_a_merged_model_on_the_hub(folder_of, monkeypatch):
+    model = onnx.load((folder := folder_of("concat")) / "model.onnx")
+    graph, expected = model.graph, list(opened(folder).generate(PROMPT[:9], max_new_tokens=5))
+    body = onnx.helper.make_graph(graph.node, "branch", [], graph.output)
+    body = onnx.compose.add_prefix_graph(body, "inner/", rename_inputs=False)
+    inner = {x for node in body.node for x in node.output}
+    for node in body.node:
+        node.input[:] = [x if x in inner else x.removeprefix("inner/") for x in node.input]
+    names, branches = [x.name for x in graph.output], {"then_branch": body, "else_branch": body}
+    del graph.node[:]
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], names, **branches))
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", 9, [1]))
+    (folder / "onnx").mkdir()
+    onnx.save(model, folder / "onnx/decoder_model_merged.onnx")
+    (folder / "model.onnx").unlink()
+
+    def fetch(repository, revision, name):
+        if repository != "owner/repo" or not (folder / name).exists():
+            raise NoSuchFile(name)
+        return folder / name
+
+    monkeypatch.setattr(hub, "_fetch", fetch)
+    for address in ("hf://owner/repo", "hf://owner/repo/onnx/decoder_model_merged.onnx"):
+        generator = opened(address)
+        assert list(generator.generate(PROMPT[:9], max_new_tokens=5)) == expected
+        assert model_of(generator).limit == 700
 
 
 def test_the_bits_do_not_depend_on_the_threads(folder_of, generator):
@@ -219,8 +255,9 @@ def test_a_bad_folder_is_named(folder_of, tmp_path):
 
 
 def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator, tmp_path):
+    line = [sys.executable, "-X", "importtime", "-m", "onnxjit", "generate", folder_of()]
+
     def command(*words, typed=""):
-        line = [sys.executable, "-X", "importtime", "-m", "onnxjit", "generate", folder_of()]
         settings = os.environ | {"ONNXJIT_CACHE": str(tmp_path), "PYTHONIOENCODING": "utf-8"}
         return subprocess.run(
             [*line, "--max-new-tokens=6", *words],

@@ -1,8 +1,8 @@
-import functools
+"""Writes small language models with a tokenizer and a chat template."""
+
 import json
 
 import numpy as np
-import pytest
 
 from bench import decoders as seeded
 
@@ -20,16 +20,9 @@ def byte_tokenizer():
     return {"version": "1.0", "model": model, "pre_tokenizer": level, "decoder": level}
 
 
-@pytest.fixture(scope="session")
-def folder_of(tmp_path_factory):
-    """Makes a model's folder."""
-
-    @functools.cache
-    def make(style="grouped", int4=False, dtype=np.float32):
-        sizes = SIZES._replace(shared_heads=SIZES.heads) if style == "multi_head" else SIZES
-        folder = seeded.write(tmp_path_factory.mktemp("a model ü"), sizes, style, int4, dtype)
-        (folder / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
-        (folder / "chat_template.jinja").write_text(TEMPLATE)
-        return folder
-
-    return make
+def seeded_decoder(folder, style="grouped", int4=False, dtype=np.float32):
+    sizes = SIZES._replace(shared_heads=SIZES.heads) if style == "multi_head" else SIZES
+    seeded.write(folder, sizes, style, int4, dtype)
+    (folder / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
