@@ -1,5 +1,6 @@
 """Whole models through `CUDAExecutionProvider`: graphs, threads, failures and what is missing."""
 
+import collections
 import ctypes.util
 import gc
 import os
@@ -284,7 +285,8 @@ def test_a_file_for_a_gpu_moves_to_another_kind_of_host(tmp_path, gpu, compiles,
         elsewhere.setattr("onnxjit.devices.cpu.identity.system", lambda: "plan9 mips")
         load(small(), providers=[CUDA]).save(saved := tmp_path / "m.plan")
     compiles.clear()
-    monkeypatch.setattr("onnxjit.compiler.schedule.module.pool_code", lambda _: b"made here")
+    pools = collections.defaultdict(lambda: [b"made here"])
+    monkeypatch.setattr("onnxjit.compiler.schedule.module._pools", pools)
     (stored,) = state_of(onnxjit.load(saved)).variants.loaded
     assert stored.plan.devices[0].module.pool == b"made here" and not compiles
 
