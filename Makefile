@@ -93,10 +93,10 @@ test-oclgrind: $(VENV)/has-dev
 # Every operator, engine and case as CUDA C, on the emulated driver.
 test-cuda: export EMULATOR_OPTIMIZE := -O1
 test-cuda: $(VENV)/has-driver
-	$(PYTEST) --on cuda $(COMPILED) tests/compiler/frontend/test_shapes.py tests/authoring/test_conv.py
+	$(PYTEST) --on cuda $(COMPILED) tests/compiler/frontend/test_shapes.py tests/authoring/test_conv.py tests/cli/test_check.py
 
 test-gpu: $(VENV)/has-driver $(VENV)/gpu/ready
-	$(PYTEST) --gpu --on cuda $(COMPILED) tests/compiler/frontend/test_shapes.py tests/authoring/test_conv.py
+	$(PYTEST) --gpu --on cuda $(COMPILED) tests/compiler/frontend/test_shapes.py tests/authoring/test_conv.py tests/cli/test_check.py
 	$(PYTEST) --gpu --every-knob tests/compiler/kernels/test_tensor_cores.py
 	$(PYTEST) --gpu
 	$(VENV)/gpu/bin/pytest -q --gpu tests/devices/cuda/test_exchange.py
@@ -110,7 +110,7 @@ $(VENV)/gpu/ready: pyproject.toml bench/gpu-requirements.txt
 	$(VENV)/gpu/bin/python -m pip install --quiet --editable ".[cuda,hub,opencl]" --requirement bench/gpu-requirements.txt
 	touch $@
 
-cubins: $(VENV)/has-dev
+cubins: $(VENV)/has-cubins
 	$(BIN)/python -m bench.cubins $(ARGS)
 
 bench: $(VENV)/has-bench

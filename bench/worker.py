@@ -15,14 +15,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_CPU, _OPENCL, _CUDA = (f"{kind}ExecutionProvider" for kind in ("CPU", "OpenCL", "CUDA"))
+_CPU, _OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
 _PROVIDERS = {
     "": [_CPU],
     "half": [_CPU],
     "opencl": [_OPENCL],
     "split": [(_OPENCL, {"exclude_ops": "Add,Softmax"}), _CPU],
-    "cuda": [(_CUDA, {"use_tf32": "0"})],
-    "tf32": [(_CUDA, {"use_tf32": "1"})],
 }
 """By what follows a colon in the engine's name."""
 
@@ -52,25 +50,6 @@ def _open_tinygrad(path: str, beam: str) -> Callable[[dict], list]:
     return run
 
 
-def _open_torch(model: str, variant: str, threads: int) -> Callable[[dict], list]:
-    """Eager, with channels last, and with cuDNN searching for its fastest algorithms."""
-    import torch
-
-    from bench.export import network
-
-    torch.set_num_threads(threads)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = variant == "tf32"
-    device = "cuda" if variant else "cpu"
-    module = network(model).to(device, memory_format=torch.channels_last)
-
-    @torch.inference_mode()
-    def run(feed: dict) -> list:
-        return [module(*(torch.from_numpy(x).to(device) for x in feed.values())).cpu().numpy()]
-
-    return run
-
-
 def _open_booster(engine: str, path: Path, threads: int) -> Callable[[dict], list]:
     """LightGBM's own model. These peers give only the last column of the last output."""
     if engine == "lightgbm":
@@ -84,10 +63,8 @@ def _open_booster(engine: str, path: Path, threads: int) -> Callable[[dict], lis
     return lambda feed: [compiled.predict(feed["X"], n_jobs=threads if len(feed["X"]) > 1 else 1)]
 
 
-def _open(engine: str, path: str, threads: int, model: str = "") -> Callable[[dict], list]:
+def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
     engine, _, variant = engine.partition(":")
-    if engine == "torch":
-        return _open_torch(model, variant, threads)
     if engine == "tinygrad":
         return _open_tinygrad(path, variant)
     if engine in ("lightgbm", "lleaves"):
@@ -110,11 +87,7 @@ def _open(engine: str, path: str, threads: int, model: str = "") -> Callable[[di
     options.intra_op_num_threads = threads
     if engine == "onnxjit":
         options.strict, options.precision = True, "half" if variant == "half" else "float32"
-    elif variant:
-        ort.preload_dlls()  # CUDA and cuDNN, from their wheels
     session = ort.InferenceSession(path, options, providers=_PROVIDERS[variant])
-    if variant in ("cuda", "tf32") and session.get_providers()[0] != _CUDA:
-        raise SystemExit(f"{engine} has fallen back to the CPU.")
     return lambda feed: session.run(None, feed)
 
 
@@ -150,7 +123,7 @@ class _Engine:
         self._feeds_for = lambda shape: [Workload(model, tuple(shape)).feed(i) for i in (0, 1)]
         self._feeds = self._feeds_for(shape)
         self._before_engine = time.perf_counter() - start
-        self._run = _open(engine, path, threads, model)
+        self._run = _open(engine, path, threads)
         self._run(self._feeds[0])
         return time.perf_counter() - start
 

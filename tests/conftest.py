@@ -25,10 +25,14 @@ from support import Fenced
 import onnxjit
 from onnxjit.api.providers import provider_for
 from onnxjit.compiler import driver, faults, target
+from onnxjit.compiler.kernels.engine import EngineChoice
 from onnxjit.devices import discovery
+from onnxjit.devices.base import Backend
 from onnxjit.devices.cpu import memory
+from onnxjit.devices.cuda.backend import Cuda
 from onnxjit.devices.device import backend_of
 from onnxjit.devices.gpu.slots import Slots
+from onnxjit.execution.tuning_results import StoredTuning
 from onnxjit.plan.records import Space
 from onnxjit.runtime import executable
 
@@ -89,6 +93,7 @@ def fenced_memory(request, monkeypatch):
 
     guarded = collections.deque(maxlen=256)
     monkeypatch.setattr(Slots, "reserve", reserve_on_device)
+    monkeypatch.setattr(Cuda, "pack", Backend.pack)  # so that each weight ends at a forbidden page
     monkeypatch.setattr(Slots, "extend", extend_on_device)
     monkeypatch.setattr(executable, "allocate", allocate)
     monkeypatch.setattr(memory.GrowableBlock, "reserve", reserve)
@@ -278,6 +283,20 @@ def allocations(monkeypatch):
     sizes, buffer = [], pyopencl.Buffer
     monkeypatch.setattr(pyopencl, "Buffer", lambda *a: sizes.append(a[2]) or buffer(*a))
     return sizes
+
+
+@pytest.fixture
+def prefer_engines(monkeypatch):
+    """Makes later sessions take these engines, with these knobs, wherever they can."""
+
+    def prefer(*names, **knobs):
+        def choose(_, menu):
+            able = [name for name in names if name in menu.applicable()]
+            return EngineChoice(able[0], knobs) if able else EngineChoice()
+
+        monkeypatch.setattr(StoredTuning, "__call__", choose)
+
+    return prefer
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ CUDA C. That checks indexing, barriers, alignment, fragment layouts and the use 
 checks neither NVIDIA's compiler and hardware, nor speed.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 from cuda import pathfinder
 
@@ -31,7 +33,25 @@ _KERNEL_FLAGS = (
     os.environ.get("EMULATOR_OPTIMIZE", "-O0"),
 )
 
+_REPORTING_ACCESSES = (
+    "-fsanitize=kernel-address",
+    *(f"--param=asan-{x}=0" for x in ("instrumentation-with-call-threshold", "stack", "globals")),
+)
+
 _driver = None
+_counting = False
+
+
+class Counts(NamedTuple):
+    """What one kernel has done, scaled up from the blocks that ran."""
+
+    requests: float
+    """The requests to shared memory in main loops."""
+    conflicts: float
+    """The further rounds that they took."""
+    used: float
+    fetched: float
+    """The bytes of the sectors that each block has read from, of which it has used some."""
 
 
 @functools.cache
@@ -55,7 +75,7 @@ def _built(path, *arguments):
     return path
 
 
-def _name_of(address):
+def name_of(address):
     """Of the cubin there. It is an ELF file, which ends with one of its two tables."""
     header = struct.unpack("32xQQ6xHHHH2x", ctypes.string_at(address, 64))
     size = max(header[0] + header[2] * header[3], header[1] + header[4] * header[5])
@@ -65,8 +85,8 @@ def _name_of(address):
 def _noting_sources(compile_cuda):
     def compile_and_note(source, architecture, options=(), names=()):
         compiled = compile_cuda(source, architecture, options, names)
-        text = to_host(source, compiled.ptx)
-        path = _folder() / f"{_name_of(compiled.cubin)}-{architecture}.cpp"
+        text = to_host(source, compiled.ptx, name := name_of(compiled.cubin))
+        path = _folder() / f"{name}-{architecture}.cpp"
         _replace(path, lambda draft: draft.write_text(text, encoding="utf-8"))
         return compiled
 
@@ -76,11 +96,12 @@ def _noting_sources(compile_cuda):
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
 def _build_module(cubin, capability, result, room):
     try:
-        (source,) = _folder().glob(f"{_name_of(cubin)}-*.cpp")
+        (source,) = _folder().glob(f"{name_of(cubin)}-*.cpp")
         if int(source.stem.split("-")[1]) not in range(capability // 10 * 10, capability + 1):
             return _NO_BINARY_FOR_GPU
         name = hashlib.sha256(source.read_bytes()).hexdigest()
-        path = bytes(_built(_folder() / f"{name}.so", *_KERNEL_FLAGS, source)) + b"\0"
+        flags = *_KERNEL_FLAGS, *_REPORTING_ACCESSES * _counting
+        path = bytes(_built(_folder() / f"{name}-{_counting}.so", *flags, source)) + b"\0"
         ctypes.memmove(result, path, min(len(path), room))
     except BaseException as error:
         print(f"The emulator cannot load a cubin: {error!r}", file=sys.stderr)
@@ -96,7 +117,9 @@ def install(gpus=(86, 75), version=13000):
     path = _built(_folder() / "libcuda.so.1", *flags, f"-I{headers}", *HERE.glob("*.cpp"))
     _driver = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     _driver.emulated_findings.restype = ctypes.c_char_p
-    _driver.emulated_start(version, (ctypes.c_int * len(gpus))(*gpus), len(gpus), _build_module)
+    _driver.emulated_counts.restype = ctypes.c_char_p
+    capabilities = (ctypes.c_int * len(gpus))(*gpus)
+    _driver.emulated_start(version, capabilities, len(gpus), _build_module)
     nvrtc.compile_cuda = _noting_sources(nvrtc.compile_cuda)
 
 
@@ -107,6 +130,24 @@ def is_installed():
 def findings():
     """The rules that were broken since this was last called."""
     return _driver.emulated_findings().decode() if _driver else ""
+
+
+@contextlib.contextmanager
+def counting(blocks=2):
+    """Gives a dict that has the `Counts` of each cubin's name afterwards.
+
+    The kernels must be loaded within it. Only some blocks of a launch run, so results are wrong.
+    """
+    global _counting
+    _counting, found = True, {}
+    _driver.emulated_count(blocks)
+    try:
+        yield found
+        for name, *figures in map(str.split, _driver.emulated_counts().decode().splitlines()):
+            found[name] = Counts(*map(float, figures))
+    finally:
+        _counting = False
+        _driver.emulated_count(0)
 
 
 def calls(function):

@@ -18,7 +18,10 @@ using std::shared_ptr;
 
 namespace {
 constexpr size_t CAPACITY = 4ul << 30;
-constexpr unsigned USUAL_SHARED = 48 << 10, MOST_SHARED = 64 << 10;
+constexpr unsigned USUAL_SHARED = 48 << 10;
+
+// Later GPUs have more, but this is all that each of them has.
+unsigned most_shared(int capability) { return (capability < 80 ? 64 : 99) << 10; }
 
 struct Event {
   int device;
@@ -231,7 +234,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute asked, CUdevice of)
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = number / 10; break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = number % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 4; break;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = MOST_SHARED; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = most_shared(number); break;
     default: require(false, "this attribute is not emulated");
   })
 
@@ -366,7 +369,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute asked, CUfunction f
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute asked, int value) CHECKED(
   auto found = (device(), find(s.functions, function));
   require(asked == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, "this attribute is not emulated");
-  require(unsigned(value + found->kernel->shared_bytes) <= MOST_SHARED, "too much shared memory");
+  require(unsigned(value + found->kernel->shared_bytes) <= most_shared(capability(device())), "too much shared memory");
   found->most_dynamic_shared = value;)
 
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned width,

@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include <cmath>
 #include <cstring>
 
 #include "machine.h"
@@ -13,9 +12,11 @@ uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 constexpr size_t STACK = 1 << 20, SHARED = 1 << 18, GUARD = 1 << 16;
-constexpr int WARP = 32, ARRAYS = 64;
+constexpr int ARRAYS = 64;
 
-enum class State { ready, at_barrier, at_mma, ended };
+enum class State { ready, at_barrier, at_collective, ended };
+
+struct Copy { void *target; const void *source; int group; };
 
 struct Fiber {
   jmp_buf resume;
@@ -23,6 +24,8 @@ struct Fiber {
   State state;
   int line;
   const Fragments *fragments;
+  std::deque<Copy> copies;
+  int commits;
 } fibers[1024], *current;
 
 struct { char *end; long poisoned_in; } arrays[ARRAYS + 1];
@@ -46,7 +49,10 @@ void pause(State state, int line) {
 }
 
 void live() {
-  for (;;) kernel->call(arguments), pause(State::ended, 0);
+  for (;; pause(State::ended, 0)) {
+    current->copies.clear(), kernel->call(arguments);
+    if (!current->copies.empty()) report("a thread ended with a copy in flight");
+  }
 }
 
 // Only a fiber's start takes a ucontext, since each switch of those is a system call.
@@ -63,53 +69,24 @@ __attribute__((noinline)) void resume(unsigned thread) {
   setcontext(&context);
 }
 
-float element(const Fragments &of, const unsigned *words, int i) {
-  if (of.element == Element::tf32) return __builtin_bit_cast(float, words[i] & ~0x1FFFu);
-  unsigned bits = words[i / 2] >> i % 2 * 16 & 0xFFFF;
-  return of.element == Element::f16 ? emulated_widen_half(bits) : __builtin_bit_cast(float, bits << 16);
-}
-
-// The layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k8" and "m16n8k16".
-void multiply(Fiber *warp) {
-  float a[16][16], b[16][8];
-  int depth = warp->fragments->depth;
-  for (int lane = 0; lane < WARP; lane++) {
-    const Fragments &mine = *warp[lane].fragments;
-    int group = lane >> 2, member = lane % 4;
-    bool whole = mine.element == Element::tf32;
-    for (int i = 0; i < depth / 2; i++) {
-      int row = group + 8 * (whole ? i % 2 : i / 2 % 2);
-      int column = whole ? member + 4 * (i / 2) : 2 * member + i % 2 + 8 * (i / 4);
-      a[row][column] = element(mine, mine.a, i);
-    }
-    for (int i = 0; i < depth / 4; i++)
-      b[whole ? member + 4 * i : 2 * member + i % 2 + 8 * (i / 2)][group] = element(mine, mine.b, i);
-  }
-  for (int lane = 0; lane < WARP; lane++) {
-    for (int i = 0; i < 4; i++) {
-      int row = (lane >> 2) + 8 * (i / 2), column = 2 * (lane % 4) + i % 2;
-      float sum = warp[lane].fragments->c[i];
-      for (int k = 0; k < depth; k++) sum += a[row][k] * b[k][column];
-      *warp[lane].fragments->d[i] = sum;
-    }
-    warp[lane].state = State::ready;
-  }
-}
-
 int turned(int i, int count) { return blocks % 2 ? count - 1 - i : i; }
 
 // Until each of its threads is at a barrier or has ended.
 bool run_warp(int first, int count) {
-  for (Fiber *warp = fibers + first;; multiply(warp)) {
+  for (Fiber *warp = fibers + first;;) {
     for (int i = 0; i < count; i++)
       if (warp[turned(i, count)].state == State::ready) resume(first + turned(i, count));
+    note_warp_stopped();
     int waiting = 0, together = 0;
     for (int i = 0; i < count; i++) {
-      waiting += warp[i].state == State::at_mma;
-      together += warp[i].state == State::at_mma && warp[i].line == warp->line;
+      waiting += warp[i].state == State::at_collective;
+      together += warp[i].state == State::at_collective && warp[i].line == warp->line;
     }
     if (!waiting) return true;
-    if (together != WARP) return report("only part of a warp came to an mma.sync"), false;
+    if (together != WARP) return report("only part of a warp came to an instruction for all of it"), false;
+    const Fragments *parts[WARP];
+    for (int i = 0; i < WARP; i++) parts[i] = warp[i].fragments, warp[i].state = State::ready;
+    execute(parts);
   }
 }
 
@@ -130,20 +107,50 @@ bool run_block(int threads) {
 
 void run_grid(const Kernel &launched, void *const *passed, uint3 grid, uint3 block, unsigned shared) {
   kernel = &launched, arguments = passed, gridDim = grid, blockDim = block, dynamic_shared = shared;
+  unsigned sample = counted_blocks ? std::min<unsigned>(counted_blocks, grid.x) : grid.x;
   for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
-      for (blockIdx.x = grid.x; blockIdx.x--;)
+      for (unsigned turn = sample; turn--;) {
+        blockIdx.x = (2ul * turn + 1) * grid.x / (2 * sample);
         if (!run_block(block.x * block.y * block.z)) {
           for (Fiber &fiber : fibers) fiber.started &= fiber.state == State::ended;
           return;
         }
+        if (counted_blocks) note_block_ended(launched, double(grid.x) / sample);
+      }
+}
+
+bool is_shared(const void *place) {
+  for (auto &array : arrays)
+    if (array.end && size_t(array.end - (const char *)place - 1) < SHARED) return true;
+  return false;
 }
 
 void emulated_barrier(int line) { pause(State::at_barrier, line); }
 
-void emulated_mma(int line, const Fragments &mine) {
+void emulated_collective(int line, const Fragments &mine) {
+  if (mine.kind == Collective::ldmatrix || mine.kind == Collective::transposed_ldmatrix)
+    note_access(__builtin_return_address(0), mine.a[0], 16, true);
   current->fragments = &mine;
-  pause(State::at_mma, line);
+  pause(State::at_collective, line);
+}
+
+void emulated_copy(void *target, const void *source, bool zeros) {
+  if (size_t(target) % 16 || (!zeros && size_t(source) % 16)) return report("a cp.async is not aligned");
+  note_access(__builtin_return_address(0), target, 16, false);
+  if (!zeros) note_access(nullptr, source, 16, true);
+  memset(target, 0xFF, 16);
+  current->copies.push_back({target, zeros ? nullptr : source, current->commits});
+}
+
+void emulated_commit() { current->commits++; }
+
+void emulated_wait(int pending) {
+  auto &copies = current->copies;
+  for (; !copies.empty() && copies.front().group < current->commits - pending; copies.pop_front()) {
+    auto [target, source, _] = copies.front();
+    source ? memcpy(target, source, 16) : memset(target, 0, 16);
+  }
 }
 
 void *emulated_shared(int number, unsigned long bytes) {
@@ -156,24 +163,3 @@ void *emulated_shared(int number, unsigned long bytes) {
 }
 
 void *emulated_dynamic_shared() { return emulated_shared(ARRAYS, dynamic_shared); }
-
-float emulated_widen_half(unsigned short bits) {
-  int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-               : exponent     ? (1024 + fraction) * 0x1p-25f * (1 << exponent)
-                              : fraction * 0x1p-24f;
-  return bits >> 15 ? -size : size;
-}
-
-unsigned short emulated_round_half(float x) {
-  if (x != x) return 0x7FFF;
-  int sign = std::signbit(x) << 15;
-  if (std::fabs(x) >= 65520) return sign | 0x7C00;
-  int exponent = std::ilogb(std::fmax(std::fabs(x), 0x1p-14f));
-  return sign | (((exponent + 14) << 10) + (int)std::rint(std::ldexp(std::fabs(x), 10 - exponent)));
-}
-
-// Ties go away from zero.
-unsigned emulated_round_tf32(float x) {
-  return x != x ? 0x7FFFE000 : (__builtin_bit_cast(unsigned, x) + 0x1000) & ~0x1FFFu;
-}

@@ -51,7 +51,15 @@ void Stream::run_until(size_t count) {
   }
 }
 
+static const Launch *running;
+
+bool is_global(const void *place) {
+  auto holds = [&](auto &one) { return size_t((const char *)place - one->start) < one->size; };
+  return std::any_of(running->memory.begin(), running->memory.end(), holds);
+}
+
 void Launch::run() const {
+  running = this;
   if (function->module->unloaded) return report("a module was unloaded before its kernel had ended");
   std::vector<void *> pointers;
   for (auto &argument : arguments) pointers.push_back((void *)argument.data());

@@ -16,6 +16,19 @@ void report(const std::string &finding);
 // Runs all blocks of a launch, one thread at a time.
 void run_grid(const Kernel &kernel, void *const *arguments, uint3 grid, uint3 block, unsigned shared);
 
+constexpr int WARP = 32;
+
+// Executes an instruction for which all threads of a warp have given their parts.
+void execute(const Fragments *const *warp);
+
+// The blocks of each launch that run while accesses are counted, or 0.
+extern int counted_blocks;
+void note_access(const void *instruction, const void *place, size_t size, bool is_load);
+void note_warp_stopped();
+void note_block_ended(const Kernel &kernel, double weight);
+bool is_shared(const void *place);
+bool is_global(const void *place);
+
 // It starts as NaN and ends at a forbidden page. The host cannot touch that of a device.
 struct Allocation {
   Allocation(size_t size, int device, bool pinned);

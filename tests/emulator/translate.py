@@ -1,21 +1,26 @@
-"""Rewrites the two things in CUDA C that no header can give a meaning: PTX and shared arrays."""
+"""Rewrites the things in CUDA C that no header can give a meaning: PTX and shared arrays."""
 
 import itertools
 import re
 
 from onnxjit.devices.cuda.signatures import _plain_name
 
-_CONVERSIONS = {
+_FUNCTIONS = {
     "cvt.f32.f16": "widen_half",
     "cvt.rn.f16.f32": "round_half",
     "cvt.rna.tf32.f32": "round_tf32",
+    "cvt.rn.f16x2.f32": "pack_f16",
+    "cvt.rn.bf16x2.f32": "pack_bf16",
+    "ex2.approx.ftz.f32": "ex2",
 }
-_MMA = r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(f16|bf16|tf32)\.\2\.f32"
-_ASM = r'asm(?: volatile)?\("(\S+) ([^"]*);"\s*:([^:;]*):([^:;]*)\);'
+_REGISTERS = r"\{([^}]*)\}"
+_MMA = r"mma\.sync\.aligned\.m(8|16)n8k(8|16|32)\.row\.col\.([fs]32)\.(f16|bf16|tf32|s8)\.\4\.\3"
+_ASM = r'asm(?: volatile)?\("([^"]*)"\s*:([^:;]*):([^:;]*)(?::\s*"memory")?\);'
 _SHARED = r"(extern\s+)?__shared__\s+(?:__align__\(16\)\s+)?([^;\[]+?)\s*(\w+)((?:\[[^\]]*\])*);"
+_MAIN_LOOP = '_Pragma("unroll 1") for (;;)'
 
 
-def to_host(source, ptx):
+def to_host(source, ptx, name=""):
     """The PTX that NVRTC made of the source says which kernels it has, and their limits."""
     numbers = itertools.count()
 
@@ -26,24 +31,60 @@ def to_host(source, ptx):
         place = f"emulated_shared({next(numbers)}, sizeof({element}{sizes}))"
         return f"auto &{name} = *({element} (*){sizes}){place};"
 
-    parts = [re.sub(_SHARED, shared, re.sub(_ASM, _instruction, source))]
+    text = re.sub(_ASM, _instruction, source).replace(_MAIN_LOOP, "for (MainLoop counted;;)")
+    parts = [re.sub(_SHARED, shared, text)]
     for symbol, body in re.findall(r"\.entry\s+(\w+)(.*?)^}", ptx, re.DOTALL | re.MULTILINE):
         threads = [*re.findall(r"\.maxntid (\d+)", body), 1024][0]
         size = sum(map(int, re.findall(r"\.shared \.align \d+ \.b8 \S+\[(\d+)\]", body)))
-        if name := _plain_name(symbol):
-            described = f"Described<{name}>::with({threads}, {size})"
+        if function := _plain_name(symbol):
+            described = f'Described<{function}>::with({threads}, {size}, "{name or symbol}")'
             parts.append(f'extern "C" const Kernel described_{symbol} = {described};')
     return "\n".join(parts)
 
 
 def _instruction(found):
-    opcode, template, *constraints = found.groups()
-    operands = re.findall(r'"[=+]?\w"\(([^()]*)\)', " ".join(constraints))
-    filled = re.sub(r"%(\d+)", lambda number: operands[int(number[1])], template)
-    if opcode in _CONVERSIONS:
-        result, operand = filled.split(", ")
-        return f"{result} = emulated_{_CONVERSIONS[opcode]}({operand});"
-    depth, element = re.fullmatch(_MMA, opcode).groups()
-    results, others = filled.split("}", 1)
-    places = re.sub(r"(\{|, )", r"\1&", results)
-    return f"emulated_mma(__LINE__, {{Element::{element}, {depth}, {places}}}{others}}});"
+    template, *constraints = found.groups()
+    operands = re.findall(r'"[=+]?\w"\(((?:[^()]|\([^()]*\))*)\)', " ".join(constraints))
+    operands = [re.sub(r"shared_address\((\w+)\)", r"\1", x) for x in operands]
+    text = re.sub(r"%(\d+)", lambda number: operands[int(number[1])], template)
+    if test := re.fullmatch(r"\{ \.reg \.pred p; setp\.ne\.b32 p, (.*), 0; (.*), p; \}", text):
+        text = f"{test[2]}, {test[1]};"
+    for pattern, meaning in _MEANINGS.items():
+        if parts := re.fullmatch(f"{pattern};", text):
+            return meaning(*parts.groups())
+    raise ValueError(f"The emulator does not know {template!r}.")
+
+
+def _collective(kind, results, a, b="", element="f16", rows=0, depth=0):
+    def addresses(registers):
+        return ", ".join(f"&{x}" for x in registers.split(", ") if x)
+
+    a = a if "ldmatrix" in kind else addresses(a)
+    fields = f"{rows}, {depth}, {{{addresses(results)}}}, {{{a}}}, {{{addresses(b)}}}"
+    return f"emulated_collective(__LINE__, {{Collective::{kind}, Element::{element}, {fields}}});"
+
+
+def _mma(rows, depth, _, element, results, a, b, sums):
+    assert sums == results
+    return _collective("mma", results, a, b, element, rows, depth)
+
+
+_MEANINGS = {
+    rf"({'|'.join(map(re.escape, _FUNCTIONS))}) (\S+), (.*)": (
+        lambda opcode, r, operands: f"{r} = emulated_{_FUNCTIONS[opcode]}({operands});"
+    ),
+    f"{_MMA} {', '.join([_REGISTERS] * 4)}": _mma,
+    rf"ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16 {_REGISTERS}, \[(.*)\]": (
+        lambda trans, r, a: _collective("transposed_" * bool(trans) + "ldmatrix", r, a)
+    ),
+    r"shfl\.sync\.bfly\.b32 (\S+), (\S+), (\S+), 31, -1": lambda *x: _collective("shuffle", *x),
+    r"atom\.global\.exch\.b32 (\S+), \[(.*)\], (\S+)": "{0} = *{1}, *{1} = {2};".format,
+    r"atom\.global\.max\.s32 (\S+), \[(.*)\], (\S+)": (
+        "{0} = *{1}, *{1} = {0} < {2} ? {2} : {0};".format
+    ),
+    r"cp\.async\.cg\.shared\.global \[(.*)\], \[(.*)\], 16, (.*)": (
+        "emulated_copy({}, {}, {});".format
+    ),
+    r"cp\.async\.commit_group": "emulated_commit();".format,
+    r"cp\.async\.wait_group (\d)": "emulated_wait({});".format,
+}

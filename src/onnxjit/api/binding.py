@@ -168,11 +168,13 @@ def run_bound(
     }
     outputs: dict[str, Any] = {}
     failure: list[BaseException] = []
+    ordered = {x.device for x in variants.placement.used if x.user_stream is not None}
+    """The devices on which a run follows the caller's work by taking the same stream."""
 
     def run(_: object) -> None:
         # It is the caller's error, and must not spoil the buffers for the next run.
         try:
-            values.await_borrowers((*reads, *writes))
+            values.await_borrowers(x for x in (*reads, *writes) if x.device not in ordered)
             outputs.update(variants.run(Run(feeds, targets=wishes, shared=shared))[0])
         except BaseException as error:
             failure.append(error)

@@ -12,6 +12,7 @@ import numpy as np
 from onnxjit.api.options import SessionOptions
 from onnxjit.errors import Fail
 from onnxjit.execution import custom_ops
+from onnxjit.execution.device_configs import USER_STREAM
 from onnxjit.storage.source import Embedded
 
 if TYPE_CHECKING:
@@ -27,6 +28,15 @@ def fields_of(options: SessionOptions) -> dict[str, Any]:
     """
     names = (field.name for field in dataclasses.fields(SessionOptions) if field.compare)
     return {name: copy.copy(getattr(options, name)) for name in names}
+
+
+def without_streams(providers: Any) -> Any:
+    """Providers and their options, without the handles of streams, which only one process knows."""
+    if isinstance(providers, Mapping) and USER_STREAM in providers:
+        return {key: option for key, option in providers.items() if key != USER_STREAM}
+    if type(providers) in (list, tuple):
+        return type(providers)(map(without_streams, providers))
+    return providers
 
 
 def pack(variants: Variants, registered: custom_ops.Registry) -> dict[str, Any]:

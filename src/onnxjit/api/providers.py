@@ -13,6 +13,7 @@ from onnxjit.devices.device import backend_of
 from onnxjit.errors import Fail, InvalidArgument, Unavailable, WrongType, also
 from onnxjit.execution.device_configs import (
     CPU_PROVIDER,
+    USER_STREAM,
     DeviceConfig,
     Provider,
     cpu_config,
@@ -135,11 +136,16 @@ def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
         index = 0 if name == CPU_PROVIDER else _number(options, "device_id", 0, range(10**6))
     device = devices.get(f"{kind}:{index}")
     traits = backend_of(device).traits
-    # Where copies are transfers, a second queue lets them overlap with kernels.
-    usual = 2 if traits and not traits.shares_memory else 1
+    # Where copies are transfers, a second queue lets them overlap with kernels. On CUDA that
+    # would cut the graph into pieces.
+    usual = 2 if traits and not traits.shares_memory and kind != "cuda" else 1
     queues = _number(options, "queues", usual, range(1, _MOST_QUEUES + 1))
     tf32 = kind == "cuda" and _flag(options, "use_tf32")
-    return DeviceConfig(name, device, queues, _operators(options.get("exclude_ops", "")), tf32)
+    stream = None
+    if kind == "cuda" and options.get(USER_STREAM) is not None:
+        stream, queues = _number(options, USER_STREAM, 0, range(1 << 62)), 1
+    excluded = _operators(options.get("exclude_ops", ""))
+    return DeviceConfig(name, device, queues, excluded, tf32, stream)
 
 
 def _flag(options: Mapping[str, Any], key: str) -> bool:

@@ -258,7 +258,7 @@ class InferenceSession:
         return {
             "source": state.pack(),
             "options": state.first_options,
-            "providers": state.requested,
+            "providers": pickling.without_streams(state.requested),
             "attributes": {name: x for name, x in vars(self).items() if name not in _OWN},
         }
 

@@ -42,7 +42,7 @@ from onnxjit.cli.models import ModelFile, devices_named, providers_named
 from onnxjit.cli.serve import serve
 from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, working
 from onnxjit.devices.discovery import survey
-from onnxjit.errors import Error, Fail, printable
+from onnxjit.errors import Error, Fail, InvalidArgument, printable
 from onnxjit.execution import plan_cache
 from onnxjit.storage.cache import Cache
 from onnxjit.tools import peer
@@ -344,10 +344,35 @@ app.command()(serve)
 
 
 @app.command()
-def devices(as_json: Json = False) -> None:
+def devices(
+    as_json: Json = False,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Run every engine of each GPU, and compare with the CPU."),
+    ] = False,
+    on: Annotated[
+        list[str] | None,
+        typer.Option("--device", "-d", help="Check only this one, such as cuda:0."),
+    ] = None,
+) -> None:
     """List the devices that work, and say what the others need."""
-    found = list(map(reports.tried, survey()))
-    report(as_json, {"devices": found}, lambda: reports.devices_report(found))
+    if on and not check:
+        raise InvalidArgument("--device picks the device for --check. Add that, or leave it out.")
+    found = [] if on else list(map(reports.tried, survey()))
+    if not check:
+        report(as_json, {"devices": found}, lambda: reports.devices_report(found))
+        return
+    from onnxjit.cli import check as checks
+
+    named = devices_named(on or [x["device"] for x in found if x["works"]])
+    if not (gpus := [device for device in named if device.name != "cpu"]):
+        raise InvalidArgument("There is no GPU to check. `onnxjit devices` says what each needs.")
+    results = []
+    for device in gpus:
+        with working(f"Checking {device.name}"):
+            results.append(checks.summary(device, list(checks.check(device))))
+    report(as_json, {"devices": results}, lambda: "\n\n".join(map(checks.report, results)))
+    raise typer.Exit(any(x["failures"] for x in results))
 
 
 @app.command(

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from onnxjit.compiler.dtypes import I16
+from onnxjit.compiler.dtypes import I8, I16
 from onnxjit.compiler.faults import CompilerBug, FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.formats import FORMATS, Format
 from onnxjit.compiler.frontend.builder import DeviceKinds
@@ -88,7 +88,8 @@ def _compile(
 ) -> Plan:
     setup.show("fusing")
     first = setup.sites[setup.preference[0]].target
-    integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else I16)
+    on_gpu = I8 if not isinstance(first, Target) and "int8" in first.tensor_types else I16
+    integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else on_gpu)
     graph = apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks)
     graph = simplify(graph, [*integers, *ONE_QUERY_RULES])
     if fallbacks.floor < FallbackLevel.UNFUSED:

@@ -41,7 +41,7 @@ class Traits:
     model: str = ""
     """The maker's name for the device."""
     tensor_types: tuple[str, ...] = ()
-    """The types that its tensor cores may multiply, out of `float16`, `bfloat16` and `tf32`."""
+    """The types that its tensor cores may multiply: `float16`, `bfloat16`, `tf32` or `int8`."""
 
     def portable(self) -> Traits:
         """The traits without those that differ between devices which can run the same plan."""
@@ -174,7 +174,7 @@ class Workspace(ABC):
         raise NotImplementedError
 
     def download(self, stream: Stream, transfers: Sequence[Transfer]) -> None:
-        """Copies to the host. The host's bytes are filled when this returns."""
+        """Copies to the host. When this returns, all work of the stream has ended."""
         raise NotImplementedError
 
     def check(self) -> None:  # noqa: B027
@@ -346,6 +346,10 @@ class Backend(ABC):
     @abstractmethod
     def stream(self) -> Stream | None:
         """A new stream, or None where the host's own threads do the work."""
+
+    def borrow_stream(self, handle: int) -> Stream:
+        """Wraps another library's stream, which has to outlive the result."""
+        raise NotImplementedError
 
     @abstractmethod
     def load(self, code: ModuleCode, tables: Tables) -> Program: ...

@@ -15,6 +15,8 @@ Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
 
 CPU_PROVIDER = "CPUExecutionProvider"
+USER_STREAM = "user_compute_stream"
+"""The one provider option that means nothing in another process, and so is never stored."""
 
 
 @frozen()
@@ -26,6 +28,8 @@ class DeviceConfig:
     queues: int = 1
     excluded: frozenset[str] = frozenset()
     tf32: bool = False
+    user_stream: int | None = None
+    """The handle of the CUDA stream that the caller wants all work on."""
 
     @property
     def backend(self) -> Backend:
@@ -45,6 +49,7 @@ class DeviceConfig:
         own = {} if self.name == CPU_PROVIDER else {"device_id": self.device.name.partition(":")[2]}
         own |= {"queues": str(self.queues)} if own or self.queues > 1 else {}
         own |= {"use_tf32": "1"} if self.tf32 else {}
+        own |= {} if self.user_stream is None else {USER_STREAM: str(self.user_stream)}
         return own | ({"exclude_ops": ",".join(sorted(self.excluded))} if self.excluded else {})
 
 

@@ -45,7 +45,8 @@ def _abilities(placement: Placement, on_cpu: bool = True) -> set[str]:
 
 def _provider(config: DeviceConfig) -> Provider:
     """The provider to save. A plan for an absent GPU is meant for the first GPU that is present."""
-    return config.name, config.options() | ({} if config.backend.present else {"device_id": "0"})
+    options = dataclasses.replace(config, user_stream=None).options()
+    return config.name, options | ({} if config.backend.present else {"device_id": "0"})
 
 
 def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> None:

@@ -56,7 +56,7 @@ class Variants:
         self.plan_source = PlanSource(source, self.placement, settings, registered, choose)
         used = self.placement.used
         self.device_names = [config.device.name for config in used]
-        self._devices = [SessionDevice.on(config.backend, config.queues) for config in used]
+        self._devices = [SessionDevice.on(x.backend, x.queues, x.user_stream) for x in used]
         self.pool, self._log = ResourcePool(self._devices), NoticeLog(settings)
         self.latest: Executable | None = None
         """The plan that ran last, or before any run, the one for the likely shapes."""

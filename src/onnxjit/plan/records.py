@@ -116,6 +116,10 @@ class Signature:
     scalars: int
     group: int = 1
     """On a GPU, how many threads work on each item."""
+    shared: int = 0
+    """The bytes of CUDA's dynamic shared memory that each launch asks for."""
+    phased: bool = False
+    """Whether a GPU's kernel takes the number of its phase as a last parameter."""
 
     @property
     def by_value(self) -> bool:
@@ -166,8 +170,12 @@ class KernelTask(Task):
     items: Dim
     """The number of items. With 0, as for padding of width 0, the kernel is not called."""
     phases: Dim = 1
-    """On the CPU, the items form this many equal ranges, which run one after another. That lets
-    a long sequence of steps be interrupted."""
+    """The items form this many equal ranges, which run one after another. On the CPU that lets a
+    long sequence of steps be interrupted. On a GPU, each is a launch that sees all of the last."""
+    alternatives: tuple[str, ...] = ()
+    """On a GPU, further functions that take the same arguments."""
+    choice: Dim = 0
+    """The function that runs: 0 for `function`, and otherwise an alternative, counted from 1."""
     scratch: Dim = 0
     """The bytes of scratch memory that each thread of the CPU needs."""
     flops: Dim = 0

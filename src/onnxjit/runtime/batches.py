@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from onnxjit.errors import InvalidGraph
-from onnxjit.plan.fences import find_race
+from onnxjit.plan.fences import find_race, predecessors, uses
 from onnxjit.plan.records import HOST, CopyTask, Task
 from onnxjit.runtime.resources import SessionDevice
 
@@ -52,6 +53,8 @@ def _kind(task: Task) -> object:
 
 def cut(tasks: Sequence[Task], devices: Sequence[SessionDevice]) -> list[Batch]:
     """The batches in the order in which to submit them."""
+    if len({task.lane for task in tasks}) == 1 and tasks[0].device != HOST:
+        return _with_kernels_together(tasks)
     waits = [[w for w in task.waits if tasks[w].lane != task.lane] for task in tasks]
     awaited = {earlier for own in waits for earlier in own}
     batches: list[Batch] = []
@@ -89,6 +92,22 @@ def cut(tasks: Sequence[Task], devices: Sequence[SessionDevice]) -> list[Batch]:
             if not needs[follower]:
                 heapq.heappush(ready, urgency(follower))
     return order
+
+
+def _with_kernels_together(tasks: Sequence[Task]) -> list[Batch]:
+    """The batches of a single queue. Where no other task is in their way, uploads go first and
+    downloads last, so that the kernels between them are submitted at once."""
+    earlier = list(predecessors(map(uses, tasks)))
+    followed = set[int]().union(*earlier)
+
+    def stage(position: int) -> int:
+        if not isinstance(task := tasks[position], CopyTask):
+            return 0
+        return -(not earlier[position]) if task.upward else position not in followed
+
+    order = sorted(range(len(tasks)), key=stage)
+    runs = (list(run) for _, run in itertools.groupby(order, lambda x: _kind(tasks[x])))
+    return [Batch([tasks[position] for position in run], run) for run in runs]
 
 
 def _blocks(task: Task, devices: Sequence[SessionDevice]) -> bool:

@@ -24,10 +24,17 @@ class SessionDevice:
     backend: Backend
     queues: int
     store: WeightStore
+    user_stream: int | None = None
+    """The handle of the caller's stream, if runs are to take that."""
 
     @staticmethod
-    def on(backend: Backend, queues: int = 1) -> SessionDevice:
-        return SessionDevice(backend, queues, WeightStore(backend))
+    def on(backend: Backend, queues: int = 1, user_stream: int | None = None) -> SessionDevice:
+        return SessionDevice(backend, queues, WeightStore(backend), user_stream)
+
+    def stream(self) -> Stream | None:
+        if self.user_stream is None:
+            return self.backend.stream()
+        return self.backend.borrow_stream(self.user_stream)
 
 
 class Resources:
@@ -46,14 +53,14 @@ class Resources:
     def timeline(self, lane: tuple[int, int]) -> Timeline:
         """The CPU's first queue is the caller's own thread, which also feeds the drivers."""
         if lane not in self._timelines:
-            backend = self._devices[lane[0]].backend
+            device = self._devices[lane[0]]
             inline = lane[0] != HOST or lane[1] == 0
-            self._timelines[lane] = Timeline(backend.name, backend.stream(), inline)
+            self._timelines[lane] = Timeline(device.backend.name, device.stream(), inline)
         return self._timelines[lane]
 
     def spare_stream(self, device: int) -> Stream:
         """A stream for the copies that a device makes between segments."""
-        stream = self._streams.get(device) or self._devices[device].backend.stream()
+        stream = self._streams.get(device) or self._devices[device].stream()
         assert stream
         self._streams[device] = stream
         return stream

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from onnxjit.devices.base import Frame
+from onnxjit.devices.base import Frame, Stream
 from onnxjit.devices.timeline import Fence
-from onnxjit.plan.records import HOST, Plan, Space
+from onnxjit.plan.records import HOST, CopyTask, Plan, Space
 from onnxjit.runtime.batches import cut, fit
 from onnxjit.runtime.binding import Binder, Bound
 from onnxjit.runtime.resources import Resources, SessionDevice
@@ -33,6 +33,10 @@ class LoadedSegment:
         self._positions = [position for batch in batches for position in batch.positions]
         self._alone = all(lane == (HOST, 0) for lane, _ in self._batches)
         """Whether the caller's thread runs every batch, which needs no fences."""
+        lanes, last = {lane for lane, _ in self._batches}, batches and batches[-1].tasks[0]
+        self._single = lanes.pop() if len(lanes) == 1 and min(lanes)[0] != HOST else None
+        """The queue of a GPU, if it has every batch. That needs no fences either."""
+        self._ends_waiting = isinstance(last, CopyTask) and not last.upward
 
     def replay(
         self, bound: Bound, frame: Frame, resources: Resources, times: list[float] | None
@@ -50,10 +54,22 @@ class LoadedSegment:
                 commands.replay(frame, times, None)
             return
         try:
-            self._submit(bound, frame, resources, times)
+            if self._single and times is None:
+                self._stream(bound, frame, resources.timeline(self._single).stream)
+            else:
+                self._submit(bound, frame, resources, times)
         except BaseException:
             resources.recover()
             raise
+
+    def _stream(self, bound: Bound, frame: Frame, stream: Stream | None) -> None:
+        assert stream
+        for commands in bound.commands:
+            commands.replay(frame, None, stream)
+        if not self._ends_waiting:
+            stream.finish()
+        for workspace in frame.workspaces:
+            workspace.check()
 
     def _submit(
         self, bound: Bound, frame: Frame, resources: Resources, times: list[float] | None

@@ -10,10 +10,11 @@ from support import SHAPES, Net, assert_close, check, engines, normal, run
 
 import onnxjit
 from onnxjit.api.state import state_of
-from onnxjit.compiler.kernels.gpu import tiling
+from onnxjit.compiler.kernels.gpu import tile_rules
+from onnxjit.compiler.kernels.gpu.tiling import Form
 from onnxjit.devices.base import Traits
 from onnxjit.devices.opencl import program
-from onnxjit.plan.dims import symbol
+from onnxjit.plan.dims import evaluate, symbol
 
 
 @pytest.fixture(params=SHAPES)
@@ -38,23 +39,23 @@ def test_text_engines(any_knobs):
     q = net.Gelu(net.MatMul(x, normal(12, 12)))
     y = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(x, perm=[0, 2, 1]))), x)
     session = check(net.model(y, net.CumSum(y, 1)), {"ids": np.arange(38).reshape(2, 19) % 9})
-    assert {"rows", "matmul", "attention"} <= set(engines(session))
+    assert {"rows", "matmul", "attention"} <= {x.removeprefix("flash_") for x in engines(session)}
 
 
 @pytest.mark.parametrize(
-    "knobs",
+    ("device", "knobs"),
     [
-        (1, 1, 1, 1, 4, 16),
-        (4, 16, 8, 1, 4, 16),
-        (32, 8, 1, 1, 4, 16),
-        (4, 4, 2, 2, 2, 16),
-        (4, 4, 4, 1, 4, 0),
+        ("discrete-gpu", {"tile": "1x4/1x1", "split": 1}),
+        ("discrete-gpu", {"tile": "32x64/4x16", "split": 2}),
+        ("cuda", {"tile": "32x32/32x8", "split": 2, "stages": 4}),
+        ("cuda", {"tile": "128x128/16x16", "split": 1}),
+        ("mobile-gpu", {"tile": "16x16/4x4"}),
     ],
     ids=str,
 )
-def test_any_tiling_is_right(knobs, use_device, monkeypatch):
-    use_device("discrete-gpu")
-    monkeypatch.setattr(tiling, "ranked", lambda *_, **__: [tiling.Tiling(*knobs)])
+def test_any_tiling_is_right(device, knobs, use_device, prefer_engines):
+    use_device(device)
+    prefer_engines("matmul", **knobs)
     net, a, b = Net(), normal(35, 21), normal(21, 67)
     left, right = net.input("a", [None, 21]), net.input("b", [21, None])
     turned = net.Transpose(net.input("c", [None, 21]))
@@ -84,24 +85,24 @@ def test_signed_integers_wrap(any_knobs):
     assert run(net.session(), x=x)[0].tolist() == [False, True, True]
 
 
-def test_knobs_follow_the_device():
-    gpu = Traits("opencl", 4, 1024, 48 << 10, True, 16, False, True, False)
+def test_each_run_takes_the_tile_and_the_split_for_its_size():
+    gpu, rows = Traits("opencl", 40, 1024, 48 << 10, True, 16, False, True, False), symbol("rows")
 
-    def choose(rows, columns=512, **changed):
-        return tiling.ranked(dataclasses.replace(gpu, **changed), np.dtype("f4"), 1, rows, columns)[
-            0
-        ]
+    def choose(count, **changed):
+        traits, sizes = dataclasses.replace(gpu, **changed), tile_rules.Sizes(1, rows, 512)
+        every = tile_rules.tilings(traits, Form.FMA, np.dtype("f4"), sizes)
+        rungs = tile_rules.ladder(traits, every, sizes, 64)
+        (tile,) = (x for x, takes in rungs if evaluate(takes, {"rows": count}))
+        parts = tile_rules.usual_parts(traits, sizes.tiles(tile), 64)
+        return tile.height, tile.width, evaluate(parts, {"rows": count})
 
-    assert choose(4096).rows * choose(4096).lanes == 32
-    assert (
-        choose(64, units=128).height * choose(64, units=128).width
-        < 1024
-        <= choose(64).height * choose(64).width
-    )
-    assert choose(symbol("rows", 4096), group=64).group <= 64
-    small = choose(4096, shared_bytes=4096)
-    assert 4 * small.staged * (small.height + small.width) <= 2048
-    assert not choose(4096, fast_shared=False).staged
+    assert [choose(n) for n in (4096, 512, 64, 8)] == [
+        (128, 128, 1),
+        (64, 64, 1),
+        (64, 64, 5),
+        (32, 32, 2),
+    ]
+    assert sum(choose(4096, shared_bytes=16 << 10)[:2]) <= 120
 
 
 @pytest.mark.skipif("OCLGRIND_LOG" not in os.environ, reason="only under Oclgrind")

@@ -1,16 +1,18 @@
 """The engines on tensor cores. Operands are small whole numbers, so every sum is exact."""
 
+import emulator
 import ml_dtypes
 import numpy as np
 import pytest
 import support
 from support import CUDA, Net, assert_close, engines, load, normal, one_node, run
 
-import onnxjit
 from onnxjit import fused_conv
-from onnxjit.compiler.kernels.gpu import warps
+from onnxjit.api.state import state_of
 from onnxjit.compiler.render import cubins
 from onnxjit.devices.device import backend_of
+from onnxjit.tools.distance import distance
+from onnxjit.tools.profile import profile
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
 KINDS = [("cuda:0", F16), ("cuda:0", BF16), ("cuda:0", F32), ("cuda:1", F16)]
@@ -62,36 +64,91 @@ def test_conv_at_every_knob(name, dtype, request):
     assert [engine.name for engine in plan.engines] == ["tensor_conv", "conv"]
     np.testing.assert_array_equal(plan(x, z), expected)
     tiles = plan.engines[0].knobs["tile"]
-    assert len(tiles) > 3
+    assert len(tiles) > 3 and tiles[0] == "auto"
     for tile in tiles[1:] if request.config.getoption("--every-knob") else tiles[-1:]:
         plan = fused_conv(x, w, bias, z, **options, engine="tensor_conv", knobs={"tile": tile})
         np.testing.assert_array_equal(plan(x, z), expected)
 
 
-@pytest.mark.parametrize("shape", warps._SHAPES, ids=str)
-def test_any_tiling_is_right(shape, monkeypatch):
-    monkeypatch.setattr(warps, "ranked", lambda *_, **__: [warps.WarpTiling(*shape)])
-    a, b = whole(3, 131, 70, dtype=F16), whole(3, 70, 133, dtype=F16)
+@pytest.mark.parametrize(
+    ("tile", "more"),
+    [
+        ("16x32/1x4w", {"split": 2}),
+        ("64x32/2x2w", {"stages": 2}),
+        ("128x64/2x2w", {"split": 2, "stages": 3}),
+        ("128x32/4x1w", {}),
+        ("128x128/2x4w", {}),
+        ("128x128/2x2w", {"stages": 4}),
+    ],
+    ids=str,
+)
+def test_any_tiling_is_right(tile, more, prefer_engines):
+    prefer_engines("tensor_matmul", tile=tile, **more)
+    a, b = whole(2, 131, 192, dtype=F16), whole(2, 192, 136, dtype=F16)
     model, feed = one_node("MatMul", a, b)
-    np.testing.assert_array_equal(run(load(model, providers=on("cuda:0")), **feed)[0], a @ b)
+    expected = (a.astype(F32) @ b.astype(F32)).astype(F16)
+    np.testing.assert_array_equal(run(load(model, providers=on("cuda:0")), **feed)[0], expected)
 
 
-@pytest.mark.parametrize(("name", "dtype"), KINDS)
-def test_attention(name, dtype):
+def test_one_plan_takes_each_tile_and_a_split():
+    net, w = Net(), whole(128, 136, dtype=F16)
+    net.MatMul(net.input("x", ["n", 128], F16), w)
+    session, details = net.session(providers=on("cuda:0")), set()
+    units = backend_of(support.device("cuda:0")).traits.units
+    for rows in (5, 70, 128 * units + 1, 5):
+        x = whole(rows, 128, dtype=F16)
+        np.testing.assert_array_equal(run(session, x=x)[0], (x.astype(F32) @ w).astype(F16))
+        details |= {
+            t.task.detail.split(", ")[1] for t in profile(session, {"x": x}, [0]).timings[1:-1]
+        }
+    assert len(details) == 3 and len(state_of(session).variants.loaded) == 1
+
+
+@pytest.mark.parametrize("name", ["cuda:0", "cuda:1"])
+def test_bytes_are_multiplied_exactly(name):
+    random, net = np.random.default_rng(0), Net()
+    x, w = (
+        random.integers(0, 256, (2, 20, 6, 7), np.uint8),
+        random.integers(-128, 128, (36, 20, 3, 3), np.int8),
+    )
+    net.ConvInteger(net.input("x", x.shape, np.uint8), w, np.uint8(9), pads=[1] * 4)
+    session = net.session(providers=on(name))
+    expected = run(load(net.model(), providers=[support.CPU]), x=x)[0]
+    np.testing.assert_array_equal(run(session, x=x)[0], expected)
+    assert "tensor_conv" in engines(session)
+
+
+@pytest.mark.parametrize("constant", [True, False])
+def test_three_products_are_thirty_times_closer_than_tf32(constant, prefer_engines):
+    prefer_engines("tensor_matmul")
+    a, b = normal(40, 512), normal(512, 24)
+    a[1, 0], a[2, 3], b[5, 7] = np.inf, np.nan, -np.inf
+    model, feed = one_node("MatMul", a, b, constants=[1] * constant)
+    with np.errstate(invalid="ignore"):
+        exact = a.astype(np.float64) @ b
+    pairs, tf32 = (
+        distance(run(load(model, providers=on("cuda:0", F32, use_tf32=x)), **feed)[0], exact)
+        for x in (0, 1)
+    )
+    assert 30 * pairs < tf32 < 1e-3 and pairs < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("architecture", "engine"), [(80, "tensor_conv"), (89, "conv"), (90, "tensor_conv")]
+)
+def test_three_products_are_the_default_where_they_are_faster(architecture, engine):
+    plan = fused_conv(normal(1, 8, 6), normal(4, 8, 3), device=f"cuda:sm_{architecture}")
+    assert plan.engines[0].name == engine
+
+
+def test_main_loops_have_no_bank_conflicts_and_use_what_they_fetch(emulated):
     net = Net()
-    q, k, v = (net.input(x, ["b", 2, "t" if x == "q" else "keys", 24], dtype) for x in "qkv")
-    scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), dtype(0.125))
-    net.MatMul(net.Softmax(scores), v)
-    session = net.session(providers=on(name, dtype))
-    for queries, keys in ((37, 50), (1, 3)):
-        feed = {"q": whole(2, 2, queries, 24, dtype=dtype)}
-        feed |= {x: whole(2, 2, keys, 24, dtype=dtype, seed=n) for n, x in enumerate("kv", 1)}
-        q, k, v = (x.astype(np.float64) for x in feed.values())
-        weights = np.exp(q @ k.swapaxes(2, 3) / 8)
-        expected = (weights / weights.sum(-1, keepdims=True) @ v).astype(F32)
-        tolerance = 1e-2 if dtype == BF16 else 1e-3  # of the values that rounded weights mix
-        assert_close([run(session, **feed)[0].astype(F32)], [expected], tolerance, floor=1)
-    assert engines(session) == ["tensor_attention"]
+    x = net.MatMul(net.input("x", [2, 256, 64], F16), whole(64, 64, dtype=F16))
+    net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]))), x)
+    with emulator.counting() as counts:
+        run(net.session(providers=on("cuda:0")), x=whole(2, 256, 64, dtype=F16))
+    assert len(counts) == 2
+    assert all(x.requests and not x.conflicts and x.used == x.fetched for x in counts.values())
 
 
 @pytest.mark.parametrize(
@@ -107,17 +164,15 @@ def test_attention_operators_in_float16(operator, more):
     session = load(model, providers=on("cuda:0"))
     expected = run(load(model, providers=[support.CPU]), **feed)
     assert_close(run(session, **feed), expected, 1e-3, floor=1)
-    assert "tensor_attention" in engines(session)
+    assert "tensor_flash_attention" in engines(session)
 
 
 def test_float32_is_rounded_only_on_request():
     a = np.full((16, 8), 1 + 2**-11 + 2**-20, F32)
     model, feed = one_node("MatMul", a, np.eye(8, dtype=F32), constants=[1])
-    for wanted, engine, value in ((0, "matmul", a[0, 0]), (1, "tensor_matmul", 1 + 2**-10)):
-        session = load(model, providers=on("cuda:0", F32, use_tf32=wanted))
-        assert (run(session, **feed)[0] == value).all() and engines(session) == [engine]
-    with pytest.raises(onnxjit.Error, match="TF32, which has not been asked for"):
-        fused_conv(normal(1, 8, 6), normal(4, 8, 3), device="cuda:0", engine="tensor_conv")
+    for precision, value in (("fma", a[0, 0]), ("float32", 1 + 2**-10)):
+        session = load(model, providers=on("cuda:0", F32), precision=precision)
+        assert (run(session, **feed)[0] == value).all()
 
 
 def test_nan_and_infinity_stay_in_their_rows():
@@ -142,9 +197,8 @@ def test_the_largest_tile_does_not_spill(architecture, dtype, monkeypatch):
     monkeypatch.setattr(
         cubins, "compile_cubins", lambda *a: made.extend(compile_cubins(*a)) or made
     )
-    monkeypatch.setattr(warps, "ranked", lambda *_, **__: [warps.WarpTiling(*warps._SHAPES[-1])])
-    x = np.moveaxis(whole(1, 30, 30, 64, dtype=dtype), -1, 1)
+    x = np.moveaxis(whole(8, 60, 60, 64, dtype=dtype), -1, 1)
     w, device = whole(128, 64, 3, 3, dtype=dtype), f"cuda:sm_{architecture}"
     fused_conv(x, w, whole(128), padding=1, activation="gelu", device=device, tf32=True)
     (cubin,) = made
-    assert cubin.registers > 64 and cubin.shared == 16 << 10 and not cubin.spilled
+    assert cubin.registers > 128 and not cubin.spilled

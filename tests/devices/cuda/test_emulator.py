@@ -7,16 +7,21 @@ import emulator
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
+from emulator.translate import to_host
 
+from onnxjit.compiler.language.intrinsics import INTRINSICS
+from onnxjit.compiler.render import ptx
+from onnxjit.compiler.render.cuda import Cuda
 from onnxjit.devices import Module
 from onnxjit.devices.device import backend_of
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
 
-def launch(gpu, body, size=64):
+def launch(gpu, body, size=64, preamble=""):
     x = gpu.zeros(size, np.float32)
-    Module(f"__global__ void bad(float *x) {{ {body} }}", "cuda")["bad"](x, grid=2, block=64).wait()
+    module = Module(f"{preamble}__global__ void bad(float *x) {{ {body} }}", "cuda")
+    module["bad"](x, grid=2, block=64).wait()
     return x.numpy()
 
 
@@ -47,6 +52,36 @@ def test_a_stray_access_is_fatal(body, death, in_new_process):
     module = f"Module('__global__ void bad(float *x) {{ {body} }}', 'cuda')"
     script = f"onnxjit.devices.{module}['bad'](gpu().zeros(64, 'f4'), grid=1, block=64).wait()"
     assert -in_new_process(script, check=False).returncode in np.atleast_1d(death)
+
+
+COPY = """
+__shared__ __align__(16) float s[256];
+float *mine = s + 4 * threadIdx.x, *source = x + 4 * threadIdx.x;
+copy_async((unsigned *)mine, (unsigned *)source, false); commit_copies();
+wait_for_copies_{pending}(); float seen = *mine; wait_for_copies_0();
+if (blockIdx.x) *source = seen + 1;
+"""
+
+
+@pytest.mark.parametrize(("pending", "right"), [(1, False), (0, True)])
+def test_an_asynchronous_copy_lands_only_at_its_wait(gpu, pending, right):
+    body = COPY.format(pending=pending)
+    preamble = Cuda().preamble(backend_of(gpu).traits, body)
+    assert (launch(gpu, body, 256, preamble)[::4] == 1).all() == right
+
+
+@pytest.mark.parametrize(("stride", "conflicts", "used"), [(1, 0, 1), (2, 1, 0.5), (32, 31, 0.125)])
+def test_conflicts_and_sectors_are_counted(gpu, stride, conflicts, used):
+    access = f"s[threadIdx.x * {stride}] = x[threadIdx.x * {stride}];"
+    with emulator.counting() as counts:
+        launch(gpu, f"__shared__ float s[2048]; {Cuda.main_loop} {{ {access} break; }}", 2048)
+    (found,) = counts.values()
+    assert (found.conflicts / found.requests, found.used / found.fetched) == (conflicts, used)
+
+
+@pytest.mark.parametrize("name", INTRINSICS)
+def test_each_intrinsic_has_a_meaning(name):
+    assert "asm" not in to_host(ptx.function(name, Cuda().type), "")
 
 
 def test_misuse_of_the_driver_is_reported(gpu):

@@ -4,6 +4,7 @@ import collections
 import ctypes.util
 import gc
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import emulator
@@ -17,6 +18,7 @@ from onnxjit import OrtValue
 from onnxjit.api.state import state_of
 from onnxjit.devices.cuda import gpus, nvrtc
 from onnxjit.devices.device import backend_of
+from onnxjit.errors import InvalidArgument
 from onnxjit.tools.profile import profile
 
 W = normal(6, 6) / 3
@@ -63,7 +65,7 @@ def transformer(dtype):
             "mask": np.tile(hidden, (n, 1, 1, 1)),
         }
 
-    return net.model(), [feed(2, 19), feed(1, 5)], {"matmul", "attention"}
+    return net.model(), [feed(2, 19), feed(1, 5)], {"matmul", "flash_attention"}
 
 
 def cnn(dtype):
@@ -118,6 +120,59 @@ def test_each_shape_is_replayed_as_one_graph(count_calls):
     assert count_calls(lambda: go(9, 4, 9, 4), *names) == [0, 2, 4, 0]
     assert count_calls(lambda: go(9, 4), "cuMemHostAlloc", "cuStreamCreate") == [0, 0]
     go(500, 9, 4, 500)  # the arena has moved under both graphs
+
+
+@pytest.mark.real_memory
+def test_a_repeated_run_is_one_graph_launch_and_one_wait(count_calls):
+    model, (feed, _), _ = transformer(np.float32)
+    sessions = []
+    assert count_calls(lambda: sessions.append(load(model)), "cuMemAlloc", "cuMemcpyHtoDAsync") == [
+        1,
+        1,
+    ]
+    for _ in range(2):
+        run(*sessions, **feed)
+    names = "cuGraphLaunch", "cuStreamSynchronize", "cuMemcpyDtoHAsync"
+    others = "cuLaunchKernel", "cuEventRecord", "cuEventSynchronize", "cuCtxSynchronize"
+    assert count_calls(lambda: run(*sessions, **feed), *names, *others) == [1, 1, 1, 0, 0, 0, 0]
+    with pytest.raises(InvalidArgument, match="77"):
+        run(*sessions, **feed | {"ids": feed["ids"] * 0 + 77})
+    assert np.isfinite(run(*sessions, **feed)[0]).all()
+
+
+@pytest.mark.real_memory
+def test_a_large_input_goes_up_in_chunks(count_calls):
+    net, x = Net(), normal(700_001)
+    net.Gather(net.input("x", ["n"]), [0, 300_000, -1])
+    session, results = net.session(), []
+    run(session, x=x)
+    (copies,) = count_calls(lambda: results.extend(run(session, x=x)), "cuMemcpyHtoDAsync")
+    assert copies == 3 and results[0].tolist() == x[[0, 300_000, -1]].tolist()
+
+
+@pytest.mark.real_memory
+def test_runs_take_the_callers_stream(gpu, count_calls, tmp_path):
+    queue, x = onnxjit.devices.Queue(gpu), normal(4, 6)
+    stream = queue._timeline.stream
+    session = load(small(), providers=[(CUDA, {"user_compute_stream": str(stream.handle)})])
+    assert session.get_provider_options()[CUDA]["user_compute_stream"] == str(stream.handle)
+    value, binding = OrtValue.ortvalue_from_numpy(0 * x, "cuda"), session.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, x.shape, value.data_ptr())
+    binding.bind_output("y:0")
+    with stream.driver:  # the caller's own work, for which nothing but the stream's order waits
+        stream.driver.call(
+            cu.cuMemcpyHtoDAsync, value.data_ptr(), x.ctypes.data, x.nbytes, stream.raw
+        )
+    calls = count_calls(
+        lambda: session.run_with_iobinding(binding), "cuStreamCreate", "cuCtxSynchronize"
+    )
+    assert_close(binding.copy_outputs_to_cpu(), expected(x))
+    assert calls == [0, 0]
+    session.save(tmp_path / "m.plan")
+    for other in (pickle.loads(pickle.dumps(session)), onnxjit.load(tmp_path / "m.plan")):
+        assert "user_compute_stream" not in other.get_provider_options()[CUDA]
+    with pytest.raises(InvalidArgument, match="user_compute_stream"):
+        load(small(), providers=[(CUDA, {"user_compute_stream": "mine"})])
 
 
 @pytest.mark.real_memory
@@ -192,11 +247,11 @@ def test_a_profile_has_the_times_of_the_device():
     ],
 )
 def test_a_call_that_fails_is_an_error_and_the_next_run_works(function, emulated):
-    session, errors = None, []
+    session, errors, queues = None, [], 2 if "Event" in function else 1
     emulator.fail_once(function, cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
     for n in (3, 3, 3, 90, 3, 3):
         try:
-            session = session or load(small())
+            session = session or load(small(), providers=[(CUDA, {"queues": queues})])
             assert_close(run(session, x=normal(n, 6)), expected(normal(n, 6)))
         except onnxjit.Error as error:
             errors.append(str(error))
@@ -273,7 +328,7 @@ main()
         saved = tmp_path / f"{number}.plan"
         command = script.format(model=str(model), number=number, saved=str(saved))
         in_new_process(command, "gpus=()" if emulator.is_installed() else None)
-        assert saved.read_bytes().count(b"\x7fELF") == 4  # the kernels, and the host's interpreter
+        assert saved.read_bytes().count(b"\x7fELF") == 8  # the kernels, and the host's interpreter
         compiles.clear()
         session = onnxjit.load(saved)
         assert_close(run(session, x=normal(5, 6)), expected(normal(5, 6)))

@@ -32,6 +32,8 @@ class Engine:
     """Returns why the engine cannot run the problem, or an empty string if it can."""
     pays: Callable[[Any, Any], bool] = lambda *_: True
     """Whether the engine is likely faster than those that are listed after it."""
+    accepted: Callable[[Any, Any], Options] = lambda *_: {}
+    """Further values of knobs, which work but are not worth trying."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,14 @@ class EngineCandidates:
                 f"{why or 'the device has none of that name for such problems'}. "
                 f"Those that can are {list(applicable)}."
             )
-        options = applicable[name]
+        options, accepted = applicable[name], by_name[name].accepted(self.problem, self.target)
         for knob, wanted in pick.knobs.items():
             if knob not in options:
                 raise InvalidArgument(
                     f"The engine {name!r} has no knob {knob!r}. It has {list(options)}."
                 )
-            if not any(type(x) is type(wanted) and x == wanted for x in options[knob]):
+            known_values = (*options[knob], *accepted.get(knob, ()))
+            if not any(type(x) is type(wanted) and x == wanted for x in known_values):
                 raise InvalidArgument(
                     f"The knob {knob!r} of the engine {name!r} cannot be {wanted!r} for this "
                     f"problem. It can be {list(options[knob])}."

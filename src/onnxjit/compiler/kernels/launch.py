@@ -104,6 +104,10 @@ class Arguments:
         self.scalars.append(dim)
         return Passed(len(self.scalars) - 1)
 
+    def dim(self, size: Size) -> Dim:
+        """The dim that a size stands for."""
+        return self.scalars[size.index] if isinstance(size, Passed) else size
+
     def simple(self, dim: Dim) -> Size:
         """Bakes in 0 and 1, which simplify code, and passes anything else."""
         return dim if isinstance(dim, int) and dim in (0, 1) else self.size(dim)
@@ -152,11 +156,15 @@ class Launch:
     phases: Dim = 1
     effort: Dim = 0
     """The cost of a serial primitive, in flops."""
+    alternatives: tuple[tuple[Template, int], ...] = ()
+    """On a GPU, further kernels over the same arguments, each with the size of its work-groups."""
+    choice: Dim = 0
+    """The kernel that runs: 0 for `template`, and otherwise an alternative, counted from 1."""
 
 
 @dataclass(frozen=True)
 class Alternatives:
-    """Two templates over the same arguments, of which binding picks one."""
+    """Two templates in one kernel of the CPU, of which binding picks one."""
 
     usual: Template
     other: Template
@@ -169,13 +177,18 @@ class Alternatives:
             self.usual.write(k)
 
 
+def is_positive(dim: Dim) -> Dim:
+    """1 where the dim is positive, and otherwise 0."""
+    return dims.minimum(dims.maximum(dim, 0), 1)
+
+
 def with_alternative(launch: Launch, condition: Dim, template: Template, items: Dim) -> Launch:
     """The launch, with another template and its items for the runs in which `condition` is
     positive. If all runs are alike in that, the kernel has only one of the two."""
     low, high = dims.bounds(condition)
     if low > 0 or high <= 0:
         return replace(launch, template=template, items=items) if low > 0 else launch
-    picked = dims.minimum(dims.maximum(condition, 0), 1)
+    picked = is_positive(condition)
     both = Alternatives(launch.template, template, launch.arguments.size(picked))
     return replace(launch, template=both, items=launch.items + picked * (items - launch.items))
 

@@ -1,4 +1,4 @@
-"""The engines `scatter`, `sort` and `suppress`, for every device.
+"""The engines `scatter`, `sort` and `suppress`, for processors, and a GPU's short scatters.
 
 Each row is a sequence of steps that one thread takes, so results do not depend on timing. On the
 CPU, a long sort or suppression is cut into phases, between which the run can be interrupted.
@@ -87,19 +87,42 @@ class ScatterKernel:
 
     def write(self, k: Code) -> None:
         for (*row, cell), _ in self.rows.each(k):
-            row.append(column := cell * self.lanes)
-            span = Span(self.lanes, value(k, self.width) - column) if self.lanes > 1 else SCALAR
+            row.append(cell * self.lanes)
+            span = self.span(k, row)
             for step in k.grid(values(k, self.steps)):
-                target, inside = self.result.at(k, row), k.const(True, BOOL)
-                for index, fault, size, stride in self.indices:
-                    picked, limit = index.at(k, [*row, *step]).load(), value(k, size).to(I64)
-                    place = checked(k, SCALAR, fault.at(k), picked, limit)
-                    inside &= (picked >= -limit) & (picked < limit)
-                    target = target + place.to(k.index) * value(k, stride)
+                target, _, inside = self.target(k, row, step)
                 new = self.updates.at(k, [*row, *step]).load(span)
                 new = OPERATIONS[self.fold](target.load(span), new) if self.fold else new
                 with k.when(inside):  # the result may be the caller's own cache
                     target.store(new, span)
+
+    def span(self, k: Code, row: Sequence[Value]) -> Span:
+        return Span(self.lanes, value(k, self.width) - row[-1]) if self.lanes > 1 else SCALAR
+
+    def target(
+        self, k: Code, row: Sequence[Value], step: Sequence[Value]
+    ) -> tuple[Value, Value, Value]:
+        """Where an update goes, that place's number in its row, and whether it is in range."""
+        target, number, inside = self.result.at(k, row), k.const(0), k.const(True, BOOL)
+        for index, fault, size, stride in self.indices:
+            picked, limit = index.at(k, [*row, *step]).load(), value(k, size).to(I64)
+            place = checked(k, SCALAR, fault.at(k), picked, limit).to(k.index)
+            inside &= (picked >= -limit) & (picked < limit)
+            target, number = target + place * value(k, stride), number * value(k, size) + place
+        return target, number, inside
+
+
+def sort_order(x: Value, stride: Value, largest: bool) -> Callable[[Value, Value], Value]:
+    """A function that tells whether one position of the row `x` goes before another."""
+
+    def precedes(i: Value, j: Value) -> Value:
+        a, b = ((x + n.to(stride.dtype) * stride).load() for n in ((j, i) if largest else (i, j)))
+        less, same = a < b, a.eq(b)
+        if a.dtype.kind == "f":
+            less, same = less | (a.eq(a) & b.ne(b)), same | (a.ne(a) & b.ne(b))
+        return less | (same & (i < j))
+
+    return precedes
 
 
 @dataclass(frozen=True)
@@ -122,15 +145,7 @@ class SortKernel:
 
     def _sort(self, k: Code, x: Value, heap: Value, phase: Value) -> None:
         length, count, stride = values(k, (self.length, self.count, self.x.strides[-1]))
-
-        def precedes(i: Value, j: Value) -> Value:
-            a, b = (
-                (x + n.to(k.index) * stride).load() for n in ((j, i) if self.largest else (i, j))
-            )
-            less, same = a < b, a.eq(b)
-            if a.dtype.kind == "f":
-                less, same = less | (a.eq(a) & b.ne(b)), same | (a.ne(a) & b.ne(b))
-            return less | (same & (i < j))
+        precedes = sort_order(x, stride, self.largest)
 
         def sink(item: Value, start: Index, size: Value) -> None:
             hole = k.var(start)
@@ -185,7 +200,7 @@ class SuppressKernel:
                 for j in k.range(0, total.get(), self.lanes):
                     k.break_if(~free.get())
                     span = Span(self.lanes, total.get() - j) if self.lanes > 1 else SCALAR
-                    overlaps = _overlap([(line + j).load(span) for line in kept], box)
+                    overlaps = overlap([(line + j).load(span) for line in kept], box)
                     free.set(~(overlaps > limit).fold(operator.or_))
                 (self.result.at(k, row) + i).store(free.get())
                 with k.when(free.get()):
@@ -195,7 +210,8 @@ class SuppressKernel:
             self.totals.at(k, row).store(total.get().to(I64))
 
 
-def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
+def overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """The intersection of two boxes over their union."""
     tall, wide = ((a[i + 2].min(b[i + 2]) - a[i].max(b[i])).max(0) for i in range(2))
     first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
     return tall * wide / (first + second - tall * wide)

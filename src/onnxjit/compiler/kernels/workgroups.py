@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxjit.devices.base import Traits
+from onnxjit.devices.base import CudaTraits, Traits
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
@@ -18,6 +18,11 @@ def group_size(traits: Traits) -> int:
     A processor gets 1, since a loop is faster than threads in turn.
     """
     return 1 if traits.serial else power_of_two(min(traits.group, 256))
+
+
+def architecture_of(traits: Traits) -> int:
+    """The CUDA architecture, such as 90, or 0 for another kind of device."""
+    return traits.architecture if isinstance(traits, CudaTraits) else 0
 
 
 def lanes_of(traits: Traits, dtype: DType, width: Dim) -> int:

@@ -92,6 +92,10 @@ class Code(Function):
         """The thread's number within its work-group."""
         return self._parameter("member", 0, Type(self.index))
 
+    def phase(self) -> Value:
+        """On a GPU, which of its task's launches this is."""
+        return self._parameter("phase", 0, Type(self.index))
+
     def shared(self, name: str, count: int, dtype: DType) -> Value:
         """An array in the work-group's local memory. Equal arguments give the same array."""
         return self._parameter("shared", (name, count), Type(dtype, 1, True, True))
@@ -106,6 +110,11 @@ class Code(Function):
     def vector(self, numbers: Sequence[int]) -> Value:
         return Value(self, "vector", Type(self.index, len(numbers)), (), tuple(numbers))
 
+    def join(self, lanes: Sequence[Value]) -> Value:
+        """On a GPU, the vector of these scalars."""
+        first = lanes[0]
+        return self.emit("join", Type(first.dtype, len(lanes)), *lanes) if lanes[1:] else first
+
     def lane_numbers(self, lanes: int) -> Value:
         return self.vector(range(lanes)) if lanes > 1 else self.const(0)
 
@@ -115,14 +124,16 @@ class Code(Function):
         yield
         self.block = outer
 
-    def loop(self) -> AbstractContextManager[None]:
-        self.block.append(loop := Loop())
+    def loop(self, is_main: bool = False) -> AbstractContextManager[None]:
+        self.block.append(loop := Loop(is_main=is_main))
         return self._inside(loop.body)
 
     def break_if(self, condition: Value) -> None:
         self.emit("break", condition.type, condition)
 
-    def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    def range(
+        self, start: Index, stop: Index, step: Index = 1, is_main: bool = False
+    ) -> Iterator[Value]:
         first, end, stride = map(self.const, (start, stop, step))
         if None not in (first.known, end.known, stride.known):
             rounds = range(first.detail, end.detail, stride.detail)
@@ -130,7 +141,7 @@ class Code(Function):
                 yield from map(self.const, rounds)
                 return
         counter = self.var(first)
-        with self.loop():
+        with self.loop(is_main):
             index = counter.get()
             self.break_if(index >= end)
             yield index

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from onnxjit.compiler.dtypes import BOOL, F32, I64, U16, U32
+from onnxjit.compiler.dtypes import BOOL, F32, I64, U16
 from onnxjit.plan.records import DType
 
 Operand: TypeAlias = "Value | float"
@@ -45,6 +45,8 @@ class Loop:
     """Repeats its body until a `break` instruction's condition holds."""
 
     body: list[Statement] = field(default_factory=list)
+    is_main: bool = False
+    """Whether it is the main loop of a GPU's kernel, which is not to be unrolled."""
 
 
 @dataclass(eq=False)
@@ -242,15 +244,6 @@ class Value:
         """The bits of the nearest float16, on a device that has the instruction."""
         return self.function.emit("round_half", Type(U16, self.lanes), self)
 
-    def round_tf32(self) -> Value:
-        """The bits of the nearest float32 that has 10 bits of fraction, for `mma`."""
-        return self.function.emit("round_tf32", Type(U32, self.lanes), self)
-
-    def mma(self, a: Value, b: Value, kind: str) -> Value:
-        """Adds a product of 16 rows, 8 columns and 8 words of depth, on tensor cores. A warp's
-        threads call it together, each with its part of the three, as PTX's `mma.sync` has them."""
-        return self.function.emit(f"mma_{kind}", self.type, self, a, b)
-
     def select(self, yes: Operand, no: Operand) -> Value:
         typed = next((x for x in (yes, no) if isinstance(x, Value)), self.function.const(0))
         args = [self, typed.like(yes), typed.like(no)]
@@ -287,6 +280,9 @@ class Value:
         """The lanes at `picks`, counting on into `other`."""
         result = Type(self.dtype, len(picks))
         return self.function.emit("shuffle", result, self, other or self, detail=tuple(picks))
+
+    def lane(self, index: int) -> Value:
+        return self.shuffle([index]) if self.lanes > 1 else self
 
     def fold(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
         """Combines halves until `lanes` are left."""

@@ -5,6 +5,7 @@ Each instruction becomes one statement, so that a compiler fuses only the FMAs t
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from onnxjit.compiler.dtypes import BOOL, U8
+from onnxjit.compiler.language.intrinsics import INTRINSICS
 from onnxjit.compiler.language.ir import Branch, Function, Loop, Statement, Type, Value
 from onnxjit.devices.base import Traits
 from onnxjit.plan.records import Signature
@@ -27,8 +29,11 @@ class Dialect(Protocol):
     builtins: frozenset[str]
     group: str
     member: str
+    main_loop: str
+    """What opens a loop that must not be unrolled."""
 
-    def preamble(self, traits: Traits) -> str: ...
+    def preamble(self, traits: Traits, source: str) -> str:
+        """The definitions that the kernels in `source` need."""
 
     def head(self, entry: Signature) -> str:
         """The kernel's declaration, up to its opening brace."""
@@ -42,6 +47,9 @@ class Dialect(Protocol):
 
     def shared(self, name: str, type: Type, count: int) -> str:
         """Declares an array that is aligned for vectors."""
+
+    def dynamic_bytes(self, type: Type, count: int) -> int:
+        """The size of such an array if the launch has to ask for it, and otherwise 0."""
 
     def barrier(self, everywhere: bool) -> str: ...
 
@@ -58,8 +66,14 @@ class Dialect(Protocol):
         """The expression for an instruction that maps lanes to lanes."""
 
 
-def render(function: Function, entry: Signature, dialect: Dialect) -> str:
-    return _Renderer(entry, dialect).text(function)
+def render(function: Function, entry: Signature, dialect: Dialect) -> tuple[str, Signature]:
+    """The kernel's text, and its entry with what its launches have to provide."""
+    arrays = (x for x in function.prologue if x.op == "shared")
+    sizes = [dialect.dynamic_bytes(Type(x.dtype), x.detail[1]) for x in arrays]
+    assert sum(map(bool, sizes)) <= 1
+    phased = any(x.op == "phase" for x in function.prologue)
+    entry = dataclasses.replace(entry, shared=sum(sizes), phased=phased)
+    return _Renderer(entry, dialect).text(function), entry
 
 
 class _Renderer:
@@ -91,7 +105,8 @@ class _Renderer:
     def _block(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
             if isinstance(statement, Loop):
-                self._nested("for (;;)", statement.body)
+                opening = self._dialect.main_loop if statement.is_main else "for (;;)"
+                self._nested(opening, statement.body)
             elif isinstance(statement, Branch):
                 self._nested(f"if ({self._use(statement.condition)})", statement.then)
                 if statement.otherwise:
@@ -125,6 +140,9 @@ class _Renderer:
 
     def _arithmetic(self, value: Value, *args: Value) -> str:
         types, names = [arg.type for arg in args], [self._use(arg) for arg in args]
+        if value.op in INTRINSICS and not INTRINSICS[value.op].result:
+            self._say(f"{value.op}({', '.join(names)});")
+            return ""
         return self._dialect.arithmetic(value.op, value.type, types, names)
 
     # Control, parameters and variables
@@ -148,6 +166,9 @@ class _Renderer:
     def _op_member(self, value: Value) -> str:
         return self._dialect.member if self._entry.group > 1 else "0"
 
+    def _op_phase(self, value: Value) -> str:
+        return "phase"
+
     def _op_shared(self, value: Value) -> None:
         self._names[value] = name = f"v{len(self._lines)}"
         self._say(self._dialect.shared(name, _in_memory(Type(value.dtype)), value.detail[1]))
@@ -169,6 +190,9 @@ class _Renderer:
 
     def _op_splat(self, value: Value, x: Value) -> str:
         return self._dialect.vector(value.type, [self._use(x)])
+
+    def _op_join(self, value: Value, *lanes: Value) -> str:
+        return self._dialect.vector(value.type, list(map(self._use, lanes)))
 
     def _op_select(self, value: Value, condition: Value, yes: Value, no: Value) -> str:
         if condition.op == "splat":  # one test serves all lanes

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import BOOL, U8
+from onnxjit.compiler.language.intrinsics import INTRINSICS
 from onnxjit.compiler.language.ir import Type
+from onnxjit.compiler.render import ptx
 from onnxjit.compiler.render.c import COMPARISONS, OPERATORS
 from onnxjit.devices.base import CudaTraits, Traits
 from onnxjit.plan.records import DType, Signature
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _FUNCTIONS = {"round": "rint", "abs": "fabs"}
+_LARGEST_STATIC = 32 << 10
+"""A larger array is dynamic shared memory, since all static ones together have only 48 KB."""
 
 _COMMON = r"""#define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
+#define shared_address(p) (unsigned)__cvta_generic_to_shared(p)
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec { T x[N]; };
 
@@ -36,61 +42,29 @@ template <class T, int N> __device__ inline void store(T *p, Vec<T, N> v) {
 }
 """
 
-_CONVERSIONS = {
-    "widen_half": ("float", "f", "unsigned short", "h", "cvt.f32.f16"),
-    "round_half": ("unsigned short", "h", "float", "f", "cvt.rn.f16.f32"),
-    "round_tf32": ("unsigned", "r", "float", "f", "cvt.rna.tf32.f32"),
-}
-"""The type and register of the result and of the operand, and the instruction."""
-
-
-def _conversion(name: str) -> str:
-    result, to, operand, source, instruction = _CONVERSIONS[name]
-    return (
-        f"__device__ inline {result} {name}({operand} x) {{\n  {result} y;\n"
-        f'  asm("{instruction} %0, %1;" : "={to}"(y) : "{source}"(x));\n  return y;\n}}\n'
-    )
-
-
-def _mma(kind: str, architecture: int) -> str:
-    """The function for one `mma`. Turing multiplies half of the depth at a time."""
-    element = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}[kind]
-    parts = [((0, 1, 2, 3), (0, 1))] if architecture >= 80 else [((0, 1), (0,)), ((2, 3), (1,))]
-    depth, lines = 8 if kind == "tf32" or len(parts) > 1 else 16, []
-    for a, b in parts:
-        groups = (range(4), range(4, 4 + len(a)), range(4 + len(a), 4 + len(a) + len(b)), range(4))
-        operands = ", ".join(f"{{{', '.join(f'%{n}' for n in group)}}}" for group in groups)
-        sums = ", ".join(f'"+f"(c.x[{i}])' for i in range(4))
-        factors = ", ".join([*(f'"r"(a.x[{i}])' for i in a), *(f'"r"(b.x[{i}])' for i in b)])
-        instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{element}.{element}.f32"
-        lines.append(f'  asm volatile("{instruction} {operands};"\n    : {sums} : {factors});\n')
-    head = f"Vec<float, 4> mma_{kind}(Vec<float, 4> c, Vec<unsigned, 4> a, Vec<unsigned, 2> b)"
-    return f"__device__ inline {head} {{\n{''.join(lines)}  return c;\n}}\n"
-
 
 class Cuda:
     builtins = frozenset(("sin", "cos", "pow", "widen_half", "round_half"))
     group = "blockIdx.x"
     member = "threadIdx.x"
+    main_loop = '_Pragma("unroll 1") for (;;)'
 
-    def preamble(self, traits: Traits) -> str:
-        conversions = [
-            x for x in _CONVERSIONS if x != "round_tf32" or "tf32" in traits.tensor_types
-        ]
+    def preamble(self, traits: Traits, source: str) -> str:
         assert isinstance(traits, CudaTraits)
-        products = (_mma(kind, traits.architecture) for kind in traits.tensor_types)
-        return "\n".join([_COMMON, *map(_conversion, conversions), *products])
+        used = [name for name in INTRINSICS if re.search(rf"\b{name}\(", source)]
+        assert all(INTRINSICS[name].oldest <= traits.architecture for name in used)
+        return "\n".join([_COMMON, *(ptx.function(name, self.type) for name in used)])
 
     def head(self, entry: Signature) -> str:
         """The kernel's declaration.
 
-        Its one parameter may have 32 KB, so all arguments fit in it.
+        Its first parameter may have 32 KB, so all arguments fit in it.
         """
         sizes = f" long long sizes[{entry.scalars}];" * bool(entry.scalars)
         return (
             f"struct Passed {{ char *buffers[{entry.buffers}];{sizes} }};\n"
             f'extern "C" __global__ void __launch_bounds__({entry.group}) '
-            f"{entry.symbol}(Passed passed)"
+            f"{entry.symbol}(Passed passed{', int phase' * entry.phased})"
         )
 
     def buffer(self, entry: Signature, index: int) -> str:
@@ -106,7 +80,13 @@ class Cuda:
         return name if type.lanes == 1 else f"Vec<{name}, {type.lanes}>"
 
     def shared(self, name: str, type: Type, count: int) -> str:
+        if self.dynamic_bytes(type, count):
+            return f"extern __shared__ __align__(16) {self.type(type)} {name}[];"
         return f"__shared__ __align__(16) {self.type(type)} {name}[{count}];"
+
+    def dynamic_bytes(self, type: Type, count: int) -> int:
+        size = count * type.dtype.itemsize
+        return size if size > _LARGEST_STATIC else 0
 
     def barrier(self, everywhere: bool) -> str:
         return "__syncthreads();"
@@ -129,8 +109,11 @@ class Cuda:
         return f"store({place}, {vector});"
 
     def arithmetic(self, op: str, result: Type, types: Sequence[Type], args: Sequence[str]) -> str:
-        if op.startswith("mma_"):
-            return f"{op}({', '.join(args)})"
+        if intrinsic := INTRINSICS.get(op):
+            if result == intrinsic.result:
+                return f"{op}({', '.join(args)})"
+            each = (map(self.lane, types, args, [i] * 3) for i in range(result.lanes))
+            return self.vector(result, [f"{op}({', '.join(one)})" for one in each])
         lanes = [
             _scalar(op, result.dtype, types[0].dtype, list(map(self.lane, types, args, [i] * 3)))
             for i in range(result.lanes)
@@ -172,7 +155,7 @@ def _scalar(op: str, result: DType, first: DType, args: Sequence[str]) -> str:
             return f"({name}){a}"
     if symbol := (OPERATORS | COMPARISONS).get(op):
         return f"{a} {symbol} {b}"
-    suffix = "f" * (first.itemsize == 4 and op not in _CONVERSIONS)
+    suffix = "f" * (first.itemsize == 4)
     return f"{_FUNCTIONS.get(op, op)}{suffix}({', '.join(args)})"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import BOOL, I32, U8
+from onnxjit.compiler.language.intrinsics import INTRINSICS
 from onnxjit.compiler.language.ir import Type
 from onnxjit.compiler.render.c import COMPARISONS, OPERATORS
 from onnxjit.devices.base import Traits
@@ -20,14 +21,16 @@ class OpenCL:
     builtins = frozenset(("sin", "cos", "pow"))
     group = "get_group_id(0)"
     member = "get_local_id(0)"
+    main_loop = "for (;;)"
 
-    def preamble(self, traits: Traits) -> str:
+    def preamble(self, traits: Traits, source: str) -> str:
         return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" if traits.float64 else ""
 
     def head(self, entry: Signature) -> str:
         words, name = entry.buffers + entry.scalars, entry.symbol
         sizes = f"{name}_sizes sizes" if entry.by_value else "constant long *sizes"
-        parameters = ", ".join([*(f"global uchar *b{i}" for i in range(entry.buffers)), sizes])
+        buffers = (f"global uchar *b{i}" for i in range(entry.buffers))
+        parameters = ", ".join([*buffers, sizes, *["int phase"] * entry.phased])
         return (
             f"typedef struct {{ long words[{words}]; }} {name}_sizes;\n"
             f"kernel __attribute__((reqd_work_group_size({entry.group}, 1, 1)))\n"
@@ -56,6 +59,9 @@ class OpenCL:
     def shared(self, name: str, type: Type, count: int) -> str:
         return f"local {self.type(type)} {name}[{count}] __attribute__((aligned(64)));"
 
+    def dynamic_bytes(self, type: Type, count: int) -> int:
+        return 0
+
     def barrier(self, everywhere: bool) -> str:
         return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * everywhere});"
 
@@ -80,6 +86,9 @@ class OpenCL:
         return f"vstore{type.lanes}({vector}, 0, {place});"
 
     def arithmetic(self, op: str, result: Type, types: Sequence[Type], args: Sequence[str]) -> str:
+        if op in INTRINSICS:
+            assert INTRINSICS[op].opencl, op
+            return f"{INTRINSICS[op].opencl}({', '.join(args)})"
         name, first, a, b = self.type(result), types[0], args[0], args[-1]
         is_float, is_vector = first.dtype.kind == "f", result.lanes > 1
         if op == "mul" and not is_vector and first.dtype.itemsize < 4:

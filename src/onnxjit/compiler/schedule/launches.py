@@ -61,12 +61,12 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         return
     if isinstance(work, SerialWork):
         target, written = sites[work.device].target, {work.output.access.memory}
-        op = work.op
-        launch = (
-            forest.launch(work, op, target)
-            if isinstance(op, Forest)
-            else serial.launch(work, target)
-        )
+        if isinstance(work.op, Forest):
+            launch = forest.launch(work, work.op, target)
+        elif isinstance(target, Target) or target.serial:
+            launch = serial.launch(work, target)
+        else:
+            launch = gpu_engines.in_parallel(work, target)
         nodes = (work.node,)
         yield _kernel(launch, work.device, modules, written, nodes, launch.detail, launch.effort)
         return
@@ -121,7 +121,9 @@ def _kernel(
     problem: str = "",
 ) -> Draft:
     args = launch.arguments
-    extents = (*args.extents(), launch.items * launch.group) if device != HOST else ()
+    others = [replace(launch, template=x, group=group) for x, group in launch.alternatives]
+    threads = launch.items // launch.phases * max(x.group for x in (launch, *others))
+    extents = (*args.extents(), threads) if device != HOST else ()
     task = KernelTask(
         bindings=(),
         device=device,
@@ -132,6 +134,8 @@ def _kernel(
         scalars=tuple(args.scalars),
         items=launch.items,
         phases=launch.phases,
+        alternatives=tuple(modules[device].function(x, nodes) for x in others),
+        choice=launch.choice,
         scratch=args.scratch,
         flops=launch.flops,
         effort=effort,

@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.faults import BugSite, CompilerBug, blaming
@@ -24,14 +24,22 @@ from onnxjit.compiler.target import Target, describe
 from onnxjit.devices.base import CudaTraits, Traits
 from onnxjit.plan.records import ModuleCode, Signature
 
-if TYPE_CHECKING:
-    from onnxjit.compiler.render.cubins import Cubin
-
 Show: TypeAlias = Callable[[str], None]
 """A function that is told of each step of a compile."""
 
 _ENTRY = "onnxjit_kernel"
 _DIALECTS: dict[str, c.Dialect] = {"opencl": OpenCL(), "cuda": Cuda()}
+
+
+class _Kernel(NamedTuple):
+    """A template with the counts of its arguments, some of which may be for its alternatives."""
+
+    template: Template
+    buffers: int
+    scalars: int
+
+    def write(self, k: Code) -> None:
+        self.template.write(k)
 
 
 @functools.lru_cache(1024)
@@ -74,7 +82,7 @@ def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
     return llvm.render([code], target, buffers)
 
 
-def _source(template: Template, entry: Signature, dialect: c.Dialect) -> str:
+def _source(template: Template, entry: Signature, dialect: c.Dialect) -> tuple[str, Signature]:
     template.write(code := Code(entry.symbol, index=I32, builtins=dialect.builtins))
     return c.render(code, entry, dialect)
 
@@ -90,17 +98,17 @@ class ModuleBuilder:
     def function(self, launch: Launch, nodes: Iterable[str] = ()) -> str:
         """The name of the launch's kernel, which computes the ONNX nodes of these names."""
         self._show("picking kernels")
-        self._nodes.setdefault(launch.template, []).extend(nodes)
-        if launch.template not in self._functions:
-            args, name = launch.arguments, f"{launch.engine}_{len(self._functions)}"
-            symbol = _ENTRY
+        args = launch.arguments
+        kernel = _Kernel(launch.template, len(args.buffers), len(args.scalars))
+        self._nodes.setdefault(kernel, []).extend(nodes)
+        if kernel not in self._functions:
+            name, symbol = f"{launch.engine}_{len(self._functions)}", _ENTRY
             if isinstance(self._target, Traits):  # a cubin has one kernel, and other plans share it
                 symbol = (
                     f"onnxjit_{launch.engine}" if isinstance(self._target, CudaTraits) else name
                 )
-            signature = Signature(name, symbol, len(args.buffers), len(args.scalars), launch.group)
-            self._functions[launch.template] = signature
-        return self._functions[launch.template].name
+            self._functions[kernel] = Signature(name, symbol, *kernel[1:], launch.group)
+        return self._functions[kernel].name
 
     def sources(self) -> list[str]:
         """Each kernel's text, under its own name."""
@@ -108,7 +116,7 @@ class ModuleBuilder:
         if isinstance(target, Target):
             return [_llvm(template, x.name, x.buffers, target) for template, x in pairs]
         dialect = _DIALECTS[target.language]
-        return [_source(template, replace(x, symbol=x.name), dialect) for template, x in pairs]
+        return [_source(template, replace(x, symbol=x.name), dialect)[0] for template, x in pairs]
 
     def finish(self) -> ModuleCode:
         try:
@@ -131,23 +139,18 @@ class ModuleBuilder:
         return faults
 
     def _compile(self) -> ModuleCode:
-        target, entries = self._target, tuple(self._functions.values())
+        target = self._target
         if isinstance(target, Target):
             return _cpu_module(self._functions, target, self._show)
-        if not entries:
+        if not self._functions:
             return ModuleCode(())
-        if isinstance(target, CudaTraits):
-            return ModuleCode(entries, tuple(cubin.code for cubin in self.cubins().values()))
-        preamble = _DIALECTS[target.language].preamble(target)
-        return ModuleCode(entries, source="\n\n".join([preamble, *self.sources()]))
-
-    def cubins(self) -> dict[str, Cubin]:
+        dialect = _DIALECTS[target.language]
+        texts, entries = zip(*(_source(*x, dialect) for x in self._functions.items()), strict=True)
+        if not isinstance(target, CudaTraits):
+            source = "\n\n".join(texts)
+            return ModuleCode(entries, source=f"{dialect.preamble(target, source)}\n\n{source}")
         from onnxjit.compiler.render.cubins import compile_cubins  # it needs the extra
 
-        traits = self._target
-        assert isinstance(traits, CudaTraits)
-        dialect = _DIALECTS[traits.language]
-        preamble, pairs = dialect.preamble(traits), self._functions.items()
-        sources = [f"{preamble}\n{_source(*pair, dialect)}\n" for pair in pairs]
-        names = (entry.name for _, entry in pairs)
-        return dict(zip(names, compile_cubins(sources, traits.architecture), strict=True))
+        sources = [f"{dialect.preamble(target, text)}\n{text}\n" for text in texts]
+        cubins = compile_cubins(sources, target.architecture)
+        return ModuleCode(entries, tuple(cubin.code for cubin in cubins))

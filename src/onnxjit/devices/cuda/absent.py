@@ -12,8 +12,8 @@ from onnxjit.devices.gpu.launches import Launches
 from onnxjit.errors import Unavailable
 from onnxjit.plan.records import Array, KernelTask, ModuleCode
 
-_USUAL_UNITS = {75: 40, 80: 108, 86: 72, 89: 58, 90: 132}
-"""The compute units of the T4, A100, A10, L4 and H100. They steer tiles, and never a result."""
+_USUAL_UNITS = {75: 40, 80: 108, 86: 72, 89: 58, 90: 132, 100: 148, 120: 170}
+"""The compute units of the T4, A100, A10, L4, H100, B200 and RTX 5090, which steer tiles."""
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:

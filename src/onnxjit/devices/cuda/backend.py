@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnxjit.devices import base
 from onnxjit.devices.cuda import gpus, memory
 from onnxjit.devices.cuda.driver import Driver
@@ -9,14 +11,14 @@ from onnxjit.devices.cuda.library import Library
 from onnxjit.devices.cuda.program import Program
 from onnxjit.devices.cuda.streams import Stream
 from onnxjit.devices.cuda.workspace import Workspace
-from onnxjit.plan.records import ModuleCode
+from onnxjit.plan.records import Array, ModuleCode
 
 
 class Cuda(base.Backend):
     traits: base.CudaTraits
     caveat = (
-        "onnxjit's CUDA back end has not run on hardware, only on an emulator. Check its results, "
-        "as with `onnxjit diff MODEL -d cuda:0 -d cpu`."
+        "onnxjit's CUDA back end has not run on hardware, only on an emulator. Check this GPU with "
+        "`onnxjit devices --check`, and a model with `onnxjit diff MODEL -d cuda:0 -d cpu`."
     )
 
     def __init__(self, name: str, gpu: gpus.Gpu) -> None:
@@ -36,6 +38,12 @@ class Cuda(base.Backend):
 
     def stream(self) -> Stream:
         return Stream(self, self._driver)
+
+    def borrow_stream(self, handle: int) -> Stream:
+        return Stream(self, self._driver, handle)
+
+    def pack(self, arrays: Sequence[Array]) -> list[base.Memory]:
+        return memory.pack(self._driver, arrays)
 
     def load(self, code: ModuleCode, tables: base.Tables) -> Program:
         return Program(self._driver, code, tables)

@@ -112,6 +112,11 @@ class Module:
             self._handle = driver.call(cu.cuModuleLoadData, cubin)
         driver.on_release(self, cu.cuModuleUnload, self._handle)
 
-    def function(self, symbol: str) -> cu.CUfunction:
+    def function(self, symbol: str, shared: int = 0) -> cu.CUfunction:
+        """A kernel that may be launched with `shared` bytes of dynamic shared memory."""
         with self._driver:
-            return self._driver.call(cu.cuModuleGetFunction, self._handle, symbol.encode())
+            found = self._driver.call(cu.cuModuleGetFunction, self._handle, symbol.encode())
+            if shared:
+                most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._driver.call(cu.cuFuncSetAttribute, found, most, shared)
+        return found

@@ -111,7 +111,7 @@ def traits(architecture: int, units: int, model: str) -> CudaTraits:
         language="cuda",
         units=units,
         group=1024,
-        shared_bytes=48 << 10,
+        shared_bytes=(96 if architecture >= 80 else 64) << 10,
         fast_shared=True,
         vector_bytes=16,
         serial=False,
@@ -119,5 +119,5 @@ def traits(architecture: int, units: int, model: str) -> CudaTraits:
         shares_memory=False,
         model=model,
         architecture=architecture,
-        tensor_types=("float16", "bfloat16", "tf32") if architecture >= 80 else ("float16",),
+        tensor_types=("float16", "int8", *(("bfloat16", "tf32") if architecture >= 80 else ())),
     )

@@ -1,7 +1,8 @@
-"""Launches kernels whose one parameter is a block of words: one by one, or all as a CUDA graph."""
+"""Launches kernels that take a block of words and a phase: one by one, or all as a CUDA graph."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,31 +15,37 @@ from onnxjit.plan.records import Array
 
 
 class KernelLaunch(NamedTuple):
+    """One launch of a task's kernel."""
+
+    task: int
     function: cu.CUfunction
     blocks: int
-    """The number of thread blocks. With 0, the launch is left out."""
+    """The grid, which has one axis."""
     threads: int
+    shared: int
+    """The bytes of dynamic shared memory."""
     words: slice
+    phase: int
 
 
 class KernelParams:
     """The words of many kernels. The driver copies those of one during the call that takes them."""
 
     def __init__(self, words: Array) -> None:
-        self.words, self._pointer = words, np.zeros(1, np.uint64)
+        self.words, self._pointers = words, np.zeros(3, np.uint64)
+        self._pointers[1] = address_of(self._pointers) + 16
 
     def of(self, kernel: KernelLaunch) -> int:
         """A kernel's `kernelParams`, which stay valid until the next call."""
-        self._pointer[0] = address_of(self.words) + 8 * kernel.words.start
-        return address_of(self._pointer)
+        self._pointers[::2] = address_of(self.words) + 8 * kernel.words.start, kernel.phase
+        return address_of(self._pointers)
 
 
 def launch(
     driver: Driver, stream: cu.CUstream, kernel: KernelLaunch, arguments: KernelParams
 ) -> None:
-    if kernel.blocks > 0:
-        shape = kernel.blocks, 1, 1, kernel.threads, 1, 1
-        driver.call(cu.cuLaunchKernel, kernel.function, *shape, 0, stream, arguments.of(kernel), 0)
+    shape = kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared
+    driver.call(cu.cuLaunchKernel, kernel.function, *shape, stream, arguments.of(kernel), 0)
 
 
 class CudaGraph:
@@ -52,43 +59,44 @@ class CudaGraph:
         arguments: KernelParams,
         code: object,
     ) -> None:
-        """`follows` has the kernels that each must wait for, and `code` owns their functions."""
+        """`follows` has the tasks that each task must wait for, and `code` owns their functions."""
         self._driver, self._words = driver, arguments.words
-        self._nodes: dict[int, tuple[cu.CUgraphNode, KernelLaunch]] = {}
+        self._nodes: list[cu.CUgraphNode] = []
+        self._kernels = kernels
         # Changing a node's arguments takes the graph that it came from, so that is kept too.
         graph = driver.call(cu.cuGraphCreate, 0)
         driver.on_release(self, _destroy, cu.cuGraphDestroy, graph, code)
         ends: list[set[int]] = []
-        for position, (kernel, earlier) in enumerate(zip(kernels, follows, strict=True)):
+        waiting = collections.deque(kernels)
+        for task, earlier in enumerate(follows):
             ends.append({end for one in earlier for end in ends[one]})
-            if kernel.blocks > 0:
-                after = [self._nodes[end][0] for end in sorted(ends[-1])]
-                described = _described(kernel, arguments)
+            while waiting and waiting[0].task == task:
+                after = [self._nodes[end] for end in sorted(ends[-1])]
+                described = _described(waiting.popleft(), arguments)
                 node = driver.call(cu.cuGraphAddKernelNode, graph, after, len(after), described)
-                self._nodes[position], ends[-1] = (node, kernel), {position}
+                ends[-1] = {len(self._nodes)}
+                self._nodes.append(node)
         self._runnable = driver.call(cu.cuGraphInstantiate, graph, 0)
         driver.on_release(self, _destroy, cu.cuGraphExecDestroy, self._runnable, code)
 
     def fits(self, kernels: Sequence[KernelLaunch]) -> bool:
-        """Whether the graph has a node for just those launches that are not empty."""
-        return list(self._nodes) == [i for i, kernel in enumerate(kernels) if kernel.blocks > 0]
+        """Whether the graph has a node for each of these launches, and no other."""
+        return [x[:2] for x in kernels] == [x[:2] for x in self._kernels]
 
     def update(self, kernels: Sequence[KernelLaunch], arguments: KernelParams) -> None:
         """Updates the kernels whose arguments or grids have changed, which are few if inputs have
         moved or a cache has grown."""
         changes = np.concatenate([[0], np.cumsum(arguments.words != self._words)]).tolist()
-        for position, (node, old) in self._nodes.items():
-            kernel = kernels[position]
+        for node, old, kernel in zip(self._nodes, self._kernels, kernels, strict=True):
             if (
                 changes[kernel.words.stop] > changes[kernel.words.start]
                 or kernel.blocks != old.blocks
             ):
-                self._nodes[position] = node, kernel
                 described = _described(kernel, arguments)
                 self._driver.call(
                     cu.cuGraphExecKernelNodeSetParams, self._runnable, node, described
                 )
-        self._words = arguments.words
+        self._words, self._kernels = arguments.words, kernels
 
     def launch(self, stream: cu.CUstream) -> None:
         self._driver.call(cu.cuGraphLaunch, self._runnable, stream)
@@ -104,4 +112,5 @@ def _described(kernel: KernelLaunch, arguments: KernelParams) -> cu.CUDA_KERNEL_
     node.func, node.kernelParams = kernel.function, arguments.of(kernel)
     node.gridDimX, node.gridDimY, node.gridDimZ = kernel.blocks, 1, 1
     node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
+    node.sharedMemBytes = kernel.shared
     return node

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.plan.records import Array
 
 _WIDEST_LOAD = 16
+_WEIGHT_ALIGNMENT = 256
 LARGEST = 1 << 48
 
 
@@ -55,6 +58,28 @@ class Memory(base.Memory):
                     driver.call(cu.cuStreamSynchronize, driver.transfers)
 
 
+class Pinned(base.Memory):
+    """Pinned host memory, which the device reads and writes while the host goes on."""
+
+    def __init__(self, driver: Driver, size: int) -> None:
+        with driver:
+            self._address = int(driver.call(cu.cuMemHostAlloc, size, 0))
+        driver.on_release(self, cu.cuMemFreeHost, self._address)
+        self.size = size
+        self.bytes = np.asarray((ctypes.c_uint8 * size).from_address(self._address))
+
+    @property
+    def handle(self) -> int:
+        """Kernels know it by the host's address, since all share one address space."""
+        return self._address
+
+    def read(self, target: Array) -> None:
+        target[:] = self.bytes[: target.size]
+
+    def write(self, source: Array) -> None:
+        self.bytes[: source.size] = source
+
+
 class _Allocation:
     def __init__(self, driver: Driver, size: int) -> None:
         self.lent = threading.Event()
@@ -74,6 +99,20 @@ def allocate(driver: Driver, size: int) -> Memory:
         raise Fail(f"Out of memory on {driver.name}: a tensor needs {size:,} bytes.")
     allocation = _Allocation(driver, size)
     return Memory(driver, allocation.address, size, allocation)
+
+
+def pack(driver: Driver, arrays: Sequence[Array]) -> list[base.Memory]:
+    """Copies the arrays to the device in C order, with one allocation and one copy."""
+    if not arrays:
+        return []
+    sizes = (x.nbytes + -x.nbytes % _WEIGHT_ALIGNMENT for x in arrays)
+    *starts, size = itertools.accumulate(sizes, initial=0)
+    content = np.empty(size, np.uint8)
+    for start, array in zip(starts, arrays, strict=True):
+        content[start:][: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+    (whole := allocate(driver, size)).write(content)
+    pairs = zip(starts, arrays, strict=True)
+    return [Memory(driver, whole.handle + start, x.nbytes, whole) for start, x in pairs]
 
 
 def borrow(driver: Driver, address: int, size: int, owner: object) -> Memory:

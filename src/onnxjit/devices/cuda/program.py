@@ -8,9 +8,11 @@ share one graph, whatever its length.
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
 
 import numpy as np
+from cuda.bindings import driver as cu
 
 from onnxjit.devices import base
 from onnxjit.devices.cuda import graph
@@ -21,7 +23,7 @@ from onnxjit.devices.cuda.workspace import Workspace
 from onnxjit.devices.gpu.launches import Launches
 from onnxjit.frozen import frozen
 from onnxjit.plan import fences
-from onnxjit.plan.records import Array, KernelTask, ModuleCode, Space
+from onnxjit.plan.records import Array, KernelTask, ModuleCode, Signature, Space
 
 _MOST_NODES = 4096
 """The most nodes of a graph. A longer loop is launched directly, since graphs take memory."""
@@ -31,11 +33,19 @@ class Program(base.Program):
     def __init__(self, driver: Driver, code: ModuleCode, tables: base.Tables) -> None:
         self.driver, self.tables = driver, tables
         self._entries = {entry.name: entry for entry in code.functions}
-        self.modules = [Module(driver, cubin) for cubin in code.objects]
-        self.functions = {
-            entry.name: module.function(entry.symbol)
-            for entry, module in zip(code.functions, self.modules, strict=True)
-        }
+        self._cubins = dict(zip(self._entries, code.objects, strict=True))
+        self.modules: list[Module] = []
+        self._functions: dict[str, cu.CUfunction] = {}
+        self._loading = threading.Lock()
+
+    def function(self, entry: Signature) -> cu.CUfunction:
+        """A kernel is loaded when it is first bound, since most alternatives never are."""
+        with self._loading:
+            if entry.name not in self._functions:
+                module = Module(self.driver, self._cubins[entry.name])
+                self._functions[entry.name] = module.function(entry.symbol, entry.shared)
+                self.modules.append(module)
+            return self._functions[entry.name]
 
     def record(self, tasks: Sequence[KernelTask], row: base.Row) -> Recording:
         return Recording(self, tasks, Launches(tasks, self._entries, row))
@@ -43,7 +53,7 @@ class Program(base.Program):
 
 class Recording(base.Recording):
     def __init__(self, program: Program, tasks: Sequence[KernelTask], launches: Launches) -> None:
-        self.program, self.launches, self._tasks = program, launches, tasks
+        self.program, self.launches, self.tasks = program, launches, tasks
         count, numbers = (
             launches.each[-1].words.stop,
             {k: n for n, k in enumerate(launches.changing)},
@@ -59,14 +69,15 @@ class Recording(base.Recording):
 
     @functools.cached_property
     def follows(self) -> list[set[int]]:
-        return list(fences.predecessors(map(fences.uses, self._tasks)))
+        return list(fences.predecessors(map(fences.uses, self.tasks)))
 
     def bind(self, table: Array, threads: int) -> Commands:
-        words, items = self.launches.bind(table, self.program.driver.name)
-        kernels = [
-            KernelLaunch(self.program.functions[one.entry.name], blocks, one.entry.group, one.words)
-            for one, blocks in zip(self.launches.each, items, strict=True)
-        ]
+        words, dispatches = self.launches.bind(table, self.program.driver.name)
+        kernels = []
+        for position, blocks, phase in dispatches:
+            task, entry, _, own = self.launches.each[position]
+            shape = blocks, entry.group, entry.shared
+            kernels.append(KernelLaunch(task, self.program.function(entry), *shape, own, phase))
         return Commands(self, kernels, words + self._weights, self._sources, rounds=None)
 
     def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
@@ -112,7 +123,7 @@ class Commands(base.Commands):
                 every, arguments = self._every(), self._arguments(addresses)
                 for kernel in every:
                     graph.launch(program.driver, own(stream).raw, kernel, arguments)
-                if 1 < sum(kernel.blocks > 0 for kernel in every) <= _MOST_NODES:
+                if 1 < len(every) <= _MOST_NODES:
                     workspace.graphs[owner] = _Replayed()
 
     def _arguments(self, addresses: Sequence[int]) -> KernelParams:
@@ -121,10 +132,13 @@ class Commands(base.Commands):
         )
 
     def _every(self) -> Sequence[KernelLaunch]:
+        """All launches. Those of a loop count as one task's, and so run in order."""
         if self.rounds is None:
             return self.kernels
         return [
-            kernel._replace(words=slice(kernel.words.start + start, kernel.words.stop + start))
+            kernel._replace(
+                task=0, words=slice(kernel.words.start + start, kernel.words.stop + start)
+            )
             for start in range(0, self.words.size, self.sources.size)
             for kernel in self.kernels
         ]
@@ -132,10 +146,9 @@ class Commands(base.Commands):
     def _graph(self, replayed: _Replayed, addresses: Sequence[int]) -> CudaGraph:
         existing, replayed.graph = replayed.graph, None  # one that is half updated is dropped
         is_same_shape = replayed.words is self.words
-        if existing is None or not (is_same_shape or existing.fits(self.kernels)):
+        if existing is None or not (is_same_shape or existing.fits(self._every())):
             program, every = self.recording.program, self._every()
-            chain = [range(max(n - 1, 0), n) for n in range(len(every))]
-            follows = self.recording.follows if self.rounds is None else chain
+            follows = self.recording.follows if self.rounds is None else [set[int]()]
             arguments = self._arguments(addresses)
             existing = CudaGraph(program.driver, every, follows, arguments, program.modules)
         elif addresses != replayed.addresses or not is_same_shape:
@@ -145,7 +158,10 @@ class Commands(base.Commands):
 
     def _timed(self, stream: Stream, arguments: KernelParams) -> list[float]:
         """Times each task by the device's own clock. A loop is one task."""
-        parts = [[kernel] for kernel in self.kernels] if self.rounds is None else [self._every()]
+        count = self.recording.launches.tasks if self.rounds is None else 1
+        parts: list[list[KernelLaunch]] = [[] for _ in range(count)]
+        for kernel in self._every():
+            parts[kernel.task].append(kernel)
         spans = []
         for part in parts:
             start = Event(stream, timed=True)

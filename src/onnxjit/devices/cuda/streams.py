@@ -49,9 +49,13 @@ def _destroy(event: cu.CUevent, held: Sequence[object]) -> None:
 
 
 class Stream(base.Stream):
-    def __init__(self, backend: base.Backend, driver: Driver) -> None:
+    def __init__(self, backend: base.Backend, driver: Driver, borrowed: int | None = None) -> None:
+        """A new stream, unless `borrowed` is the handle of another library's."""
         self.backend, self.driver = backend, driver
         self._held: list[object] = []
+        if borrowed is not None:
+            self.raw = cu.CUstream(borrowed)
+            return
         with driver:
             self.raw = driver.new_stream()
         driver.on_release(self, cu.cuStreamDestroy, self.raw)

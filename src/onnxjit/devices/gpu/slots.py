@@ -29,7 +29,11 @@ class Slots(base.Workspace, Generic[_Memory]):
     def __init__(self, allocate: Callable[[int], _Memory], largest: int) -> None:
         self.allocate, self._largest = allocate, largest
         self.memories: dict[Key, _Memory] = {}
+        self._faults: base.Memory | None = None
         self._may_have_faults = False
+
+    def allocate_faults(self, size: int) -> base.Memory:
+        return self.allocate(size)
 
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
         for space, sizes in ((Space.ARENA, enumerate(arena)), (Space.EXTERNAL, mirrors.items())):
@@ -71,14 +75,18 @@ class Slots(base.Workspace, Generic[_Memory]):
         for key in keys:
             if key == FAULTS:
                 self._may_have_faults = True
-                if self._grow(FAULTS, 16 * checks):
-                    self.memories[FAULTS].write(np.zeros(self.memories[FAULTS].size, np.uint8))
+                if not self._faults or self._faults.size < 16 * checks:
+                    fresh = self.allocate_faults(16 * checks)
+                    fresh.write(np.zeros(fresh.size, np.uint8))
+                    self._faults = fresh
+                found[key] = self._faults
+                continue
             own = frame.resident.get(key[1]) if key[0] is Space.EXTERNAL else None
             found[key] = own or self._memory(key)
         return found
 
     def check(self) -> None:
-        if self._may_have_faults and (faults := self.memories.get(FAULTS)):
+        if self._may_have_faults and (faults := self._faults):
             words = np.empty(faults.size // 8, np.int64)
             faults.read(base.bytes_of(words))
             if words.any():

@@ -1,11 +1,13 @@
 """Builds a plan's kernels, and launches them.
 
-A kernel takes its buffers, and then a block of int64s: each buffer's offset, and the scalars.
+A kernel takes its buffers, and then a block of int64s: each buffer's offset, and the scalars. One
+that has phases also takes the number of its phase.
 """
 
 from __future__ import annotations
 
 import functools
+import struct
 import time
 import weakref
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 
 from onnxjit.devices import base
-from onnxjit.devices.gpu.launches import Launches
+from onnxjit.devices.gpu.launches import Dispatch, Launches
 from onnxjit.devices.opencl.driver import Driver, buffer_of, queue_of
 from onnxjit.devices.opencl.workspace import Workspace
 from onnxjit.frozen import frozen
@@ -57,14 +59,10 @@ class Recording(base.Recording):
     launches: Launches
 
     def bind(self, table: Array, threads: int) -> Commands:
-        words, counts = self.launches.bind(table, self.program.driver.name)
-        pairs = zip(self.launches.each, counts, strict=True)
-        sizes = tuple(((items * one.entry.group,), (one.entry.group,)) for one, items in pairs)
-        return Commands(self, words, sizes)
+        return Commands(self, *self.launches.bind(table, self.program.driver.name))
 
     def bind_rounds(self, table: Array, threads: int, count: int) -> Rounds:
-        commands = self.bind(table, threads)
-        return Rounds(self, commands.words, commands.sizes, count)
+        return Rounds(self, *self.launches.bind(table, self.program.driver.name), count)
 
 
 @dataclass
@@ -81,26 +79,32 @@ class _Kernels:
 class Commands(base.Commands):
     recording: Recording
     words: Array
-    sizes: tuple[tuple[tuple[int], tuple[int]], ...]
-    """The global and the local size of each launch."""
+    dispatches: Sequence[Dispatch]
 
     def replay(
         self, frame: base.Frame, times: list[float] | None, stream: base.Stream | None
     ) -> None:
-        queue, launch = queue_of(stream), cl.enqueue_nd_range_kernel
+        queue, launches = queue_of(stream), self.recording.launches
         with self.recording.program.driver:
-            kernels = self._prepare(frame).objects
+            kernels = self._prepare(frame)
             if times is None:
-                for kernel, (threads, group) in zip(kernels, self.sizes, strict=True):
-                    if threads[0] > 0:
-                        launch(queue, kernel, threads, group)
+                for dispatch in self.dispatches:
+                    self._launch(queue, kernels, dispatch)
                 return
             queue.finish()
-            for kernel, (threads, group) in zip(kernels, self.sizes, strict=True):
+            seconds = [0.0] * launches.tasks
+            for dispatch in self.dispatches:
                 start = time.perf_counter()
-                if threads[0] > 0:
-                    launch(queue, kernel, threads, group).wait()
-                times.append(time.perf_counter() - start)
+                self._launch(queue, kernels, dispatch).wait()
+                seconds[launches.each[dispatch.kernel].task] += time.perf_counter() - start
+            times += seconds
+
+    def _launch(self, queue: cl.CommandQueue, kernels: _Kernels, dispatch: Dispatch) -> cl.Event:
+        position, groups, phase = dispatch
+        kernel, entry = kernels.objects[position], self.recording.launches.each[position].entry
+        if entry.phased:
+            kernel.set_arg(entry.buffers + 1, struct.pack("i", phase))
+        return cl.enqueue_nd_range_kernel(queue, kernel, (groups * entry.group,), (entry.group,))
 
     def _prepare(self, frame: base.Frame) -> _Kernels:
         """Sets only the arguments that have changed since the workspace's last run."""
@@ -121,13 +125,14 @@ class Commands(base.Commands):
             kernels.memories = memories
         if kernels.words is not self.words:
             kernels.words = None
-            for position, one in enumerate(recording.launches.each):
-                self._set_block(kernels, position, self.words[one.words])
+            for position in {dispatch.kernel for dispatch in self.dispatches}:
+                self._set_block(kernels, position, self.words)
             kernels.words = self.words
         return kernels
 
-    def _set_block(self, kernels: _Kernels, position: int, block: Array) -> None:
-        kernel, entry = kernels.objects[position], self.recording.launches.each[position].entry
+    def _set_block(self, kernels: _Kernels, position: int, words: Array) -> None:
+        kernel, packed = kernels.objects[position], self.recording.launches.each[position]
+        entry, block = packed.entry, words[packed.words]
         if entry.by_value:
             kernel.set_arg(entry.buffers, block.tobytes())
             return
@@ -153,14 +158,12 @@ class Rounds(Commands):
                 queue.finish()
             start = time.perf_counter()
             for words in base.rounds_of(self.words.reshape(3, -1), self.count):
-                for position, one in enumerate(launches[: len(launches) // 3]):
-                    if not one.entry.by_value:  # the last round may still be reading its block
+                for dispatch in self.dispatches[: len(self.dispatches) // 3]:
+                    # The last round may still be reading a block that is not passed by value.
+                    if not launches[dispatch.kernel].entry.by_value:
                         queue.finish()
-                    self._set_block(kernels, position, words[one.words])
-                    if self.sizes[position][0][0] > 0:
-                        cl.enqueue_nd_range_kernel(
-                            queue, kernels.objects[position], *self.sizes[position]
-                        )
+                    self._set_block(kernels, dispatch.kernel, words)
+                    self._launch(queue, kernels, dispatch)
             if times is not None:
                 queue.finish()
                 times.append(time.perf_counter() - start)

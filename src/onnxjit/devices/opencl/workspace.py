@@ -55,15 +55,15 @@ class Workspace(Slots[Memory]):
                 for host, view in self._map(queue, transfers, cl.map_flags.READ):
                     host[:] = view
                     view.base.release(queue)
-                return
             reads = [
                 (transfer.host, part, cl.enqueue_copy(queue, part, buffer, is_blocking=False))
-                for transfer in transfers
+                for transfer in (() if self._mapped else transfers)
                 for buffer, _, part in [self._stage(transfer)]
             ]
             for host, part, event in reads:
                 event.wait()
                 host[:] = part
+            queue.finish()
 
     def _map(
         self, queue: cl.CommandQueue, transfers: Sequence[base.Transfer], flags: int

@@ -1,19 +1,23 @@
 """The engine `attention`: a work-group takes one block of rows through scores, softmax and mix.
 
-Local memory cannot hold a block's scores for every length. So each group has a block's worth of
-global memory, which stays in the cache, and a fixed number of groups take the blocks in turn.
+It takes any work on rows between the two products, which `flash_attention` does not. Local memory
+cannot hold a block's scores for every length. So each group has a block's worth of global memory,
+which stays in the cache, and a fixed number of groups take the blocks in turn.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.gpu import tiling, warps
-from onnxjit.compiler.kernels.gpu.contraction import multiply
-from onnxjit.compiler.kernels.gpu.gemm import AnyTiling, Gemm
-from onnxjit.compiler.kernels.gpu.row_reduction import Team, TeamMember, scans
+from onnxjit.compiler.kernels.gpu import tile_rules
+from onnxjit.compiler.kernels.gpu.direct_tile import Direct
+from onnxjit.compiler.kernels.gpu.gemm import Gemm
+from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, scans
+from onnxjit.compiler.kernels.gpu.staged_tile import Pipelined
+from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
+from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Axes,
@@ -27,9 +31,9 @@ from onnxjit.compiler.kernels.launch import (
 )
 from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.kernels.scores import with_scores_held
-from onnxjit.compiler.kernels.workgroups import power_of_two
+from onnxjit.compiler.kernels.workgroups import architecture_of, power_of_two
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.problems import Access, Attention, Buffer
+from onnxjit.compiler.problems import Access, Attention, Buffer, Contraction
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
@@ -38,9 +42,11 @@ _GROUPS_PER_UNIT = 4
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    scores: Gemm
-    softmax: Team
-    mix: Gemm
+    scores: Direct | Pipelined
+    softmax: RowProgram
+    mix: Direct | Pipelined
+    sizes: tuple[Size, Size, Size]
+    """The rows, the keys, and the columns of the result."""
     held: tuple[tuple[str, Strided], ...]
     """The scores, by work-group and row.
 
@@ -51,22 +57,22 @@ class AttentionKernel:
     groups: Size
 
     def write(self, k: Code) -> None:
-        tile, team, height = self.scores.tiling, self.softmax.size, value(k, self.scores.height)
+        tile, team = self.scores.tiling, self.softmax.team.size
+        (height, keys, width), words = values(k, self.sizes), max(self.scores.words, self.mix.words)
         for block in k.range(k.group(), value(k, self.blocks), value(k, self.groups)):
             *batch, down = k.unravel(block, values(k, self.grid))
             top = down * tile.height
             for name, held in self.held:
                 k.locate(name, held.at(k, [k.group(), 0 - top]))
-            for left in k.range(0, value(k, self.scores.width), tile.width):
-                multiply(k, self.scores, batch, top, left)
+            for left in k.range(0, keys, tile.width):
+                self.scores.multiply(k, batch, top, left, words)
             self._barrier(k)
             for first in k.range(0, tile.height, tile.group // team):
                 row, end = top + first + k.member() // team, height.min(top + tile.height)
-                thread = TeamMember(k.member() % team, 1, row < end)
-                self.softmax.write(k, [*batch, row.min(end - 1)], thread)
+                self.softmax.write(k, Position([*batch, row.min(end - 1)], row < end))
             self._barrier(k)
-            for left in k.range(0, value(k, self.mix.width), tile.width):
-                multiply(k, self.mix, batch, top, left)
+            for left in k.range(0, width, tile.width):
+                self.mix.multiply(k, batch, top, left, words)
             self._barrier(k)
 
     def _barrier(self, k: Code) -> None:
@@ -74,15 +80,19 @@ class AttentionKernel:
             k.barrier(everywhere=True)
 
 
-def tilings(problem: Attention, traits: Traits, tensor: bool) -> Mapping[str, AnyTiling]:
+def tilings(problem: Attention, traits: Traits, forms: Sequence[Form]) -> Mapping[str, AnyTiling]:
     *leading, height, width = problem.mix.body.shape
-    sizes = dims.product(leading), height, width
-    if tensor:
-        return tiling.named(warps.ranked(traits, *sizes, whole_rows=True))
-    return tiling.named(tiling.ranked(traits, problem.scores.dtype, *sizes, whole_rows=True))
+    sizes = tile_rules.Sizes(dims.product(leading), height, width)
+    # Two products and a softmax in one kernel leave fewer registers for sums.
+    every = [
+        x
+        for x in tile_rules.tilings(traits, forms[0], problem.scores.dtype, sizes)
+        if x.height * x.width <= 32 * x.group or not isinstance(x, WarpTiling)
+    ]
+    return {str(x): x for x in tile_rules.ranked(traits, every, sizes, whole_rows=True)}
 
 
-def launch(problem: Attention, traits: Traits, tile: AnyTiling) -> Launch:
+def launch(problem: Attention, traits: Traits, forms: Sequence[Form], tile: AnyTiling) -> Launch:
     args, shape = Arguments(), problem.scores.body.shape
     *leading, height, keys = shape
     pitch = dims.round_up(keys, 16)
@@ -111,10 +121,20 @@ def launch(problem: Attention, traits: Traits, tile: AnyTiling) -> Launch:
         args.strided(access, (*outer, *access.strides[-2:]))
         for access, outer in zip(softmax.operands, on_softmax, strict=True)
     )
+    architecture = architecture_of(traits)
+
+    def product(part: Contraction, form: Form, axes: Axes) -> Direct | Pipelined:
+        if isinstance(tile, Tiling) and not tile_rules.is_staged(traits):
+            return Direct.plan(args, part, tile, axes)
+        gemm = Gemm.plan(args, part, form, architecture, axes)
+        return tile_rules.pipelined(traits, gemm, tile, stages=2)
+
+    threads = Team(team, tile.group, bool(architecture))
     kernel = AttentionKernel(
-        scores=Gemm.plan(args, tile, scores, Axes(batch.sizes, on_scores)),
-        softmax=Team.plan(args, formula, operands, (keys,), team, tile.group, lanes),
-        mix=Gemm.plan(args, tile, mix, Axes(batch.sizes, on_mix)),
+        scores=product(scores, forms[0], Axes(batch.sizes, on_scores)),
+        softmax=RowProgram.plan(args, formula, operands, (keys,), threads, lanes),
+        mix=product(mix, forms[1], Axes(batch.sizes, on_mix)),
+        sizes=(args.size(height), args.size(keys), args.size(width)),
         held=tuple(
             (name, args.strided(Access(x, 0, ()), (tile.height * pitch, pitch)))
             for name, x in held.items()

@@ -3,69 +3,135 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 
-from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs
+from onnxjit.compiler.dtypes import F32
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.graph.serial import Scatter, Sort
+from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs, Options
 from onnxjit.compiler.kernels.gpu import (
     attention,
     contraction,
     few_rows,
+    flash_attention,
     maps,
     rows,
+    scatter,
+    selection,
     stencil,
-    warps,
+    tile_rules,
 )
-from onnxjit.compiler.kernels.gpu.gemm import AnyTiling
 from onnxjit.compiler.kernels.gpu.panels import in_panels
+from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.problems import Attention, Contraction, Problem, Rows, Stencil, parts
-from onnxjit.devices.base import CudaTraits, Traits
+from onnxjit.compiler.kernels.workgroups import architecture_of
+from onnxjit.compiler.problems import (
+    Attention,
+    Contraction,
+    Problem,
+    Rows,
+    SerialWork,
+    Stencil,
+    parts,
+)
+from onnxjit.devices.base import Traits
 
-_TENSOR = "tensor_"
-"""Starts the name of an engine on tensor cores."""
-
-
-def _tilings(
-    name: str, problem: Contraction | Attention, traits: Traits
-) -> Mapping[str, AnyTiling]:
-    if isinstance(problem, Attention):
-        return attention.tilings(problem, traits, name.startswith(_TENSOR))
-    return contraction.tilings(problem, traits, name.startswith(_TENSOR))
-
-
-def _launch(name: str, problem: Contraction | Attention, traits: Traits, knobs: Knobs) -> Launch:
-    tile = _tilings(name, problem, traits)[knobs["tile"]]
-    if isinstance(problem, Attention):
-        (keys, scores), (values, mix) = (in_panels(x, tile) for x in (problem.scores, problem.mix))
-        copies = keys + values
-        launch = attention.launch(Attention(scores, problem.softmax, mix), traits, tile)
-    else:
-        copies, packed = in_panels(problem, tile)
-        launch = contraction.launch(packed, tile)
-    first = tuple((copy, maps.launch(copy, traits)) for copy in copies)
-    return dataclasses.replace(launch, engine=name, preparations=first)
+_FAST_PAIRS = frozenset({80, 87, 90, 100, 103, 110})
+"""The architectures whose tensor cores have at least eight times the rate of their FMAs. On the
+others it may be as little as twice, and three products are then slower."""
 
 
-def _objection(problem: Contraction | Attention, traits: Traits) -> str:
-    kinds = {warps.kind_of(x.a.memory.dtype) for x in parts(problem) if isinstance(x, Contraction)}
-    if (
-        "tf32" in kinds - {*traits.tensor_types}
-        and isinstance(traits, CudaTraits)
-        and traits.architecture >= 80
-    ):
-        return "it would round float32 to TF32, which has not been asked for"
-    if missing := sorted(kinds - {*traits.tensor_types}):
-        return f"this device's tensor cores do not take {missing[0]}"
-    return ""
+def tensor_form(problem: Contraction, traits: Traits) -> Form | None:
+    """How tensor cores may multiply the operands, if they may."""
+    if (dtype := problem.a.memory.dtype) != F32:
+        return Form(dtype.name) if dtype.name in traits.tensor_types else None
+    if "tf32" in traits.tensor_types:
+        return Form.TF32
+    has_pairs = Format.BFLOAT16_PAIR in problem.formats and "bfloat16" in traits.tensor_types
+    return Form.PAIRS if has_pairs else None
 
 
-def _tiled(name: str) -> Engine:
-    return Engine(
-        name,
-        functools.partial(_launch, name),
-        lambda problem, traits: {"tile": tuple(_tilings(name, problem, traits))},
-    )
+@dataclasses.dataclass(frozen=True)
+class _Tiled:
+    """The engines that multiply tiles, with or without tensor cores."""
+
+    name: str
+    on_tensor_cores: bool
+
+    def forms(self, problem: Contraction | Attention, traits: Traits) -> list[Form]:
+        products = (x for x in parts(problem) if isinstance(x, Contraction))
+        return [(self.on_tensor_cores and tensor_form(x, traits)) or Form.FMA for x in products]
+
+    def objection(self, problem: Contraction | Attention, traits: Traits) -> str:
+        products = [
+            x for x in parts(problem) if isinstance(x, Contraction) and self.on_tensor_cores
+        ]
+        if refused := [x.a.memory.dtype for x in products if not tensor_form(x, traits)]:
+            if refused[0] == F32 and architecture_of(traits) >= 80:
+                return "the precision asks for FMAs"
+            return f"this device's tensor cores do not take {refused[0]}"
+        return ""
+
+    def pays(self, problem: Contraction | Attention, traits: Traits) -> bool:
+        return (
+            Form.PAIRS not in self.forms(problem, traits) or architecture_of(traits) in _FAST_PAIRS
+        )
+
+    def tilings(self, problem: Contraction | Attention, traits: Traits) -> Mapping[str, AnyTiling]:
+        if isinstance(problem, Attention):
+            return attention.tilings(problem, traits, self.forms(problem, traits))
+        return contraction.tilings(problem, traits, *self.forms(problem, traits))
+
+    def options(self, problem: Contraction | Attention, traits: Traits) -> Options:
+        if isinstance(problem, Attention):
+            return {"tile": tuple(self.tilings(problem, traits))[: contraction.MOST_OFFERED]}
+        return contraction.options(problem, traits, *self.forms(problem, traits))
+
+    def accepted(self, problem: Contraction | Attention, traits: Traits) -> Options:
+        return {"tile": tuple(self.tilings(problem, traits))}
+
+    def launch(self, problem: Contraction | Attention, traits: Traits, knobs: Knobs) -> Launch:
+        forms, copies = self.forms(problem, traits), list[Rows]()
+        if isinstance(problem, Attention):
+            tile = self.tilings(problem, traits)[knobs["tile"]]
+            if not tile_rules.is_staged(traits):
+                (keys, scores), (values, mix) = (
+                    in_panels(x, tile) for x in (problem.scores, problem.mix)
+                )
+                copies, problem = keys + values, Attention(scores, problem.softmax, mix)
+            launch = attention.launch(problem, traits, forms, tile)
+        elif tile_rules.is_staged(traits):
+            launch = contraction.staged_launch(problem, traits, forms[0], knobs)
+        else:
+            tile = self.tilings(problem, traits)[knobs["tile"]]
+            assert isinstance(tile, Tiling)
+            copies, problem = in_panels(problem, tile)
+            launch = contraction.direct_launch(problem, tile)
+        first = tuple((copy, maps.launch(copy, traits)) for copy in copies)
+        return dataclasses.replace(launch, engine=self.name, preparations=first)
+
+    def engine(self) -> Engine:
+        return Engine(
+            self.name, self.launch, self.options, self.objection, self.pays, self.accepted
+        )
+
+
+class _Flash(_Tiled):
+    def objection(self, problem: Contraction | Attention, traits: Traits) -> str:
+        assert isinstance(problem, Attention)
+        form = self.forms(problem, traits)[0]
+        return super().objection(problem, traits) or flash_attention.objection(
+            problem, traits, form
+        )
+
+    def options(self, problem: Contraction | Attention, traits: Traits) -> Options:
+        assert isinstance(problem, Attention)
+        return flash_attention.options(problem, traits, self.forms(problem, traits)[0])
+
+    def launch(self, problem: Contraction | Attention, traits: Traits, knobs: Knobs) -> Launch:
+        assert isinstance(problem, Attention)
+        launch = flash_attention.launch(problem, traits, self.forms(problem, traits)[0], knobs)
+        return dataclasses.replace(launch, engine=self.name)
 
 
 def menu(problem: Problem, traits: Traits) -> EngineCandidates:
@@ -77,15 +143,26 @@ def menu(problem: Problem, traits: Traits) -> EngineCandidates:
         case Stencil():
             name = "depthwise" if problem.weights else "pool"
             engines = [Engine(name, lambda x, on, _: stencil.launch(x, on))]
-        case Contraction() | Attention():
-            name = (
-                ("conv" if problem.windows else "matmul")
-                if isinstance(problem, Contraction)
-                else "attention"
-            )
-            tensor = dataclasses.replace(_tiled(_TENSOR + name), objection=_objection)
-            engines = [*[tensor] * bool(traits.tensor_types), _tiled(name)]
-            engines[:0] = [few_rows.ENGINE] * (name == "matmul")
+        case Contraction():
+            name = "conv" if problem.windows else "matmul"
+            engines = [few_rows.ENGINE] * (name == "matmul") + _in_order(traits, (_Tiled, name))
+        case Attention():
+            engines = _in_order(traits, (_Flash, "flash_attention"), (_Tiled, "attention"))
         case _:
             raise AssertionError("bands are made for the CPU alone")
     return EngineCandidates(problem, traits, engines)
+
+
+def in_parallel(problem: SerialWork, traits: Traits) -> Launch:
+    """A scatter, a sort or a suppression, with the results that its steps have in order."""
+    if isinstance(problem.op, Scatter):
+        return scatter.launch(problem, problem.op, traits)
+    if isinstance(problem.op, Sort):
+        return selection.sort(problem, problem.op, traits)
+    return selection.suppress(problem, traits)
+
+
+def _in_order(traits: Traits, *kinds: tuple[type[_Tiled], str]) -> list[Engine]:
+    """Each kind of engine on tensor cores, if the device has them, and then each without."""
+    prefixes = ("tensor_", "") if traits.tensor_types else ("",)
+    return [kind(x + name, bool(x)).engine() for x in prefixes for kind, name in kinds]

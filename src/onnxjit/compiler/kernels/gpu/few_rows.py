@@ -9,16 +9,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
-from onnxjit.compiler.kernels.gpu.gemm import Gemm
+from onnxjit.compiler.kernels.gpu.direct_tile import Direct, DirectTile
 from onnxjit.compiler.kernels.gpu.panels import height_of
-from onnxjit.compiler.kernels.gpu.thread_tile import ThreadTile
+from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.tiling import Tiling
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, values
 from onnxjit.compiler.kernels.operands import batch_strides
-from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
+from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
-from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
@@ -27,39 +26,25 @@ _MOST_ROWS = 4
 _THREADS_ACROSS = (16, 8, 4)
 
 
-class _SplitTile(ThreadTile):
-    """All threads have the same rows, and those below one another take turns along the depth."""
-
-    def write(self) -> None:
-        k, tiling, (column,) = self.k, self.tiling, self.columns
-        share, span = k.member() // tiling.across, Span(tiling.lanes, aligned=True)
-        for b, lines in self.taps([k.const(row) for row in range(tiling.rows)]):
-            for i in k.range(share, self.depth, tiling.down):
-                right = self.widened(self.right(b + i * self.down, column))
-                self.add([self.widened((a + i).load()) for a, _ in lines], [right])
-        mine = k.shared("sums", tiling.group * tiling.lanes, self.dtype) + k.member() * tiling.lanes
-        for row, (total,) in enumerate(self.sums):
-            mine.store(total.get(), span)
-            half = tiling.down
-            while half := half // 2:
-                k.barrier()
-                with k.when(share < half):
-                    other = (mine + half * tiling.width).load(span)
-                    mine.store(OPERATIONS["add"](mine.load(span), other), span)
-            with k.when(share.eq(0)):
-                self.finish(k.const(row), [(column, mine.load(span))])
-            k.barrier()
-
-
 @dataclass(frozen=True)
 class FewRowsKernel:
-    product: Gemm
+    """All threads have the same rows, and those below one another take turns along the depth."""
+
+    plan: Direct
+    team: Team
     grid: tuple[Size, ...]
     """The batch axes, and then the panels."""
 
     def write(self, k: Code) -> None:
         *batch, panel = k.unravel(k.group(), values(k, self.grid))
-        _SplitTile(k, self.product, batch, k.const(0), panel * self.product.tiling.width).write()
+        tiling, share = self.plan.tiling, self.team.member(k)
+        tile = DirectTile(k, self.plan, batch, k.const(0), panel * tiling.width)
+        rows = [k.const(row) for row in range(tiling.rows)]
+        tile.add(rows, share, tiling.down)
+        for row, (own,) in zip(rows, tile.product.sums, strict=True):
+            total = self.team.reduce(k, own.get(), OPERATIONS["add"])
+            with k.when(share.eq(0)):
+                tile.finish(row, [total])
 
 
 def _objection(problem: Contraction, traits: Traits) -> str:
@@ -82,10 +67,13 @@ def _options(problem: Contraction, traits: Traits) -> Options:
 def _launch(problem: Contraction, traits: Traits, knobs: Knobs) -> Launch:
     args, shape, across = Arguments(), problem.body.shape, knobs["threads_across"]
     height, lanes = height_of(problem), lanes_of(traits, problem.dtype, shape[-1])
-    tile = Tiling(group_size(traits) // across, across, dims.bounds(height)[1], 1, lanes, 0)
+    tile = Tiling(group_size(traits) // across, across, dims.bounds(height)[1], 1, lanes)
     batch = merge_axes(shape, batch_strides(problem, tile.width), range(problem.batch_rank))
     grid = (*batch.sizes, dims.ceil_div(shape[-1], tile.width))
-    kernel = FewRowsKernel(Gemm.plan(args, tile, problem, batch), tuple(map(args.size, grid)))
+    team = Team(tile.down, tile.group, bool(architecture_of(traits)), across)
+    kernel = FewRowsKernel(
+        Direct.plan(args, problem, tile, batch), team, tuple(map(args.size, grid))
+    )
     sizes = show((*batch.sizes, height, problem.depth, shape[-1]))
     detail = (*sizes, f", {tile.width} columns and {tile.down} shares of the depth")
     flops = 2 * dims.product(shape) * problem.depth

@@ -1,102 +1,139 @@
-"""A contraction as a kernel sees it, for one tiling. Matmul, convolution and attention use it."""
+"""The operands of a contraction as a kernel sees them. Matmul, convolution and attention use it."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxjit.compiler.kernels.gpu.panels import Panels, height_of, terms_of
-from onnxjit.compiler.kernels.gpu.tiling import Tiling
-from onnxjit.compiler.kernels.gpu.warps import WarpTiling
-from onnxjit.compiler.kernels.launch import (
-    Arguments,
-    Axes,
-    Size,
-    Strided,
-    divides,
-)
-from onnxjit.compiler.kernels.operands import Operands, pack_constant, packed_size
+from onnxjit.compiler.kernels.gpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.gpu.pipeline import CHUNK, STEP, Transfer
+from onnxjit.compiler.kernels.gpu.tensor_cores import prepare
+from onnxjit.compiler.kernels.gpu.tiling import Form
+from onnxjit.compiler.kernels.launch import Arguments, Axes, Size, Strided, divides
+from onnxjit.compiler.kernels.operands import Operands, batch_strides
 from onnxjit.compiler.kernels.windows import KernelAxis, rows_and_depth
-from onnxjit.compiler.problems import Access, Buffer, Contraction, Formula
+from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array, Deferred, DType
-
-AnyTiling = Tiling | WarpTiling
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """The operands, sizes and epilogue of a GEMM, for one tiling."""
+    """A contraction whose operands are staged. All of its tilings share this, and the weights."""
 
-    tiling: AnyTiling
-    dtype: DType
-    """The element type of `a`."""
+    form: Form
+    architecture: int
     a: Strided
-    a_aligned: bool
+    a_transfer: Transfer
     axes: tuple[KernelAxis, ...]
-    zeros: Strided | None
-    """A row of zeros, which threads read for padding when they do not stage their operands."""
     b: Strided
-    """The right operand. Its last strides are along the depth and the columns."""
-    packed: bool
-    """Whether `b` is in panels as wide as the tile, each contiguous and with room for all."""
-    formula: Formula
-    operands: tuple[Strided, ...]
-    result_rows: tuple[Size, ...]
-    """The row axes as the epilogue's operands see them."""
-    height: Size
-    width: Size
+    """The right operand. Its last strides are along the taps, the depth and the columns."""
+    b_transfer: Transfer
+    is_across: bool
+    """Whether the staged lines of `b` run across the columns, and not along the depth."""
+    is_packed: bool
+    """Whether `b` is constant, and has whole steps of depth and whole chunks of columns."""
     depth: Size
+    """The contiguous terms under each tap."""
     taps: Size
-    ragged_width: bool
-    ragged_depth: bool
+    whole_steps: int
+    """The depth is a multiple of so many steps: 2, 1, or 0 if the last may be partial."""
+    epilogue: Epilogue
 
     @staticmethod
-    def plan(args: Arguments, tiling: AnyTiling, problem: Contraction, batch: Axes) -> Gemm:
-        body, b, dtype = problem.body, problem.b, problem.a.memory.dtype
-        if isinstance(tiling, WarpTiling):
-            tiling = dataclasses.replace(tiling, dtype=dtype)
-        slides, depth = rows_and_depth(problem)
-        panels = None
-        if not isinstance(b, Access):
-            make = functools.partial(_panels, b, problem.batch_rank, tiling)
-            panels = Deferred(b.dtype, packed_size(b, tiling.width), make)
-        a, right, rows, strides = Operands.plan(args, problem, batch, panels)
-        if panels:
-            within: tuple[Size, Size] = (tiling.width, 1)
-            if isinstance(tiling, WarpTiling):  # each column is contiguous
-                within = (1, args.size(terms_of(problem)))
-            right = dataclasses.replace(right, strides=(*right.strides, *within))
-        zeros = None
-        if not tiling.staged and any(slide.limit is not None for slide in slides):
-            blank = np.zeros(dims.static(depth), dtype)
-            zeros = args.strided(Access(Buffer(dtype, blank.size, blank), 0, ()), ())
-        moves = (problem.a.offset, *batch.strides[0], *(slide.stride for slide in slides))
+    def plan(
+        args: Arguments, problem: Contraction, form: Form, architecture: int, batch: Axes
+    ) -> Gemm:
+        b, staged, (slides, depth) = problem.b, _staged(problem, form), rows_and_depth(problem)
+        lanes, width = CHUNK // staged.itemsize, problem.body.shape[-1]
+        moves = (problem.a.offset, depth, *batch.strides[0], *(slide.stride for slide in slides))
+        a_transfer = transfer(problem.a.memory.dtype, staged, architecture, 1, 0, moves)
+        packed, is_across = None, form is Form.FMA
+        if isinstance(b, Access):
+            down, across = b.strides[-2:]
+            is_across |= staged.itemsize == 2 and across == 1 and down != 1
+            lines = (across, down, width) if is_across else (down, across, depth)
+            moves = (b.offset, *batch.strides[1], *lines[1:])
+            b_transfer = transfer(b.memory.dtype, staged, architecture, *lines[:2], moves)
+            within: Shape = (depth * down, down, across)
+        else:
+            taps, run, columns = _packed_shape(problem, form)
+            size = math.prod(b.shape[: problem.batch_rank]) * taps * run * columns
+            make = functools.partial(_pack, b, form, dims.static(depth), (taps, run, columns))
+            packed, b_transfer = (
+                Deferred(b.dtype, size, make),
+                transfer(b.dtype, staged, architecture),
+            )
+            within = (run * columns, columns, 1) if is_across else (run, 1, taps * run)
+        a, right, rows, strides = Operands.plan(args, problem, batch, packed)
+        outer = right.strides[: len(batch.sizes)]
+        step = lanes * STEP // CHUNK
         return Gemm(
-            tiling=tiling,
-            dtype=dtype,
+            form=form,
+            architecture=architecture,
             a=a,
-            a_aligned=all(divides(tiling.lanes, move) for move in moves),
+            a_transfer=a_transfer,
             axes=tuple(KernelAxis.plan(args, slide) for slide in slides),
-            zeros=zeros,
-            b=right,
-            packed=isinstance(b, Panels | np.ndarray),
-            formula=body.formula,
-            operands=tuple(map(args.strided, body.operands, strides)),
-            result_rows=tuple(map(args.size, rows)),
-            height=args.size(height_of(problem)),
-            width=args.size(body.shape[-1]),
+            b=replace(right, strides=(*outer, *map(args.simple, within))),
+            b_transfer=b_transfer,
+            is_across=is_across,
+            is_packed=packed is not None,
             depth=args.size(depth),
             taps=args.simple(math.prod(slide.taps for slide in slides)),
-            ragged_width=not divides(tiling.width, body.shape[-1]),
-            ragged_depth=not divides(tiling.staged or 1, depth),
+            whole_steps=max((n for n in (1, 2) if divides(n * step, depth)), default=0),
+            epilogue=Epilogue.plan(args, problem, rows, strides),
         )
 
 
-def _panels(b: Array, batch_rank: int, tiling: Tiling | WarpTiling) -> Array:
-    panels = pack_constant(b, batch_rank, tiling.width)
-    return np.moveaxis(panels, -1, batch_rank + 1) if isinstance(tiling, WarpTiling) else panels
+def transfer(
+    stored: DType,
+    staged: DType,
+    architecture: int,
+    lane_stride: Dim = 1,
+    line_stride: Dim = 0,
+    moves: Shape = (),
+) -> Transfer:
+    """How to stage an operand. `moves` are all numbers that have to be whole chunks for its loads
+    to be whole vectors."""
+    lanes = CHUNK // staged.itemsize
+    is_whole = lane_stride == 1 and all(divides(lanes, move) for move in moves)
+    is_async = is_whole and stored == staged and architecture >= 80
+    return Transfer(stored, staged, is_whole, is_async, lane_stride != 1 and line_stride == 1)
+
+
+def staged_strides(problem: Contraction, form: Form) -> list[Shape]:
+    """The strides along the batch axes of `a`, of `b` and then of the epilogue's operands."""
+    size = 0 if isinstance(problem.b, Access) else math.prod(_packed_shape(problem, form))
+    return batch_strides(problem, 1, size)
+
+
+def steps_of(problem: Contraction, form: Form) -> Dim:
+    """How many steps each sum takes."""
+    slides, depth = rows_and_depth(problem)
+    each = dims.ceil_div(depth, STEP // _staged(problem, form).itemsize)
+    return math.prod(slide.taps for slide in slides) * each
+
+
+def _staged(problem: Contraction, form: Form) -> DType:
+    return problem.dtype if form is Form.FMA else problem.a.memory.dtype
+
+
+def _packed_shape(problem: Contraction, form: Form) -> tuple[int, int, int]:
+    """The taps, the padded depth and the padded columns of one batch's weights."""
+    (slides, depth), size = rows_and_depth(problem), _staged(problem, form).itemsize
+    run = dims.round_up(depth, STEP // size)
+    columns = dims.round_up(problem.body.shape[-1], CHUNK // size if form is Form.FMA else 1)
+    return math.prod(slide.taps for slide in slides), dims.static(run), dims.static(columns)
+
+
+def _pack(b: Array, form: Form, depth: int, shape: tuple[int, int, int]) -> Array:
+    """Packs weights as `[batch, taps, depth, columns]`. Tensor cores get the columns first."""
+    taps, run, columns = shape
+    b = b.reshape(-1, taps, depth, b.shape[-1])
+    if (run, columns) != b.shape[2:]:
+        b = np.pad(b, [(0, 0), (0, 0), (0, run - depth), (0, columns - b.shape[-1])])
+    return b if form is Form.FMA else prepare(np.ascontiguousarray(np.moveaxis(b, -1, 1)), form)

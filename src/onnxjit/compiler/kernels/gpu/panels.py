@@ -6,8 +6,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.gpu.tiling import Tiling
-from onnxjit.compiler.kernels.gpu.warps import WarpTiling
+from onnxjit.compiler.kernels.gpu.tiling import AnyTiling
 from onnxjit.compiler.problems import Access, Body, Buffer, Contraction, Formula, Rows, Step
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -33,10 +32,10 @@ def terms_of(problem: Contraction) -> Dim:
     return problem.depth * math.prod(problem.windows.sliding.taps if problem.windows else ())
 
 
-def in_panels(problem: Contraction, tiling: Tiling | WarpTiling) -> tuple[list[Rows], Contraction]:
+def in_panels(problem: Contraction, tiling: AnyTiling) -> tuple[list[Rows], Contraction]:
     """The copies that pack the right operand, if any, and the problem that reads their result."""
     b, body, wide = problem.b, problem.body, tiling.width
-    if tiling.staged or not isinstance(b, Access):
+    if not isinstance(b, Access):
         return [], problem
     *outer, down, across = b.strides
     if across in (0, 1) and dims.hint(height_of(problem)) < _FEWEST_READERS * tiling.height:

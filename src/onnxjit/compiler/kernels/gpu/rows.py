@@ -4,26 +4,42 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.kernels.gpu.row_reduction import Team, TeamMember, scans
+from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, can_have_parts, scans
+from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
-from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, divides, show, value, values
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Launch,
+    Size,
+    divides,
+    is_positive,
+    show,
+    value,
+    values,
+)
 from onnxjit.compiler.kernels.loop_order import operands_over, row_axes
-from onnxjit.compiler.kernels.workgroups import group_size, power_of_two
+from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, power_of_two
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.problems import Rows
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
 
 _NEIGHBOURS = 16
 """This many neighbouring threads read whole cache lines."""
+
+_CELLS_IN_PART = 16
+"""A part of a row has at least so many cells for each thread, which pays for a further launch."""
+
+_GROUPS_PER_UNIT = 4
 
 
 @dataclass(frozen=True)
 class RowsKernel:
     """The reduction kernel. Neighbouring threads follow the contiguous axis, in or across teams."""
 
-    team: Team
+    program: RowProgram
     counts: tuple[Size, ...]
     total: Size
     across: int
@@ -31,45 +47,52 @@ class RowsKernel:
     width: Size | None
 
     def write(self, k: Code) -> None:
-        size, total = self.team.size, value(k, self.total)
-        teams, thread = self.team.group // size, k.member()
-        own, member = (
-            (thread % teams, thread // teams) if self.across else (thread // size, thread % size)
-        )
-        number = k.group() * teams + own
-        row, across = k.unravel(number.min(total - 1), values(k, self.counts)), None
+        team, total, parts = self.program.team, value(k, self.total), value(k, self.program.parts)
+        teams = team.group // team.size
+        own = k.member() % teams if self.across else k.member() // team.size
+        number, part = k.group() // parts * teams + own, k.group() % parts
+        last = number.min(total - 1)
+        row, across = k.unravel(last, values(k, self.counts)), None
         if self.across:
             row[-1] = row[-1] * self.across
-            across = Span(
-                self.across, None if self.width is None else value(k, self.width) - row[-1]
-            )
-        self.team.write(
-            k, row, TeamMember(member, teams if self.across else 1, number < total), across
-        )
+            left = None if self.width is None else value(k, self.width) - row[-1]
+            across = Span(self.across, left)
+        among_all = last * parts + part if self.program.partials else None
+        self.program.write(k, Position(row, number < total, across, among_all))
 
 
 def launch(problem: Rows, traits: Traits) -> Launch:
     args, body, group = Arguments(), problem.body, group_size(traits)
     outer, inner, side_by_side = row_axes(problem)
-    vectors, in_order = outer if side_by_side else inner, scans(body.formula)
+    vectors = outer if side_by_side else inner
     lanes = formula_lanes(traits, body.formula, vectors.sizes[-1], (s[-1] for s in vectors.strides))
-    across, along = (lanes, 1) if side_by_side else (0, 1 if in_order else lanes)
+    across, along = (lanes, 1) if side_by_side else (0, 1 if scans(body.formula) else lanes)
     *others, width = outer.sizes
     counts = (*others, dims.ceil_div(width, across or 1))
-    total, cells = dims.product(counts), dims.hint(dims.product(inner.sizes)) // along
+    total, cells = dims.product(counts), dims.product(inner.sizes) // along
 
     # A few cells for each thread, but more threads where there are too few rows to fill the device.
-    scarce = dims.hint(total) * cells < 8 * group * traits.units
+    scarce = dims.hint(total) * dims.hint(cells) < 8 * group * traits.units
     most = group // min(_NEIGHBOURS, power_of_two(dims.hint(counts[-1]))) if across else group
-    size = 1 if in_order else power_of_two(min(cells if scarce else cells // 4, most))
+    size = power_of_two(min(dims.hint(cells) // (1 if scarce else 4), most))
+    team = Team(size, group, bool(architecture_of(traits)), group // size if across else 1)
 
-    operands = operands_over(args, body, outer, inner)
+    groups = dims.ceil_div(total, group // size)
+    parts: Dim = 1
+    if not traits.serial and can_have_parts(body.formula):
+        idle = _GROUPS_PER_UNIT * traits.units // dims.maximum(groups, 1)
+        parts = dims.maximum(dims.minimum(cells // (size * _CELLS_IN_PART), idle), 1)
+    has_parts, operands = is_positive(parts - 1), operands_over(args, body, outer, inner)
+    totals = has_parts * total * parts * (across or 1)
+    program = RowProgram.plan(args, body.formula, operands, inner.sizes, team, along, parts, totals)
     kernel = RowsKernel(
-        Team.plan(args, body.formula, operands, inner.sizes, size, group, along),
+        program,
         tuple(map(args.size, counts)),
         args.size(total),
         across,
         None if divides(across or 1, width) else args.size(width),
     )
     detail = (*show(outer.sizes), " rows of ", *show(inner.sizes), f", teams of {size}")
-    return Launch("rows", kernel, args, dims.ceil_div(total, group // size), 0, detail, group)
+    detail += (", ", parts, " for each row") * (parts != 1)
+    phases = 1 + has_parts * (len(program.sweeps) - 1)
+    return Launch("rows", kernel, args, groups * parts * phases, 0, detail, group, phases=phases)
