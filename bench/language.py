@@ -15,12 +15,14 @@ import numpy as np
 from bench.method import OURS, SETTLE, heading, row
 from bench.models import CACHE, environment
 from bench.worker import Worker
-from bench.workloads import PROMPT
+from bench.workloads import PROMPT as SMOL_PROMPT
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = "genai", "llama.cpp"
 LENGTHS = 16, 512, 2048
 STEPS = 33
+PROMPT = [token % 32_000 for token in SMOL_PROMPT]
+"""It fits the vocabulary of both models."""
 
 
 def folder_of(name: str) -> Path:
@@ -129,8 +131,8 @@ def accuracy(threads: int, rounds: int) -> None:
     exact, narrow, answers = folder_of("smollm2-fp32"), folder_of("smollm2-int4"), []
     for engine, model in ((OURS, exact), ("transformers", SMOL)):
         with _worker(engine) as worker:
-            worker.call("start", engine, model, threads, PROMPT)
-            answers.append(worker.call("tokens", PROMPT, 200))
+            worker.call("start", engine, model, threads, SMOL_PROMPT)
+            answers.append(worker.call("tokens", SMOL_PROMPT, 200))
     if answers[0] != answers[1]:
         raise SystemExit("The greedy tokens in float32 differ from those of transformers.")
     tokenizer = Tokenizer.from_file(str(exact / "tokenizer.json")).compile()

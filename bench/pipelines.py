@@ -256,7 +256,8 @@ RECIPES = {
     "svr": Recipe(lambda _: svm.SVR()),
     "one_class": Recipe(lambda _: svm.OneClassSVM()),
     "tree": Recipe(lambda _: tree.DecisionTreeClassifier(), 3, named=True),
-    "forest": Recipe(lambda s: ensemble.RandomForestClassifier(s.trees, n_jobs=2), 2),
+    # An odd number of trees has no tie of votes, which each engine's rounding would break its way.
+    "forest": Recipe(lambda s: ensemble.RandomForestClassifier(s.trees | 1, n_jobs=2), 2),
     "forest_classes": Recipe(lambda s: ensemble.RandomForestClassifier(s.trees + 1), 4),
     "forest_regressor": Recipe(lambda s: ensemble.RandomForestRegressor(s.trees, n_jobs=2)),
     "extra_trees_double": Recipe(lambda s: ensemble.ExtraTreesRegressor(s.trees), 0, doubles),
