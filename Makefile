@@ -6,7 +6,7 @@ LOOPBACK := $(BIN)/python tests/loopback.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-converted test-exported test-clients test-arm
+.PHONY: demo test lint test-converted test-exported test-clients test-arm test-windows
 .PHONY: test-opencl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-ray bench-opencl bench-gpu cubins fuzz soak
 
@@ -46,9 +46,9 @@ $(VENV)/clients/ready: pyproject.toml clients/requirements.txt
 
 # Python for AArch64 comes from conda-forge, and runs under QEMU's user mode.
 ARM := $(abspath $(VENV))/arm
-ARM_PYTHON := qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11
-test-arm: $(ARM)/ready
-	ONNXJIT_CACHE=off PYTHONPATH=src:$(ARM)/packages $(ARM_PYTHON) -m pytest -q emulated
+ARM_PYTHON := env PYTHONPATH=src:$(ARM)/packages qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11
+test-arm: $(ARM)/ready $(VENV)/has-converted
+	ONNXJIT_CACHE=off $(BIN)/python -m emulated --tests emulated $(ARGS) -- $(ARM_PYTHON)
 
 $(ARM)/ready: pyproject.toml | $(BIN)/python
 	@command -v qemu-aarch64 >/dev/null || { echo "Install QEMU (apt install qemu-user)."; exit 1; }
@@ -58,6 +58,30 @@ $(ARM)/ready: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --target $(ARM)/packages --only-binary :all: \
 		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
 		. pytest pytest-timeout pytest-xdist
+	touch $@
+
+# Windows' own Python comes from conda-forge too, and runs under Wine.
+WINDOWS := $(VENV)/windows
+MINGW := x86_64-w64-mingw32-gcc -shared
+WINE := env PYTHONPATH=$(abspath src) WINEPREFIX=$(abspath $(WINDOWS))/prefix WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" wine
+test-windows: $(WINDOWS)/ready $(VENV)/has-converted
+	$(MINGW) -I src/onnxjit/include -Wl,--export-all-symbols tests/execution/ops.c -o $(WINDOWS)/ops.dll
+	ONNXJIT_TEST_LIBRARY=$(WINDOWS)/ops.dll \
+	$(BIN)/python -m emulated --tests "@tests/portable.txt -n 2" --rounds 7 $(ARGS) -- \
+		$(WINE) $(WINDOWS)/python/python.exe
+
+$(WINDOWS)/ready: pyproject.toml | $(BIN)/python
+	@command -v wine >/dev/null || { echo "Install Wine (apt install wine wine64)."; exit 1; }
+	@command -v $(firstword $(MINGW)) >/dev/null || { echo "Install MinGW (apt install gcc-mingw-w64-x86-64)."; exit 1; }
+	@command -v micromamba >/dev/null || { echo "Install micromamba."; exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $(WINDOWS))/python --platform win-64 \
+		--override-channels --channel conda-forge python=3.11
+	$(BIN)/python -m pip install --quiet --upgrade --target $(WINDOWS)/python/Lib/site-packages \
+		--only-binary :all: --python-version 3.11 --platform win_amd64 \
+		. colorama hypothesis joblib onnxruntime pytest pytest-timeout pytest-xdist
+	rm -r $(WINDOWS)/python/Lib/site-packages/onnxjit
+	$(MINGW) emulated/bcryptprimitives.c -o $(WINDOWS)/python/bcryptprimitives.dll
+	$(WINE) winecfg -v win10
 	touch $@
 
 # Every operator, engine and case through other OpenCL compilers than PoCL's, with each kind of knobs.

@@ -151,6 +151,9 @@ class _Engine:
 
     peak_memory = staticmethod(peak_memory)
 
+    def has_imported(self, module: str) -> bool:
+        return module in sys.modules
+
     def save_outputs(self, path: str) -> None:
         import numpy as np
 
@@ -206,12 +209,15 @@ class Worker:
     def __init__(
         self, cache: object = None, python: object = sys.executable, module: str = "bench.worker"
     ) -> None:
-        """onnxjit's usual cache is the benchmark's own, which holds no tuning results."""
+        """onnxjit's usual cache is the benchmark's own, which holds no tuning results.
+
+        `python` is a path, or a list with a whole command.
+        """
         from bench.models import CACHE
 
         own = {"ONNXJIT_CACHE": str(cache or CACHE / "onnxjit"), "ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(
-            [str(python), "-m", module],
+            [*(python if isinstance(python, list) else [python]), "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

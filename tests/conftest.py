@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import importlib.util
 import os
 import shutil
+import sys
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,11 +15,9 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
 if "OCLGRIND_LOG" in os.environ:
     os.environ["OCLGRIND_LOG"] += f".{os.getpid()}"
 
-import emulator
 import hypothesis
 import numpy as np
 import opencl_driver
-import pyopencl
 import pytest
 import support
 from support import Fenced
@@ -29,18 +29,24 @@ from onnxjit.compiler.kernels.engine import EngineChoice
 from onnxjit.devices import discovery
 from onnxjit.devices.base import Backend
 from onnxjit.devices.cpu import memory
-from onnxjit.devices.cuda.backend import Cuda
 from onnxjit.devices.device import backend_of
 from onnxjit.devices.gpu.slots import Slots
 from onnxjit.execution.tuning_results import StoredTuning
 from onnxjit.plan.records import Space
 from onnxjit.runtime import executable
 
+HAS_EXTRAS = sys.platform == "linux" and all(map(importlib.util.find_spec, ("cuda", "pyopencl")))
+"""Whether this is the environment of `make test`. The portable tests run in others too."""
+
+emulator = importlib.import_module("emulator") if HAS_EXTRAS else None
+
 GUARD = 0 if "OCLGRIND_LOG" in os.environ else 256
 """Bytes after each buffer on a device. Oclgrind sees stray reads too, and needs exact sizes."""
 
-NO_OPENCL = opencl_driver.RECORD.exists() and any(x.problem for x in discovery.survey("opencl")[:1])
-"""Without the set-up's record, a missing driver is a failure like any other."""
+NO_OPENCL = (opencl_driver.RECORD.exists() or not HAS_EXTRAS) and any(
+    x.problem for x in discovery.survey("opencl")[:1]
+)
+"""With the extras and without the set-up's record, a missing driver is a failure like any other."""
 SKIPPED_OPENCL = "no OpenCL driver works here"
 
 hypothesis.settings.register_profile(
@@ -93,7 +99,8 @@ def fenced_memory(request, monkeypatch):
 
     guarded = collections.deque(maxlen=256)
     monkeypatch.setattr(Slots, "reserve", reserve_on_device)
-    monkeypatch.setattr(Cuda, "pack", Backend.pack)  # so that each weight ends at a forbidden page
+    if emulator:  # so that each weight ends at a forbidden page
+        monkeypatch.setattr("onnxjit.devices.cuda.backend.Cuda.pack", Backend.pack)
     monkeypatch.setattr(Slots, "extend", extend_on_device)
     monkeypatch.setattr(executable, "allocate", allocate)
     monkeypatch.setattr(memory.GrowableBlock, "reserve", reserve)
@@ -128,12 +135,12 @@ def compiler_bugs_are_errors(monkeypatch):
 @pytest.fixture(autouse=True)
 def rules_of_cuda():
     yield
-    assert not (findings := emulator.findings()), findings[:3000]
+    assert not (findings := emulator and emulator.findings()), findings[:3000]
 
 
 @pytest.fixture
 def emulated():
-    if not emulator.is_installed():
+    if not (emulator and emulator.is_installed()):
         pytest.skip("this takes the emulated driver")
 
 
@@ -176,7 +183,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--gpu"):
         onnxjit.devices.get("cuda:0")  # says what is missing
-    elif shutil.which(emulator.COMPILER):
+    elif emulator and shutil.which(emulator.COMPILER):
         emulator.install()
     config.addinivalue_line("filterwarnings", "ignore:.*has not run on hardware")
     config.addinivalue_line("markers", "opencl: needs a driver, though it may not open one itself")
@@ -211,7 +218,7 @@ def report_engines(terminalreporter):
     names = sorted({name for *_, reached in rows for name in reached})
     if rows:
         terminalreporter.section("random graphs that reached each engine", "-")
-        terminalreporter.line(" " * 32 + "".join(f"{x:>10}" for x in ("graphs", *names)))
+        terminalreporter.line(" " * 32 + "".join(f"{x[-9:]:>10}" for x in ("graphs", *names)))
     for form, count, reached in rows:
         counts = (count, *(reached.get(name, 0) for name in names))
         terminalreporter.line(f"{form:32}" + "".join(f"{n:10}" for n in counts))
@@ -224,7 +231,8 @@ def pytest_terminal_summary(terminalreporter):
         count = sum(SKIPPED_OPENCL in str(report.longrepr) for report in skipped)
         title = f"OPENCL WAS NOT TESTED: {count} tests were skipped, since {SKIPPED_OPENCL}"
         terminalreporter.section(title, "!", red=True, bold=True)
-        terminalreporter.line(opencl_driver.RECORD.read_text())
+        if opencl_driver.RECORD.exists():
+            terminalreporter.line(opencl_driver.RECORD.read_text())
 
 
 def pytest_generate_tests(metafunc):
@@ -280,6 +288,8 @@ def wide_vectors(monkeypatch):
 @pytest.fixture
 def allocations(monkeypatch):
     """A list of the sizes that OpenCL is asked for."""
+    import pyopencl
+
     sizes, buffer = [], pyopencl.Buffer
     monkeypatch.setattr(pyopencl, "Buffer", lambda *a: sizes.append(a[2]) or buffer(*a))
     return sizes

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.graph.interpreter import interpret
 from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.storage.source import Source
+from onnxjit.system import host
 
 CPU, OPENCL, CUDA = (f"{kind}ExecutionProvider" for kind in ("CPU", "OpenCL", "CUDA"))
 
@@ -45,17 +47,25 @@ def device(name):
         pytest.skip(str(error))
 
 
+def forbid(address):
+    """Makes any access to the page there fatal."""
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert host.libc.mprotect(*page, 0) == 0
+
+
 class Fenced:
     """An array of 0xFF bytes (NaN as floats), with more before it and a forbidden page after."""
 
     def __init__(self, shape, dtype):
         size = math.prod(shape) * np.dtype(dtype).itemsize
         end = size + 256 + -(size + 256) % mmap.PAGESIZE
-        pages = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = host.map_pages(end + mmap.PAGESIZE)
         content = np.frombuffer(pages, np.uint8, end)
         content[:] = 0xFF
-        fence = ctypes.c_void_p(content.ctypes.data + end)
-        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        forbid(content.ctypes.data + end)
         self._before = content[: end - size]
         self.array = content[end - size :].view(dtype).reshape(shape)
 

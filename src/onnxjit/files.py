@@ -1,4 +1,4 @@
-"""Writes files whole or not at all, and reads them from any thread or forked process."""
+"""Writes files whole or not at all."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from onnxjit.system import host
 
 PARTIAL = ".partial"
 
@@ -21,15 +23,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
-        partial.replace(path)
+        host.replace(partial, path, spare=partial.with_suffix(f".old{PARTIAL}"))
     finally:
         if partial.is_file():
             partial.unlink()
-
-
-def read_at(file: BinaryIO, offset: int, length: int) -> bytes:
-    """Reads from an offset without moving the file's position. It may return fewer bytes."""
-    if hasattr(os, "pread"):  # forked processes share the file's position
-        return os.pread(file.fileno(), min(length, 1 << 30), offset)
-    file.seek(offset)
-    return file.read(length)

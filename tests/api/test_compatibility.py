@@ -65,9 +65,7 @@ def test_providers_can_change_and_the_environment_overrides_them(path, monkeypat
     assert session.explain().tasks[0].device == "opencl:0"
     for value in ("opencl:0, cpu", OPENCL):
         monkeypatch.setenv("ONNXJIT_PROVIDERS", value)
-        assert ort.InferenceSession(
-            path, providers=["TensorrtExecutionProvider"]
-        ).get_providers() == [
+        assert ort.InferenceSession(path, providers=["QNNExecutionProvider"]).get_providers() == [
             OPENCL,
             CPU,
         ]
@@ -77,11 +75,11 @@ def test_the_default_severity(path):
     ort.set_default_logger_severity(3)
     try:
         with warnings.catch_warnings(action="error"):
-            ort.InferenceSession(path, providers=["TensorrtExecutionProvider"])
+            ort.InferenceSession(path, providers=["QNNExecutionProvider"])
     finally:
         ort.set_default_logger_severity(2)
-    with pytest.warns(RuntimeWarning, match="Tensorrt"):
-        ort.InferenceSession(path, providers=["TensorrtExecutionProvider"])
+    with pytest.warns(RuntimeWarning, match="QNN"):
+        ort.InferenceSession(path, providers=["QNNExecutionProvider"])
 
 
 def test_closing_and_running_on_another_thread(path):

@@ -1,10 +1,23 @@
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import CPU, OPENCL, Net, assert_close, check, load, normal, onnxruntime_result, run
+import support
+from support import (
+    CPU,
+    CUDA,
+    OPENCL,
+    Net,
+    assert_close,
+    check,
+    load,
+    normal,
+    onnxruntime_result,
+    run,
+)
 
 import onnxjit
 from onnxjit.api.state import state_of
@@ -196,3 +209,34 @@ def test_a_tensor_that_is_too_large_is_an_error(reduced):
     with pytest.raises(onnxjit.Error, match=r"would work on .* elements.*at the most"):
         session.run(None, feed(4000))
     assert session.run(None, feed(3))[0].max() == pytest.approx(sum(feed(3).values()).max())
+
+
+@pytest.mark.parametrize("name", ["Dml", "CoreML", "ROCM", "MIGraphX"])
+def test_providers_of_other_systems_run_on_an_opencl_gpu(name, shape_opencl):
+    net, provider = Net(), f"{name}ExecutionProvider"
+    net.Neg(net.input("x", [2]))
+    with pytest.warns(RuntimeWarning, match="opencl:0 is a processor.*runs on the CPU"):
+        assert net.session(providers=[provider, CPU], strict=False).get_providers() == [CPU]
+    shape_opencl(**support.SHAPES["discrete-gpu"])
+    with pytest.warns(RuntimeWarning, match=f"{provider} runs on opencl:0") as caught:
+        session = net.session(providers=[provider, CPU])
+    assert len(caught) == 1 and session.get_providers() == [provider, CPU]
+    assert places(session) == {"neg0": {"opencl:0"}}
+
+
+def test_tensorrt_runs_on_cuda_unless_that_is_listed_too(emulated, recwarn):
+    net, tensorrt = Net(), "TensorrtExecutionProvider"
+    net.Neg(net.input("x", [2]))
+    both = net.session(providers=[tensorrt, (CUDA, {"use_tf32": 1}), CPU])
+    assert both.get_provider_options()[CUDA]["use_tf32"] == "1"
+    assert not any(tensorrt in str(x.message) for x in recwarn)
+    with pytest.warns(RuntimeWarning, match=f"{tensorrt} runs on cuda:0"):
+        assert places(net.session(providers=[tensorrt])) == {"neg0": {"cuda:0"}}
+
+
+def test_windows_lists_directml_where_there_is_a_gpu(shape_opencl, monkeypatch):
+    assert OPENCL in onnxjit.get_available_providers()
+    monkeypatch.setattr("onnxjit.api.providers._USUAL_ON", {sys.platform: "DmlExecutionProvider"})
+    assert "DmlExecutionProvider" not in onnxjit.get_available_providers()
+    shape_opencl(**support.SHAPES["discrete-gpu"])
+    assert onnxjit.get_available_providers()[-2:] == ["DmlExecutionProvider", CPU]

@@ -73,11 +73,11 @@ def test_providers(model):
     cpu, strict = "CPUExecutionProvider", onnxjit.SessionOptions(strict=True)
     for providers in (None, [], cpu, [cpu], [(cpu, {"unknown": 1})]):
         assert onnxjit.InferenceSession(model, strict, providers).get_providers() == [cpu]
-    with pytest.warns(RuntimeWarning, match="TensorrtExecutionProvider.*runs on the CPU") as caught:
-        onnxjit.InferenceSession(model, providers=["TensorrtExecutionProvider", cpu])
+    with pytest.warns(RuntimeWarning, match="QNNExecutionProvider.*runs on the CPU") as caught:
+        onnxjit.InferenceSession(model, providers=["QNNExecutionProvider", cpu])
     assert caught[0].filename == __file__
-    with pytest.raises(onnxjit.Error, match="TensorrtExecutionProvider"):
-        onnxjit.InferenceSession(model, strict, ["TensorrtExecutionProvider", cpu])
+    with pytest.raises(onnxjit.Error, match="QNNExecutionProvider"):
+        onnxjit.InferenceSession(model, strict, ["QNNExecutionProvider", cpu])
     with pytest.raises(onnxjit.Error, match="must be a list"):
         onnxjit.InferenceSession(model, providers={cpu: {}})
 

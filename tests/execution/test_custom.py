@@ -2,9 +2,11 @@
 
 import ctypes
 import math
+import os
 import shutil
 import struct
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,72 +18,19 @@ from onnxjit import register_op
 from onnxjit.api.state import state_of
 from onnxjit.execution import custom_ops
 
-SOURCE = r"""
-#include <onnxjit_op.h>
-
-unsigned char last_block[4096];
-int calls;
-
-ONNXJIT_OP int32_t record(void *block) {
-    uint32_t length;
-    memcpy(&length, block, 4);
-    memcpy(last_block, block, length);
-    return 0;
-}
-
-/* Adds to its output, and fails at a negative first element. */
-ONNXJIT_OP int32_t accumulate(void *block) {
-    onnxjit_tensor x = onnxjit_input(block, 0), y = onnxjit_output(block, 0);
-    calls++;
-    for (int64_t i = 0; i < x.count; i++) ((float *)y.data)[i] += ((float *)x.data)[i];
-    return x.count && *(float *)x.data < 0 ? -7 : 0;
-}
-
-ONNXJIT_OP int32_t describe(void *block) {
-    double *out = (double *)onnxjit_output(block, 1).data;
-    int64_t ints[2];
-    float floats[3];
-    *out++ = onnxjit_input_count(block);
-    *out++ = onnxjit_output_count(block);
-    for (int i = 0; i < 4; i++) {
-        onnxjit_tensor x = onnxjit_input(block, i);
-        *out++ = x.type * 1000 + x.rank * 100 + x.count;
-    }
-    *out++ = onnxjit_input(block, 0).shape[1];
-    *out++ = !onnxjit_input(block, 1).data && !onnxjit_output(block, 0).data;
-    *out++ = onnxjit_int(block, "count", 9);
-    *out++ = onnxjit_int(block, "zero", 9);
-    *out++ = onnxjit_int(block, "coun", 9);
-    *out++ = onnxjit_float(block, "ratio", 9);
-    *out++ = onnxjit_float(block, "count", 9);
-    *out++ = onnxjit_string(block, "mode").size + onnxjit_string(block, "mode").data[0];
-    *out++ = onnxjit_ints(block, "axes", ints, 2);
-    *out++ = ints[1];
-    *out++ = onnxjit_floats(block, "scales", floats, 3);
-    *out++ = floats[1];
-    return 0;
-}
-"""
-
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
+    """Under Wine there is no compiler, so `make test-windows` builds the DLL beforehand."""
+    if built := os.environ.get("ONNXJIT_TEST_LIBRARY"):
+        return Path(built).absolute()
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
-    folder = tmp_path_factory.mktemp("ops")
-    (folder / "ops.c").write_text(SOURCE)
-    flags = [
-        "-std=c99",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-shared",
-        "-fPIC",
-        "-I",
-        onnxjit.get_include(),
-    ]
-    subprocess.run(["cc", *flags, "ops.c", "-o", "libops.so"], cwd=folder, check=True)
-    return folder / "libops.so"
+    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
+    flags += ["-I", onnxjit.get_include(), *["-Wl,--export-all-symbols"] * (os.name == "nt")]
+    path = tmp_path_factory.mktemp("ops") / "libops.so"
+    subprocess.run(["cc", *flags, Path(__file__).with_name("ops.c"), "-o", path], check=True)
+    return path
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +67,7 @@ def test_native_operators_are_called_from_the_replay_loop(library):
 @pytest.mark.real_memory
 def test_a_status_names_the_node_and_stops_what_follows(library, any_device):
     register_op("my.domain", "Own", library=str(library), symbol="accumulate")
-    session, calls = sandwich(3).session(), ctypes.c_int.in_dll(ctypes.CDLL(library), "calls")
+    session, calls = sandwich(3).session(), ctypes.c_int.in_dll(ctypes.CDLL(str(library)), "calls")
     for _ in range(2):
         calls.value = 0
         with pytest.raises(onnxjit.Error, match=r"'own0' \(my.domain.Own\) failed.*returned -7"):
@@ -132,7 +81,7 @@ def test_the_block_is_packed_as_documented(library):
     net, x = Net(), normal(2, 3)
     net.Own(net.input("x", ["n", 3]), "", "x", domain="my.domain", note="é" * 200)
     (y,) = net.session().run(None, {"x": x})
-    block = bytes((ctypes.c_ubyte * 4096).in_dll(ctypes.CDLL(library), "last_block"))
+    block = bytes((ctypes.c_ubyte * 4096).in_dll(ctypes.CDLL(str(library)), "last_block"))
     length, count, extension, where, *addresses, size = struct.unpack_from("=IIIQ4QI", block)
     assert (count, addresses) == (4, [x.ctypes.data, 0, x.ctypes.data, y.ctypes.data])
     assert length == 56 + size and onnx.NodeProto.FromString(block[56:length]) == net.graph.node[0]

@@ -106,8 +106,10 @@ def test_a_file_is_known_by_its_content(held, tmp_path):
 
 def test_a_change_during_a_read_is_noticed(tmp_path, monkeypatch):
     (path := tmp_path / "data").write_bytes(b"first")
-    file, read_at = pinned.PinnedFile(path, True), pinned.read_at
-    monkeypatch.setattr(pinned, "read_at", lambda *a: path.write_bytes(b"other") and read_at(*a))
+    file, read_at = pinned.PinnedFile(path, True), pinned.host.read_at
+    monkeypatch.setattr(
+        pinned.host, "read_at", lambda *a: path.write_bytes(b"other") and read_at(*a)
+    )
     with pytest.raises(onnxjit.Error, match="has changed"):
         file.read(0, 5)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,13 +29,33 @@ PROVIDERS = {
 """The name of the provider for each kind of device."""
 
 _KINDS = {name: kind for kind, name in PROVIDERS.items()}
+_STAND_INS = {
+    "DmlExecutionProvider": "opencl",
+    "CoreMLExecutionProvider": "opencl",
+    "ROCMExecutionProvider": "opencl",
+    "MIGraphXExecutionProvider": "opencl",
+    "TensorrtExecutionProvider": "cuda",
+}
+"""The kind of device that serves each of ONNX Runtime's other providers for GPUs."""
+
+_USUAL_ON = {"win32": "DmlExecutionProvider", "darwin": "CoreMLExecutionProvider"}
+"""Programs for these systems look for this provider before they ask for a GPU."""
+
 _MOST_QUEUES = 64
 
 
 def get_available_providers() -> list[str]:
     """The providers that have a working device on this machine."""
     kinds = {name.partition(":")[0] for name in devices.available()}
-    return [name for kind, name in PROVIDERS.items() if kind in kinds]
+    names = [name for kind, name in PROVIDERS.items() if kind in kinds]
+    if "opencl" in kinds and sys.platform in _USUAL_ON and _is_gpu(devices.get("opencl:0")):
+        names.insert(-1, _USUAL_ON[sys.platform])
+    return names
+
+
+def _is_gpu(device: devices.Device) -> bool:
+    traits = backend_of(device).traits
+    return bool(traits and not traits.serial)
 
 
 def get_all_providers() -> list[str]:
@@ -64,19 +85,25 @@ def start_providers(
     options: Sequence[Mapping[str, Any]] | None,
     settings: Settings,
 ) -> list[DeviceConfig]:
-    """Starts the providers in the order of preference. Of two on one device, the first counts."""
+    """Starts the providers in the order of preference. Of two on one device, the first counts,
+    unless it only stands in for one that onnxjit does not have."""
     started: dict[devices.Device, DeviceConfig] = {}
     problems = []
     forced = _from_environment()
     for name, own in forced or _paired(providers, options):
         try:
             config = _start(name, own)
-            started.setdefault(config.device, config)
+            first = started.setdefault(config.device, config)
+            if first.name in _STAND_INS and name not in _STAND_INS:
+                started[config.device] = config
         except Unavailable as error:
             problems.append(f"Cannot start {name!r}. {error}")
     if not settings.cpu_fallback and not (forced and started):
         _refuse_cpu(list(started.values()), problems)
     configs = list(started.values()) or [cpu_config()]
+    for config in (config for config in configs if config.name in _STAND_INS):
+        where = f"{config.device.name} ({config.device.description})"
+        settings.warn(f"{config.name} runs on {where}, with onnxjit's own kernels.")
     if problems:
         where = configs[0].device.name.replace("cpu", "the CPU")
         problem, consequence = " ".join(problems), f"The model runs on {where}."
@@ -129,12 +156,16 @@ def _paired(
 
 def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
     """Starts one provider. As in ONNX Runtime, an option that it does not know is ignored."""
-    if name not in _KINDS:
+    if name not in _KINDS | _STAND_INS:
         raise Unavailable(f"onnxjit has only {', '.join(map(repr, _KINDS))}.")
-    kind, index = _KINDS[name], options.get("device_id")
+    kind, index = (_KINDS | _STAND_INS)[name], options.get("device_id")
     if not (kind == "cuda" and re.fullmatch(r"sm_[0-9]{1,9}", str(index))):
         index = 0 if name == CPU_PROVIDER else _number(options, "device_id", 0, range(10**6))
     device = devices.get(f"{kind}:{index}")
+    if name in _STAND_INS and not _is_gpu(device):
+        raise Unavailable(
+            f"It needs a GPU with an OpenCL driver, and {device.name} is a processor."
+        )
     traits = backend_of(device).traits
     # Where copies are transfers, a second queue lets them overlap with kernels. On CUDA that
     # would cut the graph into pieces.

@@ -63,16 +63,11 @@ class Engine:
             times.append(time.perf_counter() - start)
         return times
 
-    def peak_memory(self) -> int | None:
-        """Resident bytes, with the pages of mapped files. None where the system does not tell."""
-        # On Linux, `ru_maxrss` starts at the size of the parent.
-        with contextlib.suppress(OSError, IndexError), open("/proc/self/status") as status:
-            return int(status.read().partition("VmHWM:")[2].split()[0]) * 1024
-        if sys.platform == "darwin":
-            import resource
+    def peak_memory(self) -> int:
+        """Resident bytes, with the pages of mapped files."""
+        from onnxjit.system import host  # only now, so that the other engine's start is its own
 
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return None
+        return host.peak_memory()
 
     def outputs(self) -> dict[str, Any]:
         names = [port.name for port in self._session.get_outputs()]

@@ -7,6 +7,7 @@ import enum
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -395,7 +396,9 @@ def execute(
     try:
         if os.name == "posix":
             os.execve(line[0], line, environment)
-        raise typer.Exit(subprocess.call(line, env=environment))
+        with subprocess.Popen(line, env=environment) as child:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console tells the child too
+        raise typer.Exit(child.returncode)
     except OSError as error:
         raise Fail(f"Cannot run {command[0]!r}: {error.strerror}.") from error
 

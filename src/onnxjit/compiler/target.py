@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 from onnxjit.compiler.dtypes import BF16, I8, I16, U8
 from onnxjit.devices.base import Traits
 from onnxjit.plan.records import DType
+from onnxjit.system import host
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,22 @@ class Target:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def elf_triple(self) -> str:
+        """The triple that objects are made for. What the system's own conventions add to it is in
+        `elf_features` and in each function's attributes."""
+        return f"{'aarch64' if self.is_arm else self.triple.partition('-')[0]}-unknown-linux-gnu"
+
+    @property
+    def elf_features(self) -> str:
+        """Apple and Windows keep Arm's register x18 for themselves."""
+        reserves = self.is_arm and (self.is_windows or "apple" in self.triple)
+        return ",".join(filter(None, (self.features, "+reserve-x18" * reserves)))
 
     @property
     def quantized(self) -> DType:
@@ -94,4 +111,5 @@ def host_target() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system
         features = ""
+    features = ",".join(filter(None, (features, *(f"+{x}" for x in host.llvm_features()))))
     return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

@@ -31,7 +31,7 @@ class Candidate:
 
 
 def _cpu() -> list[Candidate]:
-    return [Candidate("cpu", identity.name(), Cpu)]
+    return [Candidate("cpu", identity.processor().name, Cpu)]
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from onnxjit.storage import archive, bundle, digests
 from onnxjit.storage.bundle import Bundle, CompiledPlan, ModelSummary, Weight
 from onnxjit.storage.cache import PLAN, Cache
 from onnxjit.storage.source import Source
+from onnxjit.system import host
 
 Plans = Sequence[tuple[CompiledPlan, Sequence[Sequence[Weight]]]]
 
@@ -47,7 +48,7 @@ class PlanCache:
 
     def __init__(self, cache: Cache, source: Source, recipe: str, placement: Placement) -> None:
         self._cache, self._source, self._model = cache, source, source.digest()
-        processor = identity.design(), sorted(identity.abilities())
+        processor = identity.processor().design, sorted(identity.abilities())
         self._context = recipe, processor, [x.traits for x in placement.used], self._tuning()
         self._note = digests.of_text("locations", self._model)
         self.has_stored = False
@@ -108,7 +109,7 @@ class PlanCache:
 def model_of(path: Path) -> str:
     """What a file of the cache was compiled from."""
     try:
-        with path.open("rb") as file:
+        with host.open_to_read(path) as file:
             return str(archive.read(file, verify=False).about.get("model", ""))
     except (OSError, Error):
         return "(damaged)"

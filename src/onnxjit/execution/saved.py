@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxjit import system
 from onnxjit.devices.cpu import identity
 from onnxjit.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile, printable
 from onnxjit.execution.device_configs import DeviceConfig, Placement, Provider
@@ -90,7 +91,7 @@ class SavedFile:
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InvalidArgument(f"{name} is not a file.")
-            with path.open("rb") as file:
+            with system.host.open_to_read(path) as file:
                 found = archive.read(file)
         except FileNotFoundError:
             raise NoSuchFile(f"{name} does not exist.") from None

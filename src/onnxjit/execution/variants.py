@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from onnxjit.devices.base import GroupTooLarge
 from onnxjit.devices.cpu import arrays
-from onnxjit.devices.cpu.memory import trim_heap
 from onnxjit.errors import Fail
 from onnxjit.execution.callbacks import Callbacks
 from onnxjit.execution.custom_ops import Registry
@@ -25,6 +24,7 @@ from onnxjit.runtime.resources import ResourcePool, SessionDevice
 from onnxjit.runtime.run import Run
 from onnxjit.storage.bundle import Bundle, CompiledPlan, Notice
 from onnxjit.storage.source import Source
+from onnxjit.system import host
 
 if TYPE_CHECKING:
     from onnxjit.compiler.kernels.engine import Chooser
@@ -206,7 +206,7 @@ class Variants:
         return executable
 
     def _after_compiling(self, changed: bool = True) -> None:
-        trim_heap()
+        host.trim_heap()
         if changed and (cache := self.plan_source.cache) and len(self.loaded) <= _MOST_STORED:
             self.plan_source.progress.show("writing the cache")
             cache.store(self.summary, self.plans())

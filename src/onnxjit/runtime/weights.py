@@ -12,9 +12,10 @@ import numpy as np
 from onnxjit.devices.base import Backend, Memory
 from onnxjit.devices.cpu.cores import threads_to_copy
 from onnxjit.devices.cpu.memory import Memory as HostMemory
-from onnxjit.devices.cpu.memory import address_of, trim_heap
+from onnxjit.devices.cpu.memory import address_of
 from onnxjit.parallel import parallel_map
 from onnxjit.plan.records import Array, Deferred, DType, Packed
+from onnxjit.system import host
 
 _BATCH_BYTES = 48 << 20
 """The bytes that are packed at a time, and so are in memory twice. They share huge pages."""
@@ -46,7 +47,7 @@ class WeightStore:
         while weights:
             uploaded += self._upload(_all_made(list(_next_batch(weights))))
             if weights and not isinstance(weights[-1], Packed):
-                trim_heap()
+                host.trim_heap()
         return uploaded
 
     def _upload(self, arrays: Sequence[Array]) -> list[Uploaded]:

@@ -18,11 +18,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
 
 from onnxjit.errors import InvalidProtobuf
-from onnxjit.files import read_at
 from onnxjit.frozen import frozen
 from onnxjit.parallel import parallel_map
 from onnxjit.storage import digests
-from onnxjit.storage.mapping import mapped
+from onnxjit.system import host
 
 MAGIC = b"onnxjit\n"
 VERSION = 1
@@ -76,7 +75,7 @@ class Archive:
 def read(file: BinaryIO, verify: bool = True) -> Archive:
     """Reads an archive. It raises `InvalidProtobuf` with the cause, or `OSError`."""
     size = os.fstat(file.fileno()).st_size
-    head = read_at(file, 0, _HEAD.size)
+    head = host.read_at(file, 0, _HEAD.size)
     if not head:
         raise InvalidProtobuf("it is empty. Save it again")
     if not MAGIC.startswith(head[: len(MAGIC)]):
@@ -86,7 +85,8 @@ def read(file: BinaryIO, verify: bool = True) -> Archive:
     damaged = InvalidProtobuf("it is truncated or damaged. Copy or save it again")
     if size < _HEAD.size + _TAIL.size:
         raise damaged
-    whole = memoryview(read_at(file, 0, size)) if size < _LEAST_MAPPED else mapped(file, size)
+    is_small = size < _LEAST_MAPPED
+    whole = memoryview(host.read_at(file, 0, size)) if is_small else host.map_file(file, size)
     try:
         length, digest = _TAIL.unpack(whole[-_TAIL.size :])
         if verify and digests.of_file(file, size - DIGEST_BYTES) != digest:

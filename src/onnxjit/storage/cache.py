@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.files import PARTIAL, replacing
+from onnxjit.system import host
 
 PLAN = ".plan"
 
@@ -52,17 +53,6 @@ class Entry(NamedTuple):
     used: float
 
 
-def _is_ours(status: os.stat_result) -> bool:
-    """Whether only we or root can have written a file.
-
-    That matters, since a plan is machine code.
-    """
-    if not hasattr(os, "geteuid"):
-        return True
-    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return status.st_uid in (0, os.geteuid()) and not shared
-
-
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
@@ -83,16 +73,18 @@ class Cache:
         return Cache(root) if (root := home()) else None
 
     def open(self, name: str) -> BinaryIO:
-        """Opens a file of the cache. It raises `OSError` for one that is missing or untrusted."""
-        descriptor = os.open(self.folder / name, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
-        status = os.fstat(descriptor)
-        if not (stat.S_ISREG(status.st_mode) and _is_ours(status) and self._is_private()):
-            os.close(descriptor)
-            raise PermissionError(name)
-        return open(descriptor, "rb")
+        """Opens a file of the cache. It raises `OSError` for one that is missing, or that another
+        user can have written, since a plan is machine code."""
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(host.open_to_read(self.folder / name))
+            is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            if not (is_regular and host.is_ours(file) and self._is_private()):
+                raise PermissionError(name)
+            stack.pop_all()
+        return file
 
     def _is_private(self) -> bool:
-        return _is_ours(self.folder.stat())
+        return host.is_ours(self.folder)
 
     def _make_folder(self) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -8,11 +8,11 @@ import os
 import time
 from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
-from pathlib import Path
 from typing import BinaryIO
 
-from onnxjit.files import PACKAGE, read_at
+from onnxjit.files import PACKAGE
 from onnxjit.storage.cache import Cache
+from onnxjit.system import host
 
 _SMALL = 1 << 20
 _PIECE = 1 << 20
@@ -28,30 +28,30 @@ def of_text(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
-@functools.cache
-def _boot() -> str:
-    """The ID of this boot. After a crash, a file may have its new times and its old contents."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return ""
+_boot = functools.cache(host.boot)
+"""Digests last for one boot. After a crash, a file may have its new times and its old contents."""
 
 
 def _identity(x: os.stat_result) -> tuple[int, ...]:
     return x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns
 
 
+def _last_change(x: os.stat_result) -> int:
+    """On Windows, `st_ctime` is the time of creation."""
+    return max(x.st_ctime_ns, x.st_mtime_ns) if os.name == "nt" else x.st_ctime_ns
+
+
 def fingerprint_of(file: BinaryIO, length: int | None = None) -> str:
     """A digest of the file's identity, size and times."""
-    return of_text(_boot(), length, *_identity(os.fstat(file.fileno())))
+    return of_text(_boot(), length, *host.state_of(file))
 
 
 def is_settled(file: BinaryIO) -> bool:
     """Whether any change from now on will show in the file's times. It waits a tick for that."""
-    changed = os.fstat(file.fileno()).st_ctime_ns
+    changed = host.state_of(file).changed_ns
     age = time.time_ns() - changed
-    if os.name != "posix" or changed % 10**9 == 0 or age < 0:
-        return os.name == "posix" and age > _COARSE_TICK_NS
+    if changed % 10**9 == 0 or age < 0:
+        return age > _COARSE_TICK_NS
     time.sleep(max(_TICK_NS - age, 0) / 1e9)
     return True
 
@@ -72,7 +72,7 @@ def of_file(file: BinaryIO, length: int) -> bytes:
         return digest
     lasting, total = cache and is_settled(file), hashlib.sha256()
     for offset in range(0, length, _PIECE):
-        total.update(read_at(file, offset, min(_PIECE, length - offset)))
+        total.update(host.read_at(file, offset, min(_PIECE, length - offset)))
     if cache and lasting and state == fingerprint_of(file, length):
         cache.write_note(state, _note(state, total.digest()))
     return total.digest()
@@ -93,10 +93,7 @@ def _code_files() -> Iterator[str]:
 def _code_fingerprint() -> str | None:
     """A digest of the source files' identities, sizes and times, unless one has just changed."""
     stats = [os.stat(path) for path in _code_files()]
-    if (
-        os.name != "posix"
-        or time.time_ns() - max((x.st_ctime_ns for x in stats), default=0) < _COARSE_TICK_NS
-    ):
+    if time.time_ns() - max(map(_last_change, stats), default=0) < _COARSE_TICK_NS:
         return None
     return of_text(_boot(), MAGIC_NUMBER, list(map(_identity, stats)))
 
@@ -121,6 +118,6 @@ def code_has_changed() -> bool:
     """Whether the package was upgraded or edited under this process. Modules are imported on
     demand, so the code that runs may then be a mix that no digest describes."""
     try:
-        return any(_IMPORTED_NS < os.stat(x).st_ctime_ns <= time.time_ns() for x in _code_files())
+        return any(_IMPORTED_NS < _last_change(os.stat(x)) <= time.time_ns() for x in _code_files())
     except OSError:
         return True

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from onnxjit.errors import Fail, printable
-from onnxjit.files import read_at
 from onnxjit.storage import digests
+from onnxjit.system import host
 
 _TRIES = 3
 
@@ -44,7 +44,7 @@ class PinnedFile:
         self._path = path
         self._file: BinaryIO | None = None
         if hold and _has_spare_descriptor():
-            self._file = path.open("rb", buffering=0)
+            self._file = host.open_to_read(path)
             weakref.finalize(self, self._file.close)
             _open_files.add(self)
         with self._opened() as file:
@@ -53,9 +53,7 @@ class PinnedFile:
             self.digest = self._hash(file)
 
     def _opened(self) -> contextlib.AbstractContextManager[BinaryIO]:
-        return (
-            contextlib.nullcontext(self._file) if self._file else self._path.open("rb", buffering=0)
-        )
+        return contextlib.nullcontext(self._file) if self._file else host.open_to_read(self._path)
 
     def _hash(self, file: BinaryIO) -> bytes:
         self._settled = digests.is_settled(file)
@@ -82,6 +80,6 @@ class PinnedFile:
 
 
 def _parts(file: BinaryIO, offset: int, length: int) -> Iterator[bytes]:
-    while length and (part := read_at(file, offset, length)):
+    while length and (part := host.read_at(file, offset, length)):
         yield part
         offset, length = offset + len(part), length - len(part)

@@ -1,6 +1,7 @@
 import ctypes
+import itertools
 import os
-import platform
+import re
 import signal
 import subprocess
 import sys
@@ -13,8 +14,10 @@ from support import Net, assert_close, check, normal, run
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.frontend.loading.model import Model
-from onnxjit.devices.cpu import commands, linker
-from onnxjit.devices.cpu.cores import default_threads
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span
+from onnxjit.compiler.render import llvm, objects
+from onnxjit.devices.cpu import commands, identity, linker, relocations
 from onnxjit.storage.source import Source
 
 
@@ -27,11 +30,6 @@ def every_engine():
     return net.model()
 
 
-def test_mcjit_links_the_same_code(monkeypatch):
-    monkeypatch.setattr(commands, "link", linker.link_with_llvm)
-    check(every_engine(), {"x": normal(2, 3, 20, 20)}, tolerance=1e-3)
-
-
 @pytest.mark.parametrize(
     ("triple", "cpu", "features", "tile"),
     [
@@ -39,6 +37,8 @@ def test_mcjit_links_the_same_code(monkeypatch):
         ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f", "6x64"),
         ("x86_64-unknown-linux-gnu", "nehalem", "+sse4.2", "6x8"),
         ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", "6x16"),
+        ("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma", "6x16"),
+        ("arm64-apple-darwin23.1.0", "apple-m1", "+neon,+dotprod", "6x16"),
     ],
 )
 def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, features, tile):
@@ -48,10 +48,64 @@ def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, fe
     )
     assert tile in next(task.detail[-1] for task in plan.segments[0].tasks if task.engine == "conv")
     module = plan.devices[0].module
-    for code in (*module.objects, module.pool):
-        assert linker._Elf(code).undefined == []
+    image, offsets = linker.lay_out([*module.objects, module.pool])
+    assert all(0 <= offset < len(image) for found in offsets for offset in found.values())
 
 
+def crowded():
+    """A function with more live values than there are registers, and a frame of several pages."""
+    k = Code("crowded", arity=1)
+    words = k.argument(0).pointer(np.dtype(np.int64))
+    live = [(words + n).load() for n in range(30)]
+    vectors = [(words + 8 * n).load(Span(8)) for n in range(150)]
+    words.atomic("add", 1)
+    for n, (word, vector) in enumerate(itertools.zip_longest(live, vectors)):
+        (words + 8 * n).store(vector * (word or 3))
+    k.call("crowded", words.address())
+    return k
+
+
+def assembly(triple, cpu):
+    chosen = target.describe(triple, cpu, "")
+    objects.compile_objects([(source := llvm.render([crowded()], chosen), chosen)])
+    machine = objects._idle_machines[chosen][0]
+    with objects._module(source, machine) as module:
+        return machine.emit_assembly(module)
+
+
+def test_apples_and_windows_conventions_on_arm():
+    assert "x18" in assembly("aarch64-unknown-linux-gnu", "generic")
+    for triple in ("arm64-apple-darwin23.1.0", "aarch64-pc-windows-msvc"):
+        code = assembly(triple, "generic")
+        assert not re.search(r"\b[xw]18\b", code) and re.search(r"(mov|add)\s+x29, sp", code)
+    assert re.search(r"#1, lsl #12.*\n\s+(str|ldr)\s+xzr, \[sp\]", code)  # a probe of each page
+
+
+def test_the_convention_of_windows_on_x86():
+    code = assembly("x86_64-pc-windows-msvc", "x86-64")
+    prologue = code.partition("(%rcx)")[0]
+    assert all(re.search(rf"movaps\s+%xmm{n}, \d+\(%rsp\)", prologue) for n in range(6, 16))
+    assert re.search(r"subq\s+\$4096, %rsp.*\n\s+movq\s+\$0, \(%rsp\)", code)
+    assert "(%rcx)" in code and "__chkstk" not in code
+
+
+@pytest.mark.parametrize(
+    ("kind", "instruction", "here", "symbol", "linked"),
+    [
+        (275, 0x90000008, 0x1FFC, 0x7010, 0xD0000028),  # adrp x8, six pages on
+        (275, 0x90000008, 0x3000, 0x2FF0, 0xF0FFFFE8),  # and one back
+        (277, 0x91000108, 0, 0x7123, 0x91048D08),  # add x8, x8, #0x123
+        (299, 0x3DC00100, 0, 0x7120, 0x3DC04900),  # ldr q0, [x8, #0x120]
+        (283, 0x94000000, 0x40, 0x20, 0x97FFFFF8),  # bl, 32 bytes back
+    ],
+)
+def test_arms_relocations(kind, instruction, here, symbol, linked):
+    image = bytearray(here) + instruction.to_bytes(4, "little")
+    relocations.apply(image, relocations.AARCH64, kind, here, symbol)
+    assert int.from_bytes(image[here:], "little") == linked
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and counts threads in /proc")
 @pytest.mark.real_memory
 def test_a_forked_child_has_its_own_workers():
     net, x = Net(), normal(400, 400)
@@ -65,7 +119,7 @@ def test_a_forked_child_has_its_own_workers():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant below is x86's")
+@pytest.mark.skipif(identity.system() != "linux x86_64", reason="the constant below is theirs")
 def test_workers_take_the_callers_rounding_mode():
     net, upward, libm = Net(), 0x800, ctypes.CDLL("libm.so.6")
     net.Add(net.input("x", ["n"]), 1e-12)
@@ -95,61 +149,3 @@ def test_the_process_exits_cleanly_while_workers_spin_or_sleep():
     for pause in ("0", "0.1"):
         tests = Path(__file__).parents[2]
         assert subprocess.run([sys.executable, "-c", script, pause], cwd=tests).returncode == 0
-
-
-def quota(group, cores):
-    """The files of cgroup v1."""
-    limits = {"quota": max(1000 * cores, -1), "period": 1000}
-    return {f"sys/fs/cgroup/{group}/cpu.cfs_{name}_us": str(n) for name, n in limits.items()}
-
-
-CONTAINER = {
-    "proc/self/mountinfo": "31 30 0:7 /c /sys/fs/cgroup/x\\040y ro - cgroup cgroup rw,cpu,cpuacct\n"
-    "32 30 0:8 /c /sys/fs/cgroup/sets ro - cgroup cgroup rw,cpuset"
-}
-
-
-@pytest.mark.parametrize(
-    ("files", "threads"),
-    [
-        ({}, 8),
-        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
-        ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
-        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "50000 100000"}, 1),
-        (quota("cpu", 2), 2),
-        (quota("cpu", -1), 8),
-        (quota("cpu,cpuacct/a", 3) | {"proc/self/cgroup": "4:cpu,cpuacct:/a/b"}, 3),
-        (quota("cpu/b", 1) | {"proc/self/cgroup": "4:cpu:/a\n3:memory:/b\n2:cpuset:/b"}, 8),
-        ({"proc/self/cgroup": "3:memory:/b\n0::/a", "sys/fs/cgroup/b/cpu.max": "1 1"}, 8),
-        (
-            quota("x y", 5)
-            | quota("x y/job", 2)
-            | CONTAINER
-            | {"proc/self/cgroup": "4:cpu:/c/job"},
-            2,
-        ),
-        (quota("x y", 5) | quota("x y/c", 2) | CONTAINER | {"proc/self/cgroup": "4:cpu:/c"}, 5),
-        (quota("x y", 5) | quota("sets", 1) | CONTAINER | {"proc/self/cgroup": "4:cpu:/../d"}, 5),
-        (
-            {
-                "proc/self/mountinfo": "30 20 0:9 / /groups rw shared:4 - cgroup2 none rw",
-                "proc/self/cgroup": "0::/a:b",
-                "groups/a:b/cpu.max": "4000 1000",
-            },
-            4,
-        ),
-        (
-            {
-                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": str(i // 2)
-                for i in range(8)
-            },
-            4,
-        ),
-    ],
-)
-def test_default_threads(tmp_path, monkeypatch, files, threads):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    assert default_threads(tmp_path) == threads

@@ -47,7 +47,7 @@ def render(functions: Iterable[Function], target: Target, buffers: int = 0) -> s
     in the table of base addresses and a byte offset, and then its scalars."""
     declarations: dict[str, None] = {}
     bodies = [_Renderer(function, target, buffers, declarations).text() for function in functions]
-    header = f'target triple = "{target.triple}"'
+    header = f'target triple = "{target.elf_triple}"'
     return "\n".join([header, *declarations, *bodies, "!0 = !{}"])
 
 
@@ -93,6 +93,7 @@ class _Renderer:
     ) -> None:
         self._function, self._target, self._buffers = function, target, buffers
         self._declarations = declarations
+        self._convention = "win64cc " * (target.is_windows and target.is_x86)
         self._lines: list[str] = []
         self._names: dict[Value, str] = {}
         self._exits: list[str] = []
@@ -107,7 +108,12 @@ class _Renderer:
         self._block([*function.prologue, *function.body])
         # Without the width, LLVM splits 512-bit vectors on processors where it prefers 256.
         attributes = f'nounwind "min-legal-vector-width"="{8 * self._target.vector_bytes}"'
-        head = f'define void @{function.name}({parameters}) {attributes} "no-builtins" {{'
+        if self._target.is_windows:  # its stacks grow a page at a time, and have no red zone
+            attributes += ' noredzone "probe-stack"="inline-asm"'
+        if self._target.is_arm and "linux" not in self._target.triple:
+            attributes += ' "frame-pointer"="non-leaf"'
+        declared = f"{self._convention}void @{function.name}({parameters})"
+        head = f'define {declared} {attributes} "no-builtins" {{'
         return "\n".join([head, "entry:", *self._lines, "ret void", "}"])
 
     def _fresh(self, prefix: str) -> str:
@@ -189,11 +195,12 @@ class _Renderer:
                 self._let(f"inttoptr {self._typed(arguments[0])} to ptr"),
                 arguments[1:],
             )
-        self._lines.append(f"call void {callee}({', '.join(map(self._typed, arguments))})")
+        passed = ", ".join(map(self._typed, arguments))
+        self._lines.append(f"call {self._convention}void {callee}({passed})")
 
     def _op_status(self, value: Value, function: Value, argument: Value) -> str:
         callee = self._let(f"inttoptr {self._typed(function)} to ptr")
-        return self._let(f"call i32 {callee}({self._typed(argument)})")
+        return self._let(f"call {self._convention}i32 {callee}({self._typed(argument)})")
 
     # Parameters and variables
 

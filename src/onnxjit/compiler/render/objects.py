@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ import llvmlite.binding as llvm
 from onnxjit.compiler.target import Target
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.parallel import parallel_map
+from onnxjit.system import host
 
 _MOST_THREADS = 8
 """One thread renders the sources for all, which takes an eighth of the time."""
@@ -58,8 +58,8 @@ def _compile(source: str, target: Target) -> bytes:
     try:
         machine = _idle_machines[target].pop()
     except IndexError:
-        machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        machine = llvm.Target.from_triple(target.elf_triple).create_target_machine(
+            cpu=target.cpu, features=target.elf_features, opt=2, reloc="pic", codemodel="small"
         )
     with _module(source, machine) as module:
         code = _emit(machine, module)
@@ -97,7 +97,7 @@ def _has_room(size: int) -> bool:
     LLVM aborts the process when an allocation fails.
     """
     try:
-        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+        host.map_pages(size).close()
     except OSError:
         return False
     return True

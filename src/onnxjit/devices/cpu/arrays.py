@@ -9,9 +9,10 @@ import weakref
 
 import numpy as np
 
-from onnxjit.devices.cpu.memory import map_pages, trim_heap
+from onnxjit.devices.cpu.memory import map_pages
 from onnxjit.devices.recycler import Recycler
 from onnxjit.plan.records import Array, DType
+from onnxjit.system import host
 
 LEAST_RECYCLED, _MOST_RECYCLED = 1 << 20, 32 << 20
 """The sizes that are recycled. Above the second, glibc maps each block by itself."""
@@ -43,4 +44,4 @@ def _take(size: int) -> mmap.mmap:
 def release() -> None:
     """Gives the operating system back all that is free."""
     _spares.clear()
-    trim_heap()
+    host.trim_heap()

@@ -22,7 +22,7 @@ class Cpu(base.Backend):
     name = "cpu"
 
     def __init__(self) -> None:
-        self.description = identity.name()
+        self.description = identity.processor().name
 
     def allocate(self, size: int) -> Memory:
         return Memory(allocate(size)[:size])

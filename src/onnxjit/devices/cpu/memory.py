@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import sys
+from typing import Any
 
 import numpy as np
 
 from onnxjit.devices import base
 from onnxjit.errors import Fail
 from onnxjit.plan.records import Array
+from onnxjit.system import host
+from onnxjit.system.base import Pages, start_of
 
 _HUGE_PAGE = 2 << 20
 _SMALL = _HUGE_PAGE // 8
@@ -30,15 +32,13 @@ def address_of(array: Array) -> int:
 
 def map_pages(size: int) -> mmap.mmap:
     try:
-        if sys.platform == "win32":
-            return mmap.mmap(-1, size)
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return host.map_pages(size)
     except (OSError, OverflowError) as error:
-        raise Fail(f"Out of memory: cannot allocate {size:,} bytes.") from error
+        raise _out_of_memory(size) from error
 
 
-def start_of(pages: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(pages))
+def _out_of_memory(size: int) -> Fail:
+    return Fail(f"Out of memory: cannot allocate {size:,} bytes.")
 
 
 def allocate(size: int) -> Array:
@@ -50,12 +50,6 @@ def allocate(size: int) -> Array:
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8, size, -start_of(pages) % _HUGE_PAGE)
-
-
-def trim_heap() -> None:
-    """Returns freed heap memory to the system. glibc keeps what lies below a live allocation."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 class Memory(base.Memory):
@@ -80,19 +74,36 @@ class GrowableBlock:
         self.bytes: Array = np.empty(0, np.uint8)
         self._address = self.limit = 0
         """The least size that does not fit."""
+        self._reserved: Pages | None = None
+        self._room = 0
 
     def reserve(self, size: int) -> int:
         """Returns the block's address."""
         if size > self.bytes.size:
             self.bytes, self.limit = np.empty(0, np.uint8), 0
+            # Each move makes a run fault all pages in again, so there is room to grow.
+            # Untouched pages take only address space, but each concurrent run has its own.
+            room = 4 * size if size < _SMALL else max(2 * size, _HUGE_PAGE)
             try:
-                # Each move makes a run fault all pages in again, so there is room to grow.
-                # Untouched pages take only address space, but each concurrent run has its own.
-                self.bytes = allocate(4 * size if size < _SMALL else max(2 * size, _HUGE_PAGE))
-            except Fail:
+                self.bytes = self._grown(size, room)
+            except (Fail, OSError):
+                self._reserved, self._room = None, 0
                 self.bytes = allocate(size)
             self._address, self.limit = address_of(self.bytes), self.bytes.size + 1
         return self._address
+
+    def _grown(self, size: int, room: int) -> Array:
+        """Where the system charges for untouched pages, the room is only reserved."""
+        if size > self._room:
+            self._reserved, self._room = None, room
+            self._reserved = host.reserve(room)
+        if not self._reserved:
+            self._room = 0
+            return allocate(room)
+        host.commit(self._reserved.address, size)
+        content: Any = (ctypes.c_uint8 * size).from_address(self._reserved.address)
+        content.owner = self._reserved.owner
+        return np.frombuffer(content, np.uint8)
 
 
 class Cell:

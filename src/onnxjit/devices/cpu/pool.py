@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
 import threading
 import time
 from typing import Any
@@ -14,6 +13,8 @@ import numpy as np
 from onnxjit.devices.cpu import abi
 from onnxjit.devices.cpu.linker import link
 from onnxjit.devices.cpu.memory import address_of, allocate
+from onnxjit.system import host
+from onnxjit.system.base import function_address
 
 _WORD = ctypes.c_void_p
 
@@ -24,10 +25,6 @@ _SECONDS_PER_YIELD = 250e-6
 def _python(name: str, result: Any, *arguments: Any) -> Any:
     """A function of CPython's C API, whose threads and locks are the same on every system."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, _WORD).value or 0
 
 
 class Pool:
@@ -41,12 +38,9 @@ class Pool:
         self._words = words = allocate(8 * abi.LINE * abi.MOST_THREADS).view(np.int64)
         self.address = address_of(words)
         self.workers = 0
-        if sys.platform == "win32":
-            words[abi.Pool.YIELD] = _address(ctypes.windll.kernel32.SwitchToThread)
-        else:
-            words[abi.Pool.YIELD] = _address(ctypes.CDLL(None).sched_yield)
-        words[abi.Pool.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
-        words[abi.Pool.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        words[abi.Pool.YIELD] = host.yield_function()
+        words[abi.Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
+        words[abi.Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
         # A pause takes from 3 to 140 cycles, depending on the processor.
         words[abi.Pool.SPINS_PER_YIELD] = trial = 4000
         spin = ctypes.CFUNCTYPE(None, _WORD)(functions["onnxjit_spin"])

@@ -1,0 +1,128 @@
+"""What onnxjit needs of an operating system. A warm start imports no library for any of it."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import mmap
+import os
+import platform
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+
+class Pages(NamedTuple):
+    """Memory that stays mapped for as long as `owner` lives."""
+
+    address: int
+    owner: object
+
+
+class Processor(NamedTuple):
+    name: str
+    design: str
+    """A description that tells apart processors which would get different code."""
+    abilities: frozenset[str]
+    """Code that is compiled for this processor runs on any that has all of these."""
+
+
+class FileState(NamedTuple):
+    """Which file it is, and what changes when its content does."""
+
+    device: int
+    number: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """The time of the last change of any kind, which copying a file's times does not set back."""
+
+
+class System(ABC):
+    # Memory
+
+    @abstractmethod
+    def map_code(self, code: bytes) -> Pages:
+        """A copy that starts on a page and that all threads can run. It raises `OSError`."""
+
+    @abstractmethod
+    def map_pages(self, size: int) -> mmap.mmap:
+        """Zeroed memory of this process alone. It raises `OSError`."""
+
+    def reserve(self, size: int) -> Pages | None:
+        """Addresses that take no memory until `commit`, where even untouched pages would."""
+        return None
+
+    def commit(self, address: int, size: int) -> None:
+        """Makes the start of reserved addresses usable. It raises `OSError`."""
+        raise NotImplementedError
+
+    def trim_heap(self) -> None:  # noqa: B027
+        """Gives the system back what the C heap holds on to."""
+
+    @abstractmethod
+    def peak_memory(self) -> int:
+        """The most bytes that this process has had resident, with the pages of mapped files."""
+
+    # The processor
+
+    @abstractmethod
+    def cores(self) -> int:
+        """The physical cores that this process may use, without those built for efficiency."""
+
+    @abstractmethod
+    def processor(self) -> Processor: ...
+
+    def llvm_features(self) -> list[str]:
+        """The processor's features by LLVM's names, where LLVM may not find them itself."""
+        return []
+
+    @abstractmethod
+    def yield_function(self) -> int:
+        """The address of a C function that lets another thread run."""
+
+    # Files
+
+    @abstractmethod
+    def open_to_read(self, path: Path) -> BinaryIO:
+        """Opens a file unbuffered, so that it can still be deleted or replaced. It never blocks."""
+
+    @abstractmethod
+    def read_at(self, file: BinaryIO, offset: int, length: int) -> bytes:
+        """Reads from an offset, in any thread or forked process. It may return fewer bytes."""
+
+    @abstractmethod
+    def map_file(self, file: BinaryIO, size: int) -> memoryview:
+        """The file's first bytes, read-only, for as long as any view of them lives."""
+
+    def replace(self, source: Path, target: Path, spare: Path) -> None:
+        """Renames a file over another that may be mapped. That one may be left at `spare`."""
+        source.replace(target)
+
+    def state_of(self, file: BinaryIO) -> FileState:
+        x = os.fstat(file.fileno())
+        return FileState(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+
+    def boot(self) -> str:
+        """A text that differs after each start of the system, if there is one."""
+        return ""
+
+    @abstractmethod
+    def is_ours(self, file: BinaryIO | Path) -> bool:
+        """Whether only this user or an administrator can have written a file or a folder."""
+
+
+def function_address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def start_of(pages: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(pages))
+
+
+def known_by_design(name: str, design: str) -> Processor:
+    """A processor whose system lists few of its instruction sets. Its code then serves only the
+    same design, with the sets that NumPy detects here, since a virtual machine may hide some."""
+    detected = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    abilities = frozenset((design, *(feature for feature, has in detected.items() if has)))
+    return Processor(name or platform.machine(), design, abilities)

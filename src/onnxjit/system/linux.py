@@ -1,0 +1,72 @@
+"""Linux, which tells most of what is needed through files."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import platform
+from pathlib import Path
+
+from onnxjit.system.base import Processor
+from onnxjit.system.cgroups import quotas, read_text
+from onnxjit.system.posix import Posix
+
+_INSTRUCTIONS = (
+    "3dnow abm adx aes amx apx avx bmi cx16 f16c fma gfni lahf movbe pclmul pni popcnt sha sse "
+    "ssse tbm vaes vpclmul xop"
+)
+"""The prefixes of the x86 flags that a compiler may use. Others differ between equal machines."""
+
+_SLOWEST_SHARE = 0.6
+"""A core with less than this share of the greatest capacity is one for efficiency."""
+
+
+class Linux(Posix):
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def trim_heap(self) -> None:
+        """glibc keeps what lies below a live allocation."""
+        if trim := getattr(self.libc, "malloc_trim", None):
+            trim(0)
+
+    def peak_memory(self) -> int:
+        """`ru_maxrss` would start at the size of the parent."""
+        peak = read_text(self._root / "proc/self/status").partition("VmHWM:")[2].split()
+        return int(peak[0]) * 1024 if peak else super().peak_memory()
+
+    def cores(self) -> int:
+        """They are also limited by the quota of the process's cgroup."""
+        folder, allowed = self._root / "sys/devices/system/cpu", os.sched_getaffinity(0)
+        atoms = _listed(read_text(self._root / "sys/devices/cpu_atom/cpus"))  # as Intel has them
+        allowed = allowed - atoms or allowed
+        capacities = {n: int(read_text(folder / f"cpu{n}/cpu_capacity") or 0) for n in allowed}
+        fast = (n for n, x in capacities.items() if x >= _SLOWEST_SHARE * max(capacities.values()))
+        cores = {read_text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in fast}
+        return min([len(cores), *map(math.ceil, quotas(self._root))])
+
+    def processor(self) -> Processor:
+        core: dict[str, str] = {}
+        with contextlib.suppress(OSError), open(self._root / "proc/cpuinfo") as lines:
+            for name, colon, text in (line.partition(":") for line in lines):
+                if not colon:
+                    break
+                core[name.strip()] = text.strip()
+        if "flags" in core:
+            starts = tuple(_INSTRUCTIONS.split())
+            found = [flag for flag in core["flags"].split() if flag.startswith(starts)]
+        elif not (found := core.get("Features", "").split()):
+            return super().processor()
+        fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+        design = " ".join(filter(None, map(core.get, fields)))
+        return Processor(core.get("model name") or platform.machine(), design, frozenset(found))
+
+    def boot(self) -> str:
+        return read_text(self._root / "proc/sys/kernel/random/boot_id")
+
+
+def _listed(ranges: str) -> set[int]:
+    """The numbers of a list such as `0-3,8`."""
+    ends = (part.split("-") for part in ranges.split(",") if part)
+    return {n for pair in ends for n in range(int(pair[0]), int(pair[-1]) + 1)}

@@ -1,0 +1,187 @@
+"""Windows, through its own API."""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform == "win32"
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import msvcrt
+import os
+import struct
+import threading
+import time
+import weakref
+import winreg
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from onnxjit.system.base import (
+    FileState,
+    Pages,
+    Processor,
+    System,
+    function_address,
+    known_by_design,
+)
+
+_WORD, _INT = ctypes.c_void_p, ctypes.c_uint32
+_COMMIT, _RESERVE, _RELEASE = 0x1000, 0x2000, 0x8000
+_READ_WRITE, _EXECUTE_READ = 0x04, 0x20
+_READ, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 7, 3
+_THIS_PROCESS, _THIS_TOKEN = _WORD(-1), _WORD(-4)
+_EPOCH = 116_444_736_000_000_000
+"""The start of 1970, in the steps of 100 ns since 1601 that files' times count."""
+
+_ADMINISTRATORS = frozenset({"S-1-5-18", "S-1-5-32-544"})
+"""The system's account, and the group that owns what an elevated process makes."""
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    """The library with prototypes of our own, which other packages cannot change."""
+    return ctypes.WinDLL(name, use_last_error=True)
+
+
+def _call(name: str, *arguments: object, library: str = "kernel32", result: Any = _INT) -> Any:
+    """Calls a function that returns 0 when it fails. Any integer argument is a whole word."""
+    function = _library(library)[name]
+    function.restype = result
+    if found := function(*(_WORD(x) if isinstance(x, int) else x for x in arguments)):
+        return found
+    raise ctypes.WinError(ctypes.get_last_error())
+
+
+class _Allocation:
+    def __init__(self, size: int, kind: int) -> None:
+        self.address = _call("VirtualAlloc", 0, size, kind, _READ_WRITE, result=_WORD)
+        weakref.finalize(self, _call, "VirtualFree", self.address, 0, _RELEASE).atexit = False
+
+
+class Windows(System):
+    def __init__(self) -> None:
+        self._seeking = threading.Lock()
+
+    def map_code(self, code: bytes) -> Pages:
+        pages = _Allocation(len(code), _RESERVE | _COMMIT)
+        ctypes.memmove(pages.address, code, len(code))
+        _call("VirtualProtect", pages.address, len(code), _EXECUTE_READ, ctypes.byref(_INT()))
+        _call("FlushInstructionCache", _THIS_PROCESS, pages.address, len(code))
+        return Pages(pages.address, pages)
+
+    def map_pages(self, size: int) -> mmap.mmap:
+        return mmap.mmap(-1, size)
+
+    def reserve(self, size: int) -> Pages:
+        pages = _Allocation(size, _RESERVE)
+        return Pages(pages.address, pages)
+
+    def commit(self, address: int, size: int) -> None:
+        _call("VirtualAlloc", address, size, _COMMIT, _READ_WRITE, result=_WORD)
+
+    def peak_memory(self) -> int:
+        counters = (ctypes.c_uint64 * 9)()  # its second word is the peak of the working set
+        _call("K32GetProcessMemoryInfo", _THIS_PROCESS, counters, ctypes.sizeof(counters))
+        return int(counters[1])
+
+    def cores(self) -> int:
+        """A process starts in one group of up to 64 processors, so only the first is counted."""
+        allowed, size = ctypes.c_size_t(), _INT(1 << 16)
+        records = ctypes.create_string_buffer(size.value)
+        _call("GetProcessAffinityMask", _THIS_PROCESS, ctypes.byref(allowed), ctypes.byref(_WORD()))
+        _call("GetLogicalProcessorInformationEx", 0, records, ctypes.byref(size))
+        classes, at = [], 0
+        while at < size.value:
+            length, performance, mask, group = struct.unpack_from("<4xIxB22xQH", records, at)
+            classes += [performance] * (group == 0 and bool(mask & allowed.value))
+            at += length
+        return classes.count(max(classes)) if classes else os.cpu_count() or 1
+
+    def processor(self) -> Processor:
+        path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+            name, design = (
+                winreg.QueryValueEx(key, x)[0] for x in ("ProcessorNameString", "Identifier")
+            )
+        return known_by_design(name.strip(), design)
+
+    def yield_function(self) -> int:
+        return function_address(_library("kernel32").SwitchToThread)
+
+    def open_to_read(self, path: Path) -> BinaryIO:
+        how = _READ, _SHARE_ALL, 0, _OPEN_EXISTING, 0, 0
+        if (handle := _call("CreateFileW", os.fspath(path), *how, result=ctypes.c_ssize_t)) == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return open(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb", buffering=0)
+
+    def read_at(self, file: BinaryIO, offset: int, length: int) -> bytes:
+        with self._seeking:
+            file.seek(offset)
+            return file.read(min(length, 1 << 30))
+
+    def map_file(self, file: BinaryIO, size: int) -> memoryview:
+        return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+
+    def replace(self, source: Path, target: Path, spare: Path) -> None:
+        """A file that is open or mapped cannot be replaced, but it can be moved away."""
+        try:
+            source.replace(target)
+        except PermissionError:
+            if not target.is_file() or not os.access(target, os.W_OK):
+                raise
+            target.rename(spare)
+            try:
+                source.replace(target)
+            except OSError:
+                spare.rename(target)
+                raise
+            with contextlib.suppress(OSError):
+                spare.unlink()
+
+    def state_of(self, file: BinaryIO) -> FileState:
+        """Python's `st_ctime` is the time of creation here."""
+        times = (ctypes.c_int64 * 5)()
+        handle = msvcrt.get_osfhandle(file.fileno())
+        _call("GetFileInformationByHandleEx", handle, 0, times, ctypes.sizeof(times))
+        changed = ((times[3] or times[2]) - _EPOCH) * 100  # FAT has only the time of writing
+        return super().state_of(file)._replace(changed_ns=changed)
+
+    def boot(self) -> str:
+        """The minute of the start. If the clock is set later, files are hashed once more."""
+        return str(int(time.time() - _call("GetTickCount64", result=ctypes.c_uint64) / 1000) // 64)
+
+    def is_ours(self, file: BinaryIO | Path) -> bool:
+        """Only the owner is checked. A user's profile, where the cache usually is, is private."""
+        owner, descriptor, advapi = _WORD(), _WORD(), _library("advapi32")
+        asked = 1, 1, ctypes.byref(owner), None, None, None, ctypes.byref(descriptor)
+        if isinstance(file, Path):
+            status = advapi.GetNamedSecurityInfoW(os.fspath(file), *asked)
+        else:
+            status = advapi.GetSecurityInfo(_WORD(msvcrt.get_osfhandle(file.fileno())), *asked)
+        if status:
+            raise ctypes.WinError(status)
+        try:
+            return bool(owner) and _account(owner) in (*_ADMINISTRATORS, _user())
+        finally:
+            _library("kernel32").LocalFree(descriptor)
+
+
+def _account(identifier: ctypes.c_void_p) -> str:
+    text = ctypes.c_wchar_p()
+    _call("ConvertSidToStringSidW", identifier, ctypes.byref(text), library="advapi32")
+    try:
+        return text.value or ""
+    finally:
+        _library("kernel32").LocalFree(text)
+
+
+@functools.cache
+def _user() -> str:
+    record = (_WORD * 32)()  # it starts with the address of the user's identifier
+    sizes = ctypes.sizeof(record), ctypes.byref(_INT())
+    _call("GetTokenInformation", _THIS_TOKEN, 1, record, *sizes, library="advapi32")
+    return _account(_WORD(record[0]))
