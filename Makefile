@@ -8,7 +8,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint test-converted test-exported test-clients test-arm test-windows
 .PHONY: test-opencl test-intel test-oclgrind test-cuda test-gpu
-.PHONY: bench bench-ray bench-opencl bench-gpu cubins fuzz soak
+.PHONY: bench bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
@@ -146,7 +146,10 @@ bench: $(VENV)/has-bench
 bench-ray: $(VENV)/has-bench-ray
 	$(BIN)/python -m bench.cluster --fetch
 	HF_HUB_OFFLINE=1 $(LOOPBACK) --required $(BIN)/python -m bench.cluster
-	HF_HUB_OFFLINE=1 $(LOOPBACK) --required $(BIN)/python -m bench.overload
+
+bench-serve: $(VENV)/has-bench-serve
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m bench.serving $(ARGS)
 
 fuzz: $(VENV)/has-dev
 	$(BIN)/python -m fuzz $(ARGS)

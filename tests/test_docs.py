@@ -194,22 +194,31 @@ def test_extending():
     assert y.tolist() == [-2, 0, 3]
 
 
-@pytest.mark.xdist_group("ray")
-@pytest.mark.skipif(not loopback.is_isolated(), reason=loopback.NEEDED)
-def test_ray(folder):
-    """Each example is a program of its own, and the service is up for the one after it."""
+def output_of(code):
+    return subprocess.check_output([sys.executable, "-c", f"import onnxjit\n{code}"], text=True)
 
-    def output_of(code):
-        return subprocess.check_output([sys.executable, "-c", f"import onnxjit\n{code}"], text=True)
 
-    job, serve, client, own = (code for _, code in blocks("ray.md", "python", "sh"))
-    assert "'last_hidden_state': array(" in output_of(job)
+@pytest.mark.xdist_group("ray")  # both take the usual port
+def test_serving(folder):
+    """The service is up for the example after it."""
+    serve, client, own = (code for _, code in blocks("serving.md", "python", "sh"))
     command = [Path(sys.executable).with_name("onnxjit"), *next(commands(serve))]
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         stack.callback(server.terminate)
-        assert f"`{server.stdout.readline().strip()}`" in text_of("ray.md")
+        assert f"`{server.stdout.readline().strip()}`" in text_of("serving.md")
         assert output_of(client) == "(1, 3, 16)\n"
+    exec(own, scope := {"onnxjit": onnxjit})
+    assert callable(scope["app"])
+
+
+@pytest.mark.xdist_group("ray")
+@pytest.mark.skipif(not loopback.is_isolated(), reason=loopback.NEEDED)
+def test_ray(folder):
+    """Each example is a program of its own."""
+    job, own = (code for _, code in blocks("ray.md", "python"))
+    client = blocks("serving.md", "python")[0][1]
+    assert "'last_hidden_state': array(" in output_of(job)
     assert "(1, 3, 16)" in output_of(own + client.replace('"model"', '"minilm"'))
 
 

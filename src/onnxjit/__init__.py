@@ -102,8 +102,8 @@ _LATE |= {name: "onnxjit.api.memory_info" for name in __all__ if name not in glo
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ray":
-        return importlib.import_module("onnxjit.ray")
+    if name in ("ray", "serving"):
+        return importlib.import_module(f"onnxjit.{name}")
     if name not in _LATE:
         raise AttributeError(f"module 'onnxjit' has no attribute {name!r}")
     return getattr(importlib.import_module(_LATE[name]), name)

@@ -39,6 +39,7 @@ void emulated_main_loop(int change);
 float emulated_widen_half(unsigned short bits);
 unsigned short emulated_round_half(float x);
 unsigned emulated_round_tf32(float x);
+unsigned emulated_round_tf32_to_even(float x);
 unsigned emulated_pack_f16(float upper, float lower);
 unsigned emulated_pack_bf16(float upper, float lower);
 float emulated_ex2(float x);

@@ -89,6 +89,11 @@ unsigned emulated_round_tf32(float x) {
   return x != x ? 0x7FFFE000 : (__builtin_bit_cast(unsigned, x) + 0x1000) & ~0x1FFFu;
 }
 
+unsigned emulated_round_tf32_to_even(float x) {
+  unsigned bits = __builtin_bit_cast(unsigned, x);
+  return x != x ? 0x7FFFE000 : (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
+}
+
 unsigned emulated_pack_f16(float upper, float lower) {
   return unsigned(emulated_round_half(upper)) << 16 | emulated_round_half(lower);
 }

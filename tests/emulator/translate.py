@@ -9,6 +9,7 @@ _FUNCTIONS = {
     "cvt.f32.f16": "widen_half",
     "cvt.rn.f16.f32": "round_half",
     "cvt.rna.tf32.f32": "round_tf32",
+    "cvt.rn.tf32.f32": "round_tf32_to_even",
     "cvt.rn.f16x2.f32": "pack_f16",
     "cvt.rn.bf16x2.f32": "pack_bf16",
     "ex2.approx.ftz.f32": "ex2",

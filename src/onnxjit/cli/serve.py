@@ -1,41 +1,29 @@
-"""`onnxjit serve`: starts a Ray of its own on this machine, and a model's service on it."""
+"""`onnxjit serve`: answers for some models over HTTP, from processes that it keeps alive."""
 
 from __future__ import annotations
 
-import copy
-import logging
-import os
-import secrets
+import contextlib
 import signal
-import socket
-import sys
-import threading
-from pathlib import PurePath
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path, PurePath
 from typing import Annotated
 
 import typer
 
-from onnxjit.api.state import state_of
-from onnxjit.cli.common import Devices, Model, Precision, PrecisionName, Strict, Trust, load_session
-from onnxjit.cli.models import ModelFile
-from onnxjit.cli.terminal import working
+from onnxjit.cli.common import Devices, Precision, PrecisionName, Strict, Trust
+from onnxjit.cli.models import ModelFile, providers_named
+from onnxjit.cli.repository import models_in
+from onnxjit.cli.terminal import tell
 from onnxjit.devices.cpu.cores import default_threads
-from onnxjit.errors import Fail
-from onnxjit.ray import serving
-from onnxjit.ray.rules import Rules, served_outputs
-
-_RAY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Ray's own ports run anyone's code. This keeps them on loopback, on Linux too, but for one
-    # that Serve opens to all for each replica. So they also ask for a token.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # so that --device means what it says
-}
+from onnxjit.errors import InvalidArgument
 
 
 def serve(
-    model: Model,
+    models: Annotated[
+        list[str],
+        typer.Argument(help="Paths, hf://owner/repo/file, or folders in Triton's layout."),
+    ],
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     name: Annotated[str, typer.Option(help="In URLs. The default is the file's.")] = "",
@@ -50,47 +38,47 @@ def serve(
     on: Devices = None,
     trust: Trust = False,
 ) -> None:
-    """Serve a model over HTTP, by the Open Inference Protocol (KServe v2)."""
-    file, name = ModelFile.find(model, trust), name or PurePath(model).stem
-    rules = Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
-    _check_port(host, port)
-    os.environ.update(_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex()} | os.environ)
-    ray_serve, ray = serving.import_serve(), sys.modules["ray"]
-    threads = threads or max(default_threads() // replicas, 1)
-    # What is wrong with the model is said plainly here, and the replicas find it compiled.
-    with load_session(file, threads, strict, on, precision) as session:
-        served_outputs(state_of(session).interface, rules)
-        application = serving.application(
-            copy.copy(session) if file.is_saved else os.path.abspath(file.path),
-            session.get_session_options(),
-            state_of(session).requested[0],
-            **vars(rules),
-            deployment={"num_replicas": replicas, "ray_actor_options": {"num_cpus": 0}},
+    """Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
+    from onnxjit.serving import opening, replica, rules, supervisor
+
+    found = [one for given in models for one in _named(given, trust)]
+    if name and len(found) > 1:
+        raise InvalidArgument("--name is for one model. Several take the names of their files.")
+    if twice := [x for x, count in Counter(x for x, _, _ in found).items() if count > 1]:
+        raise InvalidArgument(
+            f"Two models have the name {twice[0]!r}. Rename a file, or use Triton's layout."
         )
-    quiet = {"log_level": "WARNING", "enable_access_log": False}
-    try:
-        with working("Starting Ray"):
-            logging.disable(logging.INFO)
-            ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False)
-            ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-            ray_serve.run(application, name="onnxjit", logging_config=quiet)
-        stopped = threading.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stopped.set())
+    limits = max_batch, batch_wait_ms, max_queue, max_request_mb
+    files = [
+        replica.ServedFile(
+            x.path.absolute(), x.is_saved, rules.Rules(name or own, *limits, version)
+        )
+        for own, version, x in found
+    ]
+    opening.require("uvicorn")
+    threads = threads or max(default_threads() // replicas, 1)
+    options = {"intra_op_num_threads": threads, "strict": strict, "precision": precision.value}
+    settings = replica.Settings(files, options, providers_named(on))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        supervisor.bind(host, port) as listener,
+        supervisor.Supervisor(settings, listener, tell) as running,
+    ):
+        running.start(replicas)
         address = f"[{host}]" if ":" in host else host
-        print(f"Serving http://{address}:{port}/v2/models/{name}", flush=True)
-        stopped.wait()
-        ray_serve.delete("onnxjit")  # it lets the requests under way end
-    except (RuntimeError, OSError, ray.exceptions.RayError) as error:
-        raise Fail(f"Ray could not run the service: {error}") from error
-    finally:
-        ray.shutdown()
+        for file in files:
+            print(f"Serving http://{address}:{port}/v2/models/{file.rules.name}", flush=True)
+        running.keep_alive()
 
 
-def _check_port(host: str, port: int) -> None:
-    """Refuses a port that is in use, since Ray Serve would retry for ever."""
-    try:
-        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server((host, port), family=family).close()
-    except (OSError, UnicodeError) as error:
-        raise Fail(f"Cannot listen on {host}:{port}: {error}. See --host and --port.") from None
+def _named(given: str, trust: bool) -> Iterator[tuple[str, str, ModelFile]]:
+    """The name, the version and the file of each model that an argument stands for."""
+    if not Path(given).is_dir():
+        yield PurePath(given).stem, "1", ModelFile.find(given, trust)
+        return
+    for name, version, path in models_in(Path(given)):
+        if Path(given, name, "config.pbtxt").exists():
+            tell(f"The config.pbtxt of {name} is not read. The command's options hold for it.")
+        yield name, version, ModelFile.find(str(path), trust)

@@ -9,7 +9,8 @@ from typing import Any
 from onnxjit.api.options import SessionOptions
 from onnxjit.errors import Unavailable
 from onnxjit.execution.device_configs import Provider
-from onnxjit.ray.rules import Rules
+from onnxjit.serving.opening import require
+from onnxjit.serving.rules import Rules
 
 _HEADROOM = 64
 """Requests that Serve lets through to a replica whose queue is full, so that health checks get an
@@ -42,7 +43,8 @@ def application(
     `deployment` has options of `ray.serve.deployment`, such as `num_replicas`.
     """
     serve, rules = import_serve(), Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
-    from onnxjit.ray.endpoint import Endpoint
+    require()
+    from onnxjit.ray.replica import Endpoint
 
     bounds = {"max_ongoing_requests": max_queue + _HEADROOM, "max_queued_requests": _HEADROOM}
     declared = serve.deployment(Endpoint, **{**bounds, **(deployment or {})})

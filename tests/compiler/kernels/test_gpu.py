@@ -91,7 +91,7 @@ def test_each_run_takes_the_tile_and_the_split_for_its_size():
     def choose(count, **changed):
         traits, sizes = dataclasses.replace(gpu, **changed), tile_rules.Sizes(1, rows, 512)
         every = tile_rules.tilings(traits, Form.FMA, np.dtype("f4"), sizes)
-        rungs = tile_rules.ladder(traits, every, sizes, 64)
+        rungs = tile_rules.ladder(traits, Form.FMA, every, sizes, 64)
         (tile,) = (x for x, takes in rungs if evaluate(takes, {"rows": count}))
         parts = tile_rules.usual_parts(traits, sizes.tiles(tile), 64)
         return tile.height, tile.width, evaluate(parts, {"rows": count})

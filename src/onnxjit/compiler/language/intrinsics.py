@@ -63,6 +63,7 @@ INTRINSICS = {
     "widen_half": _pure(_REAL, (_HALF,), "cvt.f32.f16"),
     "round_half": _pure(_HALF, (_REAL,), "cvt.rn.f16.f32"),
     "round_tf32": _pure(_WORD, (_REAL,), "cvt.rna.tf32.f32", 80),
+    "round_tf32_to_even": _pure(_WORD, (_REAL,), "cvt.rn.tf32.f32", 90),
     # The first operand goes to the upper half of the word.
     "pack_float16": _pure(_WORD, (_REAL, _REAL), "cvt.rn.f16x2.f32", 80),
     "pack_bfloat16": _pure(_WORD, (_REAL, _REAL), "cvt.rn.bf16x2.f32", 80),

@@ -145,7 +145,7 @@ def staged_launch(problem: Contraction, traits: Traits, form: Form, knobs: Knobs
     named, steps = tilings(problem, traits, form), steps_of(problem, form)
     rungs: Sequence[tuple[AnyTiling, Dim]]
     if knobs["tile"] == AUTO:
-        rungs = tile_rules.ladder(traits, sorted(named.values(), key=str), sizes, steps)
+        rungs = tile_rules.ladder(traits, form, sorted(named.values(), key=str), sizes, steps)
     else:
         rungs = [(named[knobs["tile"]], 1)]
 

@@ -16,10 +16,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from onnxjit.compiler.dtypes import U32
+from onnxjit.compiler.dtypes import U8, U32
 from onnxjit.compiler.language import intrinsics
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.elements import cast, storage
+from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.plan.records import DType
 
@@ -68,8 +68,9 @@ class SharedTile:
             is_long = self.chunks % _CHUNKS_IN_BANKS == 0
             chunk = chunk.apply("xor", line & 7 if is_long else (line >> 1) & 3)
         fixed = self.start + (below - below % _CHUNKS_IN_BANKS) * self.pitch
-        place = line * self.pitch + chunk * _CHUNK_WORDS
-        return memory + (place + line.like(stage) * (self.lines * self.pitch)) + fixed
+        place = line * (4 * self.pitch) + chunk * CHUNK  # in bytes, which spares a shift
+        first = memory.pointer(U8) + line.like(stage) * (4 * self.lines * self.pitch)
+        return (first + place).pointer(U32) + fixed
 
 
 class Cell(NamedTuple):
@@ -138,21 +139,20 @@ class Transfer:
             copy = target, source.pointer(U32), ~present
             _unless_spare(k, cell, lambda: intrinsics.call(k, "copy_async", *copy))
             return lambda: None
-        loaded = k.var(k.const(0, storage(self.stored), lanes))
+        if self.is_whole and self.stored == self.staged:  # words need no unpacking
+            source, lanes = source.pointer(U32), _CHUNK_WORDS
+        loaded = k.var(k.const(0, source.dtype, lanes))
+        offsets = None if self.is_whole else k.lane_numbers(lanes) * stride
         if self.is_whole or not count:
             with k.when(present):
-                offsets = None if self.is_whole else k.lane_numbers(lanes) * stride
                 loaded.set(source.load(Span(lanes, aligned=self.is_whole), offsets))
         else:
-            loaded.set(
-                source.load(Span(lanes, present.select(count, 0)), k.lane_numbers(lanes) * stride)
-            )
+            loaded.set(source.load(Span(lanes, present.select(count, 0)), offsets))
 
         def put() -> None:
             vector = loaded.get()
-            vector = (
-                vector if self.stored == self.staged else cast(vector, self.stored, self.staged)
-            )
+            if self.stored != self.staged:
+                vector = cast(vector, self.stored, self.staged)
             target.pointer(vector.dtype).store(vector, Span(lanes, aligned=True))
 
         return lambda: _unless_spare(k, cell, put)

@@ -154,7 +154,7 @@ class StagedTile:
             )
             count = None if gemm.whole_steps else self._depth - start - at
             target = self._tiles[0].at(self._memory, stage, cell.first, cell.chunk, cell.below)
-            source = self._a + (offset + at + moved)
+            source = self._a + moved + (offset + at)
             puts.append(transfer.fetch(k, cell, target, source, k.const(1), inside, count))
         return puts
 
@@ -174,6 +174,6 @@ class StagedTile:
                 inside = present & (start + term < self._depth) if is_ragged else present
                 count = width - column
             target = self._tiles[1].at(self._memory, stage, cell.first, cell.chunk, cell.below)
-            source = self._b + (term * down + column * across + moved)
+            source = self._b + moved + (term * down + column * across)
             puts.append(transfer.fetch(k, cell, target, source, stride, inside, count))
         return puts

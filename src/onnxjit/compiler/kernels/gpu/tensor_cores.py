@@ -44,6 +44,7 @@ class WarpProduct(Product):
     ) -> None:
         self._k, self._tiling, self._form, self._prepared = k, tiling, form, prepared
         self._is_turing = architecture < 80
+        self._to_tf32 = "round_tf32" + "_to_even" * (architecture >= 90)  # one instruction, not two
         warp, self._lane = k.member() // WARP, k.member() % WARP
         self._top = warp // tiling.across * FRAGMENT_ROWS
         self._left = warp % tiling.across * (tiling.columns * FRAGMENT_COLUMNS)
@@ -129,13 +130,13 @@ class WarpProduct(Product):
 
     def _narrowed_rows(self, words: _Left) -> _Left:
         if self._form is Form.TF32:
-            return [call(self._k, "round_tf32", x.bits(F32)) for x in words]
+            return [call(self._k, self._to_tf32, x.bits(F32)) for x in words]
         pairs = [self._split(x.lane(row), x.lane(row + 2)) for x in words for row in (0, 1)]
         return [self._k.join(part) for part in zip(*pairs, strict=True)]
 
     def _narrowed_column(self, words: Value) -> Value:
         if self._form is Form.TF32:
-            return call(self._k, "round_tf32", words.bits(F32))
+            return call(self._k, self._to_tf32, words.bits(F32))
         high, low = zip(
             *(self._split(words.lane(n), words.lane(n + 1)) for n in (0, 2)), strict=True
         )

@@ -26,6 +26,10 @@ _WARPS = (
     *((1, 4, 1, 1), (2, 2, 1, 2), (2, 2, 2, 2), (2, 2, 2, 4)),
     *((2, 2, 4, 4), (4, 1, 2, 4), (2, 4, 4, 4), (4, 2, 2, 8), (2, 2, 4, 8)),
 )
+_WIDE_WARPS = (4, 1, 2, 16)
+_NARROWING = {Form.TF32: 16, Form.PAIRS: 24}
+"""The instructions that round or split a step of 16 rows, in each warp that has those rows."""
+
 _MOST_FRAGMENTS = {Form.PAIRS: 16}
 """Where a warp has room for the sums of fewer than 32 fragments."""
 
@@ -53,8 +57,11 @@ def is_staged(traits: Traits) -> bool:
 def tilings(traits: Traits, form: Form, dtype: DType, sizes: Sizes) -> list[AnyTiling]:
     """Every tiling that the device can take. On a processor, the likely best is first."""
     if form is not Form.FMA:
-        most = _MOST_FRAGMENTS.get(form, 32)
-        return [WarpTiling(*x) for x in _WARPS if x[2] * x[3] <= most]
+        most, warps = (
+            _MOST_FRAGMENTS.get(form, 32),
+            (*_WARPS, *[_WIDE_WARPS] * (form is Form.TF32)),
+        )
+        return [WarpTiling(*x) for x in warps if x[2] * x[3] <= most]
     lanes, staged = lanes_of(traits, dtype, sizes.width), is_staged(traits)
     if traits.serial:
         # Twelve sums, two vectors of `b` and one of `a` fit the 16 registers that all have.
@@ -103,7 +110,7 @@ def _instructions(traits: Traits, tiling: AnyTiling) -> float:
 
 
 def ladder(
-    traits: Traits, every: Sequence[AnyTiling], sizes: Sizes, steps: Dim
+    traits: Traits, form: Form, every: Sequence[AnyTiling], sizes: Sizes, steps: Dim
 ) -> list[tuple[AnyTiling, Dim]]:
     """A large, a medium and a small tiling, each with a dim that is 1 in the runs that take it.
 
@@ -111,7 +118,8 @@ def ladder(
     Those that no run takes are left out.
     """
     widest = dims.bounds(sizes.width)[1]
-    rungs, left = list[tuple[AnyTiling, Dim]](), 1 + 0 * steps
+    rungs = list[tuple[AnyTiling, Dim]]()
+    left: Dim = 1
     for side in (128, 64, 32):
         tall = 16 if side == 32 and dims.bounds(sizes.height)[1] <= 16 else side
 
@@ -120,7 +128,8 @@ def ladder(
             across = -(-min(widest, 1 << 12) // tiling.width)
             threads = max(tiling.group, _BUSY_THREADS) * -(-tall // tiling.height)
             excess = max(tiling.height - tall, 0) + max(tiling.width - side, 0)
-            return excess, across * threads * _instructions(traits, tiling)
+            each = _instructions(traits, tiling) + tiling.rows * _NARROWING.get(form, 0)
+            return excess, across * threads * each
 
         tiling = min(every, key=cost)
         blocks = sizes.tiles(tiling) * (1 if side == 128 else _most_parts(steps))
@@ -147,10 +156,11 @@ def usual_parts(traits: Traits, tiles: Dim, steps: Dim) -> Dim:
 def pipelined(traits: Traits, gemm: Gemm, tiling: AnyTiling, stages: int = 0) -> Pipelined:
     """A plan with at most these stages. By default, two work-groups fit on a compute unit."""
     is_async = gemm.a_transfer.is_async or gemm.b_transfer.is_async
+    is_alone = gemm.form is Form.PAIRS and tiling.group > 128  # its registers fill a compute unit
     is_small = tiling.height + tiling.width <= 192 and gemm.form is not Form.FMA
-    steps = 2 if is_async and is_small and gemm.whole_steps == 2 else 1
+    steps = 2 if is_async and (is_small or is_alone) and gemm.whole_steps == 2 else 1
     room = traits.shared_bytes
-    if not stages:
+    if not stages and not is_alone:
         room = min(room, _SHARED_PER_UNIT.get(architecture_of(traits), 100 << 10) // 2 - 1024)
     counts = range((stages or MOST_STAGES) if is_async else 2, 1, -1)
     plans = [Pipelined(gemm, tiling, steps, count) for count in counts]

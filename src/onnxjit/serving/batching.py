@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -20,17 +21,22 @@ Outcome: TypeAlias = list[Any] | Error
 
 def check_can_batch(interface: Interface) -> None:
     for port in (*interface.inputs, *interface.outputs):
-        if port.shape is not None and (not port.shape or isinstance(port.shape[0], int)):
+        is_tensor = port.type.startswith("tensor")
+        if (
+            is_tensor
+            and port.shape is not None
+            and (not port.shape or isinstance(port.shape[0], int))
+        ):
             raise InvalidArgument(
                 f"Requests cannot be batched, because {port.name!r} has the shape "
                 f"{list(port.shape)}. Every input and output needs an open first axis."
             )
 
 
-async def run_all(
-    session: InferenceSession, names: list[str], feeds: Sequence[Feed]
-) -> list[Outcome]:
+def run_all(session: InferenceSession, names: list[str], feeds: Sequence[Feed]) -> list[Outcome]:
     """Runs several feeds. Only those that differ in nothing but their first axis are joined."""
+    if len(feeds) == 1:
+        return [run_one(session, names, feeds[0])]
     optional = {port.name for port in state_of(session).interface.overridable}
     groups: dict[object, list[int]] = {}
     for position, feed in enumerate(feeds):
@@ -39,7 +45,7 @@ async def run_all(
         groups.setdefault(form if joins else position, []).append(position)
     outcomes: dict[int, Outcome] = {}
     for group in groups.values():
-        found = await _run_group(session, names, [feeds[position] for position in group])
+        found = _run_group(session, names, [feeds[position] for position in group])
         outcomes.update(zip(group, found, strict=True))
     return [outcomes[position] for position in range(len(feeds))]
 
@@ -50,22 +56,25 @@ def _rows(feed: Feed) -> int:
     return counts.pop() if len(counts) == 1 else 0
 
 
-async def _run_group(
-    session: InferenceSession, names: list[str], feeds: list[Feed]
-) -> list[Outcome]:
+def _has_rows(result: Any, count: int) -> bool:
+    if isinstance(result, list):  # a classifier's, with a map for each row
+        return len(result) == count and isinstance(result[0], dict)
+    return isinstance(result, np.ndarray) and result.shape[:1] == (count,)
+
+
+def _run_group(session: InferenceSession, names: list[str], feeds: list[Feed]) -> list[Outcome]:
     if len(feeds) > 1:
         ends = np.cumsum(list(map(_rows, feeds)))
         joined = {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
         with contextlib.suppress(Error):  # each then runs alone, which shows whose error it is
-            results = await session.arun(names, joined)
-            if all(isinstance(y, np.ndarray) and y.shape[:1] == (ends[-1],) for y in results):
-                pieces = (np.split(y, ends[:-1]) for y in results)
-                return list(map(list, zip(*pieces, strict=True)))
-    return [await run_one(session, names, feed) for feed in feeds]
+            results = session.run(names, joined)
+            if all(_has_rows(y, ends[-1]) for y in results):
+                return [[y[a:b] for y in results] for a, b in itertools.pairwise((0, *ends))]
+    return [run_one(session, names, feed) for feed in feeds]
 
 
-async def run_one(session: InferenceSession, names: list[str], feed: Feed) -> Outcome:
+def run_one(session: InferenceSession, names: list[str], feed: Feed) -> Outcome:
     try:
-        return await session.arun(names, feed)
+        return session.run(names, feed)
     except Error as error:
         return error

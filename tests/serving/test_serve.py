@@ -1,5 +1,6 @@
-"""`onnxjit serve` on a real Ray, as tritonclient and plain HTTP find it."""
+"""`onnxjit serve`, as tritonclient and plain HTTP find it."""
 
+import contextlib
 import gzip
 import http.client
 import json
@@ -7,18 +8,21 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
-import loopback
 import numpy as np
 import onnx
+import psutil
 import pytest
 import tritonclient.http as triton
+from prometheus_client.parser import text_string_to_metric_families
 from support import Net, normal
 
-pytestmark = pytest.mark.xdist_group("ray")
+import onnxjit
+
+pytestmark = pytest.mark.xdist_group("serve")
 
 PORT, QUEUE, TABLE, INFER = 8471, 8, normal(100, 3), "/v2/models/table/infer"
 COMMAND = [Path(sys.executable).with_name("onnxjit"), "serve"]
@@ -27,8 +31,6 @@ COMMAND = [Path(sys.executable).with_name("onnxjit"), "serve"]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its output `rows` tells each row how many ran with it."""
-    if not loopback.is_isolated():
-        pytest.skip(loopback.NEEDED)
     net = Net()
     ids = net.input("ids", ["n", "length"], np.int64)
     count = net.Shape(ids, end=1)
@@ -38,17 +40,22 @@ def model(tmp_path_factory):
     return path
 
 
+@contextlib.contextmanager
+def serving(*arguments):
+    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline().startswith("Serving http://127.0.0.1:")
+            yield process
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
+
+
 @pytest.fixture(scope="module", autouse=True)
 def service(model):
     options = f"--port {PORT} --max-batch 4 --batch-wait-ms 200 --max-queue {QUEUE}"
-    command = [*COMMAND, model, *options.split(), "--max-request-mb", "0.1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout.readline() == f"Serving http://127.0.0.1:{PORT}/v2/models/table\n"
-            yield
-        finally:
-            process.terminate()
-        assert process.wait(120) == 0
+    with serving(model, *options.split(), "--max-request-mb", "0.1") as process:
+        yield process
 
 
 def send(method, path, body=None, headers=None):
@@ -110,7 +117,8 @@ def test_requests_run_together_and_a_bad_one_spoils_none():
             answers = list(pool.map(lambda i: send("POST", INFER, message(i)), ids))
             assert [status for status, _ in answers] == [400 if i == 100 else 200 for i in ids]
             good = [answer["outputs"] for status, answer in answers if status == 200]
-            assert [y["data"] for y, _ in good] == [TABLE[i].tolist() for i in ids if i != 100]
+            found = np.float32([y["data"] for y, _ in good])
+            np.testing.assert_array_equal(found, TABLE[[i for i in ids if i != 100]])
             assert 100 in ids or max(rows["data"][0] for _, rows in good) > 1
 
 
@@ -134,22 +142,75 @@ def test_a_full_queue_answers_503_stays_healthy_and_recovers():
     assert send("POST", INFER, message(1))[0] == 200
 
 
-def test_what_listens_beyond_loopback_wants_a_token():
-    tables = "".join(table.read_text() for table in Path("/proc/net").glob("tcp*"))
-    listening = [x[1].split(":") for x in map(str.split, tables.splitlines()) if x[3] == "0A"]
-    assert ["0100007F", f"{PORT:04X}"] in listening
-    open_to_all = [int(port, 16) for address, port in listening if not int(address, 16)]
-    assert len(open_to_all) <= 1  # the replica's, which Serve has no setting for
-    for port in open_to_all:
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest")
-            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-                call(b"", timeout=30)
+def replicas(service):
+    return psutil.Process(service.pid).children(recursive=True)
+
+
+def test_it_listens_only_where_it_was_told(service):
+    sockets = (x for process in replicas(service) for x in process.net_connections())
+    assert {x.laddr for x in sockets if x.status == "LISTEN"} == {("127.0.0.1", PORT)}
+
+
+def test_the_index_the_statistics_and_the_metrics():
+    with triton.InferenceServerClient(f"127.0.0.1:{PORT}") as client:
+        assert client.get_model_repository_index() == [
+            {"name": "table", "version": "1", "state": "READY"}
+        ]
+        (before,) = client.get_inference_statistics()["model_stats"]
+        assert send("POST", INFER, message(1))[0] == 200
+        (after,) = client.get_inference_statistics("table")["model_stats"]
+    assert after["inference_count"] == before["inference_count"] + 1
+    with urllib.request.urlopen(f"http://127.0.0.1:{PORT}/metrics") as response:
+        families = {x.name: x for x in text_string_to_metric_families(response.read().decode())}
+    assert families["onnxjit_queue_length"].samples[0].value == 0
+    assert {"onnxjit_requests", "onnxjit_batch_size", "onnxjit_request_seconds"} <= families.keys()
+    assert send("GET", "/v2/health/live") == (200, {"live": True})
+
+
+def test_a_replica_that_dies_is_replaced(service):
+    (replica,) = replicas(service)
+    replica.kill()
+    replica.wait(60)
+    assert send("POST", INFER, message(1))[0] == 200
+    assert replicas(service) != [replica]
+
+
+def test_a_folder_a_saved_plan_and_a_classifier_from_one_command(model, tmp_path):
+    net = Net()
+    net.ZipMap(
+        net.Softmax(net.input("x", ["n", 2])), classlabels_int64s=[7, 9], domain="ai.onnx.ml"
+    )
+    for version in ("2", "10"):
+        (folder := tmp_path / "models/odds" / version).mkdir(parents=True)
+    classifier = net.model()
+    scores = onnx.helper.make_map_type_proto(7, onnx.helper.make_tensor_type_proto(1, []))
+    classifier.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(scores))
+    onnx.save(classifier, folder / "model.onnx")
+    onnxjit.InferenceSession(model).save(plan := tmp_path / "saved.plan")
+    with serving(
+        tmp_path / "models", plan, "--trust", "--replicas", "2", "--port", str(PORT + 1)
+    ) as process:
+        assert len(replicas(process)) == 2
+        with triton.InferenceServerClient(f"127.0.0.1:{PORT + 1}") as client:
+            assert client.is_model_ready("odds", "10") and client.is_model_ready("saved")
+            (about,) = client.get_model_metadata("odds")["outputs"]
+            given = triton.InferInput("x", [1, 2], "FP32").set_data_from_numpy(
+                np.zeros((1, 2), "f4")
+            )
+            assert client.infer("odds", [given]).as_numpy(about["name"]).tolist() == [[0.5, 0.5]]
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [(f"--port {PORT}", "Cannot listen"), ("--name a/b", "URL")]
+    ("options", "cause"),
+    [
+        (f"--port {PORT}", "Cannot listen"),
+        ("--name a/b", "URL"),
+        (f"--port {PORT + 2} absent.onnx", "absent.onnx does not exist"),
+        ("other/table.onnx", "Two models have the name 'table'"),
+        (".", "no NAME/VERSION/model.onnx"),
+    ],
 )
 def test_what_keeps_it_from_starting_is_one_line(options, cause, model):
-    ended = subprocess.run([*COMMAND, model, *options.split()], capture_output=True, text=True)
+    command = [*COMMAND, model, *options.split()]
+    ended = subprocess.run(command, capture_output=True, text=True, cwd=model.parent)
     assert ended.returncode and cause in ended.stderr and ended.stderr.count("\n") == 1

@@ -1,6 +1,5 @@
-"""The service's messages and batches, without a Ray."""
+"""The service's messages and batches."""
 
-import asyncio
 import json
 
 import ml_dtypes
@@ -14,8 +13,8 @@ from tritonclient.utils import np_to_triton_dtype
 
 import onnxjit
 from onnxjit.api.state import state_of
-from onnxjit.ray import batching, protocol
-from onnxjit.ray.rules import Rules, served_outputs
+from onnxjit.serving import batching, protocol, responses
+from onnxjit.serving.rules import Rules, served_outputs
 
 NUMBERS = [f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)]
 
@@ -41,11 +40,53 @@ def test_what_tritonclient_sends_comes_back_to_it(dtype, in_binary):
     body, length = triton.InferenceServerClient.generate_request_body([given], wanted, "7")
     asked = protocol.read_request(body, length and str(length))
     assert_close([asked.feed["x"]], [array], 0)
-    body, length = protocol.write_response("m", asked, asked.feed)
+    body, length = responses.write("m", "1", asked, asked.feed)
     result = triton.InferenceServerClient.parse_response_body(body, header_length=length)
     assert (length is not None) == in_binary and result.get_response()["id"] == "7"
     expected = np.vectorize(str.encode, "O")(array) if dtype == "O" and in_binary else array
     assert_close([result.as_numpy("x")], [expected], 0)
+
+
+def strict_json(body):
+    return json.loads(body, parse_constant=lambda name: pytest.fail(f"{name} is no JSON"))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, ml_dtypes.bfloat16])
+def test_numbers_that_json_lacks_go_both_ways(dtype):
+    array = np.resize(np.array([1.5, 0.1], dtype), 70_000)
+    array[-3:] = np.nan, np.inf, -np.inf
+    body, _ = responses.write("m", "1", protocol.read_request(request(), None), {"x": array})
+    (output,) = strict_json(body)["outputs"]
+    assert output["data"][-3:] == ["NaN", "Infinity", "-Infinity"]
+    assert protocol.read_request(request(**output), None).feed["x"].tobytes() == array.tobytes()
+    bare = protocol.read_request(request(datatype="FP32", data=[np.nan, -np.inf]), None)
+    np.testing.assert_array_equal(bare.feed["x"], [np.nan, -np.inf])
+
+
+def test_outputs_that_are_no_tensors():
+    maps, ragged = [{"a": 0.25, "b": 0.75}, {"a": 1.0, "b": 0.0}], [np.ones((1, 2)), np.zeros(1)]
+    results = {"maps": maps, "ragged": ragged, "nothing": None}
+    body, _ = responses.write("m", "1", protocol.read_request(request(), None), results)
+    matrix, texts, nothing = strict_json(body)["outputs"]
+    assert (matrix["shape"], matrix["data"]) == ([2, 2], [0.25, 0.75, 1, 0])
+    assert json.loads(matrix["parameters"]["labels"]) == ["a", "b"] and nothing["shape"] == [0]
+    assert json.loads(texts["data"][0]) == {"shape": [1, 2], "data": [1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("shape", "found"),
+    [(["n", 3], (2, 3)), (["n", "t"], (1, 6)), ([6], (6,)), ([4], None), (["n", "h", "w"], None)],
+)
+def test_a_raw_request_gets_its_shape_from_its_size(shape, found):
+    net, body = Net(), normal(6).tobytes()
+    net.Neg(net.input("x", shape))
+    inputs = state_of(net.session()).interface.inputs
+    if found is None:
+        with pytest.raises(ValueError, match="6 raw values"):
+            protocol.read_request(body, "0", inputs)
+    else:
+        asked = protocol.read_request(body, "0", inputs)
+        assert asked.feed["x"].shape == found and asked.feed["x"].tobytes() == body and asked.binary
 
 
 def test_nested_data_bfloat16_and_loose_bools():
@@ -113,7 +154,7 @@ def test_a_batch_joins_feeds_of_one_form_and_a_bad_one_spoils_no_other(monkeypat
     run = session.run
     monkeypatch.setattr(session, "run", lambda *a: shapes.append(a[1]["ids"].shape) or run(*a))
     ids = [[[1]], [[2, 3]], [[4], [5]], [[6, 9]], [[7, 8]]]
-    results = asyncio.run(batching.run_all(session, [name], [{"ids": np.array(x)} for x in ids]))
+    results = batching.run_all(session, [name], [{"ids": np.array(x)} for x in ids])
     assert shapes == [(3, 1), (3, 2), (1, 2), (1, 2), (1, 2)]
     assert isinstance(error := results.pop(3), ValueError) and "index 9" in str(error)
     assert_close([y for (y,) in results], [table[x] for x in ids if x != [[6, 9]]], 0)

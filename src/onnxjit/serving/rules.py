@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxjit.api.arguments import whole_number
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.interface import Interface, Port
-from onnxjit.ray import batching, protocol
+from onnxjit.serving import batching, protocol
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Rules:
     batch_wait_ms: float
     max_queue: int
     max_request_mb: float
+    version: str = "1"
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+ -]*", self.name):
@@ -38,7 +39,8 @@ class Rules:
 
 def served_outputs(interface: Interface, rules: Rules) -> list[Port]:
     """The outputs that the service returns. It raises for a model that cannot be served."""
-    outputs = list(filter(protocol.can_carry, dict.fromkeys(interface.outputs)))
+    every = dict.fromkeys(interface.outputs)
+    outputs = [x for x in every if protocol.can_carry(x) or not x.type.startswith("tensor")]
     for port in (*interface.inputs, *([] if outputs else interface.outputs)):
         if not protocol.can_carry(port):
             raise InvalidArgument(f"The protocol has no type for {port.name!r}, a {port.type}.")

@@ -1,21 +1,24 @@
-"""The messages of the Open Inference Protocol (KServe v2), with its binary tensors."""
+"""Reads the requests of the Open Inference Protocol (KServe v2), with its binary tensors."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
 
-from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.errors import InvalidArgument
 from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array, DType
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+
+NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+"""JSON has no such numbers. They travel as these strings, as in Protobuf's JSON."""
 
 _TYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
@@ -24,7 +27,7 @@ _TYPES: dict[str, DType] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "BYTES": np.dtype(object),
 }
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _JSON_KINDS: dict[str, set[type]] = {"b": {bool}, "O": {str}, "i": {int}, "u": {int}}
 _UNSUPPORTED = ("shared_memory_region", "classification")
 _MOST_AXES = 32
@@ -39,28 +42,39 @@ class Request(NamedTuple):
     """The outputs that the request asks for, and whether it wants each in binary."""
     binary: bool
     """Whether all outputs are in binary, for a request that names none."""
+    timeout: float | None = None
+    """The seconds after which it should no longer start."""
+
+    def in_binary(self, output: str) -> bool:
+        return self.outputs.get(output, self.binary)
 
 
 def can_carry(port: Port) -> bool:
     """Whether the protocol has a type for a port. An untyped output may turn out to be a tensor."""
-    return port.dtype in _NAMES or port.type == "tensor(undefined)"
+    return port.dtype in NAMES or port.type == "tensor(undefined)"
 
 
 def describe(port: Port) -> dict[str, Any]:
+    if port.type.startswith("seq(map"):
+        return {"name": port.name, "datatype": "FP32", "shape": [-1, -1]}
+    if port.type.startswith(("seq", "map", "optional(seq")):
+        return {"name": port.name, "datatype": "BYTES", "shape": [-1]}
     shape = [
         n if isinstance(n, int) else -1 for n in ((None,) if port.shape is None else port.shape)
     ]
-    datatype = "INVALID" if port.dtype is None else _NAMES[port.dtype]
+    datatype = "INVALID" if port.dtype is None else NAMES.get(port.dtype, "INVALID")
     return {"name": port.name, "datatype": datatype, "shape": shape}
 
 
-def read_request(body: bytes, header_length: str | None) -> Request:
-    """Parses a request. Whatever is wrong with it raises `InvalidArgument`."""
+def read_request(body: bytes, header_length: str | None, inputs: Sequence[Port] = ()) -> Request:
+    """Parses a request for a model of these inputs. Any fault raises `InvalidArgument`."""
     given = str(len(body)) if header_length is None else header_length
     if not (given.isdecimal() and len(given) < 20 and int(given) <= len(body)):
         raise InvalidArgument(f"{HEADER_LENGTH} must be a number up to the {len(body)} bytes sent.")
+    if header_length is not None and not int(given):
+        return Request(None, _raw_feed(body, inputs), {}, binary=True)
     try:
-        message = json.loads(body[: int(given)])
+        message = _parsed(body[: int(given)])
     except (ValueError, RecursionError) as error:
         hint = f" Binary tensors need the header {HEADER_LENGTH}." * (header_length is None)
         raise InvalidArgument(f"The request is not JSON: {error}.{hint}") from None
@@ -77,7 +91,36 @@ def read_request(body: bytes, header_length: str | None) -> Request:
     for output in _field(message, "outputs", list, "The request", []):
         owner = f"Output {(name := _field(output, 'name', str, 'An output'))!r}"
         outputs[name] = _field(_parameters(output, owner), "binary_data", bool, owner, binary)
-    return Request(_field(message, "id", str, "The request", "") or None, feed, outputs, binary)
+    identifier = _field(message, "id", str, "The request", "").encode(errors="replace").decode()
+    if not 0 <= (microseconds := _field(parameters, "timeout", int, "The request", 0)) < 1 << 64:
+        raise InvalidArgument("The request's timeout must be a count of microseconds.")
+    return Request(identifier or None, feed, outputs, binary, microseconds / 1e6 or None)
+
+
+def _parsed(text: bytes) -> Any:
+    import orjson
+
+    try:
+        return orjson.loads(text)
+    except ValueError:  # Python's clients write a bare NaN, which only Python's parser takes
+        return json.loads(text)
+
+
+def _raw_feed(body: bytes, inputs: Sequence[Port]) -> dict[str, Array]:
+    """A request with no header is the bytes of the one input, whose size gives its shape."""
+    if len(inputs) != 1 or (dtype := inputs[0].dtype) is None:
+        raise InvalidArgument(f"A raw request needs a model of one input, not of {len(inputs)}.")
+    owner, shape = f"Input {inputs[0].name!r}", describe(inputs[0])["shape"]
+    if shape.count(-1) > 1 and shape[0] == -1:  # as in Triton, that is a batch of one
+        shape[0] = 1
+    content = len(body).to_bytes(4, "little") + body if dtype.hasobject else body
+    flat = _from_bytes(memoryview(content), dtype, owner)
+    try:
+        return {inputs[0].name: flat.reshape(shape)}
+    except ValueError:
+        raise InvalidArgument(
+            f"{owner} has the shape {shape}, which {flat.size} raw values do not decide."
+        ) from None
 
 
 def _field(holder: Any, key: str, kind: type[_T], owner: str, default: _T | None = None) -> _T:
@@ -118,20 +161,23 @@ def _read_tensor(tensor: Any, owner: str, rest: memoryview) -> tuple[Array, memo
 def _from_json(data: list[Any], dtype: DType, owner: str) -> Array:
     while (kinds := set(map(type, data))) == {list}:
         data = list(itertools.chain.from_iterable(data))
+    if str in kinds and dtype.kind in "fV":
+        data = [float(x) if x in NOT_FINITE.values() else x for x in data]
+        kinds = set(map(type, data))
     try:
         if kinds <= _JSON_KINDS.get(dtype.kind, {int, float}):
             with np.errstate(over="raise"):
                 return np.array(data, np.float64 if dtype.kind in "fV" else dtype).astype(dtype)
     except (OverflowError, FloatingPointError):
         pass
-    raise InvalidArgument(f"{owner} has values that are no {_NAMES[dtype]}.")
+    raise InvalidArgument(f"{owner} has values that are no {NAMES[dtype]}.")
 
 
 def _from_bytes(content: memoryview, dtype: DType, owner: str) -> Array:
     if dtype.kind == "O":
         return np.array(_strings(content, owner), object)
     if len(content) % dtype.itemsize:
-        raise InvalidArgument(f"{owner} has {len(content)} bytes, which are no {_NAMES[dtype]}.")
+        raise InvalidArgument(f"{owner} has {len(content)} bytes, which are no {NAMES[dtype]}.")
     if dtype.kind == "b":  # kernels count on 0 and 1
         return np.frombuffer(content, np.uint8).astype(bool)
     return np.frombuffer(content, dtype)
@@ -149,30 +195,3 @@ def _strings(content: memoryview, owner: str) -> list[str]:
             raise InvalidArgument(f"{owner} has a string that is not UTF-8.") from None
         start = end
     return strings
-
-
-def write_response(
-    model: str, request: Request, results: Mapping[str, Any]
-) -> tuple[bytes, int | None]:
-    """The body, and if binary tensors follow its JSON, the length of that."""
-    outputs, parts = [], []
-    for name, array in results.items():
-        if not isinstance(array, np.ndarray) or array.dtype not in _NAMES:
-            raise Fail(f"Output {name!r} is no tensor of a type that the protocol has.")
-        output = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}
-        if request.outputs.get(name, request.binary):
-            parts.append(_to_bytes(array))
-            outputs.append(output | {"parameters": {"binary_data_size": len(parts[-1])}})
-        else:
-            plain = array.astype(np.float32) if array.dtype.kind == "V" else array
-            outputs.append(output | {"data": plain.ravel().tolist()})
-    message = {"model_name": model, "model_version": "1", "outputs": outputs}
-    head = json.dumps(message | ({"id": request.id} if request.id else {})).encode()
-    return b"".join([head, *parts]), len(head) if parts else None
-
-
-def _to_bytes(array: Array) -> bytes:
-    if array.dtype.kind != "O":
-        return array.tobytes()
-    strings = (x.encode(errors="replace") if isinstance(x, str) else x for x in array.flat)
-    return b"".join(len(x).to_bytes(4, "little") + x for x in strings)
