@@ -144,7 +144,20 @@ class Load:
         elif status != 503:
             raise SystemExit(f"An answer had the status {status}.")
 
-    async def in_turn(self, seconds: float, clients: int = _CLIENTS) -> float:
+    def one_by_one(self, seconds: float) -> float:
+        """The median seconds of a request on a plain socket, which adds the least of its own."""
+        times, end = [], time.monotonic() + seconds
+        with socket.create_connection(("127.0.0.1", self._server.port), timeout=10) as client:
+            while (begin := time.monotonic()) < end:
+                _, request, expected = next(self._cases)
+                client.sendall(request)
+                answer = client.recv(1 << 20)
+                while not answer.endswith(expected):  # a wrong answer ends in the timeout
+                    answer += client.recv(1 << 20)
+                times.append(time.monotonic() - begin)
+        return median(times)
+
+    async def in_turn(self, seconds: float) -> float:
         """The answers a second for clients that each wait for theirs."""
         self.statuses.clear(), self.seconds.clear()
         begin = time.monotonic()
@@ -153,7 +166,7 @@ class Load:
             while (now := time.monotonic()) < begin + seconds:
                 await self._send(now)
 
-        await asyncio.gather(*(client() for _ in range(clients)))
+        await asyncio.gather(*(client() for _ in range(_CLIENTS)))
         return self.statuses[200] / (time.monotonic() - begin)
 
     async def at_rate(self, seconds: float, rate: float) -> float:
@@ -185,10 +198,8 @@ async def side_by_side(rounds: int) -> None:
             await asyncio.sleep(SETTLE)
             alone, (small, large) = workers[side].call("latency", 0.5), loads[side]
             await asyncio.sleep(SETTLE)
-            await small.in_turn(0.5, clients=1)
-            figures["Added to a request of 1×16, ms"][side].append(
-                (median(small.seconds) - alone) * 1e3
-            )
+            served = small.one_by_one(0.5)
+            figures["Added to a request of 1×16, ms"][side].append((served - alone) * 1e3)
             figures["Requests a second of 1×16"][side].append(await small.in_turn(1.5))
             figures["Requests a second of 4×128"][side].append(await large.in_turn(1.5))
         for side, server in enumerate(servers):

@@ -98,6 +98,24 @@ def test_a_full_queue_refuses_before_it_reads(gated):
     asyncio.run(scenario())
 
 
+@pytest.mark.parametrize(("limit", "inline"), [(60, [False, True, False]), (0, [False] * 3)])
+def test_only_a_run_that_is_known_to_be_quick_stays_on_the_event_loop(limit, inline, monkeypatch):
+    net, threads = Net(), []
+    net.Neg(net.input("x", ["n"]))
+    session = net.session()
+    app, run = onnxjit.serving.application(session), session.run
+    monkeypatch.setattr(session, "run", lambda *a: threads.append(threading.get_ident()) or run(*a))
+    monkeypatch.setattr("onnxjit.serving.endpoint._QUICK_RUNS", limit)
+
+    async def scenario():
+        for more in ({}, {}, {"timeout": 10**8}):
+            assert (await Client(app).ask(value=1, **more))[1]["outputs"][0]["data"] == [-1]
+            await until(lambda: not app._models["model"]._runner._is_running)
+
+    asyncio.run(scenario())
+    assert [x == threading.get_ident() for x in threads] == inline
+
+
 def test_the_warm_up_runs_the_plan_and_compiles_nothing(compiles, monkeypatch):
     net, calls = Net(), []
     monkeypatch.setattr("onnxjit.execution.custom_ops._registered", {})

@@ -22,6 +22,10 @@ _T = TypeVar("_T")
 _QUICK_JSON, _QUICK_BINARY = 8 << 10, 1 << 20
 """So many bytes take less time to decode or encode than to hand to another thread."""
 
+_QUICK_RUNS = 0.04
+"""If all requests that are held take less than so many seconds, the event loop runs them itself.
+Handing a run to the model's thread and back takes about 0.4 ms, and a core from the model."""
+
 
 async def _off_the_loop(is_quick: bool, work: Callable[[], _T]) -> _T:
     return work() if is_quick else await asyncio.to_thread(work)
@@ -97,6 +101,10 @@ class Endpoint:
 
     async def _outcome(self, asked: protocol.Request, receive: Receive, start: float) -> list[Any]:
         """A request leaves the queue if its client goes, or its time is up, before it has run."""
+        if not asked.timeout and self._runner.expected_seconds(asked.feed) < _QUICK_RUNS:
+            await asyncio.sleep(0)  # the requests that came with this one are then counted
+            if self._admitted * self._runner.expected_seconds(asked.feed) < _QUICK_RUNS:
+                return self._runner.run_here(asked.feed)
         result = asyncio.wrap_future(queued := self._runner.submit(asked.feed))
         if self._admitted == 1 and self.rules.max_batch == 1:
             return await result

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
 from onnxjit.errors import Error
 from onnxjit.plan import dims
-from onnxjit.plan.records import ENTROPY
+from onnxjit.plan.records import ENTROPY, CallTask, Plan
 from onnxjit.runtime.run import Run
 from onnxjit.serving import batching
 from onnxjit.serving.metrics import Metrics
@@ -40,7 +42,22 @@ class Runner:
         watched = metrics.waits, metrics.batches, metrics.runs
         self._waits, self._batches, self._runs = (x.labels(rules.name) for x in watched)
         self._jobs: dict[Future[list[Any]], _Job] = {}
-        self._changed, self._has_thread = threading.Condition(), False
+        self._changed, self._has_thread, self._is_running = threading.Condition(), False, False
+        self._last: tuple[object, float] = (None, math.inf)
+        """The shapes of the last feed that ran alone, and its seconds if shapes decide them."""
+
+    def expected_seconds(self, feed: batching.Feed) -> float:
+        """How long a feed would take from now on, which is known only if nothing else is to run."""
+        shapes, seconds = self._last
+        is_known = not (self._jobs or self._is_running) and shapes == _shapes(feed)
+        return seconds if is_known else math.inf
+
+    def run_here(self, feed: batching.Feed) -> list[Any]:
+        """Runs a feed on the caller's thread, past the queue."""
+        self._waits.observe(0)
+        if isinstance(outcome := self._outcomes([feed])[0], Exception):
+            raise outcome
+        return outcome
 
     def submit(self, feed: batching.Feed) -> Future[list[Any]]:
         with self._changed:
@@ -65,32 +82,54 @@ class Runner:
         """It is empty when the thread should end, as an idle one would keep the model alive."""
         most, wait = self._rules.max_batch, self._rules.batch_wait_ms / 1e3
         with self._changed:
+            self._is_running = False
             while self._changed.wait_for(lambda: self._jobs, _IDLE_SECONDS):
                 left = next(iter(self._jobs.values())).arrival + wait - time.monotonic()
                 self._changed.wait_for(lambda: len(self._jobs) >= most, left)
+                self._is_running = True
                 taken = {future: self._jobs.pop(future) for future in list(self._jobs)[:most]}
                 if batch := {
                     x: job for x, job in taken.items() if x.set_running_or_notify_cancel()
                 }:
                     return batch
+                self._is_running = False
             self._has_thread = False
             return {}
 
     def _run(self, batch: dict[Future[list[Any]], _Job]) -> None:
-        start, feeds = time.monotonic(), [job.feed for job in batch.values()]
-        outcomes: list[Any]
-        try:
-            outcomes = batching.run_all(self._session, self._names, feeds)
-        except Exception as error:  # such as no memory to join the feeds
-            outcomes = [error] * len(batch)
-        self._runs.observe(time.monotonic() - start)
-        self._batches.observe(len(batch))
-        for (future, job), outcome in zip(batch.items(), outcomes, strict=True):
-            self._waits.observe(start - job.arrival)
+        for job in batch.values():
+            self._waits.observe(time.monotonic() - job.arrival)
+        outcomes = self._outcomes([job.feed for job in batch.values()])
+        for future, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
+
+    def _outcomes(self, feeds: list[batching.Feed]) -> Sequence[list[Any] | Exception]:
+        start = time.monotonic()
+        try:
+            outcomes = batching.run_all(self._session, self._names, feeds)
+        except Exception as error:  # such as no memory to join the feeds
+            return [error] * len(feeds)
+        self._runs.observe(seconds := time.monotonic() - start)
+        self._batches.observe(len(feeds))
+        executable = state_of(self._session).variants.latest
+        is_good = self._rules.max_batch == 1 and not isinstance(outcomes[0], Exception)
+        is_steady = is_good and executable and _takes_time_by_shapes(executable.plan)
+        self._last = _shapes(feeds[0]), seconds if is_steady else math.inf
+        return outcomes
+
+
+def _shapes(feed: batching.Feed) -> object:
+    return [(name, x.shape) for name, x in feed.items()]
+
+
+def _takes_time_by_shapes(plan: Plan) -> bool:
+    """Whether no value can make a run compile, loop, or call the user's code."""
+    if len(plan.segments) > 1 or plan.fixed or plan.functions:
+        return False
+    return CallTask not in map(type, plan.segments[0].tasks)
 
 
 def warm_up(session: InferenceSession) -> None:
