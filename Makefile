@@ -36,8 +36,14 @@ test-exported: $(VENV)/has-exported
 	$(BIN)/pytest -q exported
 
 # The clients have an environment of their own, since they pin what they like.
-test-clients: $(VENV)/clients/ready
-	$(VENV)/clients/bin/pytest -q clients
+test-clients: $(VENV)/clients/ready $(VENV)/kserve/ready
+	$(VENV)/clients/bin/pytest -q clients/test_clients.py
+	$(VENV)/kserve/bin/pytest -q clients/kserve_client
+
+$(VENV)/kserve/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)/kserve
+	$(VENV)/kserve/bin/python -m pip install --quiet --editable ".[serve]" kserve pytest pytest-timeout pytest-xdist
+	touch $@
 
 $(VENV)/clients/ready: pyproject.toml clients/requirements.txt
 	$(PYTHON) -m venv $(VENV)/clients

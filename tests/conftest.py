@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -181,6 +182,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     if config.getoption("--gpu"):
         onnxjit.devices.get("cuda:0")  # says what is missing
     elif emulator and shutil.which(emulator.COMPILER):

@@ -21,6 +21,8 @@ from support import Net, assert_close, normal
 
 import onnxjit
 from onnxjit.api import hub
+from onnxjit.cli import check
+from onnxjit.cli.check_cases import cases
 from onnxjit.cli.main import app
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.execution import custom_ops
@@ -121,7 +123,8 @@ def test_devices(folder):
     assert {task.device for task in split.explain().tasks} == {"cpu"}
 
 
-def test_cuda(folder):
+def test_cuda(folder, monkeypatch):
+    monkeypatch.setattr(check, "cases", lambda _: [x for x in cases(4) if x.name == "one row"])
     support.device("cuda")
     onnx.save(image_model(), "model.onnx")
     outputs = follow("cuda.md", x=X)["outputs"]

@@ -10,7 +10,7 @@ from onnxjit.compiler import driver
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.fusion import chains, fuse
 from onnxjit.compiler.kernels.cpu import attention, band, gemm, stencil
-from onnxjit.compiler.kernels.gpu import gemm as gpu_product
+from onnxjit.compiler.kernels.gpu import epilogue as gpu_epilogue
 from onnxjit.compiler.kernels.gpu import stencil as gpu_stencil
 from onnxjit.compiler.passes import simplify
 from onnxjit.compiler.schedule import module
@@ -71,7 +71,7 @@ def test_a_kernel_that_cannot_be_written_is_traced_to_its_nodes(monkeypatch):
 
 def test_contractions_and_windows_run_without_their_engines(monkeypatch, any_device):
     monkeypatch.setattr(gemm.Gemm, "plan", broken)
-    monkeypatch.setattr(gpu_product.Gemm, "plan", broken)
+    monkeypatch.setattr(gpu_epilogue.Epilogue, "plan", broken)
     monkeypatch.setattr(stencil, "plan", broken)
     monkeypatch.setattr(gpu_stencil, "launch", broken)
     assert set(recovered()[0]) == {"map", "rows"}

@@ -107,8 +107,8 @@ def test_on_a_gpu_the_cache_stays_there_and_one_graph_serves(folder_of, use_devi
     before = list(map(emulator.calls, calls)) if emulator.is_installed() else None
     every = [*PROMPT[:5], *first, *tokens]
     assert every[5:] == reference(folder, every)[4:-1].argmax(1).tolist()
-    if before:  # a kernel that is alone between two copies needs no graph
-        assert np.subtract(list(map(emulator.calls, calls)), before).tolist() == [0, 2 * 7]
+    if before:
+        assert np.subtract(list(map(emulator.calls, calls)), before).tolist() == [0, 0]
     assert "few_rows" in {t.engine for t in tasks(generator)}
 
 

@@ -163,5 +163,4 @@ except KeyboardInterrupt:
 
 
 def test_ctrl_c_stops_an_endless_loop():
-    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + INTERRUPT
-    assert python("-c", script).stdout.strip() == b"stopped"
+    assert python("-c", INTERRUPT).stdout.strip() == b"stopped"

@@ -3,6 +3,7 @@
 import gc
 import os
 import tracemalloc
+import types
 import weakref
 
 import numpy as np
@@ -126,7 +127,11 @@ def test_weights_are_never_all_in_memory_twice(columns, tmp_path, monkeypatch):
         x = net.MatMul(x, normal(columns, columns, seed=seed))
     onnx.save(net.model(), path := tmp_path / "m.onnx", save_as_external_data=True)
     onnxjit.InferenceSession(path)  # imports the compiler
-    monkeypatch.setattr(weights, "trim_heap", lambda: held.append(tracemalloc.get_traced_memory()))
+
+    def note_memory():
+        held.append(tracemalloc.get_traced_memory())
+
+    monkeypatch.setattr(weights, "host", types.SimpleNamespace(trim_heap=note_memory))
     tracemalloc.start()
     try:
         onnxjit.InferenceSession(path)

@@ -167,5 +167,6 @@ def test_layers_with_scales_of_their_own_share_a_kernel(any_device, monkeypatch)
         x = net.Tanh(net.DequantizeLinear(net.QuantizeLinear(x, *encoding), *encoding))
         if layer in (7, 11):
             plan = state_of(check(net.model(), {"x": normal(3, 16)})).variants.latest.plan
-            counts.append(sum(len(device.module.functions) for device in plan.devices))
+            tasks = (x for x in plan.segments[0].tasks if hasattr(x, "function"))
+            counts.append(len({(task.function, task.alternatives) for task in tasks}))
     assert counts[0] == counts[1] <= 5

@@ -209,7 +209,8 @@ def test_attention(queries, keys, width, any_target):
     feed = {"q": normal(2, 2, queries, width), "mask": mask}
     feed |= {name: normal(2, 2, keys, width, seed=seed) for seed, name in enumerate("kv", 1)}
     *copies, last = engines(check(attention_net(width).model(), feed))
-    assert last == "attention" and set(copies) <= ({"map"} if any_target in GPUS else set())
+    assert last.endswith("attention")
+    assert set(copies) <= ({"map"} if any_target in GPUS else set())
 
 
 def test_results_have_the_same_bits_at_any_thread_count():

@@ -81,7 +81,7 @@ def test_rows_of_nan_that_the_model_replaces(attend):
     assert attend("float16", model, feed)[-1] == "tensor_flash_attention"
 
 
-@pytest.mark.parametrize("form", ["float16", "opencl"])
+@pytest.mark.parametrize("form", ["float16", "fma"])
 def test_what_is_no_softmax_keeps_the_general_engine(form, attend):
     model, *feeds = masked(FORMS[form][1], lambda net, weights: net.Mul(weights, weights))
     assert attend(form, model, *feeds)[-1] == "tensor_" * (form == "float16") + "attention"

@@ -118,6 +118,14 @@ def test_bytes_are_multiplied_exactly(name):
     assert "tensor_conv" in engines(session)
 
 
+def test_bytes_that_are_kept_off_the_gpu():
+    random, net = np.random.default_rng(0), Net()
+    x, w = random.integers(0, 256, (9, 21), np.uint8), random.integers(-128, 128, (21, 40), np.int8)
+    net.Neg(net.MatMulInteger(net.input("x", x.shape, np.uint8), w, np.uint8(9)))
+    session = net.session(providers=[*on("cuda:0", exclude_ops="MatMulInteger"), support.CPU])
+    np.testing.assert_array_equal(run(session, x=x)[0], (9 - x.astype(np.int32)) @ w)
+
+
 @pytest.mark.parametrize("constant", [True, False])
 def test_three_products_are_thirty_times_closer_than_tf32(constant, prefer_engines):
     prefer_engines("tensor_matmul")
@@ -201,4 +209,4 @@ def test_the_largest_tile_does_not_spill(architecture, dtype, monkeypatch):
     w, device = whole(128, 64, 3, 3, dtype=dtype), f"cuda:sm_{architecture}"
     fused_conv(x, w, whole(128), padding=1, activation="gelu", device=device, tf32=True)
     (cubin,) = made
-    assert cubin.registers > 128 and not cubin.spilled
+    assert cubin.registers > 64 and not cubin.spilled

@@ -30,9 +30,6 @@ _WIDE_WARPS = (4, 1, 2, 16)
 _NARROWING = {Form.TF32: 16, Form.PAIRS: 24}
 """The instructions that round or split a step of 16 rows, in each warp that has those rows."""
 
-_MOST_FRAGMENTS = {Form.PAIRS: 16}
-"""Where a warp has room for the sums of fewer than 32 fragments."""
-
 _SHARED_PER_UNIT = {75: 64 << 10, 80: 164 << 10, 90: 228 << 10, 100: 228 << 10, 103: 228 << 10}
 _BUSY_THREADS = 128
 """With fewer threads than this, a compute unit waits on latency and takes just as long."""
@@ -57,10 +54,9 @@ def is_staged(traits: Traits) -> bool:
 def tilings(traits: Traits, form: Form, dtype: DType, sizes: Sizes) -> list[AnyTiling]:
     """Every tiling that the device can take. On a processor, the likely best is first."""
     if form is not Form.FMA:
-        most, warps = (
-            _MOST_FRAGMENTS.get(form, 32),
-            (*_WARPS, *[_WIDE_WARPS] * (form is Form.TF32)),
-        )
+        # Pairs have two sums for each result, and Turing holds the next stage in registers.
+        most = 16 if form is Form.PAIRS or architecture_of(traits) < 80 else 32
+        warps = (*_WARPS, *[_WIDE_WARPS] * (form is Form.TF32))
         return [WarpTiling(*x) for x in warps if x[2] * x[3] <= most]
     lanes, staged = lanes_of(traits, dtype, sizes.width), is_staged(traits)
     if traits.serial:
