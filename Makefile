@@ -97,7 +97,8 @@ KNOBS ?= opencl discrete-gpu large-gpu mobile-gpu
 SIMULATED := tests/test_cases.py tests/test_random_graphs.py tests/compiler/frontend/test_ops.py \
 	tests/compiler/frontend/test_control.py
 COMPILED := $(SIMULATED) tests/compiler/language tests/compiler/kernels/test_engines.py \
-	tests/compiler/frontend/test_onnx_cases.py tests/compiler/frontend/test_microsoft.py
+	tests/compiler/frontend/test_onnx_cases.py tests/compiler/frontend/test_microsoft.py \
+	tests/compiler/frontend/test_ml.py tests/compiler/frontend/test_shapes.py
 LAYER := tests/compiler/kernels/test_gpu.py tests/devices/test_conformance.py \
 	tests/devices/test_module.py tests/runtime tests/api tests/authoring tests/execution
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 3600
@@ -123,10 +124,10 @@ test-oclgrind: $(VENV)/has-dev
 # Every operator, engine and case as CUDA C, on the emulated driver.
 test-cuda: export EMULATOR_OPTIMIZE := -O1
 test-cuda: $(VENV)/has-driver
-	$(PYTEST) --on cuda $(COMPILED) tests/compiler/frontend/test_shapes.py tests/authoring/test_conv.py tests/cli/test_check.py
+	$(PYTEST) --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py
 
 test-gpu: $(VENV)/has-driver $(VENV)/gpu/ready
-	$(PYTEST) --gpu --on cuda $(COMPILED) tests/compiler/frontend/test_shapes.py tests/authoring/test_conv.py tests/cli/test_check.py
+	$(PYTEST) --gpu --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py
 	$(PYTEST) --gpu --every-knob tests/compiler/kernels/test_tensor_cores.py
 	$(PYTEST) --gpu
 	$(VENV)/gpu/bin/pytest -q --gpu tests/devices/cuda/test_exchange.py

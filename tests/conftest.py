@@ -50,6 +50,12 @@ NO_OPENCL = (opencl_driver.RECORD.exists() or not HAS_EXTRAS) and any(
 """With the extras and without the set-up's record, a missing driver is a failure like any other."""
 SKIPPED_OPENCL = "no OpenCL driver works here"
 
+DEVICE_FIXTURES = {
+    "any_device": ["cpu", "opencl", "cuda"],
+    "cpu_and_gpu": ["cpu", "discrete-gpu"],
+    "any_target": ["cpu", "16-lanes", "4-lanes", "discrete-gpu"],
+}
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -206,6 +212,27 @@ def skip_what_opens_opencl():
     discovery._open = open_or_skip
 
 
+LEFT_TO_OTHER_TARGETS = {
+    "discrete-gpu": "other_forms attention results_have_the_same_bits_at_any_thread_count band "
+    "few_queries_and_a_cache quantized_band narrow_groups support_vector_machines",
+    "opencl": "recurrent_layers weights_of_a_few_bits_stay_packed one_plan_resizes_by_any_scale "
+    "a_cast_is_the_same_in_a_kernel_as_when_folded a_count_of_zero_compiles_nothing functions",
+}
+"""The tests that PoCL compiles longest for. They take such a device only under `--on`."""
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left(item):
+        given = getattr(item, "callspec", None)
+        devices = [given.params.get(x) for x in DEVICE_FIXTURES] if given else []
+        names = " ".join(LEFT_TO_OTHER_TARGETS.get(device, "") for device in devices).split()
+        return item.originalname.removeprefix("test_") in names
+
+    if not config.getoption("--on"):
+        config.hook.pytest_deselected(items=list(filter(is_left, items)))
+        items[:] = [item for item in items if not is_left(item)]
+
+
 def pytest_runtest_setup(item):
     """A test that leaves OpenCL to another process has the marker, or the word in a parameter."""
     parameters = item.name.partition("[")[2].lower()
@@ -240,11 +267,7 @@ def pytest_terminal_summary(terminalreporter):
 def pytest_generate_tests(metafunc):
     """PoCL compiles slowly, so each test gets one set of knobs. `make test-opencl` takes all."""
     only = metafunc.config.getoption("--on")
-    for fixture, usual in (
-        ("any_device", ["cpu", "opencl", "cuda"]),
-        ("cpu_and_gpu", ["cpu", "discrete-gpu"]),
-        ("any_target", ["cpu", "16-lanes", "4-lanes", "discrete-gpu"]),
-    ):
+    for fixture, usual in DEVICE_FIXTURES.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, [only] if only else usual, indirect=True)
 

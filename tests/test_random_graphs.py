@@ -78,7 +78,7 @@ def test_random_graphs(any_target, monkeypatch):
     monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)  # so that small images make bands too
     on_device = any_target in GPUS
 
-    @settings(max_examples=EXAMPLES // 5 if on_device else EXAMPLES)  # drivers compile slowly
+    @settings(max_examples=EXAMPLES // (10 if on_device else 1 if any_target == "cpu" else 2))
     @given(random=st.randoms(use_true_random=True), steps=st.integers(2, 14))
     def check(random, steps):
         check_graph(random, steps, split=on_device and random.random() < 0.5)

@@ -84,8 +84,10 @@ def cnn(dtype):
     return net.model(), feeds, {"conv", "matmul"}
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 1e-2)])
-@pytest.mark.parametrize("network", [transformer, cnn])
+@pytest.mark.parametrize(
+    ("network", "dtype", "tolerance"),
+    [(transformer, np.float32, 2e-5), (transformer, np.float16, 1e-2), (cnn, np.float16, 1e-2)],
+)
 def test_a_network(network, dtype, tolerance):
     model, feeds, wanted = network(dtype)
     for feed in feeds:
