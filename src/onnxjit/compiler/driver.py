@@ -17,6 +17,7 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
+from onnxjit.compiler.kernels.cpu import block_dots
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow
@@ -29,6 +30,7 @@ from onnxjit.compiler.passes.placement import Refusal, place, target_of
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
+from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.render.objects import require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
@@ -83,6 +85,12 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
             return plan
 
 
+def _is_projection(setup: CompileOptions, problem: Contraction) -> bool:
+    cpu = setup.sites[HOST].target
+    assert isinstance(cpu, Target)
+    return not block_dots.objection(dataclasses.replace(problem, formats=setup.formats), cpu)
+
+
 def _compile(
     lowered: Lowered, setup: CompileOptions, on_tensor_cores: bool, fallbacks: Fallbacks
 ) -> Plan:
@@ -100,7 +108,8 @@ def _compile(
         graph = narrow_operands(graph, setup.formats, device_of)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
-    program = join_chains(fuse(graph, devices, lowered.shared), fallbacks)
+    is_projection = functools.partial(_is_projection, setup)
+    program = join_chains(fuse(graph, devices, lowered.shared), fallbacks, is_projection)
     modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]

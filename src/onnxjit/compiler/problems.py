@@ -203,7 +203,16 @@ class Band:
     after: Contraction | None
 
 
-Problem = Rows | Contraction | Stencil | Attention | Band
+@dataclass(frozen=True)
+class Projections:
+    """Products of one input, and perhaps the norm that makes it for them alone. An epilogue may
+    read its own element of an earlier product's result."""
+
+    norm: Rows | None
+    products: tuple[Contraction, ...]
+
+
+Problem = Rows | Contraction | Stencil | Attention | Band | Projections
 
 
 def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
@@ -212,6 +221,8 @@ def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
             return [problem.scores, problem.softmax, problem.mix]
         case Band():
             return [problem.before, problem.window, *filter(None, [problem.after])]
+        case Projections():
+            return [*filter(None, [problem.norm]), *problem.products]
     return [problem]
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.fusion import views
+from onnxjit.compiler.fusion.projections import join_projections
 from onnxjit.compiler.problems import (
     FEW_QUERIES,
     Access,
@@ -37,17 +38,27 @@ _FEW_WEIGHTS = 1 << 13
 """The most weights that can be read again for each line of an image at no cost."""
 
 
-def join_chains(program: FusedModel, fallbacks: Fallbacks) -> FusedModel:
+def join_chains(
+    program: FusedModel, fallbacks: Fallbacks, is_projection: Callable[[Contraction], bool]
+) -> FusedModel:
+    """`is_projection` says whether the CPU's engine for projections takes a product."""
     if fallbacks.floor >= FallbackLevel.SINGLE_ENGINE:
         return program
-    return dataclasses.replace(program, work=_joined(program.work, fallbacks))
 
+    def may_join(part: Rows | Contraction) -> bool:
+        taken = isinstance(part, Rows) or is_projection(part)
+        return taken and part.body.device == HOST and not fallbacks.level(*part.body.nodes)
 
-def _with_joined_bodies(step: Work, fallbacks: Fallbacks) -> Work:
-    if not isinstance(step, FlowWork):
-        return step
-    bodies = (dataclasses.replace(x, work=_joined(x.work, fallbacks)) for x in step.bodies)
-    return dataclasses.replace(step, bodies=tuple(bodies))
+    def join(steps: Sequence[Work]) -> tuple[Work, ...]:
+        return join_projections(_joined(list(map(with_joined_bodies, steps)), fallbacks), may_join)
+
+    def with_joined_bodies(step: Work) -> Work:
+        if not isinstance(step, FlowWork):
+            return step
+        bodies = (dataclasses.replace(x, work=join(x.work)) for x in step.bodies)
+        return dataclasses.replace(step, bodies=tuple(bodies))
+
+    return dataclasses.replace(program, work=join(program.work))
 
 
 def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
@@ -55,7 +66,7 @@ def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
     for index, step in enumerate(steps):
         for buffer in buffers_read(step):
             readers[buffer].add(index)
-    work = {index: _with_joined_bodies(step, fallbacks) for index, step in enumerate(steps)}
+    work = dict(enumerate(steps))
 
     def sole_reader(body: Body) -> int:
         """The one problem that reads the body's only result, which is all of a temporary."""

@@ -81,8 +81,12 @@ class Code(Function):
         return self._parameter("item", 0, Type(I64)), self._parameter("item", 1, Type(I64))
 
     def scratch(self) -> Value:
-        """The thread's own scratch memory for the call. It starts out undefined."""
+        """The thread's own scratch memory. It starts out undefined, unless `resumed`."""
         return self._parameter("scratch", 0, Type(U8, pointer=True))
+
+    def resumed(self) -> Value:
+        """Whether the thread's last call was for this launch too. It has that call's scratch."""
+        return self._parameter("done", 0, Type(I64)).ne(0)
 
     def group(self) -> Value:
         """On a GPU, the item that this thread's work-group has."""

@@ -39,7 +39,7 @@ _BINARY = {  # for floats, signed integers, and unsigned integers or bool
 }
 _INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "copysign": "copysign"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "roundeven"}
-_KERNEL_PARAMETERS = "ptr %arguments, ptr %bases, i64 %item0, i64 %item1, ptr %scratch"
+_KERNEL_PARAMETERS = "ptr %arguments, ptr %bases, i64 %item0, i64 %item1, ptr %scratch, i64 %done0"
 
 
 def render(functions: Iterable[Function], target: Target, buffers: int = 0) -> str:
@@ -219,7 +219,7 @@ class _Renderer:
     def _op_argument(self, value: Value) -> str:
         return f"%{value.op}{value.detail}"
 
-    _op_item = _op_argument
+    _op_item = _op_done = _op_argument
 
     def _op_scratch(self, value: Value) -> str:
         return "%scratch"

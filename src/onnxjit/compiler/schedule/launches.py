@@ -22,6 +22,7 @@ from onnxjit.compiler.problems import (
     FlowWork,
     HostCall,
     Problem,
+    Projections,
     ReadWork,
     RepeatedWork,
     SerialWork,
@@ -107,6 +108,10 @@ def _with_formats(problem: Problem, formats: frozenset[Format]) -> Problem:
     if isinstance(problem, Attention):
         scores, mix = (replace(x, formats=formats) for x in (problem.scores, problem.mix))
         return replace(problem, scores=scores, mix=mix)
+    if isinstance(problem, Projections):
+        return replace(
+            problem, products=tuple(replace(x, formats=formats) for x in problem.products)
+        )
     return replace(problem, formats=formats) if isinstance(problem, Contraction) else problem
 
 

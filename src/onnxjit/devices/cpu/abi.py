@@ -1,6 +1,7 @@
 """The memory that Python shares with the generated thread pool. Places are in int64 words.
 
-A kernel is `void kernel(arguments, bases, begin, end, scratch)`.
+A kernel is `void kernel(arguments, bases, begin, end, scratch, done)`. The last counts the items
+of this launch that the thread has run already.
 """
 
 LINE = 16

@@ -1,4 +1,4 @@
-"""The engine `block_matmul`: block-quantized weights times activations that it rounds to int8.
+"""The product of block-quantized weights and activations that are rounded to int8.
 
 Each block of 32 activations gets a scale of its own. A block's products are summed exactly, and
 then scaled into float32 sums. One kernel serves a prompt and a single token, and never widens a
@@ -7,25 +7,21 @@ weight.
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import F32, I8, I32, U4, U8, U32
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
-from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
 from onnxjit.compiler.kernels.cpu.product import Block, Product
-from onnxjit.compiler.kernels.engine import Engine, Knobs
-from onnxjit.compiler.kernels.launch import Arguments, Axes, Launch, Local, divides, value
+from onnxjit.compiler.kernels.launch import Arguments, Local, divides, merge_axes, value
 from onnxjit.compiler.kernels.windows import rows_and_depth
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim, ceil_div, minimum, round_up
-from onnxjit.plan.records import THREADS
+from onnxjit.plan.dims import Dim, ceil_div
 
 BLOCK = 32
 
@@ -33,15 +29,12 @@ _RECORD = BLOCK + 8
 """The bytes of a block of one row: its codes, their scale, and their sum."""
 
 _VECTORS = 2
-_TILES_PER_BLOCK = 16
-_MOST_PANELS = 8
-_ITEMS_PER_THREAD = 8
 
 _ROUNDS = 1.5 * 2**23
 
 
 @dataclass(frozen=True)
-class _Blocking(Geometry):
+class DotBlocking(Geometry):
     codes: BlockQuantized
     tile_rows: int
 
@@ -63,10 +56,20 @@ class BlockDots(Product):
     """They are `[tiles, blocks, rows of a tile]`."""
 
     @staticmethod
+    def records_for(args: Arguments, height: Dim, depth: Dim) -> Local:
+        return args.local(height * ceil_div(depth, BLOCK) * _RECORD, U8)
+
+    @staticmethod
     def plan(
-        args: Arguments, target: Target, blocking: _Blocking, batch: Axes, height: Dim, width: Dim
+        args: Arguments,
+        target: Target,
+        blocking: DotBlocking,
+        height: Dim,
+        width: Dim,
+        records: Local,
     ) -> BlockDots:
         problem, rows = blocking.problem, blocking.tile_rows
+        batch = merge_axes(problem.body.shape, blocking.batch_strides(), ())
         assert problem.scaling and not isinstance(problem.b, Access)
         weights = blocking.codes.deferred(problem.b, problem.scaling)
         heights = sorted({rows, *(n for n in (1, 2, 4) if n < rows)})
@@ -78,16 +81,12 @@ class BlockDots(Product):
                 n for n, below in zip(heights, (0, *heights), strict=False) if below < most
             ),
             ragged_depth=not divides(BLOCK, blocking.depth),
-            records=args.local(height * ceil_div(blocking.depth, BLOCK) * _RECORD, U8),
+            records=records,
         )
 
     def write(self, k: Code, block: Block) -> None:
+        """Multiplies a block whose rows `quantize` has brought into the records."""
         (top, bottom), usual = block.rows, self.heights[-1]
-        assert block.same_rows
-        with k.when(~block.same_rows):
-            self.table.fill(k, block.a, top, bottom, None)
-            for row in k.range(0, bottom - top):
-                self._quantize(k, row)
         for column in k.range(*block.columns, self.codes.columns):
             for row in k.range(top, bottom, usual):
                 count = (bottom - row).min(usual)
@@ -100,9 +99,8 @@ class BlockDots(Product):
         usual, blocks = self.heights[-1], (value(k, self.depth) + (BLOCK - 1)) // BLOCK
         return self.records.pointer(k) + (row // usual * usual * blocks + row % usual) * _RECORD
 
-    def _quantize(self, k: Code, row: Value) -> None:
-        source, depth = self.table.rows(k, k.const(0), row, 1)[0].pointer(F32), value(k, self.depth)
-        record = k.var(self._first_record(k, row))
+    def quantize(self, k: Code, row: Value, source: Value) -> None:
+        depth, record = value(k, self.depth), k.var(self._first_record(k, row))
         for start in k.range(0, depth, BLOCK):
             x = (source + start).load(Span(BLOCK, depth - start if self.ragged_depth else None))
             largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
@@ -152,9 +150,11 @@ class BlockDots(Product):
                 (self.sums_at(k, block, row + n, column) + start).store(total.get())
 
 
-def _objection(problem: Contraction, target: Target) -> str:
+def objection(problem: Contraction, target: Target) -> str:
     if not (scaling := problem.scaling) or not scaling.takes_int8 or scaling.block != BLOCK:
         return "it takes blocks of 32 weights, where the model allows int8 activations"
+    if problem.batch_rank:
+        return "it takes one matrix of weights"
     if Format.INT8_BLOCKS not in problem.formats:
         return "the precision allows FMA alone"
     has_dots = target.has("ssse3") or target.has("dotprod")
@@ -162,23 +162,9 @@ def _objection(problem: Contraction, target: Target) -> str:
     return "" if fits else "the processor has no dot product for these weights"
 
 
-def _block_size(blocking: _Blocking, batches: Dim) -> tuple[Dim, Dim]:
-    rows, columns = blocking.corner
-    down = ceil_div(blocking.height, rows * _TILES_PER_BLOCK)
-    across = ceil_div(_ITEMS_PER_THREAD * THREADS, down)
-    panels = minimum(ceil_div(ceil_div(blocking.width, columns), across), _MOST_PANELS)
-    return round_up(ceil_div(blocking.height, down), rows), panels * columns
-
-
-def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
+def blocking_of(problem: Contraction, target: Target) -> DotBlocking:
     assert problem.scaling
-    codes = BlockQuantized.of(
-        problem.scaling, target, _VECTORS * target.lanes(F32), target.lanes(F32)
-    )
+    lanes = target.lanes(F32)
+    codes = BlockQuantized.of(problem.scaling, target, _VECTORS * lanes, lanes)
     rows = (target.registers - 8) // (2 * _VECTORS)  # each sum is an integer and a float
-    blocking = _Blocking(problem, *rows_and_depth(problem), codes, rows)
-    size = functools.partial(_block_size, blocking)
-    return launch_blocks("block_matmul", blocking, target, size, BlockDots.plan)
-
-
-ENGINE = Engine("block_matmul", _launch, objection=_objection)
+    return DotBlocking(problem, *rows_and_depth(problem), codes, rows)

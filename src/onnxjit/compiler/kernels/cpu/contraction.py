@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,9 +57,7 @@ class ContractionKernel:
                 *batch, down, across = k.unravel(item, values(k, self.grid))
                 rows = down * tall, ((down + 1) * tall).min(height)
                 columns = across * wide, ((across + 1) * wide).min(width)
-                block = self.product.block(k, batch, rows, columns)
-                same_rows = (item > k.items()[0]) & (across > 0)
-                self.product.write(k, dataclasses.replace(block, same_rows=same_rows))
+                self.product.write(k, self.product.block(k, batch, rows, columns))
 
 
 def _block_size(blocking: Blocking, items_per_thread: int, batches: Dim) -> tuple[Dim, Dim]:

@@ -5,17 +5,25 @@ from __future__ import annotations
 from onnxjit.compiler.kernels.cpu import (
     attention,
     band,
-    block_dots,
     cache_products,
     contraction,
     elementwise,
     grouped,
+    projections,
     stencil,
     winograd,
 )
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Engine, EngineCandidates
-from onnxjit.compiler.problems import Attention, Band, Contraction, Problem, Rows, Stencil
+from onnxjit.compiler.problems import (
+    Attention,
+    Band,
+    Contraction,
+    Problem,
+    Projections,
+    Rows,
+    Stencil,
+)
 from onnxjit.compiler.target import Target
 
 
@@ -28,10 +36,12 @@ def menu(problem: Problem, target: Target) -> EngineCandidates:
             engines = [grouped.ENGINE, winograd.ENGINE, contraction.CONV]
             engines[:0] = [amx.CONV] * bool(target.matrix_unit)
         case Contraction():
-            engines = [block_dots.ENGINE, cache_products.KEYS, cache_products.VALUES]
+            engines = [projections.ENGINE, cache_products.KEYS, cache_products.VALUES]
             engines += [*[amx.MATMUL] * bool(target.matrix_unit), contraction.MATMUL]
         case Stencil():
             engines = [stencil.DEPTHWISE if problem.weights else stencil.POOL]
+        case Projections():
+            engines = [projections.ENGINE]
         case Band():
             engines = [band.ENGINE]
         case Attention():

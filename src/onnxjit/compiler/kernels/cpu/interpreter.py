@@ -107,7 +107,7 @@ class _Interpreter:
                 arguments = (table + (task + TaskHeader.ARGUMENTS).load()).address()
                 with k.when((items := (task + TaskHeader.ITEMS).load()) > 0):
                     function = (task + TaskHeader.FUNCTION).load()
-                    k.call(function, arguments, bases, 0, items, r[Register.SCRATCH])
+                    k.call(function, arguments, bases, 0, items, r[Register.SCRATCH], 0)
             self.budget.set(self.budget.get() - effort.get())
         with k.otherwise():
             with k.when(r[Register.POOL].ne(r[Register.STARTED_POOL])):

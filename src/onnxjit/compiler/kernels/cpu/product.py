@@ -29,8 +29,6 @@ class Block:
     columns: tuple[Value, Value]
     packed: Value | None = None
     """Whether the previous block has left all of `b` packed in its panels."""
-    same_rows: Value | None = None
-    """Whether the previous block had these rows too."""
     reach: Value | None = None
     """A depth after which the rows are 0."""
 

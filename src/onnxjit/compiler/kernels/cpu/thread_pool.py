@@ -72,8 +72,9 @@ def _take_part() -> Code:
 
         def run(begin: Value, count: Value) -> None:
             begin += first  # noqa: B023
-            k.call(function, table + arguments * 8, bases, begin, begin + count, scratch)  # noqa: B023
-            finished.set(finished.get() + count)  # noqa: B023
+            before = finished.get()  # noqa: B023
+            k.call(function, table + arguments * 8, bases, begin, begin + count, scratch, before)  # noqa: B023
+            finished.set(before + count)  # noqa: B023
 
         with k.when((items <= grain) | threads.eq(1)), k.when(slot.eq(0) & (items > 0)):
             run(k.const(0), items)

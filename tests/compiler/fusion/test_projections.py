@@ -1,0 +1,91 @@
+"""Projections of one input run as one kernel, with the bits that they have one by one."""
+
+import numpy as np
+import pytest
+from support import Net, load, normal, run
+
+from onnxjit.compiler.fusion import chains
+
+DEPTH = 96
+
+
+def linear(net, x, width, depth=DEPTH):
+    random, blocks = np.random.default_rng(len(net.graph.node)), -(-depth // 32)
+    codes = random.integers(0, 256, (width, blocks, 16), np.uint8)
+    scales = random.uniform(0.01, 0.03, (width, blocks)).astype(np.float32)
+    form = {"K": depth, "N": width, "block_size": 32, "accuracy_level": 4}
+    return net.MatMulNBits(x, codes, scales, domain="com.microsoft", **form)
+
+
+def norm(net, x, depth=DEPTH):
+    return net.LayerNormalization(x, normal(depth), normal(depth))
+
+
+def gate(net, x):
+    y = norm(net, x)
+    left, right = linear(net, y, 1000), linear(net, y, 1000)
+    hidden = net.Mul(net.Mul(left, net.Sigmoid(left)), right)
+    return [linear(net, norm(net, hidden, 1000), 300, 1000)]
+
+
+def three_widths(net, x):
+    y = norm(net, x)
+    return [net.Softmax(linear(net, y, width)) for width in (1100, 33, 260)]
+
+
+def six_products(net, x):
+    return [linear(net, x, 40) for _ in range(6)]
+
+
+def norm_is_an_output(net, x):
+    y = norm(net, x)
+    return [y, linear(net, y, 70), linear(net, y, 70)]
+
+
+def norm_is_a_residual(net, x):
+    y = norm(net, x)
+    return [net.Add(linear(net, y, DEPTH), y)]
+
+
+def partner_is_reversed(net, x):
+    backwards = net.Slice(linear(net, x, 1000), [-1], [-1001], [2], [-1])
+    return [net.Mul(linear(net, x, 1000), backwards)]
+
+
+def partner_is_reduced(net, x):
+    largest = net.ReduceMax(linear(net, x, 1000), [2])
+    return [net.Mul(linear(net, x, 1000), largest)]
+
+
+def strided_rows(net, x):
+    y = net.Slice(net.Transpose(x, perm=[1, 0, 2]), [0], [64], [2])
+    return [linear(net, y, 500, 64), linear(net, y, 70, 64)]
+
+
+@pytest.mark.parametrize(
+    ("build", "kernels", "norms"),
+    [
+        (gate, 2, 2),
+        (three_widths, 1, 1),
+        (six_products, 2, 0),
+        (norm_is_an_output, 1, 0),
+        (norm_is_a_residual, 1, 0),
+        (partner_is_reversed, 2, 0),
+        (partner_is_reduced, 2, 0),
+        (strided_rows, 1, 0),
+    ],
+)
+def test_joined_projections_have_the_same_bits(build, kernels, norms, monkeypatch):
+    net = Net()
+    model = net.model(*build(net, net.input("x", ["batch", "tokens", DEPTH])))
+    feeds = [normal(*rows, DEPTH) for rows in ((2, 101), (1, 1), (3, 1), (1, 5))]
+    session = load(model)
+    details = [task.detail for task in session.explain().tasks if task.engine == "block_matmul"]
+    assert (len(details), sum("after a norm" in x for x in details)) == (kernels, norms)
+    joined = [run(session, x=x) for x in feeds]
+    monkeypatch.setattr(chains, "join_projections", lambda steps, _: tuple(steps))
+    apart, exact = load(model, threads=1), load(model, precision="fma")
+    for x, results in zip(feeds, joined, strict=True):
+        for ours, same, close in zip(results, run(apart, x=x), run(exact, x=x), strict=True):
+            np.testing.assert_array_equal(ours, same)
+            assert np.linalg.norm(ours - close) < 0.05 * np.linalg.norm(close)
