@@ -180,7 +180,7 @@ def test_group_query_attention_compiles_nothing_as_its_cache_grows(attributes, c
         y, *cache = run(session, **feed)
         assert_close([y, *cache], onnxruntime_result(net.model(), feed), 1e-4)
         assert step < 2 or not compiles
-    assert "attention" in engines(session)
+    assert {"attention", "flash_attention"} & {x.removeprefix("tensor_") for x in engines(session)}
 
 
 @pytest.mark.parametrize("zeros", [None, "packed", "float"])

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import support
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 from support import load
 
 import onnxjit
@@ -34,6 +36,9 @@ ON_HOST = {
     r"mean_integer": "a mean of int64",
     r"dequantizepacked": "GGUF's formats",
 }
+ON_TENSOR_CORES = r"^test_attention.*fp16"
+"""ONNX's answers for these are up to 1.4 units in the last place off, and tensor cores round
+elsewhere. So on CUDA they are compared with the float64 result, at their own tolerance."""
 SHARDS = 8
 
 
@@ -62,6 +67,12 @@ def assert_matches(got, wanted, case):
         np.testing.assert_allclose(got, wanted, case.rtol, NEAR_ENOUGH, strict=True)
 
 
+def in_float64(case, feed):
+    model = cases()[case.name.removesuffix("_expanded")].model
+    wide = {name: x.astype(np.float64) if x.dtype == np.float16 else x for name, x in feed.items()}
+    return [x.astype(np.float16) for x in ReferenceEvaluator(model).run(None, wide)]
+
+
 def run_case(case):
     """Returns whether it ran wholly compiled, as `strict` demands."""
     with warnings.catch_warnings(record=True) as caught:
@@ -69,6 +80,8 @@ def run_case(case):
         session = load(case.model, strict=False)
         for inputs, outputs in case.data_sets:
             feed = {x.name: plain(v) for x, v in zip(session.get_inputs(), inputs, strict=True)}
+            if "CUDA" in str(support.PROVIDERS) and re.search(ON_TENSOR_CORES, case.name):
+                outputs = in_float64(case, feed)
             assert_matches(session.run(None, feed), list(map(plain, outputs)), case)
     return not any("host tasks" in str(warning.message) for warning in caught)
 
