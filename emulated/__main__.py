@@ -30,6 +30,12 @@ def tests_pass(python: list[str], arguments: list[str]) -> bool:
     return not process.returncode
 
 
+def pipe_errors() -> None:
+    """Makes standard error a pipe for all workers, even where it was sent to a file."""
+    relay = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=sys.stderr)
+    os.dup2(relay.stdin.fileno(), sys.stderr.fileno())
+
+
 def model_passes(python: list[str], name: str, rounds: int) -> bool:
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         with Worker(cache, python) as worker:
@@ -64,6 +70,7 @@ def main() -> None:
     parser.add_argument("python", nargs="+", help="the command that starts the other Python")
     options = parser.parse_args()
     os.chdir(Path(__file__).parents[1])
+    pipe_errors()
     passed = [tests_pass(options.python, options.tests.split())] if options.tests else []
     columns = "Cold, s", "Warm, s", "Here, ms", "There, ms", "Ratio", "Error"
     heading("The core models", "Workload", *columns)
