@@ -326,6 +326,12 @@ def nodes_of(work: Work) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
 
 
+def buffers_written(work: Problem | SerialWork) -> set[Buffer]:
+    if isinstance(work, SerialWork):
+        return {work.output.access.memory}
+    return {access.memory for part in parts(work) for access in part.body.written()}
+
+
 def buffers_read(work: Work) -> Iterator[Buffer]:
     if isinstance(work, RepeatedWork):
         yield from (buffer for step in work.work for buffer in buffers_read(step))

@@ -16,7 +16,7 @@ from onnxjit.compiler.problems import (
     SerialWork,
     Work,
     buffers_read,
-    parts,
+    buffers_written,
 )
 from onnxjit.plan.dims import product
 
@@ -62,25 +62,19 @@ def join_projections(steps: Sequence[Work], may_join: MayJoin) -> tuple[Work, ..
     return tuple(work)
 
 
-def _written(work: Problem | SerialWork) -> set[Buffer]:
-    if isinstance(work, SerialWork):
-        return {work.output.access.memory}
-    return {access.memory for part in parts(work) for access in part.body.written()}
-
-
 def _is_private(work: Problem) -> bool:
     """Whether no other buffer can lie in the memory of those that the problem uses."""
     return all(
-        x.temporary or x.constant is not None for x in (*buffers_read(work), *_written(work))
+        x.temporary or x.constant is not None for x in (*buffers_read(work), *buffers_written(work))
     )
 
 
 def _moves_past(later: Contraction, passed: Sequence[Problem | SerialWork]) -> bool:
-    read, written = set(buffers_read(later)), _written(later)
+    read, written = set(buffers_read(later)), buffers_written(later)
     return not passed or (
         _is_private(later)
         and all(
-            read.isdisjoint(_written(step)) and written.isdisjoint(buffers_read(step))
+            read.isdisjoint(buffers_written(step)) and written.isdisjoint(buffers_read(step))
             for step in passed
         )
     )
@@ -88,13 +82,13 @@ def _moves_past(later: Contraction, passed: Sequence[Problem | SerialWork]) -> b
 
 def _fits(later: Contraction, products: Sequence[Contraction]) -> bool:
     """Whether it has the others' input, and needs of their results only its own element."""
-    first, body = products[0], later.body
+    first, body, written = products[0], later.body, buffers_written(later)
     if (later.a, later.depth, body.shape[:-1]) != (first.a, first.depth, first.body.shape[:-1]):
         return False
     loads = [(s, body.operands[s.operand or 0]) for s in body.formula.steps if s.op == "load"]
     for earlier in products:
-        results = _written(earlier)
-        if later.a.buffer in results or not _written(later).isdisjoint(buffers_read(earlier)):
+        results = buffers_written(earlier)
+        if later.a.buffer in results or not written.isdisjoint(buffers_read(earlier)):
             return False
         if any(
             step.args or earlier.body.shape != body.shape or access not in earlier.body.written()
@@ -120,5 +114,5 @@ def _feeds_only(norm: Rows, products: Sequence[Contraction], reads: Counter[Buff
         and result.memory.size == product(rows)
         and reads[result.memory] == len(products)
         and all(access.strides[-1] in (0, 1) for access in body.operands)
-        and all(_written(x).isdisjoint(buffers_read(norm)) for x in products)
+        and all(buffers_written(x).isdisjoint(buffers_read(norm)) for x in products)
     )

@@ -81,7 +81,8 @@ class EngineCandidates:
                 f"{why or 'the device has none of that name for such problems'}. "
                 f"Those that can are {list(applicable)}."
             )
-        options, accepted = applicable[name], by_name[name].accepted(self.problem, self.target)
+        options = applicable[name]
+        accepted = by_name[name].accepted(self.problem, self.target) if pick.knobs else {}
         for knob, wanted in pick.knobs.items():
             if knob not in options:
                 raise InvalidArgument(

@@ -133,6 +133,11 @@ class Arguments:
         self.buffers.append((access.buffer, access.offset))
         return Strided(len(self.buffers) - 1, storage(access.buffer.dtype), 0, sizes)
 
+    def temporary(self, count: Dim, dtype: DType, strides: Iterable[Dim] = ()) -> Strided:
+        """Memory in the arena that only this launch uses."""
+        self.temporaries.add(buffer := Buffer(dtype, count))
+        return self.strided(Access(buffer, 0, ()), strides)
+
     def local(self, count: Dim, dtype: DType) -> Local:
         place = Local(self.size(self.scratch), storage(dtype))
         self.scratch += dims.round_up(count * dtype.itemsize, CACHE_LINE)

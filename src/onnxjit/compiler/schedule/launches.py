@@ -27,6 +27,7 @@ from onnxjit.compiler.problems import (
     RepeatedWork,
     SerialWork,
     Work,
+    buffers_written,
     nodes_of,
     parts,
 )
@@ -61,7 +62,7 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
         return
     if isinstance(work, SerialWork):
-        target, written = sites[work.device].target, {work.output.access.memory}
+        target, written = sites[work.device].target, buffers_written(work)
         if isinstance(work.op, Forest):
             launch = forest.launch(work, work.op, target)
         elif isinstance(target, Target) or target.serial:
@@ -96,7 +97,7 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
             launch,
             device,
             modules,
-            written={access.memory for body in bodies for access in body.written()},
+            written=buffers_written(problem),
             nodes=nodes_of(problem),
             detail=(*launch.detail, *(f"; {body.note}" for body in bodies if body.note)),
             effort=launch.flops + 4 * elementwise,

@@ -33,7 +33,7 @@ from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.kernels.scores import with_scores_held
 from onnxjit.compiler.kernels.workgroups import architecture_of, power_of_two
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.problems import Access, Attention, Buffer, Contraction
+from onnxjit.compiler.problems import Attention, Contraction
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
@@ -109,8 +109,7 @@ def launch(problem: Attention, traits: Traits, forms: Sequence[Form], tile: AnyT
 
     grid = (*batch.sizes, dims.ceil_div(height, tile.height))
     groups = dims.minimum(dims.product(grid), _GROUPS_PER_UNIT * traits.units)
-    held = {name: Buffer(x.dtype, groups * tile.height * pitch) for x, name in args.held.items()}
-    args.temporaries.update(held.values())
+    block = tile.height * pitch
     args.size(height * pitch)  # only so that it is checked to fit the index type
 
     formula, team, lanes = softmax.formula, 1, 1
@@ -136,8 +135,8 @@ def launch(problem: Attention, traits: Traits, forms: Sequence[Form], tile: AnyT
         mix=product(mix, forms[1], Axes(batch.sizes, on_mix)),
         sizes=(args.size(height), args.size(keys), args.size(width)),
         held=tuple(
-            (name, args.strided(Access(x, 0, ()), (tile.height * pitch, pitch)))
-            for name, x in held.items()
+            (name, args.temporary(groups * block, x.dtype, (block, pitch)))
+            for x, name in args.held.items()
         ),
         grid=tuple(map(args.size, grid)),
         blocks=args.size(dims.product(grid)),

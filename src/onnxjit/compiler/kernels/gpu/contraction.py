@@ -35,7 +35,7 @@ from onnxjit.compiler.kernels.workgroups import architecture_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.compiler.problems import Access, Buffer, Contraction
+from onnxjit.compiler.problems import Contraction
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -163,10 +163,7 @@ def staged_launch(problem: Contraction, traits: Traits, form: Form, knobs: Knobs
     partials = None
     if parts != 1:
         area = picked([x.height * x.width for x, _ in rungs])
-        args.temporaries.add(
-            buffer := Buffer(problem.dtype, is_positive(parts - 1) * groups * area)
-        )
-        partials = args.strided(Access(buffer, 0, ()), ())
+        partials = args.temporary(is_positive(parts - 1) * groups * area, problem.dtype)
     stages = 0 if knobs.get("stages", AUTO) == AUTO else knobs["stages"]
     passed = tuple(map(args.size, batch.sizes)), args.size(parts)
     first, *others = (

@@ -149,7 +149,7 @@ def menu(problem: Problem, traits: Traits) -> EngineCandidates:
         case Attention():
             engines = _in_order(traits, (_Flash, "flash_attention"), (_Tiled, "attention"))
         case _:
-            raise AssertionError("bands are made for the CPU alone")
+            raise AssertionError("bands and projections are made for the CPU alone")
     return EngineCandidates(problem, traits, engines)
 
 

@@ -19,7 +19,7 @@ from onnxjit.compiler.kernels.row_passes import SUM_BLOCK, Pass, passes_of
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import SCALAR, Span, Value
-from onnxjit.compiler.problems import Access, Buffer, Formula
+from onnxjit.compiler.problems import Formula
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -85,16 +85,15 @@ class RowProgram:
         cells = (*shape[:-1], dims.ceil_div(shape[-1], lanes))
         counts, total = tuple(map(args.size, cells)), args.size(dims.product(cells))
         width = None if divides(lanes, shape[-1]) else args.size(shape[-1])
-        sweeps, partials = list[Pass](), dict[int, Buffer]()
+        sweeps, partials = list[Pass](), dict[int, Strided]()
         for one in passes_of(formula, moving, keep=False):
             if parts != 1 and (fresh := tuple(x for x in one.scans if x not in partials)):
                 sweeps.append(Pass(one.before, (), fresh, (), ()))
             sweeps.append(one)
             for step in (*one.scans, *one.reductions) if parts != 1 else ():
-                partials.setdefault(step, Buffer(formula.steps[step].dtype, totals))
-        args.temporaries.update(partials.values())
-        passed = tuple((step, args.strided(Access(x, 0, ()), ())) for step, x in partials.items())
-        sizes = counts, total, width, args.simple(parts)
+                if step not in partials:
+                    partials[step] = args.temporary(totals, formula.steps[step].dtype)
+        sizes, passed = (counts, total, width, args.simple(parts)), tuple(partials.items())
         return RowProgram(formula, tuple(sweeps), operands, team, lanes, *sizes, passed)
 
     def write(self, k: Code, position: Position) -> None:

@@ -20,7 +20,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Access, Buffer, SerialWork
+from onnxjit.compiler.problems import SerialWork
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
@@ -129,12 +129,9 @@ def launch(problem: SerialWork, op: Scatter, traits: Traits) -> Launch:
     varying = tuple(any(x.strides[axis] != 0 for x, *_ in scatter.indices) for axis in axes)
     lines = dims.product(count for count, varies in zip(counts, varying, strict=True) if varies)
     keys = dims.product(args.dim(size) for _, _, size, _ in scatter.indices)
-    args.temporaries.add(
-        table := Buffer(I32, is_parallel * lines * (3 * steps if op.fold else keys))
-    )
+    table = args.temporary(is_parallel * lines * (3 * steps if op.fold else keys), I32)
     phases = ranking.phases_for(steps) + 2 if op.fold else _CLAIM_PHASES
-    passed = args.strided(Access(table, 0, ()), ()), args.size(phases)
-    kernel = ParallelScatter(scatter, varying, *passed, group)
+    kernel = ParallelScatter(scatter, varying, table, args.size(phases), group)
     items = dims.ceil_div(dims.product(counts) * steps, group) * phases
     if is_parallel == 1:
         return replace(few, template=kernel, group=group, items=items, phases=phases)

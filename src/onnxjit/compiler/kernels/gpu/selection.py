@@ -12,7 +12,7 @@ from onnxjit.compiler.kernels.serial import overlap, sort_order
 from onnxjit.compiler.kernels.workgroups import group_size
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Access, Buffer, SerialWork
+from onnxjit.compiler.problems import SerialWork
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 
@@ -50,11 +50,10 @@ class SortKernel:
 def sort(problem: SerialWork, op: Sort, traits: Traits) -> Launch:
     args, (x, shape), result = Arguments(), problem.inputs[0], problem.output
     total, phases, group = dims.product(shape), ranking.phases_for(shape[-1]), group_size(traits)
-    args.temporaries.add(runs := Buffer(I32, dims.minimum(phases - 1, 2) * total))
     kernel = SortKernel(
         args.strided(x, x.strides),
         args.strided(result.access, result.access.strides),
-        args.strided(Access(runs, 0, ()), ()),
+        args.temporary(dims.minimum(phases - 1, 2) * total, I32),
         tuple(map(args.size, shape)),
         args.size(total),
         args.size(result.shape[-1]),
@@ -115,11 +114,10 @@ class SuppressKernel:
 
 def suppress(problem: SerialWork, traits: Traits) -> Launch:
     args, (result, (rows, count)), group = Arguments(), problem.output, group_size(traits)
-    args.temporaries.add(kept := Buffer(I32, rows * count))
     kernel = SuppressKernel(
         tuple(args.strided(x.access, x.access.strides) for x in problem.inputs),
         args.strided(result, result.strides),
-        args.strided(Access(kept, 0, ()), (count,)),
+        args.temporary(rows * count, I32, (count,)),
         args.size(count),
         group,
     )
