@@ -17,7 +17,7 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
-from onnxjit.compiler.kernels.cpu import block_dots
+from onnxjit.compiler.kernels.cpu import projections
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow
@@ -85,10 +85,10 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
             return plan
 
 
-def _is_projection(setup: CompileOptions, problem: Contraction) -> bool:
+def _family_of(setup: CompileOptions, problem: Contraction) -> str:
     cpu = setup.sites[HOST].target
     assert isinstance(cpu, Target)
-    return not block_dots.objection(dataclasses.replace(problem, formats=setup.formats), cpu)
+    return projections.family_of(dataclasses.replace(problem, formats=setup.formats), cpu)
 
 
 def _compile(
@@ -108,8 +108,8 @@ def _compile(
         graph = narrow_operands(graph, setup.formats, device_of)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
-    is_projection = functools.partial(_is_projection, setup)
-    program = join_chains(fuse(graph, devices, lowered.shared), fallbacks, is_projection)
+    family_of = functools.partial(_family_of, setup)
+    program = join_chains(fuse(graph, devices, lowered.shared), fallbacks, family_of)
     modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]

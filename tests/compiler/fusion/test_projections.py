@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Net, load, normal, run
+from support import Net, engines, load, normal, run
 
 from onnxjit.compiler.fusion import chains
 
@@ -21,16 +21,16 @@ def norm(net, x, depth=DEPTH):
     return net.LayerNormalization(x, normal(depth), normal(depth))
 
 
-def gate(net, x):
+def gate(net, x, linear=linear):
     y = norm(net, x)
     left, right = linear(net, y, 1000), linear(net, y, 1000)
     hidden = net.Mul(net.Mul(left, net.Sigmoid(left)), right)
     return [linear(net, norm(net, hidden, 1000), 300, 1000)]
 
 
-def three_widths(net, x):
+def three_widths(net, x, linear=linear):
     y = norm(net, x)
-    return [net.Softmax(linear(net, y, width)) for width in (1100, 33, 260)]
+    return [net.Softmax(linear(net, y, width)) for width in (1100, 133, 260)]
 
 
 def six_products(net, x):
@@ -47,7 +47,7 @@ def norm_is_a_residual(net, x):
     return [net.Add(linear(net, y, DEPTH), y)]
 
 
-def partner_is_reversed(net, x):
+def partner_is_reversed(net, x, linear=linear):
     backwards = net.Slice(linear(net, x, 1000), [-1], [-1001], [2], [-1])
     return [net.Mul(linear(net, x, 1000), backwards)]
 
@@ -57,7 +57,7 @@ def partner_is_reduced(net, x):
     return [net.Mul(linear(net, x, 1000), largest)]
 
 
-def strided_rows(net, x):
+def strided_rows(net, x, linear=linear):
     y = net.Slice(net.Transpose(x, perm=[1, 0, 2]), [0], [64], [2])
     return [linear(net, y, 500, 64), linear(net, y, 70, 64)]
 
@@ -89,3 +89,50 @@ def test_joined_projections_have_the_same_bits(build, kernels, norms, monkeypatc
         for ours, same, close in zip(results, run(apart, x=x), run(exact, x=x), strict=True):
             np.testing.assert_array_equal(ours, same)
             assert np.linalg.norm(ours - close) < 0.05 * np.linalg.norm(close)
+
+
+def stored_as(dtype):
+    def dense(net, x, width, depth=DEPTH):
+        weights = normal(depth, width, seed=len(net.graph.node)) / 8
+        return net.MatMul(x, weights.astype(dtype).astype(np.float32))
+
+    return dense
+
+
+def in_blocks(net, x, width, depth=DEPTH):
+    y = linear(net, x, width, depth)
+    (level,) = (x for x in net.graph.node[-1].attribute if x.name == "accuracy_level")
+    level.i = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    ("build", "layer", "rows", "kernels", "norms"),
+    [
+        (gate, stored_as(np.float32), (1, 1), 2, 2),
+        (three_widths, stored_as(np.float16), (3, 1), 1, 1),
+        (three_widths, in_blocks, (1, 2), 1, 1),
+        (partner_is_reversed, stored_as(np.float32), (1, 1), 0, 0),
+        (strided_rows, stored_as(np.float32), (2, 2), 1, 0),
+        (gate, stored_as(np.float32), (1, 5), 0, 0),
+    ],
+)
+def test_float_projections_of_few_rows_are_joined(build, layer, rows, kernels, norms, monkeypatch):
+    net, x = Net(), normal(*rows, DEPTH)
+    model = net.model(*build(net, net.input("x", x.shape), layer))
+    session = load(model)
+    details = [task.detail for task in session.explain().tasks if task.engine == "joined_matmul"]
+    assert (len(details), sum("after a norm" in x for x in details)) == (kernels, norms)
+    monkeypatch.setattr(chains, "join_projections", lambda steps, _: tuple(steps))
+    for ours, same in zip(run(session, x=x), run(load(model, threads=1), x=x), strict=True):
+        np.testing.assert_array_equal(ours, same)
+
+
+def test_integer_projections_of_few_rows_are_joined():
+    net, random = Net(), np.random.default_rng(0)
+    x, data = net.input("x", [2, 75], np.uint8), random.integers(0, 256, (2, 75), np.uint8)
+    weights = [random.integers(-128, 128, (75, width), np.int8) for width in (300, 70)]
+    session = net.session(*(net.MatMulInteger(x, w) for w in weights))
+    assert engines(session).count("joined_matmul") == 1 and "matmul" not in engines(session)
+    for got, w in zip(run(session, x=data), weights, strict=True):
+        np.testing.assert_array_equal(got, data.astype(np.int32) @ w)

@@ -23,6 +23,7 @@ import onnxjit
 from onnxjit.compiler import driver
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
+from onnxjit.compiler.kernels.cpu.amx.unit import TileShape, TileUnit
 from onnxjit.compiler.target import DeviceTarget, describe
 from onnxjit.devices.cpu.amx import matrix_unit
 from onnxjit.storage.source import Source
@@ -110,6 +111,30 @@ def test_integers_are_exact(stored, always):
     assert {"amx_matmul", "amx_conv"} <= set(engines(session))
 
 
+def block_product(bits, depth, zero_points):
+    net, random, blocks = Net(), np.random.default_rng(0), -(-depth // 32)
+    weights = [random.integers(0, 256, (150, blocks, 4 * bits), np.uint8), normal(150, blocks)]
+    weights += [random.integers(0, 256, (150, -(-blocks * bits // 8)), np.uint8)] * zero_points
+    form = {"K": depth, "N": 150, "bits": bits, "block_size": 32, "accuracy_level": 4}
+    x = net.input("x", ["n", depth])
+    net.Relu(net.MatMulNBits(x, *weights, domain="com.microsoft", **form))
+    return net.model()
+
+
+@pytest.mark.parametrize(
+    ("bits", "depth", "zero_points"), [(4, 96, False), (4, 70, True), (2, 64, False), (8, 33, True)]
+)
+def test_block_quantized_weights_give_the_bits_of_vectors(bits, depth, zero_points, monkeypatch):
+    tiles = load(model := block_product(bits, depth, zero_points))
+    monkeypatch.setenv("ONNXJIT_AMX", "0")
+    if engines(vectors := load(model)) != ["block_matmul"]:
+        pytest.skip("The processor has no dot product for these weights.")
+    assert engines(tiles) == ["amx_block_matmul"]
+    for rows in (1, 4, 5, 16, 150):
+        x = normal(rows, depth)
+        np.testing.assert_array_equal(*(run(session, x=x)[0] for session in (tiles, vectors)))
+
+
 @pytest.mark.parametrize("constant", [True, False])
 @pytest.mark.parametrize("exact_weights", [True, False])
 def test_infinities_and_nans_come_out_as_with_fma(constant, exact_weights, always):
@@ -152,19 +177,36 @@ def test_it_is_off_by_default_and_a_wrong_switch_is_an_error(monkeypatch):
         load(model)
 
 
-def test_the_machine_code_of_the_main_loop():
-    """Each product has the sums, the rows and the columns in the tiles that were loaded so."""
-    features = "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16,+amx-tile,+amx-bf16,+amx-int8"
+def tile_instructions(model):
+    """Those of the first kernel with their tiles, from right to left, and all its assembly."""
+    features = "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni,+avx512bf16,+ssse3"
+    features += ",+amx-tile,+amx-bf16,+amx-int8"
     target = describe("x86_64-unknown-linux-gnu", "sapphirerapids", features)
     site, stages = DeviceTarget("cpu", dataclasses.replace(target, matrix_unit="amx")), {}
-    model, _ = one_node("MatMul", normal(128, 256), normal(256, 256), constants=[1])
     options = driver.CompileOptions([site], observe=stages.__setitem__)
     driver.compile_model(Model(Source(model.SerializeToString())), options)
     machine = llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features)
     text = machine.emit_assembly(llvm.parse_assembly(stages["source"][0].sources()[0]))
     lines = re.findall(r"^\t((?:ldtile|tile|tdp)\w+)(.*)", text, re.MULTILINE)
-    found = " ".join(name + "".join(re.findall(r"%tmm(\d)", rest)) for name, rest in lines)
-    # This syntax has the operands from right to left.
+    return " ".join(name + "".join(re.findall(r"%tmm(\d)", rest)) for name, rest in lines), text
+
+
+def test_the_machine_code_for_block_quantized_weights():
+    found, _ = tile_instructions(block_product(4, 96, zero_points=False))
+    halves = "tilezero0 tileloadd3 tdpbssd320 tilezero1 tileloadd4 tdpbssd421"
+    assert f"tileloadd2 {halves} tilestored0 tilestored1" in found
+
+
+def test_the_configuration_has_the_layout_of_ldtilecfg():
+    found = TileUnit(None, (TileShape(16, 64), TileShape(8, 32))).configuration()
+    assert len(found) == 64
+    assert {at: x for at, x in enumerate(found) if x} == {0: 1, 16: 64, 18: 32, 48: 16, 49: 8}
+
+
+def test_the_machine_code_of_the_main_loop():
+    """Each product has the sums, the rows and the columns in the tiles that were loaded so."""
+    model, _ = one_node("MatMul", normal(128, 256), normal(256, 256), constants=[1])
+    found, text = tile_instructions(model)
     products = "tdpbf16ps640 tdpbf16ps741 tdpbf16ps652 tdpbf16ps753"
     rows, columns = "tileloaddt14 tileloaddt15", "tileloadd6 tileloadd7"
     assert f"{columns} {rows} {products} {rows} {products} {columns} {products}" in found

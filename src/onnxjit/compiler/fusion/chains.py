@@ -39,18 +39,19 @@ _FEW_WEIGHTS = 1 << 13
 
 
 def join_chains(
-    program: FusedModel, fallbacks: Fallbacks, is_projection: Callable[[Contraction], bool]
+    program: FusedModel, fallbacks: Fallbacks, family_of: Callable[[Contraction], str]
 ) -> FusedModel:
-    """`is_projection` says whether the CPU's engine for projections takes a product."""
+    """`family_of` names the CPU's engine that can join a product with others, if one can."""
     if fallbacks.floor >= FallbackLevel.SINGLE_ENGINE:
         return program
 
-    def may_join(part: Rows | Contraction) -> bool:
-        taken = isinstance(part, Rows) or is_projection(part)
-        return taken and part.body.device == HOST and not fallbacks.level(*part.body.nodes)
+    def family(part: Rows | Contraction) -> str:
+        if part.body.device != HOST or fallbacks.level(*part.body.nodes):
+            return ""
+        return "norm" if isinstance(part, Rows) else family_of(part)
 
     def join(steps: Sequence[Work]) -> tuple[Work, ...]:
-        return join_projections(_joined(list(map(with_joined_bodies, steps)), fallbacks), may_join)
+        return join_projections(_joined(list(map(with_joined_bodies, steps)), fallbacks), family)
 
     def with_joined_bodies(step: Work) -> Work:
         if not isinstance(step, FlowWork):

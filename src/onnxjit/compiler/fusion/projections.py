@@ -20,22 +20,23 @@ from onnxjit.compiler.problems import (
 )
 from onnxjit.plan.dims import product
 
-MayJoin: TypeAlias = Callable[[Rows | Contraction], bool]
-"""A function that says whether the engine for projections takes a part."""
+Family: TypeAlias = Callable[[Rows | Contraction], str]
+"""A function that gives products the same name if they can be joined. A part that must stay
+alone gets an empty string."""
 
 _MOST_PRODUCTS = 4
 _MOST_PASSED = 12
 """A product moves up past at most so many steps, which keeps the time linear."""
 
 
-def join_projections(steps: Sequence[Work], may_join: MayJoin) -> tuple[Work, ...]:
+def join_projections(steps: Sequence[Work], family: Family) -> tuple[Work, ...]:
     reads = Counter(buffer for step in steps for buffer in buffers_read(step))
     taken: set[int] = set()
     work: list[Work] = []
     for index, step in enumerate(steps):
         if index in taken:
             continue
-        if not (isinstance(step, Contraction) and may_join(step)):
+        if not (isinstance(step, Contraction) and (own := family(step))):
             work.append(step)
             continue
         products, passed = [step], list[Problem | SerialWork]()
@@ -46,8 +47,8 @@ def join_projections(steps: Sequence[Work], may_join: MayJoin) -> tuple[Work, ..
                 break
             if (
                 isinstance(later, Contraction)
-                and may_join(later)
                 and _fits(later, products)
+                and family(later) == own
                 and _moves_past(later, passed)
             ):
                 products.append(later)
@@ -55,7 +56,7 @@ def join_projections(steps: Sequence[Work], may_join: MayJoin) -> tuple[Work, ..
             else:
                 passed.append(later)
         norm = work[-1] if work else None
-        if isinstance(norm, Rows) and may_join(norm) and _feeds_only(norm, products, reads):
+        if isinstance(norm, Rows) and family(norm) and _feeds_only(norm, products, reads):
             work[-1] = Projections(norm, tuple(products))
         else:
             work.append(Projections(None, tuple(products)) if products[1:] else step)

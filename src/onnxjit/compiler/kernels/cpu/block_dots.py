@@ -7,13 +7,14 @@ weight.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import F32, I8, I32, U4, U8, U32
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
-from onnxjit.compiler.kernels.cpu.product import Block, Product
+from onnxjit.compiler.kernels.cpu.product import Block, Product, Projection
 from onnxjit.compiler.kernels.launch import Arguments, Local, divides, merge_axes, value
 from onnxjit.compiler.kernels.windows import rows_and_depth
 from onnxjit.compiler.language.code import Code
@@ -25,7 +26,7 @@ from onnxjit.plan.dims import Dim, ceil_div
 
 BLOCK = 32
 
-_RECORD = BLOCK + 8
+RECORD = BLOCK + 8
 """The bytes of a block of one row: its codes, their scale, and their sum."""
 
 _VECTORS = 2
@@ -47,17 +48,16 @@ class DotBlocking(Geometry):
 
 
 @dataclass(frozen=True)
-class BlockDots(Product):
+class BlockDots(Projection):
     codes: BlockQuantized
     heights: tuple[int, ...]
     """The heights of the tiles, rising. The last is the usual one."""
     ragged_depth: bool
-    records: Local
-    """They are `[tiles, blocks, rows of a tile]`."""
 
     @staticmethod
-    def records_for(args: Arguments, height: Dim, depth: Dim) -> Local:
-        return args.local(height * ceil_div(depth, BLOCK) * _RECORD, U8)
+    def records_for(args: Arguments, blocking: Geometry, height: Dim) -> Local:
+        """They are `[tiles, blocks, rows of a tile]`."""
+        return args.local(height * ceil_div(blocking.depth, BLOCK) * RECORD, U8)
 
     @staticmethod
     def plan(
@@ -85,22 +85,29 @@ class BlockDots(Product):
         )
 
     def write(self, k: Code, block: Block) -> None:
-        """Multiplies a block whose rows `quantize` has brought into the records."""
-        (top, bottom), usual = block.rows, self.heights[-1]
         for column in k.range(*block.columns, self.codes.columns):
-            for row in k.range(top, bottom, usual):
-                count = (bottom - row).min(usual)
-                for below, height in zip((0, *self.heights), self.heights, strict=False):
-                    with k.when((count > below) & (count <= height)):
-                        self._multiply(k, block, row, column, height)
+            for row in k.range(*block.rows, self.heights[-1]):
+                self.multiply_rows(k, block, row, column, self.heights)
         self.finish_rows(k, block)
 
-    def _first_record(self, k: Code, row: Value) -> Value:
-        usual, blocks = self.heights[-1], (value(k, self.depth) + (BLOCK - 1)) // BLOCK
-        return self.records.pointer(k) + (row // usual * usual * blocks + row % usual) * _RECORD
+    def multiply_rows(
+        self, k: Code, block: Block, row: Value, column: Value, heights: Sequence[int]
+    ) -> None:
+        """Multiplies one panel by the rows from `row` on, with the lowest tile that has them."""
+        count = (block.rows[1] - row).min(heights[-1])
+        for below, height in zip((0, *heights), heights, strict=False):
+            with k.when((count > below) & (count <= height)):
+                self._multiply(k, block, row, column, height)
 
-    def quantize(self, k: Code, row: Value, source: Value) -> None:
-        depth, record = value(k, self.depth), k.var(self._first_record(k, row))
+    def blocks(self, k: Code) -> Value:
+        return (value(k, self.depth) + (BLOCK - 1)) // BLOCK
+
+    def first_record(self, k: Code, row: Value) -> Value:
+        usual, blocks = self.heights[-1], self.blocks(k)
+        return self.records.pointer(k) + (row // usual * usual * blocks + row % usual) * RECORD
+
+    def take(self, k: Code, row: Value, source: Value) -> None:
+        depth, record = value(k, self.depth), k.var(self.first_record(k, row))
         for start in k.range(0, depth, BLOCK):
             x = (source + start).load(Span(BLOCK, depth - start if self.ragged_depth else None))
             largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
@@ -113,17 +120,25 @@ class BlockDots(Product):
                 (ends + 4).pointer(F32).store(total.to(F32) * scale)
             else:
                 (ends + 4).pointer(I32).store(total * -self.codes.middle)
-            record.set(record.get() + self.heights[-1] * _RECORD)
+            record.set(record.get() + self.heights[-1] * RECORD)
+
+    def scaled(
+        self, dots: Value, record: Value, factors: tuple[Value, Value], total: Value
+    ) -> Value:
+        """The total, with one block's integer sums added at their scales."""
+        (scale, offset), ends = factors, (record + BLOCK).pointer(F32)
+        total = (dots.to(F32) * ends.load()).fma(scale, total)
+        return offset.fma((ends + 1).load(), total) if self.codes.has_offsets else total
 
     def _multiply(self, k: Code, block: Block, row: Value, column: Value, height: int) -> None:
         codes, depth, lanes = self.codes, value(k, self.depth), self.codes.lanes
         starts, left = range(0, codes.columns, lanes), U8 if codes.bits == 8 else U4
         sums = [[k.var(k.const(0, F32, lanes)) for _ in starts] for _ in range(height)]
         stored = k.var(codes.at(block.b, column, 0, depth))
-        first = k.var(self._first_record(k, row - block.rows[0]))
+        first = k.var(self.first_record(k, row - block.rows[0]))
         for _ in k.range(0, depth, BLOCK):
             codes.prefetch(weights := stored.get())
-            records = [first.get() + n * _RECORD for n in range(height)]
+            records = [first.get() + n * RECORD for n in range(height)]
             zeros = (
                 k.const(0, I32) if codes.has_offsets else (x + (BLOCK + 4)).pointer(I32).load()
                 for x in records
@@ -137,14 +152,12 @@ class BlockDots(Product):
                         own[:] = (a.dot(quad, x, left) for a, quad in zip(own, quads, strict=True))
                     step += 1
             for vector, start in enumerate(starts):
-                scale, offset = codes.factors(weights, start)
+                factors = codes.factors(weights, start)
                 for record, own, line_sums in zip(records, dots, sums, strict=True):
-                    ends, total = (record + BLOCK).pointer(F32), line_sums[vector]
-                    total.set((own[vector].to(F32) * ends.load()).fma(scale, total.get()))
-                    if codes.has_offsets:
-                        total.set(offset.fma((ends + 1).load(), total.get()))
+                    total = line_sums[vector]
+                    total.set(self.scaled(own[vector], record, factors, total.get()))
             stored.set(weights + codes.size)
-            first.set(first.get() + self.heights[-1] * _RECORD)
+            first.set(first.get() + self.heights[-1] * RECORD)
         for n, line_sums in enumerate(sums):
             for start, total in zip(starts, line_sums, strict=True):
                 (self.sums_at(k, block, row + n, column) + start).store(total.get())

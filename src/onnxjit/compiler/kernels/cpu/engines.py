@@ -29,6 +29,7 @@ from onnxjit.compiler.target import Target
 
 def menu(problem: Problem, target: Target) -> EngineCandidates:
     engines: list[Engine]
+    blocks = [*[amx.BLOCK_MATMUL] * bool(target.matrix_unit), projections.BLOCK_MATMUL]
     match problem:
         case Rows():
             engines = [elementwise.ROWS if problem.reduced else elementwise.MAP]
@@ -36,12 +37,12 @@ def menu(problem: Problem, target: Target) -> EngineCandidates:
             engines = [grouped.ENGINE, winograd.ENGINE, contraction.CONV]
             engines[:0] = [amx.CONV] * bool(target.matrix_unit)
         case Contraction():
-            engines = [projections.ENGINE, cache_products.KEYS, cache_products.VALUES]
+            engines = [*blocks, cache_products.KEYS, cache_products.VALUES]
             engines += [*[amx.MATMUL] * bool(target.matrix_unit), contraction.MATMUL]
         case Stencil():
             engines = [stencil.DEPTHWISE if problem.weights else stencil.POOL]
         case Projections():
-            engines = [projections.ENGINE]
+            engines = [*blocks, projections.JOINED_MATMUL]
         case Band():
             engines = [band.ENGINE]
         case Attention():

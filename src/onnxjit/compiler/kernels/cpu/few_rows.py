@@ -6,19 +6,30 @@ and a row has the same bits in a batch of any size.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import tiles
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
-from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS, Blocking
+from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS, Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
-from onnxjit.compiler.kernels.cpu.product import Block
+from onnxjit.compiler.kernels.cpu.product import Block, Projection
 from onnxjit.compiler.kernels.cpu.subnormals import flushing
-from onnxjit.compiler.kernels.launch import Size, divides, value, values
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Local,
+    Size,
+    divides,
+    merge_axes,
+    value,
+    values,
+)
 from onnxjit.compiler.language.code import Code, Var
-from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Access
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import Access, Contraction
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
 
 _AHEAD_BYTES = 4096
 
@@ -28,6 +39,14 @@ def takes(blocking: Blocking) -> bool:
     is_matmul = not (problem.windows or isinstance(problem.b, Access))
     whole = not problem.scaling or divides(problem.scaling.block, problem.depth)
     return is_matmul and whole and tile.spread == 1 and tile.rows >= FEW_ROWS
+
+
+def objection_to_joining(problem: Contraction, target: Target) -> str:
+    if problem.windows or problem.batch_rank or isinstance(problem.b, Access):
+        return "it takes one matrix of constant weights"
+    if dims.bounds(dims.product(problem.body.shape[:-1]))[1] > FEW_ROWS:
+        return f"it takes at most {FEW_ROWS} rows"
+    return "" if takes(Blocking.of(problem, target)) else "the tile does not stream its panels"
 
 
 @dataclass(frozen=True)
@@ -40,34 +59,83 @@ class FewRowsKernel:
     height: Size
 
     def write(self, k: Code) -> None:
-        product, columns = self.product, self.product.tile.columns
-        rows, width = (k.const(0), value(k, self.height)), value(k, product.width)
+        product, columns, zero = self.product, self.product.tile.columns, k.const(0)
+        rows, width = (zero, value(k, self.height)), value(k, product.width)
+
+        def inputs(height: int) -> list[Value]:
+            return [x.pointer(product.a.dtype) for x in product.table.rows(k, zero, zero, height)]
+
         with flushing(k, product.is_float):
             for batch, first, end in k.lines(*k.items(), values(k, self.grid)):
                 product.table.fill(k, product.a.at(k, batch), *rows, None)
                 for column in k.range(first * columns, end * columns, columns):
                     block = product.block(k, batch, rows, (column, (column + columns).min(width)))
-                    heights = [n for n in (1, 2, FEW_ROWS) if n > product.tile.in_pairs]
-                    for least, height in zip((0, *heights), heights, strict=False):
-                        with k.when((rows[1] > least) & (rows[1] <= height)):
-                            self._multiply(k, block, height)
+                    _stream(k, product, block, column, inputs, FEW_ROWS)
                     for row in k.range(*rows):
                         product.finish_row(k, block, row, column)
 
-    def _multiply(self, k: Code, block: Block, height: int) -> None:
-        product, tile, column = self.product, self.product.tile, block.columns[0]
-        depth, zero, sums = value(k, product.depth), k.const(0), tile.zeros(k, height)
-        rows = [x.pointer(product.a.dtype) for x in product.table.rows(k, zero, zero, height)]
-        if codes := product.codes:
-            _accumulate_codes(k, codes, sums, rows, codes.at(block.b, column, 0, depth), depth)
-        else:
-            panel = block.b + column * depth
-            ahead = tiles.PanelPrefetch.streaming(k, tile, panel, _AHEAD_BYTES)
-            tiles.accumulate(k, tile, sums, rows, panel, depth, product.ragged_depth, ahead)
-        for row, line in enumerate(sums):
-            for vector, total in enumerate(line):
-                place = product.sums_at(k, block, k.const(row), column) + vector * tile.lanes
-                place.store(total.get())
+
+@dataclass(frozen=True)
+class StreamedProjection(Projection, Gemm):
+    """The same product, as one of several that share their rows."""
+
+    most_rows: int
+
+    @staticmethod
+    def records_for(args: Arguments, blocking: Geometry, height: Dim) -> Local:
+        return args.local(FEW_ROWS * blocking.depth, blocking.problem.a.memory.dtype)
+
+    @staticmethod
+    def plan_joined(
+        args: Arguments, target: Target, blocking: Blocking, height: Dim, width: Dim, records: Local
+    ) -> StreamedProjection:
+        batch = merge_axes(blocking.problem.body.shape, blocking.batch_strides(), ())
+        gemm = Gemm.plan(args, target, blocking, batch, height, width)
+        most = int(dims.bounds(blocking.height)[1])
+        return StreamedProjection(**vars(gemm), records=records, most_rows=most)
+
+    def take(self, k: Code, row: Value, source: Value) -> None:
+        depth, lanes = value(k, self.depth), self.tile.lanes
+        record = self.records.pointer(k) + row * depth
+        for start in k.range(0, depth, lanes):
+            span = Span(lanes, depth - start)
+            (record + start).store((source + start).load(span), span)
+
+    def write(self, k: Code, block: Block) -> None:
+        def inputs(height: int) -> list[Value]:
+            return [self.records.pointer(k) + value(k, self.depth) * n for n in range(height)]
+
+        for column in k.range(*block.columns, self.tile.columns):
+            _stream(k, self, block, column, inputs, self.most_rows)
+        self.finish_rows(k, block)
+
+
+def _stream(
+    k: Code,
+    product: Gemm,
+    block: Block,
+    column: Value,
+    inputs: Callable[[int], Sequence[Value]],
+    most_rows: int,
+) -> None:
+    """Stores the sums of one panel. `inputs` gives the addresses of so many rows."""
+    tile, count, depth = product.tile, block.rows[1], value(k, product.depth)
+    heights = [n for n in (1, 2, FEW_ROWS) if n > tile.in_pairs]
+    for least, height in zip((0, *heights), heights, strict=False):
+        if least >= most_rows:
+            return
+        with k.when((count > least) & (count <= height)):
+            rows, sums = inputs(height), tile.zeros(k, height)
+            if codes := product.codes:
+                _accumulate_codes(k, codes, sums, rows, codes.at(block.b, column, 0, depth), depth)
+            else:
+                panel = block.b + column * depth
+                ahead = tiles.PanelPrefetch.streaming(k, tile, panel, _AHEAD_BYTES)
+                tiles.accumulate(k, tile, sums, rows, panel, depth, product.ragged_depth, ahead)
+            for row, line in enumerate(sums):
+                corner = product.sums_at(k, block, k.const(row), column)
+                for vector, total in enumerate(line):
+                    (corner + vector * tile.lanes).store(total.get())
 
 
 def _accumulate_codes(

@@ -123,3 +123,15 @@ class Product:
         starts = self.starts(k, block, k.unravel(row, values(k, self.result_rows)), column)
         sums = self.sums_at(k, block, row, column)
         self.epilogue.on_row(k, starts, sums, block.columns[1] - column)
+
+
+@dataclass(frozen=True)
+class Projection(Product):
+    """A product whose rows are first brought into scratch memory, where other products of the same
+    input find them too."""
+
+    records: Local
+
+    def take(self, k: Code, row: Value, source: Value) -> None:
+        """Brings a row of the block into the records."""
+        raise NotImplementedError

@@ -1,18 +1,21 @@
-"""The engines `amx_matmul`, `amx_conv` and `amx_attention`, and the rule for when they pay."""
+"""The engines whose names start with `amx_`, and the rules for when they pay."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
-from onnxjit.compiler.kernels.cpu import attention, costs
+from onnxjit.compiler.kernels.cpu import attention, costs, projections
+from onnxjit.compiler.kernels.cpu.amx import block_dots
 from onnxjit.compiler.kernels.cpu.amx.blocking import SIDE, TileBlocking, objection
 from onnxjit.compiler.kernels.cpu.amx.gemm import TileGemm
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES
 from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Launch
-from onnxjit.compiler.problems import Attention, Contraction
+from onnxjit.compiler.problems import Attention, Contraction, Projections
 from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
 
@@ -23,6 +26,9 @@ _FEWEST_ROWS, _MOST_ROWS = 128, 256
 _MOST_COLUMNS = 512
 
 _WORTHWHILE = 0.85
+
+_FEWEST_BLOCK_ROWS = 8
+"""Half a tile of rows pays for unpacking block-quantized weights."""
 
 
 def _block_size(blocking: TileBlocking, knobs: Knobs, batches: Dim) -> tuple[Dim, Dim]:
@@ -55,6 +61,15 @@ def _attention_objection(problem: Attention, target: Target) -> str:
     return objection(problem.scores, target) or objection(problem.mix, target)
 
 
+def _has_rows_for_tiles(problem: Contraction | Projections, target: Target) -> bool:
+    rows = dims.product(projections.joined(problem).products[0].body.shape[:-1])
+    return dims.bounds(rows)[1] >= _FEWEST_BLOCK_ROWS
+
+
+_BLOCKS = projections.BLOCKS._replace(
+    name="amx_block_matmul", blocking_of=block_dots.blocking_of, plan=block_dots.TileDots.plan
+)
+BLOCK_MATMUL = dataclasses.replace(_BLOCKS.engine(), pays=_has_rows_for_tiles)
 MATMUL, CONV = (
     Engine(name, _launch, _options, objection, lambda problem, target: pays(target, problem))
     for name in ("amx_matmul", "amx_conv")

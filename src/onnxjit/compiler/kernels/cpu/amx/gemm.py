@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from onnxjit.compiler.dtypes import BF16, F32, U8, U16, U32
+from onnxjit.compiler.dtypes import BF16, F32, I8, U8, U16, U32
 from onnxjit.compiler.kernels.cpu import panels
 from onnxjit.compiler.kernels.cpu.amx.blocking import LARGEST, PART_BYTES, SIDE, Parts, TileBlocking
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS, TileUnit
@@ -190,8 +190,9 @@ class TileGemm(Product):
                 self.unit.load(k, tile, start + number * TILE_BYTES, streamed=tile in _LEFT)
 
         def products() -> None:
+            types = (BF16, BF16) if self.is_float else (U8, I8)
             for tile in range(2 * halves):
-                self.unit.multiply(k, tile, _LEFT[tile // 2], _RIGHT[tile % 2], self.sums.dtype)
+                self.unit.multiply(k, tile, _LEFT[tile // 2], _RIGHT[tile % 2], types)
 
         load(_RIGHT, b)
         for part in reversed(range(self.parts.a)):

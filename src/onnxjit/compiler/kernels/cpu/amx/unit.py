@@ -1,16 +1,18 @@
 """The eight tile registers and their instructions, and the same spelled with plain vectors.
 
-Every tile has 16 rows of 64 bytes. A row of the right operand has, for each of 16 columns, the
+A tile has up to 16 rows of 64 bytes. A row of the right operand has, for each of 16 columns, the
 four bytes of depth that one lane of a dot product takes.
 """
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from onnxjit.compiler.dtypes import F32, I8, I32, I64, U8, U16, U32
+from onnxjit.compiler.dtypes import BF16, F32, I8, I32, I64, U8, U16, U32
 from onnxjit.compiler.kernels.launch import Arguments, Local
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Type, Value
@@ -21,8 +23,17 @@ TILE_ROWS, ROW_BYTES = 16, 64
 TILE_BYTES = TILE_ROWS * ROW_BYTES
 _TILES = 8
 
-_CONFIGURATION = [1, 0, *[0x0040_0040_0040_0040] * 2, 0, 0, 0x1010_1010_1010_1010, 0]
-"""The palette, then each tile's bytes in a row as 16 bits, and then each tile's rows as 8."""
+_PRODUCTS = {
+    (BF16, BF16): "tdpbf16ps",
+    (U8, I8): "tdpbusd",
+    (I8, U8): "tdpbsud",
+    (I8, I8): "tdpbssd",
+}
+
+
+class TileShape(NamedTuple):
+    rows: int = TILE_ROWS
+    row_bytes: int = ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -30,17 +41,25 @@ class TileUnit:
     """AMX itself."""
 
     memory: Local
+    shapes: tuple[TileShape, ...]
 
     @staticmethod
-    def plan(args: Arguments, target: Target) -> TileUnit:
+    def plan(
+        args: Arguments, target: Target, shapes: tuple[TileShape, ...] = (TileShape(),) * _TILES
+    ) -> TileUnit:
         if target.matrix_unit == "amx":
-            return TileUnit(args.local(ROW_BYTES, U8))
-        return PlainTiles(args.local(_TILES * TILE_BYTES, U8))
+            return TileUnit(args.local(ROW_BYTES, U8), shapes)
+        return PlainTiles(args.local(_TILES * TILE_BYTES, U8), shapes)
+
+    def configuration(self) -> bytes:
+        """The palette, then each of 16 tiles' bytes in a row, and then each one's rows."""
+        rows, widths = zip(*self.shapes, *[(0, 0)] * (16 - len(self.shapes)), strict=True)
+        return struct.pack("<B15x16H16B", 1, *widths, *rows)
 
     @contextmanager
     def configured(self, k: Code) -> Iterator[None]:
         """Each thread has its own configuration, which any other library may have changed."""
-        for index, word in enumerate(_CONFIGURATION):
+        for index, word in enumerate(struct.unpack("<8q", self.configuration())):
             (self.memory.pointer(k).pointer(I64) + index).store(word)
         self._instruction(k, "ldtilecfg", (), self.memory.pointer(k))
         yield
@@ -52,18 +71,24 @@ class TileUnit:
     def zero(self, k: Code, tile: int) -> None:
         self._instruction(k, "tilezero", (tile,))
 
-    def load(self, k: Code, tile: int, source: Value, streamed: bool = False) -> None:
-        """Loads rows that lie end to end. `streamed` ones do not stay in the first-level cache."""
+    def load(
+        self, k: Code, tile: int, source: Value, streamed: bool = False, stride: int = ROW_BYTES
+    ) -> None:
+        """`streamed` rows do not stay in the first-level cache. `stride` is in bytes."""
         name = "tileloaddt164" if streamed else "tileloadd64"
-        self._instruction(k, name, (tile,), source, ROW_BYTES)
+        self._instruction(k, name, (tile,), source, stride)
 
-    def store(self, k: Code, tile: int, to: Value, stride: Value) -> None:
-        """`stride` is in bytes."""
+    def store(self, k: Code, tile: int, to: Value, stride: Index = ROW_BYTES) -> None:
         self._instruction(k, "tilestored64", (tile,), to, stride)
 
-    def multiply(self, k: Code, sums: int, a: int, b: int, dtype: DType) -> None:
-        """Adds a product: of bfloat16 to float32 sums, or of uint8 by int8 to int32 ones."""
-        self._instruction(k, "tdpbf16ps" if dtype == F32 else "tdpbusd", (sums, a, b))
+    def multiply(self, k: Code, sums: int, a: int, b: int, types: tuple[DType, DType]) -> None:
+        """Adds a product of those types: of bfloat16 to float32 sums, or of bytes to int32 ones."""
+        rows, depth = self.shapes[a]
+        assert self.shapes[sums] == (rows, ROW_BYTES) and self.shapes[b] == (depth // 4, ROW_BYTES)
+        self._multiply(k, sums, a, b, types)
+
+    def _multiply(self, k: Code, sums: int, a: int, b: int, types: tuple[DType, DType]) -> None:
+        self._instruction(k, _PRODUCTS[types], (sums, a, b))
 
 
 @dataclass(frozen=True)
@@ -77,25 +102,36 @@ class PlainTiles(TileUnit):
     def _row(self, k: Code, tile: int, row: Value) -> Value:
         return self.memory.pointer(k) + (row * ROW_BYTES + tile * TILE_BYTES)
 
+    def _rows(self, k: Code, tile: int) -> Iterator[tuple[Value, Value, Span]]:
+        """Each row's number, place and bytes."""
+        for row in k.range(0, self.shapes[tile].rows):
+            yield row, self._row(k, tile, row), Span(self.shapes[tile].row_bytes)
+
     def zero(self, k: Code, tile: int) -> None:
-        for row in k.range(0, TILE_ROWS):
-            self._row(k, tile, row).store(0, Span(ROW_BYTES))
+        for _, place, span in self._rows(k, tile):
+            place.store(0, span)
 
-    def load(self, k: Code, tile: int, source: Value, streamed: bool = False) -> None:
-        for row in k.range(0, TILE_ROWS):
-            self._row(k, tile, row).store((source + row * ROW_BYTES).load(Span(ROW_BYTES)))
+    def load(
+        self, k: Code, tile: int, source: Value, streamed: bool = False, stride: int = ROW_BYTES
+    ) -> None:
+        for row, place, span in self._rows(k, tile):
+            place.store((source + row * stride).load(span))
 
-    def store(self, k: Code, tile: int, to: Value, stride: Value) -> None:
-        for row in k.range(0, TILE_ROWS):
-            (to.pointer(U8) + row * stride).store(self._row(k, tile, row).load(Span(ROW_BYTES)))
+    def store(self, k: Code, tile: int, to: Value, stride: Index = ROW_BYTES) -> None:
+        for row, place, span in self._rows(k, tile):
+            (to.pointer(U8) + row * stride).store(place.load(span))
 
-    def multiply(self, k: Code, sums: int, a: int, b: int, dtype: DType) -> None:
-        left, right = (U16, U16) if dtype == F32 else (U8, I8)
-        for row in k.range(0, TILE_ROWS):
-            place = self._row(k, sums, row).pointer(dtype)
+    def _multiply(self, k: Code, sums: int, a: int, b: int, types: tuple[DType, DType]) -> None:
+        for row, start, _ in self._rows(k, sums):
+            place = start.pointer(F32 if types[0] == BF16 else I32)
             total = k.var(place.load(Span(TILE_ROWS)))
-            for step in k.range(0, TILE_ROWS):
-                words = (self._row(k, a, row).pointer(I32) + step).load().splat(TILE_ROWS)
-                weights = self._row(k, b, step).pointer(U32).load(Span(TILE_ROWS)).bits(right)
-                total.set(total.get().dot(words, weights, left))
+            for step, line, _ in self._rows(k, b):
+                left = (self._row(k, a, row).pointer(U32) + step).load().splat(TILE_ROWS)
+                right = line.pointer(U32).load(Span(TILE_ROWS))
+                if types[0] == BF16:
+                    total.set(total.get().dot(left, right.bits(U16), U16))
+                elif types[1] == I8:
+                    total.set(total.get().dot(left, right.bits(I8), types[0]))
+                else:
+                    total.set(total.get().dot(right, left.bits(I8), U8))
             place.store(total.get())
