@@ -17,6 +17,7 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
+from onnxjit.compiler.fusion.projections import Joining
 from onnxjit.compiler.kernels.cpu import projections
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
@@ -85,10 +86,18 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
             return plan
 
 
-def _family_of(setup: CompileOptions, problem: Contraction) -> str:
+def _joining(setup: CompileOptions, fallbacks: Fallbacks) -> Joining:
     cpu = setup.sites[HOST].target
     assert isinstance(cpu, Target)
-    return projections.family_of(dataclasses.replace(problem, formats=setup.formats), cpu)
+
+    def family(problem: Contraction) -> projections.Family | None:
+        return projections.family_of(dataclasses.replace(problem, formats=setup.formats), cpu)
+
+    return Joining(
+        allows=lambda part: part.body.device == HOST and not fallbacks.level(*part.body.nodes),
+        family=lambda x: found.name if (found := family(x)) else "",
+        panel=lambda x: found.blocking_of(x, cpu).corner[1] if (found := family(x)) else 1,
+    )
 
 
 def _compile(
@@ -108,8 +117,9 @@ def _compile(
         graph = narrow_operands(graph, setup.formats, device_of)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
-    family_of = functools.partial(_family_of, setup)
-    program = join_chains(fuse(graph, devices, lowered.shared), fallbacks, family_of)
+    program = join_chains(
+        fuse(graph, devices, lowered.shared), fallbacks, _joining(setup, fallbacks)
+    )
     modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]

@@ -204,12 +204,28 @@ class Band:
 
 
 @dataclass(frozen=True)
+class HeadMap:
+    """A map that takes the columns of a product's result in heads, each by itself."""
+
+    rows: Rows
+    product: int
+    row_axes: tuple[int, ...]
+    head_axis: int
+    inner_axes: tuple[int, ...]
+    first: int
+    """The product's head that the map starts with."""
+    size: int
+    """The columns of a head."""
+
+
+@dataclass(frozen=True)
 class Projections:
     """Products of one input, and perhaps the norm that makes it for them alone. An epilogue may
     read its own element of an earlier product's result."""
 
     norm: Rows | None
     products: tuple[Contraction, ...]
+    maps: tuple[HeadMap, ...] = ()
 
 
 Problem = Rows | Contraction | Stencil | Attention | Band | Projections
@@ -222,7 +238,8 @@ def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
         case Band():
             return [problem.before, problem.window, *filter(None, [problem.after])]
         case Projections():
-            return [*filter(None, [problem.norm]), *problem.products]
+            maps = (x.rows for x in problem.maps)
+            return [*filter(None, [problem.norm]), *problem.products, *maps]
     return [problem]
 
 

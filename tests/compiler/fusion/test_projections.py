@@ -62,6 +62,45 @@ def strided_rows(net, x, linear=linear):
     return [linear(net, y, 500, 64), linear(net, y, 70, 64)]
 
 
+def heads_of(net, y, first, count):
+    return net.Reshape(
+        net.Slice(y, [64 * first], [64 * (first + count)], [2]), [0, 0, count, 2, 32]
+    )
+
+
+def turned(net, heads, axis=3):
+    return net.Add(net.Mul(heads, normal(32)), net.Slice(heads, [-1], [-99], [axis], [-1]))
+
+
+def rotary(net, x, linear=linear):
+    y = linear(net, norm(net, x), 64 * 14)
+    return [turned(net, heads_of(net, y, *heads)) for heads in ((0, 9), (9, 3))]
+
+
+def heads_are_mixed(net, x, linear=linear):
+    return [turned(net, heads_of(net, linear(net, x, 64 * 14), 2, 9), axis=2)]
+
+
+def heads_are_shifted(net, x, linear=linear):
+    y = net.Slice(linear(net, x, 64 * 14), [40], [999], [2])
+    return [turned(net, heads_of(net, y, 0, 9))]
+
+
+@pytest.mark.parametrize(
+    ("build", "maps"), [(rotary, 2), (heads_are_mixed, 0), (heads_are_shifted, 0)]
+)
+def test_maps_over_heads_join_their_product(build, maps, monkeypatch):
+    net = Net()
+    session = load(model := net.model(*build(net, net.input("x", ["batch", "tokens", DEPTH]))))
+    (detail,) = (task.detail for task in session.explain().tasks if task.engine == "block_matmul")
+    assert f"{maps} maps over heads" in detail if maps else "over heads" not in detail
+    monkeypatch.setattr(chains, "join_projections", lambda steps, _: tuple(steps))
+    apart = load(model, threads=1)
+    for x in (normal(*rows, DEPTH) for rows in ((2, 101), (1, 1), (3, 1))):
+        for ours, same in zip(run(session, x=x), run(apart, x=x), strict=True):
+            np.testing.assert_array_equal(ours, same)
+
+
 @pytest.mark.parametrize(
     ("build", "kernels", "norms"),
     [

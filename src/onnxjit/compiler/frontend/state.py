@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
+from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers, same_type
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.graph.serial import Scatter
@@ -35,13 +35,21 @@ def specialize(g: Builder, *sizes: Dim) -> None:
         g.assume.equal(size, 1, likely=False)
 
 
-def overwrite(cache: Tensor, new: Tensor, places: Tensor) -> Tensor:
-    """The cache with the new keys or values at these positions. It keeps its stored type."""
+def overwrite(cache: Tensor, new: Tensor, start: Tensor | Dim) -> Tensor:
+    """The cache with the new keys or values from that position on. It keeps its stored type."""
+    g, added = new.g, new.shape[POSITIONS]
     if whole := stored(cache):
-        specialize(new.g, new.shape[0], new.shape[POSITIONS])
+        specialize(g, new.shape[0], added)
         cache, new = whole, new.cast(whole.dtype, rounds=True)
     shape = (*new.shape[:POSITIONS], cache.shape[POSITIONS], new.shape[3])
-    return cache.conform(shape).scatter([0, 1, None, 3], new, places)
+    cache, follows = cache.conform(shape), (0, 1, None, 3)
+    if isinstance(start, Tensor) or not all(
+        map(g.assume.non_negative, (start, shape[POSITIONS] - start - added))
+    ):
+        return cache.scatter(follows, new, g.positions(added, POSITIONS, 4) + start)
+    same_type(cache, new)
+    places = g.emit(p.Ramp(new.shape, start, (0, 0, 1, 0)))
+    return g.emit(Scatter(follows, consecutive=True), cache, new, places)
 
 
 def append(past: Tensor, new: Tensor) -> Tensor:
@@ -49,7 +57,7 @@ def append(past: Tensor, new: Tensor) -> Tensor:
     g, had, added = new.g, past.shape[POSITIONS], new.shape[POSITIONS]
     if not stored(past) or g.states[node := _unwidened(past.node)] is node:
         return g.concat([past, new], POSITIONS)
-    present = overwrite(past, new, g.positions(added, POSITIONS, 4) + had)
+    present = overwrite(past, new, had)
     return present.slice(POSITIONS, 0, had + added).cast(past.dtype)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.fusion import views
-from onnxjit.compiler.fusion.projections import join_projections
+from onnxjit.compiler.fusion.projections import Joining, join_projections
 from onnxjit.compiler.problems import (
     FEW_QUERIES,
     Access,
@@ -38,20 +38,12 @@ _FEW_WEIGHTS = 1 << 13
 """The most weights that can be read again for each line of an image at no cost."""
 
 
-def join_chains(
-    program: FusedModel, fallbacks: Fallbacks, family_of: Callable[[Contraction], str]
-) -> FusedModel:
-    """`family_of` names the CPU's engine that can join a product with others, if one can."""
+def join_chains(program: FusedModel, fallbacks: Fallbacks, joining: Joining) -> FusedModel:
     if fallbacks.floor >= FallbackLevel.SINGLE_ENGINE:
         return program
 
-    def family(part: Rows | Contraction) -> str:
-        if part.body.device != HOST or fallbacks.level(*part.body.nodes):
-            return ""
-        return "norm" if isinstance(part, Rows) else family_of(part)
-
     def join(steps: Sequence[Work]) -> tuple[Work, ...]:
-        return join_projections(_joined(list(map(with_joined_bodies, steps)), fallbacks), family)
+        return join_projections(_joined(list(map(with_joined_bodies, steps)), fallbacks), joining)
 
     def with_joined_bodies(step: Work) -> Work:
         if not isinstance(step, FlowWork):

@@ -51,6 +51,7 @@ def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
 
     def urgency(node: Node) -> tuple[int, int, int]:
         costly = isinstance(node.op, (*p.ANCHORS, Serial, Repeat))
+        costly &= not (isinstance(node.op, Scatter) and node.op.consecutive)
         costly |= isinstance(node.op, p.Call) and bool(node.op.results)
         weight = 2 if isinstance(node.op, p.Host | p.Read | Flow) else 1 if costly else 0
         if isinstance(node.op, p.Edge) and all(isinstance(x.op, p.Input) for x in node.inputs):

@@ -1,12 +1,14 @@
-"""Joins the products of one input, and the norm that makes that input, into one problem."""
+"""Joins the products of one input, the norm before them and the maps over their heads."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 from onnxjit.compiler.fusion import views
+from onnxjit.compiler.fusion.heads import head_map, leaves_enough_items
 from onnxjit.compiler.problems import (
     Buffer,
     Contraction,
@@ -20,47 +22,72 @@ from onnxjit.compiler.problems import (
 )
 from onnxjit.plan.dims import product
 
-Family: TypeAlias = Callable[[Rows | Contraction], str]
-"""A function that gives products the same name if they can be joined. A part that must stay
-alone gets an empty string."""
+
+class Joining(NamedTuple):
+    """What the device says about the parts."""
+
+    allows: Callable[[Rows | Contraction], bool]
+    family: Callable[[Contraction], str]
+    """Products of one family can be joined. One that must stay alone has an empty string."""
+    panel: Callable[[Contraction], int]
+    """The columns that a product computes at once."""
+
 
 _MOST_PRODUCTS = 4
 _MOST_PASSED = 12
 """A product moves up past at most so many steps, which keeps the time linear."""
 
 
-def join_projections(steps: Sequence[Work], family: Family) -> tuple[Work, ...]:
+def join_projections(steps: Sequence[Work], joining: Joining) -> tuple[Work, ...]:
     reads = Counter(buffer for step in steps for buffer in buffers_read(step))
     taken: set[int] = set()
     work: list[Work] = []
     for index, step in enumerate(steps):
         if index in taken:
             continue
-        if not (isinstance(step, Contraction) and (own := family(step))):
+        if not (isinstance(step, Contraction) and joining.allows(step) and joining.family(step)):
             work.append(step)
             continue
-        products, passed = [step], list[Problem | SerialWork]()
+        joined, passed = Projections(None, (step,)), list[Problem | SerialWork]()
         for at in range(index + 1, min(index + 1 + _MOST_PASSED, len(steps))):
             if at in taken:
                 continue
             if not isinstance(later := steps[at], Problem | SerialWork):
                 break
-            if (
-                isinstance(later, Contraction)
-                and _fits(later, products)
-                and family(later) == own
-                and _moves_past(later, passed)
+            if isinstance(later, Rows | Contraction) and (
+                wider := _with(later, joined, passed, joining)
             ):
-                products.append(later)
+                joined = wider
                 taken.add(at)
             else:
                 passed.append(later)
         norm = work[-1] if work else None
-        if isinstance(norm, Rows) and family(norm) and _feeds_only(norm, products, reads):
-            work[-1] = Projections(norm, tuple(products))
+        if isinstance(norm, Rows) and joining.allows(norm) and _feeds_only(norm, joined, reads):
+            work[-1] = dataclasses.replace(joined, norm=norm)
         else:
-            work.append(Projections(None, tuple(products)) if products[1:] else step)
+            work.append(joined if joined.products[1:] or joined.maps else step)
     return tuple(work)
+
+
+def _with(
+    later: Rows | Contraction,
+    joined: Projections,
+    passed: Sequence[Problem | SerialWork],
+    joining: Joining,
+) -> Projections | None:
+    """The projections with one more part, if that can move up to them."""
+    products, maps = joined.products, [x.rows for x in joined.maps]
+    if not (joining.allows(later) and _moves_past(later, passed) and _is_independent(later, maps)):
+        return None
+    if isinstance(later, Contraction):
+        fits = _fits(later, products) and joining.family(later) == joining.family(products[0])
+        return dataclasses.replace(joined, products=(*products, later)) if fits else None
+    if not (found := head_map(later, products)):
+        return None
+    source, written = products[found.product], buffers_written(later)
+    fits = leaves_enough_items(found, source, joining.panel(source))
+    fits &= all(written.isdisjoint(buffers_read(x)) for x in products)
+    return dataclasses.replace(joined, maps=(*joined.maps, found)) if fits else None
 
 
 def _is_private(work: Problem) -> bool:
@@ -70,15 +97,17 @@ def _is_private(work: Problem) -> bool:
     )
 
 
-def _moves_past(later: Contraction, passed: Sequence[Problem | SerialWork]) -> bool:
+def _is_independent(later: Problem, others: Sequence[Problem | SerialWork]) -> bool:
     read, written = set(buffers_read(later)), buffers_written(later)
-    return not passed or (
-        _is_private(later)
-        and all(
-            read.isdisjoint(buffers_written(step)) and written.isdisjoint(buffers_read(step))
-            for step in passed
-        )
+    return all(
+        read.isdisjoint(buffers_written(step)) and written.isdisjoint(buffers_read(step))
+        for step in others
     )
+
+
+def _moves_past(later: Problem, passed: Sequence[Problem | SerialWork]) -> bool:
+    overwrites = any(buffers_written(later) & buffers_written(step) for step in passed)
+    return not passed or (_is_private(later) and _is_independent(later, passed) and not overwrites)
 
 
 def _fits(later: Contraction, products: Sequence[Contraction]) -> bool:
@@ -100,9 +129,9 @@ def _fits(later: Contraction, products: Sequence[Contraction]) -> bool:
     return len(products) < _MOST_PRODUCTS
 
 
-def _feeds_only(norm: Rows, products: Sequence[Contraction], reads: Counter[Buffer]) -> bool:
+def _feeds_only(norm: Rows, joined: Projections, reads: Counter[Buffer]) -> bool:
     """Whether the rows of its only result are the products' input, and nothing else reads them."""
-    body, first = norm.body, products[0]
+    body, first = norm.body, joined.products[0]
     result, *others = body.written()
     rows = (*first.body.shape[:-1], first.depth)
     return (
@@ -113,7 +142,7 @@ def _feeds_only(norm: Rows, products: Sequence[Contraction], reads: Counter[Buff
         and first.a == views.dense(result.buffer, rows)
         and (body.shape[-1], product(body.shape)) == (first.depth, product(rows))
         and result.memory.size == product(rows)
-        and reads[result.memory] == len(products)
+        and reads[result.memory] == len(joined.products)
         and all(access.strides[-1] in (0, 1) for access in body.operands)
-        and all(buffers_written(x).isdisjoint(buffers_read(norm)) for x in products)
+        and buffers_written(joined).isdisjoint(buffers_read(norm))
     )

@@ -76,6 +76,8 @@ class Unfused:
             if groups.values[operands[0]].term.access != result:
                 groups.store(operands[0], result, node, "a copy, to scatter into", lasting=False)
             groups.settled(operands[0])
+            if op.consecutive and self._store_run(node, op, result):
+                return result
             sizes = [n for axis, n in zip(op.follows, node.shape, strict=True) if axis is None]
             faults = [Buffer(I64, 2, check=IndexCheck(name, sources, size)) for size in sizes]
             operands = operands[1:]
@@ -84,6 +86,18 @@ class Unfused:
         output, device = StoredTensor(result, node.shape), groups.devices[node]
         groups.work.append(SerialWork(op, name, device, inputs, output, tuple(faults)))
         return result
+
+    def _store_run(self, node: Node, op: Scatter, whole: Access) -> bool:
+        """Whether the updates could be written as a slice, by their own kernel if that is open."""
+        groups, (_, updates, indices) = self._groups, node.inputs
+        places = groups.values[indices].term
+        if places.op != "position" or not places.access or groups.values[indices].group:
+            return False
+        offset = whole.offset + places.access.offset * whole.strides[op.follows.index(None)]
+        run = views.strided(whole.buffer, offset, updates.shape, whole.strides)
+        groups.store(updates, run, node, "a copy, into the cache")
+        groups.settled(updates)
+        return True
 
     def repeat(
         self,

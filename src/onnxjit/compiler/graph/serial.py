@@ -28,6 +28,8 @@ class Scatter(Serial):
 
     follows: tuple[int | None, ...]
     fold: str = ""
+    consecutive: bool = False
+    """Whether the indices are known to lie inside, and to count up along their own axis."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
         return inputs[0].shape, inputs[0].dtype

@@ -2,6 +2,7 @@
 
 A thread normalizes and stores the rows once, for all products. Each item then takes the same share
 of every product's columns, so a gate reads its partner's result from the same thread's cache.
+So does a rotary embedding, since the shares are whole heads.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from onnxjit.compiler.kernels.cpu import block_dots, few_rows
 from onnxjit.compiler.kernels.cpu.block_dots import BlockDots
 from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.few_rows import StreamedProjection
-from onnxjit.compiler.kernels.cpu.product import Projection
+from onnxjit.compiler.kernels.cpu.product import Block, Projection
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
 from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs
@@ -34,7 +35,7 @@ from onnxjit.compiler.kernels.launch import (
 )
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Access, Contraction, Projections, Rows
+from onnxjit.compiler.problems import Access, Contraction, HeadMap, Projections, Rows
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, round_up
@@ -83,11 +84,55 @@ class _Norm:
 
 
 @dataclass(frozen=True)
+class _Heads:
+    """A map over those of a product's heads that lie in a block."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    outer: tuple[Size, ...]
+    inner: tuple[Size, ...]
+    first: Size
+    count: Size
+    size: int
+
+    @staticmethod
+    def plan(args: Arguments, target: Target, problem: HeadMap) -> _Heads:
+        body, head = problem.rows.body, problem.head_axis
+        outer, inner = (
+            merge_axes(body.shape, [x.strides for x in body.operands], axes, at_least_one=True)
+            for axes in (problem.row_axes, problem.inner_axes)
+        )
+        parts = zip(body.operands, outer.strides, inner.strides, strict=True)
+        return _Heads(
+            RowProgram.plan(args, target, body.formula, inner.sizes, inner.strides),
+            tuple(args.strided(x, (*down, x.strides[head], *along)) for x, down, along in parts),
+            tuple(map(args.size, outer.sizes)),
+            tuple(map(args.size, inner.sizes)),
+            args.size(problem.first),
+            args.size(body.shape[head]),
+            problem.size,
+        )
+
+    def write(self, k: Code, block: Block) -> None:
+        first, count = values(k, (self.first, self.count))
+        low, high = (column // self.size - first for column in block.columns)
+        strides = [values(k, x.strides[-len(self.inner) :]) for x in self.operands]
+        with exact(k):
+            for row in k.range(*block.rows):
+                where = k.unravel(row, values(k, self.outer))
+                for head in k.range(low.max(0), high.min(count)):
+                    starts = [x.at(k, [*where, head]) for x in self.operands]
+                    self.program.write(k, starts, values(k, self.inner), strides)
+
+
+@dataclass(frozen=True)
 class ProjectionsKernel:
     """Each item is a block of rows, with a block of each product's columns."""
 
     norm: _Norm | None
     products: tuple[Projection, ...]
+    maps: tuple[tuple[_Heads, ...], ...]
+    """Those of each product."""
     block_widths: tuple[Size, ...]
     grid: tuple[Size, ...]
     height: Size
@@ -107,10 +152,13 @@ class ProjectionsKernel:
                 with k.when(taken.load().ne(down)):
                     self._take(k, *rows)
                     taken.store(down)
-                for product, wide in zip(self.products, values(k, self.block_widths), strict=True):
+                widths = values(k, self.block_widths)
+                for product, maps, wide in zip(self.products, self.maps, widths, strict=True):
                     columns = across * wide, ((across + 1) * wide).min(value(k, product.width))
                     with k.when(columns[0] < columns[1]):
-                        product.write(k, product.block(k, (), rows, columns))
+                        product.write(k, block := product.block(k, (), rows, columns))
+                        for heads in maps:
+                            heads.write(k, block)
 
     def _take(self, k: Code, top: Value, bottom: Value) -> None:
         first = self.products[0]
@@ -154,8 +202,12 @@ def _launch(
     rows, height = first.corner[0], first.height
     down = ceil_div(height, min(rows * _TILES_PER_BLOCK, _MOST_ROWS))
     tall = round_up(ceil_div(height, down), rows)
+    maps = [[x for x in problem.maps if x.product == n] for n in range(len(blockings))]
     # Products of one width may be partners, and so are cut at the same columns.
-    units = [math.lcm(*(y.corner[1] for y in blockings if y.width == x.width)) for x in blockings]
+    unit_of = dict.fromkeys((x.width for x in blockings), 1)
+    for x, own in zip(blockings, maps, strict=True):
+        unit_of[x.width] = math.lcm(unit_of[x.width], x.corner[1], *(heads.size for heads in own))
+    units = [unit_of[x.width] for x in blockings]
     panels = [ceil_div(x.width, unit) for x, unit in zip(blockings, units, strict=True)]
     widest = max(map(dims.static, panels))
     wanted = maximum(ceil_div(_ITEMS_PER_THREAD * THREADS, down), ceil_div(widest, _MOST_PANELS))
@@ -168,6 +220,7 @@ def _launch(
             family.plan(args, target, blocking, tall, wide, records)
             for blocking, wide in zip(blockings, widths, strict=True)
         ),
+        tuple(tuple(_Heads.plan(args, target, x) for x in own) for own in maps),
         tuple(map(args.size, widths)),
         tuple(map(args.size, grid)),
         args.size(height),
@@ -179,6 +232,7 @@ def _launch(
         *show((height, first.depth)),
         f"×{all_widths}, {first}",
         *[", after a norm"] * bool(norm),
+        *[f", and {len(problem.maps)} maps over heads"] * bool(problem.maps),
     )
     flops = sum(x.flops for x in blockings)
     return Launch(family.name, kernel, args, dims.product(grid), flops, detail)
@@ -200,9 +254,8 @@ STREAMED = Family(
 )
 
 
-def family_of(problem: Contraction, target: Target) -> str:
-    """The name of the engine that can join this product with others, or an empty string."""
-    return next((x.name for x in (BLOCKS, STREAMED) if not x.objection(problem, target)), "")
+def family_of(problem: Contraction, target: Target) -> Family | None:
+    return next((x for x in (BLOCKS, STREAMED) if not x.objection(problem, target)), None)
 
 
 BLOCK_MATMUL, JOINED_MATMUL = BLOCKS.engine(), STREAMED.engine()

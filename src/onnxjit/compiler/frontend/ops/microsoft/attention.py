@@ -227,9 +227,8 @@ def multi_head_attention(
     present, added = [k, v], k.shape[2]
     if past_key and past_value and past_length:
         total = _filled_length(past_length, added, past_key.shape[2])
-        places = g.positions(added, 2, 4) + (total - added)
         g.assume.require_equal(past_value.shape[2], past_key.shape[2], "its caches' capacities")
-        present = [state.overwrite(past_key, k, places), state.overwrite(past_value, v, places)]
+        present = [state.overwrite(*x, total - added) for x in ((past_key, k), (past_value, v))]
         k, v = (x.slice(2, 0, total).widen() for x in present)
         if indirection:
             k, v = (_through_beams(x, indirection, total - added, q.shape[2]) for x in (k, v))

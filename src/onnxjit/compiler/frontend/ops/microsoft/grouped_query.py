@@ -160,6 +160,7 @@ def group_query_attention(
     in_place = all(past and state.stored(past) for past in (past_key, past_value))
     in_place &= not (counts or sliding_window_cache or k.shape[2] == 0)
     first, seen = cast(Dim, 0), total  # the range of positions that the step may attend to
+    span = None
     if in_place and not qk_output and g.assume.equal(batch, 1, likely=False):
         span = _read_span(_per_row(last_positions, 1) + 1, length, total)
         start, end = (g.tensor(x, I64).along(0, 4) for x in span)
@@ -213,7 +214,8 @@ def group_query_attention(
             own = g.positions(length, 2, 4) < counts
             caches = [(past, g.where(own, new, 0)) for past, new in caches]
         if in_place and past_key and past_value and capacity == had:
-            present = [state.overwrite(*x, places) for x in ((past_key, k), (past_value, v))]
+            at = span[0] if span else start
+            present = [state.overwrite(*x, at) for x in ((past_key, k), (past_value, v))]
         else:
             present = [append(*x, end if k.shape[2] == 0 else start, capacity) for x in caches]
         count = g.assume.extent(seen - first)
