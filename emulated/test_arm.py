@@ -94,3 +94,13 @@ def test_half(features, depth, instruction):
     for a in (normal(rows, depth) for rows in (1, 3, 29)):
         assert error(session.run(None, {"a": a})[0], in_bfloat16(a) @ in_bfloat16(b)) < 1e-6
     assert instruction in source_of(session)
+
+
+@on("i8mm")
+def test_half_attention(features):
+    net, feed = Net(), {"x": normal(2, 37, 40) / 3}
+    x = net.input("x", [2, "t", 40])
+    net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x, perm=[0, 2, 1]))), x)
+    session = net.session(precision="half")
+    assert error(session.run(None, feed)[0], unfused_result(net.model(), feed)[0]) < 1e-2
+    assert engines(session) == ["half_attention"] and "bfdot" in source_of(session)

@@ -17,8 +17,10 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
+from onnxjit.compiler.fusion.pairs import split_at_producers
 from onnxjit.compiler.fusion.projections import Joining
-from onnxjit.compiler.kernels.cpu import projections
+from onnxjit.compiler.kernels.cpu import engines, projections
+from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow
@@ -31,7 +33,7 @@ from onnxjit.compiler.passes.placement import Refusal, place, target_of
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
-from onnxjit.compiler.problems import Contraction
+from onnxjit.compiler.problems import Contraction, FusedModel, Rows, Stencil
 from onnxjit.compiler.render.objects import require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
@@ -86,18 +88,31 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
             return plan
 
 
-def _joining(setup: CompileOptions, fallbacks: Fallbacks) -> Joining:
+def _for_the_cpu(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> FusedModel:
+    """The steps of fusion that depend on what the CPU's engines take."""
     cpu = setup.sites[HOST].target
     assert isinstance(cpu, Target)
+
+    def allows(part: Rows | Contraction | Stencil) -> bool:
+        return part.body.device == HOST and not fallbacks.level(*part.body.nodes)
 
     def family(problem: Contraction) -> projections.Family | None:
         return projections.family_of(dataclasses.replace(problem, formats=setup.formats), cpu)
 
-    return Joining(
-        allows=lambda part: part.body.device == HOST and not fallbacks.level(*part.body.nodes),
+    def wants_pairs(problem: Contraction) -> bool:
+        problem = dataclasses.replace(problem, formats=setup.formats)
+        if not amx.gains_from_pairs(problem, cpu):
+            return False
+        menu = engines.menu(problem, cpu)
+        return menu.resolve(setup.choose(menu))[0] is amx.CONV
+
+    joining = Joining(
+        allows,
         family=lambda x: found.name if (found := family(x)) else "",
         panel=lambda x: found.blocking_of(x, cpu).corner[1] if (found := family(x)) else 1,
     )
+    program = join_chains(program, fallbacks, joining)
+    return split_at_producers(program, allows, wants_pairs) if cpu.matrix_unit else program
 
 
 def _compile(
@@ -117,9 +132,7 @@ def _compile(
         graph = narrow_operands(graph, setup.formats, device_of)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
-    program = join_chains(
-        fuse(graph, devices, lowered.shared), fallbacks, _joining(setup, fallbacks)
-    )
+    program = _for_the_cpu(fuse(graph, devices, lowered.shared), setup, fallbacks)
     modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]

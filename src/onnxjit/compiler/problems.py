@@ -17,6 +17,9 @@ from onnxjit.plan.records import HOST, Array, Deferred, DType, External, IndexCh
 FEW_QUERIES = 16
 """Up to so many rows share one pass over a cache."""
 
+PAIR = "bfloat16_pair"
+"""The step that puts a high and a low bfloat16 in the upper and lower half of a float32."""
+
 PARAMETER = "parameter"
 """The detail of a load that stands in for a literal, so that layers can share a kernel."""
 
@@ -73,7 +76,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Step:
-    """One value of a formula. `op` is a name from `SCALAR_OPS`, or:
+    """One value of a formula. `op` is a name from `SCALAR_OPS`, `PAIR`, or:
 
     - `literal`, whose bytes are `detail`;
     - `load` of an operand, moved by its argument's number of elements if it has one;
@@ -156,6 +159,8 @@ class Contraction:
     """What float32 operands may become."""
     horizon: Dim | None = None
     """As the primitive has it."""
+    takes_pairs: bool = False
+    """Whether `a` holds the results of `PAIR`."""
 
     @property
     def dtype(self) -> DType:

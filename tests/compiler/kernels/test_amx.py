@@ -80,6 +80,20 @@ def test_convolution(image, weights, attributes, constants, always):
     assert error(got, wanted) < 1e-5 and "amx_conv" in engines(session)
 
 
+@pytest.mark.parametrize("has_other_reader", [False, True])
+def test_a_producer_splits_what_only_convolutions_read(has_other_reader, always):
+    net, x = Net(), normal(2, 20, 9, 11)
+    x[0, 3, 2, 2], x[1, 0, 7, 7] = np.inf, np.nan
+    y = net.Conv(net.input("x", ["n", 20, 9, 11]), normal(20, 1, 1, 1), group=20)
+    outputs = [net.Conv(y, normal(width, 20, 3, 3), pads=[1] * 4) for width in (24, 40)]
+    outputs += [net.MaxPool(y, kernel_shape=[2, 2])] if has_other_reader else []
+    session = net.session(*outputs)
+    assert str(session.explain()).count("split by the producer") == 2 * (not has_other_reader)
+    wanted = unfused_result(net.model(*outputs), {"x": x})
+    assert np.isinf(wanted[0]).sum() == 9 * 24
+    assert_close(run(session, x=x), wanted, 1e-4, floor=4)
+
+
 @pytest.mark.parametrize(("precision", "bar"), [("float32", 2e-5), ("half", 1e-2)])
 def test_attention(precision, bar, always):
     net = Net()

@@ -4,12 +4,14 @@ import copy
 import ctypes
 import pickle
 import platform
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import (
     Net,
     assert_close,
+    engines,
     error,
     in_bfloat16,
     load,
@@ -20,7 +22,7 @@ from support import (
 )
 
 import onnxjit
-from onnxjit.compiler.kernels.cpu import formats
+from onnxjit.compiler.kernels.cpu import formats, rounding_gemm
 from onnxjit.compiler.passes import operand_formats
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
@@ -59,6 +61,23 @@ def test_a_producer_writes_what_half_multiplies(dots):
     feed, session = {"x": normal(2, 3, 17, 19) / 9}, net.session(precision="half")
     assert 1e-4 < error(run(session, **feed)[0], unfused_result(net.model(), feed)[0]) < 2e-2
     assert len(session.explain().tasks) <= len(net.session().explain().tasks)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+def test_half_rounds_the_operands_of_attention(causal, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_AMX", "0")
+
+    def objection(*given, real=rounding_gemm.ENGINE.objection):
+        return "" if "the processor has no" in real(*given) else real(*given)
+
+    monkeypatch.setattr(rounding_gemm, "ENGINE", replace(rounding_gemm.ENGINE, objection=objection))
+    net = Net(opset=23)
+    net.Attention(*(net.input(name, [1, 2, "t", 41]) for name in "qkv"), is_causal=causal)
+    session = net.session(precision="half")
+    for tokens in (2, 33, 301):
+        feed = {name: normal(1, 2, tokens, 41, seed=seed) for seed, name in enumerate("qkv")}
+        assert 1e-4 < error(run(session, **feed)[0], unfused_result(net.model(), feed)[0]) < 1e-2
+    assert "half_attention" in engines(session) and "attention" in engines(net.session())
 
 
 def test_half_leaves_a_convolution_to_winograd_where_that_is_faster(monkeypatch, wide_vectors):

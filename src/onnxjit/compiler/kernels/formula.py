@@ -12,7 +12,7 @@ from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import COSTLY, OPERATIONS, cast, storage
 from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.compiler.problems import PARAMETER, Formula, Step
+from onnxjit.compiler.problems import PAIR, PARAMETER, Formula, Step
 from onnxjit.compiler.walk import postorder
 
 Place = tuple[Value, Value]
@@ -20,8 +20,11 @@ Place = tuple[Value, Value]
 
 
 def length(formula: Formula) -> int:
-    """Roughly how many vector instructions one evaluation takes."""
-    steps = (x for x in formula.steps if x.op != "literal" and x.detail != PARAMETER)
+    """Roughly how many vector instructions one evaluation takes.
+
+    It is part of tuning keys, so it leaves out the step that another problem's engine asks for.
+    """
+    steps = (x for x in formula.steps if x.op not in ("literal", PAIR) and x.detail != PARAMETER)
     return sum(16 if step.op in COSTLY else 1 for step in steps)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from onnxjit.compiler.dtypes import (
@@ -22,6 +23,8 @@ from onnxjit.compiler.dtypes import (
 from onnxjit.compiler.language import math
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import DType
+
+LARGEST_BFLOAT16 = float(ml_dtypes.finfo(BF16).max)
 
 
 def storage(dtype: DType) -> DType:
@@ -69,6 +72,12 @@ def _to_float16(x: Value) -> Value:
 def _to_bfloat16(x: Value) -> Value:
     bits = x.bits(U32)
     return x.ne(x).select(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+def _bfloat16_pair(x: Value) -> Value:
+    """The low part holds all of an infinity, so that the parts always add up to the number."""
+    high = _to_bfloat16(x.min(LARGEST_BFLOAT16).max(-LARGEST_BFLOAT16)) << 16
+    return (high | _to_bfloat16(x - high.bits(F32))).bits(F32)
 
 
 def _extreme(name: str) -> Callable[[Value, Value], Value]:
@@ -152,6 +161,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "min": _extreme("min"),
     "max_unordered": Value.max,  # it may drop a NaN, which a softmax meets again in its sum
     "bound": lambda x, low, high: low.max(x).min(high),  # NaN gives the lower end
+    "bfloat16_pair": _bfloat16_pair,
     "not": Value.__invert__,
     "select": Value.select,
     "exp": math.exp,

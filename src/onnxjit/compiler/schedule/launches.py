@@ -10,6 +10,7 @@ from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.forest import Forest
 from onnxjit.compiler.kernels import forest, serial
 from onnxjit.compiler.kernels.cpu import engines, native
+from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.gpu import engines as gpu_engines
@@ -89,6 +90,7 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
     engine, knobs = (
         menu.most_general().resolve(EngineChoice()) if plain else menu.resolve(codegen.choose(menu))
     )
+    assert engine is amx.CONV or not (isinstance(work, Contraction) and work.takes_pairs)
     main = engine.launch(work, target, knobs)
     for problem, launch in (*main.preparations, (work, main)):
         bodies = [part.body for part in parts(problem)]

@@ -173,7 +173,7 @@ def launch(
         grid=tuple(map(args.size, grid)),
         height=args.size(height),
         block_height=args.size(tall),
-        horizon=args.size(horizon) if horizon is not None and isinstance(first, Blocking) else None,
+        horizon=args.size(horizon) if horizon is not None and first.stops_at_reach else None,
     )
     detail = (*show(shape), " scores, depth ", first.depth, f", {first}")
     return Launch(engine, kernel, args, dims.product(grid), first.flops + second.flops, detail)

@@ -158,9 +158,7 @@ class BlockDots(Projection):
                     total.set(self.scaled(own[vector], record, factors, total.get()))
             stored.set(weights + codes.size)
             first.set(first.get() + self.heights[-1] * RECORD)
-        for n, line_sums in enumerate(sums):
-            for start, total in zip(starts, line_sums, strict=True):
-                (self.sums_at(k, block, row + n, column) + start).store(total.get())
+        self.store_sums(k, block, row, column, sums)
 
 
 def objection(problem: Contraction, target: Target) -> str:

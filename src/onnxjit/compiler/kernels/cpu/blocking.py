@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -62,6 +63,9 @@ class Geometry:
     rows: tuple[WindowAxis, ...]
     depth: Dim
 
+    stops_at_reach: ClassVar[bool] = False
+    """Whether its product can leave out the depth past a block's `reach`."""
+
     @property
     def taps(self) -> int:
         return math.prod(slide.taps for slide in self.rows)
@@ -103,6 +107,8 @@ class Blocking(Geometry):
     depth_slice: int
     tap_slice: int
     streamed_kb: int
+
+    stops_at_reach = True
 
     @staticmethod
     def of(problem: Contraction, target: Target, knobs: Knobs | None = None) -> Blocking:

@@ -10,6 +10,7 @@ from onnxjit.compiler.kernels.cpu import (
     elementwise,
     grouped,
     projections,
+    rounding_gemm,
     stencil,
     winograd,
 )
@@ -46,5 +47,6 @@ def menu(problem: Problem, target: Target) -> EngineCandidates:
         case Band():
             engines = [band.ENGINE]
         case Attention():
-            engines = [*[amx.ATTENTION] * bool(target.matrix_unit), attention.ENGINE]
+            engines = [rounding_gemm.ENGINE, attention.ENGINE]
+            engines[:0] = [amx.ATTENTION] * bool(target.matrix_unit)
     return EngineCandidates(problem, target, engines)

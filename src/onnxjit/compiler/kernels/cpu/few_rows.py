@@ -132,10 +132,7 @@ def _stream(
                 panel = block.b + column * depth
                 ahead = tiles.PanelPrefetch.streaming(k, tile, panel, _AHEAD_BYTES)
                 tiles.accumulate(k, tile, sums, rows, panel, depth, product.ragged_depth, ahead)
-            for row, line in enumerate(sums):
-                corner = product.sums_at(k, block, k.const(row), column)
-                for vector, total in enumerate(line):
-                    (corner + vector * tile.lanes).store(total.get())
+            product.store_sums(k, block, k.const(0), column, sums)
 
 
 def _accumulate_codes(

@@ -11,7 +11,7 @@ from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.transpose import transposed
 from onnxjit.compiler.kernels.operands import pack_constant, packed_size
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.elements import storage
+from onnxjit.compiler.language.elements import cast, storage
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan.records import Array, Deferred, DType
@@ -82,6 +82,11 @@ def pack_panel(
         copy(ragged=False)
     with k.otherwise():
         copy(ragged=True)
+
+
+def in_bfloat16(x: Value) -> Value:
+    """The bits of the nearest bfloat16."""
+    return x.round_bfloat16() if "round_bfloat16" in x.function.builtins else cast(x, F32, BF16)
 
 
 def widen_panel(k: Code, tile: RegisterTile, panel: Value, stored: Value, depth: Value) -> None:

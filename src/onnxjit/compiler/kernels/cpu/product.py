@@ -11,7 +11,7 @@ from onnxjit.compiler.kernels.cpu.subnormals import exact
 from onnxjit.compiler.kernels.launch import Arguments, Axes, Local, Size, Strided, value, values
 from onnxjit.compiler.kernels.operands import Operands
 from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable
-from onnxjit.compiler.language.code import Code, dot
+from onnxjit.compiler.language.code import Code, Var, dot
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.target import Target
 from onnxjit.plan.dims import Dim
@@ -105,6 +105,15 @@ class Product:
     def sums_at(self, k: Code, block: Block, row: Value, column: Value) -> Value:
         down, across = row - block.rows[0], column - block.columns[0]
         return self.sums.pointer(k) + (down * value(k, self.pitch) + across)
+
+    def store_sums(
+        self, k: Code, block: Block, row: Value, column: Value, sums: Sequence[Sequence[Var]]
+    ) -> None:
+        """Stores a register tile that has one lane for each column."""
+        for down, line in enumerate(sums):
+            corner = self.sums_at(k, block, row + down, column)
+            for vector, total in enumerate(x.get() for x in line):
+                (corner + vector * total.lanes).store(total)
 
     def starts(self, k: Code, block: Block, row: Sequence[Value], column: Value) -> list[Value]:
         """Where each operand of the epilogue has the element of that row and column."""

@@ -221,8 +221,8 @@ def accumulate(
     rows: Sequence[Value],
     panel: Value,
     depth: Value,
-    ragged: bool,
-    ahead: PanelPrefetch | None,
+    ragged: bool = False,
+    ahead: PanelPrefetch | None = None,
 ) -> None:
     """Adds `rows[i][:depth] @ panel` to the sums. `ragged` is whether the depth may not be whole
     rounds. It is always whole groups."""

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from onnxjit.compiler.dtypes import BF16, F32, I8, U8, U16
@@ -15,6 +14,7 @@ from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_RO
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.panels import exact_types
 from onnxjit.compiler.kernels.windows import rows_and_depth
+from onnxjit.compiler.language.elements import LARGEST_BFLOAT16
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
@@ -26,8 +26,6 @@ SIDE = 2 * TILE_ROWS
 
 PART_BYTES = 2 * TILE_BYTES
 """One part of one chunk of the depth, for `SIDE` rows or columns."""
-
-LARGEST = float(ml_dtypes.finfo(BF16).max)
 
 _DEEPEST = 1 << 16
 """All of a block's depth is packed at once, so this bounds the scratch memory."""
@@ -129,7 +127,8 @@ class TileBlocking(Geometry):
     def __str__(self) -> str:
         if self.problem.dtype != F32:
             return "int8 weights"
-        return f"{self.parts.products} bfloat16 product{'s' * (self.parts.products > 1)}"
+        products = f"{self.parts.products} bfloat16 product{'s' * (self.parts.products > 1)}"
+        return products + ", split by the producer" * self.problem.takes_pairs
 
 
 def _split(x: Array, count: int) -> Array:
@@ -137,6 +136,6 @@ def _split(x: Array, count: int) -> Array:
     if x.dtype == I8:
         return x[None]
     with np.errstate(all="ignore"):
-        high = (x.clip(-LARGEST, LARGEST) if count == 2 else x).astype(BF16)
+        high = (x.clip(-LARGEST_BFLOAT16, LARGEST_BFLOAT16) if count == 2 else x).astype(BF16)
         parts = [high, (x - high.astype(F32)).astype(BF16)] if count == 2 else [high]
     return np.stack([part.view(U16) for part in parts])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 from onnxjit.compiler.kernels.cpu import attention, costs, projections
 from onnxjit.compiler.kernels.cpu.amx import block_dots
@@ -26,6 +27,10 @@ _FEWEST_ROWS, _MOST_ROWS = 128, 256
 _MOST_COLUMNS = 512
 
 _WORTHWHILE = 0.85
+
+_FEWEST_SPLITS, _NARROW = 4, 256
+"""A producer splits the numbers that a convolution would split so many times, if that has no more
+than so many columns. Beside the products of a wider one, splitting takes no time."""
 
 _FEWEST_BLOCK_ROWS = 8
 """Half a tile of rows pays for unpacking block-quantized weights."""
@@ -55,6 +60,15 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
 def pays(target: Target, *problems: Contraction) -> bool:
     tiles = sum(TileBlocking.of(problem, target).cycles() for problem in problems)
     return tiles < _WORTHWHILE * sum(costs.vector_cycles(problem, target) for problem in problems)
+
+
+def gains_from_pairs(problem: Contraction, target: Target) -> bool:
+    if not (target.matrix_unit and problem.windows) or objection(problem, target):
+        return False
+    sliding, width = problem.windows.sliding, dims.hint(problem.body.shape[-1])
+    splits = math.prod(sliding.taps) / math.prod(sliding.strides)
+    is_split = TileBlocking.of(problem, target).parts.a == 2
+    return splits >= _FEWEST_SPLITS and width <= _NARROW and is_split
 
 
 def _attention_objection(problem: Attention, target: Target) -> str:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import BF16, F32, I8, U8, U16, U32
 from onnxjit.compiler.kernels.cpu import panels
-from onnxjit.compiler.kernels.cpu.amx.blocking import LARGEST, PART_BYTES, SIDE, Parts, TileBlocking
+from onnxjit.compiler.kernels.cpu.amx.blocking import PART_BYTES, SIDE, Parts, TileBlocking
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS, TileUnit
 from onnxjit.compiler.kernels.cpu.product import Block, Product
 from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
@@ -34,7 +34,7 @@ from onnxjit.compiler.kernels.launch import (
 )
 from onnxjit.compiler.kernels.windows import fill_padding
 from onnxjit.compiler.language.code import Code, dot
-from onnxjit.compiler.language.elements import cast
+from onnxjit.compiler.language.elements import LARGEST_BFLOAT16, cast
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access
 from onnxjit.compiler.target import Target
@@ -54,6 +54,7 @@ class TileGemm(Product):
     step: int
     chunks: Size
     ragged_depth: bool
+    takes_pairs: bool
     packed_rows: Local
     """They are `[rows / 32, chunks, parts, 32, 64 bytes]`."""
     packed_columns: tuple[Local, Local] | None
@@ -82,6 +83,7 @@ class TileGemm(Product):
             step=blocking.step,
             chunks=args.size(blocking.chunks),
             ragged_depth=not divides(blocking.step, blocking.depth),
+            takes_pairs=problem.takes_pairs,
             packed_rows=args.local(height * blocking.chunks * blocking.parts.a * ROW_BYTES, U8),
             packed_columns=packed_columns,
         )
@@ -123,7 +125,12 @@ class TileGemm(Product):
         depth, cursor = value(k, self.depth), k.var(self._rows(k, row) + row % SIDE * ROW_BYTES)
 
         def pack(x: Value) -> None:
-            for number, part in enumerate(_split(x, self.parts.a) if x.dtype == F32 else [x]):
+            if self.takes_pairs:
+                halves = x.bits(U16)
+                parts = [halves.shuffle(range(first, halves.lanes, 2)) for first in (1, 0)]
+            else:
+                parts = _split(x, self.parts.a) if x.dtype == F32 else [x]
+            for number, part in enumerate(parts):
                 (cursor.get() + number * PART_BYTES).pointer(part.dtype).store(part)
             cursor.set(cursor.get() + self.parts.a * PART_BYTES)
 
@@ -216,9 +223,14 @@ class TileGemm(Product):
                 for tap, run in self._runs(k, row - block.rows[0]):
                     for index in k.range(0, depth):
                         weights = self._weights(panel, tap * padded_depth + index)
-                        total.set(weights.fma((run + index).load(), total.get()))
+                        total.set(weights.fma(self._whole((run + index).load()), total.get()))
                 sums = (place := self.sums_at(k, block, row, column)).load(span)
                 place.store((sums * 0).eq(0).select(sums, total.get()))
+
+    def _whole(self, x: Value) -> Value:
+        if not self.takes_pairs:
+            return x
+        return (x.bits(U32) & 0xFFFF_0000).bits(F32) + (x.bits(U32) << 16).bits(F32)
 
     def _weights(self, panel: Value, index: Value) -> Value:
         """The weights of 16 columns at one depth, put together from their parts."""
@@ -234,12 +246,8 @@ class TileGemm(Product):
 
 def _split(x: Value, count: Index, finite: bool = False) -> list[Value]:
     """The bits of the bfloat16 parts. With `finite`, an infinity is all in the low one of two."""
-
-    def rounded(y: Value) -> Value:
-        return y.round_bfloat16() if "round_bfloat16" in x.function.builtins else cast(y, F32, BF16)
-
     if count == 1:
-        return [rounded(x)]
-    high = rounded(x.min(LARGEST).max(-LARGEST) if finite else x)
+        return [panels.in_bfloat16(x)]
+    high = panels.in_bfloat16(x.min(LARGEST_BFLOAT16).max(-LARGEST_BFLOAT16) if finite else x)
     assert high.dtype == U16
-    return [high, rounded(x - cast(high, BF16, F32))]
+    return [high, panels.in_bfloat16(x - cast(high, BF16, F32))]

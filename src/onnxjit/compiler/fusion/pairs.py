@@ -1,0 +1,78 @@
+"""Has a producer store its result as pairs of bfloat16, where all its readers would split it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from onnxjit.compiler.dtypes import F32
+from onnxjit.compiler.problems import (
+    PAIR,
+    Access,
+    Body,
+    Buffer,
+    Contraction,
+    Formula,
+    FusedModel,
+    Problem,
+    Rows,
+    SerialWork,
+    Stencil,
+    Step,
+    Work,
+    buffers_read,
+    buffers_written,
+)
+from onnxjit.plan.dims import product
+
+
+def split_at_producers(
+    program: FusedModel,
+    allows: Callable[[Rows | Contraction | Stencil], bool],
+    wants_pairs: Callable[[Contraction], bool],
+) -> FusedModel:
+    """`allows` says whether a problem may be changed."""
+    readers: dict[Buffer, list[Work]] = defaultdict(list)
+    writers: dict[Buffer, list[Work]] = defaultdict(list)
+    for step in program.work:
+        for buffer in buffers_read(step):
+            readers[buffer].append(step)
+        for buffer in buffers_written(step) if isinstance(step, Problem | SerialWork) else ():
+            writers[buffer].append(step)
+
+    def fills(step: Work, buffer: Buffer) -> bool:
+        if not isinstance(step, Rows | Contraction | Stencil):
+            return False
+        return allows(step) and product(step.body.shape) == buffer.size
+
+    def only_multiplies(step: Work, buffer: Buffer) -> bool:
+        if not isinstance(step, Contraction) or isinstance(step.b, Access):
+            return False
+        alone = all(access.buffer is not buffer for access in step.body.operands)
+        return alone and allows(step) and wants_pairs(step)
+
+    split = {
+        buffer
+        for buffer, (writer, *others) in writers.items()
+        if buffer.temporary and buffer.dtype == F32 and not others and fills(writer, buffer)
+        if readers[buffer] and all(only_multiplies(step, buffer) for step in readers[buffer])
+    }
+
+    def changed(step: Work) -> Work:
+        if isinstance(step, Contraction) and step.a.buffer in split:
+            step = replace(step, takes_pairs=True)
+        if isinstance(step, Rows | Contraction | Stencil) and buffers_written(step) & split:
+            step = replace(step, body=_storing_pairs(step.body, split))
+        return step
+
+    return replace(program, work=tuple(map(changed, program.work)))
+
+
+def _storing_pairs(body: Body, split: Collection[Buffer]) -> Body:
+    steps, stores = list(body.formula.steps), list(body.formula.stores)
+    for index, (step, operand) in enumerate(stores):
+        if body.operands[operand].buffer in split:
+            stores[index] = len(steps), operand
+            steps.append(Step(PAIR, F32, (step,)))
+    return replace(body, formula=Formula(tuple(steps), tuple(stores)))
