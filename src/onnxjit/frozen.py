@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are quick to define, for the modules that every start imports.
+"""Frozen dataclasses that are quick to define, for the modules that a start imports many of.
 
 `dataclass(frozen=True)` compiles six methods for each class, which was half of our import time.
 These share theirs.

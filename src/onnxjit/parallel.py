@@ -6,46 +6,65 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Generic, Self, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
-def parallel_map(function: Callable[[_T], _R], items: Iterable[_T], threads: int) -> list[_R]:
-    """Other threads start on the items while the caller still produces them, and then it helps.
+class Workers(Generic[_T, _R]):
+    """Other threads start on the items while the caller still adds them, and then it helps.
 
     Unlike an executor, it also works where no thread can be started, as when Python is exiting.
     """
-    waiting = collections.deque[tuple[int, _T]]()
-    results: dict[int, _R] = {}
-    errors: list[Exception] = []
-    helpers: list[threading.Thread] = []
 
-    def work() -> None:
-        while not errors:
+    def __init__(self, function: Callable[[_T], _R], threads: int) -> None:
+        self._function, self._threads = function, threads
+        self._waiting = collections.deque[tuple[int, _T]]()
+        self._results: dict[int, _R] = {}
+        self._errors: list[Exception] = []
+        self._helpers: list[threading.Thread] = []
+        self._count = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._waiting.clear()
+        for helper in self._helpers:
+            helper.join()
+
+    def add(self, item: _T) -> None:
+        self._waiting.append((self._count, item))
+        self._count += 1
+        self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+        if len(self._helpers) < self._threads - 1:
+            with contextlib.suppress(RuntimeError):
+                (helper := threading.Thread(target=self._work, name="onnxjit-load")).start()
+                self._helpers.append(helper)
+
+    def results(self) -> list[_R]:
+        """Those of all items so far, in their order."""
+        with self:
+            self._work()
+        if self._errors:
+            raise self._errors.pop(0)
+        return [self._results[index] for index in range(self._count)]
+
+    def _work(self) -> None:
+        while not self._errors:
             try:
-                index, item = waiting.popleft()
+                index, item = self._waiting.popleft()
             except IndexError:
                 return
             try:
-                results[index] = function(item)
+                self._results[index] = self._function(item)
             except Exception as error:
-                errors.append(error)
+                self._errors.append(error)
 
-    try:
-        for entry in enumerate(items):
-            waiting.append(entry)
-            helpers = [helper for helper in helpers if helper.is_alive()]
-            if len(helpers) < threads - 1:
-                with contextlib.suppress(RuntimeError):
-                    (helper := threading.Thread(target=work, name="onnxjit-load")).start()
-                    helpers.append(helper)
-        work()
-    finally:
-        waiting.clear()
-        for helper in helpers:
-            helper.join()
-    if errors:
-        raise errors.pop(0)
-    return [results[index] for index in range(len(results))]
+
+def parallel_map(function: Callable[[_T], _R], items: Iterable[_T], threads: int) -> list[_R]:
+    with Workers(function, threads) as workers:
+        for item in items:
+            workers.add(item)
+        return workers.results()

@@ -34,10 +34,10 @@ from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
 from onnxjit.compiler.problems import Contraction, FusedModel, Rows, Stencil
-from onnxjit.compiler.render.objects import require_room
+from onnxjit.compiler.render.objects import HeadStart, require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
-from onnxjit.compiler.schedule.module import ModuleBuilder, Show
+from onnxjit.compiler.schedule.module import ModuleBuilder, Show, head_start
 from onnxjit.compiler.schedule.tasks import schedule
 from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan.records import HOST, Plan
@@ -65,6 +65,12 @@ class CompileOptions:
     formats: frozenset[Format] = FORMATS["float32"]
     """What the operands of float32 contractions may become."""
 
+    @property
+    def cpu(self) -> Target:
+        target = self.sites[HOST].target
+        assert isinstance(target, Target)
+        return target
+
 
 def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
@@ -74,24 +80,24 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
     kinds = DeviceKinds(excluded, any(gpu.tensor_types for gpu in gpus))
     fallbacks = Fallbacks(setup.recovers)
     require_room()  # ONNX's checker can abort too
-    while True:
-        setup.show("lowering")
-        try:
-            lowered = lower(model, witness, setup.extensions, kinds, fallbacks, setup.on_hosted)
-            with blaming():
-                plan = _compile(lowered, setup, kinds.tensor_cores, fallbacks)
-        except CompilerBug as bug:
-            fallbacks.demote(bug)
-        else:
-            if fallbacks.cause:
-                setup.on_fallbacks(fallbacks)
-            return plan
+    with head_start(setup.cpu, setup.show) as ahead:
+        while True:
+            setup.show("lowering")
+            try:
+                lowered = lower(model, witness, setup.extensions, kinds, fallbacks, setup.on_hosted)
+                with blaming():
+                    plan = _compile(lowered, setup, kinds.tensor_cores, fallbacks, ahead)
+            except CompilerBug as bug:
+                fallbacks.demote(bug)
+            else:
+                if fallbacks.cause:
+                    setup.on_fallbacks(fallbacks)
+                return plan
 
 
 def _for_the_cpu(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> FusedModel:
     """The steps of fusion that depend on what the CPU's engines take."""
-    cpu = setup.sites[HOST].target
-    assert isinstance(cpu, Target)
+    cpu = setup.cpu
 
     def allows(part: Rows | Contraction | Stencil) -> bool:
         return part.body.device == HOST and not fallbacks.level(*part.body.nodes)
@@ -116,7 +122,11 @@ def _for_the_cpu(program: FusedModel, setup: CompileOptions, fallbacks: Fallback
 
 
 def _compile(
-    lowered: Lowered, setup: CompileOptions, on_tensor_cores: bool, fallbacks: Fallbacks
+    lowered: Lowered,
+    setup: CompileOptions,
+    on_tensor_cores: bool,
+    fallbacks: Fallbacks,
+    ahead: HeadStart,
 ) -> Plan:
     setup.show("fusing")
     first = setup.sites[setup.preference[0]].target
@@ -133,7 +143,8 @@ def _compile(
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
     program = _for_the_cpu(fuse(graph, devices, lowered.shared), setup, fallbacks)
-    modules = [ModuleBuilder(site.target, setup.show) for site in setup.sites]
+    setup.show("picking kernels")
+    modules = [ModuleBuilder(site.target, ahead) for site in setup.sites]
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]
     codegen = Codegen(sites, modules, setup.choose, fallbacks, setup.formats)

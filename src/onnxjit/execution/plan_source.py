@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from onnxjit.devices.base import GroupTooLarge
+from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.devices.timeline import hold_across_fork
 from onnxjit.execution.custom_ops import Registry
 from onnxjit.execution.device_configs import Placement
 from onnxjit.execution.plan_cache import PlanCache, recipe_of
 from onnxjit.execution.progress import Progress
 from onnxjit.execution.settings import Settings
+from onnxjit.parallel import Workers
 from onnxjit.storage.bundle import Bundle
 from onnxjit.storage.cache import Cache
 from onnxjit.storage.source import Source
@@ -29,9 +33,25 @@ SavedPlans: TypeAlias = Callable[[str, Placement], Bundle | None]
 """Gives a saved file's plans, if they were compiled with this recipe and run on these devices."""
 
 compile_lock = threading.RLock()
-"""LLVM compiles one thing at a time anyway."""
+"""A compile uses all cores anyway."""
 
 hold_across_fork(compile_lock)
+
+_YOUNG_OBJECTS, _SWITCH_SECONDS = 100_000, 2e-4
+
+
+@contextlib.contextmanager
+def _interpreter_set_for_compiling() -> Iterator[None]:
+    """Nearly all objects of a compile live to its end, so the usual collections only cost time.
+    And LLVM's threads need the GIL between their calls, for which they would wait 5 ms each."""
+    usual, interval = gc.get_threshold(), sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
+    gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+        sys.setswitchinterval(interval)
 
 
 class PlanSource:
@@ -62,6 +82,12 @@ class PlanSource:
         arguments = self._source, self._placement, self._settings, self._registered
         return Compiler(*arguments, self._choose, self.progress.show)
 
+    def compiler_after_reading(self) -> Compiler:
+        """Another thread reads the model while this one imports the compiler."""
+        with Workers(Source.read_ahead, min(default_threads(), 2)) as workers:
+            workers.add(self._source)
+            return self.compiler
+
     def open(self, saved: SavedPlans | None, cached: bool) -> Bundle | None:
         """The stored plans, if there are any. The cache serves only where a saved file does not."""
         if saved and (found := saved(self.recipe, self._placement)):
@@ -81,7 +107,8 @@ class PlanSource:
         limits: dict[str, int] = {}
         while True:
             try:
-                return compile_and_load()
+                with _interpreter_set_for_compiling():
+                    return compile_and_load()
             except GroupTooLarge as error:
                 if not 0 < error.most < limits.get(error.device, error.most + 1):
                     raise

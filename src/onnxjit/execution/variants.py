@@ -90,7 +90,7 @@ class Variants:
 
     def _compile_first(self) -> None:
         def compile_and_load() -> Executable | None:
-            compiler = self.plan_source.compiler
+            compiler = self.plan_source.compiler_after_reading()
             self.summary, built = compiler.first(compiler.model())
             return built and self._load(built)
 

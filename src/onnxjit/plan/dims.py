@@ -6,6 +6,7 @@ kept in a normal form: `==` compares forms, and equal forms have equal values.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -199,6 +200,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
+@functools.lru_cache(4096, typed=True)  # equal layers ask for the same sizes
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, Expr):
         exact = exact_quotient(dividend, divisor)
@@ -235,6 +237,7 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim:
     return _atom("div", "", (dividend, divisor), low, high, hint(dividend) // (hint(divisor) or 1))
 
 
+@functools.lru_cache(4096, typed=True)
 def _extreme(kind: str, a: Dim, b: Dim) -> Dim:
     low, high = bounds(a - b)
     if low >= 0 or high <= 0:

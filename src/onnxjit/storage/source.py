@@ -46,11 +46,20 @@ class Source:
         self._path = None if isinstance(model, bytes) else model.absolute()
         self._folder = folder.absolute() if folder else self._path and self._path.parent
         self._files: dict[Path, PinnedFile] = {}
+        self._ahead: list[bytes] = []
 
     def __str__(self) -> str:
         return printable(str(self._path)) if self._path else "the model's bytes"
 
+    def read_ahead(self) -> None:
+        """Prepares the next call of `content`, which is the one to report any error."""
+        if self._path:
+            with contextlib.suppress(Error, MemoryError):
+                self._ahead = [self.content()]
+
     def content(self) -> bytes:
+        if self._ahead:
+            return self._ahead.pop()
         for file in list(self._files.values()):
             file.recheck()
         if isinstance(model := self._model(), bytes):

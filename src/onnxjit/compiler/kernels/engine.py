@@ -58,9 +58,11 @@ class EngineCandidates:
 
     def applicable(self) -> dict[str, Options]:
         """The engines that can run the problem, with their knobs. The likely best is first."""
+        return {engine.name: engine.options(self.problem, self.target) for engine in self._able()}
+
+    def _able(self) -> list[Engine]:
         able = [x for x in self.engines if not x.objection(self.problem, self.target)]
-        able.sort(key=lambda engine: not engine.pays(self.problem, self.target))
-        return {engine.name: engine.options(self.problem, self.target) for engine in able}
+        return sorted(able, key=lambda engine: not engine.pays(self.problem, self.target))
 
     def most_general(self) -> EngineCandidates:
         """The candidates cut down to the last engine, which runs every problem of the kind."""
@@ -71,17 +73,17 @@ class EngineCandidates:
 
         It raises `InvalidArgument` if the engine cannot run this.
         """
-        applicable, by_name = self.applicable(), {engine.name: engine for engine in self.engines}
-        name = next(iter(applicable)) if pick.engine is None else pick.engine
+        applicable, by_name = [x.name for x in self._able()], {x.name: x for x in self.engines}
+        name = applicable[0] if pick.engine is None else pick.engine
         if name not in applicable:
             known = by_name.get(name)
             why = known.objection(self.problem, self.target) if known else ""
             raise InvalidArgument(
                 f"The engine {name!r} cannot serve this problem: "
                 f"{why or 'the device has none of that name for such problems'}. "
-                f"Those that can are {list(applicable)}."
+                f"Those that can are {applicable}."
             )
-        options = applicable[name]
+        options = by_name[name].options(self.problem, self.target)
         accepted = by_name[name].accepted(self.problem, self.target) if pick.knobs else {}
         for knob, wanted in pick.knobs.items():
             if knob not in options:

@@ -8,7 +8,6 @@ way a row's leaves are folded in the order of the trees.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from onnxjit.compiler.language.ir import SCALAR, Span, Value
 from onnxjit.compiler.problems import Access, Buffer, SerialWork
 from onnxjit.compiler.target import Target
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
@@ -37,7 +37,7 @@ _STEP_EFFORT = 64
 _GROUP = 64
 
 
-@dataclass(frozen=True)
+@frozen()
 class ForestKernel:
     keys: Strided
     result: Strided

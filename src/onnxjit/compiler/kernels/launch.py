@@ -7,7 +7,7 @@ the code does not depend on, plus the arguments of one launch. Equal templates s
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from onnxjit.compiler.dtypes import I64
@@ -15,6 +15,7 @@ from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Access, Buffer, Problem
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType, Text
@@ -27,7 +28,7 @@ class Template(Hashable, Protocol):
         """Writes the kernel's body."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Passed:
     """A scalar argument."""
 
@@ -48,7 +49,7 @@ def values(k: Code, sizes: Iterable[Size]) -> list[Value]:
     return [value(k, size) for size in sizes]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Local:
     """A part of the thread's scratch memory."""
 
@@ -59,7 +60,7 @@ class Local:
         return (k.scratch() + value(k, self.offset)).pointer(self.dtype)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Strided:
     """An access as a kernel sees it. Without a buffer, it stands for a position."""
 
@@ -144,7 +145,7 @@ class Arguments:
         return place
 
 
-@dataclass(frozen=True)
+@frozen()
 class Launch:
     """A kernel's template, with the arguments and the number of items of one launch."""
 
@@ -167,7 +168,7 @@ class Launch:
     """The kernel that runs: 0 for `template`, and otherwise an alternative, counted from 1."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Alternatives:
     """Two templates in one kernel of the CPU, of which binding picks one."""
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.formula import needed
 from onnxjit.compiler.language.elements import COSTLY
 from onnxjit.compiler.problems import Formula
+from onnxjit.frozen import frozen
 
 SUM_BLOCK = 256
 """The terms that one lane adds up before they join the total, which keeps long sums accurate."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Pass:
     """The steps of a formula that one loop over a row computes."""
 

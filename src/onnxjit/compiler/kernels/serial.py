@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import BOOL, I64
 from onnxjit.compiler.graph import serial
@@ -21,6 +20,7 @@ from onnxjit.compiler.language.ir import SCALAR, Index, Span, Value
 from onnxjit.compiler.problems import Access, Buffer, SerialWork
 from onnxjit.compiler.target import Target
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -39,7 +39,7 @@ _OVERLAP_EFFORT = 16
 _PHASE_EFFORT = 8_000_000_000
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Rows:
     """Distributes rows over the threads of the CPU or of a GPU."""
 
@@ -71,7 +71,7 @@ class _Rows:
         return first, end
 
 
-@dataclass(frozen=True)
+@frozen()
 class ScatterKernel:
     """The scatter kernel. Its operands' axes are the rows and then the steps."""
 
@@ -125,7 +125,7 @@ def sort_order(x: Value, stride: Value, largest: bool) -> Callable[[Value, Value
     return precedes
 
 
-@dataclass(frozen=True)
+@frozen()
 class SortKernel:
     """A heap sort.
 
@@ -172,7 +172,7 @@ class SortKernel:
             sink(item, 0, count - i)
 
 
-@dataclass(frozen=True)
+@frozen()
 class SuppressKernel:
     """Greedy non-maximum suppression. Each box is compared with a vector of kept ones."""
 

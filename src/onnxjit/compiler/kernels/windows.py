@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.kernels.launch import Arguments, Local, Size, value
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Operand, Span, Value
 from onnxjit.compiler.problems import Contraction, Stencil, Windows
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -20,7 +20,7 @@ TABLE_LANES = 8
 """Tables of addresses are written this many entries at a time, and have room for the overrun."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class WindowAxis:
     """One axis along which a window slides. A plain axis is a window of one tap."""
 
@@ -78,7 +78,7 @@ def _joined(rows: Sequence[WindowAxis]) -> tuple[WindowAxis, ...]:
     return tuple(result) or (WindowAxis(1, 0),)
 
 
-@dataclass(frozen=True)
+@frozen()
 class KernelAxis:
     """A `WindowAxis` as a kernel sees it."""
 
@@ -153,7 +153,7 @@ def fill_padding(k: Code, place: Local | None, count: Value, fill: Operand) -> V
     return place.pointer(k)
 
 
-@dataclass(frozen=True)
+@frozen()
 class RowTable:
     """For a block of a contraction's rows, the address of each one's input under each tap."""
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import llvmlite.binding as llvm
 
 from onnxjit.compiler.target import Target
 from onnxjit.devices.cpu.cores import default_threads
-from onnxjit.parallel import parallel_map
+from onnxjit.parallel import Workers, parallel_map
 from onnxjit.system import host
 
 _MOST_THREADS = 8
@@ -36,21 +37,49 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def compile_objects(
-    sources: Iterable[tuple[str, Target]], on_compiled: Callable[[], None] = lambda: None
-) -> list[bytes]:
-    """Compiles the sources on all cores, while the caller renders the later ones."""
+def _threads() -> int:
     _initialize()
     threads = min(default_threads(), _MOST_THREADS)
     while threads > 1 and not _has_room(_LEAST_ROOM + (threads - 1) * _ROOM_FOR_A_THREAD):
         threads -= 1
+    return threads
 
-    def compile_one(job: tuple[str, Target]) -> bytes:
-        code = _compile(*job)
-        on_compiled()
-        return code
 
-    return parallel_map(compile_one, sources, threads)
+def compile_objects(sources: Iterable[tuple[str, Target]]) -> list[bytes]:
+    """Compiles the sources on all cores, while the caller renders the later ones."""
+    return parallel_map(lambda job: _compile(*job), sources, _threads())
+
+
+class HeadStart:
+    """Compiles objects on idle cores while the caller goes on with the plan.
+
+    It passes over any failure. That object's cell stays empty, so it is compiled again in the end,
+    where the failure can be blamed on a node.
+    """
+
+    def __init__(self, on_compiled: Callable[[int, int], None]) -> None:
+        self._on_compiled, self._started, self._done = on_compiled, 0, itertools.count(1)
+        self._workers = Workers(self._fill, _threads())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._workers.__exit__(*failure)
+
+    def start(self, cell: list[bytes], render: Callable[[], tuple[str, Target]]) -> None:
+        if not cell:
+            with contextlib.suppress(Exception):
+                self._workers.add((cell, *render()))
+                self._started += 1
+
+    def wait(self) -> None:
+        self._workers.results()
+
+    def _fill(self, job: tuple[list[bytes], str, Target]) -> None:
+        with contextlib.suppress(Exception):
+            job[0].append(_compile(*job[1:]))
+        self._on_compiled(next(self._done), self._started)
 
 
 def _compile(source: str, target: Target) -> bytes:

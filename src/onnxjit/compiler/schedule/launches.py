@@ -13,7 +13,6 @@ from onnxjit.compiler.kernels.cpu import engines, native
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
-from onnxjit.compiler.kernels.gpu import engines as gpu_engines
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import (
     Attention,
@@ -69,6 +68,8 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         elif isinstance(target, Target) or target.serial:
             launch = serial.launch(work, target)
         else:
+            from onnxjit.compiler.kernels.gpu import engines as gpu_engines
+
             launch = gpu_engines.in_parallel(work, target)
         nodes = (work.node,)
         yield _kernel(launch, work.device, modules, written, nodes, launch.detail, launch.effort)
@@ -85,6 +86,8 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
     if isinstance(target, Target):
         menu = engines.menu(work, target)
     else:
+        from onnxjit.compiler.kernels.gpu import engines as gpu_engines  # slow to import
+
         menu = gpu_engines.menu(work, target)
     plain = codegen.fallbacks.level(*nodes_of(work)) >= FallbackLevel.SINGLE_ENGINE
     engine, knobs = (

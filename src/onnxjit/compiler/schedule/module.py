@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.render import c, llvm
 from onnxjit.compiler.render.cuda import Cuda
-from onnxjit.compiler.render.objects import compile_objects
+from onnxjit.compiler.render.objects import HeadStart, compile_objects
 from onnxjit.compiler.render.opencl import OpenCL
 from onnxjit.compiler.target import Target, describe
 from onnxjit.devices.base import CudaTraits, Traits
@@ -55,21 +55,36 @@ _pools: defaultdict[str, list[bytes]] = defaultdict(list)
 """For each triple, the cache cell for the thread pool and the interpreter."""
 
 
-def _cpu_module(functions: Mapping[Template, Signature], target: Target, show: Show) -> ModuleCode:
+def _pool_source(target: Target) -> tuple[str, Target]:
     """Plans for GPUs need the pool too, and may move to another processor, so it has only the
     instructions that all have."""
+    plain = describe(target.triple, "", "")
+    return llvm.render([*pool_functions(), interpreter()], plain), plain
+
+
+def _kernel_source(template: Template, buffers: int, target: Target) -> tuple[str, Target]:
+    return _llvm(template, _ENTRY, buffers, target), target
+
+
+@contextlib.contextmanager
+def head_start(target: Target, show: Show) -> Iterator[HeadStart]:
+    """Starts with the pool, which every plan needs."""
+    with HeadStart(lambda done, count: show(f"kernel {done} of {count}")) as ahead:
+        ahead.start(_pools[target.triple], functools.partial(_pool_source, target))
+        yield ahead
+
+
+def _cpu_module(functions: Mapping[Template, Signature], target: Target) -> ModuleCode:
     places = {x: _place_of(x, entry.buffers, target) for x, entry in functions.items()}
     missing, pool = [x for x, place in places.items() if not place], _pools[target.triple]
-    empty, counter = [places[x] for x in missing] + [pool] * (not pool), itertools.count(1)
+    empty = [places[x] for x in missing] + [pool] * (not pool)
 
     def sources() -> Iterator[tuple[str, Target]]:
-        yield from ((_llvm(x, _ENTRY, functions[x].buffers, target), target) for x in missing)
+        yield from (_kernel_source(x, functions[x].buffers, target) for x in missing)
         if not pool:
-            plain = describe(target.triple, "", "")
-            yield llvm.render([*pool_functions(), interpreter()], plain), plain
+            yield _pool_source(target)
 
-    codes = compile_objects(sources(), lambda: show(f"kernel {next(counter)} of {len(empty)}"))
-    for place, code in zip(empty, codes, strict=True):
+    for place, code in zip(empty, compile_objects(sources()), strict=True):
         place.append(code)
     return ModuleCode(tuple(functions.values()), tuple(x[0] for x in places.values()), pool[0])
 
@@ -90,14 +105,13 @@ def _source(template: Template, entry: Signature, dialect: c.Dialect) -> tuple[s
 class ModuleBuilder:
     """Collects the distinct templates of one device, and compiles them."""
 
-    def __init__(self, target: Target | Traits, show: Show = lambda _: None) -> None:
-        self._target, self._show = target, show
+    def __init__(self, target: Target | Traits, ahead: HeadStart | None = None) -> None:
+        self._target, self._ahead = target, ahead
         self._functions: dict[Template, Signature] = {}
         self._nodes: dict[Template, list[str]] = {}
 
     def function(self, launch: Launch, nodes: Iterable[str] = ()) -> str:
         """The name of the launch's kernel, which computes the ONNX nodes of these names."""
-        self._show("picking kernels")
         args = launch.arguments
         kernel = _Kernel(launch.template, len(args.buffers), len(args.scalars))
         self._nodes.setdefault(kernel, []).extend(nodes)
@@ -108,6 +122,9 @@ class ModuleBuilder:
                     f"onnxjit_{launch.engine}" if isinstance(self._target, CudaTraits) else name
                 )
             self._functions[kernel] = Signature(name, symbol, *kernel[1:], launch.group)
+            if self._ahead and isinstance(target := self._target, Target):
+                source = functools.partial(_kernel_source, kernel, kernel.buffers, target)
+                self._ahead.start(_place_of(kernel, kernel.buffers, target), source)
         return self._functions[kernel].name
 
     def sources(self) -> list[str]:
@@ -141,7 +158,9 @@ class ModuleBuilder:
     def _compile(self) -> ModuleCode:
         target = self._target
         if isinstance(target, Target):
-            return _cpu_module(self._functions, target, self._show)
+            if self._ahead:
+                self._ahead.wait()
+            return _cpu_module(self._functions, target)
         if not self._functions:
             return ModuleCode(())
         dialect = _DIALECTS[target.language]

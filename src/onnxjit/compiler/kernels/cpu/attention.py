@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
@@ -30,6 +29,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Attention, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
@@ -49,7 +49,7 @@ _MOST_KEPT_BYTES = 8 << 20
 """Up to this size, a thread packs a head's keys and values once, if it has four blocks or more."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class AttentionKernel:
     """The attention kernel. Each item is a block of query rows of one head."""
 

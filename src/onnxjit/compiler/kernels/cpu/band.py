@@ -6,8 +6,6 @@ networks have, never exist: a ring in scratch memory holds the few lines that th
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from onnxjit.compiler.kernels.cpu import stencil
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
@@ -28,6 +26,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Band, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
@@ -41,7 +40,7 @@ _BANDS_PER_THREAD = (2, 1, 4)
 _TILES_PER_BLOCK = 10
 
 
-@dataclass(frozen=True)
+@frozen()
 class BandKernel:
     """The band kernel. Each item is a band of the window's output lines."""
 

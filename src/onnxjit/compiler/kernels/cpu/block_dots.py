@@ -8,7 +8,6 @@ weight.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import F32, I8, I32, U4, U8, U32
 from onnxjit.compiler.formats import Format
@@ -21,6 +20,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div
 
@@ -34,7 +34,7 @@ _VECTORS = 2
 _ROUNDS = 1.5 * 2**23
 
 
-@dataclass(frozen=True)
+@frozen()
 class DotBlocking(Geometry):
     codes: BlockQuantized
     tile_rows: int
@@ -47,7 +47,7 @@ class DotBlocking(Geometry):
         return f"tile {self.tile_rows}x{self.codes.columns}, {self.codes.bits}-bit weights by int8"
 
 
-@dataclass(frozen=True)
+@frozen()
 class BlockDots(Projection):
     codes: BlockQuantized
     heights: tuple[int, ...]

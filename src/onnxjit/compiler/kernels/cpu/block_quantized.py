@@ -7,7 +7,6 @@ one for each column. A word has neighbours along the depth, in the order of the 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,12 +18,13 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, Deferred, DType
 
 _BYTES_AHEAD = 4096
 
 
-@dataclass(frozen=True)
+@frozen()
 class BlockQuantized:
     """The storage format of weights with a few bits each and a scale for each block."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.kernels.windows import WindowAxis, rows_and_depth
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
@@ -45,7 +46,7 @@ def options(problem: Contraction, target: Target) -> Options:
     }
 
 
-def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, RegisterTile]:
+def _tiles(problem: Contraction, target: Target, weights: DType) -> Mapping[str, RegisterTile]:
     rows, run = rows_and_depth(problem)
     height, taps = dims.product(x.positions for x in rows), math.prod(x.taps for x in rows)
     if not problem.windows and dims.bounds(height)[1] <= FEW_ROWS:
@@ -55,7 +56,7 @@ def _tiles(problem: Contraction, target: Target, weights: DType) -> dict[str, Re
     return best_tiles(target, problem.a.memory.dtype, weights, shape, packed)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Geometry:
     """A contraction as taps of `depth` contiguous elements each."""
 
@@ -99,7 +100,7 @@ class Geometry:
         return batch_strides(self.problem, self.corner[1], self.weights_size)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Blocking(Geometry):
     """A contraction on the vector units, and how it is cut into slices."""
 

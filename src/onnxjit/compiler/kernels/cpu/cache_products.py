@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
@@ -33,6 +32,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import FEW_QUERIES, Access, Buffer, Contraction, is_long_cache
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div
 
@@ -53,7 +53,7 @@ def _summed_across(vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
-@dataclass(frozen=True)
+@frozen()
 class KeyProducts(Product):
     """Each column of `b` is contiguous, so a vector lies along the depth."""
 
@@ -93,7 +93,7 @@ class KeyProducts(Product):
         self.finish_rows(k, block)
 
 
-@dataclass(frozen=True)
+@frozen()
 class StretchKernel:
     """Each item multiplies one stretch of the depth, into sums of its own."""
 
@@ -145,7 +145,7 @@ class StretchKernel:
                 (to + start).store(total.get(), span)
 
 
-@dataclass(frozen=True)
+@frozen()
 class SumOfStretches(Product):
     """Its `b` holds the sums of the stretches, and its depth counts them."""
 

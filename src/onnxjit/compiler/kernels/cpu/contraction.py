@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import few_rows
 from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS, Blocking, Geometry, options
@@ -25,6 +24,7 @@ from onnxjit.compiler.kernels.launch import (
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
@@ -38,7 +38,7 @@ _ITEMS_PER_THREAD = (8, 2, 32)
 """The items for each thread, so that a thread that is ahead can steal from one that is behind."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class ContractionKernel:
     """The kernel of a matmul or convolution. Each item is a block of the result."""
 

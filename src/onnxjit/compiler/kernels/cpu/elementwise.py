@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from onnxjit.compiler.kernels.cpu import transpose
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling, vector_lanes
 from onnxjit.compiler.kernels.engine import Engine, Knobs
@@ -23,13 +21,14 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.problems import Rows
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _PIECE = 1024
 """The elements of a map's innermost axis that make one item."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class MapKernel:
     """The elementwise kernel. Each item is a piece of the innermost axis."""
 
@@ -53,7 +52,7 @@ class MapKernel:
                 self.program.write(k, [x.at(k, where) for x in self.operands], [width], strides)
 
 
-@dataclass(frozen=True)
+@frozen()
 class RowsKernel:
     """The reduction kernel. Each item is a row, or with `across`, a vector of rows side by side."""
 

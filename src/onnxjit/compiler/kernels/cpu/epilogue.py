@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling
 from onnxjit.compiler.kernels.cpu.subnormals import epilogue_is_exact, exact
@@ -13,13 +12,14 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Contraction, Stencil
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Shape, symbol
 
 _SHORT = 14
 """The longest epilogue that runs on registers. A longer one compiles slowly and spills."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Epilogue:
     """A tile's epilogue. The last two axes of its operands are the tile's rows and columns."""
 

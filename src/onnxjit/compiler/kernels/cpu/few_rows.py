@@ -7,7 +7,6 @@ and a row has the same bits in a batch of any size.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import tiles
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
@@ -28,6 +27,7 @@ from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -49,7 +49,7 @@ def objection_to_joining(problem: Contraction, target: Target) -> str:
     return "" if takes(Blocking.of(problem, target)) else "the tile does not stream its panels"
 
 
-@dataclass(frozen=True)
+@frozen()
 class FewRowsKernel:
     """Each item is one panel."""
 
@@ -75,7 +75,7 @@ class FewRowsKernel:
                         product.finish_row(k, block, row, column)
 
 
-@dataclass(frozen=True)
+@frozen()
 class StreamedProjection(Projection, Gemm):
     """The same product, as one of several that share their rows."""
 

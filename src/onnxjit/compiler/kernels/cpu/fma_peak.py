@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Launch
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 
 _ROUNDS = 20_000
 
 
-@dataclass(frozen=True)
+@frozen()
 class PeakKernel:
     chains: int
     lanes: int

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import panels, tiles
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
@@ -35,10 +34,11 @@ from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim
 
 
-@dataclass(frozen=True)
+@frozen()
 class Gemm(Product):
     """The template of a cache-blocked GEMM on the vector units."""
 
@@ -211,7 +211,7 @@ def _prefetch(k: Code, rows: Sequence[Value], prefetch_distance: Value, depth: V
             (row + start).prefetch()
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Slice:
     """A slice of the depth: several whole taps, or a part of one tap."""
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,13 +19,14 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Buffer, Contraction, Stencil
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
 _LONGEST_STRIP = 8
 
 
-@dataclass(frozen=True)
+@frozen()
 class GroupedKernel(stencil.StencilKernel):
     group: int
     """The channels of a group."""

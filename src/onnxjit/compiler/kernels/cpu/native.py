@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass
 
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
@@ -16,6 +15,7 @@ from onnxjit.compiler.kernels.launch import Arguments, Launch, Local, Size, Stri
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Buffer, CallWork
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -25,7 +25,7 @@ _EXTENSION_VERSION = 1
 _CHUNK = 16
 
 
-@dataclass(frozen=True)
+@frozen()
 class NativeKernel:
     function: Strided
     pattern: Strided

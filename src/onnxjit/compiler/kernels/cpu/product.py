@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
@@ -14,11 +13,12 @@ from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable
 from onnxjit.compiler.language.code import Code, Var, dot
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Deferred
 
 
-@dataclass(frozen=True)
+@frozen()
 class Block:
     """The part of the result that one item computes, and where its operands start."""
 
@@ -33,7 +33,7 @@ class Block:
     """A depth after which the rows are 0."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Product:
     """The template of a product of one block of rows by one of columns, with an epilogue."""
 
@@ -134,7 +134,7 @@ class Product:
         self.epilogue.on_row(k, starts, sums, block.columns[1] - column)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Projection(Product):
     """A product whose rows are first brought into scratch memory, where other products of the same
     input find them too."""

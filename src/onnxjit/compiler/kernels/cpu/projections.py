@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import I64
@@ -37,6 +36,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Access, Contraction, HeadMap, Projections, Rows
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, round_up
 from onnxjit.plan.records import THREADS
@@ -47,7 +47,7 @@ _MOST_PANELS = 8
 _ITEMS_PER_THREAD = 8
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Norm:
     """The work on a row before it is multiplied. Its result stays in scratch memory."""
 
@@ -83,7 +83,7 @@ class _Norm:
         return held
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Heads:
     """A map over those of a product's heads that lie in a block."""
 
@@ -125,7 +125,7 @@ class _Heads:
                     self.program.write(k, starts, values(k, self.inner), strides)
 
 
-@dataclass(frozen=True)
+@frozen()
 class ProjectionsKernel:
     """Each item is a block of rows, with a block of each product's columns."""
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onnxjit.compiler.dtypes import BF16, F32, U16, U32
 from onnxjit.compiler.formats import Format
@@ -22,6 +22,7 @@ from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Attention, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, round_up
 
@@ -32,7 +33,7 @@ _FEWEST_ROWS, _SHALLOWEST = 16, 16
 """With less than this, packing takes longer than the products."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class RoundedBlocking(Geometry):
     tile: RegisterTile
 
@@ -52,7 +53,7 @@ class RoundedBlocking(Geometry):
         return f"tile {self.tile}, bfloat16 products"
 
 
-@dataclass(frozen=True)
+@frozen()
 class RoundingGemm(Product):
     tile: RegisterTile
     padded_depth: Size

@@ -15,6 +15,7 @@ from onnxjit.compiler.language.elements import OPERATIONS, storage
 from onnxjit.compiler.language.ir import SCALAR, Span, Value
 from onnxjit.compiler.problems import Formula
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -37,7 +38,7 @@ def unrolling(formula: Formula, strides: Sequence[Dim]) -> int:
     return 4
 
 
-@dataclass(frozen=True)
+@frozen()
 class RowProgram:
     """A formula over one row. Vectors lie along its last axis, or with `across`, across rows."""
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import I16, I64, U8, identity
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
@@ -39,6 +38,7 @@ from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Stencil
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _STREAMED_BYTES = 1 << 20
@@ -47,7 +47,7 @@ _WIDEST = 7
 """The widest window that is unrolled. A wider one is looped over."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class StencilKernel:
     """The kernel of a depthwise convolution or of pooling."""
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxjit.compiler.dtypes import BF16, F16, F32, F64, HALVES, I16, I32, U8, U32, U64, sum_type
 from onnxjit.compiler.kernels.launch import CACHE_LINE
@@ -12,6 +12,7 @@ from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
@@ -30,7 +31,7 @@ _PAIR_BYTES = 8
 """The depth that Arm's matrix instructions take of each row."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class RegisterTile:
     """The rows and columns of sums that a GEMM's microkernel keeps in registers."""
 
@@ -134,13 +135,14 @@ class RegisterTile:
         return f"{self.rows}x{self.columns}" + (f"x{self.group}" if self.group > 1 else "")
 
 
+@functools.lru_cache(256)
 def best_tiles(
     target: Target,
     left: DType,
     weights: DType,
     shape: tuple[Dim, Dim, Dim],
     run: int = 1,
-) -> dict[str, RegisterTile]:
+) -> Mapping[str, RegisterTile]:
     """The tiles by name, with the fastest first.
 
     With 16 registers of 8 lanes that is 4x24 or 6x16: twelve sums, the panel's vectors and a
@@ -182,7 +184,7 @@ def best_tiles(
     return {str(tile): tile for tile in [x for x in tiles if x not in surplus][:_MOST_OFFERED]}
 
 
-@dataclass(frozen=True)
+@frozen()
 class PanelPrefetch:
     """Prefetches the next panel while tiles work on this one, by `step` bytes in each iteration."""
 

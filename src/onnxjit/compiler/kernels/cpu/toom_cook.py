@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from onnxjit.compiler.language.ir import Value
+from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array
 
 _PAIRS = ((), (1.0,), (0.625, 1.5), (0.5, 1.0, 2.0), (0.375, 0.75, 1.25, 2.5))
@@ -27,7 +27,7 @@ rounding errors small.
 MOST_POINTS = 2 * len(_PAIRS)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Transform:
     """The Winograd transform F(outputs, taps) along one axis."""
 

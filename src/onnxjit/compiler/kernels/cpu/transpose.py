@@ -7,7 +7,6 @@ element.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
 from onnxjit.compiler.kernels.formula import Evaluation, Place
@@ -16,6 +15,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Body, Formula
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -51,7 +51,7 @@ def _interleaved(rows: Sequence[Value]) -> Value:
     return parts[0].shuffle(picks, parts[1])
 
 
-@dataclass(frozen=True)
+@frozen()
 class InterleaveKernel:
     """The kernel for a last axis of a few elements, such as an image's colours.
 
@@ -97,7 +97,7 @@ class InterleaveKernel:
                 (target.at(k, where) + start).store(part, span)
 
 
-@dataclass(frozen=True)
+@frozen()
 class TransposeKernel:
     """The transposing kernel. Each item is as many rows as a vector has lanes, and some columns.
 

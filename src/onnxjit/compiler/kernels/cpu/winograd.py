@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from onnxjit.compiler.kernels.operands import pack_constant
 from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, WindowAxis, window_axes
 from onnxjit.compiler.problems import Access, Buffer, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS, Array, Deferred
@@ -40,7 +40,7 @@ _STREAMED_BYTES = 2.5
 _WORTHWHILE = 0.85
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Form:
     """A problem with its transforms."""
 
@@ -70,7 +70,7 @@ class _Form:
         )
         return self.problem.body.shape[1], *along
 
-    def tiles(self, target: Target) -> dict[str, RegisterTile]:
+    def tiles(self, target: Target) -> Mapping[str, RegisterTile]:
         dtype, depth = self.problem.a.memory.dtype, dims.static(self.problem.depth)
         shape = dims.product(self.patches), depth, self.problem.body.shape[-1]
         return best_tiles(target, dtype, dtype, shape, depth)
@@ -134,7 +134,7 @@ def _pays(problem: Contraction, target: Target) -> bool:
     return relative_cost(problem, target) < _WORTHWHILE
 
 
-def _tiles(problem: Contraction, target: Target) -> dict[str, RegisterTile]:
+def _tiles(problem: Contraction, target: Target) -> Mapping[str, RegisterTile]:
     return next(iter(_forms(problem, target).values())).tiles(target)
 
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.cpu import tiles
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
@@ -25,9 +24,10 @@ from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
 from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, OffsetVector, fill_padding
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class Planes:
     """Scratch memory with a row for each patch, in a plane for each point."""
 
@@ -40,7 +40,7 @@ class Planes:
         return self.start.pointer(k) + offset
 
 
-@dataclass(frozen=True)
+@frozen()
 class WinogradKernel:
     """The Winograd kernel. Each item is a block of patches and of filters."""
 

@@ -8,7 +8,6 @@ which stays in the cache, and a fixed number of groups take the blocks in turn.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.gpu import tile_rules
 from onnxjit.compiler.kernels.gpu.direct_tile import Direct
@@ -35,12 +34,13 @@ from onnxjit.compiler.kernels.workgroups import architecture_of, power_of_two
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.problems import Attention, Contraction
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _GROUPS_PER_UNIT = 4
 
 
-@dataclass(frozen=True)
+@frozen()
 class AttentionKernel:
     scores: Direct | Pipelined
     softmax: RowProgram

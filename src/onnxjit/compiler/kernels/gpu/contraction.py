@@ -7,7 +7,6 @@ their sums in the order of the parts, so the bits are the same in every run.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import U32
 from onnxjit.compiler.kernels.engine import Knobs, Options
@@ -37,6 +36,7 @@ from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Contraction
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -62,7 +62,7 @@ def _corner(
     return where, (first + row) * tiling.height, column * tiling.width
 
 
-@dataclass(frozen=True)
+@frozen()
 class DirectKernel:
     plan: Direct
     batch: tuple[Size, ...]
@@ -72,7 +72,7 @@ class DirectKernel:
         plan.multiply(k, *_corner(k, k.group(), self.batch, plan.epilogue, plan.tiling), 0)
 
 
-@dataclass(frozen=True)
+@frozen()
 class StagedKernel:
     plan: Pipelined
     batch: tuple[Size, ...]

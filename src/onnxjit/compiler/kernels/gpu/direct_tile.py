@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,11 +24,12 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Buffer, Contraction
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Deferred, DType
 
 
-@dataclass(frozen=True)
+@frozen()
 class Direct:
     """A contraction with a tiling, whose operands are not staged."""
 

@@ -35,6 +35,7 @@ from onnxjit.compiler.problems import (
     parts,
 )
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 
 _FAST_PAIRS = frozenset({80, 87, 90, 100, 103, 110})
 """The architectures whose tensor cores have at least eight times the rate of their FMAs. On the
@@ -51,7 +52,7 @@ def tensor_form(problem: Contraction, traits: Traits) -> Form | None:
     return Form.PAIRS if has_pairs else None
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen()
 class _Tiled:
     """The engines that multiply tiles, with or without tensor cores."""
 

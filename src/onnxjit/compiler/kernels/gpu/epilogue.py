@@ -7,7 +7,6 @@ that the formula is written out only a few times.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.formula import Evaluation, Place
 from onnxjit.compiler.kernels.gpu.panels import height_of
@@ -18,6 +17,7 @@ from onnxjit.compiler.kernels.launch import Arguments, Size, Strided, divides, v
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Contraction, Formula
+from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Shape
 from onnxjit.plan.records import DType
 
@@ -31,7 +31,7 @@ _PADDING = 8
 """The spare sums after each row in local memory, which put a fragment's rows in different banks."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Epilogue:
     """A contraction's formula with its operands, whose axes are the batch, rows and columns."""
 
@@ -92,7 +92,7 @@ class Epilogue:
         return tiling.height // tiling.rows * (tiling.width + _PADDING) * self.dtype.itemsize // 4
 
 
-@dataclass(frozen=True)
+@frozen()
 class TileWriter:
     """The output tile of a work-group, whose corner is at the row `top` and the column `left`."""
 

@@ -6,8 +6,6 @@ product still fills the device, and they add their sums in a fixed order.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.gpu.direct_tile import Direct, DirectTile
 from onnxjit.compiler.kernels.gpu.panels import height_of
@@ -20,13 +18,14 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _MOST_ROWS = 4
 _THREADS_ACROSS = (16, 8, 4)
 
 
-@dataclass(frozen=True)
+@frozen()
 class FewRowsKernel:
     """All threads have the same rows, and those below one another take turns along the depth."""
 

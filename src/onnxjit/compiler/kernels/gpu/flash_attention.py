@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import F32, U32, identity
 from onnxjit.compiler.kernels.engine import Knobs, Options
@@ -42,6 +41,7 @@ from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import SCALAR, Index, Span, Value
 from onnxjit.compiler.problems import Access, Attention, Formula
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -50,7 +50,7 @@ _MOST_SUMS = 128
 """The registers that a thread can give to the sums of its result."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Blocks:
     """The tilings of the two products, and where their operands lie in local memory."""
 
@@ -84,7 +84,7 @@ class Blocks:
         return Blocks(scores, mix, first, second, third, last)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Matrix:
     """An operand, whose last strides are from line to line of its tile and along a line."""
 
@@ -113,7 +113,7 @@ class Matrix:
             yield self.transfer.fetch(k, cell, target, source, along, inside, lanes[1] - lane)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Elementwise:
     """A formula over the scores' domain, some of whose operands are the scores themselves."""
 
@@ -134,7 +134,7 @@ class Elementwise:
         return {i: score for i, x in loads if str(self.operands[x or 0].buffer).endswith(SCORES)}
 
 
-@dataclass(frozen=True)
+@frozen()
 class FlashKernel:
     form: Form
     architecture: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from onnxjit.compiler.kernels.launch import Arguments, Axes, Size, Strided, divi
 from onnxjit.compiler.kernels.operands import Operands, batch_strides
 from onnxjit.compiler.kernels.windows import KernelAxis, rows_and_depth
 from onnxjit.compiler.problems import Access, Contraction
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array, Deferred, DType
 
 
-@dataclass(frozen=True)
+@frozen()
 class Gemm:
     """A contraction whose operands are staged. All of its tilings share this, and the weights."""
 

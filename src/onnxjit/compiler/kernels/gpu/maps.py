@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.formula import Evaluation, Place
 from onnxjit.compiler.kernels.gpu.threads import ThreadGrid, formula_lanes
@@ -13,6 +12,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Formula, Rows
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 
 
 def apply(
@@ -34,7 +34,7 @@ def apply(
     Evaluation(k, formula, span, place, result=result).store(formula.stores)
 
 
-@dataclass(frozen=True)
+@frozen()
 class MapKernel:
     formula: Formula
     operands: tuple[Strided, ...]

@@ -13,7 +13,6 @@ what it has loaded in registers until it has multiplied.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from onnxjit.compiler.dtypes import U8, U32
@@ -21,6 +20,7 @@ from onnxjit.compiler.language import intrinsics
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.frozen import frozen
 from onnxjit.plan.records import DType
 
 CHUNK = 16
@@ -36,7 +36,7 @@ _CHUNK_WORDS = CHUNK // 4
 _CHUNKS_IN_BANKS = 8
 
 
-@dataclass(frozen=True)
+@frozen()
 class SharedTile:
     """Lines of chunks in a work-group's local memory, once for each stage.
 
@@ -87,7 +87,7 @@ class Cell(NamedTuple):
         return self.first + self.below
 
 
-@dataclass(frozen=True)
+@frozen()
 class Transfer:
     """How an operand gets from global memory into a tile."""
 

@@ -8,7 +8,6 @@ takes one more sweep, for the totals of the parts before its own.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import identity
@@ -20,6 +19,7 @@ from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import SCALAR, Span, Value
 from onnxjit.compiler.problems import Formula
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -51,7 +51,7 @@ class Position(NamedTuple):
     """The team's number among all, if rows may have parts. A row's parts are neighbours."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class RowProgram:
     """A formula over rows. Vectors lie along the row's last axis, or across rows."""
 

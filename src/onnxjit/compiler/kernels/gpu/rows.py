@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, can_have_parts, scans
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
@@ -23,6 +21,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.problems import Rows
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -35,7 +34,7 @@ _CELLS_IN_PART = 16
 _GROUPS_PER_UNIT = 4
 
 
-@dataclass(frozen=True)
+@frozen()
 class RowsKernel:
     """The reduction kernel. Neighbouring threads follow the contiguous axis, in or across teams."""
 

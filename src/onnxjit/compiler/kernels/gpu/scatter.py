@@ -8,7 +8,7 @@ of them in order. A few steps are left to the serial kernel, which takes only on
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.graph.serial import Scatter
@@ -22,13 +22,14 @@ from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import SerialWork
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _FEW_STEPS = 16
 _CLAIM_PHASES = 3
 
 
-@dataclass(frozen=True)
+@frozen()
 class ParallelScatter:
     """Rows with the same indices share a row of the table, which all phases but the last fill."""
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from onnxjit.compiler.dtypes import I32, I64
 from onnxjit.compiler.graph.serial import Sort
 from onnxjit.compiler.kernels.gpu import ranking
@@ -14,10 +12,11 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import SerialWork
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 
-@dataclass(frozen=True)
+@frozen()
 class SortKernel:
     x: Strided
     result: Strided
@@ -65,7 +64,7 @@ def sort(problem: SerialWork, op: Sort, traits: Traits) -> Launch:
     return Launch("sort", kernel, args, items, 0, show(shape), group, phases=phases)
 
 
-@dataclass(frozen=True)
+@frozen()
 class SuppressKernel:
     """Greedy non-maximum suppression, with a work-group for each row and a thread for each box.
 

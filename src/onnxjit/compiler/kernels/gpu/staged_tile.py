@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import U32
 from onnxjit.compiler.kernels.gpu import pipeline
@@ -21,9 +20,10 @@ from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling
 from onnxjit.compiler.kernels.launch import value, values
 from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.ir import Index, Value
+from onnxjit.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class Pipelined:
     """A contraction with a tiling and its stages."""
 

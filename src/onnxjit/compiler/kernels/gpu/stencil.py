@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import identity, window_type
 from onnxjit.compiler.kernels.gpu import maps
@@ -19,6 +18,7 @@ from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Formula, Stencil
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _MOST_UNROLLED = 9
@@ -40,7 +40,7 @@ def locate(
     return offset, functools.reduce(Value.__and__, inside) if inside else None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Run:
     """A thread's neighbouring positions along the last axis, and how their windows overlap."""
 
@@ -52,7 +52,7 @@ class Run:
     """The size of the input along that axis."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class StencilKernel:
     fold: str
     fill: Size

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import BOOL, I32, I64, U32, U64
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.intrinsics import WARP, call
 from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.frozen import frozen
 
 _RADIX = 16
 """The most values that a thread reads from local memory between two barriers."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Team:
     """Some threads of a work-group. All teams of the group have to combine at the same time."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.launch import Arguments, Size, divides, value, values
 from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
@@ -11,6 +10,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Formula
 from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -28,7 +28,7 @@ def formula_lanes(traits: Traits, formula: Formula, width: Dim, strides: Iterabl
     return min(lanes_of(traits, formula.steps[step].dtype, width) for step, _ in formula.stores)
 
 
-@dataclass(frozen=True)
+@frozen()
 class ThreadGrid:
     """A grid of cells, each a vector along the last axis. Neighbouring threads take neighbours."""
 

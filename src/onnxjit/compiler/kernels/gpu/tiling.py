@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnxjit.compiler.language.intrinsics import WARP
+from onnxjit.frozen import frozen
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 
@@ -22,7 +22,7 @@ class Form(enum.Enum):
     PAIRS = "three bfloat16 products"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Tiling:
     """A tile for FMAs. Each thread's sums stay in registers."""
 
@@ -50,7 +50,7 @@ class Tiling:
         return f"{self.height}x{self.width}/{self.down}x{self.across}"
 
 
-@dataclass(frozen=True)
+@frozen()
 class WarpTiling:
     """A tile for tensor cores. Each warp's sums stay in registers."""
 

@@ -12,7 +12,6 @@ same bits. Up to four rows stay with that kernel, which reads the weights as the
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import I8, I32, U8
 from onnxjit.compiler.kernels.cpu.amx.unit import (
@@ -32,6 +31,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim, round_up
 
 _SUMS, _ROWS, _WEIGHTS = (0, 1), 2, (3, 4)
@@ -49,7 +49,7 @@ def blocking_of(problem: Contraction, target: Target) -> DotBlocking:
     return DotBlocking(problem, *rows_and_depth(problem), codes, TILE_ROWS)
 
 
-@dataclass(frozen=True)
+@frozen()
 class TileDots(BlockDots):
     unit: TileUnit
     unpacked: Local

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from onnxjit.compiler.kernels.windows import rows_and_depth
 from onnxjit.compiler.language.elements import LARGEST_BFLOAT16
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, round_up
 from onnxjit.plan.records import Array, Deferred
@@ -61,7 +61,7 @@ def objection(problem: Contraction, target: Target) -> str:
     return next((fault for fault, found in faults.items() if found), "")
 
 
-@dataclass(frozen=True)
+@frozen()
 class TileBlocking(Geometry):
     """A contraction as chunks of one tile's depth. Each tap is filled up to whole chunks."""
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from onnxjit.compiler.dtypes import BF16, F32, I8, U8, U16, U32
 from onnxjit.compiler.kernels.cpu import panels
@@ -38,6 +37,7 @@ from onnxjit.compiler.language.elements import LARGEST_BFLOAT16, cast
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim
 
 _LEFT, _RIGHT = (4, 5), (6, 7)
@@ -47,7 +47,7 @@ _STAGED = RegisterTile(1, 2, TILE_ROWS, F32, F32, F32)
 """The form in which a chunk of a computed `b` is gathered, before it is split."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class TileGemm(Product):
     unit: TileUnit
     parts: Parts

@@ -9,7 +9,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import BF16, F32, I8, I32, I64, U8, U16, U32
@@ -17,6 +16,7 @@ from onnxjit.compiler.kernels.launch import Arguments, Local
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Type, Value
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan.records import DType
 
 TILE_ROWS, ROW_BYTES = 16, 64
@@ -36,7 +36,7 @@ class TileShape(NamedTuple):
     row_bytes: int = ROW_BYTES
 
 
-@dataclass(frozen=True)
+@frozen()
 class TileUnit:
     """AMX itself."""
 
@@ -91,7 +91,7 @@ class TileUnit:
         self._instruction(k, _PRODUCTS[types], (sums, a, b))
 
 
-@dataclass(frozen=True)
+@frozen()
 class PlainTiles(TileUnit):
     """The tiles lie in scratch memory. It is slow, and lets any processor test the engines."""
 
