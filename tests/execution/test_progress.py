@@ -1,5 +1,7 @@
 """A long compile shows its progress on a terminal, and only there."""
 
+import contextlib
+import gc
 import io
 import sys
 import threading
@@ -7,6 +9,7 @@ import threading
 import pytest
 from support import load, normal, one_node
 
+import onnxjit
 from onnxjit.execution import compiling, progress
 from onnxjit.parallel import parallel_map
 
@@ -48,3 +51,15 @@ def test_parallel_work_keeps_its_order_passes_errors_on_and_leaves_no_thread():
     with pytest.raises(ZeroDivisionError):
         parallel_map(lambda n: 1 / (n - 20), range(50), 3)
     assert threading.active_count() == before
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_compile_leaves_the_interpreter_as_it_was(fails):
+    def settings():
+        return gc.get_threshold(), sys.getswitchinterval(), threading.active_count()
+
+    load(one_node("Relu", normal(3))[0])
+    model, before = one_node("MatMul", normal(2, 3), normal(3 + fails, 5))[0], settings()
+    with pytest.raises(onnxjit.Error) if fails else contextlib.nullcontext():
+        load(model)
+    assert settings() == before

@@ -283,3 +283,9 @@ def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator,
     done, first = command(typed="\ufeffHi\r\n\r\nBye\r\n"), answer("<u>Hi<a>")
     assert done.stdout == shown(first) + shown(answer(f"<u>Hi<a>{first}<u>Bye<a>"))
     assert "onnxjit.compiler" not in done.stderr
+
+
+def test_a_step_rotates_and_stores_its_keys_in_the_kernel_of_their_projection(folder_of):
+    stepped(generator := opened(folder_of(int4=True)), PROMPT[:6], 5)
+    assert "scatter" not in {task.engine for task in tasks(generator)}
+    assert any(", and 3 maps over heads" in task.detail for task in tasks(generator))
