@@ -32,21 +32,25 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
 _AHEAD_BYTES = 4096
+_HEIGHTS = (1, 2, FEW_ROWS)
 
 
-def takes(blocking: Blocking) -> bool:
+def takes(blocking: Blocking, most_rows: float = FEW_ROWS) -> bool:
+    """Whether the tile streams its panels, and has the registers for so many rows."""
+    height = next(n for n in _HEIGHTS if n >= most_rows)
     problem, tile = blocking.problem, blocking.tile
     is_matmul = not (problem.windows or isinstance(problem.b, Access))
     whole = not problem.scaling or divides(problem.scaling.block, problem.depth)
-    return is_matmul and whole and tile.spread == 1 and tile.rows >= FEW_ROWS
+    return is_matmul and whole and tile.spread == 1 and tile.rows >= height
 
 
 def objection_to_joining(problem: Contraction, target: Target) -> str:
     if problem.windows or problem.batch_rank or isinstance(problem.b, Access):
         return "it takes one matrix of constant weights"
-    if dims.bounds(dims.product(problem.body.shape[:-1]))[1] > FEW_ROWS:
+    if (most_rows := dims.bounds(dims.product(problem.body.shape[:-1]))[1]) > FEW_ROWS:
         return f"it takes at most {FEW_ROWS} rows"
-    return "" if takes(Blocking.of(problem, target)) else "the tile does not stream its panels"
+    streams = takes(Blocking.of(problem, target), most_rows)
+    return "" if streams else "the tile does not stream its panels"
 
 
 @frozen()
@@ -120,7 +124,7 @@ def _stream(
 ) -> None:
     """Stores the sums of one panel. `inputs` gives the addresses of so many rows."""
     tile, count, depth = product.tile, block.rows[1], value(k, product.depth)
-    heights = [n for n in (1, 2, FEW_ROWS) if n > tile.in_pairs]
+    heights = [n for n in _HEIGHTS if n > tile.in_pairs]
     for least, height in zip((0, *heights), heights, strict=False):
         if least >= most_rows:
             return
