@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 
 import onnxjit
@@ -21,6 +22,16 @@ def run_onnxruntime(model: Path | bytes, feeds: Sequence[Feed], optimize: bool =
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return _outputs(session, feeds)
+
+
+def without_rounding(path: Path) -> bytes | None:
+    """The model with its n-bit products in float32, if it lets any of them round to int8."""
+    model = onnx.load(path)
+    attributes = (x for node in model.graph.node for x in node.attribute)
+    levels = [x for x in attributes if x.name == "accuracy_level" and x.i == 4]
+    for level in levels:
+        level.i = 1
+    return model.SerializeToString() if levels else None
 
 
 def run_onnxjit(model: Path | bytes, feeds: Sequence[Feed], providers: Sequence | None) -> Outputs:

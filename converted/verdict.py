@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.method import ACCURACY_BAR, QUANTIZED_BAR
 from converted.conversions import Feed
-from converted.engines import Outputs, run_onnxjit
+from converted.engines import Outputs, run_onnxjit, run_onnxruntime, without_rounding
 from converted.layers import Layers, compare_layers
 from onnxjit.tools.distance import distance
 
@@ -52,6 +52,10 @@ def check(
     """Runs the model whole, and then layer by layer if quantization has let the engines part."""
     ours = run_onnxjit(path, feeds, providers)
     whole = judge(ours, theirs, source)
+    if whole.outcome is Outcome.FAILED and (exact := without_rounding(path)):
+        # An accuracy level is a least accuracy. Devices without the int8 products exceed it.
+        unrounded = judge(ours, run_onnxruntime(exact, feeds), source)
+        return unrounded if unrounded.outcome is Outcome.PASSED else whole
     if whole.outcome is Outcome.FAILED or max(_distances(ours, theirs).values()) <= SAME:
         return whole
     if (layers := compare_layers(path, feeds[0], providers)) is None:

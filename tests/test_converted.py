@@ -103,6 +103,16 @@ def test_a_slight_fault_in_one_layer_is_found(subject_of, monkeypatch):
     assert "Layer by layer" in found.detail
 
 
+@pytest.mark.parametrize(("factor", "outcome"), [(1, Outcome.PASSED), (1.003, Outcome.FAILED)])
+def test_products_that_may_round_may_also_be_exact(subject_of, monkeypatch, factor, outcome):
+    def run_in_float32(path, feeds, _):
+        outputs = engines.run_onnxruntime(engines.without_rounding(path), feeds)
+        return {name: np.float32(factor) * x for name, x in outputs.items()}
+
+    monkeypatch.setattr(verdict, "run_onnxjit", run_in_float32)
+    assert verdict_on(subject_of("decoder"), "nbits8_level4").outcome is outcome
+
+
 _SOURCE, _NOISE, _OTHER_NOISE = (normal(4, 500, seed=seed) for seed in range(3))
 
 
