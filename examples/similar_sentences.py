@@ -19,7 +19,9 @@ SENTENCES = [
 ]
 
 print(f"Fetching and compiling {REPOSITORY}...")
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+if hasattr(tokenizer, "compile"):  # release 1 of tokenizers needs this step
+    tokenizer = tokenizer.compile()
 session = ort.InferenceSession(
     f"hf://{REPOSITORY}/onnx/model.onnx", ort.SessionOptions(strict=True)
 )

@@ -1,0 +1,70 @@
+"""A stream of tokens gives the text that all of them give at once."""
+
+import json
+
+import numpy as np
+import pytest
+from decoder_folders import byte_tokenizer
+
+from onnxjit.generation.folder import Folder
+from onnxjit.generation.text import Tokenizer
+
+WORDS = ["<s>", "▁", "a", "b", "▁a"]
+FIRST_BYTE = len(WORDS)
+
+
+def fallback_tokenizer():
+    """As Llama's: a few words, with a token for each byte of any other character."""
+    vocabulary = {x: i for i, x in enumerate([*WORDS, *(f"<0x{n:02X}>" for n in range(256))])}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": "<s>", "special": True} | flags],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a"], "byte_fallback": True},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ],
+        },
+    }
+
+
+def opened(folder, description):
+    (folder / "model.onnx").touch()
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    return Tokenizer(Folder(folder))
+
+
+@pytest.mark.parametrize("description", [byte_tokenizer, fallback_tokenizer])
+def test_a_text_continues_its_prompt_wherever_it_is_cut(description, tmp_path):
+    tokenizer, random = opened(tmp_path, description()), np.random.default_rng(0)
+    for _ in range(200):
+        prompt, rest = ("".join(random.choice(list("ab é日本🙂\ufffd"), 6)) for _ in range(2))
+        ids, whole = (tokenizer.encode(f"a{prompt}b日本語{x}") for x in ("", rest))
+        assert "".join(tokenizer.decode(ids, whole[len(ids) :])) == rest
+
+
+def test_special_tokens_hide_no_space(tmp_path):
+    tokenizer = opened(tmp_path, fallback_tokenizer())
+    assert list(tokenizer.decode([2, *[0] * 20], [4, 0, 0, 1, 4, 0])) == [" a", " ", " a"]
+    assert list(tokenizer.decode([0], [4, 4])) == ["a", " a"]
+
+
+def test_stray_bytes_spoil_only_themselves(tmp_path):
+    tokenizer = opened(tmp_path, fallback_tokenizer())
+    day = [FIRST_BYTE + x for x in "日".encode()]
+    pieces = tokenizer.decode(day, [*day, day[0], 4, *day, day[0]])
+    assert list(pieces) == ["日", "\ufffd a", "日", "\ufffd"]
+
+
+def test_a_prompt_is_neither_padded_nor_truncated(tmp_path):
+    truncation = {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<s>"}
+    limits = {"truncation": truncation, "padding": padding}
+    assert opened(tmp_path, fallback_tokenizer() | limits).encode("a a a") == [4, 4, 4]
