@@ -90,6 +90,13 @@ def test_tune_stores_a_result_for_each_problem(command, monkeypatch, tmp_path):
     assert "not reached" in command("tune m.onnx -i both.npz --seconds 0")[1]
 
 
+@pytest.mark.parametrize(("named", "expected"), [("", "fma"), ("--precision float32", "float32")])
+def test_a_saved_precision_holds_unless_the_command_names_one(named, expected, command):
+    command("compile m.onnx -o m.plan --precision fma")
+    command(f"compile m.plan --trust -o again.plan {named}")
+    assert onnxjit.load("again.plan").get_session_options().precision == expected
+
+
 def test_compile_and_cache(command, monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXJIT_CACHE", "kept")
     (tuning := tmp_path / "kept/tuning").mkdir(parents=True)

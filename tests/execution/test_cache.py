@@ -1,6 +1,8 @@
 """Stored plans: those that the cache keeps by itself, and the files that users save."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -249,6 +251,24 @@ def test_providers_and_fixed_sizes_are_saved(tmp_path):
     assert_right(loaded := onnxjit.load(tmp_path / "m.plan"))
     assert loaded.get_provider_options() == session.get_provider_options()
     assert loaded.get_inputs()[0].shape == [3, 600]
+
+
+def test_a_saved_precision_holds_unless_the_options_name_one(tmp_path):
+    def loaded_with(options):
+        copies = options, copy.copy(options), pickle.loads(pickle.dumps(options))
+        return {state_of(onnxjit.load(saved, x)).settings.precision for x in copies}
+
+    session = onnxjit.InferenceSession(model(), onnxjit.SessionOptions(precision="fma"))
+    session.save(saved := tmp_path / "m.plan")
+    options = onnxjit.SessionOptions(strict=True)
+    assert loaded_with(options) == {"fma"} and options.precision == "float32"
+    options.precision = "float32"
+    assert (
+        loaded_with(options)
+        == loaded_with(onnxjit.SessionOptions(precision="float32"))
+        == {"float32"}
+    )
+    assert b"_Default" not in pickle.dumps(onnxjit.InferenceSession(model()))
 
 
 @pytest.mark.parametrize("version", range(1, archive.VERSION + 1))

@@ -46,6 +46,16 @@ class ExecutionOrder(enum.IntEnum):
     DEFAULT, PRIORITY_BASED, MEMORY_EFFICIENT = range(3)
 
 
+class _Default(str):
+    """An option's default. It equals the same text from the user, but is another object."""
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+DEFAULT_PRECISION = _Default(PRECISIONS[0])
+
+
 def _entry(entries: dict[str, str], key: str) -> str:
     if key not in entries:
         raise InvalidCall(f"There is no configuration entry {key!r}.")
@@ -64,7 +74,7 @@ class SessionOptions:
     """At 0 or 1, stderr shows why a run compiles. At 3 and above, warnings are not shown."""
     strict: bool = False
     """Makes errors of host tasks, of a provider that cannot start, and of using an unlisted CPU."""
-    precision: str = "float32"
+    precision: str = DEFAULT_PRECISION
     """How float32 products are computed: "fma" is the most exact, and "half" rounds to 16 bits."""
     dump_nodes: Sequence[str] = ()
     """Names of nodes whose inputs and outputs each run writes to .npy files."""
@@ -101,8 +111,11 @@ class SessionOptions:
     )
     _files: dict[str, Array] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if not isinstance(x, _Default)}
+
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        """The pickles of earlier releases lack the newer fields."""
+        """A pickle lacks what the user has not named, and the fields of later releases."""
         vars(self).update(vars(SessionOptions()) | dict(state))
 
     def add_session_config_entry(self, key: str, value: str) -> None:

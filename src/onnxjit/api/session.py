@@ -16,7 +16,7 @@ from onnxjit.api import pickling
 from onnxjit.api.binding import IOBinding, run_binding, run_bound
 from onnxjit.api.feeds import names_in
 from onnxjit.api.locating import ModelBuilder, locate
-from onnxjit.api.options import SessionOptions, additions_to, settings_of
+from onnxjit.api.options import DEFAULT_PRECISION, SessionOptions, additions_to, settings_of
 from onnxjit.api.providers import as_list
 from onnxjit.api.state import SessionState
 from onnxjit.api.values import OrtValue
@@ -303,12 +303,12 @@ def load(
     """Opens a saved session. The file holds machine code, so it must be one that you trust.
 
     Without `providers`, it has those that it was saved with. So it has its precision, unless the
-    options name another than the default.
+    options name one.
     """
     saved = SavedFile.open(path)
     settings_of(sess_options)  # refuses what is no options
     options = copy.deepcopy(sess_options) or SessionOptions()
-    if options.precision == SessionOptions.precision:
+    if options.precision is DEFAULT_PRECISION:
         options.precision = saved.precision
     for name, size in {**saved.sizes, **additions_to(options).sizes}.items():
         options.add_free_dimension_override_by_name(name, size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -54,6 +54,14 @@ Precision = Annotated[
     PrecisionName,
     typer.Option(case_sensitive=False, help="Of float32 products. half rounds them to 16 bits."),
 ]
+PrecisionOrSaved = Annotated[
+    PrecisionName | None,
+    typer.Option(
+        case_sensitive=False,
+        help="Of float32 products. half rounds them to 16 bits.",
+        show_default="float32, or a saved plan's",
+    ),
+]
 Devices = Annotated[
     list[str] | None,
     typer.Option("--device", "-d", help="Such as cuda:0. Give several in order of preference."),
@@ -66,12 +74,20 @@ def report(as_json: bool, found: object, text: Callable[[], object]) -> None:
     print(data.text(found) if as_json else text())
 
 
+def option_fields(threads: int, strict: bool, precision: PrecisionName | None) -> dict[str, Any]:
+    """The arguments of `SessionOptions`. Without a precision, a saved plan keeps its own."""
+    named = {"precision": precision.value} if precision else {}
+    return {"intra_op_num_threads": threads, "strict": strict, **named}
+
+
 def load_session(
-    model: ModelFile, threads: int, strict: bool, on: list[str] | None, precision: PrecisionName
+    model: ModelFile,
+    threads: int,
+    strict: bool,
+    on: list[str] | None,
+    precision: PrecisionName | None,
 ) -> onnxjit.InferenceSession:
-    options = onnxjit.SessionOptions(
-        intra_op_num_threads=threads, strict=strict, precision=precision.value
-    )
+    options = onnxjit.SessionOptions(**option_fields(threads, strict, precision))
     providers = providers_named(on)
     with working("Loading and compiling"):
         return model.session(options, providers)

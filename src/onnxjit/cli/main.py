@@ -27,8 +27,8 @@ from onnxjit.cli.common import (
     Files,
     Json,
     Model,
-    Precision,
     PrecisionName,
+    PrecisionOrSaved,
     Seconds,
     Shapes,
     Strict,
@@ -45,6 +45,7 @@ from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, work
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, InvalidArgument, printable
 from onnxjit.execution import plan_cache
+from onnxjit.execution.saved import SavedFile
 from onnxjit.storage.cache import Cache
 from onnxjit.tools import peer
 from onnxjit.tools.stages import Stage, lines_of
@@ -81,7 +82,7 @@ def run(
     ] = None,
     threads: Threads = 0,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
     as_json: Json = False,
@@ -108,7 +109,7 @@ def bench(
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
     against: Annotated[
@@ -123,8 +124,9 @@ def bench(
         from onnxjit.cli.against import compare
 
         inputs = functools.partial(feed_for, files=files, shapes=shapes, dims=dims)
+        usual = SavedFile.open(file.path).precision if file.is_saved else PrecisionName.float32
         found = compare(
-            file, inputs, providers_named(on), threads, strict, precision.value, seconds
+            file, inputs, providers_named(on), threads, strict, str(precision or usual), seconds
         )
         report(as_json, data.comparison(found), lambda: reports.comparison_report(found))
         return
@@ -151,7 +153,7 @@ def explain(
     shapes: Shapes = None,
     dims: Dims = None,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
     stage: Annotated[Stage, typer.Option(help="How far along to show the model.")] = Stage.plan,
@@ -181,7 +183,7 @@ def profile(
     seconds: Seconds = 2.0,
     threads: Threads = 0,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
     trace_file: Annotated[
@@ -219,7 +221,7 @@ def diff(
         float | None,
         typer.Option(min=0, help="As a relative L2 distance: 1e-3, or 1e-2 for 16-bit floats."),
     ] = None,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     trust: Trust = False,
     as_json: Json = False,
 ) -> None:
@@ -264,7 +266,7 @@ def tune(
     ] = 120.0,
     threads: Threads = 0,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
     as_json: Json = False,
@@ -300,7 +302,7 @@ def compile_to_file(
     shapes: Shapes = None,
     dims: Dims = None,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
 ) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from onnxjit.cli.common import Devices, Precision, PrecisionName, Strict, Trust
+from onnxjit.cli.common import Devices, PrecisionOrSaved, Strict, Trust, option_fields
 from onnxjit.cli.models import ModelFile, providers_named
 from onnxjit.cli.repository import models_in
 from onnxjit.cli.terminal import tell
@@ -34,7 +34,7 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=1, help="Requests that a replica holds.")] = 64,
     max_request_mb: Annotated[float, typer.Option(min=0)] = 64,
     strict: Strict = False,
-    precision: Precision = PrecisionName.float32,
+    precision: PrecisionOrSaved = None,
     on: Devices = None,
     trust: Trust = False,
 ) -> None:
@@ -57,7 +57,7 @@ def serve(
     ]
     opening.require("uvicorn")
     threads = threads or max(default_threads() // replicas, 1)
-    options = {"intra_op_num_threads": threads, "strict": strict, "precision": precision.value}
+    options = option_fields(threads, strict, precision)
     settings = replica.Settings(files, options, providers_named(on))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
