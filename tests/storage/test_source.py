@@ -133,13 +133,41 @@ def test_a_deleted_file_that_was_not_held_open_is_explained(tmp_path, monkeypatc
         files.external("m.data", 0, 4)
 
 
-def test_a_saved_file_that_is_overwritten_is_not_compiled_again(tmp_path):
+@pytest.mark.parametrize("overridden", [False, True])
+def test_data_that_no_plan_has_read_yet_is_still_the_first(overridden, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE", "off")
     for name, weights in (("a", OLD), ("b", NEW)):
-        onnxjit.InferenceSession(save(tmp_path / name, weights)).save(tmp_path / f"{name}.plan")
-    session = onnxjit.load(tmp_path / "a.plan")
-    overwrite(tmp_path / "a.plan", tmp_path / "b.plan")
-    with pytest.raises(onnxjit.Error, match="has changed"):
-        assert_has(OLD, session, 0)
+        net = Net()
+        x = net.Squeeze(net.input("x", [1, 2, 600]), net.input("axes", [1], np.int64))
+        net.MatMul(x, weights)
+        (tmp_path / name).mkdir()
+        onnx.save(net.model(), tmp_path / name / "m.onnx", save_as_external_data=True, location="d")
+    options = onnxjit.SessionOptions()
+    if overridden:
+        options.add_external_initializers_from_files_in_memory(["other"], [b"1"], [1])
+    session = onnxjit.InferenceSession(tmp_path / "a/m.onnx", options)
+    overwrite(tmp_path / "a/d", tmp_path / "b/d")
+    with pytest.raises(onnxjit.Error, match="d has changed"):
+        run(session, x=X[None], axes=np.array([0]))
+
+
+@pytest.mark.parametrize("length", [None, "0"])
+def test_a_length_of_zero_means_what_an_absent_one_does(length, tmp_path):
+    """The second tensor follows the first in the file, so neither may be read to the file's end."""
+    net = Net()
+    net.Add(net.MatMul(net.input("x", ["n", 600]), OLD), NEW[0])
+    onnx.save(net.model(), path := tmp_path / "m.onnx", save_as_external_data=True, location="d")
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        assert tensor.external_data.pop().key == "length"
+        if length:
+            tensor.external_data.add(key="length", value=length)
+    path.write_bytes(model.SerializeToString())
+    options = onnxjit.SessionOptions(optimized_model_filepath=str(tmp_path / "optimized.onnx"))
+    onnxjit.InferenceSession(path, options).save(tmp_path / "m.plan")
+    sessions = [onnxjit.InferenceSession(x) for x in (path, tmp_path / "optimized.onnx")]
+    for session in (*sessions, pickle.loads(pickle.dumps(onnxjit.load(tmp_path / "m.plan")))):
+        assert_close(run(session, x=X), [X @ OLD + NEW[0]])
 
 
 def test_code_that_was_upgraded_under_the_process_stores_no_plans(tmp_path, monkeypatch, compiles):

@@ -1,5 +1,6 @@
 """What every system has to provide, tried on the one that runs the tests."""
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -40,6 +41,7 @@ def model(tmp_path):
     return path
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="it maps only what root owns")
 def test_a_mapped_file_can_be_replaced(tmp_path):
     (path := tmp_path / "plan").write_bytes(b"old" * 5000)
     with host.open_to_read(path) as file:
@@ -47,6 +49,22 @@ def test_a_mapped_file_can_be_replaced(tmp_path):
     with replacing(path) as file:
         file.write(b"new")
     assert path.read_bytes() == b"new" and bytes(mapped[:3]) == b"old"
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="it maps only what root owns")
+def test_a_mapping_keeps_its_bytes_or_its_writers_out(tmp_path):
+    (path := tmp_path / "plan").write_bytes(b"old" * 5000)
+    with host.open_to_read(path) as file:
+        mapped = host.map_file(file, 15000)
+    with contextlib.suppress(PermissionError), open(path, "r+b") as file:
+        file.write(b"new")
+    assert bytes(mapped) == b"old" * 5000
+
+
+def test_a_file_that_is_being_written_is_not_mapped(tmp_path):
+    (path := tmp_path / "plan").write_bytes(b"old" * 5000)
+    with open(path, "r+b"), host.open_to_read(path) as file:
+        assert host.map_file(file, 15000) is None
 
 
 def test_threads_read_one_file_at_once(tmp_path):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,6 +64,9 @@ class Overridden(Source):
     def content(self) -> bytes:
         content = self._original.content()
         return _rewritten(content, self._replacements) if self._replacements else content
+
+    def pin(self, locations: Iterable[str]) -> None:
+        self._original.pin(x for x in locations if self._file(x) is None)
 
     def external(self, location: str, offset: int, length: int | None) -> bytes:
         if (file := self._file(location)) is None:

@@ -92,7 +92,7 @@ class SavedFile:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InvalidArgument(f"{name} is not a file.")
             with system.host.open_to_read(path) as file:
-                found = archive.read(file)
+                found = archive.read(file, path=path.absolute())
         except FileNotFoundError:
             raise NoSuchFile(f"{name} does not exist.") from None
         except OSError as error:
@@ -105,7 +105,7 @@ class SavedFile:
                 data = {
                     n.removeprefix(_DATA): x for n, x in sections.items() if n.startswith(_DATA)
                 }
-                source = Embedded(name, sections[_MODEL], data, found.digest)
+                source = Embedded(name, sections[_MODEL], data)
                 return SavedFile(source, providers, sizes, found)
         raise InvalidProtobuf(
             f"Cannot load {name}: it holds no model, as a file of the cache does."

@@ -15,13 +15,16 @@ import json
 import os
 import struct
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, BinaryIO
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
 
 from onnxjit.errors import InvalidProtobuf
 from onnxjit.frozen import frozen
 from onnxjit.parallel import parallel_map
 from onnxjit.storage import digests
-from onnxjit.system import host
+from onnxjit.storage.pinned import PinnedFile, read_fully
+from onnxjit.system import descriptors, host
 
 MAGIC = b"onnxjit\n"
 VERSION = 1
@@ -29,7 +32,7 @@ ALIGNMENT = 64
 DIGEST_BYTES = 32
 
 _HEAD, _TAIL = struct.Struct("<8sI"), struct.Struct(f"<Q{DIGEST_BYTES}s")
-_LEAST_MAPPED = 1 << 20
+_LEAST_MAPPED = _PIECE = 1 << 20
 _LEAST_SHARED = 1 << 19
 """From this size on, one thread hashes a piece while another writes it."""
 
@@ -60,20 +63,38 @@ class Writer:
         return digest
 
 
+_Read: TypeAlias = Callable[[int, int], memoryview]
+"""Gives so many bytes of a file from an offset. Those of a section are aligned in memory."""
+
+
+@frozen()
+class Section:
+    """A part of an archive. It gives the bytes that it had on opening, or raises `Error`."""
+
+    file: _Read
+    start: int
+    size: int
+
+    @staticmethod
+    def of(content: memoryview) -> Section:
+        return Section(_slicing(content), 0, len(content))
+
+    def read(self, offset: int = 0, length: int | None = None) -> memoryview:
+        left = self.size - (offset := min(offset, self.size))
+        return self.file(self.start + offset, left if length is None else min(length, left))
+
+
 @frozen()
 class Archive:
-    sections: Mapping[str, memoryview]
-    """The sections by name.
-
-    Those of a large file are mapped, and so shared with other processes.
-    """
+    sections: Mapping[str, Section]
     about: Mapping[str, Any]
-    digest: memoryview
-    """The digest at the file's end. In a mapped file it changes if the file is overwritten."""
 
 
-def read(file: BinaryIO, verify: bool = True) -> Archive:
-    """Reads an archive. It raises `InvalidProtobuf` with the cause, or `OSError`."""
+def read(file: BinaryIO, verify: bool = True, path: Path | None = None) -> Archive:
+    """Reads an archive. It raises `InvalidProtobuf` with the cause, or `OSError`.
+
+    A file outside the cache comes with its `path`. Without `verify`, only `about` is of use.
+    """
     size = os.fstat(file.fileno()).st_size
     head = host.read_at(file, 0, _HEAD.size)
     if not head:
@@ -85,14 +106,47 @@ def read(file: BinaryIO, verify: bool = True) -> Archive:
     damaged = InvalidProtobuf("it is truncated or damaged. Copy or save it again")
     if size < _HEAD.size + _TAIL.size:
         raise damaged
-    is_small = size < _LEAST_MAPPED
-    whole = memoryview(host.read_at(file, 0, size)) if is_small else host.map_file(file, size)
+    part, actual = _held(file, size, path) if verify else (_copying(partial(read_fully, file)), b"")
     try:
-        length, digest = _TAIL.unpack(whole[-_TAIL.size :])
-        if verify and digests.of_file(file, size - DIGEST_BYTES) != digest:
+        length, digest = _TAIL.unpack(part(end := size - _TAIL.size, _TAIL.size))
+        if (verify and actual != digest) or length > end:
             raise damaged
-        index = json.loads(bytes(whole[-_TAIL.size - min(length, size) : -_TAIL.size]))
-        sections = {name: whole[at : at + n] for name, (at, n) in index["sections"].items()}
-        return Archive(sections, dict(index["about"]), whole[-DIGEST_BYTES:])
+        index = json.loads(bytes(part(end - length, length)))
+        sections = {name: Section(part, at, n) for name, (at, n) in index["sections"].items()}
+        return Archive(sections, dict(index["about"]))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, struct.error):
         raise damaged from None
+
+
+def _held(file: BinaryIO, size: int, path: Path | None) -> tuple[_Read, bytes]:
+    """The file's content, safe from later writes, and the digest of all of it but the end.
+
+    A large file is mapped where that is safe, and so shared with other processes. Elsewhere a saved
+    file is copied a section at a time, since most sessions never read the model in it.
+    """
+    is_large = size >= _LEAST_MAPPED
+    if is_large and (whole := host.map_file(file, size, trusts_root=not path)):
+        return _slicing(whole), digests.of_file(file, size - DIGEST_BYTES)
+    if is_large and path and descriptors.has_spare():
+        pinned = PinnedFile(path, hold=True, trailer=DIGEST_BYTES)
+        return _copying(pinned.read), pinned.digest
+    state = host.state_of(file)
+    whole = _copying(partial(read_fully, file))(0, size)
+    known = digests.of_file(file, size - DIGEST_BYTES) if is_large else b""
+    if not known or host.state_of(file) != state:
+        known = hashlib.sha256(whole[:-DIGEST_BYTES]).digest()
+    return _slicing(whole), known
+
+
+def _slicing(whole: memoryview) -> _Read:
+    return lambda offset, length: whole[offset : offset + length]
+
+
+def _copying(source: Callable[[int, int], bytes]) -> _Read:
+    def copy(offset: int, length: int) -> memoryview:
+        pages = host.map_pages(length + 1)
+        for done in range(0, length, _PIECE):
+            pages.write(source(offset + done, min(_PIECE, length - done)))
+        return memoryview(pages)[:length].toreadonly()
+
+    return copy

@@ -19,7 +19,7 @@ from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Expr, atoms
 from onnxjit.plan.interface import Interface
 from onnxjit.plan.records import Array, DType, Packed, Plan, State
-from onnxjit.storage.archive import Archive, Writer
+from onnxjit.storage.archive import Archive, Section, Writer
 
 
 class Notice(NamedTuple):
@@ -112,15 +112,16 @@ def _pickled(records: object) -> bytes:
 
 
 def read(archive: Archive) -> Bundle:
-    summary, count = pickle.loads(archive.sections["outline"])
+    summary, count = pickle.loads(archive.sections["outline"].read())
     return Bundle(summary, [functools.partial(_plan, archive.sections, i) for i in range(count)])
 
 
-def _plan(sections: Mapping[str, memoryview], index: int) -> CompiledPlan:
-    _, ((plan, notices), forms) = pickle.loads(sections[f"plan/{index}"])
+def _plan(sections: Mapping[str, Section], index: int) -> CompiledPlan:
+    _, ((plan, notices), forms) = pickle.loads(sections[f"plan/{index}"].read())
 
     def weight(number: int, dtype: DType, shape: tuple[int, ...]) -> Array:
-        return np.frombuffer(sections[f"weight/{number}"], dtype).reshape(shape).view(Packed)
+        content = sections[f"weight/{number}"].read()
+        return np.frombuffer(content, dtype).reshape(shape).view(Packed)
 
     devices = tuple(
         dataclasses.replace(device, weights=[weight(*form) for form in weights])

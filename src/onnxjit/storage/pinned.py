@@ -11,11 +11,9 @@ from typing import BinaryIO
 
 from onnxjit.errors import Fail, printable
 from onnxjit.storage import digests
-from onnxjit.system import host
+from onnxjit.system import descriptors, host
 
 _TRIES = 3
-
-_open_files: weakref.WeakSet[PinnedFile] = weakref.WeakSet()
 
 
 def changed(name: str) -> Fail:
@@ -23,12 +21,6 @@ def changed(name: str) -> Fail:
         f"{name} has changed since it was loaded, and the model must be read again. Create a new "
         "InferenceSession."
     )
-
-
-def _has_spare_descriptor() -> bool:
-    """All sessions together hold at most a quarter of the descriptors that the process may have."""
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-    return limit < 0 or len(_open_files) < limit // 4
 
 
 class PinnedFile:
@@ -39,14 +31,17 @@ class PinnedFile:
     keeps the modification time, and deleting or renaming a file moves its change time.
     """
 
-    def __init__(self, path: Path, hold: bool) -> None:
-        """With `hold` it stays open if a descriptor can be spared, and so outlasts its deletion."""
-        self._path = path
+    def __init__(self, path: Path, hold: bool, trailer: int = 0) -> None:
+        """With `hold` it stays open if a descriptor can be spared, and so outlasts its deletion.
+
+        The digest leaves out the last `trailer` bytes.
+        """
+        self._path, self._trailer = path, trailer
         self._file: BinaryIO | None = None
-        if hold and _has_spare_descriptor():
+        if hold and descriptors.has_spare():
             self._file = host.open_to_read(path)
             weakref.finalize(self, self._file.close)
-            _open_files.add(self)
+            descriptors.holders.add(self)
         with self._opened() as file:
             self._verified = digests.fingerprint_of(file)
             self.size = os.fstat(file.fileno()).st_size
@@ -57,7 +52,7 @@ class PinnedFile:
 
     def _hash(self, file: BinaryIO) -> bytes:
         self._settled = digests.is_settled(file)
-        return digests.of_file(file, self.size)
+        return digests.of_file(file, self.size - self._trailer)
 
     def recheck(self) -> None:
         """Makes the next read hash the file, if its clock is too coarse to show every change."""
@@ -73,10 +68,15 @@ class PinnedFile:
                     if self._hash(file) != self.digest:
                         break
                     self._verified = state
-                content = b"".join(_parts(file, offset, length))
+                content = read_fully(file, offset, length)
                 if digests.fingerprint_of(file) == state:
                     return content
         raise changed(printable(str(self._path)))
+
+
+def read_fully(file: BinaryIO, offset: int, length: int) -> bytes:
+    """It gives fewer bytes only at the file's end."""
+    return b"".join(_parts(file, offset, length))
 
 
 def _parts(file: BinaryIO, offset: int, length: int) -> Iterator[bytes]:

@@ -18,9 +18,10 @@ from onnxjit.errors import (
     also,
     printable,
 )
+from onnxjit.storage.archive import Section
 from onnxjit.storage.locations import is_within_reach
 from onnxjit.storage.locations import stays_inside as stays_inside
-from onnxjit.storage.pinned import PinnedFile, changed
+from onnxjit.storage.pinned import PinnedFile
 from onnxjit.storage.sniff import TRUNCATED, other_format
 
 _PIECE = 1 << 24
@@ -66,6 +67,13 @@ class Source:
             return model
         with self._explaining(self._path):
             return model.read(0, model.size)
+
+    def pin(self, locations: Iterable[str]) -> None:
+        """Notes what these files hold now. One that only a later variant reads would otherwise give
+        that variant the weights of another model."""
+        for location in locations:
+            with contextlib.suppress(Error):
+                self._pinned(self._located(location))
 
     def external(self, location: str, offset: int, length: int | None) -> bytes:
         """Reads part of a file of external data."""
@@ -166,43 +174,37 @@ class Source:
 
 
 class Embedded(Source):
-    """A model inside a saved file or a pickle. A mapped file shows in `seal` that it was
-    overwritten."""
+    """A model inside a saved file or a pickle."""
 
-    def __init__(
-        self,
-        name: str,
-        model: memoryview,
-        data: Mapping[str, memoryview],
-        seal: memoryview | bytes = b"",
-    ) -> None:
+    def __init__(self, name: str, model: Section, data: Mapping[str, Section]) -> None:
         super().__init__(b"")
         self._name, self._section, self._data = name, model, data
-        self._seal, self._first_seal = seal, bytes(seal)
 
     def __str__(self) -> str:
         return self._name
 
     def content(self) -> bytes:
-        return self._if_unchanged(bytes(self._section))
+        return bytes(self._section.read())
 
     def external(self, location: str, offset: int, length: int | None) -> bytes:
         if location not in self._data:
             raise NoSuchFile(f"{self} was saved without the external data {location!r}.")
-        return self._if_unchanged(bytes(self._data[location][max(offset, 0) :][:length]))
+        return bytes(self._data[location].read(max(offset, 0), length))
 
     def pieces(self, location: str) -> Iterator[bytes]:
-        for offset in range(0, len(self._data[location]), _PIECE):
-            yield self.external(location, offset, _PIECE)
+        return map(bytes, _pieces_of(self._data[location]))
 
     def digest(self, location: str | None = None) -> bytes | None:
-        content = self._section if location is None else self._data.get(location)
-        return None if content is None else self._if_unchanged(hashlib.sha256(content).digest())
+        if not (section := self._section if location is None else self._data.get(location)):
+            return None
+        total = hashlib.sha256()
+        for piece in _pieces_of(section):
+            total.update(piece)
+        return total.digest()
 
-    def _if_unchanged(self, result: bytes) -> bytes:
-        if self._seal != self._first_seal:
-            raise changed(self._name)
-        return result
+
+def _pieces_of(section: Section) -> Iterator[memoryview]:
+    return (section.read(offset, _PIECE) for offset in range(0, section.size, _PIECE))
 
 
 class Altered(Source):

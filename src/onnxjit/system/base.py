@@ -92,8 +92,12 @@ class System(ABC):
         """Reads from an offset, in any thread or forked process. It may return fewer bytes."""
 
     @abstractmethod
-    def map_file(self, file: BinaryIO, size: int) -> memoryview:
-        """The file's first bytes, read-only, for as long as any view of them lives."""
+    def map_file(self, file: BinaryIO, size: int, trusts_root: bool = False) -> memoryview | None:
+        """The file's first bytes, read-only, for as long as any view of them lives.
+
+        They stay as they are whatever is done to the file. Where the system cannot see to that, the
+        result is None. With `trusts_root`, it is enough that root owns it and this is another user.
+        """
 
     def replace(self, source: Path, target: Path, spare: Path) -> None:
         """Renames a file over another that may be mapped. That one may be left at `spare`."""

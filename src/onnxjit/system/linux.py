@@ -7,6 +7,7 @@ import math
 import os
 import platform
 from pathlib import Path
+from typing import BinaryIO
 
 from onnxjit.system.base import Processor
 from onnxjit.system.cgroups import quotas, read_text
@@ -61,6 +62,12 @@ class Linux(Posix):
         fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
         design = " ".join(filter(None, map(core.get, fields)))
         return Processor(core.get("model name") or platform.machine(), design, frozenset(found))
+
+    def map_file(self, file: BinaryIO, size: int, trusts_root: bool = False) -> memoryview | None:
+        from onnxjit.system.leases import map_leased
+
+        leased = map_leased(self.libc, file.fileno(), size)
+        return leased or super().map_file(file, size, trusts_root)
 
     def boot(self) -> str:
         return read_text(self._root / "proc/sys/kernel/random/boot_id")

@@ -9,11 +9,8 @@ import os
 import platform
 import stat
 import sys
-import weakref
 from pathlib import Path
 from typing import BinaryIO
-
-import numpy as np
 
 from onnxjit.system.base import (
     Pages,
@@ -23,6 +20,7 @@ from onnxjit.system.base import (
     known_by_design,
     start_of,
 )
+from onnxjit.system.mapping import FileMapping, last_error
 
 
 class Posix(System):
@@ -34,7 +32,7 @@ class Posix(System):
         (pages := self.map_pages(len(code))).write(code)
         span = ctypes.c_void_p(start := start_of(pages)), ctypes.c_size_t(len(code))
         if self.libc.mprotect(*span, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise _last_error()
+            raise last_error()
         self.flush_instructions(start, len(code))
         return Pages(start, pages)
 
@@ -71,36 +69,12 @@ class Posix(System):
     def read_at(self, file: BinaryIO, offset: int, length: int) -> bytes:
         return os.pread(file.fileno(), min(length, 1 << 30), offset)
 
-    def map_file(self, file: BinaryIO, size: int) -> memoryview:
-        """It holds no descriptor, of which a process with many sessions runs out."""
-        if sys.version_info >= (3, 13):
-            pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, trackfd=False)
-            return memoryview(pages)
-        return np.asarray(_Mapping(self.libc, file, size)).data
+    def map_file(self, file: BinaryIO, size: int, trusts_root: bool = False) -> memoryview | None:
+        if trusts_root and os.fstat(file.fileno()).st_uid == 0 != os.geteuid():
+            return FileMapping(self.libc, file.fileno(), size).view()
+        return None
 
     def is_ours(self, file: BinaryIO | Path) -> bool:
         status = os.stat(file if isinstance(file, Path) else file.fileno())
         shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
         return status.st_uid in (0, os.geteuid()) and not shared
-
-
-def _last_error() -> OSError:
-    return OSError(number := ctypes.get_errno(), os.strerror(number))
-
-
-class _Mapping:
-    """A mapping made through libc. Before Python 3.13, `mmap.mmap` always keeps a descriptor."""
-
-    def __init__(self, libc: ctypes.CDLL, file: BinaryIO, size: int) -> None:
-        length, offset = ctypes.c_size_t(size), ctypes.c_int64(0)
-        libc.mmap.restype = ctypes.c_ssize_t
-        address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), offset)
-        if address == -1:
-            raise _last_error()
-        weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), length).atexit = False
-        self.__array_interface__ = {
-            "data": (address, True),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }

@@ -32,7 +32,7 @@ from onnxjit.system.base import (
 _WORD, _INT = ctypes.c_void_p, ctypes.c_uint32
 _COMMIT, _RESERVE, _RELEASE = 0x1000, 0x2000, 0x8000
 _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
-_READ, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 7, 3
+_READ, _SHARE_WRITE, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 2, 7, 3
 _THIS_PROCESS, _THIS_TOKEN = _WORD(-1), _WORD(-4)
 _EPOCH = 116_444_736_000_000_000
 """The start of 1970, in the steps of 100 ns since 1601 that files' times count."""
@@ -54,6 +54,12 @@ def _call(name: str, *arguments: object, library: str = "kernel32", result: Any 
     if found := function(*(_WORD(x) if isinstance(x, int) else x for x in arguments)):
         return found
     raise ctypes.WinError(ctypes.get_last_error())
+
+
+def _opened(function: str, *arguments: object) -> BinaryIO:
+    if (handle := _call(function, *arguments, result=ctypes.c_ssize_t)) == -1:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return open(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb", buffering=0)
 
 
 class _Allocation:
@@ -113,18 +119,21 @@ class Windows(System):
         return function_address(_library("kernel32").SwitchToThread)
 
     def open_to_read(self, path: Path) -> BinaryIO:
-        how = _READ, _SHARE_ALL, 0, _OPEN_EXISTING, 0, 0
-        if (handle := _call("CreateFileW", os.fspath(path), *how, result=ctypes.c_ssize_t)) == -1:
-            raise ctypes.WinError(ctypes.get_last_error())
-        return open(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb", buffering=0)
+        return _opened("CreateFileW", os.fspath(path), _READ, _SHARE_ALL, 0, _OPEN_EXISTING, 0, 0)
 
     def read_at(self, file: BinaryIO, offset: int, length: int) -> bytes:
         with self._seeking:
             file.seek(offset)
             return file.read(min(length, 1 << 30))
 
-    def map_file(self, file: BinaryIO, size: int) -> memoryview:
-        return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+    def map_file(self, file: BinaryIO, size: int, trusts_root: bool = False) -> memoryview | None:
+        """The mapping keeps a handle that shares no writing, which keeps all writers out."""
+        how = msvcrt.get_osfhandle(file.fileno()), _READ, _SHARE_ALL & ~_SHARE_WRITE, 0
+        try:
+            with _opened("ReOpenFile", *how) as guarded:
+                return memoryview(mmap.mmap(guarded.fileno(), size, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # a writer has it open, or has just shortened it
+            return None
 
     def replace(self, source: Path, target: Path, spare: Path) -> None:
         """A file that is open or mapped cannot be replaced, but it can be moved away."""

@@ -67,6 +67,7 @@ class Model:
         self.graph = graph = proto.graph
         self.ir_version = proto.ir_version
         self.locations = _locations(proto)
+        source.pin(self.locations)
         self.opsets = {domain_of(entry.domain): entry.version for entry in proto.opset_import}
         # Files had no opsets before IR version 3. ONNX Runtime reads a missing one as the newest.
         self.opsets.setdefault("", onnx.defs.onnx_opset_version() if self.opsets else OLDEST_OPSET)
@@ -181,11 +182,11 @@ class Model:
         )
 
     def _external(self, tensor: TensorProto, usual: int) -> bytes:
-        """A tensor's bytes, of which there are the `usual` number unless it has a `length`."""
+        """A tensor's bytes, which are the `usual` number if its `length` is absent or 0."""
         fields = {entry.key: entry.value for entry in tensor.external_data}
         try:
             offset = int(fields.get("offset", 0))
-            length = int(fields["length"]) if "length" in fields else usual
+            length = int(fields.get("length", 0)) or usual
         except ValueError:
             raise InvalidGraph(f"Tensor {tensor.name!r} has a bad external offset.") from None
         data = self._source.external(fields.get("location", ""), offset, length)
