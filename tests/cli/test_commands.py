@@ -13,7 +13,9 @@ import pytest
 from support import Net, normal
 
 import onnxjit
+from onnxjit.devices.cpu import identity
 from onnxjit.devices.device import backend_of
+from onnxjit.storage import digests
 from onnxjit.tools import tuner
 
 W, X = normal(40, 30), normal(5, 40)
@@ -106,6 +108,24 @@ def test_compile_and_cache(command, monkeypatch, tmp_path):
     assert command("cache clear")[1].startswith("0 models") and (tuning / "found.json").exists()
     (y,) = onnxjit.load("m.plan").run(None, {"x": X, "z": np.zeros((5, 30), np.float32)})
     np.testing.assert_allclose(y, X @ W, atol=1e-5)
+
+
+def test_the_cache_lists_only_the_plans_that_will_be_used(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXJIT_CACHE", "kept")
+    for module, name in ((digests, "of_code"), (identity, "abilities")):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, lambda: "other")
+            onnxjit.InferenceSession("open.onnx")
+    onnxjit.InferenceSession("m.onnx")
+    (tmp_path / "kept/plans/broken.plan").touch(0o600)
+    shown = command("cache")[1]
+    assert "m.onnx\n1 models" in shown and "open.onnx" not in shown and not command.told
+    for reason in ("Another release", "They were compiled on another", "They are damaged"):
+        assert f"1 more, of 0.0 MB, will not be used. {reason}" in shown
+    (tmp_path / "kept/plans").chmod(0o777)
+    found = json.loads(command("cache --json")[1])
+    assert not found["plans"] and len(found["unused"]) == 4
+    assert command.told == f"Warning: {found['problem']}\n" and "may write" in command.told
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """Stored plans: those that the cache keeps by itself, and the files that users save."""
 
+import contextlib
 import copy
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -138,23 +142,126 @@ def test_a_damaged_cache_costs_no_result_and_heals(how, which, path, cache, comp
     assert not compiles
 
 
-@pytest.mark.parametrize("mode", ["folder", "file"])
-def test_plans_that_others_could_write_are_not_run(mode, cache, compiles):
+def warnings_of_two_starts(given, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            assert_right(onnxjit.InferenceSession(given, onnxjit.SessionOptions(**options)))
+    return [str(x.message) for x in caught]
+
+
+def test_a_folder_that_others_could_write_is_not_used_and_warns_once(cache, compiles):
     onnxjit.InferenceSession(content := model().SerializeToString())
-    (cache.folder if mode == "folder" else cache.plans()[0].path).chmod(0o777)
-    onnxjit.InferenceSession(content)
-    assert len(compiles) == 2
+    cache.folder.chmod(0o775)
+    assert not warnings_of_two_starts(content, log_severity_level=3)
+    (warning,) = warnings_of_two_starts(content, strict=True)
+    assert f"may write to {str(cache.folder)!r}" in warning and "chmod -R go-w" in warning
+    assert len(compiles) == 5
 
 
-def test_a_cache_that_cannot_be_written_costs_no_result(path, cache, monkeypatch):
+def test_a_plan_that_others_could_write_is_replaced(cache, compiles):
+    onnxjit.InferenceSession(content := model().SerializeToString())
+    cache.plans()[0].path.chmod(0o666)
+    assert not warnings_of_two_starts(content) and len(compiles) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_no_result_and_warns_once(path, cache, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(archive.Writer, "finish", full)
-    assert_right(onnxjit.InferenceSession(path))
+    (warning,) = warnings_of_two_starts(path)
+    assert "No space left on device. Set ONNXJIT_CACHE" in warning
     assert {file.suffix for file in cache.folder.iterdir()} == {".note"}
     monkeypatch.setenv("ONNXJIT_CACHE", str(path))
-    assert_right(onnxjit.InferenceSession(path))
+    (warning,) = warnings_of_two_starts(path)
+    assert "Not a directory. Set ONNXJIT_CACHE" in warning
+
+
+def test_plans_over_the_limit_warn_once(monkeypatch):
+    monkeypatch.setenv("ONNXJIT_CACHE_MB", "1")
+    (warning,) = warnings_of_two_starts(model())
+    assert "take 2 MB, and the cache's limit is 1 MB" in warning
+
+
+@contextlib.contextmanager
+def umask(mask):
+    before = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+@pytest.mark.parametrize(
+    ("variable", "mask", "folders", "files"),
+    [
+        ("ONNXJIT_CACHE", 0o000, 0o755, 0o644),
+        ("ONNXJIT_CACHE", 0o027, 0o750, 0o640),
+        ("XDG_CACHE_HOME", 0o022, 0o700, 0o644),
+    ],
+)
+def test_a_named_folder_follows_the_umask(variable, mask, folders, files, tmp_path, monkeypatch):
+    monkeypatch.delenv("ONNXJIT_CACHE")
+    monkeypatch.setenv(variable, str(tmp_path / "new/deeper"))
+    with umask(mask):
+        onnxjit.InferenceSession(model())
+    modes = {(x.is_dir(), x.stat().st_mode & 0o777) for x in tmp_path.rglob("*")}
+    assert modes == {(True, folders), (False, files)}
+
+
+@contextlib.contextmanager
+def as_another_user():
+    before = os.geteuid()
+    os.seteuid(65534)
+    try:
+        yield
+    finally:
+        os.seteuid(before)
+
+
+def can_change_user():
+    """The root of a user namespace cannot."""
+    with contextlib.suppress(OSError), as_another_user():
+        return os.getuid() == 0
+    return False
+
+
+@pytest.mark.skipif(not can_change_user(), reason="only root can become another user")
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda cache: None, None),
+        (lambda cache: cache.folder.chmod(0o700), "Permission denied. Let this user read it"),
+        (lambda cache: cache.plans()[0].path.chmod(0o600), "Let this user read it"),
+        (lambda cache: os.chown(cache.folder, 1234, -1), "Another user owns '"),
+        (lambda cache: os.chown(cache.plans()[0].path, 1234, -1), "Another user owns a file in"),
+        (lambda cache: cache.clear(), "Cannot write to"),
+    ],
+)
+def test_a_cache_that_root_fills_for_another_user(change, words, compiles, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder, umask(0o022):
+        os.chmod(folder, 0o755)
+        monkeypatch.setenv("ONNXJIT_CACHE", os.path.join(folder, "cache"))
+        assert_right(onnxjit.InferenceSession(content := model().SerializeToString()))
+        change(Cache.current())
+        monkeypatch.setattr(digests, "code_has_changed", lambda: False)  # it may be root's alone
+        with as_another_user():
+            found = warnings_of_two_starts(content)
+    assert [words in x for x in found] == [True] * bool(words)
+    assert len(compiles) == (3 if words else 1)
+
+
+def test_a_copy_of_a_tuned_cache_serves(cache, compiles, tmp_path, monkeypatch):
+    (tuning := cache.folder.with_name("tuning")).mkdir(parents=True)
+    (tuning / "found.json").write_text("{}")
+    onnxjit.InferenceSession(model())
+    shutil.copytree(tuning.parent, tmp_path / "copy", copy_function=shutil.copy)
+    monkeypatch.setenv("ONNXJIT_CACHE", str(tmp_path / "copy"))
+    onnxjit.InferenceSession(model())
+    assert len(compiles) == 1
+    (tmp_path / "copy/tuning/found.json").write_text("[]")
+    onnxjit.InferenceSession(model())
+    assert len(compiles) == 2
 
 
 def test_the_least_recently_used_plans_go(cache, compiles, monkeypatch):
@@ -179,7 +286,7 @@ def test_what_a_killed_writer_left_is_swept_up(cache):
 def test_writers_and_readers_that_race_get_whole_plans(path, cache):
     variants = state_of(onnxjit.InferenceSession(path)).variants
     place = plan_cache.PlanCache(
-        cache, variants.source, variants.plan_source.recipe, variants.placement
+        cache, variants.source, variants.plan_source.recipe, variants.placement, variants.settings
     )
     plans = variants.plans()
 

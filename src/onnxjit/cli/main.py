@@ -21,6 +21,7 @@ from onnxjit.api import alias, trace
 from onnxjit.api.providers import config_of
 from onnxjit.api.state import state_of
 from onnxjit.cli import data, outputs, reports
+from onnxjit.cli.cache import cache
 from onnxjit.cli.common import (
     Devices,
     Dims,
@@ -44,9 +45,7 @@ from onnxjit.cli.serve import serve
 from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, working
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, InvalidArgument, printable
-from onnxjit.execution import plan_cache
 from onnxjit.execution.saved import SavedFile
-from onnxjit.storage.cache import Cache
 from onnxjit.tools import peer
 from onnxjit.tools.stages import Stage, lines_of
 
@@ -60,10 +59,6 @@ app = typer.Typer(
 
 class Peer(enum.StrEnum):
     onnxruntime = peer.PEER
-
-
-class CacheAction(enum.StrEnum):
-    show, clear = "show", "clear"
 
 
 @app.command()
@@ -324,24 +319,7 @@ def compile_to_file(
     print(f"Saved {printable(str(output))}: {output.stat().st_size / 2**20:.1f} MB.")
 
 
-@app.command()
-def cache(
-    action: Annotated[CacheAction, typer.Argument(help="What to do.")] = CacheAction.show,
-    clear: Annotated[bool, typer.Option("--clear", help="The same as the action.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Show the compiled plans that are kept, or clear them. Tuning results stay."""
-    if (kept := Cache.current()) and (clear or action is CacheAction.clear):
-        try:
-            kept.clear()
-        except OSError as error:
-            raise Fail(f"Cannot clear {str(kept.folder)!r}: {error.strerror}.") from error
-    models = [
-        (x.used, x.size, plan_cache.model_of(x.path)) for x in (kept.plans() if kept else [])[::-1]
-    ]
-    report(as_json, data.cache(kept, models), lambda: reports.cache_report(kept, models))
-
-
+app.command()(cache)
 app.command()(generate)
 app.command()(serve)
 

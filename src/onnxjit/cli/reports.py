@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,6 @@ from onnxjit.api.providers import PROVIDERS
 from onnxjit.devices.device import backend_of
 from onnxjit.devices.discovery import Candidate
 from onnxjit.errors import Error, printable
-from onnxjit.storage.cache import Cache, limit
 
 if TYPE_CHECKING:
     from onnxjit.cli.against import Comparison
@@ -145,18 +143,6 @@ def tuning_report(tuner: Tuner, folder: Path) -> str:
     if not tuner.finished:
         lines.append("Some candidates were not reached. --seconds gives more time.")
     return "\n".join(lines)
-
-
-def cache_report(cache: Cache | None, models: Sequence[tuple[float, int, str]]) -> str:
-    if cache is None:
-        return "ONNXJIT_CACHE is off, so nothing is kept."
-    rows = [
-        (time.strftime("%Y-%m-%d %H:%M", time.localtime(used)), f"{size / 2**20:.1f}", model)
-        for used, size, model in models
-    ]
-    total = f"{sum(size for _, size, _ in models) / 2**20:.1f} of {limit() >> 20} MB"
-    last = f"{len(models)} models take {total} in {printable(str(cache.folder))}."
-    return "\n".join([*[table(("last used", "MB", "model"), rows, right=(1,))] * bool(rows), last])
 
 
 def diff_report(found: Difference) -> str:

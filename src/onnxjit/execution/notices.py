@@ -1,13 +1,24 @@
-"""Tells the user where a plan is slower than they would expect, once for each cause."""
+"""Tells the user where a plan or a start is slower than they would expect, once for each cause."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from onnxjit.devices.base import Backend
 from onnxjit.errors import printable
 from onnxjit.execution.settings import Settings
 from onnxjit.storage.bundle import Notice
+
+_reported_caches: set[Path] = set()
+
+
+def report_cache(settings: Settings, folder: Path, problem: str) -> None:
+    """Warns of a cache that keeps no plans, once in the process. It is no fallback, so `strict`
+    allows it."""
+    if folder not in _reported_caches and not settings.quiet:
+        _reported_caches.add(folder)
+        settings.warn(f"This model is compiled at every start, since it is not cached. {problem}")
 
 
 class NoticeLog:

@@ -93,7 +93,9 @@ class PlanSource:
         if saved and (found := saved(self.recipe, self._placement)):
             return found
         if cached and not self._choose and (folder := Cache.current()):
-            self.cache = PlanCache(folder, self._source, self.recipe, self._placement)
+            self.cache = PlanCache(
+                folder, self._source, self.recipe, self._placement, self._settings
+            )
         return self.cache.fetch() if self.cache else None
 
     @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
@@ -13,6 +12,7 @@ from onnxjit.compiler.kernels.engine import EngineCandidates, EngineChoice
 from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.files import replacing
 from onnxjit.storage import cache
+from onnxjit.system import access
 
 FORMAT = 1
 _LARGEST_FILE = 1 << 16
@@ -30,8 +30,8 @@ def _name(key: str) -> str:
 def save(place: Path, key: str, pick: EngineChoice) -> None:
     record = {"format": FORMAT, "problem": key, "engine": pick.engine, "knobs": dict(pick.knobs)}
     try:
-        place.mkdir(parents=True, exist_ok=True)
-        with replacing(place / _name(key)) as file:
+        cache.make_folder(place)
+        with replacing(place / _name(key), mode=0o644) as file:
             file.write(json.dumps(record, indent=2).encode() + b"\n")
     except OSError as error:
         raise Fail(
@@ -45,9 +45,14 @@ class StoredTuning:
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._folder, self._names = warn, folder(), set[str]()
-        if self._folder:
-            with contextlib.suppress(OSError):
+        if self._folder and os.path.isdir(self._folder):
+            try:
                 self._names = set(os.listdir(self._folder))
+            except OSError as error:
+                warn(
+                    f"The tuning results in {str(self._folder)!r} are ignored: {error.strerror}. "
+                    f"Let this user read them with `{access.LET_READ}`."
+                )
 
     def __call__(self, menu: EngineCandidates) -> EngineChoice:
         if not self._folder or not self._names or (name := _name(menu.key)) not in self._names:

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.files import PARTIAL, replacing
-from onnxjit.system import host
+from onnxjit.system import access, host
 
 PLAN = ".plan"
 
@@ -29,6 +29,14 @@ def home() -> Path | None:
     """The cache's folder, or None if `ONNXJIT_CACHE` is `off`."""
     given = os.environ.get("ONNXJIT_CACHE") or _usual_home()
     return None if given.strip().lower() == "off" else Path(os.path.expanduser(given)).absolute()
+
+
+def make_folder(path: Path) -> None:
+    """Makes a folder of the cache, and those above it. One that the user has named may be meant
+    for other users too, as in an image that root builds. The usual one is private."""
+    for folder in reversed([x for x in (path, *path.parents) if not x.is_dir()]):
+        with contextlib.suppress(FileExistsError):
+            access.make_folder(folder, private=not os.environ.get("ONNXJIT_CACHE"))
 
 
 def _usual_home() -> str:
@@ -53,6 +61,26 @@ class Entry(NamedTuple):
     used: float
 
 
+class Unusable(OSError):
+    """The cache cannot serve. The message has the cause and the cure, in whole sentences."""
+
+
+def _require_trust(file: BinaryIO | Path, folder: Path) -> None:
+    """A plan is machine code, so only this user and administrators may have written it."""
+    writers = access.writers_of(file)
+    where = f"{'' if file is folder else 'a file in '}{str(folder)!r}"
+    if writers.owner:
+        raise Unusable(
+            f"Another user owns {where}, and could put any code there. Fill the cache as this "
+            "user or as an administrator, or set ONNXJIT_CACHE to another folder."
+        )
+    if writers.others:
+        raise Unusable(
+            f"Other users may write to {where}, and could put any code there. Take that right "
+            f"away with `{access.STOP_WRITING}`, or set ONNXJIT_CACHE to another folder."
+        )
+
+
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
@@ -73,29 +101,56 @@ class Cache:
         return Cache(root) if (root := home()) else None
 
     def open(self, name: str) -> BinaryIO:
-        """Opens a file of the cache. It raises `OSError` for one that is missing, or that another
-        user can have written, since a plan is machine code."""
-        with contextlib.ExitStack() as stack:
+        """Opens a file of the cache. It raises `FileNotFoundError`, or `Unusable`."""
+        with self._reading(), contextlib.ExitStack() as stack:
             file = stack.enter_context(host.open_to_read(self.folder / name))
-            is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-            if not (is_regular and host.is_ours(file) and self._is_private()):
-                raise PermissionError(name)
+            _require_trust(self.folder, self.folder)
+            _require_trust(file, self.folder)
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(0, "It holds something that is no file")
             stack.pop_all()
         return file
 
-    def _is_private(self) -> bool:
-        return host.is_ours(self.folder)
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, Unusable):
+            raise
+        except OSError as error:
+            cure = f"Let this user read it with `{access.LET_READ}`, or set"
+            raise Unusable(
+                f"Cannot read {str(self.folder)!r}: {error.strerror}. "
+                f"{cure if isinstance(error, PermissionError) else 'Set'} ONNXJIT_CACHE to another "
+                "folder."
+            ) from error
+
+    def _unwritable(self, error: OSError) -> Unusable:
+        return Unusable(
+            self.problem()
+            or f"Cannot write to {str(self.folder)!r}: {error.strerror}. Set ONNXJIT_CACHE to a "
+            "folder that this user can write to, or fill this one with the same model, options "
+            "and kind of processor."
+        )
 
     def _make_folder(self) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not self._is_private():
-            raise PermissionError(self.folder)
+        try:
+            make_folder(self.folder)
+            _require_trust(self.folder, self.folder)
+        except OSError as error:
+            raise self._unwritable(error) from error
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
+        """It raises `Unusable`, or `FileNotFoundError` if the cache is cleared meanwhile."""
         self._make_folder()
-        with replacing(self.folder / name, mode=0o644) as file:
-            yield file
+        try:
+            with replacing(self.folder / name, mode=0o644) as file:
+                yield file
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise self._unwritable(error) from error
 
     @contextlib.contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -122,6 +177,18 @@ class Cache:
         with contextlib.suppress(OSError), self.create(f"{name}.note") as file:
             file.write(content)
 
+    def problem(self) -> str | None:
+        """Why no plan in the folder can be used, and what would cure that."""
+        try:
+            with self._reading():
+                os.scandir(self.folder).close()
+                _require_trust(self.folder, self.folder)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            return str(error)
+        return None
+
     def _files(self) -> list[Entry]:
         """The cache's files, with the least recently used first."""
         found: dict[str, os.stat_result] = {}
@@ -139,11 +206,13 @@ class Cache:
     def plans(self) -> list[Entry]:
         return [entry for entry in self._files() if entry.path.suffix == PLAN]
 
-    def make_room(self, size: int) -> bool:
-        """Evicts files to make room, and returns whether a file of that size fits the limit at
-        all."""
+    def make_room(self, size: int) -> None:
+        """Evicts files until one of that size fits, or raises `Unusable` if it never will."""
         if size > (most := limit()):
-            return False
+            raise Unusable(
+                f"The plans take {-(-size >> 20)} MB, and the cache's limit is {most >> 20} MB. "
+                "Raise ONNXJIT_CACHE_MB, or set ONNXJIT_CACHE to off."
+            )
         files = self._files()
         total, count = size + sum(entry.size for entry in files), len(files)
         for path, size, used in files:
@@ -153,9 +222,10 @@ class Cache:
             if drop:
                 _remove(path)
                 total, count = total - size, count - 1
-        return True
 
     def clear(self) -> None:
         """Deletes all plans, or raises `OSError`. Processes that have a plan mapped keep it."""
+        with contextlib.suppress(FileNotFoundError):
+            os.scandir(self.folder).close()  # a folder that cannot be read would look empty
         for entry in self._files():
             entry.path.unlink(missing_ok=True)
