@@ -78,7 +78,7 @@ def test_a_change_shows_in_a_files_state(tmp_path):
     (path := tmp_path / "file").write_bytes(b"one")
     with host.open_to_read(path) as file:
         before = host.state_of(file)
-        assert host.is_ours(file) and abs(time.time_ns() - before.changed_ns) < 60 * 10**9
+        assert abs(time.time_ns() - before.changed_ns) < 60 * 10**9
         time.sleep(0.05)
         path.write_bytes(b"two")
         assert host.state_of(file).changed_ns > before.changed_ns

@@ -111,10 +111,6 @@ class System(ABC):
         """A text that differs after each start of the system, if there is one."""
         return ""
 
-    @abstractmethod
-    def is_ours(self, file: BinaryIO | Path) -> bool:
-        """Whether only this user or an administrator can have written a file or a folder."""
-
 
 def function_address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]

@@ -7,7 +7,6 @@ import functools
 import mmap
 import os
 import platform
-import stat
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -73,8 +72,3 @@ class Posix(System):
         if trusts_root and os.fstat(file.fileno()).st_uid == 0 != os.geteuid():
             return FileMapping(self.libc, file.fileno(), size).view()
         return None
-
-    def is_ours(self, file: BinaryIO | Path) -> bool:
-        status = os.stat(file if isinstance(file, Path) else file.fileno())
-        shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        return status.st_uid in (0, os.geteuid()) and not shared

@@ -33,12 +33,9 @@ _WORD, _INT = ctypes.c_void_p, ctypes.c_uint32
 _COMMIT, _RESERVE, _RELEASE = 0x1000, 0x2000, 0x8000
 _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
 _READ, _SHARE_WRITE, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 2, 7, 3
-_THIS_PROCESS, _THIS_TOKEN = _WORD(-1), _WORD(-4)
+_THIS_PROCESS = _WORD(-1)
 _EPOCH = 116_444_736_000_000_000
 """The start of 1970, in the steps of 100 ns since 1601 that files' times count."""
-
-_ADMINISTRATORS = frozenset({"S-1-5-18", "S-1-5-32-544"})
-"""The system's account, and the group that owns what an elevated process makes."""
 
 
 @functools.cache
@@ -162,35 +159,3 @@ class Windows(System):
     def boot(self) -> str:
         """The minute of the start. If the clock is set later, files are hashed once more."""
         return str(int(time.time() - _call("GetTickCount64", result=ctypes.c_uint64) / 1000) // 64)
-
-    def is_ours(self, file: BinaryIO | Path) -> bool:
-        """Only the owner is checked. A user's profile, where the cache usually is, is private."""
-        owner, descriptor, advapi = _WORD(), _WORD(), _library("advapi32")
-        asked = 1, 1, ctypes.byref(owner), None, None, None, ctypes.byref(descriptor)
-        if isinstance(file, Path):
-            status = advapi.GetNamedSecurityInfoW(os.fspath(file), *asked)
-        else:
-            status = advapi.GetSecurityInfo(_WORD(msvcrt.get_osfhandle(file.fileno())), *asked)
-        if status:
-            raise ctypes.WinError(status)
-        try:
-            return bool(owner) and _account(owner) in (*_ADMINISTRATORS, _user())
-        finally:
-            _library("kernel32").LocalFree(descriptor)
-
-
-def _account(identifier: ctypes.c_void_p) -> str:
-    text = ctypes.c_wchar_p()
-    _call("ConvertSidToStringSidW", identifier, ctypes.byref(text), library="advapi32")
-    try:
-        return text.value or ""
-    finally:
-        _library("kernel32").LocalFree(text)
-
-
-@functools.cache
-def _user() -> str:
-    record = (_WORD * 32)()  # it starts with the address of the user's identifier
-    sizes = ctypes.sizeof(record), ctypes.byref(_INT())
-    _call("GetTokenInformation", _THIS_TOKEN, 1, record, *sizes, library="advapi32")
-    return _account(_WORD(record[0]))
