@@ -27,8 +27,9 @@ def descriptor(entries, owner=ME, control=0x8004):
         for kind, flags, rights, who in entries or ()
     )
     listed = struct.pack("<BxHH2x", 2, 8 + len(body), len(entries or ())) + body
-    at = 0 if entries is None else 20 + len(identifier(owner))
-    return struct.pack("<BxHIIII", 1, control, 20, 0, 0, at) + identifier(owner) + listed
+    named = identifier(owner) if owner else b""
+    at = 0 if entries is None else 20 + len(named)
+    return struct.pack("<BxHIIII", 1, control, 20 * bool(owner), 0, 0, at) + named + listed
 
 
 PROFILE = [(ALLOW, INHERITED, FULL, x) for x in (SYSTEM, ADMINISTRATORS, ME)]
@@ -62,15 +63,16 @@ def test_the_owner():
     assert [writers_in(descriptor(PROFILE, x), ME).owner for x in owners] == [0, 0, 0, 1]
 
 
-def test_a_new_folder_keeps_its_readers_and_loses_its_writers():
+def test_a_new_folder_keeps_its_readers_and_has_one_writer():
     expected = [
         *((ALLOW, 3, FULL, x) for x in (SYSTEM, ADMINISTRATORS)),
         (ALLOW, 3, READ, USERS),
         (ALLOW, 0, 0x1201B9, SIGNED_IN),
         (ALLOW, 0xB, 0xA0000000, SIGNED_IN),
+        (ALLOW, 3, FULL, ME),
     ]
-    assert read_only_for_others(descriptor(DRIVE), ME) == descriptor(expected, control=0x9004)
-    assert read_only_for_others(descriptor(PROFILE), ME) == descriptor(PROFILE)
+    assert read_only_for_others(descriptor(DRIVE), ME) == descriptor(expected, None, 0x9004)
+    assert read_only_for_others(descriptor(PROFILE), ME) is None
 
 
 def let_everyone_write(path):

@@ -58,6 +58,5 @@ def make_folder(path: Path, private: bool) -> None:
     """Makes a folder that no other user can write to. Those who can read the folder above can read
     it, which for a private one is the user's own profile."""
     path.mkdir()
-    inherited = _descriptor_of(path)
-    if (wanted := acl.read_only_for_others(inherited, _user())) != inherited:
-        _check(_advapi.SetFileSecurityW(os.fspath(path), _LIST, wanted))
+    if stricter := acl.read_only_for_others(_descriptor_of(path), _user()):
+        _check(_advapi.SetFileSecurityW(os.fspath(path), _LIST, stricter))
