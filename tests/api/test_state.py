@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import support
+from ml_dtypes import bfloat16
 from support import Net, assert_close, fenced, load, normal, onnxruntime_result
 
 import onnxjit
@@ -104,6 +105,48 @@ def test_rows_of_other_lengths_and_a_sliding_window():
     check_steps(
         "GroupQueryAttention", [([0], 40), ([40], 9), ([3], 1), ([200], 1)], local_window_size=16
     )
+
+
+def test_a_windowed_cache_is_shared_until_it_drops_positions():
+    window = {"local_window_size": 16, "sliding_window_cache": 1}
+    check_steps("GroupQueryAttention", [([0], 40), ([299], 1)], **window)
+    model, step, _ = attention("GroupQueryAttention", **window)
+    arrays = {x: normal(1, 2, 20, 8, seed=ord(x[0])) for x in ("keys", "values")}
+    caches = [OrtValue.ortvalue_from_numpy(x.copy()) for x in arrays.values()]
+    run = bound(load(model), caches)
+    for start in (19, 20):
+        y, *present = onnxruntime_result(model, (feed := step([start], 1)) | arrays)
+        assert_close([run(feed)], [y], floor=0.3)
+        arrays = dict(zip(arrays, present, strict=True))
+    np.testing.assert_array_equal(
+        [x.numpy()[:, :, :16] for x in caches], np.array(present)[..., :16, :]
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("TensorScatter", np.float16), ("ScatterND", bfloat16), ("ScatterElements", np.float16)],
+)
+def test_computed_elements_are_rounded_into_a_narrow_cache(kind, dtype):
+    net = Net(24)
+    cache, x = net.input("cache", [1, 1, 9, 8], dtype), net.input("x", [1, 1, 1, 8], dtype)
+    new = net.Mul(x, x)
+    if kind == "TensorScatter":
+        net.TensorScatter(cache, new, np.array([5]))
+    elif kind == "ScatterND":
+        net.ScatterND(cache, np.array([[[[0, 0, 5]]]]), new)
+    else:
+        net.ScatterElements(cache, np.full((1, 1, 1, 8), 5), new, axis=2)
+    session, given = load(net.model()), normal(1, 1, 1, 8).astype(dtype)
+    expected = normal(1, 1, 9, 8).astype(dtype)
+    binding, value = session.io_binding(), OrtValue.ortvalue_from_numpy(fenced(expected))
+    binding.bind_cpu_input("x", given)
+    binding.bind_ortvalue_input("cache", value)
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, value)
+    session.run_with_iobinding(binding)
+    expected[:, :, 5:6] = given * given
+    np.testing.assert_array_equal(value.numpy(), expected)
+    assert in_place(session)
 
 
 @pytest.mark.parametrize("place", ["cpu", "opencl"])

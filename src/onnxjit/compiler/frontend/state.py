@@ -29,6 +29,17 @@ def _unwidened(node: Node) -> Node:
     return node.inputs[0] if isinstance(node.op, p.Cast) else node
 
 
+def rounded_for(cache: Tensor, new: Tensor) -> Tensor:
+    """New elements as the cache stores them, if it is updated in place.
+
+    Elements that are still held in float32 would widen the whole cache around them.
+    """
+    if not (whole := stored(cache)):
+        return new
+    same_type(cache, new)
+    return (new.widen() if new.is_unrounded else new).cast(whole.dtype, rounds=True)
+
+
 def specialize(g: Builder, *sizes: Dim) -> None:
     """Gives a single token, and a single row, plans of their own, since most runs have one."""
     for size in sizes:
@@ -40,7 +51,7 @@ def overwrite(cache: Tensor, new: Tensor, start: Tensor | Dim) -> Tensor:
     g, added = new.g, new.shape[POSITIONS]
     if whole := stored(cache):
         specialize(g, new.shape[0], added)
-        cache, new = whole, new.cast(whole.dtype, rounds=True)
+        cache, new = whole, rounded_for(cache, new)
     shape = (*new.shape[:POSITIONS], cache.shape[POSITIONS], new.shape[3])
     cache, follows = cache.conform(shape), (0, 1, None, 3)
     if isinstance(start, Tensor) or not all(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.dtypes import F32, F64, I64
+from onnxjit.compiler.dtypes import F64, I64
 from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.ops.creation import extents
@@ -22,7 +22,7 @@ def _scatter(
     reduction: str,
 ) -> Tensor:
     if reduction == "none":
-        return x.scatter(follows, updates, *indices)
+        return x.scatter(follows, state.rounded_for(x, updates), *indices)
     fold = {"mean": "add", "add": "add", "mul": "mul", "max": "max", "min": "min"}[reduction]
     if x.dtype.kind == "b":
         fold = "max" if fold in ("add", "max") else "min"
@@ -74,7 +74,7 @@ def tensor_scatter(
     update = update.conform((*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
     if state.stored(cache):
         state.specialize(g, update.shape[0], update.shape[axis])
-        update = update.cast(F32).cast(cache.dtype, rounds=True) if update.is_unrounded else update
+    update = state.rounded_for(cache, update)
     places = g.positions(update.shape[axis], axis, cache.rank)
     if starts:
         places = places + starts.conform(cache.shape[:1]).along(0, cache.rank)

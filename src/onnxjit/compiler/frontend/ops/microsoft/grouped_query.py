@@ -158,7 +158,11 @@ def group_query_attention(
     (batch, _, length, _), total = q.shape, _total(total_length)
     counts = token_counts and _per_row(token_counts, batch)
     in_place = all(past and state.stored(past) for past in (past_key, past_value))
-    in_place &= not (counts or sliding_window_cache or k.shape[2] == 0)
+    in_place &= not (counts or k.shape[2] == 0)
+    if in_place and sliding_window_cache and past_key and local_window_size > 0:
+        # A cache with room for every position has dropped none, and so lies like any other.
+        in_place = g.assume.non_negative(past_key.shape[2] - total)
+        sliding_window_cache = not in_place
     first, seen = cast(Dim, 0), total  # the range of positions that the step may attend to
     span = None
     if in_place and not qk_output and g.assume.equal(batch, 1, likely=False):
