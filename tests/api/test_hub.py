@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -13,11 +14,12 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import constants
-from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+from huggingface_hub import constants, file_download
 from support import Net, assert_close, normal, run
 
 import onnxjit
+from onnxjit.api.hub import find
+from onnxjit.errors import Fail, NoSuchFile
 from onnxjit.storage.source import Source
 
 FIRST, SECOND, X = "1" * 40, "2" * 40, normal(2, 30)
@@ -42,8 +44,10 @@ class Hub(BaseHTTPRequestHandler):
         revision, _, name = self.path.removeprefix("/owner/repo/resolve/").partition("/onnx/")
         commit = self.server.branches.get(unquote(revision), revision)
         content = files_of(commit, "./m.data").get(name, b"") if commit in WEIGHTS else b""
-        self.send_response(200 if content else 404)
-        self.send_header("X-Error-Code", "" if commit in WEIGHTS else "RevisionNotFound")
+        absent = 404, "EntryNotFound" if commit in WEIGHTS else "RevisionNotFound"
+        status, code = self.server.fault or ((200, "") if content else absent)
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", len(content))
@@ -61,10 +65,12 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Its branches move to those in `pushed` as soon as a file has been downloaded."""
+    """Its branches move to those in `pushed` as soon as a file has been downloaded. With a
+    `fault`, it answers every request with that status and error code."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.branches = {"main": FIRST, "v2": SECOND, "refs/pr/7": SECOND, "a/b": SECOND}
-        server.pushed, address = {}, f"http://127.0.0.1:{server.server_port}"
+        server.pushed, server.fault = {}, None
+        address = f"http://127.0.0.1:{server.server_port}"
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             monkeypatch.delenv(name)
         for name, value in {
@@ -86,6 +92,8 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        # Its releases before 1.0 keep a copy of the template.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         assert huggingface_hub.hf_hub_url("owner/repo", "m.onnx").startswith(address)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -118,6 +126,57 @@ def test_bad_addresses(hub, address, words):
         onnxjit.InferenceSession(f"hf://{address}")
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """The library waits before it tries a request again."""
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ((401, "GatedRepo"), Fail, "is gated.*HF_TOKEN"),
+        ((403, "GatedRepo"), Fail, "is gated.*HF_TOKEN"),
+        ((401, "RepoNotFound"), NoSuchFile, "no such repository, or it is private"),
+        ((404, "RevisionNotFound"), NoSuchFile, "no such branch"),
+        ((403, ""), Fail, "403"),
+        ((429, ""), Fail, "429"),
+        ((503, ""), Fail, "request for it failed with .*503"),
+    ],
+    ids=str,
+)
+def test_a_refusal_is_not_taken_for_a_missing_file(fault, kind, words, hub, impatient):
+    hub.fault = fault
+    for fetch, name in (
+        (onnxjit.InferenceSession, "/onnx/m.onnx"),
+        (onnxjit.Generator, ""),
+        (find, "/generation_config.json"),
+    ):
+        with pytest.raises(kind, match=words):
+            fetch(f"hf://owner/repo{name}")
+
+
+def test_the_cache_serves_in_an_outage_what_it_knows(hub, impatient):
+    there, absent, unknown = (f"hf://owner/repo/onnx/{x}" for x in ("m.onnx", "a.json", "b.json"))
+    assert (path := find(there)) and not find(absent)
+    hub.fault = 503, ""
+    assert find(there) == path and not find(absent)
+    with pytest.raises(Fail, match="503"):
+        find(unknown)
+    hub.fault = 404, ""  # as a mirror answers
+    assert not find(unknown)
+
+
+def test_offline_a_download_stands_for_its_repository(hub, monkeypatch):
+    path = find("hf://owner/repo/onnx/m.onnx")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.fault = 503, ""
+    assert find("hf://owner/repo/onnx/m.onnx") == path
+    assert not find("hf://owner/repo/onnx/a.json")
+    with pytest.raises(Fail, match="HF_HUB_OFFLINE is set"):
+        onnxjit.Generator("hf://owner/other")
+
+
 def test_a_warm_start_imports_no_compiler(hub):
     assert_is(FIRST, address := "hf://owner/repo/onnx/m.onnx")
     script = f"""
@@ -144,7 +203,8 @@ def snapshot(cache, shared, repository="models--owner--repo", commit=FIRST):
         (own := cache / repository / "blobs" / digest).parent.mkdir(parents=True, exist_ok=True)
         own.write_bytes(content)
         if name in shared:
-            assert publish_blob_to_shared_store(
+            store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+            assert store.publish_blob_to_shared_store(
                 blob_path=str(own),
                 xet_hash=digest[::-1],
                 cache_dir=cache,

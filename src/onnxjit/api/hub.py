@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import re
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from onnxjit.errors import Fail, InvalidArgument, NoSuchFile, printable
+from onnxjit.errors import Error, Fail, InvalidArgument, NoSuchFile, printable
 from onnxjit.storage import digests
 from onnxjit.storage.cache import Cache
 from onnxjit.storage.source import Source
@@ -17,6 +18,8 @@ SCHEME = "hf://"
 
 _ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
 """As in the Hub's own file system, any other slash in a revision is written as %2F."""
+
+_TOKEN = "set HF_TOKEN to a token that may read it"
 
 
 def _parsed(address: str) -> tuple[str, str, PurePosixPath]:
@@ -30,11 +33,16 @@ def _parsed(address: str) -> tuple[str, str, PurePosixPath]:
     return parts[1], unquote(parts[2] or ""), PurePosixPath(parts[3])
 
 
+class _NotInRepository(NoSuchFile):
+    """The repository and the revision exist, and have no such file."""
+
+
 def find(address: str) -> Path | None:
-    """Any file's place in the Hub's cache, or None if the Hub has no such file."""
+    """Any file's place in the Hub's cache, or None if the repository has no such file. Whatever
+    leaves that open, such as an outage, is an error."""
     try:
         return _fetch(*_parsed(address))
-    except NoSuchFile:
+    except _NotInRepository:
         return None
 
 
@@ -69,16 +77,57 @@ def _locations(path: Path) -> list[str]:
 
 def _fetch(repository: str, revision: str, name: PurePosixPath) -> Path:
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
     except ImportError:
         raise Fail("hf:// paths need a further package: pip install huggingface_hub") from None
-    address = printable(f"{SCHEME}{repository}{'@' * bool(revision)}{revision}/{name}")
     try:
         if revision:
             return Path(hf_hub_download(repository, str(name), revision=revision))
         return Path(hf_hub_download(repository, str(name)))
     except Exception as error:  # network, disk and validation errors have no common base
-        absent = errors.EntryNotFoundError, errors.RepositoryNotFoundError
-        missing = isinstance(error, (*absent, errors.RevisionNotFoundError))
-        cause = printable(" ".join(str(error).split()))[:300]
-        raise (NoSuchFile if missing else Fail)(f"Cannot download {address}: {cause}") from error
+        kind, why = _diagnosis(error, repository, revision or None, str(name))
+        address = f"{SCHEME}{repository}{'@' * bool(revision)}{revision}/{name}"
+        raise kind(printable(f"Cannot download {address}: {why}")) from error
+
+
+def _diagnosis(
+    error: Exception, repository: str, revision: str | None, name: str
+) -> tuple[type[Error], str]:
+    """The library derives its errors for a gate and an outage from those for what is missing."""
+    import huggingface_hub as library
+    from huggingface_hub import constants, errors
+
+    absent = _NotInRepository, "the repository has no such file."
+    if isinstance(error, errors.GatedRepoError):
+        return Fail, f"the repository is gated. Ask for access on its page, and {_TOKEN}."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return NoSuchFile, f"there is no such repository, or it is private. If so, {_TOKEN}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return NoSuchFile, "the repository has no such branch, tag or commit."
+    if not isinstance(error, errors.EntryNotFoundError):
+        return Fail, _summary(error)
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return absent
+    response = getattr(error.__cause__, "response", None)
+    if getattr(response, "status_code", None) == 404:  # from a mirror, without the Hub's own code
+        return absent
+    if (
+        library.try_to_load_from_cache(repository, name, revision=revision)
+        is library._CACHED_NO_EXIST
+    ):
+        return absent
+    if not constants.HF_HUB_OFFLINE:
+        cause = _summary(error.__cause__ or error)
+        return Fail, f"it is not in the Hub's cache, and the request for it failed with {cause}"
+    why = "it is not in the Hub's cache, and HF_HUB_OFFLINE is set."
+    try:  # what was downloaded stands for the repository, unless the library knows better
+        library.snapshot_download(
+            repository, revision=revision, allow_patterns=glob.escape(name), local_files_only=True
+        )
+    except errors.LocalEntryNotFoundError:
+        return Fail, why
+    return _NotInRepository, why
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
