@@ -1,15 +1,20 @@
-"""Writes small language models with a tokenizer and a chat template."""
+"""Writes small language models with a tokenizer and a chat template, and runs them."""
 
 import json
 
 import numpy as np
+import onnxruntime
+import support
 
+import onnxjit
 from bench import decoders as seeded
+from onnxjit.generation.generator import model_of
 
 SIZES = seeded.Sizes(
     layers=2, width=64, heads=4, shared_heads=2, inner=96, vocabulary=256, context=700
 )
 TEMPLATE = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}{% endfor %}<a>"
+PROMPT = np.random.default_rng(0).integers(3, 256, 300).tolist()
 
 
 def byte_tokenizer():
@@ -26,3 +31,35 @@ def seeded_decoder(folder, style="grouped", int4=False, dtype=np.float32):
     (folder / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
+
+
+def opened(folder, threads=2):
+    options = onnxjit.SessionOptions(strict=True, intra_op_num_threads=threads)
+    return onnxjit.Generator(folder, options, support.PROVIDERS)
+
+
+def reference(folder, tokens):
+    """The logits after each token."""
+    session, ids = onnxruntime.InferenceSession(folder / "model.onnx"), np.array([tokens])
+    known = {
+        "input_ids": ids,
+        "attention_mask": ids * 0 + 1,
+        "position_ids": np.indices(ids.shape)[1],
+    }
+    feed = {
+        x.name: known[x.name] if x.name in known else np.zeros((1, x.shape[1], 0, 16), np.float32)
+        for x in session.get_inputs()
+    }
+    return session.run(["logits"], feed)[0][0]
+
+
+def stepped(generator, tokens, first):
+    """The logits after a prompt of the first few tokens, and after each of the others."""
+    context = model_of(generator).take([])
+    return np.array(
+        [context.start(tokens[:first], 1), *(context.read(x) for x in tokens[first:])], np.float32
+    )
+
+
+def tasks(generator):
+    return [t for x in model_of(generator).variants.latest.plan.segments for t in x.tasks]

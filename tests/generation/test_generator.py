@@ -8,26 +8,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import emulator
+import huggingface_hub.errors
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import support
-from decoder_folders import seeded_decoder
+from decoder_folders import PROMPT, opened, reference, seeded_decoder, stepped, tasks
+from ml_dtypes import bfloat16
 from support import error
 
 import onnxjit
-from onnxjit.api import hub
-from onnxjit.errors import NoSuchFile
 from onnxjit.generation.context import Context
 from onnxjit.generation.generator import model_of
-
-PROMPT = np.random.default_rng(0).integers(3, 256, 300).tolist()
-
-
-def opened(folder, threads=2):
-    options = onnxjit.SessionOptions(strict=True, intra_op_num_threads=threads)
-    return onnxjit.Generator(folder, options, support.PROVIDERS)
 
 
 @pytest.fixture(scope="module")
@@ -38,36 +30,6 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="module")
 def generator(folder_of):
     return opened(folder_of())
-
-
-def reference(folder, tokens):
-    """The logits after each token."""
-    session, ids = onnxruntime.InferenceSession(folder / "model.onnx"), np.array([tokens])
-    known = {
-        "input_ids": ids,
-        "attention_mask": ids * 0 + 1,
-        "position_ids": np.indices(ids.shape)[1],
-    }
-    types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
-    feed = {
-        x.name: known[x.name]
-        if x.name in known
-        else np.zeros((1, x.shape[1], 0, 16), types[x.type])
-        for x in session.get_inputs()
-    }
-    return session.run(["logits"], feed)[0][0].astype(np.float32)
-
-
-def stepped(generator, tokens, first):
-    """The logits after a prompt of the first few tokens, and after each of the others."""
-    context = model_of(generator).take([])
-    return np.array(
-        [context.start(tokens[:first], 1), *(context.read([x]) for x in tokens[first:])]
-    )
-
-
-def tasks(generator):
-    return [t for x in model_of(generator).variants.latest.plan.segments for t in x.tasks]
 
 
 @pytest.mark.parametrize("style", ["grouped", "concat", "multi_head", "standard"])
@@ -86,11 +48,21 @@ def test_each_layout_appends_in_place_with_two_plans(style, folder_of, compiles)
 
 
 @pytest.mark.parametrize(
-    ("form", "tolerance"), [({"int4": True}, 3e-2), ({"dtype": np.float16}, 1e-2)], ids=str
+    ("style", "form", "tolerance"),
+    [
+        ("grouped", {"int4": True}, 3e-2),
+        ("grouped", {"dtype": np.float16}, 1e-2),
+        ("concat", {"dtype": np.float16}, 1e-2),
+        ("multi_head", {"dtype": np.float16}, 1e-2),
+        ("standard", {"dtype": bfloat16}, 3e-2),
+    ],
+    ids=str,
 )
-def test_narrow_models(form, tolerance, folder_of):
-    generator = opened(folder := folder_of(**form))
-    assert error(stepped(generator, PROMPT[:20], 9), reference(folder, PROMPT[:20])[8:]) < tolerance
+def test_narrow_models(style, form, tolerance, folder_of):
+    generator = opened(folder_of(style, **form))
+    expected = reference(folder_of(style, int4="int4" in form), PROMPT[:20])[8:]
+    assert error(stepped(generator, PROMPT[:20], 9), expected) < tolerance
+    assert len(list(generator.generate([7], max_new_tokens=2, top_k=9, stop_tokens=()))) == 2
     plan = model_of(generator).variants.latest.plan
     assert plan.inputs["past_key_values.1.key"] == plan.outputs["present.1.key"]
 
@@ -143,12 +115,12 @@ def test_a_merged_model_on_the_hub(folder_of, monkeypatch):
     onnx.save(model, folder / "onnx/decoder_model_merged.onnx")
     (folder / "model.onnx").unlink()
 
-    def fetch(repository, revision, name):
+    def download(repository, name):
         if repository != "owner/repo" or not (folder / name).exists():
-            raise NoSuchFile(name)
+            raise huggingface_hub.errors.EntryNotFoundError(name)
         return folder / name
 
-    monkeypatch.setattr(hub, "_fetch", fetch)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     for address in ("hf://owner/repo", "hf://owner/repo/onnx/decoder_model_merged.onnx"):
         generator = opened(address)
         assert list(generator.generate(PROMPT[:9], max_new_tokens=5)) == expected
@@ -161,8 +133,8 @@ def test_the_bits_do_not_depend_on_the_threads(folder_of, generator):
 
 
 def test_a_shared_prefix_is_not_read_again(generator, monkeypatch):
-    lengths, read = [], Context.read
-    monkeypatch.setattr(Context, "read", lambda own, x: lengths.append(len(x)) or read(own, x))
+    lengths, read = [], Context._append
+    monkeypatch.setattr(Context, "_append", lambda own, x: lengths.append(len(x)) or read(own, x))
     prompt = PROMPT[::-1]
     answer = list(generator.generate(prompt, max_new_tokens=3, stop_tokens=()))
     next(generator.generate(prompt + answer + [5, 6], stop_tokens=()))
@@ -189,6 +161,20 @@ def test_stops(generator):
     sampled = {"temperature": 50, "seed": 1, "max_new_tokens": 690}
     endless = list(generator.generate([7, 8], stop_tokens=(), **sampled))
     assert list(generator.generate([7, 8], **sampled)) == endless[: endless.index(2)]
+
+
+@pytest.mark.parametrize("option", [{"top_k": 40}, {"top_p": 0.9}], ids=str)
+def test_a_sampling_option_samples_without_a_temperature(option, generator):
+    def answer(**options):
+        return list(generator.generate([7], max_new_tokens=9, seed=0, stop_tokens=(), **options))
+
+    assert answer(**option) == answer(temperature=1, **option) != answer()
+    assert answer(temperature=0, **option) == answer()
+
+
+def test_profiling_is_refused(folder_of):
+    with pytest.raises(onnxjit.Error, match="enable_profiling"):
+        onnxjit.Generator(folder_of(), onnxjit.SessionOptions(enable_profiling=True))
 
 
 def test_text_comes_in_whole_characters(generator):
@@ -248,6 +234,9 @@ def test_a_bad_folder_is_named(folder_of, tmp_path):
         path.write_text(content)
         refused(folder, cause)
     path.write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    (folder / "generation_config.json").symlink_to("absent")
+    refused(folder, "Cannot read generation_config.json")
+    (folder / "generation_config.json").unlink()
     (folder / "tokenizer.json").write_text("{}")
     refused(folder, "Cannot read tokenizer.json")
     (folder / "tokenizer.json").unlink()
@@ -268,8 +257,8 @@ def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator,
             check=True,
         )
 
-    def answer(prompt):
-        return "".join(generator.generate(prompt, max_new_tokens=6))
+    def answer(prompt, **options):
+        return "".join(generator.generate(prompt, max_new_tokens=6, **options))
 
     def shown(text):
         plain = (
@@ -278,8 +267,9 @@ def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator,
         )
         return "".join(plain) + "\n"
 
-    done = command("Once")
-    assert done.stdout == shown(answer("Once")) and "tokens a second" in done.stderr
+    done = command("Once", "--top-k=40", "--seed=0")
+    assert done.stdout == shown(answer("Once", temperature=1, top_k=40, seed=0))
+    assert "tokens a second" in done.stderr
     done, first = command(typed="\ufeffHi\r\n\r\nBye\r\n"), answer("<u>Hi<a>")
     assert done.stdout == shown(first) + shown(answer(f"<u>Hi<a>{first}<u>Bye<a>"))
     assert "onnxjit.compiler" not in done.stderr

@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.generation.chat import ChatTemplate
-from onnxjit.generation.folder import Folder
 from onnxjit.generation.sampling import Sampler
 
 LOGITS = np.random.default_rng(0).standard_normal(12).astype(np.float32)
@@ -28,29 +26,3 @@ def test_logits_that_are_not_finite():
     assert {sampler.pick(np.float16([-np.inf, 0, -np.inf])) for _ in range(50)} == {1}
     with pytest.raises(onnxjit.Error, match="logits hold nan"):
         sampler.pick(np.float32([0, np.nan]))
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "SecurityError"),
-        ("{{ messages.append(1) }}", "SecurityError"),
-        ("{{ raise_exception('no users') }}", "no users"),
-        ("{% for", "TemplateSyntaxError"),
-    ],
-)
-def test_a_chat_template_is_confined(source, cause, tmp_path):
-    (tmp_path / "model.onnx").touch()
-    (tmp_path / "chat_template.jinja").write_text(source)
-    with pytest.raises(onnxjit.Error, match=cause):
-        ChatTemplate(Folder(tmp_path)).prompt([{"role": "user", "content": "{{ 1 + 1 }}"}])
-
-
-def test_a_chat_template_in_the_tokenizers_configuration(tmp_path):
-    (tmp_path / "onnx").mkdir()
-    (model := tmp_path / "onnx/model_q4.onnx").touch()
-    (tmp_path / "tokenizer_config.json").write_text(
-        '{"bos_token": {"content": "<s>"}, "chat_template": '
-        '[{"name": "default", "template": "{{ bos_token }}{{ messages[0].content }}"}]}'
-    )
-    assert ChatTemplate(Folder(model)).prompt([{"content": "{{ 1 + 1 }}"}]) == "<s>{{ 1 + 1 }}"

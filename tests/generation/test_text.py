@@ -35,7 +35,6 @@ def fallback_tokenizer():
 
 
 def opened(folder, description):
-    (folder / "model.onnx").touch()
     (folder / "tokenizer.json").write_text(json.dumps(description))
     return Tokenizer(Folder(folder))
 
@@ -68,3 +67,14 @@ def test_a_prompt_is_neither_padded_nor_truncated(tmp_path):
     padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<s>"}
     limits = {"truncation": truncation, "padding": padding}
     assert opened(tmp_path, fallback_tokenizer() | limits).encode("a a a") == [4, 4, 4]
+
+
+def test_the_configuration_adds_tokens_and_sets_their_flags(tmp_path):
+    numbered = {"1000": {"content": "<b>"}, "261": {"content": "<a>"}}
+    numbered["0"] = {"content": "<s>", "special": True, "rstrip": True}
+    config = {"added_tokens_decoder": numbered, "eos_token": "<end>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = opened(tmp_path, fallback_tokenizer())
+    assert (ids := tokenizer.encode("<s>  <a><b><end>")) == [0, 261, 262, 263]
+    assert tokenizer.end_tokens == {263}
+    assert "".join(tokenizer.decode([2], ids)) == "<a><b>"

@@ -28,7 +28,10 @@ def generate(
     model: Annotated[str, typer.Argument(help="A model's folder or file, or hf://owner/repo.")],
     prompt: Annotated[str | None, typer.Argument(help="Without one, a chat begins.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=0, help="For each answer.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="0, the default, takes the likeliest token. With --top-k or --top-p: 1."),
+    ] = None,
     top_k: Annotated[int, typer.Option(help="Sample among so many tokens. 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1,
     seed: int | None = None,
@@ -43,7 +46,8 @@ def generate(
         intra_op_num_threads=threads, strict=strict, precision=precision.value
     )
     generator = Generator(model, options, providers_named(on))
-    tokenizer = model_of(generator).tokenizer
+    loaded = model_of(generator)
+    tokenizer = loaded.tokenizer
 
     def tokens(ids: list[int]) -> Iterator[int]:
         how: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -52,7 +56,9 @@ def generate(
     if prompt is not None:
         _answer(tokenizer, tokens, tokenizer.encode(prompt))
         return
-    template, messages = ChatTemplate(model_of(generator).folder), []
+    template, messages = ChatTemplate(loaded.folder), []
+    # A template ends each turn with the tokenizer's token, which the model's files may not list.
+    loaded.stop_tokens |= tokenizer.end_tokens
     for line in _lines():
         messages.append({"role": "user", "content": line})
         ids = tokenizer.encode(template.prompt(messages), add_special_tokens=False)

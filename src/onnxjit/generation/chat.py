@@ -2,46 +2,27 @@
 
 from __future__ import annotations
 
-import json
-import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
 
 from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.generation.folder import Folder
+from onnxjit.generation.special_tokens import SpecialTokens
 from onnxjit.generation.text import EXTRA
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
 class ChatTemplate:
-    """A template comes with the model, and so runs in Jinja's sandbox."""
+    """A folder's template for a chat without tools."""
 
     def __init__(self, folder: Folder) -> None:
         try:
-            from jinja2.sandbox import ImmutableSandboxedEnvironment
+            from onnxjit.generation.template_language import TemplateLanguage
         except ImportError:
             raise Fail(f"A chat {EXTRA}") from None
-        self._folder, config = folder, folder.read("tokenizer_config.json")
-        path, source = folder.find("chat_template.jinja"), config.get("chat_template")
-        if not path and not source:
-            raise InvalidArgument(f"{folder} has no chat template. Give a prompt to continue.")
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-        names: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": time.strftime}
-        for name, token in config.items():
-            if name.endswith("_token"):
-                names[name] = token.get("content") if isinstance(token, dict) else token
+        self._folder = folder
+        source = _source(folder)
+        names = {**SpecialTokens(folder).named, "tools": None, "documents": None}
         try:
-            if path:
-                source = path.read_text("utf-8-sig")
-            elif isinstance(source, list):
-                source = {x["name"]: x["template"] for x in source}["default"]
-            self._template = jinja.from_string(str(source), names)
+            self._template = TemplateLanguage().from_string(source, names)
         except Exception as error:
             raise self._failure(error) from error
 
@@ -55,3 +36,19 @@ class ChatTemplate:
     def _failure(self, error: Exception) -> InvalidArgument:
         cause = printable(f"{type(error).__name__}: {error}")[:300]
         return InvalidArgument(f"The chat template in {self._folder} fails with {cause}")
+
+
+def _source(folder: Folder) -> str:
+    """The template's own file, or else its entry for the tokenizer, or else for the processor."""
+    for name in ("additional_chat_templates/default.jinja", "chat_template.jinja"):
+        if (text := folder.text(name)) is not None:
+            return text
+    for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
+        if not (entry := folder.read(name).get("chat_template")):
+            continue
+        if isinstance(entry, list):
+            entry = {str(x.get("name")): x.get("template") for x in entry if isinstance(x, dict)}
+        if isinstance(source := entry.get("default") if isinstance(entry, dict) else entry, str):
+            return source
+        raise InvalidArgument(f"{name} in {folder} has no chat template with the name 'default'.")
+    raise InvalidArgument(f"{folder} has no chat template. Give a prompt to continue.")

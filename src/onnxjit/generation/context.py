@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,23 +10,26 @@ import numpy as np
 
 from onnxjit.api.binding import run_bound
 from onnxjit.devices import Buffer, Device
-from onnxjit.errors import Fail
+from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.execution.variants import Variants
+from onnxjit.generation.chunking import Chunking
 from onnxjit.generation.layout import BRANCH, POSITIONS, CachePort, Layout
 from onnxjit.plan.records import Array
 from onnxjit.runtime.run import Run, dense
-
-_CHUNK = 256
-"""The most tokens of one run. It bounds the memory of a long prompt."""
 
 
 class Context:
     """One call uses a context at a time. After an error it still holds what it had read."""
 
-    def __init__(self, variants: Variants, layout: Layout, device: Device | None) -> None:
+    def __init__(
+        self, variants: Variants, layout: Layout, chunking: Chunking, device: Device | None
+    ) -> None:
         """The caches that are updated in place lie on `device`, or without one on the host."""
         self._variants, self._layout, self._device = variants, layout, device
         self.tokens: list[int] = []
+        self._chunking = chunking
+        self._floor = 0
+        """The cache serves only the lengths that have this floor."""
         self._capacity = 0
         self._caches: dict[str, Any] = {x.state.input: _empty(x, 0) for x in layout.caches}
         self._copied = [cache.state for cache in layout.caches if not cache.in_place]
@@ -37,20 +41,37 @@ class Context:
     def start(self, prompt: Sequence[int], spare: int) -> Array:
         """Reads the part of a prompt that is new, and returns the last token's logits. It makes
         room for `spare` more tokens."""
+        if (floor := self._chunking.floor(len(prompt))) != self._floor:
+            self._rewind(0)
+            self._floor = floor
         kept = min(self.shared_prefix(prompt), len(prompt) - 1)
-        chunk = _CHUNK
-        if BRANCH in self._layout.types:  # the branch that has a past may take only one token
-            kept, chunk = 0, len(prompt)
+        bounds = self._chunking.bounds(kept, len(prompt))
+        self._rewind(bounds[0])
+        self._reserve(len(prompt) + spare)
+        for first, end in itertools.pairwise(bounds):
+            try:
+                logits = self._append(prompt[first:end])
+            except InvalidArgument:
+                if not first or end - first == 1:
+                    raise
+                self._rewind(0)  # the model may take only one token after a past
+                logits = self._append(prompt)
+                self._chunking.remember_refusal()
+                break
+        return logits
+
+    def read(self, token: int) -> Array:
+        """Appends a token, and returns its logits."""
+        if self._chunking.floor(len(self.tokens) + 1) != self._floor:
+            return self.start([*self.tokens, token], 0)
+        return self._append([token])
+
+    def _rewind(self, kept: int) -> None:
         del self.tokens[kept:]
         for name in (state.input for state in self._copied):
             self._caches[name] = dense(self._caches[name][:, :, :kept])
-        self._reserve(len(prompt) + spare)
-        for first in range(kept, len(prompt), chunk):
-            logits = self.read(prompt[first : first + chunk])
-        return logits
 
-    def read(self, tokens: Sequence[int]) -> Array:
-        """Appends tokens, and returns the last one's logits."""
+    def _append(self, tokens: Sequence[int]) -> Array:
         had, (decoder, types) = len(self.tokens), (self._layout.decoder, self._layout.types)
         self._reserve(total := had + len(tokens))
         feeds = self._caches | {
@@ -58,7 +79,10 @@ class Context:
             decoder.mask: np.ones((1, total), types[decoder.mask]),
         }
         if POSITIONS in types:
-            feeds[POSITIONS] = np.arange(had, total, dtype=types[POSITIONS])[None]
+            feeds[POSITIONS] = np.empty(
+                (*self._layout.position_rows, len(tokens)), types[POSITIONS]
+            )
+            feeds[POSITIONS][...] = np.arange(had, total)
         if BRANCH in types:
             feeds[BRANCH] = np.array([had > 0])
         outputs = self._run(feeds)

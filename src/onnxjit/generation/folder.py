@@ -38,8 +38,11 @@ class Folder:
         self._genai = self.section(self.read(_GENAI), "model")
         self.decoder = self.section(self._genai, "decoder")
         """What onnxruntime-genai's configuration says of the decoder, if there is one."""
-        self._config = {} if self._genai else self.read("config.json")
-        self.model = self._model([name] if is_file else self._usual_models())
+        config = {} if self._genai else self.read("config.json")
+        self.has_encoder = bool(self._genai.get("encoder") or config.get("is_encoder_decoder"))
+        # A model that also reads images describes its language model in a section.
+        self._config = self.section(config, "text_config") | _given(config)
+        self._name = name if is_file else None
 
     def __str__(self) -> str:
         return printable(self._roots[0])
@@ -51,25 +54,40 @@ class Folder:
             raise InvalidArgument(f"{_GENAI} in {self} names {name!r}, which is no file in it.")
         return [name]
 
-    def _model(self, names: list[str]) -> Path:
-        for name in names:
+    def model(self) -> Path:
+        """The ONNX file, which is downloaded with its data if it is on the Hub."""
+        for name in (names := [self._name] if self._name else self._usual_models()):
             if path := self.find(name):
                 return hub.download(f"{self._roots[0]}/{name}") if self._on_hub else path
         raise NoSuchFile(f"{self} has none of {names}. Give the path of the model's ONNX file.")
 
     def find(self, name: str) -> Path | None:
+        """The file of that name. One that is there but cannot be read is not taken as absent."""
         for root in self._roots:
             path = hub.find(f"{root}/{name}") if self._on_hub else Path(root, name)
-            if path and os.path.isfile(path):
+            if path and os.path.lexists(path):
                 return path
         return None
 
+    def text(self, name: str) -> str | None:
+        """A file's text, if there is such a file."""
+        path = self.find(name)
+        try:
+            return path.read_text("utf-8-sig") if path else None
+        except (OSError, ValueError) as error:
+            raise self.unreadable(name, error) from error
+
+    def unreadable(self, name: str, error: Exception) -> InvalidArgument:
+        return InvalidArgument(f"Cannot read {name} in {self}: {printable(str(error))[:200]}")
+
     def read(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, which is empty if there is no such file."""
+        if (text := self.text(name)) is None:
+            return {}
         try:
-            content = json.loads(path.read_bytes()) if (path := self.find(name)) else {}
-        except (OSError, ValueError, RecursionError) as error:
-            raise InvalidArgument(f"Cannot read {name} in {self}: {error}") from error
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self.unreadable(name, error) from error
         if not isinstance(content, dict):
             raise InvalidArgument(f"{name} in {self} must hold a JSON object.")
         return content
@@ -89,9 +107,19 @@ class Folder:
         return None
 
     def stop_tokens(self) -> frozenset[int]:
-        given = self._genai or self._config | self.read("generation_config.json")
-        ids = given.get("eos_token_id")
-        listed = ids if isinstance(ids, list) else [] if ids is None else [ids]
-        if any(type(token) is not int for token in listed):
-            raise InvalidArgument(f"The configuration in {self} has {ids!r} as its eos_token_id.")
-        return frozenset(listed)
+        """Those of `generation_config.json`, or else of `config.json`, as transformers has it. The
+        builder's configuration adds its own."""
+        stops: set[int] = set()
+        for given in (self._genai, self._config | _given(self.read("generation_config.json"))):
+            ids = given.get("eos_token_id")
+            listed = ids if isinstance(ids, list) else [] if ids is None else [ids]
+            if any(type(token) is not int for token in listed):
+                raise InvalidArgument(
+                    f"The configuration in {self} has {ids!r} as its eos_token_id."
+                )
+            stops.update(listed)
+        return frozenset(stops)
+
+
+def _given(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}

@@ -13,9 +13,10 @@ from onnxjit.api.options import SessionOptions
 from onnxjit.api.state import SessionState
 from onnxjit.errors import InvalidArgument, WrongType
 from onnxjit.execution.device_configs import Provider
+from onnxjit.generation.chunking import Chunking
 from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.layout import Layout, decoder_of
+from onnxjit.generation.layout import Layout, decoder_of, encoder_decoder
 from onnxjit.generation.sampling import Sampler, count_of
 from onnxjit.generation.text import Tokenizer
 
@@ -33,13 +34,18 @@ class LanguageModel:
         providers: Sequence[Provider] | None,
     ) -> None:
         session = SessionState(options, providers, None)
+        if session.recorder:
+            raise InvalidArgument("Generator writes no profile, so it refuses enable_profiling.")
         self.folder = folder = Folder(model)
+        if folder.has_encoder:
+            raise encoder_decoder(folder)
         self.limit = folder.number("context_length", "max_position_embeddings", "n_positions")
         self.stop_tokens, decoder = folder.stop_tokens(), decoder_of(folder)
         session.settings = dataclasses.replace(session.settings, decoder=decoder)
-        session.open(folder.model, session.start_providers())
+        session.open(folder.model(), session.start_providers())
         self.variants, first = session.variants, session.configs[0]
         self.layout = Layout(folder, decoder, self.variants.summary)
+        self._chunking = Chunking(self.layout, self.variants.source)
         self._device = first.device if first.traits else None
         self._idle: list[Context] = []
         self._lock = threading.Lock()
@@ -52,7 +58,7 @@ class LanguageModel:
         """The idle context that has read the most of this prompt, or a new one."""
         with self._lock:
             if not self._idle:
-                return Context(self.variants, self.layout, self._device)
+                return Context(self.variants, self.layout, self._chunking, self._device)
             self._idle.remove(best := max(self._idle[:], key=lambda x: x.shared_prefix(prompt)))
             return best
 
@@ -70,7 +76,7 @@ class LanguageModel:
                     return
                 yield token
                 if remaining:
-                    logits = context.read([token])
+                    logits = context.read(token)
         finally:
             self._idle.append(context)  # without the lock, since the collector may run this
 
@@ -104,7 +110,7 @@ class Generator:
         prompt: str,
         *,
         max_new_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         top_k: int = ...,
         top_p: float = ...,
         seed: int | None = ...,
@@ -117,7 +123,7 @@ class Generator:
         prompt: Iterable[int],
         *,
         max_new_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         top_k: int = ...,
         top_p: float = ...,
         seed: int | None = ...,
@@ -129,7 +135,7 @@ class Generator:
         prompt: str | Iterable[int],
         *,
         max_new_tokens: int = 256,
-        temperature: float = 0,
+        temperature: float | None = None,
         top_k: int = 0,
         top_p: float = 1,
         seed: int | None = None,
@@ -137,8 +143,9 @@ class Generator:
     ) -> Iterator[int] | Iterator[str]:
         """Yields token ids for a list of ids, and text for a string.
 
-        It ends before a stop token, or when the model's context is full. For `stop_tokens`, None
-        takes the model's own, and `()` none.
+        Without a `temperature` it takes the likeliest token, unless `top_k` or `top_p` asks for
+        sampling. It ends before a stop token, or when the model's context is full.
+        For `stop_tokens`, None takes the model's own, and `()` none.
         """
         model, most = self._onnxjit, count_of("max_new_tokens", max_new_tokens)
         sampler, stops = Sampler(temperature, top_k, top_p, seed), model.stop_tokens

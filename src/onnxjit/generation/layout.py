@@ -14,6 +14,9 @@ from onnxjit.storage.bundle import ModelSummary
 
 POSITIONS, BRANCH = "position_ids", "use_cache_branch"
 
+_RANKS = (2,), (2,), (1, 2, 3), (1,)
+"""The ranks that the tokens, the mask, the positions and the branch may have."""
+
 
 class CachePort(NamedTuple):
     """The keys or the values of one layer, as `[1, heads, positions, size]`."""
@@ -30,6 +33,22 @@ def decoder_of(folder: Folder) -> Decoder:
     return Decoder(*(str(given.get(x, x)) for x in ("input_ids", "attention_mask", "logits")))
 
 
+def encoder_decoder(folder: Folder) -> InvalidArgument:
+    return InvalidArgument(
+        f"The model in {folder} is an encoder-decoder, as T5 and Whisper are, and Generator takes "
+        "only decoder-only models. Optimum runs it, on onnxjit if started with `onnxjit exec`."
+    )
+
+
+def _position_rows(port: Port | None) -> tuple[int, ...]:
+    """The positions' axes before that of the tokens. A model that also reads images has streams of
+    them for time, height and width, which are equal in text."""
+    shape = port.shape if port and port.shape else (None, None)
+    if len(shape) == 3:
+        return shape[0] if isinstance(shape[0], int) else 3, 1
+    return (1,) * (len(shape) - 1)
+
+
 class Layout:
     """The inputs of a model: those of a step, with their types, and the caches."""
 
@@ -37,18 +56,30 @@ class Layout:
         self._folder, self.decoder = folder, decoder
         inputs = {port.name: port for port in summary.interface.inputs}
         self._outputs = {port.name: port for port in summary.interface.outputs}
-        for name in decoder:
-            if name not in (self._outputs if name == decoder.logits else inputs):
-                raise self._unknown(f"it has no {name!r}")
-        self.types: dict[str, DType] = {
-            name: np.dtype(inputs.pop(name).dtype)
-            for name in (decoder.tokens, decoder.mask, POSITIONS, BRANCH)
-            if name in inputs
-        }
-        if not inputs:
-            raise self._unknown("it has no KV cache")
+        if any(name.startswith("encoder_") for name in inputs):
+            raise encoder_decoder(folder)
+        if "inputs_embeds" in inputs:
+            raise self._unknown(
+                "it takes 'inputs_embeds', since it was written without its table of embeddings. "
+                "The builder keeps that with the option exclude_embeds=false"
+            )
+        step = {}
+        for name, ranks in zip((*decoder[:2], POSITIONS, BRANCH), _RANKS, strict=True):
+            if port := inputs.pop(name, None):
+                step[name] = port
+                if port.shape and len(port.shape) not in ranks:
+                    raise self._unknown(f"its input {name!r} has the rank {len(port.shape)}")
+        if decoder.tokens not in step:
+            raise self._unknown(f"it has no {decoder.tokens!r}")
         states = {state.input: state for state in summary.states}
         self.caches = [self._cache(port, states.get(name)) for name, port in inputs.items()]
+        if not self.caches:
+            raise self._unknown("it has no KV cache")
+        for name, ports in ((decoder.mask, step), (decoder.logits, self._outputs)):
+            if name not in ports:
+                raise self._unknown(f"it has no {name!r}")
+        self.types: dict[str, DType] = {name: np.dtype(x.dtype) for name, x in step.items()}
+        self.position_rows = _position_rows(step.get(POSITIONS))
         self.shared = tuple(cache.state for cache in self.caches if cache.in_place)
         *_, width = self._outputs[decoder.logits].shape or (None,)
         self.vocabulary = width if isinstance(width, int) else folder.number("vocab_size")

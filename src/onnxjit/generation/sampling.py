@@ -25,13 +25,17 @@ class Sampler:
     """Divides by the temperature, keeps the `top_k` likeliest tokens, and of those the fewest
     whose probabilities reach `top_p`. Tokens that tie with the last one kept stay too."""
 
-    def __init__(self, temperature: float, top_k: int, top_p: float, seed: int | None) -> None:
+    def __init__(
+        self, temperature: float | None, top_k: int, top_p: float, seed: int | None
+    ) -> None:
+        self._top_k = count_of("top_k", top_k)
+        if temperature is None:
+            temperature = 1 if self._top_k or _number(top_p) < 1 else 0
         if not 0 <= _number(temperature) < math.inf:
             raise InvalidArgument(f"temperature must be a number from 0 on, not {temperature!r}.")
         if not 0 < _number(top_p) <= 1:
             raise InvalidArgument(f"top_p must be above 0 and at most 1, not {top_p!r}.")
         self._temperature, self._top_p = float(temperature), float(top_p)
-        self._top_k = count_of("top_k", top_k)
         seed = None if seed is None else count_of("seed", seed)
         self._random = np.random.default_rng(seed) if self._temperature else None
 

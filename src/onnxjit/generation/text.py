@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnxjit.errors import Fail, InvalidArgument, NoSuchFile, printable
+from onnxjit.errors import Fail, InvalidArgument, NoSuchFile
 from onnxjit.generation.folder import Folder
+from onnxjit.generation.special_tokens import SpecialTokens
 
 EXTRA = "needs further packages: pip install 'onnxjit[generate]'"
 
@@ -15,20 +16,27 @@ _REPLACEMENT = "\ufffd"
 
 
 class Tokenizer:
-    """A folder's `tokenizer.json`, which neither pads nor truncates."""
+    """A folder's `tokenizer.json`, with the tokens that its configuration adds. It neither pads nor
+    truncates."""
 
     def __init__(self, folder: Folder) -> None:
         try:
             import tokenizers
         except ImportError:
             raise Fail(f"Text {EXTRA}") from None
-        if not (path := folder.find("tokenizer.json")):
+        if (text := folder.text("tokenizer.json")) is None:
             raise NoSuchFile(f"{folder} has no tokenizer.json, so the prompt must be token ids.")
+        special = SpecialTokens(folder)
         try:
-            self._tokenizer = _ready(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
+            self._tokenizer, known = _ready(draft := tokenizers.Tokenizer.from_str(text))
+            if lacking := _lacking(known, special):
+                draft.add_tokens([tokenizers.AddedToken(x, **how) for x, how in lacking.items()])
+                self._tokenizer, _ = _ready(draft)
         except Exception as error:  # the library raises no narrower kind
-            cause = printable(str(error))[:200]
-            raise InvalidArgument(f"Cannot read tokenizer.json in {folder}: {cause}") from error
+            raise folder.unreadable("tokenizer.json", error) from error
+        end = special.named.get("eos_token")
+        self.end_tokens = frozenset([self._tokenizer.token_to_id(end)] if end else [])
+        """The id of the configuration's `eos_token`, if it names one."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -62,11 +70,23 @@ class Tokenizer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
 
-def _ready(tokenizer: Any) -> Any:
-    """From release 1 of the library on, a tokenizer is compiled before it is used."""
-    if hasattr(tokenizer, "compile"):
-        tokenizer.padding = tokenizer.truncation = None
-        return tokenizer.compile()
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+def _ready(draft: Any) -> tuple[Any, Iterable[Any]]:
+    """What encodes, and its added tokens. From release 1 of the library on, that is compiled."""
+    if hasattr(draft, "compile"):
+        draft.padding = draft.truncation = None
+        return (compiled := draft.compile()), compiled.added_tokens.values()
+    draft.no_padding()
+    draft.no_truncation()
+    return draft, draft.get_added_tokens_decoder().values()
+
+
+def _lacking(known: Iterable[Any], special: SpecialTokens) -> dict[str, dict[str, Any]]:
+    """The configuration's tokens that the tokenizer does not have, or has with other flags."""
+    have = {token.content: token for token in known}
+    changed = {
+        text: flags
+        for text, flags in special.added.items()
+        if text not in have or any(getattr(have[text], x) != flags[x] for x in flags)
+    }
+    there = have.keys() | changed.keys()
+    return changed | {text: flags for text, flags in special.required.items() if text not in there}

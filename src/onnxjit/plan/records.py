@@ -354,6 +354,9 @@ class State(NamedTuple):
     output: str
     appends: bool = False
     """Whether the output is longer than the input. Otherwise a part of it is overwritten."""
+    thresholds: tuple[int, ...] = ()
+    """The lengths past which the model computes every position in another way, as LongRoPE does.
+    A cache that was filled on one side of such a length does not serve on the other."""
 
 
 @frozen(eq=False)

@@ -11,6 +11,7 @@ from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.loading.nodes import all_nodes
+from onnxjit.compiler.frontend.thresholds import length_thresholds
 from onnxjit.plan.interface import Port
 from onnxjit.plan.records import State
 
@@ -58,7 +59,8 @@ def states_of(model: Model) -> tuple[State, ...]:
             position = updated.get(list(node.input).index(port.name), len(node.output))
             if position < len(node.output) and node.output[position] in outputs:
                 states.append(State(port.name, outputs[node.output[position]], appends))
-    return tuple(states)
+    thresholds = length_thresholds(model) if states else ()
+    return tuple(state._replace(thresholds=thresholds) for state in states)
 
 
 def _updated(node: NodeProto) -> tuple[Mapping[int, int], bool]:
