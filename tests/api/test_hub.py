@@ -167,7 +167,7 @@ def test_the_cache_serves_in_an_outage_what_it_knows(hub, impatient):
     assert not find(unknown)
 
 
-def test_offline_a_download_stands_for_its_repository(hub, monkeypatch):
+def test_offline_a_download_stands_for_its_repository(hub, impatient, monkeypatch):
     path = find("hf://owner/repo/onnx/m.onnx")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.fault = 503, ""
