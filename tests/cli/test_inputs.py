@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -71,6 +72,8 @@ def test_an_array_takes_the_type_of_its_input(array, dtype):
         (np.int64([1, 2**40]), np.int32, "1099511627776 at"),
         (np.int64([1, -1]), np.uint64, "-1 at"),
         (np.int64([1, 2**24 + 1]), np.float32, "16777217 at"),
+        (np.float32([1, np.inf]), ml_dtypes.float8_e4m3fn, "inf at"),
+        (np.float32([6.5, 100]), ml_dtypes.float4_e2m1fn, "100.0 at"),
         (np.int64([1, 9]), ml_dtypes.int4, "9 at"),
         (np.int64([1, 2]), np.bool_, "2 at"),
         (np.complex64([1, 2j]), np.float32, "has complex64"),
@@ -90,6 +93,14 @@ def test_a_conversion_that_changes_a_value_is_refused(array, dtype, words):
         ("x.CSV", "\ufeff1.5, -2, +3\r\n\r\n4,5E-3,6,\r\n,,\r\n"),
         ("x.csv", 'Samples of 2026\n\n"a, b",c,d\n"1.5","-2","3"\n4,.005,6'),
         ("x.csv", "sep=;\n1.5;-2;3\n4;0.005;6\n"),
+        ("x.csv", "1,5;-2;3\n4;0,005;6\n"),
+        ("x.csv", "Samples\n1.5,\N{MINUS SIGN}2,3\r\r\n4,0.005,6\r\r\n"),
+        ("x.csv", "Samples,,\n,,\n1.5,-2,3\n4,0.005,6\n"),
+        ("x.csv", "x,y,z\nmm,mm,%\n1.5,-2,3\n4,0.005,6\n"),
+        ("x.csv", "```csv\r\n1.5,-2,3\r\n4,0.005,6\r\n```"),
+        ("x.csv", "1.5,-2,3\r\n4,0.005,6\r\n\x1a"),
+        ("x.txt", "| a | b | c |\n|---|---|---|\n| 1.5 | -2 | 3 |\n| 4 | 0.005 | 6 |\n"),
+        ("x.json", "```json\n[[1.5, -2, 3], [4, 0.005, 6]]\n```\n\x1a"),
         ("x.csv", ",0,1,2\n0,1.5,-2,3\n1,4,0.005,6\n"),
         ("x.csv", ",a,b,c\nfirst,1.5,-2,3\nsecond,4,0.005,6\n"),
         ("x.csv", ",1.5,-2,3\n,4,0.005,6\n"),
@@ -111,14 +122,35 @@ def test_formats(name, content):
     [
         ("x.csv", "1,2,3\n4,5\n", "line 2 has 2 cells, and line 1 3"),
         ("x.csv", "1,,3\n", "line 1 has an empty cell"),
-        ("x.csv", "1,5;2,5;3,5\n4;5;6\n", "line 1 has '1,5', which is no number"),
+        ("x.csv", "1,500;2;3\n4;5;6\n", "line 1 has '1,500', which may have a decimal comma or"),
+        ("x.csv", "1,5;2;3\n4;5;1.234\n", "line 1 has '1,5', .* unlike the '1.234' of line 2"),
+        ("x.csv", "1,2,3\n,,\n4,5,6\n", "line 2 has an empty cell"),
+        ("x.csv", ",,\n4,5,6\n", "line 1 has an empty cell"),
+        ("x.csv", "a,b,c\n,,\n4,5,6\n", "line 2 has an empty cell"),
+        ("x.tsv", "1\t2\t3\n\t\t\n4\t5\t6\n", "line 2 has an empty cell"),
+        ("x.csv", "a,b,c\n?,?,?\n4,5,6\n", "line 2 has '.'"),
+        ("x.csv", "a,b,c\nlost,,\n4,5,6\n", "line 2 has 'lost'"),
+        ("x.csv", "one,two,3\n4,5,6\n", "line 1 has both text and the number 3"),
+        ("x.csv", "1\n\n2\n3\n", "line 2 is blank"),
+        ("x.csv", '1\n2\n3\n""\n', "line 4 has an empty cell"),
+        ("x.csv", "count\n1,234,567\n", "line 2 has 3 cells, and line 1 has titles for 1"),
+        ("x.txt", '"a" "b"\n"1" 2 3\n', "line 2 has 3 cells, and line 1 has titles for 2"),
+        ("x.csv", "1,2,3\n4,5,6\nend of data\n", "line 3 has 1 cells"),
+        ("x.csv", "```csv\n1,2,3\n4,5,x\n```\n", "line 3 has 'x'"),
+        ("x.csv", "1,2,2024_01\n", "line 1 has '2024_01'"),
+        ("x.csv", "1,2,1e400\n", "'1e400', which input 'x', .* cannot hold"),
+        ("x.json", "[[1, 2, 1e400]]", r"element \[0, 2\] has '1e400'"),
+        ("x.json", "[[1, 2, 3], [4, 5, [6]]]", "differ in length or depth"),
+        ("x.json", "// a note\n[1, 2, 3]", "line 1 has '// a note'"),
         ("x.csv", "NA,NA,NA\n4,5,6\n", "line 1 has 'NA'"),
         ("x.csv", "#N/A,2,3\n4,5,6\n", "line 1 has '#N/A'"),
         ("x.csv", "1,2,3\n#DIV/0!,5,6\n", "line 2 has '#DIV/0!'"),
-        ("x.csv", "a,b,c,d\n1,2,3,\n", "line 2 has 3 cells, and line 1 4"),
+        ("x.csv", "a,b,c,d\n1,2,3,\n", "line 2 has an empty cell"),
         ("x.csv", "a,b,c,d\n,1,2,3\n", "line 2 has an empty cell"),
         ("x.csv", "1,two,3\n4,5,6\n", "line 1 has 'two'"),
         ("x.csv", "0,1,2\n4.0,5.0,6.0\n", "line 1 counts from 0"),
+        ("x.csv", "0,1,2\n101,7592,102\n", "line 1 counts from 0"),
+        ("x.csv", "0,1,2\n1e-05,2.5,3.5\n", "line 1 counts from 0"),
         ("x.csv", "1,2\n3,4\n5,6\n", "3 rows of 2 values do not fit"),
         ("x.csv", '1,2,"3\n', "is not CSV"),
         ("x.csv", "a,b,c\n", "no values"),
@@ -168,6 +200,97 @@ def test_text_keeps_large_integers_strings_and_truth_values():
     assert read("x.csv", 'a b\n"1,2"', dtype=object, **row).tolist() == ["a b", "1,2"]
     assert read("x.json", '["a", "1"]', dtype=object, **row).tolist() == ["a", "1"]
     assert_same(read("x.json", "[1, 2, 3]"), np.float32([[1, 2, 3]]))
+
+
+@pytest.mark.parametrize(("name", "form"), [("x.csv", "{},1.0"), ("x.json", "[{}, 1.0]")])
+def test_whole_numbers_never_pass_through_floats(name, form):
+    def first(text, dtype):
+        return read(name, form.format(text), shape=(2,), dtype=dtype).tolist()[0]
+
+    for text in ("9007199254740993", "9007199254740993.0", "9.007199254740993e15"):
+        assert first(text, np.int64) == 2**53 + 1
+    assert first(2**64 - 1, np.uint64) == 2**64 - 1
+    for text in (2**63, "1.00000000000000001", "1e999999999", "1e-999999999", "NaN"):
+        with pytest.raises(InvalidArgument, match=f"'{text}', which input 'x', .* cannot hold"):
+            first(text, np.int64)
+
+
+@pytest.mark.parametrize(
+    ("content", "shape", "expected"),
+    [
+        ("0,1,2\n4,5,6", (1, 3), [[4, 5, 6]]),
+        ("0,1,2\n4,5,6", (2, 3), [[0, 1, 2], [4, 5, 6]]),
+        ("0.0,1,2\n4,5,6", ("n", 3), [[0, 1, 2], [4, 5, 6]]),
+        ("a,b\n0,1\n4,5", ("n", 2), [[0, 1], [4, 5]]),
+        ("0,1,2", ("n", 3), [[0, 1, 2]]),
+        ("Day 1\n4\n5", ("n",), [4, 5]),
+        ("x,y\n4,5", ("n", "m"), [[4, 5]]),
+        ("x,y\n4,5", (2,), [4, 5]),
+        (",4\n,5", ("n", "m"), "line 1 has an empty cell"),
+        ("0,1\n,\n", ("n", 2), "line 1 counts from 0"),
+        ("id,x\n1,4\n2,5", ("n", 1), [[4], [5]]),
+        ("0\n4\n5", ("n",), "line 1 counts from 0"),
+        ("temp\n1,5\n2,25", ("n", 2), "line 2 has 2 cells, and line 1 has titles for 1"),
+        ("x\n1,5\n2,25", ("n", "m"), "line 2 has 2 cells, and line 1 1"),
+    ],
+)
+def test_titles_are_told_from_values_or_the_doubt_is_named(content, shape, expected):
+    if isinstance(expected, str):
+        with pytest.raises(InvalidArgument, match=expected):
+            read("t.csv", content, shape=shape, dtype=np.int64)
+    else:
+        assert read("t.csv", content, shape=shape, dtype=np.int64).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "shape", "expected"),
+    [
+        ("t.csv", "a\tb\nc\td\n", ("n", 2), [["a", "b"], ["c", "d"]]),
+        ("t.csv", "a;b\nc, e;d\n", ("n", "m"), [["a", "b"], ["c, e", "d"]]),
+        ("t.tsv", "a,b\tc\nd,e\t\n", ("n", 2), [["a,b", "c"], ["d,e", ""]]),
+        ("t.csv", "a,b\n,\nc,d\n", ("n", 2), [["a", "b"], ["", ""], ["c", "d"]]),
+        ("t.csv", "sep=;\na,b;c\n", ("n", 2), [["a,b", "c"]]),
+        ("t.txt", "well, yes\n# no\nx\n", ("n",), ["well, yes", "# no", "x"]),
+        ("t.csv", "```\nx\na; b\n```\n", ("n",), ["a; b"]),
+        ("t.csv", "a,b;c\n", ("n", 2), "separator may be ',' or ';'"),
+        ("t.txt", "well, yes\n", ("n",), "separator may be"),
+        ("t.csv", "1,a\n2,b\n", ("n",), "2 rows of 2 values do not fit"),
+        ("t.csv", "a\n\nb\n", ("n",), "line 2 is blank"),
+    ],
+)
+def test_tables_of_strings(name, content, shape, expected):
+    if isinstance(expected, str):
+        with pytest.raises(InvalidArgument, match=expected):
+            read(name, content, shape=shape, dtype=object)
+    else:
+        assert read(name, content, shape=shape, dtype=object).tolist() == expected
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_titled_columns_go_to_the_inputs_that_they_name(separator):
+    ports = port("age", ("n", 1), np.int64), port("fare__eur_", ("n",)), port("who", ("n",), object)
+    text = "Passengers\n,who,Fare (EUR),note,age\n0,Ann Lee,1.5,so so,30\n1,,2,,4\n"
+    Path("t.csv").write_text(text.replace(",", separator))
+    expected = {"age": [[30], [4]], "fare__eur_": [1.5, 2], "who": ["Ann Lee", ""]}
+    for files in (["t.csv"], [f"{x.name}=t.csv" for x in ports]):
+        assert {k: x.tolist() for k, x in feed(*ports, files=files).arrays.items()} == expected
+    assert "In 't.csv', no input takes 'note'." in feed(*ports, files=["t.csv"]).notes
+    for text, words in (("age,Age\n1,2", "two columns for input 'age'"), ("age,who", "no values")):
+        Path("t.csv").write_text(text.replace(",", separator))
+        with pytest.raises(InvalidArgument, match=words):
+            feed(*ports, files=["t.csv"])
+
+
+def test_no_array_of_a_numpy_file_is_passed_over():
+    with open("x.npy", "wb") as file:
+        np.save(file, TABLE)
+        np.save(file, TABLE)
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.write("x.npy", "x.npy")
+        archive.write("x.npy", "x")
+    for name, words in (("x.npy", "goes on after its first array"), ("x.npz", "the key 'x' twice")):
+        with pytest.raises(InvalidArgument, match=words):
+            feed(port(), files=[name])
 
 
 def test_arrays_find_their_inputs_by_name_or_by_position():

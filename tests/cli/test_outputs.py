@@ -10,7 +10,10 @@ import onnx
 import pytest
 from support import Net
 
+from onnxjit.cli.inputs import build_feed
 from onnxjit.cli.outputs import OutputFile, save
+from onnxjit.errors import Fail
+from onnxjit.plan.interface import Interface, Port
 
 pytestmark = pytest.mark.real_memory
 
@@ -55,6 +58,32 @@ def test_types_that_a_format_lacks(tmp_path):
     assert loaded["text"].tolist() == ["é", "b"]
     expected = {"half": [1.5, "inf", "nan"], "text": ["é", "b"]}
     assert json.loads((tmp_path / "y.json").read_text()) == expected
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".txt", ".json", ".pb"])
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([["a, b", " c;d "], ["", ""], ['"e"\tf', "g\rh\ni"], ["", ""]], object),
+        np.array(["sep=;", "", "# a b", "```"], object),
+        np.array([[2**53 + 1, -(2**63)], [0, 1]]),
+        np.array([2**64 - 1, 0], np.uint64),
+        np.float32([[np.nan, np.inf], [1e-45, 3.4028235e38]]),
+        np.array([[True, False], [False, False]]),
+    ],
+    ids=lambda x: f"{x.dtype}{x.ndim}",
+)
+def test_what_is_written_reads_back(array, suffix, tmp_path):
+    save(OutputFile(path := tmp_path / f"y{suffix}", ["y"]), {"y": array})
+    port = Port("y", "tensor", array.dtype, ("n", "m")[: array.ndim])
+    found = build_feed(Interface((port,), (), (), frozenset(), None), [str(path)], (), ())
+    np.testing.assert_array_equal(found.arrays["y"], array, strict=True)
+
+
+def test_what_a_format_would_change_is_refused(tmp_path):
+    for value in (np.array(["a\0"], object), [np.ones(1), np.ones(2)], [{"a": 1.0}]):
+        with pytest.raises(Fail, match=r"'y'.*\.json"):
+            save(OutputFile(tmp_path / "y.npy", ["y"]), {"y": value})
 
 
 @pytest.mark.parametrize(

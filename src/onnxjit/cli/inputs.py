@@ -12,8 +12,8 @@ import numpy as np
 
 from onnxjit.cli import readers
 from onnxjit.cli.made_up import make_up
+from onnxjit.cli.numerals import is_float
 from onnxjit.cli.sizes import read_dims, read_shape
-from onnxjit.cli.tables import is_float
 from onnxjit.errors import InvalidArgument, NoSuchFile
 from onnxjit.plan.records import Array, DType
 
@@ -101,7 +101,7 @@ class _Loader:
 
         self.files.append(path)
         try:
-            with readers.opened(path, note) as tensors:
+            with readers.opened(path, list(self.ports.values()), name, note) as tensors:
                 keys = self._match(path, list(tensors), name)
                 if name is None and (unused := [x for x in tensors if x not in keys.values()]):
                     self._unused += [(path, key) for key in unused]
@@ -179,7 +179,9 @@ def _converted(array: Array, port: Port, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         typed = array.astype(dtype)
         if is_float(port) or dtype.kind == "c":
-            kept = np.isfinite(typed) == np.isfinite(array)
+            kept = (np.isfinite(typed) == np.isfinite(array)) & (np.isnan(typed) == np.isnan(array))
+            if dtype.itemsize == 1:  # a type without infinity or NaN saturates
+                kept &= ~np.isfinite(array) | (abs(array) < _overflow(dtype))
             if array.dtype.kind in "iu":
                 kept &= typed.astype(array.dtype) == array
         else:
@@ -190,3 +192,11 @@ def _converted(array: Array, port: Port, dtype: DType) -> Array:
             f"{needs}, which cannot hold the {array[place]} at {list(map(int, place))}."
         )
     return typed
+
+
+def _overflow(dtype: DType) -> float:
+    """The least magnitude that is nearer to the step after a float type's largest value."""
+    import ml_dtypes
+
+    about = ml_dtypes.finfo(dtype)
+    return float(about.max) + 2.0 ** (about.maxexp - 1) * float(about.eps) / 2

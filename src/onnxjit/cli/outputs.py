@@ -19,12 +19,12 @@ import numpy as np
 
 from onnxjit.cli import data
 from onnxjit.cli.inputs import split_name
-from onnxjit.cli.readers import TABLES
+from onnxjit.cli.tables import SEPARATORS
 from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.files import replacing
 from onnxjit.plan.records import Array
 
-_SINGLE = (".npy", ".pb", *TABLES)
+_SINGLE = (".npy", ".pb", *SEPARATORS)
 """The formats that hold one tensor."""
 
 
@@ -102,27 +102,45 @@ def _write_npz(whole: BinaryIO, outputs: Mapping[str, Any]) -> None:
 
 
 def _write_one(file: BinaryIO, suffix: str, name: str, value: Any) -> None:
-    array = _native(name, value)
     if suffix == ".npy":
-        np.save(file, array, allow_pickle=False)
+        np.save(file, _native(name, value), allow_pickle=False)
     elif suffix == ".pb":
         from onnx import numpy_helper
 
-        file.write(numpy_helper.from_array(np.asarray(value), name).SerializeToString())
+        file.write(numpy_helper.from_array(_tensor(name, value), name).SerializeToString())
     else:
-        columns = array.shape[-1] if array.ndim > 1 else 1
-        rows = array.reshape(math.prod(array.shape[:-1]) if array.ndim > 1 else array.size, columns)
-        text = io.StringIO()
-        csv.writer(text, delimiter=TABLES[suffix], lineterminator="\n").writerows(rows.astype(str))
-        file.write(text.getvalue().encode())
+        file.write(_table(suffix, name, value).encode())
+
+
+def _table(suffix: str, name: str, value: Any) -> str:
+    """Strings are all quoted, so that no reader takes a part of one for a separator or a gap."""
+    is_text = (array := _tensor(name, value)).dtype.hasobject
+    cells = array if is_text else _native(name, array).astype(str)
+    columns = array.shape[-1] if array.ndim > 1 else 1
+    rows = cells.reshape(math.prod(array.shape[:-1]) if array.ndim > 1 else array.size, columns)
+    csv.writer(
+        text := io.StringIO(),
+        delimiter=" " if suffix == ".txt" and not is_text else SEPARATORS[suffix],
+        quoting=csv.QUOTE_ALL if is_text else csv.QUOTE_MINIMAL,
+        lineterminator="\n",
+    ).writerows(rows)
+    return text.getvalue()
+
+
+def _tensor(name: str, value: Any) -> Array:
+    """A sequence counts as a tensor if its elements have one shape."""
+    if not (isinstance(value, list) and len(set(map(np.shape, value))) > 1):
+        array = np.asarray(value)
+        if not array.dtype.hasobject or all(isinstance(item, str) for item in array.flat):
+            return array
+    raise ValueError(f"{name!r} is no tensor, so it needs a .json file")
 
 
 def _native(name: str, value: Any) -> Array:
     """The array in a type that NumPy reads back without extensions, with the same values."""
-    array = np.asarray(value)
-    if array.dtype.hasobject:
-        if not all(isinstance(item, str) for item in array.flat):
-            raise ValueError(f"{name!r} is no tensor, so it needs a .json file")
+    if (array := _tensor(name, value)).dtype.hasobject:
+        if any(item.endswith("\0") for item in array.flat):
+            raise ValueError(f"NumPy drops the NUL that ends a string of {name!r}. Use .json")
         return array.astype(str)
     if array.dtype.type.__module__ != "numpy":
         return array.astype(np.float32 if "float" in array.dtype.name else np.int8)

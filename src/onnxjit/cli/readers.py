@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import zipfile
@@ -15,7 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from onnxjit.cli.tables import is_float, number, read_table
+from onnxjit.cli import numerals
+from onnxjit.cli.tables import SEPARATORS, Table
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.records import Array
 
@@ -25,29 +27,50 @@ if TYPE_CHECKING:
 Tensors: TypeAlias = Mapping[str, Callable[["Port"], Array]]
 """A file's tensors by name, where a sole one may have the name "". Each is read for an input."""
 
-TABLES = {".csv": ",", ".tsv": "\t", ".txt": " "}
-"""The suffixes of text tables, each with the delimiter that is written. Any delimiter is read."""
-
 _FORMATS = "Files may also be .json, .csv, .tsv, .txt or .pb."
+
+_FENCED = re.compile(rb"(?s)(?:\xef\xbb\xbf)?(\s*)```\w* *([\r\n].*[\r\n]) *```\s*")
+
+
+class _Numeral(str):
+    """A JSON number as it is written. The input's type decides how it is read."""
+
+    __slots__ = ()
 
 
 @contextmanager
-def opened(path: Path, note: Callable[[str], None]) -> Iterator[Tensors]:
-    """Opens a file of inputs. A bad file raises `InvalidArgument` with the cause, or `OSError`."""
+def opened(
+    path: Path, ports: Sequence[Port], wanted: str | None, note: Callable[[str], None]
+) -> Iterator[Tensors]:
+    """Opens a file for a model's inputs, or for the one that is `wanted`.
+
+    A bad file raises `InvalidArgument` with the cause, or `OSError`.
+    """
     suffix = path.suffix.lower()
-    if suffix in TABLES:
-        yield {"": partial(read_table, path.read_bytes(), note=note)}
+    if suffix in SEPARATORS:
+        yield Table(_unwrapped(path), suffix, note).tensors(ports, wanted)
     elif suffix == ".json":
-        yield _json(path.read_bytes())
+        yield _json(_unwrapped(path))
     elif suffix == ".pb":
         yield _tensor_proto(path)
     else:
         with path.open("rb") as file:
             loaded = _numpy(lambda: np.load(file, allow_pickle=False))
             if isinstance(loaded, np.ndarray):
+                if file.read(1):
+                    raise InvalidArgument(
+                        "it goes on after its first array. Save several with numpy.savez."
+                    )
                 yield {"": lambda _: loaded}
             else:
-                yield {key: partial(_member, loaded, key) for key in loaded}
+                yield _unique([(key, partial(_member, loaded, key)) for key in loaded])
+
+
+def _unwrapped(path: Path) -> bytes:
+    """A text file without the Ctrl-Z that DOS ends it with, or a Markdown fence around it."""
+    content = path.read_bytes().rstrip(b"\x1a")
+    fenced = _FENCED.fullmatch(content)
+    return fenced[1] + fenced[2] if fenced else content
 
 
 def position_of(path: Path, key: str) -> int | None:
@@ -81,9 +104,19 @@ def _tensor_proto(path: Path) -> Tensors:
 
 def _json(content: bytes) -> Tensors:
     try:
-        document = json.loads(content, object_pairs_hook=_unique)
+        document = json.loads(
+            content,
+            object_pairs_hook=_unique,
+            parse_int=_Numeral,
+            parse_float=_Numeral,
+            parse_constant=_Numeral,
+        )
     except InvalidArgument:
         raise
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos :][:20].partition("\n")[0]
+        place = f"line {error.lineno} has {found!r}" if found else "it ends too early"
+        raise InvalidArgument(f"it is not JSON: {place}. {error.msg}.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"it is not JSON: {error}.") from None
     named = document if isinstance(document, dict) else {"": document}
@@ -101,23 +134,29 @@ def _unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 def _nested(values: Any, port: Port) -> Array:
     """Nested lists. Numbers may be strings, since JSON has no other way to write NaN."""
-    is_text = port.dtype is not None and port.dtype.kind == "O"
+    cells, is_text, reader = np.array(values, object), numerals.is_text(port), numerals.Reader(port)
 
-    def element(value: Any) -> Any:
+    def element(position: int, value: Any) -> Any:
         if isinstance(value, list):
-            raise InvalidArgument(f"the lists for input {port.name!r} differ in length.")
-        if isinstance(value, str) if is_text else isinstance(value, float | bool):
+            raise InvalidArgument(f"the lists for input {port.name!r} differ in length or depth.")
+        if is_text and type(value) is str:
             return value
-        try:
-            if is_text or not isinstance(value, str | int):
-                raise ValueError
-            return number(str(value), is_float(port))
-        except ValueError:
-            wanted = "strings" if is_text else "numbers"
+        if is_text or not isinstance(value, (str, bool)):
+            shown = value if isinstance(value, _Numeral) else json.dumps(value)
             raise InvalidArgument(
-                f"input {port.name!r} takes nested lists of {wanted}, not {json.dumps(value)[:40]}."
-            ) from None
+                f"input {port.name!r} takes nested lists of "
+                f"{'strings' if is_text else 'numbers'}, not {shown[:40]}."
+            )
+        try:
+            return reader.number(str(value))
+        except ValueError as error:
+            place = list(map(int, np.unravel_index(position, cells.shape)))
+            raise numerals.refusal(f"element {place}", str(value), error) from None
 
-    cells = np.array(values, object)
-    elements = [element(value) for value in cells.ravel()]
-    return np.array(elements, object if is_text else None).reshape(cells.shape)
+    given = cells.ravel().tolist()
+    is_plain = numerals.is_float(port) and set(map(type, given)) == {_Numeral}
+    if is_plain and np.isfinite(floats := np.array(list(map(float, given)))).all():
+        return floats.reshape(cells.shape)  # the usual case, in a third of the time
+    elements = list(itertools.starmap(element, enumerate(given)))
+    flat = np.array(elements, object) if is_text else reader.array(elements)
+    return flat.reshape(cells.shape)

@@ -1,0 +1,80 @@
+"""Reads the numbers of text files, without passing a whole number through a float."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onnxjit.errors import InvalidArgument
+from onnxjit.plan.records import Array
+
+if TYPE_CHECKING:
+    from onnxjit.plan.interface import Port
+
+_WORDS = {"true": "1", "false": "0"}
+_INT64, _UINT64 = range(-(2**63), 2**63), range(2**64)
+
+
+def is_float(port: Port) -> bool:
+    return port.dtype is not None and "float" in port.dtype.name
+
+
+def is_text(port: Port) -> bool:
+    return port.dtype is not None and port.dtype.kind == "O"
+
+
+def _read(text: str) -> tuple[float, str]:
+    """The nearest float, and the numeral as Python spells it. Other text raises `ValueError`."""
+    text = text.replace("_", "?")  # 2024_01 is a name, except in Python
+    try:
+        return float(text), text
+    except ValueError:
+        text = _WORDS.get(text.strip().lower()) or text.replace("\N{MINUS SIGN}", "-")
+        return float(text), text
+
+
+def is_number(text: str) -> bool:
+    try:
+        return bool(_read(text))
+    except ValueError:
+        return False
+
+
+class Reader:
+    """Reads numerals for one input, in the widest type of its kind."""
+
+    def __init__(self, port: Port) -> None:
+        self._port, self._range = port, _UINT64 if port.dtype == np.uint64 else _INT64
+        self._is_whole = port.dtype is not None and not is_float(port) and port.dtype.kind != "c"
+
+    def number(self, text: str) -> float:
+        """A `ValueError` says what is wrong with the text."""
+        try:
+            rounded, text = _read(text)
+        except ValueError:
+            raise ValueError(
+                "is no number. Write numbers like -1234.5, and a missing one as nan"
+            ) from None
+        if not self._is_whole:
+            if not math.isinf(rounded) or "inf" in text.lower():
+                return rounded
+        else:
+            with contextlib.suppress(InvalidOperation):  # NaN has no order
+                exact = Decimal(text)
+                if self._range.start <= exact < self._range.stop and exact == int(exact):
+                    return int(exact)
+        raise ValueError(f"input {self._port.name!r}, a {self._port.type}, cannot hold")
+
+    def array(self, numbers: Sequence[float]) -> Array:
+        if not self._is_whole:
+            return np.array(numbers, np.float64)
+        return np.array(numbers, np.int64 if self._range is _INT64 else np.uint64)
+
+
+def refusal(place: str, text: str, cause: object) -> InvalidArgument:
+    return InvalidArgument(f"{place} has {text[:40]!r}, which {cause}.")
