@@ -20,7 +20,7 @@ from onnxjit.compiler.kernels import serial
 from onnxjit.devices.cpu import arrays, commands
 
 
-def endless():
+def endless(in_python=False):
     body = Net(prefix="b")
     body.input("i", [], np.int64)
     going, x = body.input("going", [], bool), body.input("v", [1])
@@ -29,13 +29,14 @@ def endless():
         net.input("most", [], np.int64),
         np.array(True),
         net.input("x", [1]),
-        body=body.body(going, body.Neg(x)),
+        body=body.body(going, body.Neg(body.Cast(body.Cast(x, to=8), to=1) if in_python else x)),
     )
-    return net.session()
+    return net.session(strict=not in_python, quiet=in_python)
 
 
-def test_terminate_stops_an_endless_loop_and_the_next_run_works():
-    session, options, x = endless(), onnxjit.RunOptions(), np.float32([2])
+@pytest.mark.parametrize("in_python", [False, True])
+def test_terminate_stops_an_endless_loop_and_the_next_run_works(in_python):
+    session, options, x = endless(in_python), onnxjit.RunOptions(), np.float32([2])
     threading.Timer(0.2, setattr, (options, "terminate", True)).start()
     with pytest.raises(onnxjit.Error, match="terminate"):
         session.run(None, {"most": np.array(2**62), "x": x}, options)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
+from onnxjit import stopping
 from onnxjit.compiler.frontend.loading.model import captures
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.plan.records import Array, ControlFlowTask
@@ -29,6 +30,7 @@ class _Body:
         self._plans: dict[object, Callable[[dict[str, Any]], Mapping[str, Any]]] = {}
 
     def __call__(self, inputs: Sequence[Any], scope: Mapping[str, Any]) -> list[Any]:
+        stopping.check()  # a short body never pauses by itself
         feeds = {name: scope[name] for name in self._wanted if name not in self._weights}
         feeds.update(zip((info.name for info in self.graph.input), inputs, strict=True))
         feeds = {n: dense(np.asarray(x)) if _is_tensor(x) else x for n, x in feeds.items()}
