@@ -1,6 +1,8 @@
 """The service's messages and batches."""
 
+import gzip
 import json
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +15,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 import onnxjit
 from onnxjit.api.state import state_of
-from onnxjit.serving import batching, protocol, responses
+from onnxjit.serving import batching, http, protocol, responses
 from onnxjit.serving.rules import Rules, served_outputs
 
 NUMBERS = [f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8) if (kind, size) != ("f", 1)]
@@ -26,7 +28,7 @@ def request(**changes):
 
 def binary(content, size=None, **changes):
     size = len(content) if size is None else size
-    head = request(parameters={"binary_data_size": size}, **changes)
+    head = request(parameters={"binary_data_size": size}, **{"data": None} | changes)
     return head + content, str(len(head))
 
 
@@ -92,8 +94,46 @@ def test_a_raw_request_gets_its_shape_from_its_size(shape, found):
 def test_nested_data_bfloat16_and_loose_bools():
     feed = protocol.read_request(request(data=[[1.5], [2]], datatype="BF16"), None).feed
     assert feed["x"].dtype == ml_dtypes.bfloat16 and feed["x"].tolist() == [1.5, 2]
+    cube = np.arange(12).reshape(2, 3, 2)
+    for data in (cube, cube.reshape(2, 6), cube.reshape(6, 2), cube[None]):
+        feed = protocol.read_request(request(data=data.tolist(), shape=cube.shape), None).feed
+        assert feed["x"].tolist() == cube.tolist()
     feed = protocol.read_request(*binary(b"\0\7", datatype="BOOL")).feed
     assert feed["x"].tobytes() == b"\0\1"
+
+
+@pytest.mark.parametrize("name", ["x", 'like a key": '], ids=["orjson", "json"])
+@pytest.mark.parametrize(
+    ("datatype", "data"), [("INT64", [2**53 + 1, -(2**63)]), ("UINT64", [2**64 - 1, 0])]
+)
+def test_large_integers_are_exact_with_either_parser(name, datatype, data):
+    feed = protocol.read_request(request(name=name, datatype=datatype, data=data), None).feed
+    assert feed[name].tolist() == data
+
+
+def test_all_of_a_compressed_body_counts():
+    members = gzip.compress(b"one") + gzip.compress(b"") + gzip.compress(b"two")
+    assert http.inflate(members, "gzip", 6) == b"onetwo"
+    with pytest.raises(http.Refusal, match="too large"):
+        http.inflate(members, "gzip", 5)
+    for body, encoding, cause in (
+        (members + b"more", "gzip", "its end, is not gzip"),
+        (members[:-1], "gzip", "cut short"),
+        (members[:-5] + b"?" + members[-4:], "gzip", "CRC"),
+        (zlib.compress(b"one") * 2, "deflate", "11 bytes after its deflate data"),
+        (zlib.compress(b"one")[:-1], "deflate", "cut short"),
+    ):
+        with pytest.raises(onnxjit.Error, match=cause):
+            http.inflate(body, encoding, 99)
+
+
+def test_a_repeated_header_is_not_taken_for_its_last_value():
+    headers = http.headers_of({"headers": [(b"Length", b"1"), (b"length", b"2")]})
+    with pytest.raises(onnxjit.Error, match="must be a number"):
+        protocol.read_request(request(), headers["length"])
+
+
+BOTH_WAYS = b', "outputs": [{"name": "y"}, {"name": "y", "parameters": {"binary_data": true}}]}'
 
 
 @pytest.mark.parametrize(
@@ -110,6 +150,23 @@ def test_nested_data_bfloat16_and_loose_bools():
         (request(shape=[-2]), None, "cannot have the shape"),
         (request(shape=[0, 2**62, 2**62], data=[]), None, "cannot have the shape"),
         (request(shape=[3]), None, r"2 values, and the shape \[3\]"),
+        (request(shape=[2, 4], data=[[1, 2, 3], [4, 5, 6, 7, 8]]), None, "differ in length"),
+        (request(shape=[2, 2], data=[[1, 2], 3, 4]), None, "differ in length or depth"),
+        (request(shape=[2, 3], data=[[1, 2], [3, 4], [5, 6]]), None, "3 lists of 2"),
+        (request().replace(b'"data"', b'"data" : [3, 4], "data"'), None, "key 'data' twice"),
+        (request().replace(b"{", b'{"inputs": [], ', 1), None, "key 'inputs' twice"),
+        (request().replace(b"[{", b"[" + request()[12:-2] + b",{"), None, "'x' is there twice"),
+        (request()[:-1] + BOTH_WAYS, None, "both in binary and in JSON"),
+        (request() + b"{}", None, "not JSON"),
+        (request(datatype="FP64").replace(b"[1,", b"[1e400,"), None, "1e400"),
+        (request(data=[1, 1e39], datatype="BF16"), None, "no BF16"),
+        (request(data=[1, 2**63], datatype="INT64"), None, "no INT64"),
+        (request(data=[1, 2**64], datatype="UINT64"), None, "no UINT64"),
+        (request(data=[1, -1], datatype="UINT64"), None, "no UINT64"),
+        (request(data=[1, 2.0**53], datatype="INT64"), None, "no INT64"),
+        (request(data=["a", "\ud800"], datatype="BYTES"), None, "no BYTES"),
+        (*binary(b"ab", data=[1, 2]), "both 'data' and 'binary_data_size'"),
+        (*binary(b"", -1), "claims -1 bytes"),
         (request(data=[1, 128]), None, "no INT8"),
         (request(data=[1, 1.5]), None, "no INT8"),
         (request(data=[1, None]), None, "no INT8"),
@@ -147,14 +204,18 @@ def test_any_value_in_any_field_is_read_or_refused(field, datatype, value):
         assert [x.size for x in asked.feed.values()] == [2]
 
 
-def test_a_batch_joins_feeds_of_one_form_and_a_bad_one_spoils_no_other(monkeypatch):
+def test_a_batch_joins_feeds_of_one_form_and_a_bad_one_spoils_no_other():
     net, table = Net(), normal(9, 2)
-    name = net.Gather(table, net.input("ids", ["n", "length"], np.int64))
+    net.Gather(table, net.input("ids", ["n", "length"], np.int64))
     session, shapes = net.session(), []
-    run = session.run
-    monkeypatch.setattr(session, "run", lambda *a: shapes.append(a[1]["ids"].shape) or run(*a))
+
+    def run(_, feed):
+        shapes.append(feed["ids"].shape)
+        return session.run(None, feed)
+
     ids = [[[1]], [[2, 3]], [[4], [5]], [[6, 9]], [[7, 8]]]
-    results = batching.run_all(session, [name], [{"ids": np.array(x)} for x in ids])
+    jobs = [batching.Job({"ids": np.array(x)}, 0) for x in ids]
+    results = list(map(dict(batching.run_all(run, jobs, ())).get, jobs))
     assert shapes == [(3, 1), (3, 2), (1, 2), (1, 2), (1, 2)]
     assert isinstance(error := results.pop(3), ValueError) and "index 9" in str(error)
     assert_close([y for (y,) in results], [table[x] for x in ids if x != [[6, 9]]], 0)

@@ -142,6 +142,12 @@ def test_a_full_queue_answers_503_stays_healthy_and_recovers():
     assert send("POST", INFER, message(1))[0] == 200
 
 
+def test_a_body_of_several_gzip_members_is_one_request():
+    body = gzip.compress(message(1, 2)[:20]) + gzip.compress(message(1, 2)[20:])
+    status, answer = send("POST", INFER, body, {"Content-Encoding": "gzip"})
+    assert status == 200 and answer["outputs"][0]["shape"] == [1, 2, 3]
+
+
 def replicas(service):
     return psutil.Process(service.pid).children(recursive=True)
 
@@ -160,6 +166,7 @@ def test_the_index_the_statistics_and_the_metrics():
         assert send("POST", INFER, message(1))[0] == 200
         (after,) = client.get_inference_statistics("table")["model_stats"]
     assert after["inference_count"] == before["inference_count"] + 1
+    assert after["last_inference"] > before["last_inference"] and after["batch_stats"]
     with urllib.request.urlopen(f"http://127.0.0.1:{PORT}/metrics") as response:
         families = {x.name: x for x in text_string_to_metric_families(response.read().decode())}
     assert families["onnxjit_queue_length"].samples[0].value == 0

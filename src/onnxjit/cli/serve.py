@@ -33,6 +33,7 @@ def serve(
     batch_wait_ms: Annotated[float, typer.Option(min=0, help="For a batch to fill.")] = 2,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests that a replica holds.")] = 64,
     max_request_mb: Annotated[float, typer.Option(min=0)] = 64,
+    stuck_after_s: Annotated[float, typer.Option(min=0, help="A longer run fails /ready.")] = 60,
     strict: Strict = False,
     precision: PrecisionOrSaved = None,
     on: Devices = None,
@@ -48,7 +49,7 @@ def serve(
         raise InvalidArgument(
             f"Two models have the name {twice[0]!r}. Rename a file, or use Triton's layout."
         )
-    limits = max_batch, batch_wait_ms, max_queue, max_request_mb
+    limits = max_batch, batch_wait_ms, max_queue, max_request_mb, stuck_after_s
     files = [
         replica.ServedFile(
             x.path.absolute(), x.is_saved, rules.Rules(name or own, *limits, version)

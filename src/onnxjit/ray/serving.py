@@ -36,13 +36,15 @@ def application(
     batch_wait_ms: float = 2,
     max_queue: int = 64,
     max_request_mb: float = 64,
+    stuck_after_s: float = 60,
     deployment: Mapping[str, Any] | None = None,
 ) -> Any:
     """For `ray.serve.run`. It speaks the Open Inference Protocol (KServe v2) over HTTP.
 
     `deployment` has options of `ray.serve.deployment`, such as `num_replicas`.
     """
-    serve, rules = import_serve(), Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
+    serve = import_serve()
+    rules = Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb, stuck_after_s)
     require()
     from onnxjit.ray.replica import Endpoint
 

@@ -4,19 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxjit.api.session import InferenceSession
-from onnxjit.api.state import state_of
-from onnxjit.errors import Error, InvalidArgument
+from onnxjit.errors import InvalidArgument
 from onnxjit.plan.interface import Interface
 from onnxjit.plan.records import Array
 
 Feed: TypeAlias = Mapping[str, Array]
-Outcome: TypeAlias = list[Any] | Error
+Outcome: TypeAlias = list[Any] | Exception
+
+
+@dataclass(eq=False)
+class Job:
+    """A request, as the model's queue knows it. Its times are those of `time.monotonic`."""
+
+    feed: Feed
+    arrival: float
+    abandoned: float | None = None
+    """When it was no longer waited for."""
+    started: float = 0
+    seconds: float = 0
+    """The time of the run that answered it."""
+    batch_size: int = 1
+    """The requests in that run."""
+
+
+RunFor: TypeAlias = Callable[[Sequence[Job], Feed], list[Any]]
+"""Runs a feed on behalf of some jobs. It may fail because one of them has been abandoned."""
 
 
 def check_can_batch(interface: Interface) -> None:
@@ -33,21 +51,18 @@ def check_can_batch(interface: Interface) -> None:
             )
 
 
-def run_all(session: InferenceSession, names: list[str], feeds: Sequence[Feed]) -> list[Outcome]:
-    """Runs several feeds. Only those that differ in nothing but their first axis are joined."""
-    if len(feeds) == 1:
-        return [run_one(session, names, feeds[0])]
-    optional = {port.name for port in state_of(session).interface.overridable}
-    groups: dict[object, list[int]] = {}
-    for position, feed in enumerate(feeds):
-        form = frozenset((name, x.dtype, x.shape[1:]) for name, x in feed.items())
-        joins = _rows(feed) and not optional & feed.keys()
-        groups.setdefault(form if joins else position, []).append(position)
-    outcomes: dict[int, Outcome] = {}
+def run_all(
+    run: RunFor, jobs: Sequence[Job], optional: Collection[str]
+) -> Iterator[tuple[Job, Outcome]]:
+    """Runs several jobs. Only those that differ in nothing but their first axis are joined, and
+    that feed no `optional` input. One that has been abandoned may get no outcome."""
+    groups: dict[object, list[Job]] = {}
+    for job in jobs:
+        joins = len(jobs) > 1 and _rows(job.feed) and job.feed.keys().isdisjoint(optional)
+        form = joins and frozenset((name, x.dtype, x.shape[1:]) for name, x in job.feed.items())
+        groups.setdefault(form or job, []).append(job)
     for group in groups.values():
-        found = _run_group(session, names, [feeds[position] for position in group])
-        outcomes.update(zip(group, found, strict=True))
-    return [outcomes[position] for position in range(len(feeds))]
+        yield from _run_group(run, group)
 
 
 def _rows(feed: Feed) -> int:
@@ -62,19 +77,30 @@ def _has_rows(result: Any, count: int) -> bool:
     return isinstance(result, np.ndarray) and result.shape[:1] == (count,)
 
 
-def _run_group(session: InferenceSession, names: list[str], feeds: list[Feed]) -> list[Outcome]:
-    if len(feeds) > 1:
-        ends = np.cumsum(list(map(_rows, feeds)))
-        joined = {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
-        with contextlib.suppress(Error):  # each then runs alone, which shows whose error it is
-            results = session.run(names, joined)
-            if all(_has_rows(y, ends[-1]) for y in results):
-                return [[y[a:b] for y in results] for a, b in itertools.pairwise((0, *ends))]
-    return [run_one(session, names, feed) for feed in feeds]
+def _run_group(run: RunFor, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+    while len(jobs := [job for job in jobs if job.abandoned is None]) > 1:
+        if (outcomes := _run_joined(run, jobs)) is not None:
+            yield from zip(jobs, outcomes, strict=True)
+            return
+        if all(job.abandoned is None for job in jobs):
+            break  # each now runs alone, which shows whose error it is
+    for job in jobs:
+        if job.abandoned is None:
+            yield job, run_one(run, job)
 
 
-def run_one(session: InferenceSession, names: list[str], feed: Feed) -> Outcome:
+def _run_joined(run: RunFor, jobs: list[Job]) -> list[list[Any]] | None:
+    ends = np.cumsum([_rows(job.feed) for job in jobs])
+    with contextlib.suppress(Exception):
+        joined = {name: np.concatenate([job.feed[name] for job in jobs]) for name in jobs[0].feed}
+        results = run(jobs, joined)
+        if all(_has_rows(y, ends[-1]) for y in results):
+            return [[y[a:b] for y in results] for a, b in itertools.pairwise((0, *ends))]
+    return None
+
+
+def run_one(run: RunFor, job: Job) -> Outcome:
     try:
-        return session.run(names, feed)
-    except Error as error:
+        return run([job], job.feed)
+    except Exception as error:  # the request's own task raises it
         return error

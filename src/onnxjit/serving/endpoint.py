@@ -6,14 +6,15 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
 from onnxjit.errors import InvalidArgument
 from onnxjit.serving import http, protocol, responses
-from onnxjit.serving.http import Answer, Receive, Refusal
-from onnxjit.serving.metrics import Metrics
+from onnxjit.serving.batching import Job, Outcome
+from onnxjit.serving.http import Answer, Receive, Refusal, Send
+from onnxjit.serving.metrics import Metrics, ModelMetrics, Stages
 from onnxjit.serving.rules import Rules, served_outputs
 from onnxjit.serving.runner import Runner, warm_up
 
@@ -31,15 +32,24 @@ async def _off_the_loop(is_quick: bool, work: Callable[[], _T]) -> _T:
     return work() if is_quick else await asyncio.to_thread(work)
 
 
+class _Success(NamedTuple):
+    answer: Answer
+    batch_size: int
+    stages: Stages
+
+
 class Endpoint:
     def __init__(self, session: InferenceSession, rules: Rules, metrics: Metrics) -> None:
         self.rules, self._state = rules, state_of(session)
         self._outputs = served_outputs(self._state.interface, rules)
         self._names = [port.name for port in self._outputs]
-        self._runner, self._admitted = Runner(session, self._names, rules, metrics), 0
-        self._held = metrics.held.labels(rules.name)
-        self._latency = metrics.latency.labels(rules.name)
+        self._metrics, self._admitted = ModelMetrics(metrics, rules.name), 0
+        self._runner = Runner(session, self._names, rules, self._metrics)
         warm_up(session)
+
+    def why_unready(self) -> str | None:
+        cause = self._runner.why_stuck()
+        return cause and f"The model {self.rules.name!r} is stuck: {cause}."
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -62,64 +72,103 @@ class Endpoint:
             for side in ("input", "output")
         }
 
-    async def infer(self, headers: Mapping[str, str], receive: Receive) -> Answer:
-        """Whatever the headers allow is refused before any of the body is read."""
+    async def infer(self, headers: Mapping[str, str], receive: Receive, send: Send) -> None:
+        """A request holds its place in the queue until its answer has been sent."""
         if self._admitted >= self.rules.max_queue:
-            raise Refusal(503, f"The queue is full, at {self._admitted} requests. Try again.")
-        http.check_size(int(headers.get("content-length", 0)), self.rules.most_bytes)
+            self._metrics.failed(503, 0)
+            cause = f"The queue is full, at {self._admitted} requests. Try again."
+            await Answer.error(503, cause).send(send)
+            return
+        start, status, found = time.monotonic(), 408, None
+        self._admitted += 1
+        self._metrics.held.inc()
+        try:
+            found = await http.or_error(self._respond(headers, receive, start))
+            answer = found.answer if isinstance(found, _Success) else found
+            if await answer.send(send):
+                status = answer.status
+        except Exception:
+            status = 408 if found else 500  # some servers raise on sending to a client that left
+            raise
+        finally:
+            self._admitted -= 1
+            self._metrics.held.dec()
+            if isinstance(found, _Success) and status == 200:
+                self._metrics.succeeded(time.monotonic() - start, found.batch_size, found.stages)
+            else:
+                self._metrics.failed(status, time.monotonic() - start)
+
+    async def _respond(
+        self, headers: Mapping[str, str], receive: Receive, start: float
+    ) -> _Success:
+        asked, decoding = await self._request(headers, receive)
+        job = Job(asked.feed, time.monotonic())
+        outcome = await self._outcome(job, asked.timeout, receive, start)
+        if isinstance(outcome, Exception):
+            raise outcome
+        ran = time.monotonic()
+        answer = await self._answer(asked, outcome)
+        stages = Stages(job.started - job.arrival, decoding, job.seconds, time.monotonic() - ran)
+        return _Success(answer, job.batch_size, stages)
+
+    async def _request(
+        self, headers: Mapping[str, str], receive: Receive
+    ) -> tuple[protocol.Request, float]:
+        """The request, and the seconds of decoding it. Bad headers are refused before the body."""
+        most, length = self.rules.most_bytes, headers.get(protocol.HEADER_LENGTH.lower())
+        http.check_size(int(headers.get("content-length", "0").partition(",")[0]), most)
         encoding = headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise Refusal(415, f"The encoding {encoding!r} is not supported. Use gzip or deflate.")
-        self._admitted += 1
-        self._held.inc()
-        try:
-            start = time.monotonic()
-            asked = await self._request(
-                receive, headers.get(protocol.HEADER_LENGTH.lower()), encoding
-            )
-            answer = await self._answer(asked, await self._outcome(asked, receive, start))
-            self._latency.observe(time.monotonic() - start)
-            return answer
-        finally:
-            self._admitted -= 1
-            self._held.dec()
-
-    async def _request(
-        self, receive: Receive, length: str | None, encoding: str
-    ) -> protocol.Request:
-        most = self.rules.most_bytes
         body = await http.read_body(receive, most)
 
-        def decoded() -> protocol.Request:
+        def decoded() -> tuple[protocol.Request, float]:
+            start = time.monotonic()
             plain = body if encoding == "identity" else http.inflate(body, encoding, most)
             asked = protocol.read_request(plain, length, self._state.interface.inputs)
             if unknown := [name for name in asked.outputs if name not in self._names]:
                 raise InvalidArgument(f"There is no output {unknown[0]!r}, only {self._names}.")
-            return asked._replace(feed=self._state.check_feed(asked.feed))
+            return asked._replace(feed=self._state.check_feed(asked.feed)), time.monotonic() - start
 
         return await _off_the_loop(encoding == "identity" and len(body) <= _QUICK_JSON, decoded)
 
-    async def _outcome(self, asked: protocol.Request, receive: Receive, start: float) -> list[Any]:
-        """A request leaves the queue if its client goes, or its time is up, before it has run."""
-        if not asked.timeout and self._runner.expected_seconds(asked.feed) < _QUICK_RUNS:
+    async def _outcome(
+        self, job: Job, timeout: float | None, receive: Receive, start: float
+    ) -> Outcome:
+        if not timeout and self._runner.expected_seconds(job.feed) < _QUICK_RUNS:
             await asyncio.sleep(0)  # the requests that came with this one are then counted
-            if self._admitted * self._runner.expected_seconds(asked.feed) < _QUICK_RUNS:
-                return self._runner.run_here(asked.feed)
-        result = asyncio.wrap_future(queued := self._runner.submit(asked.feed))
-        if self._admitted == 1 and self.rules.max_batch == 1:
-            return await result
-        leaving = asyncio.ensure_future(receive())  # all that can still come is the disconnection
-        left = asked.timeout and max(start + asked.timeout - time.monotonic(), 0)
+            is_quick = self._admitted * self._runner.expected_seconds(job.feed) < _QUICK_RUNS
+            if is_quick and (outcome := self._runner.run_here(job)) is not None:
+                return outcome
+        return await self._queued(job, timeout and start + timeout - time.monotonic(), receive)
+
+    async def _queued(self, job: Job, patience: float | None, receive: Receive) -> Outcome:
+        """The job ends if its client goes, or if it has not started in `patience` seconds."""
+        loop = asyncio.get_running_loop()
+        result: asyncio.Future[Outcome] = loop.create_future()
+
+        def finish(outcome: Outcome) -> None:
+            if not result.done():
+                result.set_result(outcome)
+
+        def expire() -> None:
+            if self._runner.withdraw(job):
+                finish(Refusal(503, "The request's timeout passed while it waited in the queue."))
+
+        async def watch() -> None:
+            await http.disconnection(receive)
+            finish(Refusal(408, "The client left before its answer was ready."))
+
+        leaving = loop.create_task(watch())
+        timer = None if patience is None else loop.call_later(patience, expire)
         try:
-            await asyncio.wait((result, leaving), timeout=left, return_when=asyncio.FIRST_COMPLETED)
-            if not self._runner.withdraw(queued):
-                return await result
-            if leaving.done():
-                raise Refusal(408, "The client left before its request had run.")
-            raise Refusal(503, "The request's timeout passed while it waited in the queue.")
-        finally:
+            self._runner.submit(job, lambda outcome: loop.call_soon_threadsafe(finish, outcome))
+            return await result
+        finally:  # some servers cancel this task when its client goes
+            self._runner.abandon(job)
             leaving.cancel()
-            self._runner.withdraw(queued)
+            if timer:
+                timer.cancel()
 
     async def _answer(self, asked: protocol.Request, outcome: list[Any]) -> Answer:
         every = dict(zip(self._names, outcome, strict=True))

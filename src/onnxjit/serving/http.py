@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import gzip
+import io
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import orjson
 
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import Error, InvalidArgument
+from onnxjit.serving.rules import STALL_SECONDS
 
 Scope: TypeAlias = Mapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Mapping[str, Any]]]
 Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 
+_T = TypeVar("_T")
+
 _UPLOAD_SECONDS = 60
 """The time limit of an upload. A request holds its place in the queue while it arrives."""
+
+_SMALL = 1 << 16
+"""An answer of so many bytes may be left in the server's buffer, which has this size."""
 
 _PIECE = 1 << 18
 """A long answer is sent in pieces, between which other requests get their turn."""
@@ -43,22 +51,48 @@ class Answer(NamedTuple):
         body = orjson.dumps({"error": cause.encode(errors="backslashreplace").decode()})
         return Answer(body, status, headers=[("retry-after", "1")] * (status == 503))
 
-    async def send(self, send: Send) -> None:
-        size = len(self.body)
+    async def send(self, send: Send) -> bool:
+        """Returns once the server has passed the body on, or False if the client stops reading."""
+        size, loop = len(self.body), asyncio.get_running_loop()
         named = ("content-type", self.type), ("content-length", str(size)), *self.headers
         headers = [(name.encode(), text.encode()) for name, text in named]
-        await send({"type": "http.response.start", "status": self.status, "headers": headers})
-        for end in range(_PIECE, size + _PIECE + (not size), _PIECE):
-            piece = self.body[end - _PIECE : end]
-            await send({"type": "http.response.body", "body": piece, "more_body": end < size})
-            if end < size:
-                await asyncio.sleep(0)
+        try:
+            async with asyncio.timeout(STALL_SECONDS) as limit:
+                await send(
+                    {"type": "http.response.start", "status": self.status, "headers": headers}
+                )
+                for start in range(0, size * (size > _SMALL), _PIECE):
+                    await asyncio.sleep(0)
+                    piece = self.body[start : start + _PIECE]
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                    limit.reschedule(loop.time() + STALL_SECONDS)
+                # A server takes a message only when it is rid of those before.
+                await send(
+                    {"type": "http.response.body", "body": b"" if size > _SMALL else self.body}
+                )
+        except TimeoutError:
+            return False
+        return True
+
+
+async def or_error(answering: Awaitable[_T]) -> _T | Answer:
+    try:
+        return await answering
+    except Refusal as refusal:
+        return Answer.error(refusal.status, str(refusal))
+    except Error as error:
+        return Answer.error(400 if isinstance(error, InvalidArgument) else 500, str(error))
+    except MemoryError:
+        return Answer.error(500, "The server has too little memory for this request.")
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
-    return {
-        name.decode("latin-1").lower(): text.decode("latin-1") for name, text in scope["headers"]
-    }
+    """A header that is repeated stands for the list of its values."""
+    headers: dict[str, str] = {}
+    for key, value in scope["headers"]:
+        name, text = key.decode("latin-1").lower(), value.decode("latin-1")
+        headers[name] = f"{headers[name]}, {text}" if name in headers else text
+    return headers
 
 
 def check_size(size: int, most: int) -> None:
@@ -81,13 +115,27 @@ async def read_body(receive: Receive, most: int) -> bytes:
     return b"".join(parts)
 
 
+async def disconnection(receive: Receive) -> None:
+    """Waits until the client goes, after its request has arrived."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 def inflate(body: bytes, encoding: str, most: int) -> bytes:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # it tells gzip and deflate apart
+    """A gzip body may have several members. Nothing else may follow the compressed data."""
     try:
-        body = inflater.decompress(body, most + 1)
-    except zlib.error as error:
-        raise InvalidArgument(f"The request is not {encoding}: {error}.") from None
-    check_size(len(body), most)
-    if not inflater.eof:
-        raise InvalidArgument(f"The request's {encoding} data is cut short.")
-    return body
+        if encoding == "gzip":
+            plain = gzip.GzipFile(fileobj=io.BytesIO(body)).read(most + 1)
+            check_size(len(plain), most)
+            return plain
+        plain = (inflater := zlib.decompressobj()).decompress(body, most + 1)
+        check_size(len(plain), most)
+        if not inflater.eof:
+            raise EOFError
+    except EOFError:
+        raise InvalidArgument(f"The request's {encoding} data is cut short.") from None
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise InvalidArgument(f"The request, or its end, is not {encoding}: {error}.") from None
+    if extra := len(inflater.unused_data):
+        raise InvalidArgument(f"The request has {extra} bytes after its deflate data.")
+    return plain

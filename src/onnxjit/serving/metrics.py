@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import time
 from collections import Counter as Tally
-from typing import Any
+from typing import Any, NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -16,12 +18,28 @@ _SECONDS = tuple(round(x * 10.0**n, 4) for n in range(-3, 2) for x in (1, 2.5, 5
 _REQUESTS = tuple(2**n for n in range(9))
 
 
+class Stages(NamedTuple):
+    """The seconds of a request that had a good answer, under Triton's names."""
+
+    queue: float
+    compute_input: float
+    compute_infer: float
+    compute_output: float
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "onnxjit", "registry": self._registry}
         self.requests = Counter("requests", "Requests to infer", ["model", "status"], **own)
+        sized = ["model", "batch_size"]
+        self.sized_runs = Summary("batch_seconds", "The model's time by batch size", sized, **own)
+        self.stages = Counter("stage_seconds", "The time of good answers", [*sized, "stage"], **own)
         own["labelnames"] = ["model"]
+        self.failures = Counter("failure_seconds", "From arrival to an error", **own)
+        self.last = Gauge(
+            "last_request_timestamp_seconds", "The last good answer", multiprocess_mode="max", **own
+        )
         self.held = Gauge(
             "queue_length", "Requests that are held", multiprocess_mode="livesum", **own
         )
@@ -41,26 +59,75 @@ class Metrics:
         return generate_latest(self._of_all_replicas())
 
     def statistics(self, name: str, version: str) -> dict[str, Any]:
-        """A model's figures in the form of Triton's extension."""
-        totals = Tally[str]()
+        """A model's figures in the form of Triton's extension. There is no cache of answers."""
+        totals, sizes = Tally[tuple[str, str | None]](), set()
         for family in self._of_all_replicas().collect():
             for sample in (x for x in family.samples if x.labels.get("model") == name):
-                is_failure = sample.labels.get("status", "200") != "200"
-                key = sample.name.removeprefix("onnxjit_") + "_failed" * is_failure
-                totals[key] += round(sample.value * (1e9 if key.endswith("seconds_sum") else 1))
+                key = sample.name.removeprefix("onnxjit_")
+                key = sample.labels["stage"] if key == "stage_seconds_total" else key
+                key += "_failed" * (sample.labels.get("status", "200") != "200")
+                sizes.add(size := sample.labels.get("batch_size"))
+                is_time = family.name.endswith("seconds") and not key.endswith("count")
+                for part in {None, size}:
+                    totals[key, part] += round(sample.value * (1e9 if is_time else 1))
 
-        def duration(kind: str) -> dict[str, int]:
-            return {"count": totals[f"{kind}_seconds_count"], "ns": totals[f"{kind}_seconds_sum"]}
+        def duration(count: str, seconds: str, size: str | None = None) -> dict[str, int]:
+            return {"count": totals[count, size], "ns": totals[seconds, size]}
 
+        good = functools.partial(duration, "request_seconds_count")
+        runs = functools.partial(duration, "batch_seconds_count")
         return {
             "name": name,
             "version": version,
-            "inference_count": totals["request_seconds_count"],
-            "execution_count": totals["batch_size_count"],
+            "last_inference": totals["last_request_timestamp_seconds", None] // 10**6,
+            "inference_count": totals["request_seconds_count", None],
+            "execution_count": totals["batch_seconds_count", None],
             "inference_stats": {
-                "success": duration("request"),
-                "fail": {"count": totals["requests_total_failed"]},
-                "queue": duration("queue"),
-                "compute_infer": duration("run"),
+                "success": good("request_seconds_sum"),
+                "fail": duration("requests_total_failed", "failure_seconds_total"),
+                **{stage: good(stage) for stage in Stages._fields},
+                **{kind: {"count": 0, "ns": 0} for kind in ("cache_hit", "cache_miss")},
             },
+            "batch_stats": [
+                {
+                    "batch_size": int(size),
+                    "compute_input": runs("compute_input", size),
+                    "compute_infer": runs("batch_seconds_sum", size),
+                    "compute_output": runs("compute_output", size),
+                }
+                for size in sorted(filter(None, sizes), key=int)
+            ],
+            "response_stats": {},
+            "memory_usage": [],
         }
+
+
+class ModelMetrics:
+    """One model's part of the metrics. Labels are looked up once, since that is slow."""
+
+    def __init__(self, metrics: Metrics, name: str) -> None:
+        def labelled(metric: Any) -> Any:
+            return functools.cache(functools.partial(metric.labels, name))
+
+        self.held, self._failures = metrics.held.labels(name), metrics.failures.labels(name)
+        self._requests, self._stages = labelled(metrics.requests), labelled(metrics.stages)
+        self._sized_runs, self._last = labelled(metrics.sized_runs), metrics.last.labels(name)
+        self._batches, self._runs = metrics.batches.labels(name), metrics.runs.labels(name)
+        self._latency, self._waits = metrics.latency.labels(name), metrics.waits.labels(name)
+
+    def ran(self, batch_size: int, seconds: float) -> None:
+        self._batches.observe(batch_size)
+        self._runs.observe(seconds)
+        self._sized_runs(batch_size).observe(seconds)
+
+    def succeeded(self, seconds: float, batch_size: int, stages: Stages) -> None:
+        self._requests(200).inc()
+        self._latency.observe(seconds)
+        self._waits.observe(stages.queue)
+        self._last.set(time.time())
+        for stage, part in zip(stages._fields, stages, strict=True):
+            self._stages(batch_size, stage).inc(part)
+
+    def failed(self, status: int, seconds: float) -> None:
+        self._requests(status).inc()
+        self._failures.inc(seconds)

@@ -32,12 +32,13 @@ def application(
     batch_wait_ms: float = 2,
     max_queue: int = 64,
     max_request_mb: float = 64,
+    stuck_after_s: float = 60,
 ) -> Any:
     """An ASGI application that speaks the Open Inference Protocol (KServe v2) over HTTP.
 
     `model` is a session, or what a session takes. It is loaded and warmed up before this returns.
     """
-    rules = Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb)
+    rules = Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb, stuck_after_s)
     require()
     from onnxjit.serving.routes import Service
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
+import operator
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,6 +35,8 @@ NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _JSON_KINDS: dict[str, set[type]] = {"b": {bool}, "O": {str}, "i": {int}, "u": {int}}
 _UNSUPPORTED = ("shared_memory_region", "classification")
 _MOST_AXES = 32
+_NUMBERS = ("data", "shape")
+_END_OF_KEY = re.compile(rb'"\s*:')
 
 _T = TypeVar("_T")
 
@@ -75,6 +81,8 @@ def read_request(body: bytes, header_length: str | None, inputs: Sequence[Port] 
         return Request(None, _raw_feed(body, inputs), {}, binary=True)
     try:
         message = _parsed(body[: int(given)])
+    except InvalidArgument:
+        raise
     except (ValueError, RecursionError) as error:
         hint = f" Binary tensors need the header {HEADER_LENGTH}." * (header_length is None)
         raise InvalidArgument(f"The request is not JSON: {error}.{hint}") from None
@@ -87,10 +95,12 @@ def read_request(body: bytes, header_length: str | None, inputs: Sequence[Port] 
         raise InvalidArgument(f"The request has {len(rest)} bytes that belong to no input.")
     parameters = _parameters(message, "The request")
     binary = _field(parameters, "binary_data_output", bool, "The request", False)
-    outputs = {}
+    outputs: dict[str, bool] = {}
     for output in _field(message, "outputs", list, "The request", []):
         owner = f"Output {(name := _field(output, 'name', str, 'An output'))!r}"
-        outputs[name] = _field(_parameters(output, owner), "binary_data", bool, owner, binary)
+        in_binary = _field(_parameters(output, owner), "binary_data", bool, owner, binary)
+        if outputs.setdefault(name, in_binary) != in_binary:
+            raise InvalidArgument(f"{owner} is asked for both in binary and in JSON.")
     identifier = _field(message, "id", str, "The request", "").encode(errors="replace").decode()
     if not 0 <= (microseconds := _field(parameters, "timeout", int, "The request", 0)) < 1 << 64:
         raise InvalidArgument("The request's timeout must be a count of microseconds.")
@@ -98,12 +108,35 @@ def read_request(body: bytes, header_length: str | None, inputs: Sequence[Port] 
 
 
 def _parsed(text: bytes) -> Any:
+    """orjson is quicker. Python's parser takes the bare NaN of Python's clients, and it can tell
+    which key is repeated, where orjson keeps the last."""
     import orjson
 
-    try:
-        return orjson.loads(text)
-    except ValueError:  # Python's clients write a bare NaN, which only Python's parser takes
-        return json.loads(text)
+    with contextlib.suppress(ValueError):
+        message = orjson.loads(text)
+        if _keys_in(message) == len(_END_OF_KEY.findall(text)):
+            return message
+    return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
+
+
+def _keys_in(value: Any) -> int:
+    """The keys of a message. It leaves out the tensors' data, where none belong."""
+    if type(value) is dict:
+        return len(value) + sum(_keys_in(x) for key, x in value.items() if key not in _NUMBERS)
+    return sum(map(_keys_in, value)) if type(value) is list else 0
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidArgument(f"The request has the key {key[:100]!r} twice in one object.")
+    return found
+
+
+def _finite(numeral: str) -> float:
+    if math.isinf(number := float(numeral)):
+        raise InvalidArgument(f"The request has the number {numeral[:100]}, which no type holds.")
+    return number
 
 
 def _raw_feed(body: bytes, inputs: Sequence[Port]) -> dict[str, Array]:
@@ -147,8 +180,14 @@ def _read_tensor(tensor: Any, owner: str, rest: memoryview) -> tuple[Array, memo
     counts = len(shape) <= _MOST_AXES and all(type(n) is int and n >= 0 for n in shape)
     if not counts or math.prod(filter(None, shape)) >= 1 << 40:
         raise InvalidArgument(f"{owner} cannot have the shape {str(shape)[:100]}.")
-    if (size := _field(_parameters(tensor, owner), "binary_data_size", int, owner, -1)) == -1:
-        flat = _from_json(_field(tensor, "data", list, owner), dtype, owner)
+    parameters = _parameters(tensor, owner)
+    size = _field(parameters, "binary_data_size", int, owner, 0)
+    if parameters.get("binary_data_size") is None:
+        flat = _from_json(
+            _flattened(_field(tensor, "data", list, owner), shape, owner), dtype, owner
+        )
+    elif tensor.get("data"):
+        raise InvalidArgument(f"{owner} has both 'data' and 'binary_data_size'. Give one of them.")
     elif 0 <= size <= len(rest):
         flat, rest = _from_bytes(rest[:size], dtype, owner), rest[size:]
     else:
@@ -158,18 +197,36 @@ def _read_tensor(tensor: Any, owner: str, rest: memoryview) -> tuple[Array, memo
     return flat.reshape(shape), rest
 
 
-def _from_json(data: list[Any], dtype: DType, owner: str) -> Array:
-    while (kinds := set(map(type, data))) == {list}:
+def _flattened(data: list[Any], shape: list[int], owner: str) -> list[Any]:
+    """Lists may be nested only where the shape has a border between axes, and must be even."""
+    borders = set(itertools.accumulate(shape, operator.mul, initial=1))
+    while data and type(data[0]) is list:
+        if set(map(type, data)) != {list} or len(set(map(len, data))) > 1:
+            raise InvalidArgument(f"{owner} has nested lists that differ in length or depth.")
+        if len(data) not in borders:
+            raise InvalidArgument(
+                f"{owner} has {len(data)} lists of {len(data[0])}, which are not the rows of the "
+                f"shape {shape}."
+            )
         data = list(itertools.chain.from_iterable(data))
+    return data
+
+
+def _from_json(data: list[Any], dtype: DType, owner: str) -> Array:
+    kinds = set(map(type, data))
     if str in kinds and dtype.kind in "fV":
         data = [float(x) if x in NOT_FINITE.values() else x for x in data]
         kinds = set(map(type, data))
-    try:
-        if kinds <= _JSON_KINDS.get(dtype.kind, {int, float}):
-            with np.errstate(over="raise"):
-                return np.array(data, np.float64 if dtype.kind in "fV" else dtype).astype(dtype)
-    except (OverflowError, FloatingPointError):
-        pass
+    if kinds <= _JSON_KINDS.get(dtype.kind, {int, float}):
+        with contextlib.suppress(OverflowError, UnicodeError):
+            if dtype.hasobject:
+                "".join(data).encode()  # JSON can spell half of a surrogate pair
+            if dtype.kind not in "fV":
+                return np.array(data, dtype)
+            with np.errstate(all="ignore"):
+                typed = (wide := np.array(data, np.float64)).astype(dtype)
+            if np.count_nonzero(np.isinf(typed)) == np.count_nonzero(np.isinf(wide)):
+                return typed
     raise InvalidArgument(f"{owner} has values that are no {NAMES[dtype]}.")
 
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from onnxjit.api.environment import get_version_string
 from onnxjit.api.session import InferenceSession
-from onnxjit.errors import Error, InvalidArgument
 from onnxjit.serving.endpoint import Endpoint
-from onnxjit.serving.http import Answer, Receive, Refusal, Scope, Send, headers_of
+from onnxjit.serving.http import Answer, Receive, Refusal, Scope, Send, headers_of, or_error
 from onnxjit.serving.metrics import Metrics
 from onnxjit.serving.rules import Rules
 
@@ -27,13 +25,10 @@ class Service:
     def __init__(self, models: Sequence[tuple[InferenceSession, Rules]]) -> None:
         self._metrics = Metrics()
         self._models = {rules.name: Endpoint(x, rules, self._metrics) for x, rules in models}
-        listed = [{"name": x.name, "version": x.version, "state": "READY"} for _, x in models]
         self._fixed: dict[str, object] = {
             "/v2": {"name": "onnxjit", "version": get_version_string(), "extensions": _EXTENSIONS},
             "/v2/health/live": {"live": True},
-            "/v2/health/ready": {"ready": True},
             "/v2/models": {"models": list(self._models)},
-            "/v2/repository/index": listed,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,13 +37,24 @@ class Service:
                 await receive()
                 await send({"type": f"lifespan.{stage}.complete"})
         elif scope["type"] == "http":
-            await (await _or_error(self._route(scope, receive))).send(send)
+            found = await or_error(self._route(scope))
+            if isinstance(found, Endpoint):
+                await found.infer(headers_of(scope), receive, send)
+            else:
+                await found.send(send)
 
-    async def _route(self, scope: Scope, receive: Receive) -> Answer:
+    async def _route(self, scope: Scope) -> Answer | Endpoint:
+        """The answer, or the model that has to infer it."""
         path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
         if path in self._fixed:
-            _allow(scope, is_post=path == "/v2/repository/index")
+            _allow(scope)
             return Answer.of(self._fixed[path])
+        if path == "/v2/health/ready":
+            _allow(scope)
+            return _readiness(self._models.values())
+        if path == "/v2/repository/index":
+            _allow(scope, is_post=True)
+            return Answer.of(list(map(_listed, self._models.values())))
         if path == "/metrics":
             _allow(scope)
             return Answer(await asyncio.to_thread(self._metrics.text), type=CONTENT_TYPE_LATEST)
@@ -65,13 +71,11 @@ class Service:
         _allow(scope, is_post=action == "/infer")
         match action:
             case "/infer":
-                answer = await _or_error(model.infer(headers_of(scope), receive))
-                self._metrics.requests.labels(name, answer.status).inc()
-                return answer
+                return model
             case "/stats":
                 return await self._statistics([model])
             case "/ready":
-                return Answer.of({"name": name, "ready": True})
+                return _readiness([model], name=name)
         return Answer.of(model.configuration() if action else model.metadata())
 
     async def _statistics(self, models: Sequence[Endpoint]) -> Answer:
@@ -79,18 +83,18 @@ class Service:
         return Answer.of({"model_stats": await asyncio.to_thread(list, each)})
 
 
+def _readiness(models: Iterable[Endpoint], **about: str) -> Answer:
+    if causes := " ".join(filter(None, (x.why_unready() for x in models))):
+        return Answer.of(about | {"ready": False, "error": causes})._replace(status=503)
+    return Answer.of(about | {"ready": True})
+
+
+def _listed(model: Endpoint) -> dict[str, str]:
+    cause = model.why_unready()
+    state = {"state": "UNAVAILABLE", "reason": cause} if cause else {"state": "READY"}
+    return {"name": model.rules.name, "version": model.rules.version} | state
+
+
 def _allow(scope: Scope, is_post: bool = False) -> None:
     if scope["method"] not in (methods := ["POST"] if is_post else ["GET", "HEAD"]):
         raise Refusal(405, f"This route takes {methods[0]}, not {scope['method']}.")
-
-
-async def _or_error(answering: Any) -> Answer:
-    try:
-        answer: Answer = await answering
-    except Refusal as refusal:
-        return Answer.error(refusal.status, str(refusal))
-    except Error as error:
-        return Answer.error(400 if isinstance(error, InvalidArgument) else 500, str(error))
-    except MemoryError:
-        return Answer.error(500, "The server has too little memory for this request.")
-    return answer

@@ -11,6 +11,9 @@ from onnxjit.errors import InvalidArgument
 from onnxjit.plan.interface import Interface, Port
 from onnxjit.serving import batching, protocol
 
+STALL_SECONDS = 60
+"""How long a client may leave its answer unread. It holds its place in the queue meanwhile."""
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -19,6 +22,7 @@ class Rules:
     batch_wait_ms: float
     max_queue: int
     max_request_mb: float
+    stuck_after_s: float = 60
     version: str = "1"
 
     def __post_init__(self) -> None:
@@ -31,6 +35,8 @@ class Rules:
             raise InvalidArgument(f"A batch of {batch} must be from 1 to the queue's {queue}.")
         if not (0 <= self.batch_wait_ms < math.inf and 0 < self.max_request_mb < 1 << 20):
             raise InvalidArgument("The wait for a batch and a request's size must be positive.")
+        if not self.stuck_after_s > 0:
+            raise InvalidArgument("The time after which a model is stuck must be positive.")
 
     @property
     def most_bytes(self) -> int:

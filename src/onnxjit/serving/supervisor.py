@@ -16,10 +16,19 @@ from collections.abc import Callable
 
 from onnxjit.errors import Fail
 from onnxjit.serving.replica import Settings
+from onnxjit.serving.rules import STALL_SECONDS
 
 _BACKLOG = 2048
 _RETRY_SECONDS = 1
 _START = "from onnxjit.serving.replica import main; main()"
+
+_SILENT_CLIENTS = {
+    "TCP_KEEPIDLE": STALL_SECONDS // 2,
+    "TCP_KEEPINTVL": STALL_SECONDS // 6,
+    "TCP_KEEPCNT": 3,
+    "TCP_USER_TIMEOUT": STALL_SECONDS * 1000,
+}
+"""With these the system closes the connection of a client that has vanished, or reads nothing."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -29,6 +38,10 @@ def bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise Fail(f"Cannot listen on {host}:{port}: {error}. See --host and --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _SILENT_CLIENTS.items():
+        with contextlib.suppress(AttributeError, OSError):  # each system has some of them
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return listener
 
 
