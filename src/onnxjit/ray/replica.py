@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from onnxjit.ray.ports import bind_to_the_node
 from onnxjit.ray.workers import open_session
 from onnxjit.serving.routes import Service
 from onnxjit.serving.rules import Rules
@@ -25,6 +26,7 @@ class _Handing(Response):
 
 class Endpoint:
     def __init__(self, model: Any, options: Any, providers: Any, rules: Rules) -> None:
+        bind_to_the_node()
         self._service = Service([(open_session(model, options, providers), rules)])
 
     async def __call__(self, request: Request) -> Response:
