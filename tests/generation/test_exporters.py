@@ -1,6 +1,7 @@
 """The peculiar forms that exporters write, each made by altering a seeded model."""
 
 import contextlib
+import json
 
 import numpy as np
 import onnx
@@ -89,6 +90,13 @@ def test_long_rope_reads_the_text_again_past_the_original_context(tmp_path):
     assert_steps(
         opened(folder), folder, [(279, 282), (270, 271), (299, 300), (281, 282), (280, 280)]
     )
+
+
+def test_long_rope_without_its_long_factors_ends_at_the_original_context(tmp_path):
+    config = {"original_max_position_embeddings": 280, "rope_scaling": {"long_factor": [2] * 8}}
+    (seeded_decoder(tmp_path, "concat") / "config.json").write_text(json.dumps(config))
+    with pytest.raises(onnxjit.Error, match="300 tokens, but the model's context holds 280"):
+        opened(tmp_path).generate(PROMPT)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`Generator` on small seeded models, beside ONNX Runtime reading the whole text at once."""
 
+import io
 import json
 import os
 import shutil
@@ -13,11 +14,20 @@ import numpy as np
 import onnx
 import pytest
 import support
-from decoder_folders import PROMPT, opened, reference, seeded_decoder, stepped, tasks
+from decoder_folders import (
+    PROMPT,
+    byte_tokenizer,
+    opened,
+    reference,
+    seeded_decoder,
+    stepped,
+    tasks,
+)
 from ml_dtypes import bfloat16
 from support import error
 
 import onnxjit
+from onnxjit.cli.generate import generate
 from onnxjit.generation.context import Context
 from onnxjit.generation.generator import model_of
 
@@ -273,6 +283,18 @@ def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator,
     done, first = command(typed="\ufeffHi\r\n\r\nBye\r\n"), answer("<u>Hi<a>")
     assert done.stdout == shown(first) + shown(answer(f"<u>Hi<a>{first}<u>Bye<a>"))
     assert "onnxjit.compiler" not in done.stderr
+
+
+def test_a_chat_ends_an_answer_at_the_tokenizers_end_token(
+    folder_of, generator, monkeypatch, capsys
+):
+    prompt = model_of(generator).tokenizer.encode("<u>Hi<a>")
+    (first,) = generator.generate(prompt, max_new_tokens=1)
+    config = {"eos_token": list(byte_tokenizer()["model"]["vocab"])[first]}
+    ((folder := folder_of()) / "tokenizer_config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
+    generate(str(folder))
+    assert "8 tokens read, 0 written" in capsys.readouterr().err
 
 
 def test_a_step_rotates_and_stores_its_keys_in_the_kernel_of_their_projection(folder_of):

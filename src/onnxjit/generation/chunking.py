@@ -22,7 +22,6 @@ class Chunking:
     plans remembers it, since finding out takes the compiler."""
 
     def __init__(self, layout: Layout, source: Source) -> None:
-        self._thresholds = {n for cache in layout.caches for n in cache.state.thresholds}
         self._layout, self._source, self._cache = layout, source, Cache.current()
 
     @functools.cached_property
@@ -41,7 +40,7 @@ class Chunking:
 
     def floor(self, length: int) -> int:
         """The fewest tokens that the model computes in the same way as a text of this length."""
-        return max((n + 1 for n in self._thresholds if n < length), default=0)
+        return max((n + 1 for n in self._layout.thresholds if n < length), default=0)
 
     def bounds(self, kept: int, length: int) -> list[int]:
         """Where the runs start and end that read a prompt, of which `kept` tokens are cached."""

@@ -106,6 +106,13 @@ class Folder:
             return number
         return None
 
+    def short_context(self) -> int | None:
+        """The length up to which a model with LongRoPE uses its short factors."""
+        rope = self.section(self._config, "rope_scaling") | self.section(
+            self._config, "rope_parameters"
+        )
+        return self.number("original_max_position_embeddings") if "long_factor" in rope else None
+
     def stop_tokens(self) -> frozenset[int]:
         """Those of `generation_config.json`, or else of `config.json`, as transformers has it. The
         builder's configuration adds its own."""

@@ -45,6 +45,8 @@ class LanguageModel:
         session.open(folder.model(), session.start_providers())
         self.variants, first = session.variants, session.configs[0]
         self.layout = Layout(folder, decoder, self.variants.summary)
+        if not self.layout.thresholds:  # a traced export of LongRoPE has only the short factors
+            self.limit = folder.short_context() or self.limit
         self._chunking = Chunking(self.layout, self.variants.source)
         self._device = first.device if first.traits else None
         self._idle: list[Context] = []

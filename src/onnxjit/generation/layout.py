@@ -80,6 +80,7 @@ class Layout:
                 raise self._unknown(f"it has no {name!r}")
         self.types: dict[str, DType] = {name: np.dtype(x.dtype) for name, x in step.items()}
         self.position_rows = _position_rows(step.get(POSITIONS))
+        self.thresholds = {n for cache in self.caches for n in cache.state.thresholds}
         self.shared = tuple(cache.state for cache in self.caches if cache.in_place)
         *_, width = self._outputs[decoder.logits].shape or (None,)
         self.vocabulary = width if isinstance(width, int) else folder.number("vocab_size")
