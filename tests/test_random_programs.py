@@ -6,13 +6,14 @@ from random import Random
 import numpy as np
 import pytest
 from random_programs import random_feed, random_program
+from random_updates import random_updates
 from support import CPU, OPENCL, load, onnxruntime_result
 
 PROGRAMS = int(os.environ.get("ONNXJIT_TEST_PROGRAMS", "12"))
 
 
-def check_program(seed, split=False):
-    model, providers = random_program(random := Random(seed), steps=4), None
+def check_program(seed, split=False, write=lambda random: random_program(random, steps=4)):
+    model, providers = write(random := Random(seed)), None
     if split:
         excluded = random.sample(["Add", "Concat", "MatMul", "Mod", "ReduceSum", "Slice"], 3)
         providers = [(OPENCL, {"exclude_ops": excluded}), CPU]
@@ -35,6 +36,12 @@ def test_programs(seed):
 @pytest.mark.parametrize("seed", range(1000, 1000 + PROGRAMS // 2))
 def test_programs_whose_memory_is_reused(seed):
     check_program(seed)
+
+
+@pytest.mark.real_memory
+@pytest.mark.parametrize("seed", range(PROGRAMS // 2))
+def test_loops_that_update_in_place(seed):
+    check_program(seed, write=random_updates)
 
 
 @pytest.mark.parametrize("gpu", ["cuda", "discrete-gpu"])

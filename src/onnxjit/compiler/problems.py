@@ -354,6 +354,14 @@ def buffers_written(work: Problem | SerialWork) -> set[Buffer]:
     return {access.memory for part in parts(work) for access in part.body.written()}
 
 
+def overwrites_state(writer: Work, reader: Work) -> bool:
+    """Whether the writer may change a cell that the reader reads, through another buffer in it."""
+    cells = {buffer.cell for buffer in buffers_read(reader) if buffer.cell}
+    if isinstance(writer, Problem | SerialWork):
+        return any(buffer.cell in cells for buffer in buffers_written(writer))
+    return bool(cells) and isinstance(writer, FlowWork)
+
+
 def buffers_read(work: Work) -> Iterator[Buffer]:
     if isinstance(work, RepeatedWork):
         yield from (buffer for step in work.work for buffer in buffers_read(step))

@@ -12,6 +12,7 @@ from typing import Literal
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.sequences import (
+    InRows,
     Listed,
     Maybe,
     Nothing,
@@ -32,6 +33,8 @@ class Form:
     dtype: DType
     pattern: Pattern | None
     """The shape of the tensor or of the elements. It is None while there have been none."""
+    skips: bool = False
+    """Whether a sequence may skip rows. An empty tensor then has its length as a size."""
 
     @staticmethod
     def of(value: Value) -> Form:
@@ -39,7 +42,8 @@ class Form:
             case Tensor() if not value.node.opaque:
                 return Form("tensor", value.dtype, value.shape)
             case TensorSequence():
-                return Form("sequence", value.dtype, value.pattern())
+                skips = isinstance(value, InRows) and value.skipped != 0
+                return Form("sequence", value.dtype, value.pattern(), skips)
             case Maybe():
                 return Form("optional", value.items.dtype, value.items.pattern())
             case Nothing():
@@ -55,7 +59,8 @@ class Form:
             return replace(self if other.pattern is None else other, kind=kind)
         if self.dtype != other.dtype:
             raise Unsupported("its tensors differ in type")
-        return Form(kind, self.dtype, common_pattern(self.pattern, other.pattern))
+        pattern = common_pattern(self.pattern, other.pattern)
+        return Form(kind, self.dtype, pattern, self.skips or other.skips)
 
     def without(self, is_local: Callable[[Dim], bool]) -> Form:
         """The form outside a body, in which the body's own sizes are variables."""
@@ -71,9 +76,10 @@ class Form:
             return []
         if self.kind == "tensor":
             return [(self.pattern, self.dtype)]
+        length: list[tuple[Pattern, DType]] = [((None, 0), I64)] * self.skips
         if None not in self.pattern:
-            return [((None, *self.pattern), self.dtype)]
-        return [((None,), self.dtype), ((None, 1 + len(self.pattern)), I64)]
+            return [((None, *self.pattern), self.dtype), *length]
+        return [((None, 1 + len(self.pattern)), I64), ((None,), self.dtype), *length]
 
     def split(self, g: Builder, value: Value) -> list[Tensor]:
         if self.pattern is None:
@@ -84,8 +90,9 @@ class Form:
             value = Listed(g, (value,), self.dtype)
         items = value.items if isinstance(value, Maybe) else value
         sequence = items if isinstance(items, TensorSequence) else Listed(g, (), self.dtype)
-        packed = sequence.packed(self.pattern, self.dtype)
-        return [packed.data, packed.rows] if isinstance(packed, Ragged) else [packed.rows]
+        held = (sequence.stored if self.skips else sequence.packed)(self.pattern, self.dtype)
+        parts = [held.rows, held.data] if isinstance(held, Ragged) else [held.rows]
+        return [*parts, g.full((held.count, 0), 0, I64)] if self.skips else parts
 
     def build(self, g: Builder, parts: Iterator[Tensor]) -> Value:
         """Makes a value from the next tensors."""
@@ -93,11 +100,13 @@ class Form:
             return Nothing(g) if self.kind == "optional" else Listed(g, (), self.dtype)
         if self.kind == "tensor":
             return next(parts)
-        items: TensorSequence = (
+        items: InRows = (
             Ragged(g, next(parts), next(parts), self.pattern)
             if None in self.pattern
             else Stacked(g, next(parts))
         )
+        if self.skips:
+            items = items.with_rows(items.rows, items.count - next(parts).shape[0])
         return Maybe(items) if self.kind == "optional" else items
 
 

@@ -8,7 +8,8 @@ where only a run decides, a sequence of up to one element.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -55,9 +56,13 @@ class TensorSequence(Composite):
         """What the elements' shapes have in common, or None if there are certainly none."""
         raise NotImplementedError
 
-    def packed(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
+    def stored(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
         """The sequence in the tensors that hold any whose elements fit the pattern."""
         raise NotImplementedError
+
+    def packed(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
+        """The same, with no row skipped."""
+        return self.stored(pattern, dtype).trimmed()
 
 
 @dataclass(frozen=True)
@@ -81,74 +86,95 @@ class Listed(TensorSequence):
             pattern = item.shape if pattern is None else common_pattern(pattern, item.shape)
         return pattern
 
-    def packed(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
+    def stored(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
         g, items, shape = self.g, self.items, [n for n in pattern if n is not None]
         if len(shape) == len(pattern):
             return Stacked(g, g.stack(items, 0) if items else g.full((0, *shape), 0, dtype))
         if not items:
-            return Ragged(g, g.full([0], 0, dtype), g.full([0, 1 + len(pattern)], 0, I64), pattern)
+            return Ragged(g, g.full([0, 1 + len(pattern)], 0, I64), g.full([0], 0, dtype), pattern)
         offsets = dims.running_sums(dims.product(x.shape) for x in items)
         rows = [row_of(g, (at, *x.shape)) for at, x in zip(offsets, items, strict=False)]
-        return Ragged(g, g.concat(list(map(flat, items)), 0), g.stack(rows, 0), pattern)
+        return Ragged(g, g.stack(rows, 0), g.concat(list(map(flat, items)), 0), pattern)
 
     def export(self) -> Tensor:
         return edge(self.g, host.collect, self.items, None)[0]
 
 
+class Erasure(NamedTuple):
+    """How a sequence was made from a longer one."""
+
+    longer: Stacked | Ragged
+    position: Tensor
+    place: Dim | Tensor
+
+
 @dataclass(frozen=True)
-class Stacked(TensorSequence):
+class InRows(TensorSequence):
+    """A sequence with a row for each element, so that a loop can change it in place."""
+
     g: Builder
     rows: Tensor
-    """The elements, along the first axis."""
+    _: KW_ONLY
+    skipped: Dim = 0
+    """The first rows, whose elements a loop has erased. `packed` gives a sequence with none."""
+    erasure: Erasure | None = None
+
+    @property
+    def count(self) -> Dim:
+        return self.rows.shape[0] - self.skipped
+
+    def with_rows(self, rows: Tensor, skipped: Dim) -> Self:
+        return replace(self, rows=rows, skipped=skipped, erasure=None)
+
+    def trimmed(self) -> Self:
+        if self.skipped == 0:
+            return self
+        return self.with_rows(self.rows.slice(0, self.skipped, self.count), 0)
+
+
+@dataclass(frozen=True)
+class Stacked(InRows):
+    """The rows are the elements."""
 
     @property
     def dtype(self) -> DType:
         return self.rows.dtype
 
-    @property
-    def count(self) -> Dim:
-        return self.rows.shape[0]
-
     def pattern(self) -> Pattern:
         return self.rows.shape[1:]
 
-    def packed(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
+    def stored(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
         if None not in pattern:
             return self
         g, (count, *shape) = self.g, self.rows.shape
         offsets = g.positions(count, 0, 2) * g.tensor(dims.product(shape), I64)
         table = g.concat([offsets, row_of(g, shape).expand((count, len(shape)))], 1)
-        return Ragged(g, flat(self.rows), table, pattern)
+        return Ragged(g, table, flat(self.rows), pattern, skipped=self.skipped)
 
     def export(self) -> Tensor:
-        return edge(self.g, host.unstack, [self.rows], None)[0]
+        return edge(self.g, host.unstack, [self.trimmed().rows], None)[0]
 
 
 @dataclass(frozen=True)
-class Ragged(TensorSequence):
-    g: Builder
+class Ragged(InRows):
+    """A row has its element's offset in `data`, and then its shape."""
+
     data: Tensor
     """The elements end to end, in any order, and perhaps with some that have been erased."""
-    rows: Tensor
-    """For each element, its offset in `data` and then its shape."""
     common: Pattern
 
     @property
     def dtype(self) -> DType:
         return self.data.dtype
 
-    @property
-    def count(self) -> Dim:
-        return self.rows.shape[0]
-
     def pattern(self) -> Pattern:
         return self.common
 
-    def packed(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
-        return Ragged(self.g, self.data, self.rows, pattern)
+    def stored(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
+        return replace(self, common=pattern)
 
     def export(self) -> Tensor:
-        return edge(self.g, host.unpack, [self.data, self.rows], None)[0]
+        return edge(self.g, host.unpack, [self.data, self.trimmed().rows], None)[0]
 
 
 @dataclass(frozen=True)
@@ -187,4 +213,4 @@ def fed_sequence(
     )
     results = ([None], dtype), ([None, None], I64)
     data, table = edge(g, host.Pack(dtype, pattern), [items], *results, key=pattern)
-    return Ragged(g, data, table.conform((table.shape[0], 1 + rank)), pattern)
+    return Ragged(g, table.conform((table.shape[0], 1 + rank)), data, pattern)

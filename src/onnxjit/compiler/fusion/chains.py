@@ -24,6 +24,7 @@ from onnxjit.compiler.problems import (
     Work,
     buffers_read,
     is_long_cache,
+    overwrites_state,
 )
 from onnxjit.plan.dims import Shape, hint, product
 from onnxjit.plan.records import HOST
@@ -82,8 +83,9 @@ def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
         if not isinstance(middle := work.get(second := sole_reader(head.body)), Rows | Stencil):
             continue
         tail = work.get(third := sole_reader(middle.body))
-        device = head.body.device
-        if not joins(middle, device):
+        device, passed = head.body.device, steps[first + 1 : max(second, third)]
+        is_outdated = any(overwrites_state(x, part) for part in (head, middle) for x in passed)
+        if is_outdated or not joins(middle, device):
             continue
         tail = tail if isinstance(tail, Contraction) and joins(tail, device) else None
         if isinstance(middle, Rows):

@@ -1,17 +1,18 @@
 """Gives the states and results of branches and loops their cells.
 
-A state has two cells, which swap after each round. One that a round only appends to has a single
-cell and grows in place, also through the branches and loops on its way.
+A state has two cells, which swap after each round. One that a round only appends to, scatters into
+or cuts short has a single cell and changes in place, also in the branches and loops on its way.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from onnxjit.compiler.fusion import views
-from onnxjit.compiler.fusion.groups import Groups
+from onnxjit.compiler.fusion import terms, views
+from onnxjit.compiler.fusion.groups import FusedValue, Groups
 from onnxjit.compiler.fusion.terms import Term
+from onnxjit.compiler.fusion.updates import updates_of
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.flow import Body, Flow, While
 from onnxjit.compiler.graph.node import Node
@@ -19,10 +20,19 @@ from onnxjit.compiler.graph.repeat import LoopOperand
 from onnxjit.compiler.problems import Access, BodyWork, Buffer, Cell, FlowWork, Work
 from onnxjit.plan import dims
 
+
+class InPlace(NamedTuple):
+    """The cell in which a node is made from the value that is there."""
+
+    cell: Cell
+    overwrites: bool
+    """Whether the cell's earlier values may be lost. Appending alone keeps them."""
+
+
 FuseBody: TypeAlias = Callable[
-    [Body, Mapping[int, Term], Sequence[Access | None], Mapping[Node, Cell]], list[Work]
+    [Body, Mapping[int, Term], Sequence[Access | None], Mapping[Node, InPlace]], list[Work]
 ]
-"""Fuses a body, given its operands, the places of its results, and the nodes that grow a cell."""
+"""Fuses a body, given its operands, the places of its results, and the nodes made in place."""
 
 
 def in_cell(node: Node, cell: Cell, extends: bool = False) -> Access:
@@ -30,15 +40,39 @@ def in_cell(node: Node, cell: Cell, extends: bool = False) -> Access:
     return views.dense(buffer, node.shape)
 
 
-def append(groups: Groups, node: Node, cell: Cell) -> Access:
+def take_over(groups: Groups, node: Node, place: InPlace) -> Access:
+    """The place of a node whose first operand is in its cell already."""
+    _vacate(groups, node, place, node.inputs[:1])
+    return in_cell(node, place.cell, extends=True)
+
+
+def _vacate(groups: Groups, writer: Node, place: InPlace, spent: Sequence[Node]) -> None:
+    """Lets the kernels that may read the cell run first, and copies what is read from it later.
+
+    The writer's reads of the `spent` operands do not count.
+    """
+    if not place.overwrites:
+        return
+    for node in filter(groups.is_pending, list(groups.values)):
+        groups.settled(node)
+    for node, value in list(groups.values.items()):
+        cells = (access.memory.cell for access in terms.loads([value.term]))
+        if groups.readers(node) > spent.count(node) and place.cell in cells:
+            copy = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
+            note = "a copy, since the state is about to change"
+            groups.copy(value.term, copy, node.shape, writer, note)
+            groups.define(node, FusedValue(Term("load", node.dtype, access=copy)))
+
+
+def append(groups: Groups, node: Node, place: InPlace) -> Access:
     """Writes a concatenation into the cell that holds its first part already."""
     assert isinstance(node.op, p.Concat)
-    whole, (first, *parts) = in_cell(node, cell, extends=True), node.inputs
+    whole, (first, *parts) = take_over(groups, node, place), node.inputs
     groups.settled(first)
     offset = dims.product(first.shape)
     for part in parts:
-        place = views.strided(whole.buffer, offset, part.shape, whole.strides)
-        groups.store(part, place, node, "a copy, which is appended")
+        end = views.strided(whole.buffer, offset, part.shape, whole.strides)
+        groups.store(part, end, node, "a copy, which is appended")
         groups.settled(part)
         offset += dims.product(part.shape)
     return whole
@@ -48,22 +82,26 @@ def fuse_flow(
     groups: Groups,
     node: Node,
     results: Sequence[Node],
-    growing: Mapping[Node, Cell],
+    in_place: Mapping[Node, InPlace],
     fuse_body: FuseBody,
 ) -> dict[Node, Access]:
     """Adds the node's work, and returns the places of the results that are read."""
     op, device = node.op, groups.devices[node]
     assert isinstance(op, Flow)
     wanted = {x.op.index: x for x in results if isinstance(x.op, p.Result)}
-    grown = {index: growing[x] for index, x in wanted.items() if x in growing}
+    lent = {index: in_place[x] for index, x in wanted.items() if x in in_place}
     indices = range(op.states) if isinstance(op, While) else wanted
-    cells = {index: grown.get(index) or Cell(device) for index in indices}
+    cells = {index: lent[index].cell if index in lent else Cell(device) for index in indices}
     spares = {index: Cell(device) for index in cells} if isinstance(op, While) else cells
     for index, first in enumerate(node.inputs[: op.states]):
-        if index not in grown:
+        if index not in lent:
             place = in_cell(first, cells[index])
             groups.store(first, place, node, "a copy, as the first state", lasting=False)
         groups.settled(first)
+    # A branch looks after its own operands. A loop reads them again after the cell has changed.
+    spent = node.inputs[: op.states] if isinstance(op, While) else node.inputs
+    for outer in lent.values():
+        _vacate(groups, node, outer, spent)
     given = {i: groups.settled(x) for i, x in enumerate(node.inputs) if i >= op.states}
     bodies = []
     for body in op.bodies:
@@ -73,12 +111,13 @@ def fuse_flow(
             for x in body.graph.nodes()
             if isinstance(x.op, LoopOperand) and x.op.index < op.states
         }
-        inner: dict[Node, Cell] = {}
+        inner: dict[Node, InPlace] = {}
         targets: list[Access | None] = [None] * body.results
         for index, output in enumerate(body.outputs):
-            *steps, root = _growth(output, groups.devices, device)
-            if index in grown or (index < op.states and _operand_index(root) == index):
-                inner.update(dict.fromkeys(steps, cells[index]))
+            updates = updates_of(op, body, output, groups.devices, device)
+            if index in lent or (index < op.states and updates.operand == index):
+                own = lent.get(index) or InPlace(cells[index], updates.overwrites)
+                inner.update(dict.fromkeys(updates.steps, own))
             elif index in cells:
                 targets[index] = in_cell(output, spares[index])
         loads = {i: Term("load", x.memory.dtype, access=x) for i, x in states.items()}
@@ -89,30 +128,3 @@ def fuse_flow(
     buffers = tuple(place.memory for place in places.values())
     groups.work.append(FlowWork(op, node.origin.name, tuple(bodies), buffers))
     return places
-
-
-def _operand_index(node: Node) -> int | None:
-    return node.op.index if isinstance(node.op, LoopOperand) else None
-
-
-def _growth(node: Node, devices: Mapping[Node, int], device: int) -> list[Node]:
-    """The node, the value whose bytes it starts with, and so on back to one that extends none."""
-    chain = [node]
-    while earlier := _extended(chain[-1], devices, device):
-        chain.append(earlier)
-    return chain
-
-
-def _extended(node: Node, devices: Mapping[Node, int], device: int) -> Node | None:
-    match op := node.op:
-        case p.Reshape() | p.Slice(whole=True):
-            return node.inputs[0]
-        case p.Concat() if devices[node] == device and set(node.shape[: op.axis]) <= {1}:
-            return node.inputs[0]
-        case p.Result() if isinstance((flow := node.inputs[0]).op, Flow):
-            outputs = (body.outputs[op.index] for body in flow.op.bodies if not body.rejection)
-            roots = {_operand_index(_growth(x, devices, device)[-1]) for x in outputs}
-            if len(roots) == 1 and (root := roots.pop()) is not None:
-                fits = root == op.index or not isinstance(flow.op, While)
-                return flow.inputs[root] if fits else None
-    return None

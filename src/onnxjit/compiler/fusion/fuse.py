@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from onnxjit.compiler.graph.flow import Body, Flow
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand, Repeat
 from onnxjit.compiler.graph.serial import Scatter, Serial
-from onnxjit.compiler.problems import PARAMETER, Access, Buffer, Cell, FusedModel, HostCall, Work
+from onnxjit.compiler.problems import PARAMETER, Access, Buffer, FusedModel, HostCall, Work
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import External, IndexCheck, State
@@ -46,15 +46,20 @@ def fuse(
     return _Fuser(graph, devices).run(shared)
 
 
-def _visiting_order(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Yields cheap nodes as early as possible, so that their operands' kernels are still open."""
+def _visiting_order(nodes: Sequence[Node], overwriting: Collection[Node]) -> Iterator[Node]:
+    """Yields cheap nodes as early as possible, so that their operands' kernels are still open.
+
+    Those that overwrite a state come late, so that its other readers need no copy of it.
+    """
 
     def urgency(node: Node) -> tuple[int, int, int]:
         costly = isinstance(node.op, (*p.ANCHORS, Serial, Repeat))
         costly &= not (isinstance(node.op, Scatter) and node.op.consecutive)
         costly |= isinstance(node.op, p.Call) and bool(node.op.results)
-        weight = 2 if isinstance(node.op, p.Host | p.Read | Flow) else 1 if costly else 0
-        if isinstance(node.op, p.Edge) and all(isinstance(x.op, p.Input) for x in node.inputs):
+        weight = 3 if isinstance(node.op, p.Host | p.Read | Flow) else 1 if costly else 0
+        if node in overwriting:
+            weight = 2
+        elif isinstance(node.op, p.Edge) and all(isinstance(x.op, p.Input) for x in node.inputs):
             weight = -1  # before all kernels, so that they stay in one segment
         elif isinstance(node.op, p.Input):
             weight = -2
@@ -83,15 +88,15 @@ class _Fuser:
         graph: PrimitiveGraph,
         devices: Mapping[Node, int],
         given: Mapping[int, Term] | None = None,
-        growing: Mapping[Node, Cell] | None = None,
+        in_place: Mapping[Node, flow.InPlace] | None = None,
         sources: tuple[str, ...] = (),
     ) -> None:
-        """The last three are for a body: the term of each of its operands, the cells that its
-        nodes extend, and the model's inputs that it depends on."""
+        """The last three are for a body: the term of each of its operands, the nodes that
+        are made in place, and the model's inputs that it depends on."""
         self._graph, self._devices = graph, devices
         self._nodes = graph.nodes()
         self._groups = Groups(self._nodes, devices)
-        self._given, self._growing = given or {}, growing or {}
+        self._given, self._in_place = given or {}, in_place or {}
         numbers = {_sole_element(x.op) for x in self._nodes if isinstance(x.op, p.Constant)}
         self._bakes_all = len(numbers) <= _MOST_LITERALS
         self._externals: dict[Node, Buffer] = {}
@@ -135,9 +140,11 @@ class _Fuser:
         """Yields each node once it has a value, and while it can still be stored."""
         # They refer to this object, and as attributes would keep the weights alive in a cycle.
         whole = Unfused(self._groups, self._home, self._external)
-        others = [node for node in self._nodes if node not in self._growing]
+        others = [node for node in self._nodes if node not in self._in_place]
         assembly = ConcatLayout(self._groups, others, self._exported, self._external)
-        for node in _visiting_order(self._nodes):
+        writers = (x for x in self._in_place if isinstance(x.op, Scatter | p.Concat))
+        overwriting = {x for x in writers if self._in_place[x].overwrites}
+        for node in _visiting_order(self._nodes, overwriting):
             with blaming(self._groups.involved(node)):
                 if isinstance(node.op, p.Host):
                     self._call_host(node, node.op)
@@ -145,7 +152,7 @@ class _Fuser:
                     whole.read(node, node.op)
                 elif isinstance(node.op, Flow):
                     fuse_own = functools.partial(self._flow_body, node)
-                    known = self._results[node], self._growing
+                    known = self._results[node], self._in_place
                     whole.results.update(flow.fuse_flow(self._groups, node, *known, fuse_own))
                 elif isinstance(node.op, p.Call):
                     whole.call(node, node.op, self._results[node])
@@ -190,13 +197,13 @@ class _Fuser:
         body: Body,
         given: Mapping[int, Term],
         targets: Sequence[Access | None],
-        growing: Mapping[Node, Cell],
+        in_place: Mapping[Node, flow.InPlace],
     ) -> list[Work]:
         assert body.graph
         stored = [(x, target) for x, target in zip(body.outputs, targets, strict=True) if target]
-        needed = (*(node for node, _ in stored), *growing)
+        needed = (*(node for node, _ in stored), *in_place)
         graph = PrimitiveGraph({}, {str(i): x for i, x in enumerate(needed)}, body.graph.effects)
-        inner = _Fuser(graph, self._devices, given, growing, self._sources[owner])
+        inner = _Fuser(graph, self._devices, given, in_place, self._sources[owner])
         return inner._store_all(stored, owner)
 
     def _store_all(self, stored: Sequence[tuple[Node, Access]], owner: Node) -> list[Work]:
@@ -222,6 +229,9 @@ class _Fuser:
                 return _loaded(node, whole.results[node])
             case LoopOperand():
                 return FusedValue(self._given[op.index])
+            case Scatter() if node in self._in_place:
+                held = flow.take_over(self._groups, node, self._in_place[node])
+                return _loaded(node, whole.serial(node, op, self._sources[node], held))
             case Serial():
                 return _loaded(node, whole.serial(node, op, self._sources[node]))
             case p.Constant():
@@ -236,8 +246,8 @@ class _Fuser:
                 return self._reduce(node, op)
             case p.Gather():
                 return self._gather(node, op)
-            case p.Concat() if node in self._growing:
-                return _loaded(node, flow.append(self._groups, node, self._growing[node]))
+            case p.Concat() if node in self._in_place:
+                return _loaded(node, flow.append(self._groups, node, self._in_place[node]))
             case p.Concat() | p.Pad():
                 return _loaded(node, assembly.assemble(node, op))
             case p.MatMul() | p.Conv() | p.Window():

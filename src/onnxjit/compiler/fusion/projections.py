@@ -19,6 +19,7 @@ from onnxjit.compiler.problems import (
     Work,
     buffers_read,
     buffers_written,
+    overwrites_state,
 )
 from onnxjit.plan.dims import product
 
@@ -87,6 +88,7 @@ def _with(
     source, written = products[found.product], buffers_written(later)
     fits = leaves_enough_items(found, source, joining.panel(source))
     fits &= all(written.isdisjoint(buffers_read(x)) for x in products)
+    fits &= not overwrites_state(later, joined)
     return dataclasses.replace(joined, maps=(*joined.maps, found)) if fits else None
 
 
@@ -145,4 +147,5 @@ def _feeds_only(norm: Rows, joined: Projections, reads: Counter[Buffer]) -> bool
         and reads[result.memory] == len(joined.products)
         and all(access.strides[-1] in (0, 1) for access in body.operands)
         and buffers_written(joined).isdisjoint(buffers_read(norm))
+        and not overwrites_state(joined, norm)
     )

@@ -69,11 +69,14 @@ class Unfused:
             status = self._status = Buffer(I64, 2, check=StatusCheck(name, op.operator))
         self._groups.work.append(CallWork(op, name, inputs, tuple(outputs), status, earlier))
 
-    def serial(self, node: Node, op: Serial, sources: tuple[str, ...]) -> Access:
+    def serial(
+        self, node: Node, op: Serial, sources: tuple[str, ...], held: Access | None = None
+    ) -> Access:
+        """A scatter may be given the place where its first operand is `held` already."""
         groups, name, operands = self._groups, node.origin.name, node.inputs
-        result, faults = views.dense(self._home(node), node.shape), []
+        result, faults = held or views.dense(self._home(node), node.shape), []
         if isinstance(op, Scatter):
-            if groups.values[operands[0]].term.access != result:
+            if not held and groups.values[operands[0]].term.access != result:
                 groups.store(operands[0], result, node, "a copy, to scatter into", lasting=False)
             groups.settled(operands[0])
             if op.consecutive and self._store_run(node, op, result):

@@ -10,8 +10,12 @@ import numpy as np
 from onnxjit.compiler.dtypes import BOOL, I64
 from onnxjit.compiler.graph.node import Node, Primitive, Size
 from onnxjit.compiler.graph.scalars import SCALAR_OPS
+from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array, DType
+
+NONZERO_BLOCK = 256
+"""The elements that are counted together, and then searched by one thread."""
 
 
 class Serial(Primitive):
@@ -44,6 +48,31 @@ class Scatter(Serial):
         else:
             result[tuple(np.ravel(axis) for axis in where)] = updates.ravel()
         return result
+
+
+@dataclass(frozen=True)
+class CountNonZero(Serial):
+    """How many elements of each block of a vector of bytes are not 0."""
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return (dims.ceil_div(inputs[0].shape[0], NONZERO_BLOCK),), I64
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        (x,) = inputs
+        return np.add.reduceat(x != 0, range(0, len(x), NONZERO_BLOCK), dtype=I64)
+
+
+@dataclass(frozen=True)
+class NonZero(Serial):
+    """Where a vector of bytes is not 0. It also takes its blocks' counts and their running sums."""
+
+    count: Dim
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return (self.count,), I64
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return np.flatnonzero(inputs[0])
 
 
 @dataclass(frozen=True)

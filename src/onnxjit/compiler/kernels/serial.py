@@ -27,10 +27,10 @@ from onnxjit.plan.dims import Dim, Shape
 _GROUP = 32
 """The threads of a work-group. Rows take very different times, so small groups waste the least."""
 
-_STEP_EFFORT = 64
+STEP_EFFORT = 64
 """The cost of one serial step, in flops of vector code."""
 
-_SINK_EFFORT = 256 * _STEP_EFFORT
+_SINK_EFFORT = 256 * STEP_EFFORT
 """Sinking an item through a large heap misses the cache at most levels."""
 
 _OVERLAP_EFFORT = 16
@@ -40,7 +40,7 @@ _PHASE_EFFORT = 8_000_000_000
 
 
 @frozen()
-class _Rows:
+class RowSpread:
     """Distributes rows over the threads of the CPU or of a GPU."""
 
     counts: tuple[Size, ...]
@@ -75,7 +75,7 @@ class _Rows:
 class ScatterKernel:
     """The scatter kernel. Its operands' axes are the rows and then the steps."""
 
-    rows: _Rows
+    rows: RowSpread
     steps: tuple[Size, ...]
     lanes: int
     width: Size
@@ -132,7 +132,7 @@ class SortKernel:
     The result holds the best items so far with the worst on top, and is then sorted.
     """
 
-    rows: _Rows
+    rows: RowSpread
     x: Strided
     result: Strided
     length: Size
@@ -176,7 +176,7 @@ class SortKernel:
 class SuppressKernel:
     """Greedy non-maximum suppression. Each box is compared with a vector of kept ones."""
 
-    rows: _Rows
+    rows: RowSpread
     inputs: tuple[Strided, ...]
     result: Strided
     kept: Strided
@@ -226,10 +226,12 @@ def launch(problem: SerialWork, target: Target | Traits) -> Launch:
     if not group and not isinstance(op, serial.Scatter):
         phases = effort // _PHASE_EFFORT + 1
 
-    def rows(counts: Shape) -> _Rows:
+    def rows(counts: Shape) -> RowSpread:
         nonlocal total
         total = dims.product(counts)
-        return _Rows(tuple(map(args.size, counts)), args.size(total), group, args.simple(phases))
+        return RowSpread(
+            tuple(map(args.size, counts)), args.size(total), group, args.simple(phases)
+        )
 
     def whole(access: Access) -> Strided:
         return args.strided(access, access.strides)
@@ -262,7 +264,7 @@ def launch(problem: SerialWork, target: Target | Traits) -> Launch:
 
 def _effort(problem: SerialWork) -> Dim:
     shape, results = problem.inputs[0].shape, dims.product(problem.output.shape)
-    effort = _STEP_EFFORT * dims.product(shape)
+    effort = STEP_EFFORT * dims.product(shape)
     if isinstance(problem.op, serial.Suppress):
         return effort + _OVERLAP_EFFORT * results * shape[1]
     if isinstance(problem.op, serial.Sort):
@@ -275,7 +277,7 @@ def _scatter(
     problem: SerialWork,
     op: serial.Scatter,
     target: Target | Traits,
-    rows: Callable[[Shape], _Rows],
+    rows: Callable[[Shape], RowSpread],
 ) -> ScatterKernel:
     (updates, *indices), result = problem.inputs, problem.output
     moves = {a: s for a, s in zip(op.follows, result.access.strides, strict=True) if a is not None}

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.forest import Forest
-from onnxjit.compiler.kernels import forest, serial
+from onnxjit.compiler.graph.serial import CountNonZero, NonZero
+from onnxjit.compiler.kernels import forest, nonzero, serial
 from onnxjit.compiler.kernels.cpu import engines, native
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
@@ -65,6 +66,8 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
         target, written = sites[work.device].target, buffers_written(work)
         if isinstance(work.op, Forest):
             launch = forest.launch(work, work.op, target)
+        elif isinstance(work.op, CountNonZero | NonZero):
+            launch = nonzero.launch(work, target)
         elif isinstance(target, Target) or target.serial:
             launch = serial.launch(work, target)
         else:

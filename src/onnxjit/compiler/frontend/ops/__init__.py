@@ -16,6 +16,7 @@ from onnxjit.compiler.frontend.ops import (  # noqa: F401
     random,
     recurrent,
     reduction,
+    regions,
     resize,
     sampling,
     scatter,

@@ -15,6 +15,7 @@ from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.repeat import repeat
 from onnxjit.compiler.frontend.signals import Mismatch, RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.plan.dims import Dim, product
 
 
@@ -116,14 +117,28 @@ def _complete(g: Builder, results: list[Value]) -> list[Value]:
     return results
 
 
+def _scatters_into(result: Tensor, state: Tensor) -> bool:
+    node, scatters = result.node, False
+    while isinstance(node.op, (*p.VIEWS, p.Cast, Scatter)):
+        node, scatters = node.inputs[0], scatters or isinstance(node.op, Scatter)
+    return scatters and node is state.node
+
+
 def _scan_rows(
     g: Builder, states: Sequence[Tensor], sliced: Sequence[Tensor], body: GraphProto
 ) -> list[Tensor]:
     """Scans along the first axis: as one task if that can be, and otherwise as a loop."""
     inline, count = g.inline, sliced[0].shape[0]
     assert inline
+
+    def fixed_step(now: list[Tensor], items: list[Tensor]) -> list[Tensor]:
+        results = numbers(*inline(body, [*now, *items]))
+        if any(map(_scatters_into, results, now)):
+            raise Unsupported("one task would copy its state in each round")
+        return results
+
     with contextlib.suppress(Unsupported), g.attempt():
-        return repeat(g, states, sliced, lambda now, items: numbers(*inline(body, [*now, *items])))
+        return repeat(g, states, sliced, fixed_step)
     sliced = [x.conform((count, *x.shape[1:])) for x in sliced]
 
     def step(counter: Dim, now: Sequence[Value]) -> Round:

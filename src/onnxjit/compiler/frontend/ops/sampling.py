@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnxjit.compiler.dtypes import F32, I64
+from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
@@ -25,12 +24,12 @@ class _Tap(NamedTuple):
     weight: Tensor | None
 
 
-def _linear(place: Tensor) -> list[_Tap]:
+def linear_taps(place: Tensor) -> list[_Tap]:
     below = place.map("floor")
     return [_Tap(below, 1 - (place - below)), _Tap(below + 1, place - below)]
 
 
-def _samples(
+def weighted_corners(
     x: Tensor, leading: Sequence[int | Tensor], shape: Shape, taps: Sequence[Sequence[_Tap]]
 ) -> list[Tensor]:
     """The weighted corners, with 0 outside the image. `leading` has, for each axis of `x` before
@@ -94,80 +93,12 @@ def grid_sample(
             taps.append([_Tap(padded(n, size), cubic_weight(place - n, -0.75)) for n in near])
         else:
             place = padded(place, size)
-            taps.append(_linear(place) if mode == "linear" else [_Tap(place.map("round"), None)])
+            taps.append(
+                linear_taps(place) if mode == "linear" else [_Tap(place.map("round"), None)]
+            )
     values = x.widen() if x.widen().dtype.kind == "f" or mode == "nearest" else x.cast(F32)
-    first, *others = _samples(values, (0, 1), (batch, channels, *grid.shape[2:-1]), taps)
+    first, *others = weighted_corners(values, (0, 1), (batch, channels, *grid.shape[2:-1]), taps)
     return sum(others, first).cast(x.dtype)
-
-
-@operator("RoiAlign")
-def roi_align(
-    g: Builder,
-    x: Tensor,
-    rois: Tensor,
-    images: Tensor,
-    coordinate_transformation_mode: str | None = None,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Tensor:
-    """Works over `[roi, channel, row, column, sample down, sample across]`."""
-    shifted = (coordinate_transformation_mode or "half_pixel" * (g.opset >= 16)) == "half_pixel"
-    corners = rois.conform((images.shape[0], 4)) * spatial_scale - 0.5 * shifted
-    shape: list[Dim] = [*images.shape, x.shape[1], *extents(g, [output_height, output_width])]
-    if 0 in shape:
-        return g.full(shape, 0, x.dtype)
-    taps, counted, inside = [], [], []
-    for axis, size in enumerate(x.shape[2:]):
-        start, end = (corners.at(1, i - axis).along(0, 6) for i in (1, 3))
-        step = (end - start if shifted else (end - start).map("max", 1)) / shape[2 + axis]
-        count = (
-            g.full(step.shape, sampling_ratio, x.dtype) if sampling_ratio > 0 else step.map("ceil")
-        )
-        shape += (
-            g.sizes(count.cast(I64).reduce("max", [0]).map("max", 1))
-            if sampling_ratio <= 0
-            else [sampling_ratio]
-        )
-        cell, sample = (g.positions(shape[a], a, 6).cast(x.dtype) for a in (2 + axis, 4 + axis))
-        place = start + cell * step + (sample + 0.5) * step / count.map("max", 1)
-        counted.append(sample < count)
-        inside.append((place >= -1) & (place <= size))
-        taps.append(_linear(place.clamp(0, size - 1)))
-    first, *others = _samples(x, (images.along(0, 6), 1), tuple(shape), taps)
-    for term in others:
-        first = first.map({"avg": "add", "max": "max"}[mode], term)
-    values, used = g.where(inside[0] & inside[1], first, 0), counted[0] & counted[1]
-    count = used.cast(x.dtype).reduce("add", [4, 5])
-    if mode == "avg":
-        return (g.where(used, values, 0).reduce("add", [4, 5]) / count.map("max", 1)).drop([4, 5])
-    return g.where(count > 0, g.where(used, values, -math.inf).reduce("max", [4, 5]), 0).drop(
-        [4, 5]
-    )
-
-
-@operator("MaxRoiPool")
-def max_roi_pool(
-    g: Builder, x: Tensor, rois: Tensor, pooled_shape: Sequence[int], spatial_scale: float = 1.0
-) -> Tensor:
-    scaled = rois.conform((rois.shape[0], 5)) * spatial_scale
-    corners = g.where(scaled < 0, (scaled - 0.5).map("ceil"), (scaled + 0.5).map("floor"))
-    y, filled = x.take(rois.at(1, 0).cast(I64), 0), []
-    for axis, cells in zip((2, 3), extents(g, pooled_shape), strict=True):
-        start, end = (corners.at(1, i - axis).along(0, 5) for i in (4, 6))
-        step = (end - start + 1).map("max", 1) / cells
-        cell, place = (
-            g.positions(n, a, 5).cast(x.dtype)
-            for n, a in ((cells, axis), (x.shape[axis], axis + 1))
-        )
-        within = (place >= (cell * step).map("floor") + start) & (
-            place < ((cell + 1) * step).map("ceil") + start
-        )
-        y = g.where(within, y.insert(axis), -math.inf).reduce("max", [axis + 1]).drop([axis + 1])
-        filled.append(within.reduce("max", [axis + 1]).drop([axis + 1]))
-    return g.where(filled[0] & filled[1], y, 0)
 
 
 @operator("DeformConv")
@@ -196,8 +127,8 @@ def deform_conv(
     for a in range(rank):
         tap, position = (g.positions(shape[i], i, len(shape)) for i in (3 + a, 3 + rank + a))
         regular = tap * dilations[a] + position * strides[a] - pads[a]
-        taps.append(_linear(regular.cast(x.dtype) + offsets.at(3 + rank, a)))
-    first, *others = _samples(x, (0, 1, 2), shape, taps)
+        taps.append(linear_taps(regular.cast(x.dtype) + offsets.at(3 + rank, a)))
+    first, *others = weighted_corners(x, (0, 1, 2), shape, taps)
     patches = sum(others, first)
     if mask:
         patches = patches * mask.conform((batch, offset_group * count, *positions)).reshape(

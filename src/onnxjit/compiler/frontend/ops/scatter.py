@@ -11,7 +11,14 @@ from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.indexing import elementwise_follows
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.graph import primitives as p
 from onnxjit.plan import dims
+
+
+def as_stored(updates: Tensor, x: Tensor) -> Tensor:
+    """Rounds updates to the 16 bits of a loop's state, so that the state need not be widened."""
+    rounds = updates.is_unrounded and not x.is_unrounded
+    return updates.widen().cast(updates.dtype, rounds=True) if rounds else updates
 
 
 def _scatter(
@@ -21,8 +28,15 @@ def _scatter(
     indices: Sequence[Tensor],
     reduction: str,
 ) -> Tensor:
+    # What follows keeps a loop's state in the form in which it can be updated in place.
+    if x.g.assume.in_body and isinstance(turn := x.node.op, p.Transpose):
+        back = [turn.order.index(axis) for axis in range(x.rank)]
+        picks = dict(zip((a for a, n in enumerate(follows) if n is None), indices, strict=True))
+        moved = [follows[a] for a in back], updates, [picks[a] for a in back if a in picks]
+        return _scatter(Tensor(x.g, x.node.inputs[0]), *moved, reduction).transpose(*turn.order)
     if reduction == "none":
-        return x.scatter(follows, state.rounded_for(x, updates), *indices)
+        updates = as_stored(updates, x) if x.g.counters else state.rounded_for(x, updates)
+        return x.scatter(follows, updates, *indices)
     fold = {"mean": "add", "add": "add", "mul": "mul", "max": "max", "min": "min"}[reduction]
     if x.dtype.kind == "b":
         fold = "max" if fold in ("add", "max") else "min"
@@ -74,7 +88,7 @@ def tensor_scatter(
     update = update.conform((*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
     if state.stored(cache):
         state.specialize(g, update.shape[0], update.shape[axis])
-    update = state.rounded_for(cache, update)
+    update = as_stored(update, cache) if g.counters else state.rounded_for(cache, update)
     places = g.positions(update.shape[axis], axis, cache.rank)
     if starts:
         places = places + starts.conform(cache.shape[:1]).along(0, cache.rank)

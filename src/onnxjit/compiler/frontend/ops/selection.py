@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 
-from onnxjit.compiler.dtypes import BOOL, F32, I64, U8
+from onnxjit.compiler.dtypes import BOOL, F32, I8, I64, U8
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.empties import guard_empty_sizes
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph.primitives import Scan
-from onnxjit.compiler.graph.serial import Sort, Suppress
+from onnxjit.compiler.graph.serial import CountNonZero, NonZero, Sort, Suppress
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
 _MOST_KEYS = 64
+_BYTES = {BOOL: (0, 2), U8: (0, 256), I8: (-128, 256)}
+"""The least value of each type, and how many it has."""
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -31,21 +33,24 @@ def _along_last(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def true_places(mask: Tensor) -> Tensor:
-    """The flat indices at which a tensor is true."""
+    """The flat indices at which a tensor is not 0."""
     if mask.node not in mask.g.places:
         mask.g.places[mask.node] = _search(mask.g, _flat(mask)).node
     return Tensor(mask.g, mask.g.places[mask.node])
 
 
-def _search(g: Builder, mask: Tensor) -> Tensor:
-    if (size := mask.shape[0]) == 0:
+def _search(g: Builder, x: Tensor) -> Tensor:
+    if x.shape[0] == 0:
         return g.full([0], 0, I64)
-    ranks = g.emit(Scan(0), mask.cast(I64))
-    count = g.count(ranks.at(0, size - 1))
-    spare_first = g.full([count + 1], 0, I64).scatter(
-        [None], g.positions(size), g.where(mask, ranks, 0)
-    )
-    return spare_first.slice(0, 1, count)
+    flags = x if x.dtype in _BYTES else x.cast(BOOL)
+    ends = g.emit(Scan(0), counts := g.emit(CountNonZero(), flags))
+    return g.emit(NonZero(g.count(ends.at(0, ends.shape[0] - 1))), flags, counts, ends)
+
+
+def run_lengths(starts: Tensor, end: Dim) -> Tensor:
+    """The distance from each start to the next, and from the last to the end."""
+    bounds = starts.g.concat([starts, starts.g.tensor(end, I64).reshape([1])], 0)
+    return bounds.slice(0, 1, starts.shape[0]) - starts
 
 
 def _coordinates(places: Tensor, shape: Shape) -> list[Tensor]:
@@ -57,7 +62,7 @@ def _coordinates(places: Tensor, shape: Shape) -> list[Tensor]:
 
 @operator("NonZero")
 def non_zero(g: Builder, x: Tensor) -> Tensor:
-    places = true_places(x.cast(BOOL))
+    places = true_places(x)
     return (
         g.stack(_coordinates(places, x.shape), 0) if x.rank else g.full((0, *places.shape), 0, I64)
     )
@@ -95,22 +100,41 @@ def unique(g: Builder, x: Tensor, axis: int | None = None, sorted: int = 1) -> l
         return [x, *[g.full([0], 0, I64)] * 3]
     if columns > _MOST_KEYS:
         raise Unsupported(f"its slices have more than {_MOST_KEYS} elements")
-    rows, places = x.widen().move(axis, 0).reshape((size, columns)), g.positions(size)
-    order = places
-    for column in reversed(range(columns)):
+    if columns == 1 and x.dtype in _BYTES and g.known.sources(x.node):
+        firsts, groups, counts = _groups_of_bytes(g, _flat(x))
+    else:
+        firsts, groups, counts = _sorted_groups(g, x.widen().move(axis, 0).reshape((size, columns)))
+    if not sorted:
+        arrival = _order(firsts, count := firsts.shape[0])
+        firsts, counts = firsts.take(arrival, 0), counts.take(arrival, 0)
+        groups = _order(arrival, count).take(groups, 0)
+    return [x.take(firsts, axis), firsts, groups, counts]
+
+
+def _sorted_groups(g: Builder, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first row of each group of equal ones, each row's group, and each group's size."""
+    size, columns = rows.shape[0], dims.static(rows.shape[1])
+    places = g.positions(size)
+    order = _order(rows.at(1, columns - 1), size) if columns else places
+    for column in reversed(range(columns - 1)):
         order = order.take(_order(rows.at(1, column).take(order, 0), size), 0)
     here, before = (rows.take(order.take((places - n).map("max", 0), 0), 0) for n in (0, 1))
     same = here.map("eq", before) | ~(here.map("eq", here) | before.map("eq", before))
     opens = ~same.reduce("min", [1]).drop([1]) | places.map("eq", 0)
     starts = guard_empty_sizes(true_places(opens))
-    (count,) = starts.shape
-    firsts, groups = order.take(starts, 0), g.emit(Scan(0), opens.cast(I64)) - 1
-    counts = g.concat([starts, g.tensor(size, I64).reshape([1])], 0).slice(0, 1, count) - starts
-    if not sorted:
-        arrival = _order(firsts, count)
-        firsts, counts = firsts.take(arrival, 0), counts.take(arrival, 0)
-        groups = _order(arrival, count).take(groups, 0)
-    return [x.take(firsts, axis), firsts, places.scatter([None], groups, order), counts]
+    groups = places.scatter([None], g.emit(Scan(0), opens.cast(I64)) - 1, order)
+    return order.take(starts, 0), groups, run_lengths(starts, size)
+
+
+def _groups_of_bytes(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, by looking for each value in turn. A sort would take eight times their memory."""
+    (least, values), (size,) = _BYTES[x.dtype], x.shape
+    matches = (g.positions(values, 0, 2) + least).cast(x.dtype).map("eq", x.insert(0))
+    firsts = g.where(matches, g.positions(size, 1, 2), size).reduce("min", [1]).drop([1])
+    counts = matches.cast(I64).reduce("add", [1]).drop([1])
+    present = guard_empty_sizes(true_places(occurs := firsts < size))
+    groups = (g.emit(Scan(0), occurs.cast(I64)) - 1).take(x.cast(I64) - least, 0)
+    return firsts.take(present, 0), groups, counts.take(present, 0)
 
 
 @operator("NonMaxSuppression")

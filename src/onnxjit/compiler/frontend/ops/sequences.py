@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -22,9 +23,12 @@ from onnxjit.compiler.frontend.flow import Round, while_loop
 from onnxjit.compiler.frontend.forms import Form
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.lookup import required
+from onnxjit.compiler.frontend.ops.scatter import as_stored
 from onnxjit.compiler.frontend.ops.shape import split_up
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.sequences import (
+    Erasure,
+    InRows,
     Listed,
     Maybe,
     Nothing,
@@ -56,17 +60,28 @@ def _packed(sequence: TensorSequence) -> Stacked | Ragged:
     return sequence.packed(pattern, sequence.dtype)
 
 
-def _place(g: Builder, position: Value, count: Dim, spare: int = 0) -> Dim | Tensor:
+def _size_in(g: Builder, position: Tensor) -> Dim | None:
+    """A position as a dim, if it depends on sizes alone and that takes no guard in a body."""
+    if not g.known.sources(position.node):
+        with contextlib.suppress(Unsupported), g.attempt() as undo:
+            before = g.assume.local_guards()
+            (size,) = g.sizes(position.scalar().cast(I64))
+            if g.assume.local_guards() == before:
+                return size
+            undo()
+    return None
+
+
+def _place(g: Builder, index: Tensor, count: Dim, spare: int = 0) -> Dim | Tensor:
     """A position from the front, checked. `spare` is 1 where it may be the end."""
-    (index,) = numbers(position)
     if isinstance(index.node.op, p.Constant) and isinstance(count, int):
         (at,) = g.ints(index.scalar())
         if not -count <= at < count + spare:
             raise Mismatch(f"position {at} is out of range for a sequence of {count}")
         return at + count * (at < 0)
-    index = index.scalar().cast(I64)
-    if spare and not g.known.sources(index.node) and g.sizes(index) == [count]:
+    if spare and _size_in(g, index) == count:
         return count
+    index = index.scalar().cast(I64)
     place = g.where(index < 0, index + g.tensor(count, I64), index)
     valid = (place >= 0) & (place < g.tensor(count + spare, I64))
     return g.where(valid, place, 0) + required(valid, "its position lies outside the sequence")
@@ -92,7 +107,7 @@ def length(g: Builder, sequence: Value) -> Value:
 @operator("SequenceAt", widens=False, composite=True)
 def at(g: Builder, value: Value, position: Value) -> Tensor:
     sequence = _sequence(value)
-    return _element(sequence, _place(g, position, sequence.count))
+    return _element(sequence, _place(g, numbers(position)[0], sequence.count))
 
 
 def _element(sequence: TensorSequence, place: Dim | Tensor) -> Tensor:
@@ -118,22 +133,46 @@ def insert(g: Builder, value: Value, element: Value, position: Value | None = No
     sequence, (x,) = _sequence(value), numbers(element)
     if (count := sequence.count) != 0 and x.dtype != sequence.dtype:
         raise TypeError(f"it inserts {x.dtype} into a sequence of {sequence.dtype}")
-    place = count if position is None else _place(g, position, count, spare=1)
+    index = None if position is None else numbers(position)[0]
+    place = count if index is None else _place(g, index, count, spare=1)
     if isinstance(sequence, Listed) and isinstance(place, int):
         return Listed(g, (*sequence.items[:place], x, *sequence.items[place:]), x.dtype)
     pattern = Form.of(sequence).join(Form.of(single := Listed(g, (x,), x.dtype))).pattern
     assert pattern is not None
-    longer = sequence.packed(pattern, x.dtype)
+    erasure = _erasure_at(sequence, index)
+    held = (erasure.longer if erasure else sequence).stored(pattern, x.dtype)
     row = single.packed(pattern, x.dtype).rows
-    if isinstance(longer, Ragged):
-        row = row_of(g, (*longer.data.shape, *x.shape)).insert(0)
-        longer = dataclasses.replace(longer, data=g.concat([longer.data, flat(x)], 0))
-    rows = g.concat([longer.rows, row], 0)
-    if isinstance(place, Tensor) or place != count:
-        new, where = g.positions(count + 1), g.tensor(place, I64)
-        old = g.where(new.map("eq", where), g.tensor(count, I64), new - (new > where).cast(I64))
-        rows = rows.take(old, 0)
-    return dataclasses.replace(longer, rows=rows)
+    if isinstance(held, Ragged):
+        row = row_of(g, (*held.data.shape, *x.shape)).insert(0)
+        held = dataclasses.replace(held, data=g.concat([held.data, flat(x)], 0))
+    elif g.counters:
+        row = as_stored(row, held.rows)
+    if erasure:
+        return _replaced(held, erasure.place, place, row)
+    if not isinstance(place, Tensor) and place == count:
+        return held.with_rows(g.concat([held.rows, row], 0), held.skipped)
+    new, where = g.positions(count + 1), g.tensor(place, I64)
+    old = g.where(new.map("eq", where), g.tensor(count, I64), new - (new > where).cast(I64))
+    return held.with_rows(g.concat([held.trimmed().rows, row], 0).take(old, 0), 0)
+
+
+def _erasure_at(sequence: TensorSequence, position: Tensor | None) -> Erasure | None:
+    """The erasure that made the sequence, if it was at this position, as in `items[i] = x`."""
+    if not (position and isinstance(sequence, InRows) and (erasure := sequence.erasure)):
+        return None
+    if erasure.position.node is position.node:
+        return erasure
+    size = _size_in(position.g, position)
+    return erasure if size is not None and size == _size_in(position.g, erasure.position) else None
+
+
+def _replaced(held: InRows, erased: Dim | Tensor, place: Dim | Tensor, row: Tensor) -> InRows:
+    """A position that counts from the end inserts one place earlier, and that row moves up."""
+    g, rank = held.g, row.rank
+    both = row_of(g, (erased, place)) + g.tensor(held.skipped, I64)
+    rows = g.concat([held.rows.take(both.slice(0, 1, 1), 0), row], 0)
+    changed = held.rows.scatter([None, *range(1, rank)], rows, both.along(0, rank))
+    return held.with_rows(changed, held.skipped)
 
 
 @operator("SequenceErase", widens=False, composite=True)
@@ -141,15 +180,31 @@ def erase(g: Builder, value: Value, position: Value | None = None) -> Value:
     sequence = _sequence(value)
     if not g.assume.non_negative((count := sequence.count) - 1):
         raise Mismatch("its sequence is empty")
-    place = count - 1 if position is None else _place(g, position, count)
+    index = None if position is None else numbers(position)[0]
+    place = count - 1 if index is None else _place(g, index, count)
     if isinstance(sequence, Listed) and isinstance(place, int):
         return Listed(g, sequence.items[:place] + sequence.items[place + 1 :], sequence.dtype)
-    packed, left = _packed(sequence), g.assume.extent(count - 1)
-    if position is None:
-        return dataclasses.replace(packed, rows=packed.rows.slice(0, 0, left))
-    kept = g.positions(left)
-    old = kept + (kept >= g.tensor(place, I64)).cast(I64)
-    return dataclasses.replace(packed, rows=packed.rows.take(old, 0))
+    held = sequence if isinstance(sequence, Stacked | Ragged) else _packed(sequence)
+    left, at = g.assume.extent(count - 1), _size_in(g, index) if index and g.counters else None
+    if index is None or at in (-1, count - 1):
+        shorter = held.with_rows(held.rows.slice(0, 0, held.skipped + left), held.skipped)
+    elif at == 0:
+        shorter = _without_first(held)
+    else:
+        kept = g.positions(left)
+        old = kept + (kept >= g.tensor(place, I64)).cast(I64)
+        shorter = held.with_rows(held.trimmed().rows.take(old, 0), 0)
+    return dataclasses.replace(shorter, erasure=Erasure(held, index, place) if index else None)
+
+
+def _without_first(held: Stacked | Ragged) -> Stacked | Ragged:
+    """Skips one more row. Once most are skipped, the rest move to the front."""
+    rows, skipped, left = held.rows, held.skipped + 1, held.count - 1
+    moves = dims.minimum(dims.maximum(skipped - left, 0), 1)
+    moved = rows.slice(0, skipped, count := moves * left)
+    rows = rows.scatter([None, *range(1, rows.rank)], moved, held.g.positions(count, 0, rows.rank))
+    skipped -= moves * skipped
+    return held.with_rows(rows.slice(0, 0, skipped + left), skipped)
 
 
 def _places_in_data(offsets: Tensor, lengths: Tensor, shape: Shape, axis: int) -> Tensor:
@@ -230,7 +285,7 @@ def _split_unevenly(g: Builder, x: Tensor, lengths: Tensor, axis: int) -> Value:
         lengths if a == axis else g.tensor(n, I64).expand((count,)) for a, n in enumerate(x.shape)
     )
     pattern = tuple(None if a == axis else n for a, n in enumerate(x.shape))
-    return Ragged(g, data.scatter([None], data, places), g.stack([offsets, *sizes], 1), pattern)
+    return Ragged(g, g.stack([offsets, *sizes], 1), data.scatter([None], data, places), pattern)
 
 
 @operator("SequenceMap", widens=False, composite=True)

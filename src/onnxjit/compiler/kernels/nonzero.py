@@ -1,0 +1,64 @@
+"""The engine `nonzero`, for every device. A thread takes a block of the elements."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.graph.serial import NONZERO_BLOCK
+from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value
+from onnxjit.compiler.kernels.serial import STEP_EFFORT, RowSpread
+from onnxjit.compiler.kernels.workgroups import group_size
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import SerialWork
+from onnxjit.compiler.target import Target
+from onnxjit.devices.base import Traits
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+
+
+@frozen()
+class NonZeroKernel:
+    """Counts each block's elements. Given the counts and their running sums, it lists them."""
+
+    blocks: RowSpread
+    length: Size
+    x: Strided
+    result: Strided
+    tallies: tuple[Strided, ...]
+
+    def write(self, k: Code) -> None:
+        for (block,), _ in self.blocks.each(k):
+            first = block * NONZERO_BLOCK
+            end = first + (value(k, self.length) - first).min(NONZERO_BLOCK)
+            (self._list if self.tallies else self._count)(k, block, first, end)
+
+    def _flag(self, k: Code, place: Value) -> Value:
+        return self.x.at(k, [place]).load().to(k.index).ne(0).to(k.index)
+
+    def _count(self, k: Code, block: Value, first: Value, end: Value) -> None:
+        total = k.var(0)
+        for place in k.range(first, end):
+            total.set(total.get() + self._flag(k, place))
+        self.result.at(k, [block]).store(total.get().to(I64))
+
+    def _list(self, k: Code, block: Value, first: Value, end: Value) -> None:
+        """Every place is stored, and the next overwrites one that is 0, which saves a branch."""
+        count, limit = (x.at(k, [block]).load().to(k.index) for x in self.tallies)
+        cursor = k.var(limit - count)
+        for place in k.range(first, end):
+            k.break_if(cursor.get() >= limit)
+            self.result.at(k, [cursor.get()]).store(place.to(I64))
+            cursor.set(cursor.get() + self._flag(k, place))
+
+
+def launch(problem: SerialWork, target: Target | Traits) -> Launch:
+    args, (length,) = Arguments(), problem.inputs[0].shape
+    group = 0 if isinstance(target, Target) else group_size(target)
+    count = args.size(blocks := dims.ceil_div(length, NONZERO_BLOCK))
+    result, x, *tallies = (
+        args.strided(one.access, one.access.strides) for one in (problem.output, *problem.inputs)
+    )
+    spread = RowSpread((count,), count, group, 1)
+    kernel = NonZeroKernel(spread, args.size(length), x, result, tuple(tallies))
+    items, effort = dims.ceil_div(blocks, group or 1), STEP_EFFORT * length
+    return Launch("nonzero", kernel, args, items, 0, show([length]), group or 1, effort=effort)
