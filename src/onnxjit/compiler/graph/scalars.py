@@ -29,7 +29,9 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind == "f":
-        return np.asarray(np.power(base, exponent))
+        # NumPy may take a square root, which is wrong for -0 and minus infinity.
+        is_root = (exponent == 0.5) & ((base == 0) | np.isinf(base))
+        return np.where(is_root, np.abs(base), np.power(base, exponent))
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
 
@@ -67,7 +69,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "ceil": ScalarOp(np.ceil, "f"),
     "round": ScalarOp(np.rint, "f"),
     "exp": ScalarOp(np.exp, "f"),
-    # A cheaper exp for operands that are not positive. It may flush subnormal results to 0.
+    # A cheaper exp for operands that are not positive.
     "exp_nonpositive": ScalarOp(np.exp, "f"),
     "expm1": ScalarOp(np.expm1, "f"),
     "log": ScalarOp(np.log, "f"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.passes.fold import scalar_value
 from onnxjit.compiler.passes.rewrite import Emit, Rules
 
 
@@ -21,7 +22,8 @@ def _scale_the_query(emit: Emit, op: p.MatMul, node: Node) -> Node | None:
     if not _has_one_query(node) or b.op != p.Map("mul"):
         return None
     keys, factor = b.inputs
-    if not isinstance(factor.op, p.Broadcast) or set(factor.inputs[0].shape) != {1}:
+    # Any other factor could make the query overflow, or lose its bits, where the keys would not.
+    if not isinstance(factor.op, p.Broadcast) or not 2**-8 <= abs(scalar_value(factor) or 0) <= 1:
         return None
     scaled = emit(b.op, a, emit(p.Broadcast(a.shape), *factor.inputs))
     return emit(op, scaled, keys)

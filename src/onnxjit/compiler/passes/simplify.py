@@ -108,7 +108,10 @@ def _cheaper_arithmetic(emit: Emit, op: p.Map, node: Node) -> Node | None:
     if node.dtype.kind != "f":
         return None
     if op.name == "pow" and value == 0.5:
-        return emit(p.Map("sqrt"), x)
+        # Unlike a root, a power gives +0 for -0, and infinity for minus infinity.
+        is_lowest = emit(p.Map("eq"), x, filled(emit, node, -math.inf))
+        root = emit(p.Map("abs"), emit(p.Map("sqrt"), x))
+        return emit(p.Map("select"), is_lowest, filled(emit, node, math.inf), root)
     # Only a power of two has an exact reciprocal.
     if op.name == "div" and 1e-30 < abs(value) < 1e30 and abs(math.frexp(value)[0]) == 0.5:
         return emit(multiply, x, filled(emit, node, 1 / value))

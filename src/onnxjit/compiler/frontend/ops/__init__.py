@@ -4,6 +4,7 @@ from onnxjit.compiler.frontend.ops import (  # noqa: F401
     activation,
     algebra,
     control,
+    conv_transpose,
     creation,
     elementwise,
     experimental,

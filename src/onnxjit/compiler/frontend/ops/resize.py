@@ -121,12 +121,13 @@ def _interpolate(
         if mode == "nearest":
             picks[axis] = _nearest(place, scale, method.rounding).cast(I64).clamp(0, size - 1)
             continue
-        first, *others = (
-            x.take(near.cast(I64).clamp(0, size - 1), axis)
-            * weight.cast(x.dtype).along(axis, x.rank)
-            for near, weight in _neighbours(place, size, method, scale)
-        )
-        x = sum(others, first)
+        terms = []
+        for near, weight in _neighbours(place, size, method, scale):
+            weight = weight.cast(x.dtype).along(axis, x.rank)
+            term = x.take(near.cast(I64).clamp(0, size - 1), axis) * weight
+            # A stretched filter is filled up with zeros, which must not pass on a NaN.
+            terms.append(g.where(weight.map("eq", 0), 0, term) if method.antialias else term)
+        x = sum(terms[1:], terms[0])
     if picks:  # one gather for all axes, which then fuses with what reads it
         shape = tuple(picks[a].shape[0] if a in picks else n for a, n in enumerate(x.shape))
         follows = [None if a in picks else a for a in range(x.rank)]
@@ -165,7 +166,9 @@ def _neighbours(
     if reach == 1:
         place = place.clamp(0, size - 1)
         below = place.map("floor")
-        return [(below, 1 - (place - below)), (below + 1, place - below)]
+        # Both are the last element there, and a weight of 0 would turn its infinity into NaN.
+        share = g.where(below < size - 1, place - below, 0.5)
+        return [(below, 1 - share), (below + 1, share)]
     indices, weights = [], []
     if reach > _WIDEST_FILTER:
         raise Unsupported("it shrinks too much to antialias")

@@ -15,11 +15,11 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     return x.transpose(0, *range(2, x.rank), 1)
 
 
-def _channels_first(x: Tensor) -> Tensor:
+def channels_first(x: Tensor) -> Tensor:
     return x.transpose(0, x.rank - 1, *range(1, x.rank - 1))
 
 
@@ -99,7 +99,7 @@ def conv(
     sliding, *_ = _sliding(x, taps, strides, dilations, pads, auto_pad)
     g.assume.require_equal(x.shape[1], group * depth, "the input's channels and the weights'")
     batch, _, *spatial = x.shape
-    x = _channels_last(x.conform((batch, group * depth, *spatial)))
+    x = channels_last(x.conform((batch, group * depth, *spatial)))
     w, each = w.conform(tuple(shape)), filters // group
     if depth == 1 and group > 1:
         repeated = x.reshape((*x.shape, 1)).expand((*x.shape, each))
@@ -109,74 +109,7 @@ def conv(
         weights = w.reshape((group, each, depth, *taps))
         y = g.emit(Conv(sliding), x, weights.transpose(0, *range(3, weights.rank), 2, 1))
         y = y.reshape((batch, *sliding.positions, filters))
-    return _channels_first(y + bias.conform((filters,)) if bias else y)
-
-
-@operator("ConvTranspose")
-def conv_transpose(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    output_padding: Sequence[int] = (),
-    output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    """An ordinary convolution gives every phase of the stride as channels, which then interleave.
-    So it multiplies no inserted zeros."""
-    same_type(x, w)
-    channels, each, *taps = shape = [g.assume.fix(size) for size in w.shape]
-    rank, batch = len(taps), x.shape[0]
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
-    if group < 1 or channels % group or list(kernel_shape or taps) != taps or 0 in x.shape[2:]:
-        raise Mismatch(f"weights of shape {shape} do not fit its input, group and kernel_shape")
-    if min(*strides, *dilations) < 1 or min(*pads, *extra) < 0:
-        raise TypeError("its strides and dilations must be positive, and no pad negative")
-    w, phases, spans = w.conform(tuple(shape)), [], []
-    for a, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        span, axis = (taps[a] - 1) * dilations[a] + 1, 2 + 2 * a
-        if dilations[a] > 1:
-            w = w.insert(axis + 1).pad(axis + 1, 0, dilations[a] - 1)
-            w = w.reshape((*w.shape[:axis], taps[a] * dilations[a], *w.shape[axis + 2 :]))
-        phases.append(count := -(-span // stride))
-        w = w.slice(axis, 0, span).pad(axis, 0, count * stride - span)
-        w = w.reshape((*w.shape[:axis], count, stride, *w.shape[axis + 1 :])).flip(axis)
-        whole = (size - 1) * stride + span + extra[a]
-        start: Dim = 0 if auto_pad == "VALID" else pads[a]
-        length = whole if auto_pad == "VALID" else whole - pads[a] - pads[rank + a]
-        if output_shape or auto_pad.startswith("SAME"):
-            length = output_shape[a - rank] if output_shape else size * stride
-            cut = dims.maximum(whole - length, 0)
-            start = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
-        if not g.assume.non_negative(length - 1):
-            raise Mismatch(f"shape {g.assume.show(x.shape)} is too small for its pads")
-        spans.append((start, length))
-
-    # [groups, *taps, depth, *phases, filters]
-    w = w.reshape((group, channels // group, *w.shape[1:]))
-    w = w.transpose(0, *range(3, w.rank, 2), 1, *range(4, w.rank, 2), 2)
-    w = w.reshape((*w.shape[: rank + 2], math.prod(strides) * each))
-    positions = tuple(dims.ceil_div(a + n, s) for (a, n), s in zip(spans, strides, strict=True))
-    sliding = Sliding(
-        tuple(phases), (1,) * rank, (1,) * rank, tuple(n - 1 for n in phases), positions
-    )
-    y = g.emit(Conv(sliding), _channels_last(x.conform((batch, channels, *x.shape[2:]))), w)
-    y = y.reshape((batch, *positions, group, *strides, each))
-    if bias:
-        y = y + bias.conform((group * each,)).reshape((group, *[1] * rank, each))
-    y = y.transpose(
-        0, *(axis for a in range(rank) for axis in (1 + a, rank + 2 + a)), rank + 1, y.rank - 1
-    )
-    y = y.reshape((batch, *(n * s for n, s in zip(positions, strides, strict=True)), group * each))
-    for a, (start, length) in enumerate(spans):
-        y = y.slice(1 + a, start, length)
-    return _channels_first(y)
+    return channels_first(y + bias.conform((filters,)) if bias else y)
 
 
 @operator("MaxPool")
@@ -192,7 +125,7 @@ def max_pool(
     strides: Sequence[int] = (),
 ) -> list[Tensor]:
     sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    y = _channels_first(g.emit(Window("max", sliding), _channels_last(x)))
+    y = channels_first(g.emit(Window("max", sliding), channels_last(x)))
     return [y, _max_indices(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
 
 
@@ -231,8 +164,8 @@ def lp_pool(
     strides: Sequence[int] = (),
 ) -> Tensor:
     sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    powers = _channels_last(x.map("abs").map("pow", p))
-    return _channels_first(g.emit(Window("add", sliding), powers)).map("pow", 1 / p)
+    powers = channels_last(x.map("abs").map("pow", p))
+    return channels_first(g.emit(Window("add", sliding), powers)).map("pow", 1 / p)
 
 
 @operator("GlobalLpPool")
@@ -256,7 +189,7 @@ def average_pool(
         x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
     )
     integers, scale = quantized(x, (), math.prod(kernel_shape)) or (x, None)
-    total = _channels_first(g.emit(Window("add", sliding), _channels_last(integers)))
+    total = channels_first(g.emit(Window("add", sliding), channels_last(integers)))
     total = total.cast(x.dtype) * scale if scale else total
     counted = g.constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxjit.compiler.dtypes import HALVES
 from onnxjit.compiler.frontend.builder import Tensor
 from onnxjit.compiler.frontend.ops.linear import matmul
@@ -81,11 +83,13 @@ def attend(
     for bias in filter(None, biases):
         scores = scores + grouped(bias).expand(scores.shape)
     scores = g.where(grouped(visible), scores, -math.inf) if visible else scores
+    # A row with every key masked gets weights of 0, as in ONNX's own Attention.
+    lowest = float(np.finfo(scores.dtype).min)
     peak = scores.reduce("max_unordered", [4])
-    peak = peak.map("max", grouped(sink)) if sink else peak
+    peak = peak.map("max", grouped(sink).map("max", lowest) if sink else lowest)
     weights = (scores - peak).map("exp_nonpositive")
     mass = weights.reduce("add", [4])
     mass = mass + (grouped(sink) - peak).map("exp_nonpositive") if sink else mass
-    weights = weights * (1 / mass)
+    weights = weights * g.where(mass.map("eq", 0), 0, 1 / mass)
     y = g.emit(MatMul(horizon), factor(weights), v)
     return Attended(merge_heads(ungrouped(y)), ungrouped(scores), ungrouped(weights))

@@ -7,7 +7,8 @@ from typing import Any
 
 from onnxjit.compiler.dtypes import I32, I64, U32, U64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
-from onnxjit.compiler.frontend.ops import creation, indexing, sampling, selection, windows
+from onnxjit.compiler.frontend.ops import creation, indexing, sampling, selection
+from onnxjit.compiler.frontend.ops.conv_transpose import conv_transpose
 from onnxjit.compiler.frontend.ops.microsoft.checks import require
 from onnxjit.compiler.frontend.ops.reduction import position_of
 from onnxjit.compiler.frontend.registry import operator
@@ -45,7 +46,7 @@ def unique(g: Builder, x: Tensor) -> list[Tensor]:
 def conv_transpose_with_dynamic_pads(
     g: Builder, x: Tensor, w: Tensor, pads: Tensor, bias: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    return windows.conv_transpose(g, x, w, bias, pads=g.ints(pads), **attributes)
+    return conv_transpose(g, x, w, bias, pads=g.ints(pads), **attributes)
 
 
 @operator("com.microsoft.UnfoldTensor", widens=False)

@@ -1,0 +1,129 @@
+"""Transposed convolution, as ordinary convolutions whose results interleave.
+
+An output's position modulo the stride is its *phase*, which decides the taps that reach it. Phases
+with the same inputs under their taps are the channels of one convolution. So no inserted zero is
+multiplied, which would waste time and turn an infinity into NaN outside its window.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
+from onnxjit.compiler.frontend.ops.windows import channels_first, channels_last
+from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.graph.primitives import Conv, Sliding
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases along one axis, whose taps read the same inputs."""
+
+    first: int
+    length: int
+    lags: range
+    """How many inputs back each tap reads. It is empty if no tap reaches these phases."""
+
+
+def _phases(taps: int, stride: int, dilation: int) -> list[_Phases]:
+    step, reached = dilation // math.gcd(stride, dilation), dict[int, range]()
+    for lag, phase in (divmod(tap * dilation, stride) for tap in range(taps)):
+        reached[phase] = range(reached[phase].start if phase in reached else lag, lag + 1, step)
+    found: list[_Phases] = []
+    edges = sorted({0, stride, *reached, *(phase + 1 for phase in reached)})
+    for first, end in itertools.pairwise(edges):
+        lags = reached.get(first, range(0))
+        first = found.pop().first if found and found[-1].lags == lags else first
+        found.append(_Phases(first, end - first, lags))
+    return found
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    same_type(x, w)
+    channels, each, *taps = shape = [g.assume.fix(size) for size in w.shape]
+    rank, batch = len(taps), x.shape[0]
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
+    if group < 1 or channels % group or list(kernel_shape or taps) != taps or 0 in x.shape[2:]:
+        raise Mismatch(f"weights of shape {shape} do not fit its input, group and kernel_shape")
+    if min(*strides, *dilations) < 1 or min(*pads, *extra) < 0:
+        raise TypeError("its strides and dilations must be positive, and no pad negative")
+    w, spans = w.conform(tuple(shape)), []
+    for a, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        span, axis = (taps[a] - 1) * dilations[a] + 1, 2 + 2 * a
+        if dilations[a] > 1:
+            w = w.insert(axis + 1).pad(axis + 1, 0, dilations[a] - 1)
+            w = w.reshape((*w.shape[:axis], taps[a] * dilations[a], *w.shape[axis + 2 :]))
+        lags = -(-span // stride)
+        w = w.slice(axis, 0, span).pad(axis, 0, lags * stride - span)
+        w = w.reshape((*w.shape[:axis], lags, stride, *w.shape[axis + 1 :]))
+        whole = (size - 1) * stride + span + extra[a]
+        start: Dim = 0 if auto_pad == "VALID" else pads[a]
+        length = whole if auto_pad == "VALID" else whole - pads[a] - pads[rank + a]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[a - rank] if output_shape else size * stride
+            cut = dims.maximum(whole - length, 0)
+            start = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+        if not g.assume.non_negative(length - 1):
+            raise Mismatch(f"shape {g.assume.show(x.shape)} is too small for its pads")
+        spans.append((start, length))
+
+    w = w.reshape((group, channels // group, *w.shape[1:]))
+    w = w.transpose(0, *range(3, w.rank, 2), 1, *range(4, w.rank, 2), 2)
+    x = channels_last(x.conform((batch, channels, *x.shape[2:])))
+    bias = bias and bias.conform((group * each,)).reshape((group, *[1] * rank, each))
+    positions = tuple(dims.ceil_div(a + n, s) for (a, n), s in zip(spans, strides, strict=True))
+    along = list(map(_phases, taps, strides, dilations))
+
+    def joined(*chosen: _Phases) -> Tensor:
+        if (a := len(chosen)) == rank:
+            return _convolve(x, w, bias, positions, chosen)
+        return g.concat([joined(*chosen, phases) for phases in along[a]], 2 + 2 * a)
+
+    sizes = (n * stride for n, stride in zip(positions, strides, strict=True))
+    y = joined().reshape((batch, *sizes, group * each))
+    for a, (start, length) in enumerate(spans):
+        y = y.slice(1 + a, start, length)
+    return channels_first(y)
+
+
+def _convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, positions: Shape, phases: Sequence[_Phases]
+) -> Tensor:
+    """Takes `w` as `[groups, *lags, depth, *phases, filters]`, and gives the outputs of some
+    phases as `[batch, position, phase, position, phase, ..., groups, filters]`."""
+    g, rank, lags = x.g, len(phases), [one.lags for one in phases]
+    shape = (x.shape[0], *positions, w.shape[0], *(one.length for one in phases), w.shape[-1])
+    if all(lags):
+        for a, one in enumerate(phases):
+            w = w.slice(1 + a, one.lags[-1], len(one.lags), -one.lags.step)
+            w = w.slice(rank + 2 + a, one.first, one.length)
+        w = w.reshape((*w.shape[: rank + 2], dims.product(w.shape[rank + 2 :])))
+        gaps = tuple(n.step if len(n) > 1 else 1 for n in lags)
+        sliding = Sliding(
+            tuple(map(len, lags)), (1,) * rank, gaps, tuple(n[-1] for n in lags), positions
+        )
+        y = g.emit(Conv(sliding), x, w).reshape(shape)
+    else:
+        y = g.full(shape, 0, x.dtype)
+    pairs = (axis for a in range(rank) for axis in (1 + a, rank + 2 + a))
+    return (y + bias if bias else y).transpose(0, *pairs, rank + 1, y.rank - 1)
