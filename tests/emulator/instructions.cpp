@@ -106,4 +106,4 @@ unsigned emulated_pack_bf16(float upper, float lower) {
   return rounded(upper) << 16 | rounded(lower);
 }
 
-float emulated_ex2(float x) { return x < -126 ? 0 : std::exp2(x); }
+float emulated_ex2(float x) { return std::exp2(x); }

@@ -12,7 +12,7 @@ _FUNCTIONS = {
     "cvt.rn.tf32.f32": "round_tf32_to_even",
     "cvt.rn.f16x2.f32": "pack_f16",
     "cvt.rn.bf16x2.f32": "pack_bf16",
-    "ex2.approx.ftz.f32": "ex2",
+    "ex2.approx.f32": "ex2",
 }
 _REGISTERS = r"\{([^}]*)\}"
 _MMA = r"mma\.sync\.aligned\.m(8|16)n8k(8|16|32)\.row\.col\.([fs]32)\.(f16|bf16|tf32|s8)\.\4\.\3"

@@ -33,6 +33,7 @@ from onnxjit.compiler.passes.placement import Refusal, place, target_of
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
+from onnxjit.compiler.passes.vanishing import avoid_subnormals
 from onnxjit.compiler.problems import Contraction, FusedModel, Rows, Stencil
 from onnxjit.compiler.render.objects import HeadStart, require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
@@ -103,10 +104,10 @@ def _for_the_cpu(program: FusedModel, setup: CompileOptions, fallbacks: Fallback
         return part.body.device == HOST and not fallbacks.level(*part.body.nodes)
 
     def family(problem: Contraction) -> projections.Family | None:
-        return projections.family_of(dataclasses.replace(problem, formats=setup.formats), cpu)
+        return projections.family_of(problem.under(setup.formats), cpu)
 
     def wants_pairs(problem: Contraction) -> bool:
-        problem = dataclasses.replace(problem, formats=setup.formats)
+        problem = problem.under(setup.formats)
         if not amx.gains_from_pairs(problem, cpu):
             return False
         menu = engines.menu(problem, cpu)
@@ -135,7 +136,7 @@ def _compile(
     graph = apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks)
     graph = simplify(graph, [*integers, *ONE_QUERY_RULES])
     if fallbacks.floor < FallbackLevel.UNFUSED:
-        graph = pad_shallow_inputs(push_down_slices(graph))
+        graph = pad_shallow_inputs(push_down_slices(avoid_subnormals(graph)))
     graph = enclose_loops(graph)
     if on_tensor_cores or Format.BFLOAT16 in setup.formats:
         device_of = functools.partial(target_of, setup.sites, setup.preference)

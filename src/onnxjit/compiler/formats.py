@@ -13,6 +13,8 @@ class Format(enum.Enum):
     """A 16-bit float that holds the operand exactly, for a GPU's tensor cores."""
     BFLOAT16_PAIR = enum.auto()
     """A high and a low bfloat16. Three products then give all but the last bits of a float32's."""
+    WINOGRAD = enum.auto()
+    """Winograd's transforms of a convolution's inputs and weights."""
     INT8_BLOCKS = enum.auto()
     """Int8 with a scale for each block, where the model's own `accuracy_level` asks for that."""
     BFLOAT16 = enum.auto()
@@ -21,6 +23,6 @@ class Format(enum.Enum):
 
 FORMATS: dict[str, frozenset[Format]] = {
     "fma": frozenset(),
-    "float32": frozenset({Format.FITTING_HALF, Format.BFLOAT16_PAIR, Format.INT8_BLOCKS}),
+    "float32": frozenset(Format) - {Format.BFLOAT16},
     "half": frozenset(Format),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import sum_type, window_type
@@ -166,6 +166,12 @@ class Contraction:
     def dtype(self) -> DType:
         """The type of the sums."""
         return sum_type(self.a.memory.dtype)
+
+    def under(self, formats: frozenset[Format]) -> Contraction:
+        """The product by itself, with those of the formats that it may take. A computed `b` may
+        be a selection or whole numbers, which pairs of bfloat16 would round."""
+        refused = {Format.BFLOAT16_PAIR} if isinstance(self.b, Access) else set()
+        return replace(self, formats=formats - refused)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Target:
     matrix_unit: str = ""
     """It is "amx" if kernels may use that, and "emulated" if plain vectors stand in for it."""
     flushes: bool = False
-    """Whether all kernels treat subnormal numbers as 0, and not only sums of products."""
+    """Whether the user has asked for kernels that treat subnormal numbers as 0."""
 
     def lanes(self, dtype: DType) -> int:
         """The elements in a vector register.

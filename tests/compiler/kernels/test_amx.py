@@ -6,6 +6,7 @@ import re
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from hard_numbers import WEIGHTS, draw
 from support import (
     Net,
     assert_close,
@@ -48,17 +49,18 @@ def product(b, constant=True, **options):
     return session, lambda a: run(session, a=a, **({} if constant else {"b": b}))[0]
 
 
-@pytest.mark.parametrize("form", ["three", "two", "computed", "half", "half-computed"])
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (32, 32), (78, 45), (330, 600)])
+@pytest.mark.parametrize("form", ["three", "two", "half", "half-computed"])
+@pytest.mark.parametrize(("depth", "columns"), [(2, 1), (32, 32), (78, 45), (330, 600)])
 def test_matmul(form, depth, columns, always):
     b = normal(2, depth, columns)
+    b[:, 0] /= 1000  # or a few bfloat16 numbers might be taken for whole ones
     b, precision = in_bfloat16(b) if form == "two" else b, "half" if "half" in form else "float32"
     session, multiply = product(b, "computed" not in form, precision=precision)
     for rows in (1, 16, 17, 300):
         a = normal(2, rows, depth)
         rounded = map(in_bfloat16, (a, b)) if precision == "half" else (a, b)
         assert error(multiply(a), np.matmul(*rounded, dtype=np.float64)) < 1e-5
-    count = {"three": 3, "two": 2, "computed": 3}.get(form, 1)
+    count = {"three": 3, "two": 2}.get(form, 1)
     last = session.explain().tasks[-1]
     assert last.engine == "amx_matmul" and f"{count} bfloat16 product" in last.detail
 
@@ -74,9 +76,12 @@ def test_matmul(form, depth, columns, always):
 )
 @pytest.mark.parametrize("constants", [(1, 2), (2,)])
 def test_convolution(image, weights, attributes, constants, always):
-    operands = normal(*image), normal(*weights), normal(weights[0])
+    """Fed weights take the unit only under "half", so their operands are rounded beforehand."""
+    operands, is_fed = (normal(*image), normal(*weights), normal(weights[0])), 1 not in constants
+    operands = map(in_bfloat16, operands) if is_fed else operands
     model, feed = one_node("Conv", *operands, constants=constants, symbolic=True, **attributes)
-    (got,), (wanted,) = run(session := load(model), **feed), unfused_result(model, feed)
+    session = load(model, precision="half" if is_fed else "float32")
+    (got,), (wanted,) = run(session, **feed), unfused_result(model, feed)
     assert error(got, wanted) < 1e-5 and "amx_conv" in engines(session)
 
 
@@ -92,6 +97,10 @@ def test_a_producer_splits_what_only_convolutions_read(has_other_reader, always)
     wanted = unfused_result(net.model(*outputs), {"x": x})
     assert np.isinf(wanted[0]).sum() == 9 * 24
     assert_close(run(session, x=x), wanted, 1e-4, floor=4)
+    tiny = normal(2, 20, 9, 11) * 1e-36
+    assert_close(
+        run(session, x=tiny), unfused_result(net.model(*outputs), {"x": tiny}), 1e-4, 4e-36
+    )
 
 
 @pytest.mark.parametrize(("precision", "bar"), [("float32", 2e-5), ("half", 1e-2)])
@@ -149,16 +158,23 @@ def test_block_quantized_weights_give_the_bits_of_vectors(bits, depth, zero_poin
         np.testing.assert_array_equal(*(run(session, x=x)[0] for session in (tiles, vectors)))
 
 
-@pytest.mark.parametrize("constant", [True, False])
 @pytest.mark.parametrize("exact_weights", [True, False])
-def test_infinities_and_nans_come_out_as_with_fma(constant, exact_weights, always):
-    a, b = normal(40, 50), in_bfloat16(normal(50, 70)) if exact_weights else normal(50, 70)
+def test_infinities_and_nans_come_out_as_with_fma(exact_weights, always):
+    a, b = normal(40, 150), in_bfloat16(normal(150, 70)) if exact_weights else normal(150, 70)
     a[1, 3], a[2, 4], a[2, 40], a[35, 0], a[5, 7] = np.inf, np.inf, -np.inf, np.nan, 0
-    b[3, 9], b[7, 11], b[8, 60] = 0, -np.inf, np.nan
-    a[6], b[20] = np.where(np.arange(50) == 20, np.finfo(np.float32).max, 0), 0.25
-    got, wanted = (product(b, constant, precision=x)[1](a) for x in ("float32", "fma"))
-    assert np.isinf(wanted).sum() > 100 and np.isfinite(wanted[6]).sum() == 68
+    a[6], b[20] = np.where(np.arange(150) == 20, np.finfo(np.float32).max, 0), 0.25
+    b[3, 9], b[0] = 0, b[0] / 1024
+    (session, multiply), (_, plain) = (product(b, precision=x) for x in ("float32", "fma"))
+    got, wanted = multiply(a), plain(a)
+    assert np.isinf(wanted).sum() > 90 and np.isfinite(wanted[6]).all()
     assert_close([got], [wanted], 1e-4, floor=1)
+    assert engines(session) == ["amx_matmul"]
+
+
+@pytest.mark.parametrize("weights", ["fed", "selection", "whole", "sparse", "huge", "dead filter"])
+def test_weights_that_pairs_would_round_keep_to_fma(weights, always):
+    b = draw(WEIGHTS, weights.replace("fed", "normal"), (64, 128)).T
+    assert engines(product(b, constant=weights != "fed")[0])[-1] == "matmul"
 
 
 def test_the_bits_do_not_depend_on_the_threads(always):

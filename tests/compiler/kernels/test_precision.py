@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hard_numbers import WEIGHTS, draw
 from support import (
     Net,
     assert_close,
@@ -22,8 +23,13 @@ from support import (
 )
 
 import onnxjit
+from onnxjit.compiler import driver
+from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.graph.primitives import Constant
 from onnxjit.compiler.kernels.cpu import formats, rounding_gemm
 from onnxjit.compiler.passes import operand_formats
+from onnxjit.compiler.target import DeviceTarget, host_target
+from onnxjit.storage.source import Source
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
 TINY = np.float32(1e-40)
@@ -87,6 +93,18 @@ def test_half_leaves_a_convolution_to_winograd_where_that_is_faster(monkeypatch,
     assert "winograd" in {task.engine for task in load(model, precision="half").explain().tasks}
 
 
+@pytest.mark.parametrize(
+    ("weights", "precision", "engine"),
+    [("normal", "float32", "winograd"), ("normal", "fma", "conv")]
+    + [(x, "float32", "conv") for x in ("ones", "whole", "sparse", "one selection", "blocks")]
+    + [(x, "float32", "winograd") for x in ("dead filter", "faint filter", "scaled filters")],
+)
+def test_winograd_is_taken_for_trained_weights_alone(weights, precision, engine, wide_vectors):
+    w = draw(WEIGHTS, weights, (64, 64, 3, 3))
+    model, _ = one_node("Conv", normal(1, 64, 56, 56), w, constants=[1])
+    assert engine in engines(load(model, precision=precision))
+
+
 def test_half_takes_tensor_cores_and_fma_does_not(use_device):
     use_device("cuda")
     model, _ = one_node("MatMul", normal(64, 64), normal(64, 64), constants=[1])
@@ -109,32 +127,64 @@ def test_the_precision_is_checked_and_travels_with_a_session(tmp_path, dots, com
 
 
 _SUMS = {
-    "matmul": lambda net, x: net.MatMul(x, np.ones((30, 30), np.float32)),
-    "conv": lambda net, x: net.Conv(x, np.ones((16, 16, 1, 1), np.float32)),
-    "winograd": lambda net, x: net.Conv(x, np.ones((16, 16, 3, 3), np.float32), pads=[1] * 4),
-    "depthwise": lambda net, x: net.Conv(
-        x, np.ones((16, 1, 3, 3), np.float32), group=16, pads=[1] * 4
-    ),
+    "matmul": lambda net, x, t: net.MatMul(x, np.ones((30, 30), t)),
+    "conv": lambda net, x, t: net.Conv(x, np.ones((16, 16, 1, 1), t)),
+    "window": lambda net, x, t: net.Conv(x, np.ones((16, 16, 3, 3), t), pads=[1] * 4),
+    "depthwise": lambda net, x, t: net.Conv(x, np.ones((16, 1, 3, 3), t), group=16, pads=[1] * 4),
 }
 
 
-@on_x86
 @pytest.mark.parametrize("name", _SUMS)
-@pytest.mark.parametrize("long", [False, True])
-def test_sums_flush_and_the_elementwise_work_after_them_does_not(name, long):
-    net, tiny = Net(), np.full((1, 16, 30, 30), TINY)
-    sums = _SUMS[name](net, x := net.input("x", tiny.shape))
-    y = net.Add(net.Tanh(sums) if long else sums, net.Mul(x, 2.0))
-    got = run(net.session(y), x=tiny)[0]
-    np.testing.assert_array_equal(got, 2 * tiny)
-    assert TINY * np.float32(2) > 0, "the caller's mode has changed"
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_keep_subnormal_numbers(name, dtype):
+    net, ones = Net(), np.ones((1, 16, 30, 30), dtype)
+    _SUMS[name](net, net.input("x", ones.shape, dtype), dtype)
+    session, least = net.session(), np.finfo(dtype).smallest_subnormal
+    np.testing.assert_array_equal(run(session, x=ones * least)[0], run(session, x=ones)[0] * least)
 
 
-@on_x86
-def test_a_layer_whose_weights_have_vanished_flushes_in_its_activation_too():
-    net, weights = Net(), np.float32([[1, TINY]])
-    net.Mul(net.Add(net.MatMul(net.input("x", [1, 1]), weights), np.float32([0, TINY])), 0.5)
-    assert run(net.session(), x=np.float32([[4]]))[0].tolist() == [[2, 0]]
+def test_log_probabilities_do_not_underflow(any_device):
+    net, x = Net(), np.full((8, 64), -84, np.float32)
+    sums = net.MatMul(net.Exp(net.input("x", x.shape)), np.full((64, 64), 1 / 64, np.float32))
+    shares = net.Softmax(net.input("logits", [2]))
+    got = run(net.session(net.Log(sums), net.Log(shares)), x=x, logits=np.float32([0, -90]))
+    assert_close(got, [x, np.float32([0, -90])])
+
+
+@pytest.mark.parametrize(("x", "w"), [(1e-39, 1e30), (1e30, 1e-39)])
+def test_a_subnormal_factor_counts(x, w, any_device):
+    model, feed = one_node("MatMul", np.float32([[x]]), np.float32([[w]]), constants=[1])
+    assert_close(run(load(model), **feed), [np.float32([[1e-9]])])
+
+
+def dead_channels(outgoing, exposed=False):
+    """Two layers, of whose channels in between the first has a filter of zeros and a tiny bias."""
+    net, first, bias, second = Net(), normal(8, 8, 1, 1), normal(8), normal(5, 8, 3, 3)
+    first[0], bias[0], second[:, 0] = 0, TINY, outgoing
+    first[1], second[1] = first[1] * 1e-39, second[1] * (np.arange(8) < 1)[:, None, None]
+    between = net.Tanh(net.Conv(net.input("x", ["n", 8, 6, 6]), first, bias))
+    return net.model(net.Conv(between, second), *[between] * exposed)
+
+
+def subnormal_constants(model):
+    stages = {}
+    options = driver.CompileOptions(
+        [DeviceTarget("cpu", host_target())], observe=stages.__setitem__
+    )
+    driver.compile_model(Model(Source(model.SerializeToString())), options)
+    values = [x.op.value for x in stages["simplified"].nodes() if isinstance(x.op, Constant)]
+    return sum(np.count_nonzero((x != 0) & (np.abs(x) < 2.0**-126)) for x in values)
+
+
+@pytest.mark.parametrize(
+    ("outgoing", "exposed", "left"), [(TINY, False, 0), (1e30, False, 1), (TINY, True, 1 + 4 * 9)]
+)
+def test_dead_channels_are_cleared_only_where_nothing_can_tell(outgoing, exposed, left):
+    model, x = dead_channels(outgoing, exposed), normal(3, 8, 6, 6)
+    x[1, 3, 0, 0], x[2, 2] = np.inf, 1e37
+    assert subnormal_constants(model) == left
+    for got, wanted in zip(run(load(model), x=x), unfused_result(model, {"x": x}), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=2e-4, atol=1e-44)
 
 
 def test_the_greatest_of_a_window_is_exact():

@@ -126,19 +126,18 @@ def test_bytes_that_are_kept_off_the_gpu():
     np.testing.assert_array_equal(run(session, x=x)[0], (9 - x.astype(np.int32)) @ w)
 
 
-@pytest.mark.parametrize("constant", [True, False])
-def test_three_products_are_thirty_times_closer_than_tf32(constant, prefer_engines):
+def test_three_products_are_thirty_times_closer_than_tf32(prefer_engines):
     prefer_engines("tensor_matmul")
     a, b = normal(40, 512), normal(512, 24)
-    a[1, 0], a[2, 3], b[5, 7] = np.inf, np.nan, -np.inf
-    model, feed = one_node("MatMul", a, b, constants=[1] * constant)
+    a[1, 0], a[2, 3] = np.inf, np.nan
+    model, feed = one_node("MatMul", a, b, constants=[1])
     with np.errstate(invalid="ignore"):
         exact = a.astype(np.float64) @ b
     pairs, tf32 = (
         distance(run(load(model, providers=on("cuda:0", F32, use_tf32=x)), **feed)[0], exact)
         for x in (0, 1)
     )
-    assert 30 * pairs < tf32 < 1e-3 and pairs < 1e-5
+    assert 30 * pairs < tf32 < 1e-3 and 1e-6 < pairs < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,6 @@ class Code(Function):
         super().__init__(name, arity, index, builtins)
         self._parameters: dict[tuple[str, Hashable, Type], Value] = {}
         self._named: dict[str, Value] = {}
-        self.float_modes: tuple[Value, Value] | None = None
-        """Where the kernel has changed the floating-point mode: the one in force, and the one for
-        elementwise work."""
 
     def _parameter(self, kind: str, detail: Hashable, type: Type) -> Value:
         if (key := (kind, detail, type)) not in self._parameters:

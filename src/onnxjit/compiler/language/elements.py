@@ -26,6 +26,10 @@ from onnxjit.plan.records import DType
 
 LARGEST_BFLOAT16 = float(ml_dtypes.finfo(BF16).max)
 
+_FAINT, _FAINT_SCALE = 2.0**-102, 2.0**24
+"""The low part of a fainter number would underflow, and is stored scaled up. It is still far too
+small to show in a sum that AMX's engines keep."""
+
 
 def storage(dtype: DType) -> DType:
     """The type in which kernels hold an element.
@@ -75,9 +79,19 @@ def _to_bfloat16(x: Value) -> Value:
 
 
 def _bfloat16_pair(x: Value) -> Value:
-    """The low part holds all of an infinity, so that the parts always add up to the number."""
+    """The low part holds all of an infinity, so that the parts always make up the number."""
     high = _to_bfloat16(x.min(LARGEST_BFLOAT16).max(-LARGEST_BFLOAT16)) << 16
-    return (high | _to_bfloat16(x - high.bits(F32))).bits(F32)
+    low = x - high.bits(F32)
+    return (high | _to_bfloat16(_is_faint(high).select(low * _FAINT_SCALE, low))).bits(F32)
+
+
+def from_bfloat16_pair(pair: Value) -> Value:
+    high, low = pair.bits(U32) & 0xFFFF_0000, (pair.bits(U32) << 16).bits(F32)
+    return high.bits(F32) + _is_faint(high).select(low * (1 / _FAINT_SCALE), low)
+
+
+def _is_faint(high: Value) -> Value:
+    return high.bits(F32).apply("abs") < _FAINT
 
 
 def _extreme(name: str) -> Callable[[Value, Value], Value]:

@@ -67,7 +67,7 @@ INTRINSICS = {
     # The first operand goes to the upper half of the word.
     "pack_float16": _pure(_WORD, (_REAL, _REAL), "cvt.rn.f16x2.f32", 80),
     "pack_bfloat16": _pure(_WORD, (_REAL, _REAL), "cvt.rn.bf16x2.f32", 80),
-    "power_of_two": _pure(_REAL, (_REAL,), "ex2.approx.ftz.f32")._replace(opencl="exp2"),
+    "power_of_two": _pure(_REAL, (_REAL,), "ex2.approx.f32")._replace(opencl="exp2"),
     "shuffle_xor": Intrinsic(_WORD, (_WORD, _INT), "shfl.sync.bfly.b32 $r, $a, $b, 31, -1"),
     "swap_atomically": _atomic("exch.b32", "atomic_xchg"),
     "raise_atomically": _atomic("max.s32", "atomic_max"),

@@ -68,9 +68,9 @@ def _reduce_exponent(x: Value) -> tuple[Value, Value]:
     return n, _polynomial(r, _EXP_TAIL[x.dtype]).fma(r * r, r)
 
 
-def _power_of_two(n: Value, like: Value) -> Value:
+def _power_of_two(n: Value, like: Value, more: int = 0) -> Value:
     _, mantissa, bias = _layout(like)
-    return ((n + bias) << mantissa).bits(like.dtype)
+    return ((n + (bias + more)) << mantissa).bits(like.dtype)
 
 
 def exp(x: Value) -> Value:
@@ -83,10 +83,11 @@ def exp(x: Value) -> Value:
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """exp(x) for x <= 0, with 0 in place of the smallest results."""
-    n, growth = _reduce_exponent(x.max(-_layout(x)[2] * math.log(2)))
-    scale = _power_of_two(n, x)  # the lowest n gives an exponent field of 0, and so 0
-    return growth.fma(scale, scale)
+    """exp(x) for x <= 0. A masked score gives 0 without a subnormal number on the way."""
+    _, mantissa, bias = _layout(x)
+    n, growth = _reduce_exponent(x.max(-(bias + mantissa + 1) * math.log(2)))
+    scale = _power_of_two(n, x, mantissa + 1)  # the lowest n gives an exponent field of 0, and so 0
+    return growth.fma(scale, scale) * 2.0 ** -(mantissa + 1)
 
 
 def expm1(x: Value) -> Value:

@@ -90,11 +90,13 @@ def _needs(node: Node, rows: _Rows) -> list[_Rows | None] | None:
         case p.MatMul() if len(node.inputs[1].shape) - 2 <= rows.axis < len(node.shape) - 1:
             return [rows, None]
         case p.Reshape():
-            source, place = node.inputs[0].shape, _place(node.shape, rows.axis)
-            same = (axis for axis in range(len(source)) if _place(source, axis) == place)
-            return None if (found := next(same, None)) is None else [rows._replace(axis=found)]
+            found = axis_after_reshape(node.shape, rows.axis, node.inputs[0].shape)
+            return None if found is None else [rows._replace(axis=found)]
     return None
 
 
-def _place(shape: Shape, axis: int) -> tuple[Dim, Dim]:
-    return dims.product(shape[:axis]), shape[axis]
+def axis_after_reshape(shape: Shape, axis: int, reshaped: Shape) -> int | None:
+    """Where the axis is in another shape of the same elements, if it is still one axis there."""
+    place = dims.product(shape[:axis]), shape[axis]
+    same = (a for a, size in enumerate(reshaped) if (dims.product(reshaped[:a]), size) == place)
+    return next(same, None)

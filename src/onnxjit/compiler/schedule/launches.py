@@ -121,7 +121,7 @@ def _with_formats(problem: Problem, formats: frozenset[Format]) -> Problem:
         return replace(
             problem, products=tuple(replace(x, formats=formats) for x in problem.products)
         )
-    return replace(problem, formats=formats) if isinstance(problem, Contraction) else problem
+    return problem.under(formats) if isinstance(problem, Contraction) else problem
 
 
 def _kernel(

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeAlias
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.faults import BugSite, CompilerBug, blaming
 from onnxjit.compiler.kernels.cpu.interpreter import interpreter
-from onnxjit.compiler.kernels.cpu.subnormals import FLOAT_MODE, flushing
 from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.language.code import Code
@@ -29,6 +28,10 @@ Show: TypeAlias = Callable[[str], None]
 
 _ENTRY = "onnxjit_kernel"
 _DIALECTS: dict[str, c.Dialect] = {"opencl": OpenCL(), "cuda": Cuda()}
+
+_FLUSH = 0x807F
+"""The bits of x86's MXCSR that flush subnormal results and operands, and the flags of exceptions,
+which are slow to raise for the first time."""
 
 
 class _Kernel(NamedTuple):
@@ -90,9 +93,13 @@ def _cpu_module(functions: Mapping[Template, Signature], target: Target) -> Modu
 
 
 def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
-    builtins = {FLOAT_MODE: target.is_x86, "round_bfloat16": target.has("avx512bf16")}
-    code = Code(name, builtins=frozenset(x for x, present in builtins.items() if present))
-    with flushing(code, target.flushes, throughout=True):
+    code = Code(name, builtins=frozenset(["round_bfloat16"] * target.has("avx512bf16")))
+    if target.flushes and target.is_x86:
+        own = code.machine("get_float_mode")
+        code.machine("set_float_mode", own | _FLUSH)
+        template.write(code)
+        code.machine("set_float_mode", own)
+    else:
         template.write(code)
     return llvm.render([code], target, buffers)
 

@@ -9,7 +9,6 @@ from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.cpu.product import Product
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
-from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -67,10 +66,6 @@ class AttentionKernel:
     """Under a causal mask, the last key that the first row sees."""
 
     def write(self, k: Code) -> None:
-        with flushing(k, self.scores.is_float):
-            self._write_items(k)
-
-    def _write_items(self, k: Code) -> None:
         height, tall, keys = values(k, (self.height, self.block_height, self.scores.width))
         strides = [values(k, operand.strides[-1:]) for operand in self.softmax_operands]
         (first, end), grid = k.items(), values(k, self.grid)
@@ -91,11 +86,10 @@ class AttentionKernel:
             packed_keys.set(packed.select(packed_keys.get(), seen))
             k.locate(SCORES, self.held.pointer(k) + (0 - rows[0] * value(k, self.pitch)))
             self.scores.write(k, self.scores.block(k, batch, rows, (k.const(0), seen), packed))
-            with exact(k, all(x.op != "exp_nonpositive" for x in self.softmax.formula.steps)):
-                for row in k.range(*rows):
-                    starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
-                    self._prefetch(k, onward, row)
-                    self.softmax.write(k, starts, [seen], strides)
+            for row in k.range(*rows):
+                starts = [operand.at(k, [*batch, row]) for operand in self.softmax_operands]
+                self._prefetch(k, onward, row)
+                self.softmax.write(k, starts, [seen], strides)
             block = self.mix.block(k, batch, rows, (k.const(0), value(k, self.mix.width)), packed)
             self.mix.write(k, dataclasses.replace(block, reach=seen))
 

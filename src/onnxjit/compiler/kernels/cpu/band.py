@@ -9,7 +9,6 @@ from __future__ import annotations
 from onnxjit.compiler.kernels.cpu import stencil
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
-from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -56,10 +55,6 @@ class BandKernel:
     band_height: Size
 
     def write(self, k: Code) -> None:
-        with flushing(k, self.before.is_float):
-            self._write_items(k)
-
-    def _write_items(self, k: Code) -> None:
         down, across = self.window.axes
         height, width = values(k, self.input_size)
         lines, length, channels = values(
@@ -80,8 +75,7 @@ class BandKernel:
                 row = (image * lines + y) * length
                 if self.line:
                     k.locate(_LINE, self.line.pointer(k) + (0 - row * channels))
-                with exact(k, self.window.fold == "max"):
-                    self.window.write_line(k, self.ring.pointer(k), [image, y], 0, length, padding)
+                self.window.write_line(k, self.ring.pointer(k), [image, y], 0, length, padding)
                 if self.after:
                     _multiply(k, self.after, row, length)
 

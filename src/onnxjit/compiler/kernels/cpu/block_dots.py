@@ -33,6 +33,9 @@ _VECTORS = 2
 
 _ROUNDS = 1.5 * 2**23
 
+_LEAST_PEAK = 2.0**-120
+"""Under this, the factor that takes a block to codes would overflow."""
+
 
 @frozen()
 class DotBlocking(Geometry):
@@ -111,6 +114,7 @@ class BlockDots(Projection):
         for start in k.range(0, depth, BLOCK):
             x = (source + start).load(Span(BLOCK, depth - start if self.ragged_depth else None))
             largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
+            largest = largest.eq(0).select(0, largest.max(_LEAST_PEAK))
             scale = largest / 127
             codes = x.fma((scale > 0).select(127 / largest, 0), _ROUNDS).bits(I32) - 0x4B40_0000
             record.get().pointer(I8).store(codes.to(I8).shuffle(self.codes.quad_order))

@@ -13,7 +13,6 @@ from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
 from onnxjit.compiler.kernels.cpu.product import Block, Product
-from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -111,13 +110,12 @@ class StretchKernel:
     ragged_width: bool
 
     def write(self, k: Code) -> None:
-        with flushing(k):
-            for item in k.range(*k.items()):
-                *batch, stretch = k.unravel(item, values(k, self.grid))
-                self.table.fill(k, self.a.at(k, batch), k.const(0), k.const(self.rows), None)
-                for top in range(0, self.rows, _ROWS_AT_ONCE):
-                    for column in k.range(0, value(k, self.width), self.vectors * self.lanes):
-                        self._multiply(k, batch, stretch, top, column)
+        for item in k.range(*k.items()):
+            *batch, stretch = k.unravel(item, values(k, self.grid))
+            self.table.fill(k, self.a.at(k, batch), k.const(0), k.const(self.rows), None)
+            for top in range(0, self.rows, _ROWS_AT_ONCE):
+                for column in k.range(0, value(k, self.width), self.vectors * self.lanes):
+                    self._multiply(k, batch, stretch, top, column)
 
     def _multiply(
         self, k: Code, batch: Sequence[Value], stretch: Value, top: int, column: Value

@@ -9,7 +9,6 @@ from onnxjit.compiler.kernels.cpu import few_rows
 from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS, Blocking, Geometry, options
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.cpu.product import Product
-from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -52,12 +51,11 @@ class ContractionKernel:
     def write(self, k: Code) -> None:
         height, width = value(k, self.height), value(k, self.product.width)
         tall, wide = value(k, self.block_height), value(k, self.block_width)
-        with flushing(k, self.product.is_float):
-            for item in k.range(*k.items()):
-                *batch, down, across = k.unravel(item, values(k, self.grid))
-                rows = down * tall, ((down + 1) * tall).min(height)
-                columns = across * wide, ((across + 1) * wide).min(width)
-                self.product.write(k, self.product.block(k, batch, rows, columns))
+        for item in k.range(*k.items()):
+            *batch, down, across = k.unravel(item, values(k, self.grid))
+            rows = down * tall, ((down + 1) * tall).min(height)
+            columns = across * wide, ((across + 1) * wide).min(width)
+            self.product.write(k, self.product.block(k, batch, rows, columns))
 
 
 def _block_size(blocking: Blocking, items_per_thread: int, batches: Dim) -> tuple[Dim, Dim]:

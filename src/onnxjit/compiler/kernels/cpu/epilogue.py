@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling
-from onnxjit.compiler.kernels.cpu.subnormals import epilogue_is_exact, exact
 from onnxjit.compiler.kernels.formula import Evaluation, Place, length
 from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Strided, value
 from onnxjit.compiler.language.code import Code
@@ -26,8 +25,6 @@ class Epilogue:
     program: RowProgram
     operands: tuple[Strided, ...]
     short: bool
-    is_exact: bool
-    """Whether it keeps subnormal numbers, which the sums do not."""
 
     @staticmethod
     def plan(
@@ -48,7 +45,7 @@ class Epilogue:
         along, any_length = [operand[-1:] for operand in strides], (symbol("columns"),)
         program = RowProgram.plan(args, target, body.formula, any_length, along, compact=short)
         operands = tuple(map(args.strided, body.operands, strides))
-        return Epilogue(program, operands, short, epilogue_is_exact(problem))
+        return Epilogue(program, operands, short)
 
     def prefetch(
         self, k: Code, corner: Sequence[Value], rows: int, columns: int, skip: Index = 0
@@ -72,12 +69,6 @@ class Epilogue:
 
         `corner` points at each operand's first element.
         """
-        with exact(k, self.is_exact):
-            self._on_registers(k, corner, rows, span)
-
-    def _on_registers(
-        self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span
-    ) -> None:
         formula = self.program.formula
         # What does not change from row to row, such as a bias, is loaded once.
         same: set[int] = set()
@@ -100,5 +91,4 @@ class Epilogue:
     def on_row(self, k: Code, starts: Sequence[Value], sums: Value, count: Value) -> None:
         """Applies the epilogue to a stored row of sums, which a readable vector must follow."""
         strides = [[value(k, operand.strides[-1])] for operand in self.operands]
-        with exact(k, self.is_exact):
-            self.program.write(k, starts, [count], strides, results=sums)
+        self.program.write(k, starts, [count], strides, results=sums)

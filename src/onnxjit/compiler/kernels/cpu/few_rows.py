@@ -13,7 +13,6 @@ from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS, Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.gemm import Gemm
 from onnxjit.compiler.kernels.cpu.product import Block, Projection
-from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Local,
@@ -69,14 +68,13 @@ class FewRowsKernel:
         def inputs(height: int) -> list[Value]:
             return [x.pointer(product.a.dtype) for x in product.table.rows(k, zero, zero, height)]
 
-        with flushing(k, product.is_float):
-            for batch, first, end in k.lines(*k.items(), values(k, self.grid)):
-                product.table.fill(k, product.a.at(k, batch), *rows, None)
-                for column in k.range(first * columns, end * columns, columns):
-                    block = product.block(k, batch, rows, (column, (column + columns).min(width)))
-                    _stream(k, product, block, column, inputs, FEW_ROWS)
-                    for row in k.range(*rows):
-                        product.finish_row(k, block, row, column)
+        for batch, first, end in k.lines(*k.items(), values(k, self.grid)):
+            product.table.fill(k, product.a.at(k, batch), *rows, None)
+            for column in k.range(first * columns, end * columns, columns):
+                block = product.block(k, batch, rows, (column, (column + columns).min(width)))
+                _stream(k, product, block, column, inputs, FEW_ROWS)
+                for row in k.range(*rows):
+                    product.finish_row(k, block, row, column)
 
 
 @frozen()

@@ -17,7 +17,6 @@ from onnxjit.compiler.kernels.cpu import panels, tiles
 from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.product import Block, Product
-from onnxjit.compiler.kernels.cpu.subnormals import exact
 from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -198,9 +197,8 @@ class Gemm(Product):
             whole_rows = top + (bottom - top) // tile.rows * tile.rows
             whole_columns = right // tile.columns * tile.columns
             first = (whole_columns < right).select(top, whole_rows)
-        with exact(k, self.epilogue.is_exact):
-            for row in k.range(first, bottom):
-                self.finish_row(k, block, row, (row < whole_rows).select(whole_columns, left))
+        for row in k.range(first, bottom):
+            self.finish_row(k, block, row, (row < whole_rows).select(whole_columns, left))
 
 
 def _prefetch(k: Code, rows: Sequence[Value], prefetch_distance: Value, depth: Value) -> None:

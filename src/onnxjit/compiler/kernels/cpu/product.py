@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.subnormals import exact
 from onnxjit.compiler.kernels.launch import Arguments, Axes, Local, Size, Strided, value, values
 from onnxjit.compiler.kernels.operands import Operands
 from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable
@@ -123,9 +122,8 @@ class Product:
         ]
 
     def finish_rows(self, k: Code, block: Block) -> None:
-        with exact(k, self.epilogue.is_exact):
-            for row in k.range(*block.rows):
-                self.finish_row(k, block, row, block.columns[0])
+        for row in k.range(*block.rows):
+            self.finish_row(k, block, row, block.columns[0])
 
     def finish_row(self, k: Code, block: Block, row: Value, column: Value) -> None:
         """Applies the epilogue to a row's stored sums, from that column on."""

@@ -19,7 +19,6 @@ from onnxjit.compiler.kernels.cpu.blocking import Blocking, Geometry
 from onnxjit.compiler.kernels.cpu.few_rows import StreamedProjection
 from onnxjit.compiler.kernels.cpu.product import Block, Projection
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
-from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -78,8 +77,7 @@ class _Norm:
         k.locate(_NORMALIZED, held := self.held.pointer(k))
         where = k.unravel(row, values(k, self.outer))
         strides = [values(k, operand.strides[-1:]) for operand in self.operands]
-        with exact(k):
-            self.program.write(k, [x.at(k, where) for x in self.operands], [width], strides)
+        self.program.write(k, [x.at(k, where) for x in self.operands], [width], strides)
         return held
 
 
@@ -117,12 +115,11 @@ class _Heads:
         first, count = values(k, (self.first, self.count))
         low, high = (column // self.size - first for column in block.columns)
         strides = [values(k, x.strides[-len(self.inner) :]) for x in self.operands]
-        with exact(k):
-            for row in k.range(*block.rows):
-                where = k.unravel(row, values(k, self.outer))
-                for head in k.range(low.max(0), high.min(count)):
-                    starts = [x.at(k, [*where, head]) for x in self.operands]
-                    self.program.write(k, starts, values(k, self.inner), strides)
+        for row in k.range(*block.rows):
+            where = k.unravel(row, values(k, self.outer))
+            for head in k.range(low.max(0), high.min(count)):
+                starts = [x.at(k, [*where, head]) for x in self.operands]
+                self.program.write(k, starts, values(k, self.inner), strides)
 
 
 @frozen()
@@ -145,20 +142,19 @@ class ProjectionsKernel:
         taken = self.taken.pointer(k)
         with k.when(~k.resumed()):
             taken.store(-1)
-        with flushing(k, self.products[0].is_float):
-            for item in k.range(*k.items()):
-                down, across = k.unravel(item, values(k, self.grid))
-                rows = down * tall, ((down + 1) * tall).min(height)
-                with k.when(taken.load().ne(down)):
-                    self._take(k, *rows)
-                    taken.store(down)
-                widths = values(k, self.block_widths)
-                for product, maps, wide in zip(self.products, self.maps, widths, strict=True):
-                    columns = across * wide, ((across + 1) * wide).min(value(k, product.width))
-                    with k.when(columns[0] < columns[1]):
-                        product.write(k, block := product.block(k, (), rows, columns))
-                        for heads in maps:
-                            heads.write(k, block)
+        for item in k.range(*k.items()):
+            down, across = k.unravel(item, values(k, self.grid))
+            rows = down * tall, ((down + 1) * tall).min(height)
+            with k.when(taken.load().ne(down)):
+                self._take(k, *rows)
+                taken.store(down)
+            widths = values(k, self.block_widths)
+            for product, maps, wide in zip(self.products, self.maps, widths, strict=True):
+                columns = across * wide, ((across + 1) * wide).min(value(k, product.width))
+                with k.when(columns[0] < columns[1]):
+                    product.write(k, block := product.block(k, (), rows, columns))
+                    for heads in maps:
+                        heads.write(k, block)
 
     def _take(self, k: Code, top: Value, bottom: Value) -> None:
         first = self.products[0]

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import I16, I64, U8, identity
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.subnormals import exact, flushing
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -78,17 +77,10 @@ class StencilKernel:
     def columns(self) -> list[int]:
         return sorted({column for tap in self.reads for column in tap})
 
-    @property
-    def flushes(self) -> bool:
-        return self.fold == "add" and self.x.dtype.kind == "f"
-
     def write(self, k: Code) -> None:
         strip, padding = len(self.reads[0]), self.fill_padding(k)
-        with flushing(k, self.flushes):
-            for line, first, end in k.lines(*k.items(), values(k, self.grid)):
-                self.write_line(
-                    k, self.x.at(k, line[:1]), line, first * strip, end * strip, padding
-                )
+        for line, first, end in k.lines(*k.items(), values(k, self.grid)):
+            self.write_line(k, self.x.at(k, line[:1]), line, first * strip, end * strip, padding)
 
     def fill_padding(self, k: Code) -> Value | None:
         dtype = self.x.dtype
@@ -207,10 +199,9 @@ class StencilKernel:
         if self.epilogue.short:
             outputs = outputs.eq(len(self.reads[0])).select(0, outputs)
         steps = [value(k, operand.strides[-2]) for operand in self.epilogue.operands]
-        with exact(k, self.epilogue.is_exact):
-            for i in k.range(0, outputs):
-                starts = [start + i * step for start, step in zip(corner, steps, strict=True)]
-                self.epilogue.on_row(k, starts, self._sums(k, i), value(k, self.channels))
+        for i in k.range(0, outputs):
+            starts = [start + i * step for start, step in zip(corner, steps, strict=True)]
+            self.epilogue.on_row(k, starts, self._sums(k, i), value(k, self.channels))
 
 
 def options(problem: Stencil, target: Target) -> Options:

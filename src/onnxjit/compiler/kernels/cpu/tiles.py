@@ -225,9 +225,10 @@ def accumulate(
     depth: Value,
     ragged: bool = False,
     ahead: PanelPrefetch | None = None,
+    compact: bool = False,
 ) -> None:
     """Adds `rows[i][:depth] @ panel` to the sums. `ragged` is whether the depth may not be whole
-    rounds. It is always whole groups."""
+    rounds. It is always whole groups. `compact` unrolls nothing, for code that seldom runs."""
     span, narrow = Span(tile.lanes * tile.group), rows[0].dtype
 
     def multiply(left: Value, b: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
@@ -257,14 +258,14 @@ def accumulate(
             for total, updated in zip(row, new, strict=True):
                 total.set(updated)
 
-    bulk = depth // tile.round * tile.round if ragged else depth
+    bulk = 0 if compact else depth // tile.round * tile.round if ragged else depth
     if tile.in_pairs:
         _exchange_halves(sums)
     for first in k.range(0, bulk, tile.round):
         steps(first, tile.round)
         if ahead:
             ahead.advance()
-    if ragged:
+    if ragged or compact:
         for first in k.range(bulk, depth, tile.group):
             steps(first, tile.group)
     if tile.in_pairs:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.kernels.cpu import winograd_guard
 from onnxjit.compiler.kernels.cpu.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
 from onnxjit.compiler.kernels.cpu.tiles import RegisterTile, best_tiles
@@ -104,6 +106,7 @@ def _objection(problem: Contraction, target: Target) -> str:
     assert problem.windows
     sliding = problem.windows.sliding
     faults = {
+        "the precision allows direct sums alone": Format.WINOGRAD not in problem.formats,
         "it takes floats only": problem.a.memory.dtype.kind != "f",
         "it takes constant weights only": isinstance(problem.b, Access),
         "it takes no groups": problem.body.shape[0] != 1,
@@ -121,13 +124,18 @@ def _forms(problem: Contraction, target: Target) -> dict[int, _Form]:
 
 
 def relative_cost(problem: Contraction, target: Target) -> float:
-    """The likely time of the best form, as a part of that of the direct way."""
+    """The likely time of the best form, as a part of that of the direct way.
+
+    With weights that the guard cannot vouch for, the kernel takes the direct way after all.
+    """
     assert not isinstance(problem.b, Access)
     positions = dims.hint(dims.product(problem.body.shape[2:-1]))
     direct = overlapped(
         positions * problem.b.size / target.lanes(problem.b.dtype), problem.b.nbytes
     )
-    return next(iter(_forms(problem, target).values())).cost(target) / direct
+    best = next(iter(_forms(problem, target).values()))
+    share = best.cost(target) / direct
+    return share if share >= 1 or winograd_guard.suits(problem.b, best.transforms) else 1 + share
 
 
 def _pays(problem: Contraction, target: Target) -> bool:
@@ -161,7 +169,7 @@ def _transformed(b: Array, form: _Form) -> Array:
 def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     assert not isinstance(problem.b, Access)
     args, body, form = Arguments(), problem.body, _Form.of(problem, knobs["outputs"])
-    tile, (b,) = _tiles(problem, target)[knobs["tile"]], problem.b
+    tile, weights, (b,) = _tiles(problem, target)[knobs["tile"]], problem.b, problem.b
     (depth, width), dtype, lanes = b.shape[-2:], b.dtype, target.lanes(b.dtype)
     total, pitch = dims.product(form.patches), dims.static(round_up(depth, lanes))
 
@@ -169,11 +177,13 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     tall = round_up(ceil_div(total, ceil_div(total, tallest)), tile.rows)
     down, panels = ceil_div(total, tall), dims.static(ceil_div(width, tile.columns))
     wide = ceil_div(panels, minimum(ceil_div(4 * THREADS, down), panels))
-    across = ceil_div(panels, wide)
+    across, each = ceil_div(panels, wide), depth * panels * tile.columns
 
-    def constant(taps: int, make: Callable[[], Array]) -> Strided:
-        size = taps * depth * panels * tile.columns
+    def constant(size: int, make: Callable[[], Array]) -> Strided:
         return args.strided(Access(Buffer(dtype, size, Deferred(dtype, size, make)), 0, ()), ())
+
+    def packed(array: Array) -> Array:
+        return pack_constant(array, 0, tile.columns, tile.group)
 
     def planes(length: int) -> Planes:
         plane = (
@@ -188,10 +198,9 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         transforms=form.transforms,
         axes=tuple(dataclasses.replace(KernelAxis.plan(args, axis), step=1) for axis in form.axes),
         x=args.strided(problem.a, problem.a.strides[1:2]),
-        weights=constant(
-            form.points, lambda: pack_constant(_transformed(b, form), 0, tile.columns, tile.group)
-        ),
-        plain_weights=constant(math.prod(b.shape[:-2]), lambda: pack_constant(b, 0, tile.columns)),
+        weights=constant(form.points * each, lambda: packed(_transformed(b, form))),
+        plain_weights=constant(math.prod(b.shape[:-2]) * each, lambda: packed(b)),
+        scales=constant(2 * depth, lambda: winograd_guard.channel_scales(weights)),
         epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
         channels=args.size(depth),
@@ -202,6 +211,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         inputs=planes(pitch + lanes * divides(256, pitch)),
         products=planes(columns),
         origins=args.local(tall * len(form.patches), I64),
+        failed=args.local(tall, I64),
         table=args.local(MOST_POINTS * 2 * TABLE_LANES, I64),
         outputs=args.local(form.points * columns + lanes, dtype),
         padding=args.local(depth + TABLE_LANES, dtype),

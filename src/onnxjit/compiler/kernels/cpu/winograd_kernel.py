@@ -5,21 +5,21 @@
         for each point                           multiply all patches by the point's weights
         for each patch                           transform back, and apply the epilogue
 
-A transform would spread a NaN or an infinity over its whole patch. A patch with such a result is
-therefore computed again, the direct way.
+Outputs that the guard finds unsafe are computed again before the epilogue, the direct way.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from onnxjit.compiler.kernels.cpu import tiles
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.subnormals import flushing
 from onnxjit.compiler.kernels.cpu.tiles import PanelPrefetch, RegisterTile
 from onnxjit.compiler.kernels.cpu.toom_cook import Transform, nested
+from onnxjit.compiler.kernels.cpu.winograd_guard import Guard, cell_count, cell_size
 from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
 from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, OffsetVector, fill_padding
 from onnxjit.compiler.language.code import Code, Var
@@ -52,6 +52,8 @@ class WinogradKernel:
     """The transformed weights, as `[panels, points, channels, columns]`."""
     plain_weights: Strided
     """The original weights, as `[panels, taps, channels, columns]`."""
+    scales: Strided
+    """What the guard takes each channel for, as `[2, channels]`."""
     epilogue: Epilogue
     patches: tuple[Size, ...]
     """The number of images, and the number of patches along each axis."""
@@ -64,6 +66,8 @@ class WinogradKernel:
     products: Planes
     origins: Local
     """For each patch of the block, the coordinates of its first output."""
+    failed: Local
+    """For each patch of the block, a bit for each cell that the guard has failed."""
     table: Local
     outputs: Local
     padding: Local
@@ -73,10 +77,6 @@ class WinogradKernel:
         return [transform.points for transform in self.transforms]
 
     def write(self, k: Code) -> None:
-        with flushing(k):
-            self._write_items(k)
-
-    def _write_items(self, k: Code) -> None:
         counts, (tall, wide) = values(k, self.patches), values(k, self.block)
         fill_padding(k, self.padding, value(k, self.channels), 0)
         ready = k.var(-1)
@@ -134,6 +134,7 @@ class WinogradKernel:
         self._find_inputs(k, origin)
         prefetch_distance = value(k, self.axes[-1].stride) * self._prefetch_distance(k)
         channels, lanes = value(k, self.channels), self.tile.lanes * self.tile.group
+        guard = Guard(k, self.transforms, self.x.dtype, lanes)
         for channel in k.range(0, channels, lanes):
             span = Span(lanes, channels - channel if self.ragged_channels else None)
             cursor = k.var(self.inputs.at(k, 0, patch) + channel)
@@ -143,13 +144,17 @@ class WinogradKernel:
                 source = self._input(k, line, place) + channel
                 if place >= self.transforms[-1].taps - 1:
                     (source + prefetch_distance).prefetch()
-                return source.load(span)
+                guard.add(index, x := source.load(span))
+                return x
 
             def store(_: int, x: Value, cursor: Var = cursor) -> None:
                 cursor.get().store(x)
                 cursor.set(cursor.get() + value(k, self.inputs.plane))
 
             nested([x.forward for x in self.transforms], self.points, load, store)
+            scales = self.scales.at(k) + channel
+            guard.weigh(scales.load(span), (scales + channels).load(span))
+        (self.failed.pointer(k) + patch).store(guard.failed_cells())
 
     def _multiply(self, k: Code, count: Value, column: Value) -> None:
         tile, channels, points = self.tile, value(k, self.channels), math.prod(self.points)
@@ -171,26 +176,18 @@ class WinogradKernel:
         span = Span(tile.lanes * tile.group)
         pitch = -(-tile.columns // span.lanes) * span.lanes
         width = (value(k, self.filters) - column).min(tile.columns)
-        strange = k.var(k.const(0, tile.dtype, span.lanes))
         for start in k.range(0, width, span.lanes):
-            first, seen = self.products.at(k, 0, patch) + start, list[Value]()
+            first = self.products.at(k, 0, patch) + start
 
             def load(index: int, first: Value = first) -> Value:
                 return (first + value(k, self.products.plane) * index).load(span)
 
-            def store(index: int, y: Value, start: Value = start, seen: list[Value] = seen) -> None:
+            def store(index: int, y: Value, start: Value = start) -> None:
                 (self.outputs.pointer(k) + (start + index * pitch)).store(y)
-                seen.append(y)
 
             nested([x.backward for x in self.transforms], self.points, load, store)
-            while len(seen) > 1:
-                seen.append(seen.pop(0) + seen.pop(0))
-            real = (
-                k.lane_numbers(span.lanes) < tile.columns - start if pitch > tile.columns else None
-            )
-            strange.set((real.select(seen[0], 0) if real else seen[0]).fma(0, strange.get()))
-        with k.when(strange.get().fold(Value.__add__).ne(0)):
-            self._compute_directly(k, origin, column, pitch)
+        with k.when((failed := (self.failed.pointer(k) + patch).load()).ne(0)):
+            self._compute_directly(k, origin, failed, column, pitch)
 
         gaps = [value(k, axis.dilation) for axis in self.axes]
         for output, where in self._outputs(k, origin, gaps):
@@ -214,28 +211,42 @@ class WinogradKernel:
         sizes = [transform.outputs for transform in self.transforms]
         for places in k.grid(sizes):
             where = [at + i * gap for at, i, gap in zip(origin[1:], places, gaps, strict=True)]
-            inside = (at < value(k, a.positions) for at, a in zip(where, self.axes, strict=True))
-            with k.when(functools.reduce(Value.__and__, inside)):
+            with k.when(self._is_inside(k, where)):
                 yield _flat(places, sizes), where
 
+    def _is_inside(self, k: Code, where: Sequence[Value]) -> Value:
+        inside = (at < value(k, a.positions) for at, a in zip(where, self.axes, strict=True))
+        return functools.reduce(Value.__and__, inside)
+
     def _compute_directly(
-        self, k: Code, origin: Sequence[Value], column: Value, pitch: int
+        self, k: Code, origin: Sequence[Value], failed: Value, column: Value, pitch: int
     ) -> None:
+        """Replaces the outputs of the failed cells by direct sums."""
         self._find_inputs(k, origin)
-        channels, columns, span = value(k, self.channels), self.tile.columns, Span(self.tile.lanes)
-        sizes, taps = [x.outputs for x in self.transforms], [x.taps for x in self.transforms]
+        tile, channels, transforms = self.tile, value(k, self.channels), self.transforms
+        sizes, taps = [x.outputs for x in transforms], [x.taps for x in transforms]
         panel = self.plain_weights.at(k) + column * channels * math.prod(taps)
-        for *places, vector in k.grid([*sizes, self.tile.vectors]):
-            total = k.var(k.const(0, self.tile.dtype, span.lanes))
-            for tap in k.grid(taps):
-                *line, place = (a + b for a, b in zip(places, tap, strict=True))
-                x = self._input(k, sum(line, 0), place)
-                weights = panel + (_flat(tap, taps) * channels * columns + vector * span.lanes)
-                for channel in k.range(0, channels):
-                    weight = (weights + channel * columns).load(span)
-                    total.set(weight.fma((x + channel).load(), total.get()))
-            offset = _flat(places, sizes) * pitch + vector * span.lanes
-            (self.outputs.pointer(k) + offset).store(total.get())
+        counts = list(map(cell_count, transforms))
+        members = list(itertools.product(*(range(cell_size(x)) for x in transforms)))
+        for cell in k.grid(counts):
+            corner = [
+                (n * cell_size(x)).min(x.outputs - cell_size(x))
+                for n, x in zip(cell, transforms, strict=True)
+            ]
+            steps = zip(origin[1:], corner, self.axes, strict=True)
+            where = [at + i * value(k, axis.dilation) for at, i, axis in steps]
+            with k.when((failed >> _flat(cell, counts) & 1).ne(0) & self._is_inside(k, where)):
+                outputs = [list(map(Value.__add__, corner, member)) for member in members]
+                sums = tile.zeros(k, len(outputs))
+                for tap in k.grid(taps):
+                    inputs = (list(map(Value.__add__, places, tap)) for places in outputs)
+                    rows = [self._input(k, sum(line, 0), place) for *line, place in inputs]
+                    weights = panel + _flat(tap, taps) * channels * tile.columns
+                    tiles.accumulate(k, tile, sums, rows, weights, channels, compact=True)
+                for places, line in zip(outputs, sums, strict=True):
+                    start = self.outputs.pointer(k) + _flat(places, sizes) * pitch
+                    for i, total in enumerate(line):
+                        (start + i * tile.lanes).store(tile.total(total.get()))
 
 
 def _flat(places: Sequence[Value], sizes: Sequence[int]) -> Value:

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 
 from onnxjit.compiler.dtypes import F32
-from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.serial import Scatter, Sort
 from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs, Options
 from onnxjit.compiler.kernels.gpu import (
@@ -24,6 +23,7 @@ from onnxjit.compiler.kernels.gpu import (
 from onnxjit.compiler.kernels.gpu.panels import in_panels
 from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling
 from onnxjit.compiler.kernels.launch import Launch
+from onnxjit.compiler.kernels.weights import allows_pairs
 from onnxjit.compiler.kernels.workgroups import architecture_of
 from onnxjit.compiler.problems import (
     Attention,
@@ -48,7 +48,7 @@ def tensor_form(problem: Contraction, traits: Traits) -> Form | None:
         return Form(dtype.name) if dtype.name in traits.tensor_types else None
     if "tf32" in traits.tensor_types:
         return Form.TF32
-    has_pairs = Format.BFLOAT16_PAIR in problem.formats and "bfloat16" in traits.tensor_types
+    has_pairs = "bfloat16" in traits.tensor_types and allows_pairs(problem)
     return Form.PAIRS if has_pairs else None
 
 
@@ -69,7 +69,7 @@ class _Tiled:
         ]
         if refused := [x.a.memory.dtype for x in products if not tensor_form(x, traits)]:
             if refused[0] == F32 and architecture_of(traits) >= 80:
-                return "the precision asks for FMAs"
+                return "the precision asks for FMAs, at least for these weights"
             return f"this device's tensor cores do not take {refused[0]}"
         return ""
 

@@ -18,7 +18,7 @@ from onnxjit.compiler.kernels.gpu.pipeline import CHUNK, STEP
 from onnxjit.compiler.kernels.gpu.products import Product, Row, Staged
 from onnxjit.compiler.kernels.gpu.tiling import FRAGMENT_COLUMNS, FRAGMENT_ROWS, Form, WarpTiling
 from onnxjit.compiler.language.code import Code, Var
-from onnxjit.compiler.language.elements import cast
+from onnxjit.compiler.language.elements import LARGEST_BFLOAT16, cast
 from onnxjit.compiler.language.intrinsics import WARP, call
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import Array
@@ -29,6 +29,9 @@ down, and then their next words."""
 
 _HALF = FRAGMENT_ROWS // 2
 _CHUNKS = STEP // CHUNK
+
+_LOW_SCALE = 128.0
+"""The low parts of pairs are scaled up, so that those of tiny numbers keep their bits."""
 
 
 class WarpProduct(Product):
@@ -145,8 +148,12 @@ class WarpProduct(Product):
     def _split(self, first: Value, second: Value) -> tuple[Value, Value]:
         """The word with the high parts of two float32 words, and that with their low parts."""
         x, y = first.bits(F32), second.bits(F32)
-        high = self._packed(x, y)
-        return high, self._packed(x - (high << 16).bits(F32), y - (high & 0xFFFF0000).bits(F32))
+        # A finite number must not round up to infinity.
+        high = self._packed(
+            *((z.apply("abs") > LARGEST_BFLOAT16).select(z * (1 - 2**-8), z) for z in (x, y))
+        )
+        lows = x - (high << 16).bits(F32), y - (high & 0xFFFF0000).bits(F32)
+        return high, self._packed(*(z * _LOW_SCALE for z in lows))
 
     def _packed(self, first: Value, second: Value) -> Value:
         if self._is_turing:
@@ -179,7 +186,7 @@ class WarpProduct(Product):
         tiling, totals = self._tiling, [total.get() for total in self._sums[strip]]
         for j, small in enumerate(self._small[strip] if self._small else ()):
             is_finite = totals[j].apply("abs") < math.inf
-            totals[j] = is_finite.select(totals[j] + small.get(), totals[j])
+            totals[j] = is_finite.select(small.get().fma(1 / _LOW_SCALE, totals[j]), totals[j])
         number = self._top + self._lane // 4 + strip * tiling.down * FRAGMENT_ROWS
         first = self._left + self._lane % 4 * 2
         columns = [first + j * FRAGMENT_COLUMNS for j in range(tiling.columns)]
@@ -205,8 +212,7 @@ def prepare(columns: Array, form: Form) -> Array:
         return columns
     # The axes of a step are an instruction's two words, the halves of a word, and the threads.
     terms = columns.reshape(-1, 2, 2, 4).swapaxes(2, 3)
-    with np.errstate(invalid="ignore", over="ignore"):
-        high = terms.astype(BF16)
-        low = (terms - high.astype(F32)).astype(BF16)
+    high = terms.astype(BF16)
+    low = ((terms - high.astype(F32)) * _LOW_SCALE).astype(BF16)
     both = np.ascontiguousarray(np.stack([high.view(U16), low.view(U16)], 1))
     return both.view(F32).reshape(columns.shape)

@@ -12,8 +12,8 @@ from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.panels import exact_types
+from onnxjit.compiler.kernels.weights import allows_pairs
 from onnxjit.compiler.kernels.windows import rows_and_depth
-from onnxjit.compiler.language.elements import LARGEST_BFLOAT16
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
@@ -53,8 +53,8 @@ def objection(problem: Contraction, target: Target) -> str:
     faults = {
         "it takes float32, or bfloat16 or uint8 with constant weights": left != F32
         and not (is_constant and left in (BF16, U8)),
-        "the precision allows FMA alone": left == F32
-        and Format.BFLOAT16_PAIR not in problem.formats,
+        "the precision allows FMA alone, at least for these weights": left == F32
+        and not (problem.scaling or Format.BFLOAT16 in problem.formats or allows_pairs(problem)),
         "it takes no block-quantized weights": problem.scaling is not None,
         "the product is too deep": is_constant and dims.static(problem.depth) > _DEEPEST,
     }
@@ -132,10 +132,10 @@ class TileBlocking(Geometry):
 
 
 def _split(x: Array, count: int) -> Array:
-    """The parts along a new first axis. Of two, the low one holds all of an infinity."""
+    """The parts along a new first axis."""
     if x.dtype == I8:
         return x[None]
     with np.errstate(all="ignore"):
-        high = (x.clip(-LARGEST_BFLOAT16, LARGEST_BFLOAT16) if count == 2 else x).astype(BF16)
+        high = x.astype(BF16)
         parts = [high, (x - high.astype(F32)).astype(BF16)] if count == 2 else [high]
     return np.stack([part.view(U16) for part in parts])

@@ -6,16 +6,17 @@
             for each chunk of the depth      and four the operands
     for each row                             apply the epilogue
 
-The parts of an infinity give NaN where FMA gives an infinity. So a sum that is not finite is
-computed again, the direct way.
+The parts of an infinity give NaN where FMA gives an infinity, and the unit flushes subnormal
+numbers. So a sum that is not finite, or is tiny, is computed again, the direct way.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
-from onnxjit.compiler.dtypes import BF16, F32, I8, U8, U16, U32
+from onnxjit.compiler.dtypes import BF16, F32, I8, I32, U8, U16, U32
 from onnxjit.compiler.kernels.cpu import panels
 from onnxjit.compiler.kernels.cpu.amx.blocking import PART_BYTES, SIDE, Parts, TileBlocking
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS, TileUnit
@@ -31,9 +32,10 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
+from onnxjit.compiler.kernels.weights import PAIR_RANGE
 from onnxjit.compiler.kernels.windows import fill_padding
 from onnxjit.compiler.language.code import Code, dot
-from onnxjit.compiler.language.elements import LARGEST_BFLOAT16, cast
+from onnxjit.compiler.language.elements import cast, from_bfloat16_pair
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access
 from onnxjit.compiler.target import Target
@@ -42,6 +44,9 @@ from onnxjit.plan.dims import Dim
 
 _LEFT, _RIGHT = (4, 5), (6, 7)
 """The tiles of the operands. Tile `2 * i + j` has the sums of left `i` and right `j`."""
+
+_TINY = 2.0**-40
+"""In a larger sum, nothing that underflows can show."""
 
 _STAGED = RegisterTile(1, 2, TILE_ROWS, F32, F32, F32)
 """The form in which a chunk of a computed `b` is gathered, before it is split."""
@@ -154,7 +159,9 @@ class TileGemm(Product):
                     (staged + line * SIDE).store(0, Span(SIDE))
                 for half, word in k.grid([2, TILE_ROWS]):
                     lines = (staged + ((2 * word + n) * SIDE + half * TILE_ROWS) for n in (0, 1))
-                    even, odd = (_split(x.load(span), self.parts.b, finite=True) for x in lines)
+                    loaded = (x.load(span) for x in lines)
+                    checked = map(_in_range, loaded) if self.parts.b == 2 else loaded
+                    even, odd = (_split(x, self.parts.b) for x in checked)
                     to = cursor.get() + (half * TILE_BYTES + word * ROW_BYTES)
                     for number, (low, high) in enumerate(zip(even, odd, strict=True)):
                         pairs = low.to(U32) | high.to(U32) << 16
@@ -210,27 +217,40 @@ class TileGemm(Product):
             products()
 
     def _repair(self, k: Code, block: Block, row: Value) -> None:
-        span, zero = Span(TILE_ROWS), k.const(0, F32, TILE_ROWS)
-        strange = k.var(zero)
-        for column in k.range(*block.columns, TILE_ROWS):
-            strange.set(self.sums_at(k, block, row, column).load(span).fma(0, strange.get()))
-        with k.when(strange.get().fold(Value.__add__).ne(0)):
-            depth = value(k, self.depth)
-            padded_depth = (depth + (self.step - 1)) // self.step * self.step
-            for column in k.range(*block.columns, TILE_ROWS):
-                half = column % SIDE // TILE_ROWS * TILE_BYTES
-                panel, total = self._panel(k, block, column) + half, k.var(zero)
-                for tap, run in self._runs(k, row - block.rows[0]):
-                    for index in k.range(0, depth):
-                        weights = self._weights(panel, tap * padded_depth + index)
-                        total.set(weights.fma(self._whole((run + index).load()), total.get()))
-                sums = (place := self.sums_at(k, block, row, column)).load(span)
-                place.store((sums * 0).eq(0).select(sums, total.get()))
+        def are_kept(column: Value) -> tuple[Value, Value]:
+            sums = self.sums_at(k, block, row, column).load(Span(TILE_ROWS))
+            size, is_spare = sums.apply("abs"), lanes >= (block.columns[1] - column).to(I32)
+            return (size >= _TINY) & (size < math.inf) | is_spare, sums
 
-    def _whole(self, x: Value) -> Value:
-        if not self.takes_pairs:
-            return x
-        return (x.bits(U32) & 0xFFFF_0000).bits(F32) + (x.bits(U32) << 16).bits(F32)
+        lanes = k.lane_numbers(TILE_ROWS).to(I32)
+        all_kept = k.var(lanes >= 0)
+        for column in k.range(*block.columns, TILE_ROWS):
+            all_kept.set(all_kept.get() & are_kept(column)[0])
+        with k.when(~all_kept.get().fold(Value.__and__)):
+            for column in k.range(*block.columns, TILE_ROWS):
+                kept, sums = are_kept(column)
+                with k.when(~kept.fold(Value.__and__)):
+                    direct = self._direct_sums(k, block, row, column)
+                    self.sums_at(k, block, row, column).store(kept.select(sums, direct))
+
+    def _direct_sums(self, k: Code, block: Block, row: Value, column: Value) -> Value:
+        depth, total = value(k, self.depth), k.var(k.const(0, F32, TILE_ROWS))
+        padded_depth = (depth + (self.step - 1)) // self.step * self.step
+        for tap, run in self._runs(k, row - block.rows[0]):
+            for index in k.range(0, depth):
+                if self.packed_columns:
+                    down, across = values(k, self.b.strides[-2:])
+                    line = block.b + ((tap * depth + index) * down + column * across)
+                    span = Span(TILE_ROWS, block.columns[1] - column)
+                    weights = line.load(span, k.lane_numbers(TILE_ROWS) * across)
+                else:
+                    panel = self._panel(k, block, column) + column % SIDE // TILE_ROWS * TILE_BYTES
+                    weights = self._weights(panel, tap * padded_depth + index)
+                x = (run + index).load()
+                total.set(
+                    weights.fma(from_bfloat16_pair(x) if self.takes_pairs else x, total.get())
+                )
+        return total.get()
 
     def _weights(self, panel: Value, index: Value) -> Value:
         """The weights of 16 columns at one depth, put together from their parts."""
@@ -244,10 +264,14 @@ class TileGemm(Product):
         return sum((part.bits(F32) for part in low), high.bits(F32))
 
 
-def _split(x: Value, count: Index, finite: bool = False) -> list[Value]:
-    """The bits of the bfloat16 parts. With `finite`, an infinity is all in the low one of two."""
-    if count == 1:
-        return [panels.in_bfloat16(x)]
-    high = panels.in_bfloat16(x.min(LARGEST_BFLOAT16).max(-LARGEST_BFLOAT16) if finite else x)
-    assert high.dtype == U16
-    return [high, panels.in_bfloat16(x - cast(high, BF16, F32))]
+def _in_range(x: Value) -> Value:
+    """NaN takes the place of a computed weight that pairs cannot multiply, so that its sums are
+    computed again."""
+    size, (least, most) = x.apply("abs"), PAIR_RANGE
+    return ((size >= least) & (size <= most) | x.eq(0)).select(x, math.nan)
+
+
+def _split(x: Value, count: Index) -> list[Value]:
+    """The bits of the bfloat16 parts."""
+    high = panels.in_bfloat16(x)
+    return [high] if count == 1 else [high, panels.in_bfloat16(x - cast(high, BF16, F32))]

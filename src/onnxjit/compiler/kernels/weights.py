@@ -1,0 +1,89 @@
+"""Says which constant weights a shortcut may multiply.
+
+A direct sum is exact for some weights, and users rely on that: a mask's dilation, a count, a
+selection. A shortcut that rounds in between would show there, so it takes only weights that look
+like the result of training, for which the direct sum rounds as well.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.problems import Access, Contraction
+from onnxjit.plan.records import Array
+
+_Result = TypeVar("_Result")
+
+_LARGEST = 2.0**40
+"""Up to this size, a shortcut's own sums overflow no sooner than the direct one."""
+
+_MOST_ZEROS = 1 / 8
+_FEW_SIZES = 16
+_WHOLE_BITS = 12
+"""So many bits of fixed point count as whole numbers, as the sixteenths of a blur do."""
+
+_FIRST = 64
+
+PAIR_RANGE = 2.0**-100, 2.0**16
+"""The sizes of weights for three bfloat16 products. The low part of a smaller one would underflow,
+and a larger one would show what the low part of an input has lost that way."""
+
+
+def once_per_array(function: Callable[[Array], _Result]) -> Callable[[Array], _Result]:
+    """Remembers the result for as long as the array lives, since engines ask several times."""
+    results: dict[int, _Result] = {}
+
+    @functools.wraps(function)
+    def remembered(array: Array) -> _Result:
+        if id(array) not in results:
+            results[id(array)] = function(array)
+            weakref.finalize(array, results.pop, id(array), None)
+        return results[id(array)]
+
+    return remembered
+
+
+def allows_pairs(problem: Contraction) -> bool:
+    """Whether a float32 contraction may be three products of bfloat16 numbers."""
+    b = problem.b
+    return Format.BFLOAT16_PAIR in problem.formats and (isinstance(b, Access) or _fit_pairs(b))
+
+
+@once_per_array
+def _fit_pairs(weights: Array) -> bool:
+    sizes, (least, most) = np.abs(weights), PAIR_RANGE
+    peaks = sizes.max(tuple(range(sizes.ndim - 1)))
+    in_range = 0 < peaks.min() <= peaks.max() <= most and not sizes[sizes < least].any()
+    return bool(in_range) and are_ordinary(weights)
+
+
+@once_per_array
+def are_ordinary(weights: Array) -> bool:
+    """Whether no filter of `[..., depth, filters]` is sparse, whole numbers, or a few sizes
+    repeated. Filters and input channels that are 0 throughout do not count."""
+    sizes = np.abs(weights).reshape(-1, *weights.shape[-2:])
+    peaks = sizes.max((0, 1))
+    if not peaks.max() < _LARGEST:
+        return False
+    if not sizes.all():
+        sizes = sizes[:, sizes.any((0, 2))][..., peaks > 0]
+        if not sizes.size or ((sizes == 0).mean((0, 1)) > _MOST_ZEROS).any():
+            return False
+    filters = sizes.reshape(-1, sizes.shape[-1])
+    # What holds of a whole filter holds of its first weights, so these can clear it.
+    return not _are_simple(filters[:, _are_simple(filters[:_FIRST], len(filters))]).any()
+
+
+def _are_simple(sizes: Array, depth: int = 0) -> Array:
+    """For each column, whether it is whole numbers or has few sizes, for a filter of that depth."""
+    ordered = np.sort(sizes, 0).astype(np.float64)
+    fixed = np.ldexp(ordered, np.maximum(_WHOLE_BITS - np.frexp(ordered[-1])[1], 0))
+    changes = np.count_nonzero(np.diff(ordered, axis=0), 0)
+    few = changes < min(_FEW_SIZES, max((depth or len(sizes)) // 2, 1))
+    return np.asarray(few | (fixed == np.rint(fixed)).all(0))
