@@ -271,3 +271,14 @@ def test_bad_descriptions(changed, words):
 def test_bad_calls(arguments, words):
     with pytest.raises(onnxjit.Error, match=words):
         fused_conv(X, W)(*arguments)
+
+
+def test_accumulate_is_the_least_type_of_the_sums():
+    x, w = np.float32([1e8, 1, -1e8]).reshape(1, 3, 1), np.ones((1, 3, 1), np.float32)
+    usual, wide = fused_conv(x, w), fused_conv(x, w, accumulate="float64")
+    assert (usual.accumulate, usual(x).item()) == (np.float32, 0)
+    assert (wide.accumulate, wide(x).item(), wide(x).dtype) == (np.float64, 1, np.float32)
+    x = np.float16([2048, 1, -2048]).reshape(1, 3, 1)
+    with pytest.warns(RuntimeWarning, match="No engine has float16 sums, so they are in float32"):
+        half = fused_conv(x, w.astype(np.float16), accumulate="float16")
+    assert (half.accumulate, half(x).item()) == (np.float32, 1)

@@ -23,9 +23,10 @@ from onnxjit.devices import Buffer, Device
 from onnxjit.errors import InvalidArgument
 from onnxjit.execution import tuning_results
 from onnxjit.execution.device_configs import DeviceConfig
+from onnxjit.execution.settings import Settings
 from onnxjit.execution.variants import Variants
 from onnxjit.plan import dims
-from onnxjit.plan.records import THREADS, Array, KernelTask
+from onnxjit.plan.records import THREADS, Array, DType, KernelTask
 from onnxjit.runtime.run import Run, allocate, dense
 from onnxjit.storage.source import Source
 
@@ -50,15 +51,17 @@ class ConvPlan:
         tensors: Mapping[str, Layout],
         config: DeviceConfig,
         pin: EngineChoice,
-        threads: int,
+        settings: Settings,
+        sums: DType,
     ) -> None:
+        self.accumulate = sums
+        """The type that the sums are in."""
         self.engines: list[ConvEngine] = []
         """The engines that can run the convolution, with the likely fastest first."""
         self.engine: str | None = None
         self.knobs: dict[str, int | str] = {}
         """The knobs of the engine that the plan uses."""
         self._inputs, self._y = {n: x for n, x in tensors.items() if n != "y"}, tensors["y"]
-        settings = settings_of(SessionOptions(strict=True, intra_op_num_threads=threads))
         stored, menus = tuning_results.StoredTuning(settings.warn), []
 
         def choose(menu: EngineCandidates) -> EngineChoice:
@@ -170,8 +173,7 @@ def fused_conv(
     result = window.result(shape, w.shape)
     if result[1] % vector:
         raise InvalidArgument(f"With vector={vector}, w cannot have {result[1]} filters.")
-    if accumulate is not None:
-        checked_type("accumulate", accumulate, conv_model.sum_types(source.dtype, w.dtype))
+    sums = conv_model.sum_type(source.dtype, w.dtype, accumulate)
     if bias is not None:
         bias = _bias(bias, result)
     tensors, result = {"x": source}, conv_model.vectored(result, vector)
@@ -186,12 +188,14 @@ def fused_conv(
     if not isinstance(engine, str | None) or not isinstance(knobs, Mapping | None):
         raise InvalidArgument("engine must be a name, and knobs a dict from names to values.")
     model = conv_model.ConvModel(vector).build(
-        source, w, bias, tensors.get("z"), y, window, epilogue
+        source, w, bias, tensors.get("z"), y, window, epilogue, sums
     )
     on = config_of(device if isinstance(device, Device) else devices.get(device), use_tf32=tf32)
-    return ConvPlan(
-        model.SerializeToString(), tensors, on, EngineChoice(engine, dict(knobs or {})), threads
-    )
+    pin = EngineChoice(engine, dict(knobs or {}))
+    settings = settings_of(SessionOptions(strict=True, intra_op_num_threads=threads))
+    if accumulate is not None and np.dtype(accumulate) != sums:
+        settings.warn(f"No engine has {np.dtype(accumulate)} sums, so they are in {sums}.")
+    return ConvPlan(model.SerializeToString(), tensors, on, pin, settings, sums)
 
 
 def _check_vector(x: Layout, vector: object) -> None:

@@ -214,8 +214,9 @@ class ConvModel:
         y: Layout,
         window: ConvWindow,
         epilogue: ConvEpilogue,
+        sums: DType,
     ) -> ModelProto:
-        work, source = F64 if F64 in (x.dtype, w.dtype) else F32, self._input("x", x)
+        work, source = F64 if sums == F64 else F32, self._input("x", x)
         attributes = {
             "strides": window.strides,
             "dilations": window.dilations,
@@ -241,8 +242,8 @@ class ConvModel:
         return helper.make_model(self._graph, opset_imports=[helper.make_opsetid("", _OPSET)])
 
 
-def sum_types(x: DType, w: DType) -> Sequence[DType]:
-    """The types that `accumulate` may name, with the default first."""
-    if x in BYTES:
-        return [I32]
-    return [F64] if F64 in (x, w) else [F32, F16] if x == w == F16 else [F32]
+def sum_type(x: DType, w: DType, least: Any) -> DType:
+    """The type of the sums: the narrowest that engines have, and no narrower than `least`."""
+    usual = I32 if x in BYTES else F64 if F64 in (x, w) else F32
+    allowed = [F32, F64, *[F16] * (x == w == F16)] if usual == F32 else [usual]
+    return F64 if least is not None and checked_type("accumulate", least, allowed) == F64 else usual
