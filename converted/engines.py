@@ -9,6 +9,7 @@ import onnxruntime
 
 import onnxjit
 from converted.conversions import Feed
+from onnxjit.compiler import target
 
 Outputs = dict[str, np.ndarray]
 
@@ -24,14 +25,29 @@ def run_onnxruntime(model: Path | bytes, feeds: Sequence[Feed], optimize: bool =
     return _outputs(session, feeds)
 
 
-def without_rounding(path: Path) -> bytes | None:
-    """The model with its n-bit products in float32, if it lets any of them round to int8."""
-    model = onnx.load(path)
-    attributes = (x for node in model.graph.node for x in node.attribute)
-    levels = [x for x in attributes if x.name == "accuracy_level" and x.i == 4]
-    for level in levels:
-        level.i = 1
-    return model.SerializeToString() if levels else None
+def rounds_to_int8(bits: int, block: int, providers: Sequence | None) -> bool:
+    """Whether the manual has this device round the activations of a product that allows it.
+
+    The rule is spelled out here, so that a compiler which departs from it fails.
+    """
+    first = providers[0] if providers else "CPUExecutionProvider"
+    if (first if isinstance(first, str) else first[0]) != "CPUExecutionProvider" or block < 32:
+        return False
+    needs = ("avx512vnni", "avxvnni") if bits == 8 else ("ssse3", "dotprod")
+    return any(map(target.host_target().has, needs))
+
+
+def without_rounding(path: Path, providers: Sequence | None) -> bytes | None:
+    """The model with its n-bit products in float32 where this device has them so, if that is not
+    what the file asks for anyway."""
+    model, is_changed = onnx.load(path), False
+    for node in (x for x in model.graph.node if x.op_type == "MatMulNBits"):
+        given = {x.name: x for x in node.attribute}
+        if "accuracy_level" in given and given["accuracy_level"].i == 4:
+            bits = given["bits"].i if "bits" in given else 4
+            if not rounds_to_int8(bits, given["block_size"].i, providers):
+                given["accuracy_level"].i, is_changed = 1, True
+    return model.SerializeToString() if is_changed else None
 
 
 def run_onnxjit(model: Path | bytes, feeds: Sequence[Feed], providers: Sequence | None) -> Outputs:

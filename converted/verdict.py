@@ -49,13 +49,14 @@ def check(
     source: Outputs | None,
     providers: Sequence | None,
 ) -> Verdict:
-    """Runs the model whole, and then layer by layer if quantization has let the engines part."""
+    """Runs the model whole, and then layer by layer if quantization has let the engines part.
+
+    A device that computes n-bit products in float32 is held to ONNX Runtime's float32 result.
+    """
+    if exact := without_rounding(path, providers):
+        theirs = run_onnxruntime(exact, feeds)
     ours = run_onnxjit(path, feeds, providers)
     whole = judge(ours, theirs, source)
-    if whole.outcome is Outcome.FAILED and (exact := without_rounding(path)):
-        # An accuracy level is a least accuracy. Devices without the int8 products exceed it.
-        unrounded = judge(ours, run_onnxruntime(exact, feeds), source)
-        return unrounded if unrounded.outcome is Outcome.PASSED else whole
     if whole.outcome is Outcome.FAILED or max(_distances(ours, theirs).values()) <= SAME:
         return whole
     if (layers := compare_layers(path, feeds[0], providers)) is None:

@@ -10,6 +10,7 @@ from support import normal
 from converted import engines, layers, verdict
 from converted.conversions import CONVERSIONS, DoesNotApply, Subject, convert, operators_of
 from converted.verdict import Outcome, check, judge
+from onnxjit.compiler import target
 
 CASES = {
     ("resnet", "float16"): "",
@@ -103,14 +104,29 @@ def test_a_slight_fault_in_one_layer_is_found(subject_of, monkeypatch):
     assert "Layer by layer" in found.detail
 
 
-@pytest.mark.parametrize(("factor", "outcome"), [(1, Outcome.PASSED), (1.003, Outcome.FAILED)])
-def test_products_that_may_round_may_also_be_exact(subject_of, monkeypatch, factor, outcome):
-    def run_in_float32(path, feeds, _):
-        outputs = engines.run_onnxruntime(engines.without_rounding(path), feeds)
-        return {name: np.float32(factor) * x for name, x in outputs.items()}
+@pytest.mark.parametrize("should_round", [True, False])
+@pytest.mark.parametrize("rounds", [True, False])
+def test_a_device_has_one_reference(subject_of, monkeypatch, should_round, rounds):
+    def run_like_onnx_runtime(path, feeds, _):
+        with monkeypatch.context() as patched:
+            patched.setattr(engines, "rounds_to_int8", lambda *_: rounds)
+            return engines.run_onnxruntime(engines.without_rounding(path, None) or path, feeds)
 
-    monkeypatch.setattr(verdict, "run_onnxjit", run_in_float32)
-    assert verdict_on(subject_of("decoder"), "nbits8_level4").outcome is outcome
+    monkeypatch.setattr(verdict, "run_onnxjit", run_like_onnx_runtime)
+    monkeypatch.setattr(engines, "rounds_to_int8", lambda *_: should_round)
+    found = verdict_on(subject_of("decoder"), "nbits8_level4")
+    assert (found.outcome is Outcome.PASSED) == (rounds == should_round), found.detail
+
+
+def test_which_devices_must_round(monkeypatch):
+    def widths(features, providers=None, block=32):
+        chosen = target.describe("x86_64-unknown-linux-gnu", "", features)
+        monkeypatch.setattr(target, "host_target", lambda: chosen)
+        return [bits for bits in (4, 8) if engines.rounds_to_int8(bits, block, providers)]
+
+    vnni = "+ssse3,+avxvnni"
+    assert [widths(x) for x in (vnni, "+ssse3", "+dotprod", "")] == [[4, 8], [4], [4], []]
+    assert not widths(vnni, [(support.OPENCL, {})]) and not widths(vnni, block=16)
 
 
 _SOURCE, _NOISE, _OTHER_NOISE = (normal(4, 500, seed=seed) for seed in range(3))
