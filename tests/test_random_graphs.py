@@ -74,11 +74,12 @@ def check_graph(random, steps, split=False):
         assert_agree(run(session, **other), expected)
 
 
-def test_random_graphs(any_target, monkeypatch):
+def test_random_graphs(any_target, monkeypatch, pytestconfig):
     monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)  # so that small images make bands too
     on_device = any_target in GPUS
+    fewer = 5 if pytestconfig.getoption("--on") else 10  # drivers compile slowly
 
-    @settings(max_examples=EXAMPLES // (10 if on_device else 1 if any_target == "cpu" else 2))
+    @settings(max_examples=EXAMPLES // (fewer if on_device else 1 if any_target == "cpu" else 2))
     @given(random=st.randoms(use_true_random=True), steps=st.integers(2, 14))
     def check(random, steps):
         check_graph(random, steps, split=on_device and random.random() < 0.5)

@@ -84,11 +84,12 @@ def cnn(dtype):
     return net.model(), feeds, {"conv", "matmul"}
 
 
-@pytest.mark.parametrize(
-    ("network", "dtype", "tolerance"),
-    [(transformer, np.float32, 2e-5), (transformer, np.float16, 1e-2), (cnn, np.float16, 1e-2)],
-)
-def test_a_network(network, dtype, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 1e-2)])
+@pytest.mark.parametrize("network", [transformer, cnn])
+def test_a_network(network, dtype, tolerance, pytestconfig):
+    is_thorough = pytestconfig.getoption("--on") or pytestconfig.getoption("--gpu")
+    if (network, dtype) == (cnn, np.float32) and not is_thorough:
+        pytest.skip("it is slow, and left to make test-cuda")
     model, feeds, wanted = network(dtype)
     for feed in feeds:
         session = check(model, feed, tolerance)
