@@ -7,17 +7,20 @@ import pytest
 from support import Net, assert_close, engines, error, in_bfloat16, load, normal, unfused_result
 
 from onnxjit.compiler import target
+from onnxjit.system import host
 from onnxjit.tools.stages import Stage, lines_of
 
-FEATURES = {"neon": "+neon", "dotprod": "+neon,+dotprod", "i8mm": "+neon,+dotprod,+i8mm,+bf16"}
+FEATURES = {"neon": ["dotprod", "i8mm", "bf16"], "dotprod": ["i8mm", "bf16"], "i8mm": []}
+"""Each generation, with the features that it lacks."""
 
 
 @pytest.fixture
 def features(request, monkeypatch):
-    """QEMU has them all, but shows the host's own in /proc/cpuinfo."""
+    """QEMU has them all. Older processors are made by leaving some out."""
     assert platform.machine() == "aarch64"
-    chosen = target.describe("aarch64-unknown-linux-gnu", "generic", FEATURES[request.param])
-    monkeypatch.setattr(target, "host_target", lambda: chosen)
+    found = host.arm_features() | dict.fromkeys(FEATURES[request.param], False)
+    monkeypatch.setattr(host, "arm_features", lambda: found)
+    monkeypatch.setattr(target, "host_target", target.host_target.__wrapped__)
     return request.param
 
 

@@ -1,6 +1,7 @@
 """Counts of cores, from what each system reports."""
 
 import os
+import struct
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ if sys.platform == "win32":
 
 from onnxjit.system.linux import Linux
 from onnxjit.system.macos import MacOS
+from onnxjit.system.processor_groups import fast_cores, group_for
 
 
 def quota(group, cores):
@@ -79,14 +81,49 @@ def test_linux(tmp_path, monkeypatch, files, threads):
     assert Linux(tmp_path).cores() == threads
 
 
-def test_a_mac_counts_its_fast_cores_and_lists_its_features(monkeypatch):
-    numbers = {"hw.physicalcpu": 10, "hw.perflevel0.physicalcpu": 6, "hw.optional.neon": 1}
-    numbers |= {"hw.optional.arm.FEAT_DotProd": 1, "hw.optional.arm.FEAT_I8MM": 0}
+@pytest.mark.parametrize(
+    ("levels", "threads"),
+    [
+        ({}, 20),
+        ({"Performance": 6, "Efficiency": 4}, 6),
+        ({"Super": 4, "Efficiency": 6}, 4),
+        ({"Super": 6, "Performance": 12}, 18),
+        ({"Standard": 3}, 3),
+    ],
+)
+def test_a_mac_counts_its_fast_cores(levels, threads, monkeypatch):
+    values = {"hw.physicalcpu": bytes([20]), "hw.nperflevels": bytes([len(levels)])}
+    for level, (name, count) in enumerate(levels.items()):
+        values[f"hw.perflevel{level}.name"] = name.encode() + b"\0"
+        values[f"hw.perflevel{level}.physicalcpu"] = bytes([count])
+    monkeypatch.setattr(MacOS, "sysctl", lambda _, name: values.get(name, b""))
+    assert MacOS().cores() == threads
 
-    def sysctl(_, name):
-        return numbers[name].to_bytes(4, sys.byteorder) if name in numbers else b""
 
-    monkeypatch.setattr(MacOS, "sysctl", sysctl)
-    assert (MacOS().cores(), MacOS().llvm_features()) == (6, ["neon", "dotprod"])
-    del numbers["hw.perflevel0.physicalcpu"]
-    assert MacOS().cores() == 10
+def records_of(*groups):
+    """Each group is the classes of its cores, which have two logical processors each."""
+    return b"".join(
+        struct.pack("<IIBB20xHQH6x", 0, 48, 1, performance, 1, 3 << 2 * core, group)
+        for group, classes in enumerate(groups)
+        for core, performance in enumerate(classes)
+    )
+
+
+@pytest.mark.parametrize(
+    ("groups", "own", "allowed", "expected"),
+    [
+        ([[0] * 24] * 2, 0, None, [0] * 24 + [1] * 24),
+        ([[0] * 24] * 2, 1, None, [1] * 24 + [0] * 24),
+        ([[0] * 24] * 2, 1, 0b110111, [1] * 3),
+        ([[1, 1, 0, 0, 0]], 0, None, [0] * 2),
+        ([[1, 1, 0, 0, 0]], 0, 0b1111110000, [0] * 3),
+    ],
+)
+def test_windows_counts_the_cores_of_every_group(groups, own, allowed, expected):
+    assert [core.group for core in fast_cores(records_of(*groups), own, allowed)] == expected
+
+
+def test_windows_moves_only_the_workers_that_their_first_group_has_no_core_for():
+    cores = fast_cores(records_of([0] * 3, [0] * 2), 1, None)
+    places = [group_for(cores, thread) for thread in range(6)]
+    assert places == [None] * 2 + [(0, 0b111111)] * 3 + [None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -11,6 +12,28 @@ from onnxjit.compiler.dtypes import BF16, I8, I16, U8
 from onnxjit.devices.base import Traits
 from onnxjit.plan.records import DType
 from onnxjit.system import host
+
+_PREREQUISITES = {
+    "sse4.1": "ssse3",
+    "sse4.2": "sse4.1",
+    "avx": "sse4.2",
+    "avx2": "avx",
+    "fma": "avx",
+    "f16c": "avx",
+    "avxvnni": "avx2",
+    "avx512f": "avx2 fma f16c",
+    "avx512bw": "avx512f",
+    "avx512vnni": "avx512f",
+    "avx512bf16": "avx512bw",
+    "dotprod": "neon",
+    "i8mm": "neon",
+    "bf16": "neon",
+}
+"""Those of the features that kernels ask about, each after its own. LLVM knows the others'."""
+
+_SCALABLE = ("sve", "sve2", "sme")
+"""Kernels have vectors of a fixed width. These would gain them little, and are often misreported:
+a virtual machine on Apple's M4 lists SVE2, which that processor has only while streaming."""
 
 
 @dataclass(frozen=True)
@@ -105,11 +128,26 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     return plain
 
 
+def usable_features(reported: Mapping[str, bool], is_arm: bool) -> str:
+    """LLVM's string of features, without any whose prerequisite a hypervisor has hidden.
+
+    LLVM turns on all that a feature implies, and turns off all that implies one. So those that are
+    absent come last, where they also overrule the processor's name.
+    """
+    present = dict(reported) | dict.fromkeys(_SCALABLE if is_arm else (), False)
+    for feature, needs in _PREREQUISITES.items():
+        if feature in present and not all(present.get(x, True) for x in needs.split()):
+            present[feature] = False
+    order = sorted(present, key=lambda feature: (not present[feature], feature))
+    return ",".join(f"{'+' if present[feature] else '-'}{feature}" for feature in order)
+
+
 @functools.cache
 def host_target() -> Target:
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        reported = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on every system
-        features = ""
-    features = ",".join(filter(None, (features, *(f"+{x}" for x in host.llvm_features()))))
-    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        reported = {}
+    bare = describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), "")
+    reported |= host.arm_features() if bare.is_arm else {}
+    return describe(bare.triple, bare.cpu, usable_features(reported, bare.is_arm))

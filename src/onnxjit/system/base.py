@@ -73,9 +73,12 @@ class System(ABC):
     @abstractmethod
     def processor(self) -> Processor: ...
 
-    def llvm_features(self) -> list[str]:
-        """The processor's features by LLVM's names, where LLVM may not find them itself."""
-        return []
+    def place_thread(self, identity: int, number: int) -> None:  # noqa: B027
+        """Lets a worker reach the core of its number, where threads do not spread by themselves."""
+
+    def arm_features(self) -> dict[str, bool]:
+        """What the system says of an Arm processor, by LLVM's names. LLVM itself finds few."""
+        return {}
 
     @abstractmethod
     def yield_function(self) -> int:

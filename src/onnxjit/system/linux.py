@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -18,6 +19,17 @@ _INSTRUCTIONS = (
     "ssse tbm vaes vpclmul xop"
 )
 """The prefixes of the x86 flags that a compiler may use. Others differ between equal machines."""
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_FEATURES = {
+    "neon": (_AT_HWCAP, 1),
+    "lse": (_AT_HWCAP, 8),
+    "fullfp16": (_AT_HWCAP, 10),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
+"""The word and the bit in which the kernel tells a process of each."""
 
 _SLOWEST_SHARE = 0.6
 """A core with less than this share of the greatest capacity is one for efficiency."""
@@ -62,6 +74,11 @@ class Linux(Posix):
         fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
         design = " ".join(filter(None, map(core.get, fields)))
         return Processor(core.get("model name") or platform.machine(), design, frozenset(found))
+
+    def arm_features(self) -> dict[str, bool]:
+        self.libc.getauxval.restype = ctypes.c_ulong
+        words = {x: self.libc.getauxval(ctypes.c_ulong(x)) for x in (_AT_HWCAP, _AT_HWCAP2)}
+        return {name: bool(words[x] >> bit & 1) for name, (x, bit) in _ARM_FEATURES.items()}
 
     def map_file(self, file: BinaryIO, size: int, trusts_root: bool = False) -> memoryview | None:
         from onnxjit.system.leases import map_leased

@@ -43,16 +43,19 @@ class MacOS(Posix):
         self.libc.sys_icache_invalidate(ctypes.c_void_p(start), ctypes.c_size_t(size))
 
     def cores(self) -> int:
-        """The level 0 is that of the fastest cores. Macs before macOS 12 have no levels."""
-        names = "hw.perflevel0.physicalcpu", "hw.physicalcpu"
-        return next(filter(None, map(self._number, names)), super().cores())
+        """Level 0 has the fastest cores. A later level counts if it is named as a fast one, as on
+        the M5 Pro. Macs before macOS 12 have no levels."""
+        levels = [f"hw.perflevel{n}" for n in range(max(self._number("hw.nperflevels"), 1))]
+        fast = levels[:1] + [x for x in levels[1:] if self._text(f"{x}.name") == "Performance"]
+        count = sum(self._number(f"{level}.physicalcpu") for level in fast)
+        return count or self._number("hw.physicalcpu") or super().cores()
 
     def processor(self) -> Processor:
         name = self._text("machdep.cpu.brand_string")
         return known_by_design(name, f"{name} {self._number('hw.cpufamily'):x}")
 
-    def llvm_features(self) -> list[str]:
-        return [feature for feature, name in _ARM_FEATURES.items() if self._number(name)]
+    def arm_features(self) -> dict[str, bool]:
+        return {x: bool(self._number(n)) for x, n in _ARM_FEATURES.items() if self.sysctl(n)}
 
     def boot(self) -> str:
         return self._text("kern.bootsessionuuid")

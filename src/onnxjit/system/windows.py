@@ -12,7 +12,6 @@ import functools
 import mmap
 import msvcrt
 import os
-import struct
 import threading
 import time
 import weakref
@@ -28,12 +27,17 @@ from onnxjit.system.base import (
     function_address,
     known_by_design,
 )
+from onnxjit.system.processor_groups import Affinity, fast_cores, group_for
 
 _WORD, _INT = ctypes.c_void_p, ctypes.c_uint32
 _COMMIT, _RESERVE, _RELEASE = 0x1000, 0x2000, 0x8000
 _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
 _READ, _SHARE_WRITE, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 2, 7, 3
-_THIS_PROCESS = _WORD(-1)
+_THIS_PROCESS, _THIS_THREAD, _SET_AND_QUERY = _WORD(-1), _WORD(-2), 0x60
+_GroupAffinity = ctypes.c_uint64 * 2
+_ARM_FEATURES = {"lse": 34, "dotprod": 43, "i8mm": 66, "fullfp16": 67, "bf16": 68}
+_SPREADS_THREADS = 20348
+"""The build of Server 2022. From there on, a process's threads run in every processor group."""
 _EPOCH = 116_444_736_000_000_000
 """The start of 1970, in the steps of 100 ns since 1601 that files' times count."""
 
@@ -92,17 +96,34 @@ class Windows(System):
         return int(counters[1])
 
     def cores(self) -> int:
-        """A process starts in one group of up to 64 processors, so only the first is counted."""
-        allowed, size = ctypes.c_size_t(), _INT(1 << 16)
-        records = ctypes.create_string_buffer(size.value)
-        _call("GetProcessAffinityMask", _THIS_PROCESS, ctypes.byref(allowed), ctypes.byref(_WORD()))
+        return len(self._fast_cores()) or os.cpu_count() or 1
+
+    def _fast_cores(self) -> list[Affinity]:
+        """Both masks are 0 once the process has threads in several groups."""
+        allowed, present, size = ctypes.c_size_t(), ctypes.c_size_t(), _INT(1 << 18)
+        records, own = ctypes.create_string_buffer(size.value), _GroupAffinity()
+        _call("GetProcessAffinityMask", _THIS_PROCESS, *map(ctypes.byref, (allowed, present)))
+        _call("GetThreadGroupAffinity", _THIS_THREAD, own)
         _call("GetLogicalProcessorInformationEx", 0, records, ctypes.byref(size))
-        classes, at = [], 0
-        while at < size.value:
-            length, performance, mask, group = struct.unpack_from("<4xIxB22xQH", records, at)
-            classes += [performance] * (group == 0 and bool(mask & allowed.value))
-            at += length
-        return classes.count(max(classes)) if classes else os.cpu_count() or 1
+        limit = None if allowed.value == present.value else allowed.value
+        return fast_cores(records.raw[: size.value], own[1] & 0xFFFF, limit)
+
+    def place_thread(self, identity: int, number: int) -> None:
+        if sys.getwindowsversion().build >= _SPREADS_THREADS:
+            return
+        with contextlib.suppress(OSError):  # a job may confine the process to some groups
+            if place := group_for(self._fast_cores(), number):
+                thread = _call("OpenThread", _SET_AND_QUERY, 0, identity, result=_WORD)
+                try:
+                    affinity = _GroupAffinity(place.mask, place.group)
+                    _call("SetThreadGroupAffinity", thread, affinity, 0)
+                finally:
+                    _call("CloseHandle", thread)
+
+    def arm_features(self) -> dict[str, bool]:
+        """An older Windows denies what it does not know, so only what it affirms counts."""
+        is_present = _library("kernel32").IsProcessorFeaturePresent
+        return {name: True for name, number in _ARM_FEATURES.items() if is_present(number)}
 
     def processor(self) -> Processor:
         path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"

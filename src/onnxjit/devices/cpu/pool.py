@@ -61,9 +61,10 @@ class Pool:
             _python("PyThread_acquire_lock", ctypes.c_int, _WORD, ctypes.c_int)(lock, 1)
             mailbox[abi.Mailbox.LOCK], mailbox[abi.Mailbox.POOL] = lock, self.address
             start = _python("PyThread_start_new_thread", ctypes.c_long, _WORD, _WORD)
-            if start(self._worker, address_of(mailbox)) == -1:
+            if (thread := start(self._worker, address_of(mailbox))) == -1:
                 return
             self.workers += 1
+            host.place_thread(thread, self.workers)
             self._words[abi.Pool.WORKERS] = self.workers
 
 

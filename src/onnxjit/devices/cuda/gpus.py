@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from cuda.bindings import driver as cu
@@ -16,6 +17,10 @@ _FIRST_DRIVERS = {12: 525, 13: 580}
 load on it."""
 
 _TEGRA = frozenset({87, 88, 101, 110})
+
+_NO_TENSOR_CORES = re.compile(r"GTX 16|MX ?[45]50|\bT\d{3,4}\b|CMP 30HX")
+"""The names of the Turing chips TU116 and TU117, which run `mma` far slower than FMAs. The driver
+has no attribute for that. Tesla's T4, T10 and T40 have tensor cores."""
 
 _NO_GPU = (
     "NVIDIA's driver finds no GPU. See what nvidia-smi lists, and whether CUDA_VISIBLE_DEVICES "
@@ -107,6 +112,8 @@ def problem(gpu: Gpu) -> str:
 
 
 def traits(architecture: int, units: int, model: str) -> CudaTraits:
+    tensor_types = ("float16", "int8", *(("bfloat16", "tf32") if architecture >= 80 else ()))
+    is_cut_down = architecture == 75 and _NO_TENSOR_CORES.search(model)
     return CudaTraits(
         language="cuda",
         units=units,
@@ -119,5 +126,5 @@ def traits(architecture: int, units: int, model: str) -> CudaTraits:
         shares_memory=False,
         model=model,
         architecture=architecture,
-        tensor_types=("float16", "int8", *(("bfloat16", "tf32") if architecture >= 80 else ())),
+        tensor_types=() if is_cut_down else tensor_types,
     )
