@@ -1,10 +1,12 @@
 """What every system has to provide, tried on the one that runs the tests."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -182,3 +184,20 @@ except KeyboardInterrupt:
 
 def test_ctrl_c_stops_an_endless_loop():
     assert python("-c", INTERRUPT).stdout.strip() == b"stopped"
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has processor groups")
+def test_a_worker_can_be_moved_within_processor_groups(monkeypatch):
+    """With one group, a narrower mask has to stand in for another group."""
+    from onnxjit.system import processor_groups, windows
+
+    def moved():
+        host.place_thread(threading.get_ident(), 1)
+        place = (ctypes.c_uint64 * 2)()
+        assert ctypes.windll.kernel32.GetThreadGroupAffinity(ctypes.c_void_p(-2), place)
+        return list(place)
+
+    monkeypatch.setattr(windows, "_SPREADS_THREADS", 1 << 30)
+    monkeypatch.setattr(windows, "group_for", lambda *_: processor_groups.Affinity(0, 1))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(moved).result() == [1, 0]
