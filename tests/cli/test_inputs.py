@@ -123,12 +123,15 @@ def test_formats(name, content):
         ("x.csv", "1,2,3\n4,5\n", "line 2 has 2 cells, and line 1 3"),
         ("x.csv", "1,,3\n", "line 1 has an empty cell"),
         ("x.csv", "1,500;2;3\n4;5;6\n", "line 1 has '1,500', which may have a decimal comma or"),
-        ("x.csv", "1,5;2;3\n4;5;1.234\n", "line 1 has '1,5', .* unlike the '1.234' of line 2"),
+        ("x.csv", "1,5;2;3\n4;5;1.25\n", "line 1 has '1,5', .* unlike the '1.25' of line 2"),
         ("x.csv", "1,2,3\n,,\n4,5,6\n", "line 2 has an empty cell"),
         ("x.csv", ",,\n4,5,6\n", "line 1 has an empty cell"),
         ("x.csv", "a,b,c\n,,\n4,5,6\n", "line 2 has an empty cell"),
         ("x.tsv", "1\t2\t3\n\t\t\n4\t5\t6\n", "line 2 has an empty cell"),
-        ("x.csv", "a,b,c\n?,?,?\n4,5,6\n", "line 2 has '.'"),
+        ("x.csv", "a,b,c\n?,?,?\n4,5,6\n", "line 2 has '.', .* titles or units"),
+        ("x.csv", "1,500;2.500;3\n", "may have a decimal comma or"),
+        ("x.csv", "1,5;2,5,5;3\n", "'2,5,5', which is no number"),
+        ("x.csv", "", "it is empty"),
         ("x.csv", "a,b,c\nlost,,\n4,5,6\n", "line 2 has 'lost'"),
         ("x.csv", "one,two,3\n4,5,6\n", "line 1 has both text and the number 3"),
         ("x.csv", "1\n\n2\n3\n", "line 2 is blank"),
@@ -279,6 +282,13 @@ def test_titled_columns_go_to_the_inputs_that_they_name(separator):
         Path("t.csv").write_text(text.replace(",", separator))
         with pytest.raises(InvalidArgument, match=words):
             feed(*ports, files=["t.csv"])
+
+
+@pytest.mark.parametrize(
+    "text", ['"1,234.5","2,000"', "1.234,5;2.000", "1\xa0234,5\t2000", "1234,5;2000"]
+)
+def test_a_comma_is_read_in_the_one_way_that_fits_all_numbers(text):
+    assert read("x.csv", text, shape=(2,)).tolist() == [1234.5, 2000]
 
 
 def test_no_array_of_a_numpy_file_is_passed_over():

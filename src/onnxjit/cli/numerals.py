@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING
@@ -74,6 +75,40 @@ class Reader:
         if not self._is_whole:
             return np.array(numbers, np.float64)
         return np.array(numbers, np.int64 if self._range is _INT64 else np.uint64)
+
+
+class Marks:
+    """One way to write numbers: a decimal mark, and the marks that may part their thousands."""
+
+    def __init__(self, decimal: str, thousands: str) -> None:
+        whole = rf"\d*|[1-9]\d{{0,2}}([{thousands}]\d{{3}})+"
+        self.reads = re.compile(rf"[-+−]?({whole})([{decimal}]\d*)?([eE][-+]?\d+)?").fullmatch
+        self._table = str.maketrans(decimal, ".", thousands)
+
+    def plain(self, text: str) -> str:
+        return text.translate(self._table) if self.reads(text) else text
+
+
+_MARKS = Marks(".", ","), Marks(",", ".\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}")
+
+
+def marks_of(cells: Sequence[tuple[int, str]]) -> Marks | None:
+    """The one way that reads all numbers of a table, given with their lines, if any has a comma."""
+    commas = [x for x in cells if "," in x[1] and any(marks.reads(x[1]) for marks in _MARKS)]
+    if not commas:
+        return None
+    shown: dict[Marks, tuple[int, str]] = {}  # a cell that only this way reads
+    for line, text in cells:
+        if len(ways := [marks for marks in _MARKS if marks.reads(text)]) == 1:
+            shown.setdefault(ways[0], (line, text))
+    if len(shown) == 1:
+        return next(iter(shown))
+    if shown:
+        (other, point), (line, text) = map(shown.__getitem__, _MARKS)
+        cause = f"has a decimal comma, unlike the {point[:40]!r} of line {other}"
+    else:
+        (line, text), cause = commas[0], "may have a decimal comma or a thousands separator"
+    raise refusal(f"line {line}", text, f"{cause}. Write numbers like -1234.5")
 
 
 def refusal(place: str, text: str, cause: object) -> InvalidArgument:

@@ -36,6 +36,8 @@ class Lines:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             raise InvalidArgument("it is not text in UTF-8. Save it in that encoding.") from None
+        if not text.strip():
+            raise InvalidArgument("it is empty.")
         text = text.replace("\r\r\n", "\r\n")  # as Python's `csv` writes to a text file on Windows
         named = re.match(r'\s*sep=([^\w"\r\n])(?=[\r\n])', text)
         self.separator = named[1] if named else None
@@ -56,7 +58,7 @@ class Lines:
         def numbers(separator: str) -> int:
             cells = (x for text in sample for x in text.split(separator, _SAMPLE)[:_SAMPLE])
             bare = (re.sub(r'^"(.*)"$', r"\1", x.strip()) for x in cells)
-            return sum(is_number(x.replace(",", "")) for x in bare)
+            return sum(is_number(re.sub("[,.\xa0\u202f]", "", x)) for x in bare)
 
         for separator in (max("\t;,|", key=numbers), " "):  # titles and labels have spaces too
             if numbers(separator) > numbers("\n"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -26,9 +25,6 @@ SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 
 _TOP = 50
 """The rows among which titles that name inputs are looked for."""
-
-_DECIMAL_COMMA = re.compile(r"\W?\d*,\d+([eE][-+]?\d+)?")
-_THOUSANDS_COMMA = re.compile(r"\W?[1-9]\d{0,2},\d{3}")
 
 
 class Table:
@@ -165,30 +161,19 @@ def _is_header(row: Row, rows: int, columns: int, port: Port) -> bool:
 
 
 def _values(cells: Sequence[tuple[int, str]], port: Port) -> Array:
-    has_decimal_commas, reader, values = _has_decimal_commas(cells), numerals.Reader(port), []
+    marks, reader, values = numerals.marks_of(cells), numerals.Reader(port), []
     for line, text in cells:
         if not text:
             raise InvalidArgument(
                 f"line {line} has an empty cell. Write a missing number as nan, or delete the line."
             )
         try:
-            values.append(reader.number(text.replace(",", ".") if has_decimal_commas else text))
+            values.append(reader.number(marks.plain(text) if marks else text))
         except ValueError as error:
-            raise numerals.refusal(f"line {line}", text, error) from None
+            is_title = not values and not any(numerals.is_number(x) for n, x in cells if n == line)
+            hint = ". If the line holds titles or units, start it with '# '" * is_title
+            raise numerals.refusal(f"line {line}", text, f"{error}{hint}") from None
     return reader.array(values)
-
-
-def _has_decimal_commas(cells: Sequence[tuple[int, str]]) -> bool:
-    """A comma in a cell is a decimal one if no cell has a point, and some cell is unlike 1,234."""
-    commas = [x for x in cells if "," in x[1] and _DECIMAL_COMMA.fullmatch(x[1])]
-    if commas and all(_THOUSANDS_COMMA.fullmatch(text) for _, text in commas):
-        cause = "may have a decimal comma or a thousands separator"
-    elif commas and (point := next((x for x in cells if "." in x[1]), None)):
-        cause = f"has a decimal comma, unlike the {point[1][:40]!r} of line {point[0]}"
-    else:
-        return bool(commas)
-    line, text = commas[0]
-    raise numerals.refusal(f"line {line}", text, f"{cause}. Write numbers like -1234.5")
 
 
 def _shape_for(rows: int, columns: int, port: Port) -> list[int] | None:
