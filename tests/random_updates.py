@@ -52,8 +52,10 @@ class Updating(Block):
         return self.any("matrix") if self.random.random() < 0.2 else self.small(self.total())
 
     def set(self, sequence, _):
-        at = self.net.Mod(self.any("integer"), self.net.SequenceLength(sequence))
-        return self.net.SequenceInsert(self.net.SequenceErase(sequence, at), self.element(), at)
+        length = self.net.SequenceLength(sequence)
+        at, other = (self.net.Mod(self.any("integer"), length) for _ in range(2))
+        shorter = self.net.SequenceErase(sequence, at)
+        return self.net.SequenceInsert(shorter, self.element(), self.random.choice([at, other]))
 
     def rotate(self, sequence, _):
         shorter = self.net.SequenceErase(sequence, *self.random.choice([[0], [0], [-1], []]))

@@ -65,6 +65,7 @@ LOOPS = {
     "set from the end": listing(
         "j = Sub(i, count) u = SequenceErase(s, j) t = SequenceInsert(u, r, j)"
     ),
+    "move an item": listing("j = Add(i, two) u = SequenceErase(s, j) t = SequenceInsert(u, r, i)"),
     "stack": listing(
         """j = Neg(unit) p = SequenceAt(s, j) u = SequenceErase(s) q = Add(p, r)
         v = SequenceInsert(u, q) t = SequenceInsert(v, p)"""

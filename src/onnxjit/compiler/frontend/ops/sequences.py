@@ -139,7 +139,11 @@ def insert(g: Builder, value: Value, element: Value, position: Value | None = No
         return Listed(g, (*sequence.items[:place], x, *sequence.items[place:]), x.dtype)
     pattern = Form.of(sequence).join(Form.of(single := Listed(g, (x,), x.dtype))).pattern
     assert pattern is not None
-    erasure = _erasure_at(sequence, index)
+    appends = not isinstance(place, Tensor) and place == count
+    erasure = sequence.erasure if isinstance(sequence, InRows) else None
+    replaces = bool(erasure and index and _is_same_position(erasure.position, index))
+    if not replaces and (appends or not g.counters):
+        erasure = None
     held = (erasure.longer if erasure else sequence).stored(pattern, x.dtype)
     row = single.packed(pattern, x.dtype).rows
     if isinstance(held, Ragged):
@@ -148,31 +152,35 @@ def insert(g: Builder, value: Value, element: Value, position: Value | None = No
     elif g.counters:
         row = as_stored(row, held.rows)
     if erasure:
-        return _replaced(held, erasure.place, place, row)
-    if not isinstance(place, Tensor) and place == count:
+        return _moved(held, erasure.place, place, row, 1 if replaces else None)
+    if appends:
         return held.with_rows(g.concat([held.rows, row], 0), held.skipped)
     new, where = g.positions(count + 1), g.tensor(place, I64)
     old = g.where(new.map("eq", where), g.tensor(count, I64), new - (new > where).cast(I64))
     return held.with_rows(g.concat([held.trimmed().rows, row], 0).take(old, 0), 0)
 
 
-def _erasure_at(sequence: TensorSequence, position: Tensor | None) -> Erasure | None:
-    """The erasure that made the sequence, if it was at this position, as in `items[i] = x`."""
-    if not (position and isinstance(sequence, InRows) and (erasure := sequence.erasure)):
-        return None
-    if erasure.position.node is position.node:
-        return erasure
-    size = _size_in(position.g, position)
-    return erasure if size is not None and size == _size_in(position.g, erasure.position) else None
+def _is_same_position(a: Tensor, b: Tensor) -> bool:
+    return a.node is b.node or ((size := _size_in(a.g, a)) is not None and size == _size_in(b.g, b))
 
 
-def _replaced(held: InRows, erased: Dim | Tensor, place: Dim | Tensor, row: Tensor) -> InRows:
-    """A position that counts from the end inserts one place earlier, and that row moves up."""
+def _moved(
+    held: InRows, erased: Dim | Tensor, place: Dim | Tensor, row: Tensor, reach: Dim | None
+) -> InRows:
+    """Erases and inserts at once, as `items[i] = x` does. Only the rows between the two move.
+
+    They are at most `reach`, if that is known. The same position may be one place apart, since a
+    negative one counts from the end.
+    """
     g, rank = held.g, row.rank
-    both = row_of(g, (erased, place)) + g.tensor(held.skipped, I64)
-    rows = g.concat([held.rows.take(both.slice(0, 1, 1), 0), row], 0)
-    changed = held.rows.scatter([None, *range(1, rank)], rows, both.along(0, rank))
-    return held.with_rows(changed, held.skipped)
+    gap, goal = (g.tensor(x, I64) + g.tensor(held.skipped, I64) for x in (erased, place))
+    distance, step = (goal - gap).map("abs"), (goal - gap).clamp(-1, 1)
+    if reach is None:
+        reach = g.assume.count(g.read_back(distance.node, ())[0], 1)
+    targets = gap + g.positions(reach) * step
+    rows = g.concat([held.rows.take(targets + step, 0), row], 0)
+    places = g.concat([targets, goal.reshape([1])], 0).along(0, rank)
+    return held.with_rows(held.rows.scatter([None, *range(1, rank)], rows, places), held.skipped)
 
 
 @operator("SequenceErase", widens=False, composite=True)
