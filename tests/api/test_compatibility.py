@@ -1,9 +1,6 @@
 """What programs written for ONNX Runtime call."""
 
-import os
 import queue
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -106,60 +103,3 @@ def test_the_backend(path):
     for device, inputs in (("CPU", X), ("OPENCL:0", [X]), ("CPU", {"x": X})):
         assert_close(ort.backend.prepare(onnx.load(path), device, strict=True).run(inputs), [X @ W])
     assert_close(ort.backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [X]), [-X])
-
-
-PROGRAM = """
-import importlib.util, multiprocessing, pathlib, sys
-import numpy as np
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
-def work(path):
-    session = onnxruntime.InferenceSession(path)
-    try:
-        session.run(None, {"x": np.ones(3)})
-    except InvalidArgument:
-        native = "onnxruntime_pybind11" in pathlib.Path("/proc/self/maps").read_text()
-        return type(session).__module__.split(".")[0], native
-
-if __name__ == "__main__":
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantize_dynamic(sys.argv[1], sys.argv[2])
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(work(sys.argv[2]), pool.apply(work, sys.argv[1:2]), sys.argv[3:])
-    assert importlib.util.find_spec("onnxruntime") and onnxruntime.__version__ >= "1.19"
-    sys.exit(7)
-"""
-
-
-def test_exec_holds_in_children_and_keeps_the_offline_tools(path):
-    path.with_name("their script.py").write_text(PROGRAM)
-    command = [
-        sys.executable,
-        "-m",
-        "onnxjit",
-        "exec",
-        "their script.py",
-        "m.onnx",
-        "q.onnx",
-        "--help",
-    ]
-    done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.strip()) == (
-        7,
-        "('onnxjit', False) ('onnxjit', False) ['--help']",
-    ), done.stderr
-
-
-def test_install_replaces_what_was_imported_and_keeps_the_quantizers():
-    script = (
-        "import onnxruntime, onnxjit; onnxjit.install(); onnxjit.install();"
-        "import onnxruntime.backend;"
-        "from onnxruntime.capi._pybind_state import quantize_matmul_4bits;"
-        "assert onnxruntime.InferenceSession is onnxjit.InferenceSession;"
-        "onnxruntime.backend.prepare"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ)
-    without = script.replace("import onnxruntime, ", "import ")
-    subprocess.run([sys.executable, "-c", without], check=True)

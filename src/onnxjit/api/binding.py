@@ -6,7 +6,7 @@ import ctypes
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from onnxjit.errors import Error, Fail, InvalidArgument, InvalidCall, WrongType,
 from onnxjit.execution.variants import Variants
 from onnxjit.plan.records import Array, State
 from onnxjit.runtime.run import Run
+
+if TYPE_CHECKING:
+    from onnxjit.api.memory_info import OrtDevice
 
 OutputTarget = Array | Buffer | Device | None
 """Memory for an output to go into, or the device to allocate it on. None is the host."""
@@ -97,6 +100,15 @@ class IOBinding:
             raise Fail("This binding has no outputs: it has not run, or its last run failed.")
         return list(self._outputs)
 
+    get_outputs_as_ortvaluevector = get_outputs
+
+    @property
+    def _iobinding(self) -> SessionIOBinding:
+        """This is private in ONNX Runtime, but programs use it."""
+        native = SessionIOBinding.__new__(SessionIOBinding)
+        native._binding = self
+        return native
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         arrays = (value.numpy() for value in self.get_outputs())
         return [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
@@ -130,7 +142,45 @@ class IOBinding:
         self._outputs = list(map(OrtValue, results))
 
 
-def run_binding(session: SessionState, binding: IOBinding, run_options: object) -> None:
+def _delegated(name: str) -> Any:
+    return lambda self, *arguments: getattr(self._binding, name)(*arguments)
+
+
+class SessionIOBinding:
+    """The native form of ONNX Runtime's binding, which names a device by an `OrtDevice`."""
+
+    def __init__(self, session: Any) -> None:
+        self._binding = IOBinding(session)
+
+    def bind_input(self, name: str, array_or_device: Any, *tensor: Any) -> None:
+        """Takes an array, or a device with an element type, a shape and an address."""
+        from onnxjit.api.memory_info import place_of
+
+        if tensor:
+            self._binding.bind_input(name, *place_of(array_or_device), *tensor)
+        else:
+            self._binding.bind_cpu_input(name, array_or_device)
+
+    def bind_output(self, name: str, device: OrtDevice, *tensor: Any) -> None:
+        from onnxjit.api.memory_info import place_of
+
+        self._binding.bind_output(name, *place_of(device), *tensor)
+
+    bind_ortvalue_input = _delegated("bind_ortvalue_input")
+    bind_ortvalue_output = _delegated("bind_ortvalue_output")
+    clear_binding_inputs = _delegated("clear_binding_inputs")
+    clear_binding_outputs = _delegated("clear_binding_outputs")
+    copy_outputs_to_cpu = _delegated("copy_outputs_to_cpu")
+    get_outputs = _delegated("get_outputs")
+    synchronize_inputs = _delegated("synchronize_inputs")
+    synchronize_outputs = _delegated("synchronize_outputs")
+
+
+def run_binding(
+    session: SessionState, binding: IOBinding | SessionIOBinding, run_options: object
+) -> None:
+    if isinstance(binding, SessionIOBinding):
+        binding = binding._binding
     if not isinstance(binding, IOBinding) or binding._session is not session:
         kind = also(WrongType, AttributeError)
         raise (InvalidArgument if isinstance(binding, IOBinding) else kind)(

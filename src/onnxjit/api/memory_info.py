@@ -6,11 +6,17 @@ import enum
 from collections.abc import Mapping
 
 from onnxjit.api.arguments import whole_number
-from onnxjit.errors import InvalidCall
-from onnxjit.frozen import frozen
+from onnxjit.errors import InvalidCall, WrongType
 
-_NVIDIA = 0x10DE
-"""NVIDIA's PCI vendor ID."""
+
+class OrtDeviceVendorId(enum.IntEnum):
+    """The makers' IDs on the PCI bus."""
+
+    NONE, AMD, NVIDIA, ARM = 0, 0x1002, 0x10DE, 0x13B5
+    MICROSOFT, HUAWEI, QUALCOMM, INTEL = 0x1414, 0x19E5, 0x5143, 0x8086
+
+
+_NVIDIA = int(OrtDeviceVendorId.NVIDIA)
 
 
 class OrtAllocatorType(enum.IntEnum):
@@ -30,13 +36,22 @@ class OrtMemoryInfoDeviceType(enum.IntEnum):
     CPU, GPU, FPGA, NPU = range(4)
 
 
-@frozen()
 class OrtDevice:
-    """Names a device, which need not be present. `make` gives one."""
+    """Names a device, which need not be present.
 
-    _kind: str
-    _index: int
-    _vendor: int
+    ONNX Runtime has a class of this name in Python, made by `make`, and one in its native module,
+    made from numbers. This is both.
+    """
+
+    def __init__(self, device_type: int, mem_type: int, *ids: int) -> None:
+        """`ids` is the device's index, with or without its vendor's ID before it."""
+        if device_type not in (self.cpu(), self.gpu()) or len(ids) not in (1, 2):
+            raise InvalidCall(
+                "An OrtDevice takes cpu() or gpu(), default_memory() and the device's index."
+            )
+        self._kind = "cpu" if device_type == self.cpu() else "gpu"
+        self._index = whole_number("device_id", ids[-1])
+        self._vendor = whole_number("vendor_id", ids[0]) if len(ids) == 2 else 0
 
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
@@ -46,20 +61,56 @@ class OrtDevice:
             )
         if (vendor := whole_number("vendor_id", vendor_id)) < 0:
             vendor = _NVIDIA if ort_device_name == "cuda" else 0
-        return OrtDevice(ort_device_name, whole_number("device_id", device_id), vendor)
+        device = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), vendor, device_id)
+        device._kind = ort_device_name
+        return device
+
+    @staticmethod
+    def cpu() -> int:
+        return int(OrtMemoryInfoDeviceType.CPU)
+
+    @staticmethod
+    def gpu() -> int:
+        return int(OrtMemoryInfoDeviceType.GPU)
+
+    cuda = gpu
+
+    @staticmethod
+    def default_memory() -> int:
+        return int(OrtDeviceMemoryType.DEFAULT)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OrtDevice) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self._kind, self._index, self._vendor))
+
+    def __repr__(self) -> str:
+        return f"OrtDevice.make({self._kind!r}, {self._index}, {self._vendor})"
+
+    def _get_c_device(self) -> OrtDevice:
+        return self
 
     def device_id(self) -> int:
         return self._index
 
     def device_type(self) -> int:
-        kinds = OrtMemoryInfoDeviceType
-        return int(kinds.CPU if self._kind == "cpu" else kinds.GPU)
+        return self.cpu() if self._kind == "cpu" else self.gpu()
 
     def device_vendor_id(self) -> int:
         return self._vendor
 
     def device_mem_type(self) -> int:
-        return int(OrtDeviceMemoryType.DEFAULT)
+        return self.default_memory()
+
+    vendor_id, mem_type = device_vendor_id, device_mem_type
+
+
+def place_of(device: OrtDevice) -> tuple[str, int]:
+    """The `device_type` and the `device_id` that name the same device."""
+    if not isinstance(device, OrtDevice):
+        raise WrongType(f"Expected an OrtDevice, not {device!r}.")
+    return device._kind, device._index
 
 
 class OrtMemoryInfo:
@@ -75,6 +126,25 @@ class OrtMemoryInfo:
         self.device_vendor_id = 0 if name == "Cpu" else _NVIDIA
         kinds = OrtDeviceMemoryType
         self.device_mem_type = kinds.HOST_ACCESSIBLE if name == "CudaPinned" else kinds.DEFAULT
+
+    @staticmethod
+    def create_v2(
+        name: str,
+        device_type: OrtMemoryInfoDeviceType,
+        vendor_id: int,
+        device_id: int,
+        device_mem_type: OrtDeviceMemoryType,
+        alignment: int,
+        allocator_type: OrtAllocatorType,
+    ) -> OrtMemoryInfo:
+        """The kind of device decides the memory and its name, so `name` is not kept."""
+        if device_type == OrtMemoryInfoDeviceType.CPU:
+            known = "Cpu"
+        elif (device_type, vendor_id) == (OrtMemoryInfoDeviceType.GPU, _NVIDIA):
+            known = "CudaPinned" if device_mem_type else "Cuda"
+        else:
+            raise InvalidCall(f"{name!r} must be memory of the CPU or of an NVIDIA GPU.")
+        return OrtMemoryInfo(known, allocator_type, device_id, OrtMemType.DEFAULT)
 
 
 def memory_info_of(device: str) -> OrtMemoryInfo:

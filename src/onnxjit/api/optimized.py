@@ -14,7 +14,13 @@ from google.protobuf.message import Message
 from onnx import TensorProto
 
 from onnxjit.api.arguments import checked_path
-from onnxjit.api.options import GraphOptimizationLevel, SessionOptions, additions_to
+from onnxjit.api.options import (
+    DATA_FILE,
+    THRESHOLD,
+    GraphOptimizationLevel,
+    SessionOptions,
+    additions_to,
+)
 from onnxjit.errors import Fail, InvalidArgument, also
 from onnxjit.execution.onnx_passes import simplify
 from onnxjit.execution.saved import SavedFile
@@ -23,8 +29,6 @@ from onnxjit.files import replacing
 from onnxjit.storage.source import Source, stays_inside
 
 _FORMAT = "session.save_model_format"
-_DATA_FILE = "session.optimized_model_external_initializers_file_name"
-_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 _MOST_INLINE = (1 << 31) - (1 << 26)
 """Protobuf holds less than 2 GB, and the nodes need some of that."""
@@ -50,7 +54,7 @@ def write_optimized(
         simplify(model, options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL)
     except ir.passes.PassError as error:
         raise Fail(f"Cannot write {str(path)!r}: {error}") from error
-    location = _data_location(model, path, entries.get(_DATA_FILE))
+    location = _data_location(model, path, entries.get(DATA_FILE))
     for target in [path, *([path.parent / location] if location else [])]:
         if source.reads(target) or _holds(target, origin):
             raise InvalidArgument(
@@ -58,7 +62,7 @@ def write_optimized(
                 "from. Choose another name."
             )
     try:
-        _save(ir.to_proto(model), path, location, _threshold(entries.get(_THRESHOLD, 1024)))
+        _save(ir.to_proto(model), path, location, _threshold(entries.get(THRESHOLD, 1024)))
     except OSError as error:
         raise also(InvalidArgument, Fail)(
             f"Cannot write the optimized model {str(path)!r}: {error.strerror}."
@@ -106,10 +110,10 @@ def _data_location(model: ir.Model, path: Path, given: object) -> str | None:
         values = (value for graph in model.graphs() for value in graph.initializers.values())
         size = sum(x.const_value.nbytes for x in values if x.const_value is not None)
         return f"{path.name}.data" if size > _MOST_INLINE else None
-    location = os.fspath(checked_path(_DATA_FILE, given))
+    location = os.fspath(checked_path(DATA_FILE, given))
     if not stays_inside(location) or Path(location) == Path(path.name):
         raise InvalidArgument(
-            f"{_DATA_FILE} must name another file in the optimized model's folder, relative to "
+            f"{DATA_FILE} must name another file in the optimized model's folder, relative to "
             f"that, and not {location!r}."
         )
     return location
@@ -119,7 +123,7 @@ def _threshold(given: object) -> int:
     try:
         return int(str(given))
     except ValueError:
-        raise InvalidArgument(f"{_THRESHOLD} must be a whole number, not {given!r}.") from None
+        raise InvalidArgument(f"{THRESHOLD} must be a whole number, not {given!r}.") from None
 
 
 def _save(model: onnx.ModelProto, path: Path, location: str | None, threshold: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import os
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -11,24 +12,35 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from onnxjit.api import refusals
 from onnxjit.api.arguments import checked_path, whole_number
 from onnxjit.api.values import OrtValue
 from onnxjit.devices.cpu.abi import MOST_THREADS
 from onnxjit.devices.cpu.amx import matrix_unit
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import InvalidArgument, InvalidCall, Unimplemented, WrongType, also
-from onnxjit.execution.settings import DENORMAL_AS_ZERO, NO_CPU_FALLBACK, PRECISIONS, Settings
+from onnxjit.execution.settings import (
+    DENORMAL_AS_ZERO,
+    INFO,
+    NO_CPU_FALLBACK,
+    PRECISIONS,
+    WARNING,
+    Settings,
+)
 from onnxjit.plan.records import Array
 
 if TYPE_CHECKING:
     from random import Random
 
-_INFO, _WARNING = 1, 2
-
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+DATA_FILE = "session.optimized_model_external_initializers_file_name"
+THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
+
+ALL_STRICT = "ONNXJIT_STRICT"
+"""The variable that makes every session strict, for programs whose options cannot be changed."""
 
 # The process's defaults, which a session reads when it is created.
-default_severity = _WARNING
+default_severity = WARNING
 global_threads = 0
 global_seed: int | None = None
 
@@ -103,6 +115,7 @@ class SessionOptions:
     _providers: list[tuple[str, Mapping[str, Any]]] = field(
         default_factory=list, init=False, repr=False
     )
+    _policy: int | None = field(default=None, init=False, repr=False)
     _initializers: dict[str, Array] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -159,8 +172,35 @@ class SessionOptions:
             raise WrongType("add_provider takes a provider's name, and a dict of its options.")
         self._providers.append((provider_name, dict(provider_options)))
 
+    def add_provider_for_devices(
+        self, ep_devices: Sequence[object], provider_options: Mapping[str, Any]
+    ) -> None:
+        """Like `add_provider`, for devices from `get_ep_devices`."""
+        from onnxjit.api.ep_devices import providers_for
+
+        self._providers += providers_for(ep_devices, provider_options)
+
+    def set_provider_selection_policy(self, policy: int) -> None:
+        """Chooses the provider of the sessions for which none is listed."""
+        from onnxjit.api.ep_devices import checked_policy
+
+        self._policy = checked_policy(policy)
+
     def has_providers(self) -> bool:
-        return bool(self._providers)
+        return bool(self._providers) or self._policy is not None
+
+    def set_load_cancellation_flag(self, value: bool) -> None:
+        if value:
+            refusals.refusing("way to cancel a load", "Load in a process that you can end.")()
+
+    def clear_ep_context_data_read_func(self) -> None:
+        """None can have been set."""
+
+    set_ep_context_data_read_func = refusals.refusing("EPContext data", refusals.NO_CONTEXTS)
+    set_provider_selection_policy_delegate = refusals.refusing(
+        "delegate that selects providers",
+        "Pass your choice from `get_ep_devices()` to `add_provider_for_devices`.",
+    )
 
     def register_custom_ops_library(self, path: str) -> None:
         raise Unimplemented(
@@ -185,6 +225,14 @@ class RunOptions:
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
 
+    add_active_adapter = refusals.refusing("adapters", refusals.NO_ADAPTERS)
+
+
+def _all_strict() -> bool:
+    if (given := os.environ.get(ALL_STRICT, "").strip()) not in ("", "0", "1"):
+        raise InvalidArgument(f"{ALL_STRICT} must be 0 or 1, not {given!r}.")
+    return given == "1"
+
 
 def settings_of(options: SessionOptions | None) -> Settings:
     """Checks the options, and fills in the process's defaults."""
@@ -201,12 +249,12 @@ def settings_of(options: SessionOptions | None) -> Settings:
         raise InvalidArgument(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
     return Settings(
         min(threads, MOST_THREADS) or default_threads(),
-        bool(options.strict) or not cpu_fallback,
-        severity > _WARNING,
+        _all_strict() or bool(options.strict) or not cpu_fallback,
+        severity > WARNING,
         nodes,
         folder.absolute() if nodes else folder,
         dict(options._sizes),
-        severity <= _INFO,
+        severity <= INFO,
         cpu_fallback,
         None if global_seed is None else _generator(global_seed),
         str(precision),
@@ -228,7 +276,21 @@ class Additions(NamedTuple):
 
 def additions_to(options: SessionOptions) -> Additions:
     tensors = options._initializers, options._external_initializers, options._files
-    return Additions(options._entries, options._sizes, options._providers, *tensors)
+    providers = options._providers
+    if not providers and options._policy is not None:
+        from onnxjit.api.ep_devices import providers_by
+
+        providers = providers_by(options._policy)
+    return Additions(options._entries, options._sizes, providers, *tensors)
+
+
+def without_model_data(options: SessionOptions) -> SessionOptions:
+    """The options for a model that was written under these, and so holds their tensors."""
+    other = copy.copy(options)
+    other._entries = {key: x for key, x in options._entries.items() if key != _DATA_FOLDER}
+    other._initializers, other._external_initializers, other._files = {}, {}, {}
+    other.optimized_model_filepath = ""
+    return other
 
 
 def _node_names(given: object) -> tuple[str, ...]:

@@ -48,12 +48,12 @@ def get_available_providers() -> list[str]:
     """The providers that have a working device on this machine."""
     kinds = {name.partition(":")[0] for name in devices.available()}
     names = [name for kind, name in PROVIDERS.items() if kind in kinds]
-    if "opencl" in kinds and sys.platform in _USUAL_ON and _is_gpu(devices.get("opencl:0")):
+    if "opencl" in kinds and sys.platform in _USUAL_ON and is_gpu(devices.get("opencl:0")):
         names.insert(-1, _USUAL_ON[sys.platform])
     return names
 
 
-def _is_gpu(device: devices.Device) -> bool:
+def is_gpu(device: devices.Device) -> bool:
     traits = backend_of(device).traits
     return bool(traits and not traits.serial)
 
@@ -162,7 +162,7 @@ def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
     if not (kind == "cuda" and re.fullmatch(r"sm_[0-9]{1,9}", str(index))):
         index = 0 if name == CPU_PROVIDER else _number(options, "device_id", 0, range(10**6))
     device = devices.get(f"{kind}:{index}")
-    if name in _STAND_INS and not _is_gpu(device):
+    if name in _STAND_INS and not is_gpu(device):
         raise Unavailable(
             f"It needs a GPU with an OpenCL driver, and {device.name} is a processor."
         )

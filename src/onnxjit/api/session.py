@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from onnxjit import stopping
-from onnxjit.api import pickling
-from onnxjit.api.binding import IOBinding, run_binding, run_bound
+from onnxjit.api import pickling, refusals
+from onnxjit.api.binding import IOBinding, SessionIOBinding, run_binding, run_bound
 from onnxjit.api.feeds import names_in
 from onnxjit.api.locating import ModelBuilder, locate
 from onnxjit.api.options import DEFAULT_PRECISION, SessionOptions, additions_to, settings_of
@@ -31,6 +31,7 @@ from onnxjit.runtime.run import Run
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from onnxjit.api.ep_devices import OrtEpDevice
     from onnxjit.api.explain import Explanation
     from onnxjit.api.memory_info import OrtMemoryInfo
 
@@ -148,7 +149,9 @@ class InferenceSession:
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+    def run_with_iobinding(
+        self, iobinding: IOBinding | SessionIOBinding, run_options: object = None
+    ) -> None:
         """Returns when the bound outputs are complete."""
         run_binding(self._onnxjit, iobinding, run_options)
 
@@ -182,6 +185,12 @@ class InferenceSession:
 
         return memory_info_of(self._onnxjit.configs[0].device.name)
 
+    def get_input_epdevices(self) -> list[OrtEpDevice]:
+        """For each input, the device of the first provider."""
+        from onnxjit.api.ep_devices import ep_device_of
+
+        return [ep_device_of(self._onnxjit.configs[0].device)] * len(self._onnxjit.interface.inputs)
+
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that a feed may leave out."""
         return list(map(_node_arg, self._onnxjit.interface.overridable))
@@ -193,6 +202,25 @@ class InferenceSession:
         """No effect: a run that fails is never tried again on other providers."""
 
     enable_fallback = disable_fallback
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """No effect: a graph pins no binding, since it is patched when an address moves."""
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """No effect: a provider ignores the options that it does not know."""
+
+    def get_tuning_results(self) -> list[Any]:
+        """None of ONNX Runtime's kind. Those of `onnxjit tune` are in the cache's folder."""
+        return []
+
+    def set_tuning_results(self, results: Sequence[Any], *, error_on_invalid: bool = False) -> None:
+        if results:
+            refusals.refusing("use for ONNX Runtime's tuning results", "Run `onnxjit tune`.")()
+
+    get_provider_graph_assignment_info = refusals.refusing(
+        "get_provider_graph_assignment_info", refusals.USE_EXPLAIN
+    )
+    run_with_ortvaluevector = refusals.refusing("OrtValueVector", "Use `run_with_ort_values`.")
 
     def end_profiling(self) -> str:
         """Writes the runs under `enable_profiling` as a Chrome trace, and gives the file's path."""
@@ -268,7 +296,14 @@ class InferenceSession:
         self._onnxjit.packed = state["source"]
         self._model_path = self._model_bytes = None
 
+    def _native(self) -> InferenceSession:
+        """The same session without a subclass's methods, which may be the ones that call it."""
+        plain = InferenceSession.__new__(InferenceSession)
+        plain._onnxjit = self._onnxjit
+        return plain
+
     # These are private in ONNX Runtime, but programs read them.
+    _sess = functools.cached_property(_native)
     _inputs_meta = functools.cached_property(get_inputs)
     _outputs_meta = functools.cached_property(get_outputs)
     _overridable_initializers = functools.cached_property(get_overridable_initializers)

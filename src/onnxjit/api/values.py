@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxjit import devices
+from onnxjit.api import refusals
 from onnxjit.devices.cpu.memory import address_of
 from onnxjit.devices.device import backend_of, hand_out, memory_of, queue_on, submit_write
 from onnxjit.errors import InvalidArgument, InvalidCall, WrongType, also, also_raising
@@ -170,6 +171,15 @@ class OrtValue:
     def is_sparse_tensor(self) -> bool:
         """Every tensor in onnxjit is dense."""
         return False
+
+    as_sparse_tensor = refusals.refusing("sparse tensors", refusals.NO_SPARSE_TENSORS)
+    ort_value_from_sparse_tensor = as_sparse_tensor
+
+    def _get_c_value(self) -> OrtValue:
+        """ONNX Runtime wraps a native value, which programs reach for. Here the two are one."""
+        return self
+
+    _ortvalue = property(_get_c_value)
 
     def tensor_size_in_bytes(self) -> int:
         return self._tensor().nbytes

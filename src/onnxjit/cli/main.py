@@ -5,10 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import os
-import shutil
-import signal
-import subprocess
 import sys
 import time
 import warnings
@@ -17,10 +13,10 @@ from typing import Annotated
 
 import typer
 
-from onnxjit.api import alias, trace
+from onnxjit.api import trace
 from onnxjit.api.providers import config_of
 from onnxjit.api.state import state_of
-from onnxjit.cli import data, outputs, reports
+from onnxjit.cli import data, execute, outputs, reports
 from onnxjit.cli.cache import cache
 from onnxjit.cli.common import (
     Devices,
@@ -356,31 +352,7 @@ def devices(
     raise typer.Exit(any(x["failures"] for x in results))
 
 
-@app.command(
-    "exec", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
-)
-def execute(
-    command: Annotated[
-        list[str], typer.Argument(help="SCRIPT.py, -m MODULE or a program, and its arguments.")
-    ],
-) -> None:
-    """Run a program with onnxjit in place of onnxruntime, in the Pythons that it starts too."""
-    program = (
-        None
-        if command[0].startswith("-") or command[0].endswith(".py")
-        else shutil.which(command[0])
-    )
-    line = [program, *command[1:]] if program else [sys.executable, *command]
-    paths = filter(None, [str(alias.FOLDER), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    try:
-        if os.name == "posix":
-            os.execve(line[0], line, environment)
-        with subprocess.Popen(line, env=environment) as child:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console tells the child too
-        raise typer.Exit(child.returncode)
-    except OSError as error:
-        raise Fail(f"Cannot run {command[0]!r}: {error.strerror}.") from error
+app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,18 @@ if TYPE_CHECKING:
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 DENORMAL_AS_ZERO = "session.set_denormal_as_zero"
 PRECISIONS = ("float32", "fma", "half")
+INFO, WARNING = 1, 2
+"""ONNX Runtime's numbers for these severities."""
+
+log_callback: Callable[[int, str, str, str, str], object] | None = None
+"""Takes the messages of all sessions, in place of standard error and of Python's warnings."""
+
+
+def _hand_over(severity: int, message: str) -> bool:
+    """Gives a message to the user's callback, if there is one."""
+    if callback := log_callback:
+        callback(severity, "onnxjit", "", "", message)
+    return callback is not None
 
 
 @frozen()
@@ -56,14 +68,14 @@ class Settings:
 
     def inform(self, message: str) -> None:
         """Logs at INFO to the logger "onnxjit". At severity 0 or 1 it also goes to stderr."""
-        if self.verbose:
+        if self.verbose and not _hand_over(INFO, message):
             print(f"onnxjit: {message}", file=sys.stderr)
         # A program that has not imported logging has no handler, and is spared the import.
         if logging := sys.modules.get("logging"):
             logging.getLogger("onnxjit").info("%s", message)
 
     def warn(self, message: str) -> None:
-        if not self.quiet:
+        if not self.quiet and not _hand_over(WARNING, message):
             import traceback
 
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

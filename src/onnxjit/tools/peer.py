@@ -17,7 +17,7 @@ PEER = "onnxruntime"
 
 IS_ALIAS = (
     "Here `import onnxruntime` gives onnxjit's alias, so onnxjit would be compared with itself. "
-    "Run this without `onnxjit exec` or `onnxjit.install()`."
+    "Run this without `onnxjit exec` or `onnxjit.install()`, where ONNX Runtime is installed."
 )
 
 
@@ -28,7 +28,7 @@ def require_peer() -> None:
     found = importlib.util.find_spec(PEER)
     if not found or not found.origin:
         raise Unavailable("ONNX Runtime is not installed: pip install onnxruntime")
-    if Path(found.origin).resolve().is_relative_to(alias.FOLDER.resolve()):
+    if not alias.is_real(Path(found.origin).parent):
         raise Unavailable(IS_ALIAS)
 
 
