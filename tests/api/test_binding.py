@@ -70,9 +70,14 @@ def test_a_loop_on_the_device_neither_copies_nor_allocates(monkeypatch, allocati
     session, expected, kept = recurrence([OPENCL], outputs=1), X, []
     binding, state = session.io_binding(), OrtValue.ortvalue_from_numpy(X, "opencl")
     binding.bind_output("y:0", "opencl")
+
+    def record(_, stream, transfers):
+        kept.extend(transfers)
+        stream.finish()  # a run counts on its download to wait for the kernels
+
     with monkeypatch.context() as patch:
         for name in ("upload", "download"):
-            patch.setattr(Workspace, name, lambda _, __, transfers: kept.extend(transfers))
+            patch.setattr(Workspace, name, record)
         patch.setattr(Memory, "read", lambda *_: kept.append("read"))
         for turn in range(12):
             if turn == 4:
