@@ -14,10 +14,10 @@ from onnxjit.api.memory_info import (
     OrtMemoryInfo,
     memory_info_of,
 )
-from onnxjit.api.providers import is_gpu, provider_for
+from onnxjit.api.providers import PROVIDERS, is_gpu
 from onnxjit.api.refusals import OWN_QUEUES, refusing
 from onnxjit.devices.discovery import survey
-from onnxjit.errors import InvalidCall, Unavailable, WrongType
+from onnxjit.errors import InvalidCall, WrongType
 from onnxjit.frozen import frozen
 
 
@@ -71,31 +71,27 @@ class OrtEpDevice:
     create_sync_stream = refusing("OrtEpDevice.create_sync_stream", OWN_QUEUES)
 
 
-def ep_device_of(device: devices.Device) -> OrtEpDevice:
-    provider, options = provider_for(device)
-    words = device.description.upper().replace("(", " ").split()
+def ep_device_of(name: str, description: str) -> OrtEpDevice:
+    """Opening a CUDA device takes memory on it, so only those of OpenCL are asked what they are."""
+    kind, _, index = name.partition(":")
+    words = description.upper().replace("(", " ").split()
     makers = (x for word in words for x in OrtDeviceVendorId if x and x.name == word)
-    maker = OrtDeviceVendorId.NVIDIA if device.name.startswith("cuda") else next(makers, None)
-    index = str(options["device_id"])
+    maker = OrtDeviceVendorId.NVIDIA if kind == "cuda" else next(makers, None)
+    types = OrtHardwareDeviceType
     hardware = OrtHardwareDevice(
-        OrtHardwareDeviceType.GPU if is_gpu(device) else OrtHardwareDeviceType.CPU,
+        types.GPU if kind == "cuda" or is_gpu(devices.get(name)) else types.CPU,
         maker.name if maker else "",
         int(maker or 0),
         int(index) if index.isdigit() else 0,
-        device.description,
+        description,
     )
-    return OrtEpDevice(provider, hardware, device.name)
+    return OrtEpDevice(PROVIDERS[kind], hardware, name)
 
 
 def get_ep_devices() -> list[OrtEpDevice]:
     """The devices that work, with the CPU first. Those of CUDA come before those of OpenCL."""
-    found = []
-    for candidate in survey("cpu", "cuda", "opencl"):
-        try:
-            found.append(ep_device_of(devices.get(candidate.name)))
-        except Unavailable:
-            continue
-    return found
+    found = survey("cpu", "cuda", "opencl")
+    return [ep_device_of(x.name, x.description) for x in found if not x.problem]
 
 
 def providers_for(chosen: object, options: object) -> list[tuple[str, Mapping[str, Any]]]:

@@ -189,7 +189,8 @@ class InferenceSession:
         """For each input, the device of the first provider."""
         from onnxjit.api.ep_devices import ep_device_of
 
-        return [ep_device_of(self._onnxjit.configs[0].device)] * len(self._onnxjit.interface.inputs)
+        device = self._onnxjit.configs[0].device
+        return [ep_device_of(device.name, device.description)] * len(self._onnxjit.interface.inputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that a feed may leave out."""
