@@ -6,7 +6,7 @@ LOOPBACK := $(BIN)/python tests/loopback.py
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-converted test-exported test-clients test-arm test-windows
+.PHONY: demo test lint test-converted test-exported test-clients test-lowest test-arm test-windows
 .PHONY: test-opencl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
 
@@ -37,7 +37,7 @@ test-exported: $(VENV)/has-exported
 
 # The clients have an environment of their own, since they pin what they like.
 test-clients: $(VENV)/clients/ready $(VENV)/kserve/ready
-	$(VENV)/clients/bin/pytest -q clients/test_clients.py
+	$(VENV)/clients/bin/pytest -q clients/test_resolving.py clients/test_image.py clients/test_clients.py
 	$(VENV)/kserve/bin/pytest -q clients/kserve_client
 
 $(VENV)/kserve/ready: pyproject.toml
@@ -48,6 +48,23 @@ $(VENV)/kserve/ready: pyproject.toml
 $(VENV)/clients/ready: pyproject.toml clients/requirements.txt
 	$(PYTHON) -m venv $(VENV)/clients
 	$(VENV)/clients/bin/python -m pip install --quiet --editable . --requirement clients/requirements.txt
+	touch $@
+
+# The tests of all that leans on a dependency, with each at the lowest version that we allow.
+# The one test that is left out has a model of opset 29, which takes onnx 1.24.
+CUDA ?= cuda
+LOWEST := $(VENV)/lowest-$(CUDA)
+test-lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/python -m compileall -q src
+	$(LOWEST)/bin/python tests/loopback.py $(LOWEST)/bin/pytest -q $(or $(ARGS),@clients/lowest-tests.txt)
+
+$(LOWEST)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/python clients/lowest.py $(CUDA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
+		--requirement $(LOWEST)/pins.txt --editable ".[ray,test]" pillow psutil "pyopencl[pocl]" "tritonclient[http]"
+	$(LOWEST)/bin/python tests/opencl_driver.py
 	touch $@
 
 # Python for AArch64 comes from conda-forge, and runs under QEMU's user mode.

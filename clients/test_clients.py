@@ -1,4 +1,4 @@
-"""Published programs give the same answers under `onnxjit exec`. Run by `make test-clients`."""
+"""Published programs give the same answers under `onnxjit exec`, with no fallback."""
 
 import json
 import os
@@ -11,12 +11,8 @@ import pytest
 
 
 def answer(*command):
-    # A host task or any other fallback gives a warning, which must not go unnoticed here.
-    strict = {
-        "ORT_DISABLE_TELEMETRY": "1",
-        "PYTHONWARNINGS": "error:These operators:RuntimeWarning",
-    }
-    output = subprocess.check_output([sys.executable, *command], env=os.environ | strict, text=True)
+    quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    output = subprocess.check_output([sys.executable, *command], env=quiet, text=True)
     return json.loads(output.splitlines()[-1])
 
 
@@ -29,7 +25,7 @@ def answer(*command):
 )
 def test_client(name, tmp_path):
     program = Path(__file__).with_name("programs.py"), name, tmp_path
-    theirs, ours = answer(*program), answer("-m", "onnxjit", "exec", *program)
+    theirs, ours = answer(*program), answer("-m", "onnxjit", "exec", "--strict", *program)
     assert theirs["native"] and not ours["native"]
     assert ours["exact"] == theirs["exact"] and len(ours["exact"]) >= 2
     error = np.subtract(ours["numbers"], theirs["numbers"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 import weakref
 from collections.abc import Sequence
 
@@ -96,7 +97,9 @@ class Library(base.Library):
             cl.enqueue_nd_range_kernel(queue_of(stream), kernels[name], threads, shape.block)
 
 
-def _passed(argument: base.Argument) -> cl.Buffer | cl.LocalMemory | Array | bytes | None:
+def _passed(argument: base.Argument) -> cl.Buffer | cl.LocalMemory | Array | bytes:
+    if argument is None:  # a null pointer, for which older releases of pyopencl refuse None
+        return struct.pack("P", 0)
     if isinstance(argument, base.Memory):
         return buffer_of(argument)
     return cl.LocalMemory(argument) if isinstance(argument, int) else argument
