@@ -6,6 +6,7 @@ import pytest
 from support import assert_close, load, normal, one_node, onnxruntime_result, run
 
 from onnxjit.devices.cpu import memory
+from onnxjit.devices.gpu.slots import Slots
 from onnxjit.plan import dims
 from onnxjit.plan.records import THREADS, CopyTask, Segment
 from onnxjit.runtime.executable import Executable
@@ -128,15 +129,20 @@ def reserved(monkeypatch):
     """The most bytes that each arena and cell has been asked for."""
     sizes = {}
 
-    def noting(reserve):
-        def noted(self, size, *others):
-            sizes[self] = max(size, sizes.get(self, 0))
-            return reserve(self, size, *others)
+    def watch(kind, name, wanted):
+        original = getattr(kind, name)
 
-        return noted
+        def noted(self, *arguments):
+            for key, size in wanted(*arguments):
+                sizes[self, key] = max(size, sizes.get((self, key), 0))
+            return original(self, *arguments)
+
+        monkeypatch.setattr(kind, name, noted)
 
     for kind in (memory.GrowableBlock, memory.Cell):
-        monkeypatch.setattr(kind, "reserve", noting(kind.reserve))
+        watch(kind, "reserve", lambda size, *_: [("host", size)])
+    watch(Slots, "reserve", lambda arena, _: enumerate(arena))
+    watch(Slots, "extend", lambda cell, size, _: [(f"cell {cell}", size)])
     return sizes
 
 
