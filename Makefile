@@ -52,8 +52,8 @@ $(VENV)/clients/ready: pyproject.toml clients/requirements.txt
 
 # The tests of all that leans on a dependency, with each at the lowest version that we allow.
 # The one test that is left out has a model of opset 29, which takes onnx 1.24.
-CUDA ?= cuda
-LOWEST := $(VENV)/lowest-$(CUDA)
+CUDA_EXTRA ?= cuda
+LOWEST := $(VENV)/lowest-$(CUDA_EXTRA)
 test-lowest: $(LOWEST)/ready
 	$(LOWEST)/bin/python -m compileall -q src
 	$(LOWEST)/bin/python tests/loopback.py $(LOWEST)/bin/pytest -q $(or $(ARGS),@clients/lowest-tests.txt)
@@ -61,7 +61,7 @@ test-lowest: $(LOWEST)/ready
 $(LOWEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
-	$(LOWEST)/bin/python clients/lowest.py $(CUDA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python clients/lowest.py $(CUDA_EXTRA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
 		--requirement $(LOWEST)/pins.txt --editable ".[ray,test]" pillow psutil "pyopencl[pocl]" "tritonclient[http]"
 	$(LOWEST)/bin/python tests/opencl_driver.py
