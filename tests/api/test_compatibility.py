@@ -95,6 +95,8 @@ def test_dlpack_shares_memory():
     array = X.copy()
     for given in (array, array.__dlpack__()):
         assert np.shares_memory(np.from_dlpack(ort.OrtValue.from_dlpack(given)), array)
+    array.flags.writeable = False
+    assert not ort.OrtValue.from_dlpack(array).numpy().flags.writeable
 
 
 @pytest.mark.opencl

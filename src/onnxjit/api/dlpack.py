@@ -76,6 +76,14 @@ def _tensor_in(capsule: Any) -> _Tensor:
     raise TypeError("it is no DLPack capsule, or one that has been used")
 
 
+_READ_ONLY = 1
+
+
+def _flags_of(tensor: _Tensor) -> int:
+    """In a capsule of version 1, they are the word before the tensor."""
+    return ctypes.c_uint64.from_address(ctypes.addressof(tensor) - 8).value
+
+
 def device_of(buffer: Buffer) -> tuple[int, int]:
     kind, _, ordinal = buffer.device.name.partition(":")
     if kind != "cuda":
@@ -135,7 +143,9 @@ def take(source: Any) -> Array | Buffer:
 
 def _array_in(capsule: Any) -> Array:
     """Uses up the capsule. For a tensor on CUDA, the array has the device's address."""
-    tensor, is_legacy = _tensor_in(capsule), _is_valid(capsule, b"dltensor")
+    tensor = _tensor_in(capsule)
+    # A legacy capsule has no flag for read-only memory, so producers share none through one.
+    is_writable = _is_valid(capsule, b"dltensor") or not _flags_of(tensor) & _READ_ONLY
     kind, code = tensor.device, tensor.code
     tensor.device = HOST if kind in (CUDA, _MANAGED) else kind
     tensor.code = _UNSIGNED if code in _NAMES else code
@@ -143,8 +153,7 @@ def _array_in(capsule: Any) -> Array:
         array: Array = np.from_dlpack(_Capsule(capsule))
     finally:
         tensor.device, tensor.code = kind, code
-    if is_legacy:
-        # It has no flag for read-only memory, so producers share none. NumPy assumes the worst.
+    if is_writable and not array.flags.writeable:  # NumPy assumes the worst, and old ones always
         array = _array_at(array.ctypes.data, array.shape, array.strides, array.dtype, array.base)
     if code in _NAMES:
         import ml_dtypes
