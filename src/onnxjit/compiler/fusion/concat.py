@@ -100,10 +100,14 @@ class ConcatLayout:
 
     def _order(self, part: Node) -> list[int]:
         value = self._groups.values[part]
-        accesses = terms.loads([value.term])
-        if value.group and value.group.anchor:
-            accesses = [views.dense(None, value.base)]
-        return views.axis_order(part.shape, (views.roughly(x, value.chain) for x in accesses))
+        if not (value.group and value.group.anchor):
+            accesses = (views.roughly(x, value.chain) for x in terms.loads([value.term]))
+            return views.axis_order(part.shape, accesses)
+        # An axis of size 1 may be longer in the whole, and must not come between a tile's columns.
+        steps = list(views.roughly(views.dense(None, value.base), value.chain).strides)
+        for axis in reversed(range(len(steps) - 1)):
+            steps[axis] = steps[axis + 1] if part.shape[axis] == 1 else steps[axis]
+        return views.axis_order(part.shape, [Access(None, 0, tuple(steps))])
 
     def _pad(self, node: Node, op: p.Pad, whole: Access) -> None:
         groups, (x, scalar), rank = self._groups, node.inputs, len(node.shape)
