@@ -268,6 +268,13 @@ def test_a_resize_keeps_to_its_window(mode, scale, antialias):
         assert not (np.abs(got[np.abs(weights) > 1e-5]) < 1e30).any()
 
 
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_a_sample_beyond_the_edge_reads_the_edge_alone(padding):
+    x, grid = np.float32([[[[1, np.nan, np.nan, 4]]]]), np.float32([[[[-0.9, 0], [0.9, 0]]]])
+    model, feed = one_node("GridSample", x, grid, padding_mode=padding)
+    assert run(load(model), **feed)[0].ravel().tolist() == [1, 4]
+
+
 def test_the_last_pixel_of_a_linear_resize_keeps_its_infinity():
     x = np.float32([[[[1, 2, np.inf]]]])
     model, feed = one_node("Resize", x, "", np.float32([1, 1, 1, 2]), mode="linear", constants=[2])

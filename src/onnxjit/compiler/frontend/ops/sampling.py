@@ -78,11 +78,12 @@ def grid_sample(
     ):
         raise TypeError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
 
+    def mirrored(place: Tensor, size: Dim) -> Tensor:
+        reflects = padding_mode == "reflection"
+        return _reflected(place, size, bool(align_corners)) if reflects else place
+
     def padded(place: Tensor, size: Dim) -> Tensor:
-        place = (
-            _reflected(place, size, bool(align_corners)) if padding_mode == "reflection" else place
-        )
-        return place if padding_mode == "zeros" else place.clamp(0, size - 1)
+        return place if padding_mode == "zeros" else mirrored(place, size).clamp(0, size - 1)
 
     taps = []
     for axis, size in enumerate(spatial):
@@ -91,11 +92,13 @@ def grid_sample(
         if mode == "cubic":
             near = [place.map("floor") + offset for offset in (-1, 0, 1, 2)]
             taps.append([_Tap(padded(n, size), cubic_weight(place - n, -0.75)) for n in near])
+        elif mode == "nearest":
+            taps.append([_Tap(padded(place, size).map("round"), None)])
         else:
-            place = padded(place, size)
-            taps.append(
-                linear_taps(place) if mode == "linear" else [_Tap(place.map("round"), None)]
-            )
+            low, high = linear_taps(padded(place, size))
+            if padding_mode != "zeros":  # before the first pixel, the second is no neighbour
+                high = high._replace(place=g.where(mirrored(place, size) < 0, -1, high.place))
+            taps.append([low, high])
     values = x.widen() if x.widen().dtype.kind == "f" or mode == "nearest" else x.cast(F32)
     first, *others = weighted_corners(values, (0, 1), (batch, channels, *grid.shape[2:-1]), taps)
     return sum(others, first).cast(x.dtype)
