@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from onnx import helper
-from support import Net, assert_close, load, normal
+from support import Net, assert_close, load, normal, one_node
 
 import onnxjit
 from onnxjit.api.state import state_of
@@ -35,6 +35,11 @@ def test_inputs_and_outputs_are_described_as_onnxruntime_does(model):
         ("ids", "tensor(int64)", [None]),
         ("y:0", "tensor(float)", ["batch", 4]),
     ]
+
+
+def test_a_float_in_a_list_rounds_no_large_integer():
+    model, _ = one_node("Identity", np.zeros(2, np.int64))
+    assert load(model).run(None, {"x0": [2**53 + 1, 1.0]})[0].tolist() == [2**53 + 1, 1]
 
 
 def test_outputs_by_name_and_lists_as_inputs(model):

@@ -151,6 +151,8 @@ def _converted(port: Port, dtype: DType, value: Any) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         raise InvalidCall(f"{needs}, but is {array.dtype}. Convert it with .astype('{dtype}').")
     if isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf":
+        if dtype.kind in "iu" and array.dtype.kind == "f" and retyped(array, dtype) is not None:
+            array = np.array(value, object)  # a float among large integers has rounded them
         typed = array.astype(str).astype(dtype) if dtype.hasobject else retyped(array, dtype)
         if typed is not None:
             return typed
