@@ -111,10 +111,8 @@ def _diagnosis(
     response = getattr(error.__cause__, "response", None)
     if getattr(response, "status_code", None) == 404:  # from a mirror, without the Hub's own code
         return absent
-    if (
-        library.try_to_load_from_cache(repository, name, revision=revision)
-        is library._CACHED_NO_EXIST
-    ):
+    cached = library.try_to_load_from_cache(repository, name, revision=revision)
+    if not isinstance(cached, str | None):  # the library's mark for a known absence
         return absent
     if not constants.HF_HUB_OFFLINE:
         cause = _summary(error.__cause__ or error)
