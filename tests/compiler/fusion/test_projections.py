@@ -175,3 +175,12 @@ def test_integer_projections_of_few_rows_are_joined():
     assert engines(session).count("joined_matmul") == 1 and "matmul" not in engines(session)
     for got, w in zip(run(session, x=data), weights, strict=True):
         np.testing.assert_array_equal(got, data.astype(np.int32) @ w)
+
+
+def test_a_norm_after_the_product_of_a_plain_vector():
+    sessions = []
+    for shape in ([DEPTH], [1, DEPTH]):
+        net = Net()
+        sessions.append(net.session(norm(net, linear(net, net.input("x", shape), 40), 40)))
+    (y,), (row,) = run(sessions[0], x=normal(DEPTH)), run(sessions[1], x=normal(DEPTH)[None])
+    np.testing.assert_array_equal(y, row[0])

@@ -111,7 +111,7 @@ def _is_one_step(scores: Contraction) -> bool:
     """Whether one token attends to a long cache, which has engines of its own."""
     *rows, keys = scores.body.shape[scores.batch_rank :]
     few = isinstance(count := product(rows), int) and count <= FEW_QUERIES
-    return few and rows[-1] == 1 and is_long_cache(keys)
+    return few and rows[-1:] == [1] and is_long_cache(keys)
 
 
 def _passes_image(writer: Body, image: Access, shape: Shape, reader: Body) -> bool:
