@@ -171,7 +171,7 @@ def test_a_text_that_is_too_long_names_its_input_and_the_limit(form):
         ("y = Loop <body = 1> (one, on, x)", "body"),
         ("y = If <then_branch = g () => (float[1] a) { a = Neg(x) }> (on)", "else_branch"),
         (
-            "w = Reshape(x, four)\n y = ConvTranspose <dilations = [2147483648, 2147483648]> (w, w)",
+            "w = Reshape(x, four)\n y = ConvTranspose <dilations = [2147483648, 4096]> (w, w)",
             "limit|memory",
         ),
         (
