@@ -13,6 +13,7 @@ from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.kernels.cpu.blocking import Geometry
 from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
 from onnxjit.compiler.kernels.cpu.product import Block, Product
+from onnxjit.compiler.kernels.cpu.transpose import summed_across
 from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
@@ -38,18 +39,6 @@ from onnxjit.plan.dims import Dim, ceil_div
 _STRETCH = 128
 _ROWS_AT_ONCE = 4
 _BYTES_AHEAD = 4096
-
-
-def _summed_across(vectors: Sequence[Value]) -> Value:
-    """A vector with the sum of each of as many vectors as it has lanes."""
-    lanes, width = len(vectors), len(vectors)
-    while (width := width // 2) >= 1:
-        picks = [i // width * 2 * width + i % width for i in range(lanes)]
-        vectors = [
-            a.shuffle(picks, b) + a.shuffle([i + width for i in picks], b)
-            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
-    return vectors[0]
 
 
 @frozen()
@@ -84,7 +73,7 @@ class KeyProducts(Product):
                     x = (query + start).load(span)
                     for key, total in zip(keys, totals, strict=True):
                         total.set(x.fma((key + start).load(span), total.get()))
-                self.sums_at(k, block, row, column).store(_summed_across([x.get() for x in totals]))
+                self.sums_at(k, block, row, column).store(summed_across([x.get() for x in totals]))
                 for line in k.range(
                     row * CACHE_LINE, 4 * lanes * depth, block.rows[1] * CACHE_LINE
                 ):

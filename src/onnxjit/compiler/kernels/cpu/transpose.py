@@ -25,6 +25,20 @@ _MOST_TRANSPOSED = 3
 """The most operands that one kernel transposes. Each adds the code of one transposition."""
 
 
+def summed_across(vectors: Sequence[Value]) -> Value:
+    """A vector with the sum of each of these, whose number is a power of two."""
+    count, width = len(vectors), vectors[0].lanes
+    while (width := width // 2) >= 1:
+        pairs = list(zip(vectors[::2], vectors[1::2] or [None], strict=True))
+        lanes = min(vectors[0].lanes, count * width)
+        picks = [i // width * 2 * width + i % width for i in range(lanes)]
+        vectors = [a.shuffle(picks, b) + a.shuffle([i + width for i in picks], b) for a, b in pairs]
+    while len(vectors) > 1:
+        halves = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in halves]
+    return vectors[0]
+
+
 def transposed(rows: list[Value]) -> list[Value]:
     """Transposes a square of vectors.
 

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.kernels.cpu.toom_cook import Transform
+from onnxjit.compiler.kernels.cpu.transpose import summed_across
 from onnxjit.compiler.kernels.weights import are_ordinary, once_per_array
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
@@ -99,6 +100,7 @@ class Guard:
         along = ([cell_inputs(x, n) for n in range(cell_count(x))] for x in transforms)
         self._cells = list(itertools.product(*along))
         self._places = list(itertools.product(*(range(x.points) for x in transforms)))
+        self._k = k
         self._own_share, self._floor = _own_share(transforms), k.const(_FLOOR, dtype, lanes)
         self._sums = [k.var(k.const(0, dtype, lanes)) for _ in self._cells]
         self._squares = [k.var(self._floor) for _ in range(len(self._cells) + 1)]
@@ -129,8 +131,12 @@ class Guard:
         """A bit for each cell, row by row. Infinity and NaN fail them all."""
         *squares, others = (total.get() for total in self._squares)
         shared = sum(squares, others) * _PATCH_SHARE
+        # The cells are filled up to a power of two with repeats, which get no bit.
+        count = 1 << (len(squares) - 1).bit_length()
         bounds = [x.fma(self._own_share, shared) for x in squares]
-        pairs = zip(bounds, self._sums, strict=True)
-        norms = ((x.fold(Value.__add__), y.get().fold(Value.__add__)) for x, y in pairs)
-        first, *rest = ((x < y * y).select(0, 1 << cell) for cell, (x, y) in enumerate(norms))
-        return sum(rest, first)
+        sums = [total.get() for total in self._sums]
+        totals = summed_across([*(bounds * 2)[:count], *(sums * 2)[:count]])
+        bound, norm = (totals.shuffle(range(first, first + count)) for first in (0, count))
+        bits = [(cell < len(squares)) << cell for cell in range(count)]
+        failed = self._k.vector(bits) if count > 1 else self._k.const(1)
+        return (bound < norm * norm).select(0, failed).fold(Value.__or__)
