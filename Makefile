@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint test-converted test-exported test-clients test-lowest test-arm test-windows
-.PHONY: test-opencl test-intel test-oclgrind test-cuda test-gpu
+.PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
@@ -115,10 +115,15 @@ SIMULATED := tests/test_cases.py tests/test_random_graphs.py tests/compiler/fron
 	tests/compiler/frontend/test_control.py
 COMPILED := $(SIMULATED) tests/compiler/language tests/compiler/kernels/test_engines.py \
 	tests/compiler/frontend/test_onnx_cases.py tests/compiler/frontend/test_microsoft.py \
-	tests/compiler/frontend/test_ml.py tests/compiler/frontend/test_shapes.py
+	tests/compiler/frontend/test_ml.py tests/compiler/frontend/test_shapes.py \
+	tests/compiler/frontend/test_growth.py tests/compiler/test_shortcuts.py
 LAYER := tests/compiler/kernels/test_gpu.py tests/devices/test_conformance.py \
 	tests/devices/test_module.py tests/runtime tests/api tests/authoring tests/execution
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 3600
+
+# With PoCL, which `make test` spares its slowest compiles.
+test-pocl: $(VENV)/has-driver
+	for knobs in opencl discrete-gpu; do $(PYTEST) --on $$knobs $(COMPILED) || exit; done
 
 test-intel: export OCL_ICD_VENDORS := $(abspath $(VENV))/intel/lib/libintelocl.so
 test-intel: export ONNXJIT_TEST_DRIVER := Intel
@@ -141,7 +146,8 @@ test-oclgrind: $(VENV)/has-dev
 # Every operator, engine and case as CUDA C, on the emulated driver.
 test-cuda: export EMULATOR_OPTIMIZE := -O1
 test-cuda: $(VENV)/has-driver
-	$(PYTEST) --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py
+	$(PYTEST) --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py \
+		tests/devices/cuda/test_provider.py::test_a_network
 
 test-gpu: $(VENV)/has-driver $(VENV)/gpu/ready
 	$(PYTEST) --gpu --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py
