@@ -215,15 +215,16 @@ def test_attention(device, queries, every_engine):
         bar, least = bars(session)
         for seed, inputs in itertools.product(SEEDS, INPUTS):
             v = draw(INPUTS, inputs, k.shape, seed)
+            v[0, 0, :, 0] = -LARGEST / 2 if inputs == "huge" else v[0, 0, :, 0]
             (got,) = run(session, **feed | {"v": v})
-            # A score near -95 is rounded by 4e-6, and a subnormal weight to a whole step.
-            slack = (least + 2 * LEAST) * (weights > 0) / (bar + 2e-5)
+            # A score near -95 is rounded by 4e-6, and a subnormal weight, perhaps halved, to a step.
+            slack = 2 * (least + LEAST) * (weights > 0) / (bar + 2e-5)
             with np.errstate(invalid="ignore"):
                 wanted = np.einsum("bhqk,bhkd->bhqd", weights, v)
                 own = np.einsum("bhqk,bhkd->bhqd", weights + slack, np.abs(v))
                 is_near = np.abs(got - wanted) <= (bar + 2e-5) * own + keys * (LEAST + least)
             is_right = np.where(np.isfinite(wanted), is_near, ~np.isfinite(got))
-            assert is_right.all(), f"{inputs} values, on {engines(session)}"
+            assert is_right.all(), (inputs, engines(session), got[~is_right], wanted[~is_right])
 
 
 EDGES = np.float32([0, 1e-45, 1e-39, 2e-38, 1e-20, 0.3, 1, 7, 1e13, 1e20, LARGEST, np.inf, np.nan])

@@ -177,6 +177,10 @@ class _Attending:
             first = k.const(identity(str(steps[step].detail), steps[step].dtype), steps[step].dtype)
             self._totals[step] = [k.var(first) for _ in self._rows]
         self._fetched = k.var(0)
+        self._norms = [
+            k.var(k.const(1, F32)) for _ in self._rows if kernel.form is not Form.FLOAT16
+        ]
+        """For each row, the power of two that its weights and sums so far are divided by."""
 
     def write(self) -> None:
         k, kernel, blocks = self._k, self._kernel, self._kernel.blocks
@@ -287,8 +291,22 @@ class _Attending:
             total = sum(weights[-1][1:], weights[-1][0]).fold(Value.__add__)
             mass.set(mass.get().fma(shrinking[-1], total))
             peak.set(new)
+        if self._norms:
+            self._normalize(weights, shrinking)
         self._mix.scale(shrinking)
         return weights
+
+    def _normalize(self, weights: list[list[Value]], shrinking: list[Value]) -> None:
+        """Keeps the sum of each row's weights under 1, or huge values would overflow before the
+        end divides them. Float16 values are too small for that."""
+        k, masses = self._k, self._totals[self._kernel.softmax.mass]
+        totals = self._team.reduce(k, k.join([x.get() for x in masses]), Value.__add__)
+        for row, norm in enumerate(self._norms):
+            exponent = k.const(2, F32).max(totals.lane(row) * 2).bits(U32) & 0x7F80_0000
+            inverse = (0x7F00_0000 - exponent).bits(F32)
+            weights[row] = [vector * inverse for vector in weights[row]]
+            shrinking[row] *= norm.get() * inverse
+            norm.set(exponent.bits(F32))
 
     def _factors(self) -> list[Value]:
         """For each row, the weight that the formula gives to its greatest score."""
@@ -302,7 +320,8 @@ class _Attending:
             known[softmax.score], mass = known[softmax.greatest], known.pop(softmax.mass)
             here = kernel.weights.at(k, [*self._batch, number, k.const(0)], known)
             here.values[softmax.mass] = mass * here.value(softmax.power)
-            factors.append(here.value(softmax.weight))
+            factor = here.value(softmax.weight)
+            factors.append(factor * self._norms[row].get() if self._norms else factor)
         return factors
 
 
