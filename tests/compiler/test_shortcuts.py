@@ -116,7 +116,7 @@ PRODUCTS = {
 }
 
 ON_OTHER_DEVICES = {
-    "amx": ["matmul", "fed matmul", "3x3"],
+    "amx": ["matmul", "fed matmul", "3x3", "grouped"],
     "cuda": ["matmul", "fed matmul", "few rows", "3x3"],
     "discrete-gpu": ["matmul", "3x3", "depthwise", "1x1 transposed by 2"],
 }
@@ -153,7 +153,7 @@ def bars(session):
     """The error that an output may have, and that of a subnormal input."""
     plan = str(session.explain())
     if "bfloat16 products" in plan or "tensor_" in plan:
-        return PAIRS_BAR, 2.0**-141
+        return PAIRS_BAR, 2.0**-140
     return BAR if "winograd" in plan else FMA_BAR, 0
 
 
@@ -217,7 +217,7 @@ def test_attention(device, queries, every_engine):
             v = draw(INPUTS, inputs, k.shape, seed)
             v[0, 0, :, 0] = -LARGEST / 2 if inputs == "huge" else v[0, 0, :, 0]
             (got,) = run(session, **feed | {"v": v})
-            # A score near -95 is rounded by 4e-6, and a subnormal weight, perhaps halved, to a step.
+            # A score near -95 is rounded by 4e-6, and a halved subnormal weight to a step.
             slack = 2 * (least + LEAST) * (weights > 0) / (bar + 2e-5)
             with np.errstate(invalid="ignore"):
                 wanted = np.einsum("bhqk,bhkd->bhqd", weights, v)

@@ -8,6 +8,7 @@ like the result of training, for which the direct sum rounds as well.
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
@@ -35,35 +36,38 @@ PAIR_RANGE = 2.0**-100, 2.0**16
 and a larger one would show what the low part of an input has lost that way."""
 
 
-def once_per_array(function: Callable[[Array], _Result]) -> Callable[[Array], _Result]:
-    """Remembers the result for as long as the array lives, since engines ask several times."""
-    results: dict[int, _Result] = {}
+def once_per_array(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Remembers results for as long as the first argument lives, since engines ask many times."""
+    results: dict[tuple[int, ...], _Result] = {}
 
     @functools.wraps(function)
-    def remembered(array: Array) -> _Result:
-        if id(array) not in results:
-            results[id(array)] = function(array)
-            weakref.finalize(array, results.pop, id(array), None)
-        return results[id(array)]
+    def remembered(array: Array, *others: int) -> _Result:
+        if (key := (id(array), *others)) not in results:
+            results[key] = function(array, *others)
+            weakref.finalize(array, results.pop, key, None)
+        return results[key]
 
     return remembered
 
 
 def allows_pairs(problem: Contraction) -> bool:
     """Whether a float32 contraction may be three products of bfloat16 numbers."""
-    b = problem.b
-    return Format.BFLOAT16_PAIR in problem.formats and (isinstance(b, Access) or _fit_pairs(b))
+    if Format.BFLOAT16_PAIR not in problem.formats:
+        return False
+    return isinstance(problem.b, Access) or _fit_pairs(problem.b, problem.batch_rank)
 
 
 @once_per_array
-def _fit_pairs(weights: Array) -> bool:
+def _fit_pairs(weights: Array, batch_rank: int) -> bool:
     sizes, (least, most) = np.abs(weights), PAIR_RANGE
-    peaks = sizes.max(tuple(range(sizes.ndim - 1)))
+    # Each group, or matrix of a batch, has filters of its own.
+    sizes = sizes.reshape(math.prod(sizes.shape[:batch_rank]), -1, *sizes.shape[-2:])
+    sizes = np.moveaxis(sizes, 0, 2).reshape(*sizes.shape[1:3], -1)
+    peaks = sizes.max((0, 1))
     in_range = 0 < peaks.min() <= peaks.max() <= most and not sizes[sizes < least].any()
-    return bool(in_range) and are_ordinary(weights)
+    return bool(in_range) and are_ordinary(sizes)
 
 
-@once_per_array
 def are_ordinary(weights: Array) -> bool:
     """Whether no filter of `[..., depth, filters]` is sparse, whole numbers, or a few sizes
     repeated. Filters and input channels that are 0 throughout do not count."""

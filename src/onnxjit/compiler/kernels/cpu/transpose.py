@@ -29,7 +29,7 @@ def summed_across(vectors: Sequence[Value]) -> Value:
     """A vector with the sum of each of these, whose number is a power of two."""
     count, width = len(vectors), vectors[0].lanes
     while (width := width // 2) >= 1:
-        pairs = list(zip(vectors[::2], vectors[1::2] or [None], strict=True))
+        pairs = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
         lanes = min(vectors[0].lanes, count * width)
         picks = [i // width * 2 * width + i % width for i in range(lanes)]
         vectors = [a.shuffle(picks, b) + a.shuffle([i + width for i in picks], b) for a, b in pairs]
