@@ -87,6 +87,8 @@ def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
     options.intra_op_num_threads = threads
     if engine == "onnxjit":
         options.strict, options.precision = True, "half" if variant == "half" else "float32"
+    else:  # a loop whose state grows would have it log a warning in each round, and be timed so
+        options.log_severity_level = 3
     session = ort.InferenceSession(path, options, providers=_PROVIDERS[variant])
     return lambda feed: session.run(None, feed)
 
