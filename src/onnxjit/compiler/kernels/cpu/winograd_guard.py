@@ -23,7 +23,7 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import Array, DType
 
-_OWN_SHARES, _PATCH_SHARE = {1: 8.0, 2: 5.0}, 0.4
+_OWN_SHARES, _PATCH_SHARE = {1: 8.0, 2: 5.0}, 0.5
 """A cell passes if the square of its L1 norm is above these multiples of its own sum of squares,
 in one and in two dimensions, and of its patch's. The first asks for so many terms that their
 weights are not all small by chance. Both are fitted to keep an output's error under 1e-5 of its own
