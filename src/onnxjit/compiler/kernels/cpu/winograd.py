@@ -169,7 +169,8 @@ def _transformed(b: Array, form: _Form) -> Array:
 def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     assert not isinstance(problem.b, Access)
     args, body, form = Arguments(), problem.body, _Form.of(problem, knobs["outputs"])
-    tile, weights, (b,) = _tiles(problem, target)[knobs["tile"]], problem.b, problem.b
+    tile, (b,) = _tiles(problem, target)[knobs["tile"]], problem.b
+    scales = winograd_guard.channel_scales(problem.b)
     (depth, width), dtype, lanes = b.shape[-2:], b.dtype, target.lanes(b.dtype)
     total, pitch = dims.product(form.patches), dims.static(round_up(depth, lanes))
 
@@ -200,7 +201,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         x=args.strided(problem.a, problem.a.strides[1:2]),
         weights=constant(form.points * each, lambda: packed(_transformed(b, form))),
         plain_weights=constant(math.prod(b.shape[:-2]) * each, lambda: packed(b)),
-        scales=constant(2 * depth, lambda: winograd_guard.channel_scales(weights)),
+        scales=constant(scales.size, lambda: scales),
         epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
         channels=args.size(depth),
