@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOOPBACK := $(BIN)/python tests/loopback.py
+SLOW := PYTHONPATH=tests/slow $(BIN)/python
+CLIENTS := tests/slow/clients
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -30,24 +32,24 @@ $(VENV)/has-driver: $(VENV)/has-dev
 	test -e $(VENV)/no-opencl-driver || touch $@
 
 test-converted: $(VENV)/has-converted
-	$(BIN)/python -m converted $(ARGS)
+	$(SLOW) -m converted $(ARGS)
 
 test-exported: $(VENV)/has-exported
-	$(BIN)/pytest -q exported
+	$(BIN)/pytest -q --noconftest tests/slow/exported
 
 # The clients have an environment of their own, since they pin what they like.
 test-clients: $(VENV)/clients/ready $(VENV)/kserve/ready
-	$(VENV)/clients/bin/pytest -q clients/test_resolving.py clients/test_image.py clients/test_clients.py
-	$(VENV)/kserve/bin/pytest -q clients/kserve_client
+	$(VENV)/clients/bin/pytest -q --noconftest $(addprefix $(CLIENTS)/test_,resolving.py image.py clients.py)
+	$(VENV)/kserve/bin/pytest -q --noconftest $(CLIENTS)/kserve_client
 
 $(VENV)/kserve/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)/kserve
 	$(VENV)/kserve/bin/python -m pip install --quiet --editable ".[serve]" kserve pytest pytest-timeout pytest-xdist
 	touch $@
 
-$(VENV)/clients/ready: pyproject.toml clients/requirements.txt
+$(VENV)/clients/ready: pyproject.toml $(CLIENTS)/requirements.txt
 	$(PYTHON) -m venv $(VENV)/clients
-	$(VENV)/clients/bin/python -m pip install --quiet --editable . --requirement clients/requirements.txt
+	$(VENV)/clients/bin/python -m pip install --quiet --editable . --requirement $(CLIENTS)/requirements.txt
 	touch $@
 
 # The tests of all that leans on a dependency, with each at the lowest version that we allow.
@@ -56,12 +58,12 @@ CUDA_EXTRA ?= cuda
 LOWEST := $(VENV)/lowest-$(CUDA_EXTRA)
 test-lowest: $(LOWEST)/ready
 	$(LOWEST)/bin/python -m compileall -q src
-	$(LOWEST)/bin/python tests/loopback.py $(LOWEST)/bin/pytest -q $(or $(ARGS),@clients/lowest-tests.txt)
+	$(LOWEST)/bin/python tests/loopback.py $(LOWEST)/bin/pytest -q $(or $(ARGS),@$(CLIENTS)/lowest-tests.txt)
 
 $(LOWEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
-	$(LOWEST)/bin/python clients/lowest.py $(CUDA_EXTRA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python $(CLIENTS)/lowest.py $(CUDA_EXTRA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
 		--requirement $(LOWEST)/pins.txt --editable ".[ray,test]" pillow psutil "pyopencl[pocl]" "tritonclient[http]"
 	$(LOWEST)/bin/python tests/opencl_driver.py
@@ -71,7 +73,7 @@ $(LOWEST)/ready: pyproject.toml
 ARM := $(abspath $(VENV))/arm
 ARM_PYTHON := env PYTHONPATH=src:$(ARM)/packages qemu-aarch64 -cpu max -L $(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.11
 test-arm: $(ARM)/ready $(VENV)/has-converted
-	ONNXJIT_CACHE=off $(BIN)/python -m emulated --tests emulated $(ARGS) -- $(ARM_PYTHON)
+	ONNXJIT_CACHE=off $(SLOW) -m emulated --tests "--noconftest tests/slow/emulated" $(ARGS) -- $(ARM_PYTHON)
 
 $(ARM)/ready: pyproject.toml | $(BIN)/python
 	@command -v qemu-aarch64 >/dev/null || { echo "Install QEMU (apt install qemu-user)."; exit 1; }
@@ -90,7 +92,7 @@ WINE := env PYTHONPATH=$(abspath src) WINEPREFIX=$(abspath $(WINDOWS))/prefix WI
 test-windows: $(WINDOWS)/ready $(VENV)/has-converted
 	$(MINGW) -I src/onnxjit/include -Wl,--export-all-symbols tests/execution/ops.c -o $(WINDOWS)/ops.dll
 	ONNXJIT_TEST_LIBRARY=$(WINDOWS)/ops.dll \
-	$(BIN)/python -m emulated --tests "@tests/portable.txt -n 2" --rounds 7 $(ARGS) -- \
+	$(SLOW) -m emulated --tests "@tests/portable.txt -n 2" --rounds 7 $(ARGS) -- \
 		$(WINE) $(WINDOWS)/python/python.exe
 
 $(WINDOWS)/ready: pyproject.toml | $(BIN)/python
@@ -103,7 +105,7 @@ $(WINDOWS)/ready: pyproject.toml | $(BIN)/python
 		--only-binary :all: --python-version 3.11 --platform win_amd64 \
 		. colorama hypothesis joblib onnxruntime pytest pytest-timeout pytest-xdist
 	rm -r $(WINDOWS)/python/Lib/site-packages/onnxjit
-	$(MINGW) emulated/bcryptprimitives.c -o $(WINDOWS)/python/bcryptprimitives.dll
+	$(MINGW) tests/slow/emulated/bcryptprimitives.c -o $(WINDOWS)/python/bcryptprimitives.dll
 	$(WINE) winecfg -v win10
 	touch $@
 
@@ -182,7 +184,7 @@ bench-serve: $(VENV)/has-bench-serve
 	$(BIN)/python -m bench.serving $(ARGS)
 
 fuzz: $(VENV)/has-dev
-	$(BIN)/python -m fuzz $(ARGS)
+	$(SLOW) -m fuzz $(ARGS)
 
 soak: $(VENV)/has-bench
 	$(BIN)/python -m bench.soak $(ARGS)

@@ -25,8 +25,8 @@ from bench.method import heading, row
 from bench.models import model_path
 from bench.workloads import EVERY, Workload
 from onnxjit.api.state import state_of
-from onnxjit.compiler.kernels.gpu.staged_tile import Pipelined
-from onnxjit.compiler.kernels.gpu.tiling import WarpTiling
+from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined
+from onnxjit.compiler.kernels.gpu.gemm.tiling import WarpTiling
 from onnxjit.compiler.render import cubins
 from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.devices.cuda.program import Recording

@@ -20,7 +20,7 @@ from decoder_folders import seeded_decoder
 from support import Net, assert_close, normal
 
 import onnxjit
-from onnxjit.api import hub
+from onnxjit.api.models import hub
 from onnxjit.cli import check
 from onnxjit.cli.check_cases import cases
 from onnxjit.cli.main import app

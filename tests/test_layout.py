@@ -1,6 +1,7 @@
 """Rules for the source tree that import-linter does not cover."""
 
 import ast
+import collections
 from pathlib import Path
 
 import onnxjit
@@ -30,3 +31,8 @@ def test_no_module_uses_the_private_names_of_another():
     assert foreign_private_names("from a import _b\nx._c, self._d, x._d") == {"_b", "_c"}
     found = {x: foreign_private_names(x.read_text("utf-8")) for x in PACKAGE.rglob("*.py")}
     assert not {path: names for path, names in found.items() if names}
+
+
+def test_no_folder_but_that_of_operators_has_over_twenty_modules():
+    counts = collections.Counter(x.parent for x in PACKAGE.rglob("*.py") if "ops" not in x.parts)
+    assert max(counts.values()) <= 20, counts.most_common(1)

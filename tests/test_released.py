@@ -34,8 +34,18 @@ def test_every_public_name_keeps_its_path_and_its_parameters():
             assert positional == parameters[: len(positional)], path
 
 
+class MovedClasses(pickle.Unpickler):
+    """The changelog's upgrade step for pickles of `Graph` and `ConvEngine`."""
+
+    def find_class(self, module, name):
+        if module in ("onnxjit.api.graph", "onnxjit.api.conv"):
+            module, name = module.replace("api", "authoring"), name.replace("Value", "GraphValue")
+        return super().find_class(module, name)
+
+
 def test_pickles_of_public_objects():
-    old = pickle.loads((FOLDER / "objects.pickle").read_bytes())
+    with (FOLDER / "objects.pickle").open("rb") as file:
+        old = MovedClasses(file).load()
     old["graph"].output(old["value"] + 1)
     assert old["graph"].run({"x": np.float32([-1, 2])})[0].tolist() == [1, 3]
     session = onnxjit.InferenceSession(released.tuned_model(), old["options"])

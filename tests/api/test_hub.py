@@ -18,7 +18,7 @@ from huggingface_hub import constants, file_download
 from support import Net, assert_close, normal, run
 
 import onnxjit
-from onnxjit.api.hub import find
+from onnxjit.api.models.hub import find
 from onnxjit.errors import Fail, NoSuchFile
 from onnxjit.storage.source import Source
 

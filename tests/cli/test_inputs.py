@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxjit.cli.inputs import build_feed
+from onnxjit.cli.feeds.inputs import build_feed
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.interface import Interface, Port
 

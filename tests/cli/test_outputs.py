@@ -10,7 +10,7 @@ import onnx
 import pytest
 from support import Net
 
-from onnxjit.cli.inputs import build_feed
+from onnxjit.cli.feeds.inputs import build_feed
 from onnxjit.cli.outputs import OutputFile, save
 from onnxjit.errors import Fail
 from onnxjit.plan.interface import Interface, Port

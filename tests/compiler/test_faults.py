@@ -9,9 +9,11 @@ from support import Net, assert_close, engines, load, normal, onnxruntime_result
 from onnxjit.compiler import driver
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.fusion import chains, fuse
-from onnxjit.compiler.kernels.cpu import attention, band, gemm, stencil
-from onnxjit.compiler.kernels.gpu import epilogue as gpu_epilogue
+from onnxjit.compiler.kernels.cpu import stencil
+from onnxjit.compiler.kernels.cpu.chains import attention, band
+from onnxjit.compiler.kernels.cpu.gemm import block as gemm
 from onnxjit.compiler.kernels.gpu import stencil as gpu_stencil
+from onnxjit.compiler.kernels.gpu.gemm import epilogue as gpu_epilogue
 from onnxjit.compiler.passes import simplify
 from onnxjit.compiler.schedule import module
 from onnxjit.errors import Fail

@@ -11,8 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 from support import Net, error
 
 import onnxjit
+from onnxjit.compiler.frontend.decoders.thresholds import length_thresholds
 from onnxjit.compiler.frontend.loading.model import Model
-from onnxjit.compiler.frontend.thresholds import length_thresholds
 from onnxjit.generation.generator import model_of
 from onnxjit.storage.source import Source
 

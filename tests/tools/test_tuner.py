@@ -9,7 +9,7 @@ import pytest
 from support import Net, assert_close, check, engines, load, normal, onnxruntime_result, run
 
 import onnxjit
-from onnxjit.compiler.kernels.cpu import winograd
+from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.execution import tuning_results
 from onnxjit.tools import tuner
 

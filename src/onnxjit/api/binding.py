@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxjit import stopping
 from onnxjit.api import values
-from onnxjit.api.overlap import is_same_tensor, overlaps
+from onnxjit.api.memory.overlap import is_same_tensor, overlaps
 from onnxjit.api.state import SessionState, state_of
 from onnxjit.api.values import OrtValue
 from onnxjit.devices import Buffer, Device, usage

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnxjit.api import refusals
 from onnxjit.api.arguments import checked_path
-from onnxjit.api.locating import locate
+from onnxjit.api.models.locating import locate
 from onnxjit.api.options import (
     DATA_FILE,
     THRESHOLD,

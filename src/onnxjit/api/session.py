@@ -15,7 +15,7 @@ from onnxjit import stopping
 from onnxjit.api import pickling, refusals
 from onnxjit.api.binding import IOBinding, SessionIOBinding, run_binding, run_bound
 from onnxjit.api.feeds import names_in
-from onnxjit.api.locating import ModelBuilder, locate
+from onnxjit.api.models.locating import ModelBuilder, locate
 from onnxjit.api.options import DEFAULT_PRECISION, SessionOptions, additions_to, settings_of
 from onnxjit.api.providers import as_list
 from onnxjit.api.state import SessionState

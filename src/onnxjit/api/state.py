@@ -22,7 +22,7 @@ from onnxjit.plan.interface import Interface
 from onnxjit.storage.source import Source
 
 if TYPE_CHECKING:
-    from onnxjit.api.initializers import Overrides
+    from onnxjit.api.models.initializers import Overrides
     from onnxjit.api.trace import Recorder
 
 
@@ -49,7 +49,7 @@ class SessionState:
         self._variants: Variants | None = None
         self._overrides: Overrides | None = None
         if added.initializers or added.external_initializers or added.files:
-            from onnxjit.api import initializers
+            from onnxjit.api.models import initializers
 
             self._overrides = initializers.Overrides(added)
         self.recorder: Recorder | None = None
@@ -73,7 +73,7 @@ class SessionState:
             source = Source(model, folder=data_folder(self.options))
         variants = self._compile(self._overridden(source), configs)
         if self.options.optimized_model_filepath:
-            from onnxjit.api.optimized import write_optimized
+            from onnxjit.api.models.optimized import write_optimized
 
             write_optimized(variants.source, model, self.options, self.settings)
 
@@ -138,7 +138,7 @@ class SessionState:
     def _overridden(self, source: Source) -> Source:
         if self._overrides is None:
             return source
-        from onnxjit.api.initializers import Overridden
+        from onnxjit.api.models.initializers import Overridden
 
         self._saved = None  # its plans hold the weights that are being replaced
         return Overridden(source, self._overrides)

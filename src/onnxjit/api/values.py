@@ -134,7 +134,7 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
         """Shares the memory of a tensor on the CPU or on CUDA, or that of its capsule."""
-        from onnxjit.api import dlpack
+        from onnxjit.api.memory import dlpack
 
         try:
             return cls(dlpack.take(data))
@@ -150,14 +150,14 @@ class OrtValue:
         return np.asarray(data.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        from onnxjit.api import dlpack
+        from onnxjit.api.memory import dlpack
 
         return dlpack.export(self._tensor(), **options)
 
     to_dlpack = __dlpack__
 
     def __dlpack_device__(self) -> Any:
-        from onnxjit.api import dlpack
+        from onnxjit.api.memory import dlpack
 
         data = self._tensor()
         return data.__dlpack_device__() if isinstance(data, np.ndarray) else dlpack.device_of(data)

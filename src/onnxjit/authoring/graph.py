@@ -14,7 +14,7 @@ import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 
-from onnxjit.api.locating import ModelBuilder
+from onnxjit.api.models.locating import ModelBuilder
 from onnxjit.api.options import SessionOptions
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.values import OrtValue, dtype_of

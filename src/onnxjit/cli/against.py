@@ -19,7 +19,7 @@ import numpy as np
 
 from onnxjit.api.feeds import FeedChecker
 from onnxjit.cli import engine_process
-from onnxjit.cli.inputs import Feed
+from onnxjit.cli.feeds.inputs import Feed
 from onnxjit.cli.models import ModelFile
 from onnxjit.cli.terminal import working
 from onnxjit.compiler.frontend.loading.model import Model

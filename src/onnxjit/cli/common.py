@@ -12,7 +12,7 @@ import typer
 import onnxjit
 from onnxjit.api.explain import summary
 from onnxjit.cli import data
-from onnxjit.cli.inputs import Feed, build_feed
+from onnxjit.cli.feeds.inputs import Feed, build_feed
 from onnxjit.cli.models import ModelFile, providers_named
 from onnxjit.cli.terminal import tell, working
 from onnxjit.execution.settings import PRECISIONS

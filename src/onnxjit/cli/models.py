@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnxjit
-from onnxjit.api import hub
+from onnxjit.api.models import hub
 from onnxjit.api.providers import PROVIDERS, provider_for
 from onnxjit.api.state import state_of
 from onnxjit.errors import InvalidArgument, printable

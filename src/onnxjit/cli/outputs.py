@@ -18,8 +18,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from onnxjit.cli import data
-from onnxjit.cli.inputs import split_name
-from onnxjit.cli.tables import SEPARATORS
+from onnxjit.cli.feeds.inputs import split_name
+from onnxjit.cli.feeds.tables import SEPARATORS
 from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.files import replacing
 from onnxjit.plan.records import Array

@@ -19,8 +19,9 @@ from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.fusion.pairs import split_at_producers
 from onnxjit.compiler.fusion.projections import Joining
-from onnxjit.compiler.kernels.cpu import engines, projections
+from onnxjit.compiler.kernels.cpu import engines
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
+from onnxjit.compiler.kernels.cpu.chains import projections
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow

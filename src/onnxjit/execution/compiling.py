@@ -15,8 +15,8 @@ from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.faults import Fallbacks, is_bug
 from onnxjit.compiler.formats import FORMATS
 from onnxjit.compiler.frontend.calls import Custom, Extensions
+from onnxjit.compiler.frontend.decoders.kv_caches import states_of
 from onnxjit.compiler.frontend.host import operator_name
-from onnxjit.compiler.frontend.kv_caches import states_of
 from onnxjit.compiler.frontend.loading.model import Model, all_nodes, subgraphs
 from onnxjit.compiler.frontend.loading.outputs import inferred_interface
 from onnxjit.compiler.frontend.lower import OnHosted, Witness, has_lowering

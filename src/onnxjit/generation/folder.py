@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onnxjit.api import hub
-from onnxjit.api.locating import locate
+from onnxjit.api.models import hub
+from onnxjit.api.models.locating import locate
 from onnxjit.errors import InvalidArgument, NoSuchFile, WrongType, printable
 
 _GENAI = "genai_config.json"

@@ -10,8 +10,8 @@ from support import SHAPES, Net, assert_close, check, engines, normal, run
 
 import onnxjit
 from onnxjit.api.state import state_of
-from onnxjit.compiler.kernels.gpu import tile_rules
-from onnxjit.compiler.kernels.gpu.tiling import Form
+from onnxjit.compiler.kernels.gpu.gemm import tile_rules
+from onnxjit.compiler.kernels.gpu.gemm.tiling import Form
 from onnxjit.devices.base import Traits
 from onnxjit.devices.opencl import program
 from onnxjit.plan.dims import evaluate, symbol

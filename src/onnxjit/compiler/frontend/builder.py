@@ -16,9 +16,9 @@ from onnx import GraphProto
 
 from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64, NARROW
 from onnxjit.compiler.faults import Signal
-from onnxjit.compiler.frontend.assumptions import Assumptions
-from onnxjit.compiler.frontend.constants import KnownValues
 from onnxjit.compiler.frontend.loading import limits
+from onnxjit.compiler.frontend.shapes.assumptions import Assumptions
+from onnxjit.compiler.frontend.shapes.constants import KnownValues
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Origin, Primitive

@@ -13,8 +13,8 @@ from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.schema import label
+from onnxjit.compiler.frontend.shapes.sizes import dim_of, for_user
 from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsRun, Unify
-from onnxjit.compiler.frontend.sizes import dim_of, for_user
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.errors import InvalidArgument, Unimplemented, printable
 from onnxjit.plan.dims import Shape

@@ -11,8 +11,8 @@ from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.loading.model import Model, element_type
 from onnxjit.compiler.frontend.loading.nodes import domain_of, opset_of
-from onnxjit.compiler.frontend.sequences import Maybe, TensorSequence
 from onnxjit.compiler.frontend.signals import NeedsRun, RunsBodies, Unsupported
+from onnxjit.compiler.frontend.values.sequences import Maybe, TensorSequence
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.errors import UnknownOperator, printable

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from onnxjit.compiler.dtypes import COMPILED
-from onnxjit.compiler.frontend.assumptions import solve
+from onnxjit.compiler.frontend.decoders.kv_caches import growing_axes
 from onnxjit.compiler.frontend.host import ResultType
-from onnxjit.compiler.frontend.kv_caches import growing_axes
 from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.shapes.assumptions import solve
 from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.devices import Buffer
 from onnxjit.devices.device import read_now

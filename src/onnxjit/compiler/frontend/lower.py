@@ -15,21 +15,20 @@ from onnx import GraphProto, NodeProto, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks, is_bug
-from onnxjit.compiler.frontend import functions, legacy, low_precision
+from onnxjit.compiler.frontend import functions, legacy
 from onnxjit.compiler.frontend import ops as ops
-from onnxjit.compiler.frontend.assumptions import Assumptions
 from onnxjit.compiler.frontend.builder import Builder, DeviceKinds, Tensor, Value, numbers
 from onnxjit.compiler.frontend.calls import Extensions, dump, lower_custom
-from onnxjit.compiler.frontend.empties import TAKE_EMPTY_SIZES, guard_empty_sizes
+from onnxjit.compiler.frontend.decoders.kv_caches import past_inputs
+from onnxjit.compiler.frontend.decoders.state import close_states, open_states
 from onnxjit.compiler.frontend.host import HostLowering, operator_name, refuse_unknown
 from onnxjit.compiler.frontend.inputs import Inputs
 from onnxjit.compiler.frontend.inputs import Witness as Witness
-from onnxjit.compiler.frontend.kv_caches import past_inputs
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.loading.nodes import all_nodes, label, opset_of, reads, sorted_nodes
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.frontend.schema import ML, attributes_of, check_inputs, check_nodes
-from onnxjit.compiler.frontend.sequences import Nothing, fed_sequence
+from onnxjit.compiler.frontend.shapes.assumptions import Assumptions
 from onnxjit.compiler.frontend.signals import (
     Mismatch,
     NeedsFeed,
@@ -40,8 +39,10 @@ from onnxjit.compiler.frontend.signals import (
     Unify,
     Unsupported,
 )
-from onnxjit.compiler.frontend.state import close_states, open_states
-from onnxjit.compiler.frontend.strings import MOVES_STRINGS, Strings, as_value, move_strings
+from onnxjit.compiler.frontend.values import low_precision
+from onnxjit.compiler.frontend.values.empties import TAKE_EMPTY_SIZES, guard_empty_sizes
+from onnxjit.compiler.frontend.values.sequences import Nothing, fed_sequence
+from onnxjit.compiler.frontend.values.strings import MOVES_STRINGS, Strings, as_value, move_strings
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Origin, PrimitiveGraph
 from onnxjit.devices import Buffer

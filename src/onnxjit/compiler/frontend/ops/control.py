@@ -10,9 +10,9 @@ from onnx import GraphProto
 
 from onnxjit.compiler.dtypes import BOOL, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, normal_axis, numbers
-from onnxjit.compiler.frontend.flow import Round, branch, number, truth, while_loop
+from onnxjit.compiler.frontend.control.flow import Round, branch, number, truth, while_loop
+from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.repeat import repeat
 from onnxjit.compiler.frontend.signals import Mismatch, RunsBodies, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.serial import Scatter

@@ -9,10 +9,10 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, same_type
-from onnxjit.compiler.frontend.float_sizes import Ratio, Rounded
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.strings import decoded
 from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.shapes.float_sizes import Ratio, Rounded
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import OPAQUE, Ramp
 from onnxjit.plan import dims

@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable
 
 from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, F64, NARROW
-from onnxjit.compiler.frontend import low_precision
 from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor, Value, numbers
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops import strings
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Unsupported
-from onnxjit.compiler.frontend.strings import Strings
+from onnxjit.compiler.frontend.values import low_precision
+from onnxjit.compiler.frontend.values.strings import Strings
 from onnxjit.compiler.graph.primitives import OPAQUE
 from onnxjit.plan.records import DType
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from onnxjit.compiler.dtypes import F32, I32, NARROW, U8
-from onnxjit.compiler.frontend import low_precision
 from onnxjit.compiler.frontend.builder import Builder, Quantized, Tensor, normal_axis
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.linear import matmul_integer
 from onnxjit.compiler.frontend.ops.windows import conv
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.requantize import requantized, saturated
+from onnxjit.compiler.frontend.values import low_precision
+from onnxjit.compiler.frontend.values.requantize import requantized, saturated
 from onnxjit.plan import dims
 from onnxjit.plan.records import DType
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import activation
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.repeat import repeat
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 Project: TypeAlias = Callable[[Tensor, int], Tensor]

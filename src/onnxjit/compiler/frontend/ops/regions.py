@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
-from onnxjit.compiler.frontend.flow import Round, while_loop
+from onnxjit.compiler.frontend.control.flow import Round, while_loop
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.sampling import linear_taps, weighted_corners
 from onnxjit.compiler.frontend.ops.selection import run_lengths, true_places

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import F64, I64
-from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.indexing import elementwise_follows
 from onnxjit.compiler.frontend.registry import operator

@@ -6,10 +6,10 @@ import math
 
 from onnxjit.compiler.dtypes import BOOL, F32, I8, I64, U8
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
-from onnxjit.compiler.frontend.empties import guard_empty_sizes
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.frontend.values.empties import guard_empty_sizes
 from onnxjit.compiler.graph.primitives import Scan
 from onnxjit.compiler.graph.serial import CountNonZero, NonZero, Sort, Suppress
 from onnxjit.plan import dims

@@ -18,15 +18,16 @@ from onnxjit.compiler.frontend.builder import (
     numbers,
     same_type,
 )
-from onnxjit.compiler.frontend.empties import guard_empty_sizes
-from onnxjit.compiler.frontend.flow import Round, while_loop
-from onnxjit.compiler.frontend.forms import Form
+from onnxjit.compiler.frontend.control.flow import Round, while_loop
+from onnxjit.compiler.frontend.control.forms import Form
 from onnxjit.compiler.frontend.loading.model import element_type
-from onnxjit.compiler.frontend.lookup import required
 from onnxjit.compiler.frontend.ops.scatter import as_stored
 from onnxjit.compiler.frontend.ops.shape import split_up
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.sequences import (
+from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.frontend.values.empties import guard_empty_sizes
+from onnxjit.compiler.frontend.values.lookup import required
+from onnxjit.compiler.frontend.values.sequences import (
     Erasure,
     InRows,
     Listed,
@@ -38,7 +39,6 @@ from onnxjit.compiler.frontend.sequences import (
     flat,
     row_of,
 )
-from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape

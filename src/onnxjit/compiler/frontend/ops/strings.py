@@ -9,11 +9,11 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import BOOL, F32, F64, I64, U64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
-from onnxjit.compiler.frontend.edges import EdgeResult, edge
-from onnxjit.compiler.frontend.lookup import look_up
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
-from onnxjit.compiler.frontend.strings import Strings, as_value, codes_of
+from onnxjit.compiler.frontend.values.edges import EdgeResult, edge
+from onnxjit.compiler.frontend.values.lookup import look_up
+from onnxjit.compiler.frontend.values.strings import Strings, as_value, codes_of
 from onnxjit.compiler.graph.primitives import OPAQUE
 from onnxjit.host import patterns, strings
 from onnxjit.plan.records import Array, DType

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxjit.compiler.dtypes import F32
-from onnxjit.compiler.kernels.cpu import winograd
-from onnxjit.compiler.kernels.cpu.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.compiler.kernels.windows import rows_and_depth
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target

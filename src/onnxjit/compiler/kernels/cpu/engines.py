@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.kernels.cpu import (
-    attention,
-    band,
-    cache_products,
-    contraction,
-    elementwise,
-    grouped,
-    projections,
-    rounding_gemm,
-    stencil,
-    winograd,
-)
+from onnxjit.compiler.kernels.cpu import elementwise, grouped, rounding_gemm, stencil
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
+from onnxjit.compiler.kernels.cpu.chains import attention, band, projections
+from onnxjit.compiler.kernels.cpu.gemm import cache_products, contraction
+from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.compiler.kernels.engine import Engine, EngineCandidates
 from onnxjit.compiler.problems import (
     Attention,

@@ -11,10 +11,11 @@ from dataclasses import replace
 
 from onnxjit.compiler.dtypes import BF16, F32, U16, U32
 from onnxjit.compiler.formats import Format
-from onnxjit.compiler.kernels.cpu import attention, panels, tiles
-from onnxjit.compiler.kernels.cpu.blocking import Geometry
-from onnxjit.compiler.kernels.cpu.product import Block, Product
-from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
+from onnxjit.compiler.kernels.cpu.chains import attention
+from onnxjit.compiler.kernels.cpu.gemm import panels, tiles
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.gemm.product import Block, Product
+from onnxjit.compiler.kernels.cpu.gemm.tiles import RegisterTile
 from onnxjit.compiler.kernels.engine import Engine
 from onnxjit.compiler.kernels.launch import Arguments, Axes, Local, Size, value, values
 from onnxjit.compiler.kernels.windows import rows_and_depth

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnxjit.compiler.kernels.gpu import tile_rules
-from onnxjit.compiler.kernels.gpu.direct_tile import Direct
-from onnxjit.compiler.kernels.gpu.gemm import Gemm
+from onnxjit.compiler.kernels.gpu.gemm import tile_rules
+from onnxjit.compiler.kernels.gpu.gemm.direct_tile import Direct
+from onnxjit.compiler.kernels.gpu.gemm.operands import Gemm
+from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined
+from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, scans
-from onnxjit.compiler.kernels.gpu.staged_tile import Pipelined
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
-from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Axes,

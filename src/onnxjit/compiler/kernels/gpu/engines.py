@@ -10,18 +10,16 @@ from onnxjit.compiler.graph.serial import Scatter, Sort
 from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs, Options
 from onnxjit.compiler.kernels.gpu import (
     attention,
-    contraction,
-    few_rows,
     flash_attention,
     maps,
     rows,
     scatter,
     selection,
     stencil,
-    tile_rules,
 )
-from onnxjit.compiler.kernels.gpu.panels import in_panels
-from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling
+from onnxjit.compiler.kernels.gpu.gemm import contraction, few_rows, tile_rules
+from onnxjit.compiler.kernels.gpu.gemm.panels import in_panels
+from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.kernels.weights import allows_pairs
 from onnxjit.compiler.kernels.workgroups import architecture_of

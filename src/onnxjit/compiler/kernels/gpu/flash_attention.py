@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 from onnxjit.compiler.dtypes import F32, U32, identity
 from onnxjit.compiler.kernels.engine import Knobs, Options
 from onnxjit.compiler.kernels.formula import Evaluation, Place
-from onnxjit.compiler.kernels.gpu import pipeline
-from onnxjit.compiler.kernels.gpu.epilogue import Epilogue, TileWriter
-from onnxjit.compiler.kernels.gpu.gemm import transfer
+from onnxjit.compiler.kernels.gpu.gemm import pipeline
+from onnxjit.compiler.kernels.gpu.gemm.epilogue import Epilogue, TileWriter
+from onnxjit.compiler.kernels.gpu.gemm.operands import transfer
+from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Put, SharedTile, Transfer
+from onnxjit.compiler.kernels.gpu.gemm.products import Product, Row, Staged, ThreadProduct
+from onnxjit.compiler.kernels.gpu.gemm.tensor_cores import WarpProduct
+from onnxjit.compiler.kernels.gpu.gemm.tile_rules import is_staged
+from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.gpu.online_softmax import Softmax, recognize
-from onnxjit.compiler.kernels.gpu.pipeline import CHUNK, STEP, Put, SharedTile, Transfer
-from onnxjit.compiler.kernels.gpu.products import Product, Row, Staged, ThreadProduct
 from onnxjit.compiler.kernels.gpu.teams import Team
-from onnxjit.compiler.kernels.gpu.tensor_cores import WarpProduct
-from onnxjit.compiler.kernels.gpu.tile_rules import is_staged
-from onnxjit.compiler.kernels.gpu.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,

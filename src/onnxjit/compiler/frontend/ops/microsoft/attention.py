@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
-from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from onnxjit.compiler.dtypes import F32, I32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import activation
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.microsoft.block_quantized import reshaped, unpack
@@ -16,7 +17,6 @@ from onnxjit.compiler.frontend.ops.microsoft.checks import refuse
 from onnxjit.compiler.frontend.ops.reduction import softmax
 from onnxjit.compiler.frontend.ops.selection import top_k
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.repeat import repeat
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Scan
 from onnxjit.plan import dims

@@ -6,8 +6,8 @@ import math
 from typing import cast
 
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.frontend import state
 from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require, rows_of
 from onnxjit.compiler.frontend.ops.microsoft.heads import attend, split_heads, split_last

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import activation as activations
 from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require
 from onnxjit.compiler.frontend.ops.microsoft.heads import merge_heads, split_heads, split_last
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.repeat import repeat
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 

@@ -12,7 +12,7 @@ from onnxjit.compiler.frontend.ops.linear import gemm, matmul_integer
 from onnxjit.compiler.frontend.ops.recurrent import Project, lstm_with
 from onnxjit.compiler.frontend.ops.windows import average_pool
 from onnxjit.compiler.frontend.registry import OPERATORS, operator
-from onnxjit.compiler.frontend.requantize import requantized, saturated
+from onnxjit.compiler.frontend.values.requantize import requantized, saturated
 
 operator("com.microsoft.QuantizeLinear", widens=False)(q.quantize_linear)
 operator("com.microsoft.DequantizeLinear", widens=False)(q.dequantize_linear)

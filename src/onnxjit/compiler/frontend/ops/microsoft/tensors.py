@@ -7,12 +7,12 @@ from typing import Any
 
 from onnxjit.compiler.dtypes import I32, I64, U32, U64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import creation, indexing, sampling, selection
 from onnxjit.compiler.frontend.ops.conv_transpose import conv_transpose
 from onnxjit.compiler.frontend.ops.microsoft.checks import require
 from onnxjit.compiler.frontend.ops.reduction import position_of
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.repeat import repeat
 from onnxjit.compiler.frontend.signals import Mismatch
 
 operator("com.microsoft.GatherND", widens=False)(indexing.gather_nd)

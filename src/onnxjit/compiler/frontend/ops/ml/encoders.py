@@ -9,10 +9,10 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
-from onnxjit.compiler.frontend.lookup import look_up, required
 from onnxjit.compiler.frontend.ops.strings import decoded, text
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.strings import Strings, codes_of
+from onnxjit.compiler.frontend.values.lookup import look_up, required
+from onnxjit.compiler.frontend.values.strings import Strings, codes_of
 from onnxjit.plan.records import Array
 
 _UNUSED = "_Unused"

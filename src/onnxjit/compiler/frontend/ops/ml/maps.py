@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import F32, F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
-from onnxjit.compiler.frontend.edges import edge
 from onnxjit.compiler.frontend.ops.ml.scores import labels_of, rows_of
 from onnxjit.compiler.frontend.ops.strings import parsed
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.strings import Strings, as_value
+from onnxjit.compiler.frontend.values.edges import edge
+from onnxjit.compiler.frontend.values.strings import Strings, as_value
 from onnxjit.compiler.graph.primitives import OPAQUE, Input
 from onnxjit.host import maps
 from onnxjit.plan.records import DType

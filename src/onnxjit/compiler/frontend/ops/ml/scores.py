@@ -10,10 +10,10 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
-from onnxjit.compiler.frontend.lookup import look_up
 from onnxjit.compiler.frontend.ops.strings import decoded
 from onnxjit.compiler.frontend.signals import Mismatch
-from onnxjit.compiler.frontend.strings import Strings
+from onnxjit.compiler.frontend.values.lookup import look_up
+from onnxjit.compiler.frontend.values.strings import Strings
 from onnxjit.errors import InvalidGraph, printable
 
 _FEW_COLUMNS = 8

@@ -9,11 +9,11 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
-from onnxjit.compiler.frontend.flow import Round, truth, while_loop
+from onnxjit.compiler.frontend.control.flow import Round, truth, while_loop
+from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.ml import scores as s
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.repeat import repeat
 from onnxjit.plan.dims import Dim
 
 _MOST_CLASSES = 1024

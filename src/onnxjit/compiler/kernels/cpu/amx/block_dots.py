@@ -21,10 +21,10 @@ from onnxjit.compiler.kernels.cpu.amx.unit import (
     TileShape,
     TileUnit,
 )
-from onnxjit.compiler.kernels.cpu.block_dots import BLOCK, RECORD, BlockDots, DotBlocking
-from onnxjit.compiler.kernels.cpu.block_quantized import BlockQuantized
-from onnxjit.compiler.kernels.cpu.blocking import FEW_ROWS
-from onnxjit.compiler.kernels.cpu.product import Block
+from onnxjit.compiler.kernels.cpu.gemm.block_dots import BLOCK, RECORD, BlockDots, DotBlocking
+from onnxjit.compiler.kernels.cpu.gemm.block_quantized import BlockQuantized
+from onnxjit.compiler.kernels.cpu.gemm.blocking import FEW_ROWS
+from onnxjit.compiler.kernels.cpu.gemm.product import Block
 from onnxjit.compiler.kernels.launch import Arguments, Local, value
 from onnxjit.compiler.kernels.windows import rows_and_depth
 from onnxjit.compiler.language.code import Code

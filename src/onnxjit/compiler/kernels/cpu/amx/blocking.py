@@ -10,8 +10,8 @@ import numpy as np
 from onnxjit.compiler.dtypes import BF16, F32, I8, U8, U16
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS
-from onnxjit.compiler.kernels.cpu.blocking import Geometry
-from onnxjit.compiler.kernels.cpu.panels import exact_types
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.gemm.panels import exact_types
 from onnxjit.compiler.kernels.weights import allows_pairs
 from onnxjit.compiler.kernels.windows import rows_and_depth
 from onnxjit.compiler.problems import Access, Contraction

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import math
 
-from onnxjit.compiler.kernels.cpu import attention, costs, projections
+from onnxjit.compiler.kernels.cpu import costs
 from onnxjit.compiler.kernels.cpu.amx import block_dots
 from onnxjit.compiler.kernels.cpu.amx.blocking import SIDE, TileBlocking, objection
 from onnxjit.compiler.kernels.cpu.amx.gemm import TileGemm
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES
-from onnxjit.compiler.kernels.cpu.contraction import launch_blocks
+from onnxjit.compiler.kernels.cpu.chains import attention, projections
+from onnxjit.compiler.kernels.cpu.gemm.contraction import launch_blocks
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import Attention, Contraction, Projections

@@ -17,11 +17,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from onnxjit.compiler.dtypes import BF16, F32, I8, I32, U8, U16, U32
-from onnxjit.compiler.kernels.cpu import panels
 from onnxjit.compiler.kernels.cpu.amx.blocking import PART_BYTES, SIDE, Parts, TileBlocking
 from onnxjit.compiler.kernels.cpu.amx.unit import ROW_BYTES, TILE_BYTES, TILE_ROWS, TileUnit
-from onnxjit.compiler.kernels.cpu.product import Block, Product
-from onnxjit.compiler.kernels.cpu.tiles import RegisterTile
+from onnxjit.compiler.kernels.cpu.gemm import panels
+from onnxjit.compiler.kernels.cpu.gemm.product import Block, Product
+from onnxjit.compiler.kernels.cpu.gemm.tiles import RegisterTile
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
     Arguments,

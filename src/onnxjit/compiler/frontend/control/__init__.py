@@ -1,0 +1,1 @@
+"""Lowers branches and loops."""

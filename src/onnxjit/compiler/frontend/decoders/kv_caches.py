@@ -1,0 +1,110 @@
+"""Finds the inputs that are KV caches: they start out empty, and can be updated in place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto
+
+from onnxjit.compiler.dtypes import COMPILED
+from onnxjit.compiler.frontend.decoders.thresholds import length_thresholds
+from onnxjit.compiler.frontend.host import operator_name
+from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.loading.nodes import all_nodes
+from onnxjit.plan.interface import Port
+from onnxjit.plan.records import State
+
+_PAST_INPUTS = {
+    "Attention": (4, 5),
+    "com.microsoft.Attention": (4,),
+    "com.microsoft.GroupQueryAttention": (3, 4),
+    "com.microsoft.MultiHeadAttention": (6, 7),
+    "com.microsoft.QAttention": (8,),
+}
+"""The operators that append to a cache, and where they take it."""
+
+_OVERWRITTEN = {
+    "ScatterElements": {0: 0},
+    "ScatterND": {0: 0},
+    "TensorScatter": {0: 0},
+    "com.microsoft.DecoderMaskedMultiHeadAttention": {5: 1, 6: 2},
+    "com.microsoft.GroupQueryAttention": {3: 1, 4: 2},
+}
+"""The operators that write into a cache of fixed capacity, with the output for each such input."""
+
+_PASSING = ("Cast", "Gather", "Identity", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def past_inputs(node: NodeProto) -> list[str]:
+    positions = _PAST_INPUTS.get(operator_name(node), ())
+    return [name for position, name in enumerate(node.input) if position in positions]
+
+
+def states_of(model: Model) -> tuple[State, ...]:
+    """The inputs that one node turns into an output, by overwriting a part or by appending."""
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in all_nodes(model.nodes):
+        for name in node.input if node.op_type != "Shape" else ():
+            readers[name].append(node)
+    outputs = {port.name: port.name for port in model.interface.outputs}
+    for node in reversed(model.nodes):
+        if node.op_type == "Identity" and node.output[0] in outputs:
+            outputs.setdefault(node.input[0], outputs[node.output[0]])
+    states = []
+    for port in model.interface.inputs:
+        if port.dtype in COMPILED and len(readers[port.name]) == 1:
+            (node,) = readers[port.name]
+            updated, appends = _updated(node)
+            position = updated.get(list(node.input).index(port.name), len(node.output))
+            if position < len(node.output) and node.output[position] in outputs:
+                states.append(State(port.name, outputs[node.output[position]], appends))
+    thresholds = length_thresholds(model) if states else ()
+    return tuple(state._replace(thresholds=thresholds) for state in states)
+
+
+def _updated(node: NodeProto) -> tuple[Mapping[int, int], bool]:
+    """The node's output for each of its caches, and whether it appends to them."""
+    name = operator_name(node)
+    if name == "com.microsoft.MultiHeadAttention":
+        return {6: 1, 7: 2}, not any(node.input[8:9])
+    if name == "Concat" and len(node.input) == 2 and any(x.i in (2, -2) for x in node.attribute):
+        return {0: 0}, True
+    return ({4: 1, 5: 2}, True) if name == "Attention" else (_OVERWRITTEN.get(name, {}), False)
+
+
+def growing_axes(nodes: Sequence[NodeProto], ports: Sequence[Port]) -> set[tuple[str, int]]:
+    """The inputs' axes for which one plan should cover the size 0 as well.
+
+    This only saves compiles. An operator that cannot take an empty operand still guards it.
+    """
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in all_nodes(nodes):
+        for name in node.input:
+            readers[name].append(node)
+    axes = {
+        (port.name, axis)
+        for port in ports
+        if port.shape
+        for axis in _appended_axes(port.name, len(port.shape), readers)
+    }
+    sizes = {(x.name, axis): size for x in ports for axis, size in enumerate(x.shape or ())}
+    shared = {size for key, size in sizes.items() if key not in axes and isinstance(size, str)}
+    return {key for key in axes if sizes[key] not in shared or not str(sizes[key]).isidentifier()}
+
+
+def _appended_axes(source: str, rank: int, readers: dict[str, list[NodeProto]]) -> set[int]:
+    axes: set[int] = set()
+    pending, seen = [source], {source, ""}
+    while pending:
+        for node in readers[name := pending.pop()]:
+            if node.op_type in _PASSING and name == node.input[0]:
+                pending += (output for output in node.output if output not in seen)
+                seen.update(node.output)
+            elif node.op_type == "Concat" and name == source:
+                axes.update(x.i % rank for x in node.attribute if x.name == "axis")
+            elif node.op_type == "Concat" or name in past_inputs(node):
+                axes.update(range(rank > 1, rank))  # the first axis is the batch
+            elif node.op_type != "Shape":
+                return set()
+    return axes

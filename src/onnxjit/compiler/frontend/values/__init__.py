@@ -1,0 +1,1 @@
+"""Values that are more than plain tensors, and how tensors hold them."""

@@ -1,0 +1,1 @@
+"""The engines of chains, whose intermediate tensors stay in a thread's scratch memory."""

@@ -1,0 +1,1 @@
+"""Matrix products and direct convolutions on the CPU."""

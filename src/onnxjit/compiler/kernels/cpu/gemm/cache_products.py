@@ -1,0 +1,217 @@
+"""The engines `keys` and `values`: the products of a few queries with a long cache.
+
+Both read the cache once, where it lies, for all the heads that share it. Its positions are cut
+into stretches of a fixed length, so threads share a long context and the order of sums is fixed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from onnxjit.compiler.dtypes import F32
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.gemm.contraction import launch_blocks
+from onnxjit.compiler.kernels.cpu.gemm.product import Block, Product
+from onnxjit.compiler.kernels.cpu.transpose import summed_across
+from onnxjit.compiler.kernels.engine import Engine, Knobs
+from onnxjit.compiler.kernels.launch import (
+    CACHE_LINE,
+    Arguments,
+    Axes,
+    Launch,
+    Size,
+    Strided,
+    divides,
+    merge_axes,
+    value,
+    values,
+)
+from onnxjit.compiler.kernels.windows import RowTable, rows_and_depth
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import FEW_QUERIES, Access, Buffer, Contraction, is_long_cache
+from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, ceil_div
+
+_STRETCH = 128
+_ROWS_AT_ONCE = 4
+_BYTES_AHEAD = 4096
+
+
+@frozen()
+class KeyProducts(Product):
+    """Each column of `b` is contiguous, so a vector lies along the depth."""
+
+    lanes: int
+    ragged_depth: bool
+
+    @staticmethod
+    def plan(
+        args: Arguments, target: Target, shape: Geometry, batch: Axes, height: Dim, width: Dim
+    ) -> KeyProducts:
+        common, lanes = (
+            Product.plan_common(args, target, shape, batch, height, width),
+            target.lanes(F32),
+        )
+        return KeyProducts(
+            **vars(common), lanes=lanes, ragged_depth=not divides(lanes, shape.depth)
+        )
+
+    def write(self, k: Code, block: Block) -> None:
+        depth, pitch, lanes = value(k, self.depth), value(k, self.b.strides[-1]), self.lanes
+        self.table.fill(k, block.a, *block.rows, None)
+        for column in k.range(*block.columns, lanes):
+            keys = [block.b + (column + n).min(block.columns[1] - 1) * pitch for n in range(lanes)]
+            for row in k.range(*block.rows):
+                query = self.table.rows(k, k.const(0), row, 1)[0].pointer(F32)
+                totals = [k.var(k.const(0, F32, lanes)) for _ in keys]
+                for start in k.range(0, depth, lanes):
+                    span = Span(lanes, depth - start if self.ragged_depth else None)
+                    x = (query + start).load(span)
+                    for key, total in zip(keys, totals, strict=True):
+                        total.set(x.fma((key + start).load(span), total.get()))
+                self.sums_at(k, block, row, column).store(summed_across([x.get() for x in totals]))
+                for line in k.range(
+                    row * CACHE_LINE, 4 * lanes * depth, block.rows[1] * CACHE_LINE
+                ):
+                    (keys[0] + (line + _BYTES_AHEAD) // 4).prefetch()
+        self.finish_rows(k, block)
+
+
+@frozen()
+class StretchKernel:
+    """Each item multiplies one stretch of the depth, into sums of its own."""
+
+    a: Strided
+    b: Strided
+    parts: Strided
+    """They are `[*batch, stretches, rows, columns]`."""
+    table: RowTable
+    grid: tuple[Size, ...]
+    rows: int
+    depth: Size
+    width: Size
+    lanes: int
+    vectors: int
+    ragged_width: bool
+
+    def write(self, k: Code) -> None:
+        for item in k.range(*k.items()):
+            *batch, stretch = k.unravel(item, values(k, self.grid))
+            self.table.fill(k, self.a.at(k, batch), k.const(0), k.const(self.rows), None)
+            for top in range(0, self.rows, _ROWS_AT_ONCE):
+                for column in k.range(0, value(k, self.width), self.vectors * self.lanes):
+                    self._multiply(k, batch, stretch, top, column)
+
+    def _multiply(
+        self, k: Code, batch: Sequence[Value], stretch: Value, top: int, column: Value
+    ) -> None:
+        width, count = value(k, self.width), min(self.rows - top, _ROWS_AT_ONCE)
+        rows = [x.pointer(F32) for x in self.table.rows(k, k.const(0), k.const(top), count)]
+        starts = [column + n * self.lanes for n in range(self.vectors)]
+        spans = [
+            Span(self.lanes, (width - x).max(0) if self.ragged_width else None) for x in starts
+        ]
+        sums = [[k.var(k.const(0, F32, self.lanes)) for _ in starts] for _ in rows]
+        first, cache = stretch * _STRETCH, self.b.at(k, batch)
+        for step in k.range(first, (first + _STRETCH).min(value(k, self.depth))):
+            line = cache + step * value(k, self.b.strides[-2])
+            vectors = [(line + x).load(span) for x, span in zip(starts, spans, strict=True)]
+            for start in starts[:: CACHE_LINE // 4 // self.lanes] if not top else ():
+                (line + (start + _BYTES_AHEAD // 4)).prefetch()
+            for row, totals in zip(rows, sums, strict=True):
+                weight = (row + step).load()
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.set(vector.fma(weight, total.get()))
+        for number, totals in enumerate(sums, top):
+            to = self.parts.at(k, batch) + (stretch * self.rows + number) * width
+            for start, span, total in zip(starts, spans, totals, strict=True):
+                (to + start).store(total.get(), span)
+
+
+@frozen()
+class SumOfStretches(Product):
+    """Its `b` holds the sums of the stretches, and its depth counts them."""
+
+    lanes: int
+
+    @staticmethod
+    def plan(
+        args: Arguments, target: Target, shape: Geometry, batch: Axes, height: Dim, width: Dim
+    ) -> SumOfStretches:
+        common = Product.plan_common(args, target, shape, batch, height, width)
+        return SumOfStretches(**vars(common), lanes=target.lanes(F32))
+
+    def write(self, k: Code, block: Block) -> None:
+        width, pitch = value(k, self.width), value(k, self.b.strides[-2])
+        for row in k.range(*block.rows):
+            for column in k.range(*block.columns, self.lanes):
+                total, span = k.var(k.const(0, F32, self.lanes)), Span(self.lanes, width - column)
+                for stretch in k.range(0, value(k, self.depth)):
+                    total.set(
+                        total.get()
+                        + (block.b + (stretch * pitch + row * width + column)).load(span)
+                    )
+                self.sums_at(k, block, row, column).store(total.get())
+        self.finish_rows(k, block)
+
+
+def _objection(axis: int, problem: Contraction, target: Target) -> str:
+    """`axis` is the one of `b` along which the cache grows. The other must be contiguous."""
+    rows, b = dims.product(problem.body.shape[problem.batch_rank : -1]), problem.b
+    length = (problem.depth, problem.body.shape[-1])[axis]
+    fits = isinstance(b, Access) and b.strides[-1 - axis] == 1 and is_long_cache(length)
+    if fits and problem.a.memory.dtype == F32 and isinstance(rows, int) and rows <= FEW_QUERIES:
+        return ""
+    return "it takes a few rows of float32, and a long cache"
+
+
+def _keys(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
+    shape = Geometry(problem, *rows_and_depth(problem))
+    return launch_blocks(
+        "keys", shape, target, lambda _: (shape.height, _STRETCH), KeyProducts.plan
+    )
+
+
+def _values(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
+    shape, rank, b = Geometry(problem, *rows_and_depth(problem)), problem.batch_rank, problem.b
+    assert isinstance(b, Access)
+    rows, stretches, outer = (
+        dims.static(shape.height),
+        ceil_div(shape.depth, _STRETCH),
+        problem.body.shape[:rank],
+    )
+    each = stretches * rows * shape.width
+    strides = (each * dims.product(outer[axis + 1 :]) for axis in range(rank))
+    parts = Access(Buffer(F32, each * dims.product(outer)), 0, (*strides, rows * shape.width, 1))
+
+    args, lanes = Arguments(), target.lanes(F32)
+    args.temporaries.add(parts.memory)
+    batch = merge_axes(outer, [x.strides for x in (problem.a, b, parts)], range(rank))
+    vectors = min(target.registers // 8, dims.hint(ceil_div(shape.width, lanes)))
+    kernel = StretchKernel(
+        a=args.strided(problem.a, batch.strides[0]),
+        b=args.strided(b, (*batch.strides[1], *b.strides[-2:])),
+        parts=args.strided(parts, batch.strides[2]),
+        table=RowTable.plan(args, shape.rows, rows, 1),
+        grid=tuple(map(args.size, (*batch.sizes, stretches))),
+        rows=rows,
+        depth=args.size(shape.depth),
+        width=args.size(shape.width),
+        lanes=lanes,
+        vectors=vectors,
+        ragged_width=not divides(vectors * lanes, shape.width),
+    )
+    detail = (rows, "×", shape.depth, "×", shape.width, f", in stretches of {_STRETCH}")
+    first = Launch("values", kernel, args, dims.product(outer) * stretches, shape.flops, detail)
+    summed = Geometry(dataclasses.replace(problem, b=parts), shape.rows, stretches)
+    size = rows, dims.round_up(shape.width, lanes)
+    last = launch_blocks("values", summed, target, lambda _: size, SumOfStretches.plan)
+    return dataclasses.replace(last, preparations=((problem, first),))
+
+
+KEYS = Engine("keys", _keys, objection=lambda *given: _objection(1, *given))
+VALUES = Engine("values", _values, objection=lambda *given: _objection(0, *given))

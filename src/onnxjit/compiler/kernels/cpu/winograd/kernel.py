@@ -1,0 +1,253 @@
+"""The kernel of the engine `winograd`. A patch is the few outputs that one transform gives.
+
+    for each patch of the block                  transform its inputs, into scratch memory
+    for each panel of filters
+        for each point                           multiply all patches by the point's weights
+        for each patch                           transform back, and apply the epilogue
+
+Outputs that the guard finds unsafe are computed again before the epilogue, the direct way.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.gemm import tiles
+from onnxjit.compiler.kernels.cpu.gemm.tiles import PanelPrefetch, RegisterTile
+from onnxjit.compiler.kernels.cpu.winograd.guard import Guard, cell_count, cell_size
+from onnxjit.compiler.kernels.cpu.winograd.toom_cook import Transform, nested
+from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
+from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, OffsetVector, fill_padding
+from onnxjit.compiler.language.code import Code, Var
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.frozen import frozen
+
+
+@frozen()
+class Planes:
+    """Scratch memory with a row for each patch, in a plane for each point."""
+
+    start: Local
+    pitch: Size
+    plane: Size
+
+    def at(self, k: Code, point: Value | int, patch: Value) -> Value:
+        offset = value(k, self.plane) * point + patch * value(k, self.pitch)
+        return self.start.pointer(k) + offset
+
+
+@frozen()
+class WinogradKernel:
+    """The Winograd kernel. Each item is a block of patches and of filters."""
+
+    tile: RegisterTile
+    transforms: tuple[Transform, ...]
+    axes: tuple[KernelAxis, ...]
+    x: Strided
+    weights: Strided
+    """The transformed weights, as `[panels, points, channels, columns]`."""
+    plain_weights: Strided
+    """The original weights, as `[panels, taps, channels, columns]`."""
+    scales: Strided
+    """What the guard takes each channel for, as `[2, channels]`."""
+    epilogue: Epilogue
+    patches: tuple[Size, ...]
+    """The number of images, and the number of patches along each axis."""
+    channels: Size
+    filters: Size
+    block: tuple[Size, Size]
+    blocks_across: Size
+    ragged_channels: bool
+    inputs: Planes
+    products: Planes
+    origins: Local
+    """For each patch of the block, the coordinates of its first output."""
+    failed: Local
+    """For each patch of the block, a bit for each cell that the guard has failed."""
+    table: Local
+    outputs: Local
+    padding: Local
+
+    @property
+    def points(self) -> list[int]:
+        return [transform.points for transform in self.transforms]
+
+    def write(self, k: Code) -> None:
+        counts, (tall, wide) = values(k, self.patches), values(k, self.block)
+        fill_padding(k, self.padding, value(k, self.channels), 0)
+        ready = k.var(-1)
+        for item in k.range(*k.items()):
+            down, across = k.unravel(item, [0, value(k, self.blocks_across)])
+            count = (math.prod(counts, start=k.const(1)) - down * tall).min(tall)
+            with k.when(ready.get().ne(down)):
+                for patch in k.range(0, count):
+                    self._transform(k, patch, k.unravel(down * tall + patch, counts))
+            ready.set(down)
+            end = ((across + 1) * wide).min(value(k, self.filters))
+            for column in k.range(across * wide, end, self.tile.columns):
+                self._multiply(k, count, column)
+                for patch in k.range(0, count):
+                    self._finish(k, patch, column)
+
+    def _prefetch_distance(self, k: Code) -> Value:
+        """How far ahead along the last axis inputs and outputs are prefetched."""
+        return value(k, self.axes[-1].dilation) * (2 * self.transforms[-1].outputs)
+
+    def _origin(self, k: Code, patch: Value) -> list[Value]:
+        rank = len(self.patches)
+        return [self.origins.pointer(k) + (patch * rank + axis) for axis in range(rank)]
+
+    def _find_inputs(self, k: Code, origin: Sequence[Value]) -> None:
+        """Fills the table with the address of each input of a patch."""
+        image, (*outer, last) = self.x.at(k, origin[:1]), self.points
+        along = k.lane_numbers(TABLE_LANES)
+        for first in range(0, last, TABLE_LANES):
+            offsets = (along + first).min(last - 1) * value(k, self.axes[-1].dilation)
+            offset_vector = OffsetVector(k, self.axes, offsets, image.dtype.itemsize)
+            for line in range(math.prod(outer)):
+                taps = [*[line] * len(outer), 0]
+                corner = list(
+                    map(KernelAxis.coordinate, self.axes, [k] * len(taps), origin[1:], taps)
+                )
+                entries = self.table.pointer(k) + (line * self._table_pitch + first)
+                offset_vector.store(entries, image, corner, self.padding.pointer(k))
+
+    @property
+    def _table_pitch(self) -> int:
+        return -(-self.points[-1] // TABLE_LANES) * TABLE_LANES
+
+    def _input(self, k: Code, line: Value | int, place: Value | int) -> Value:
+        entry = self.table.pointer(k) + (k.const(line) * self._table_pitch + place)
+        return entry.load().pointer(self.x.dtype)
+
+    def _transform(self, k: Code, patch: Value, numbers: Sequence[Value]) -> None:
+        origin = [numbers[0]]
+        for axis, transform, number in zip(self.axes, self.transforms, numbers[1:], strict=True):
+            gap = value(k, axis.dilation)  # so many patches interleave
+            origin.append(number + number // gap * gap * (transform.outputs - 1))
+        for place, coordinate in zip(self._origin(k, patch), origin, strict=True):
+            place.store(coordinate)
+        self._find_inputs(k, origin)
+        prefetch_distance = value(k, self.axes[-1].stride) * self._prefetch_distance(k)
+        channels, lanes = value(k, self.channels), self.tile.lanes * self.tile.group
+        guard = Guard(k, self.transforms, self.x.dtype, lanes)
+        for channel in k.range(0, channels, lanes):
+            span = Span(lanes, channels - channel if self.ragged_channels else None)
+            cursor = k.var(self.inputs.at(k, 0, patch) + channel)
+
+            def load(index: int, channel: Value = channel, span: Span = span) -> Value:
+                line, place = divmod(index, self.points[-1])
+                source = self._input(k, line, place) + channel
+                if place >= self.transforms[-1].taps - 1:
+                    (source + prefetch_distance).prefetch()
+                guard.add(index, x := source.load(span))
+                return x
+
+            def store(_: int, x: Value, cursor: Var = cursor) -> None:
+                cursor.get().store(x)
+                cursor.set(cursor.get() + value(k, self.inputs.plane))
+
+            nested([x.forward for x in self.transforms], self.points, load, store)
+            scales = self.scales.at(k) + channel
+            guard.weigh(scales.load(span), (scales + channels).load(span))
+        (self.failed.pointer(k) + patch).store(guard.failed_cells())
+
+    def _multiply(self, k: Code, count: Value, column: Value) -> None:
+        tile, channels, points = self.tile, value(k, self.channels), math.prod(self.points)
+        for point in k.range(0, points):
+            panel = self.weights.at(k) + (column * points + point * tile.columns) * channels
+            rounds = (count + (tile.rows - 1)) // tile.rows
+            ahead = PanelPrefetch.over(k, tile, panel + channels * tile.columns, rounds)
+            for row, height in tile.cover(k, k.const(0), count, finely=True):
+                sums, rows = tile.zeros(k, height), [row + i for i in range(height)]
+                lefts = [self.inputs.at(k, point, patch) for patch in rows]
+                tiles.accumulate(k, tile, sums, lefts, panel, channels, self.ragged_channels, ahead)
+                for patch, line in zip(rows, sums, strict=True):
+                    place = self.products.at(k, point, patch)
+                    for i, total in enumerate(line):
+                        (place + i * tile.lanes).store(tile.total(total.get()))
+
+    def _finish(self, k: Code, patch: Value, column: Value) -> None:
+        tile, origin = self.tile, [place.load() for place in self._origin(k, patch)]
+        span = Span(tile.lanes * tile.group)
+        pitch = -(-tile.columns // span.lanes) * span.lanes
+        width = (value(k, self.filters) - column).min(tile.columns)
+        for start in k.range(0, width, span.lanes):
+            first = self.products.at(k, 0, patch) + start
+
+            def load(index: int, first: Value = first) -> Value:
+                return (first + value(k, self.products.plane) * index).load(span)
+
+            def store(index: int, y: Value, start: Value = start) -> None:
+                (self.outputs.pointer(k) + (start + index * pitch)).store(y)
+
+            nested([x.backward for x in self.transforms], self.points, load, store)
+        with k.when((failed := (self.failed.pointer(k) + patch).load()).ne(0)):
+            self._compute_directly(k, origin, failed, column, pitch)
+
+        gaps = [value(k, axis.dilation) for axis in self.axes]
+        for output, where in self._outputs(k, origin, gaps):
+            starts = [x.at(k, [origin[0], *where, column]) for x in self.epilogue.operands]
+            sums = self.outputs.pointer(k) + output * pitch
+            self.epilogue.prefetch(k, starts, 1, tile.columns, self._prefetch_distance(k))
+            if not self.epilogue.short:
+                self.epilogue.on_row(k, starts, sums, width)
+                continue
+            with k.when(width.eq(tile.columns)):
+                lanes = span.lanes if pitch == tile.columns else tile.lanes
+                line = [(sums + i).load(Span(lanes)) for i in range(0, tile.columns, lanes)]
+                self.epilogue.on_registers(k, starts, [line], Span(lanes))
+            with k.otherwise():
+                self.epilogue.on_row(k, starts, sums, width)
+
+    def _outputs(
+        self, k: Code, origin: Sequence[Value], gaps: Sequence[Value]
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """The number and the coordinates of each output of a patch that lies within the result."""
+        sizes = [transform.outputs for transform in self.transforms]
+        for places in k.grid(sizes):
+            where = [at + i * gap for at, i, gap in zip(origin[1:], places, gaps, strict=True)]
+            with k.when(self._is_inside(k, where)):
+                yield _flat(places, sizes), where
+
+    def _is_inside(self, k: Code, where: Sequence[Value]) -> Value:
+        inside = (at < value(k, a.positions) for at, a in zip(where, self.axes, strict=True))
+        return functools.reduce(Value.__and__, inside)
+
+    def _compute_directly(
+        self, k: Code, origin: Sequence[Value], failed: Value, column: Value, pitch: int
+    ) -> None:
+        """Replaces the outputs of the failed cells by direct sums."""
+        self._find_inputs(k, origin)
+        tile, channels, transforms = self.tile, value(k, self.channels), self.transforms
+        sizes, taps = [x.outputs for x in transforms], [x.taps for x in transforms]
+        panel = self.plain_weights.at(k) + column * channels * math.prod(taps)
+        counts = list(map(cell_count, transforms))
+        members = list(itertools.product(*(range(cell_size(x)) for x in transforms)))
+        for cell in k.grid(counts):
+            corner = [
+                (n * cell_size(x)).min(x.outputs - cell_size(x))
+                for n, x in zip(cell, transforms, strict=True)
+            ]
+            steps = zip(origin[1:], corner, self.axes, strict=True)
+            where = [at + i * value(k, axis.dilation) for at, i, axis in steps]
+            with k.when((failed >> _flat(cell, counts) & 1).ne(0) & self._is_inside(k, where)):
+                outputs = [list(map(Value.__add__, corner, member)) for member in members]
+                sums = tile.zeros(k, len(outputs))
+                for tap in k.grid(taps):
+                    inputs = (list(map(Value.__add__, places, tap)) for places in outputs)
+                    rows = [self._input(k, sum(line, 0), place) for *line, place in inputs]
+                    weights = panel + _flat(tap, taps) * channels * tile.columns
+                    tiles.accumulate(k, tile, sums, rows, weights, channels, compact=True)
+                for places, line in zip(outputs, sums, strict=True):
+                    start = self.outputs.pointer(k) + _flat(places, sizes) * pitch
+                    for i, total in enumerate(line):
+                        (start + i * tile.lanes).store(tile.total(total.get()))
+
+
+def _flat(places: Sequence[Value], sizes: Sequence[int]) -> Value:
+    return places[0] if len(places) == 1 else places[0] * sizes[1] + places[1]
