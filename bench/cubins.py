@@ -27,8 +27,8 @@ from bench.workloads import EVERY, Workload
 from onnxjit.api.state import state_of
 from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined
 from onnxjit.compiler.kernels.gpu.gemm.tiling import WarpTiling
+from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.compiler.render import cubins
-from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.devices.cuda.program import Recording
 from onnxjit.devices.device import backend_of
 from onnxjit.plan import dims

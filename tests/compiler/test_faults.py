@@ -7,15 +7,16 @@ import pytest
 from support import Net, assert_close, engines, load, normal, onnxruntime_result, run
 
 from onnxjit.compiler import driver
+from onnxjit.compiler.families import cpu_module
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.fusion import chains, fuse
+from onnxjit.compiler.kernels import module
 from onnxjit.compiler.kernels.cpu import stencil
 from onnxjit.compiler.kernels.cpu.chains import attention, band
 from onnxjit.compiler.kernels.cpu.gemm import block as gemm
 from onnxjit.compiler.kernels.gpu import stencil as gpu_stencil
 from onnxjit.compiler.kernels.gpu.gemm import epilogue as gpu_epilogue
 from onnxjit.compiler.passes import simplify
-from onnxjit.compiler.schedule import module
 from onnxjit.errors import Fail
 
 FEED = {"x": normal(2, 4, 9, 8)}
@@ -54,7 +55,7 @@ def recovered(model=None, feed=FEED):
 def compiler_bugs_are_errors(monkeypatch):
     """Replaces the fixture that turns recovery off in all other tests."""
     monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)
-    module._place_of.cache_clear()
+    cpu_module._place_of.cache_clear()
 
 
 def test_a_failing_engine_leaves_the_other_nodes_fused(monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxjit.compiler.families.cpu_module import CpuModule
 from onnxjit.compiler.schedule.assembler import Assembler
-from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import host_target
 from onnxjit.devices.base import Tables
 from onnxjit.devices.cpu.abi import Register
@@ -47,7 +47,7 @@ def natively(wanted, **sizes):
     a.leave(Exit(ExitKind.END))
     image = a.finish(), np.array(a.registers, np.int64).tobytes()
     code = Bytecode(*image, (), a.symbols, {}, 0, 0, (), tuple(a.exits))
-    program = Program(ModuleBuilder(host_target()).finish(), Tables())
+    program = Program(CpuModule(host_target()).finish(), Tables())
     interpreter = Interpreter(code, program, Workspace(), threads=1)
     interpreter.start(tuple(sizes.values()), timed=False)
     assert interpreter.resume().kind == ExitKind.END

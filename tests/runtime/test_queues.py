@@ -11,8 +11,8 @@ from support import CPU, OPENCL, Net, assert_close, load, normal, onnxruntime_re
 
 import onnxjit
 from onnxjit.api.state import state_of
+from onnxjit.compiler.families.cpu_module import CpuModule
 from onnxjit.compiler.schedule.bytecode import with_bytecode
-from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import host_target
 from onnxjit.devices.cpu.backend import Cpu
 from onnxjit.plan import records as r
@@ -80,7 +80,7 @@ class Stirring:
 
 def execute(tasks, queues, callbacks=None):
     segment = r.Segment((), ((r.HOST, 0),), ((8 * SLOTS,),), tuple(tasks), None)
-    device = r.DevicePlan(ModuleBuilder(host_target()).finish(), [])
+    device = r.DevicePlan(CpuModule(host_target()).finish(), [])
     plan = with_bytecode(r.Plan({}, {"y": 0}, (WORD,), {}, {}, (device,), (segment,)))
     stations = [SessionDevice.on(CPU_BACKEND, queues)]
     executable = Executable(plan, stations, callbacks or Stirring(), 1)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from onnxjit.compiler.dtypes import I8, I16
+from onnxjit.compiler.family import DeviceTarget, Family
 from onnxjit.compiler.faults import CompilerBug, FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.formats import FORMATS, Format
 from onnxjit.compiler.frontend.builder import DeviceKinds
@@ -19,10 +20,8 @@ from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.fusion.pairs import split_at_producers
 from onnxjit.compiler.fusion.projections import Joining
-from onnxjit.compiler.kernels.cpu import engines
-from onnxjit.compiler.kernels.cpu.amx import engines as amx
-from onnxjit.compiler.kernels.cpu.chains import projections
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
+from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
@@ -30,18 +29,15 @@ from onnxjit.compiler.passes.layout import pad_shallow_inputs
 from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
 from onnxjit.compiler.passes.operand_formats import narrow_operands
-from onnxjit.compiler.passes.placement import Refusal, place, target_of
+from onnxjit.compiler.passes.placement import Refusal, family_of, place
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
 from onnxjit.compiler.passes.vanishing import avoid_subnormals
 from onnxjit.compiler.problems import Contraction, FusedModel, Rows, Stencil
-from onnxjit.compiler.render.objects import HeadStart, require_room
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
-from onnxjit.compiler.schedule.module import ModuleBuilder, Show, head_start
 from onnxjit.compiler.schedule.tasks import schedule
-from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan.records import HOST, Plan
 
 
@@ -50,7 +46,7 @@ class CompileOptions:
     """What a plan depends on besides its model."""
 
     sites: Sequence[DeviceTarget]
-    """The devices of the plan. The first is the CPU."""
+    """The devices of the plan. The first is the host."""
     preference: Sequence[int] = (HOST,)
     """The indices of the devices that the user listed, in that order."""
     extensions: Extensions = field(default_factory=Extensions)
@@ -67,28 +63,21 @@ class CompileOptions:
     formats: frozenset[Format] = FORMATS["float32"]
     """What the operands of float32 contractions may become."""
 
-    @property
-    def cpu(self) -> Target:
-        target = self.sites[HOST].target
-        assert isinstance(target, Target)
-        return target
-
 
 def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
     """A plan for the likely shapes, or for all shapes that behave like the witness's."""
-    gpus = [site.target for site in setup.sites if not isinstance(site.target, Target)]
     first = itertools.takewhile(lambda device: device != HOST, setup.preference)
-    excluded = tuple(frozenset(setup.sites[device].excluded) for device in first)
-    kinds = DeviceKinds(excluded, any(gpu.tensor_types for gpu in gpus))
+    excluded = tuple(setup.sites[device].excluded for device in first)
+    kinds = DeviceKinds(excluded, any(site.family.has_tensor_cores for site in setup.sites))
     fallbacks = Fallbacks(setup.recovers)
-    require_room()  # ONNX's checker can abort too
-    with head_start(setup.cpu, setup.show) as ahead:
-        while True:
+    while True:
+        with contextlib.ExitStack() as stack:
+            modules = [stack.enter_context(site.family.module(setup.show)) for site in setup.sites]
             setup.show("lowering")
             try:
                 lowered = lower(model, witness, setup.extensions, kinds, fallbacks, setup.on_hosted)
                 with blaming():
-                    plan = _compile(lowered, setup, kinds.tensor_cores, fallbacks, ahead)
+                    plan = _compile(lowered, setup, fallbacks, modules)
             except CompilerBug as bug:
                 fallbacks.demote(bug)
             else:
@@ -97,56 +86,45 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
                 return plan
 
 
-def _for_the_cpu(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> FusedModel:
-    """The steps of fusion that depend on what the CPU's engines take."""
-    cpu = setup.cpu
+def _join(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> FusedModel:
+    """The steps of fusion that depend on what a device's engines take."""
+
+    def family(part: Rows | Contraction | Stencil) -> Family:
+        return setup.sites[part.body.device].family
 
     def allows(part: Rows | Contraction | Stencil) -> bool:
-        return part.body.device == HOST and not fallbacks.level(*part.body.nodes)
-
-    def family(problem: Contraction) -> projections.Family | None:
-        return projections.family_of(problem.under(setup.formats), cpu)
-
-    def wants_pairs(problem: Contraction) -> bool:
-        problem = problem.under(setup.formats)
-        if not amx.gains_from_pairs(problem, cpu):
-            return False
-        menu = engines.menu(problem, cpu)
-        return menu.resolve(setup.choose(menu))[0] is amx.CONV
+        return family(part).has_scratch and not fallbacks.level(*part.body.nodes)
 
     joining = Joining(
         allows,
-        family=lambda x: found.name if (found := family(x)) else "",
-        panel=lambda x: found.blocking_of(x, cpu).corner[1] if (found := family(x)) else 1,
+        family=lambda x: family(x).joins_as(x.under(setup.formats))[0],
+        panel=lambda x: family(x).joins_as(x.under(setup.formats))[1],
     )
-    program = join_chains(program, fallbacks, joining)
-    return split_at_producers(program, allows, wants_pairs) if cpu.matrix_unit else program
+    return split_at_producers(
+        join_chains(program, fallbacks, joining),
+        allows,
+        lambda x: family(x).wants_pairs(x.under(setup.formats), setup.choose),
+    )
 
 
 def _compile(
-    lowered: Lowered,
-    setup: CompileOptions,
-    on_tensor_cores: bool,
-    fallbacks: Fallbacks,
-    ahead: HeadStart,
+    lowered: Lowered, setup: CompileOptions, fallbacks: Fallbacks, modules: Sequence[ModuleBuilder]
 ) -> Plan:
     setup.show("fusing")
-    first = setup.sites[setup.preference[0]].target
-    on_gpu = I8 if not isinstance(first, Target) and "int8" in first.tensor_types else I16
-    integers = integer_gemm_rules(first.quantized if isinstance(first, Target) else on_gpu)
+    families = [site.family for site in setup.sites]
+    integers = integer_gemm_rules(families[setup.preference[0]].quantized)
     graph = apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks)
     graph = simplify(graph, [*integers, *ONE_QUERY_RULES])
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = pad_shallow_inputs(push_down_slices(avoid_subnormals(graph)))
     graph = enclose_loops(graph)
-    if on_tensor_cores or Format.BFLOAT16 in setup.formats:
-        device_of = functools.partial(target_of, setup.sites, setup.preference)
-        graph = narrow_operands(graph, setup.formats, device_of)
+    if Format.BFLOAT16 in setup.formats or any(x.has_tensor_cores for x in families):
+        taker = functools.partial(family_of, setup.sites, setup.preference)
+        graph = narrow_operands(graph, setup.formats, taker)
     graph = enclose_flow(graph)
     devices, refusals = place(graph, setup.sites, setup.preference)
-    program = _for_the_cpu(fuse(graph, devices, lowered.shared), setup, fallbacks)
+    program = _join(fuse(graph, devices, families, lowered.shared), setup, fallbacks)
     setup.show("picking kernels")
-    modules = [ModuleBuilder(site.target, ahead) for site in setup.sites]
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]
     codegen = Codegen(sites, modules, setup.choose, fallbacks, setup.formats)

@@ -195,6 +195,43 @@ class Stencil:
         return window_type(self.fold, self.x.memory.dtype)
 
 
+class StoredTensor(NamedTuple):
+    access: Access
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class CallWork:
+    """A call, with its tensors in memory."""
+
+    op: Call
+    node: str
+    inputs: tuple[StoredTensor | None, ...]
+    outputs: tuple[StoredTensor | None, ...]
+
+
+@dataclass(frozen=True)
+class NativeCall(CallWork):
+    """A call of a user's native operator, which a kernel makes."""
+
+    status: Buffer
+    """Where the operator's failure is reported."""
+    earlier: Buffer | None
+    """The status of the native operator before this one. After a failure, no other is called."""
+
+
+@dataclass(frozen=True)
+class SerialWork:
+    """A serial primitive, with its operands in memory. A scatter's result has its data already."""
+
+    op: Serial
+    node: str
+    device: int
+    inputs: tuple[StoredTensor, ...]
+    output: StoredTensor
+    faults: tuple[Buffer, ...]
+
+
 @dataclass(frozen=True)
 class Attention:
     """Three problems over the same rows, which need only one block of scores at a time."""
@@ -239,11 +276,14 @@ class Projections:
     maps: tuple[HeadMap, ...] = ()
 
 
-Problem = Rows | Contraction | Stencil | Attention | Band | Projections
+Problem = Rows | Contraction | Stencil | Attention | Band | Projections | SerialWork | NativeCall
 
 
 def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
+    """The parts that have a formula."""
     match problem:
+        case SerialWork() | NativeCall():
+            return []
         case Attention():
             return [problem.scores, problem.softmax, problem.mix]
         case Band():
@@ -272,37 +312,6 @@ class ReadWork:
     op: Read
     node: str
     source: Access
-
-
-class StoredTensor(NamedTuple):
-    access: Access
-    shape: Shape
-
-
-@dataclass(frozen=True)
-class CallWork:
-    """A call, with its tensors in memory."""
-
-    op: Call
-    node: str
-    inputs: tuple[StoredTensor | None, ...]
-    outputs: tuple[StoredTensor | None, ...]
-    status: Buffer | None
-    """Where a native operator's failure is reported."""
-    earlier: Buffer | None
-    """The status of the native operator before this one. After a failure, no other is called."""
-
-
-@dataclass(frozen=True)
-class SerialWork:
-    """A serial primitive, with its operands in memory. A scatter's result has its data already."""
-
-    op: Serial
-    node: str
-    device: int
-    inputs: tuple[StoredTensor, ...]
-    output: StoredTensor
-    faults: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True)
@@ -335,7 +344,7 @@ class FlowWork:
     results: tuple[Buffer, ...]
 
 
-Work = Problem | HostCall | ReadWork | CallWork | SerialWork | RepeatedWork | FlowWork
+Work = Problem | HostCall | ReadWork | CallWork | RepeatedWork | FlowWork
 
 
 @dataclass(frozen=True)
@@ -354,7 +363,15 @@ def nodes_of(work: Work) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
 
 
-def buffers_written(work: Problem | SerialWork) -> set[Buffer]:
+def device_of(problem: Problem) -> int:
+    if isinstance(problem, NativeCall):
+        return HOST
+    return problem.device if isinstance(problem, SerialWork) else parts(problem)[0].body.device
+
+
+def buffers_written(work: Problem) -> set[Buffer]:
+    if isinstance(work, NativeCall):
+        return {x.access.memory for x in work.outputs if x}
     if isinstance(work, SerialWork):
         return {work.output.access.memory}
     return {access.memory for part in parts(work) for access in part.body.written()}
@@ -363,7 +380,7 @@ def buffers_written(work: Problem | SerialWork) -> set[Buffer]:
 def overwrites_state(writer: Work, reader: Work) -> bool:
     """Whether the writer may change a cell that the reader reads, through another buffer in it."""
     cells = {buffer.cell for buffer in buffers_read(reader) if buffer.cell}
-    if isinstance(writer, Problem | SerialWork):
+    if isinstance(writer, Problem):
         return any(buffer.cell in cells for buffer in buffers_written(writer))
     return bool(cells) and isinstance(writer, FlowWork)
 

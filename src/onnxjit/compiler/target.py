@@ -1,4 +1,4 @@
-"""Describes the processor, and the other devices, that code is generated for."""
+"""Describes the processor that code is generated for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from onnxjit.compiler.dtypes import BF16, I8, I16, U8
-from onnxjit.devices.base import Traits
 from onnxjit.plan.records import DType
 from onnxjit.system import host
 
@@ -103,17 +102,6 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
-
-
-@dataclass(frozen=True)
-class DeviceTarget:
-    """One device of a plan."""
-
-    name: str
-    target: Target | Traits
-    queues: int = 1
-    excluded: frozenset[str] = frozenset()
-    """The ONNX operators that the user keeps off the device."""
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

@@ -12,6 +12,8 @@ import onnx
 
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
+from onnxjit.compiler.families.cpu import CpuFamily
+from onnxjit.compiler.family import DeviceTarget, Family
 from onnxjit.compiler.faults import Fallbacks, is_bug
 from onnxjit.compiler.formats import FORMATS
 from onnxjit.compiler.frontend.calls import Custom, Extensions
@@ -86,8 +88,8 @@ class Compiler:
     def limit_groups(self, device: str, most: int) -> None:
         """From now on, the kernels for that device have at most so many threads in a group."""
         sites = [
-            dataclasses.replace(site, target=dataclasses.replace(site.target, group=most))
-            if site.name == device and isinstance(site.target, Traits)
+            dataclasses.replace(site, family=_gpu(dataclasses.replace(traits, group=most)))
+            if site.name == device and isinstance(traits := site.family.target, Traits)
             else site
             for site in self.setup.sites
         ]
@@ -166,12 +168,19 @@ def _apply(rule: Callable[..., Any], inputs: Sequence[Any], node: onnx.NodeProto
     return rule(*inputs, **custom_ops.accepted(rule, len(inputs), attributes_of(node)))
 
 
-def _site(config: DeviceConfig, settings: Settings) -> target.DeviceTarget:
+def _gpu(traits: Traits) -> Family:
+    from onnxjit.compiler.families.gpu import GpuFamily  # slow to import
+
+    return GpuFamily(traits)
+
+
+def _site(config: DeviceConfig, settings: Settings) -> DeviceTarget:
     allowed = dataclasses.replace(config, tf32=False) if settings.precision == "fma" else config
-    traits = allowed.traits or dataclasses.replace(
+    cpu = dataclasses.replace(
         target.host_target(), matrix_unit=settings.matrix_unit, flushes=settings.flushes
     )
-    return target.DeviceTarget(config.device.name, traits, config.queues, config.excluded)
+    family = _gpu(allowed.traits) if allowed.traits else CpuFamily(cpu)
+    return DeviceTarget(config.device.name, family, config.queues, config.excluded)
 
 
 def _check_exclusions(configs: Sequence[DeviceConfig], registered: custom_ops.Registry) -> None:

@@ -129,10 +129,10 @@ class SavedFile:
 
 def _moved(read: Callable[[], bundle.CompiledPlan]) -> bundle.CompiledPlan:
     """A plan for a GPU that another kind of host compiled, with an interpreter for this one."""
-    from onnxjit.compiler.schedule.module import ModuleBuilder
+    from onnxjit.compiler.families.cpu_module import CpuModule
     from onnxjit.compiler.target import host_target
 
     plan, notices = read()
     host, *gpus = plan.devices
-    host = dataclasses.replace(host, module=ModuleBuilder(host_target()).finish())
+    host = dataclasses.replace(host, module=CpuModule(host_target()).finish())
     return bundle.CompiledPlan(dataclasses.replace(plan, devices=(host, *gpus)), notices)

@@ -15,8 +15,8 @@ from onnxjit.api.explain import Task, describe, tasks_of
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
 from onnxjit.api.trace import TimedTask, lay_out
+from onnxjit.compiler.families.cpu_module import CpuModule
 from onnxjit.compiler.kernels.cpu import fma_peak
-from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.target import host_target
 from onnxjit.devices.base import Frame, Tables
 from onnxjit.devices.cpu.backend import Cpu
@@ -109,7 +109,7 @@ def _temporaries(plan: Plan, names: Sequence[str], sizes: Mapping[str, int]) -> 
 
 
 def peak_flops(threads: int) -> float:
-    device, builder = Cpu(), ModuleBuilder(host_target())
+    device, builder = Cpu(), CpuModule(host_target())
     launch = fma_peak.launch(host_target(), items=32 * threads)
     flops, scratch = dims.static(launch.flops), launch.arguments.scratch
     task = KernelTask(

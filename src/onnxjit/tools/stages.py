@@ -78,7 +78,9 @@ def _work(program: Any) -> Iterator[str]:
         return f"{name or 'position'}[{access.offset} + {list(access.strides)}]"
 
     def describe(work: problems.Work) -> Iterator[str]:
-        if not isinstance(work, problems.Problem):
+        if not isinstance(work, problems.Problem) or isinstance(
+            work, problems.CallWork | problems.SerialWork
+        ):
             yield f"{type(work).__name__}  # {work.node}"
             bodies = [work.work] if isinstance(work, problems.RepeatedWork) else []
             bodies += [x.work for x in work.bodies] if isinstance(work, problems.FlowWork) else []

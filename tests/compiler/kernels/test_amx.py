@@ -22,10 +22,12 @@ from support import (
 
 import onnxjit
 from onnxjit.compiler import driver
+from onnxjit.compiler.families.cpu import CpuFamily
+from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.cpu.amx.unit import TileShape, TileUnit
-from onnxjit.compiler.target import DeviceTarget, describe
+from onnxjit.compiler.target import describe
 from onnxjit.devices.cpu.amx import matrix_unit
 from onnxjit.storage.source import Source
 
@@ -212,7 +214,8 @@ def tile_instructions(model):
     features = "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni,+avx512bf16,+ssse3"
     features += ",+amx-tile,+amx-bf16,+amx-int8"
     target = describe("x86_64-unknown-linux-gnu", "sapphirerapids", features)
-    site, stages = DeviceTarget("cpu", dataclasses.replace(target, matrix_unit="amx")), {}
+    family = CpuFamily(dataclasses.replace(target, matrix_unit="amx"))
+    site, stages = DeviceTarget("cpu", family), {}
     options = driver.CompileOptions([site], observe=stages.__setitem__)
     driver.compile_model(Model(Source(model.SerializeToString())), options)
     machine = llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features)

@@ -24,11 +24,12 @@ from support import (
 
 import onnxjit
 from onnxjit.compiler import driver
+from onnxjit.compiler.families.cpu import CpuFamily
+from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.graph.primitives import Constant
 from onnxjit.compiler.kernels.cpu import formats, rounding_gemm
-from onnxjit.compiler.passes import operand_formats
-from onnxjit.compiler.target import DeviceTarget, host_target
+from onnxjit.compiler.target import host_target
 from onnxjit.storage.source import Source
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
@@ -39,7 +40,9 @@ TINY = np.float32(1e-40)
 def dots(monkeypatch):
     """Takes bfloat16 products on the vector units, which are spelled out where there are none."""
     monkeypatch.setenv("ONNXJIT_AMX", "0")
-    monkeypatch.setattr(operand_formats, "wants_bfloat16", lambda x, _: x.depth % 2 == 0)
+    monkeypatch.setattr(
+        "onnxjit.compiler.families.cpu.wants_bfloat16", lambda x, _: x.depth % 2 == 0
+    )
 
 
 @pytest.mark.parametrize(("precision", "bar"), [("fma", 1e-6), ("float32", 1e-5), ("half", 4e-3)])
@@ -169,7 +172,7 @@ def dead_channels(outgoing, exposed=False):
 def subnormal_constants(model):
     stages = {}
     options = driver.CompileOptions(
-        [DeviceTarget("cpu", host_target())], observe=stages.__setitem__
+        [DeviceTarget("cpu", CpuFamily(host_target()))], observe=stages.__setitem__
     )
     driver.compile_model(Model(Source(model.SerializeToString())), options)
     values = [x.op.value for x in stages["simplified"].nodes() if isinstance(x.op, Constant)]

@@ -13,6 +13,8 @@ from support import Net, assert_close, check, normal, run
 
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
+from onnxjit.compiler.families.cpu import CpuFamily
+from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
@@ -43,9 +45,8 @@ def every_engine():
 )
 def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, features, tile):
     model = Model(Source(every_engine().SerializeToString()))
-    plan = compile_model(
-        model, CompileOptions([target.DeviceTarget("cpu", target.describe(triple, cpu, features))])
-    )
+    family = CpuFamily(target.describe(triple, cpu, features))
+    plan = compile_model(model, CompileOptions([DeviceTarget("cpu", family)]))
     assert tile in next(task.detail[-1] for task in plan.segments[0].tasks if task.engine == "conv")
     module = plan.devices[0].module
     image, offsets = linker.lay_out([*module.objects, module.pool])

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.family import Family
 from onnxjit.compiler.faults import FallbackLevel, blaming
 from onnxjit.compiler.fusion import flow, terms, views
 from onnxjit.compiler.fusion.anchors import anchor
@@ -41,9 +42,12 @@ _ALWAYS_BAKED = frozenset({0, 1, -1, -128, 127, 255, 1.5 * 2**23})
 
 
 def fuse(
-    graph: PrimitiveGraph, devices: Mapping[Node, int], shared: Sequence[State] = ()
+    graph: PrimitiveGraph,
+    devices: Mapping[Node, int],
+    families: Sequence[Family],
+    shared: Sequence[State] = (),
 ) -> FusedModel:
-    return _Fuser(graph, devices).run(shared)
+    return _Fuser(graph, devices, families).run(shared)
 
 
 def _visiting_order(nodes: Sequence[Node], overwriting: Collection[Node]) -> Iterator[Node]:
@@ -87,15 +91,16 @@ class _Fuser:
         self,
         graph: PrimitiveGraph,
         devices: Mapping[Node, int],
+        families: Sequence[Family],
         given: Mapping[int, Term] | None = None,
         in_place: Mapping[Node, flow.InPlace] | None = None,
         sources: tuple[str, ...] = (),
     ) -> None:
         """The last three are for a body: the term of each of its operands, the nodes that
         are made in place, and the model's inputs that it depends on."""
-        self._graph, self._devices = graph, devices
+        self._graph, self._devices, self._families = graph, devices, families
         self._nodes = graph.nodes()
-        self._groups = Groups(self._nodes, devices)
+        self._groups = Groups(self._nodes, devices, families)
         self._given, self._in_place = given or {}, in_place or {}
         numbers = {_sole_element(x.op) for x in self._nodes if isinstance(x.op, p.Constant)}
         self._bakes_all = len(numbers) <= _MOST_LITERALS
@@ -188,7 +193,8 @@ class _Fuser:
         stored = [(node, target) for node, target in zip(op.body, targets, strict=True) if target]
         graph = PrimitiveGraph({}, {str(i): node for i, (node, _) in enumerate(stored)})
         devices = dict.fromkeys((*graph.nodes(), loop), self._devices[loop])
-        inner = _Fuser(graph, devices, dict(enumerate(given)), sources=self._sources[loop])
+        operands, sources = dict(enumerate(given)), self._sources[loop]
+        inner = _Fuser(graph, devices, self._families, operands, sources=sources)
         return inner._store_all(stored, loop)
 
     def _flow_body(
@@ -203,7 +209,7 @@ class _Fuser:
         stored = [(x, target) for x, target in zip(body.outputs, targets, strict=True) if target]
         needed = (*(node for node, _ in stored), *in_place)
         graph = PrimitiveGraph({}, {str(i): x for i, x in enumerate(needed)}, body.graph.effects)
-        inner = _Fuser(graph, self._devices, given, in_place, self._sources[owner])
+        inner = _Fuser(graph, self._devices, self._families, given, in_place, self._sources[owner])
         return inner._store_all(stored, owner)
 
     def _store_all(self, stored: Sequence[tuple[Node, Access]], owner: Node) -> list[Work]:
@@ -329,12 +335,12 @@ class _Fuser:
     def _joined(self, node: Node, owner: FusedValue, group: Group) -> tuple[Term, ...] | None:
         """The map's operands over the owner's domain, if they can all be brought there."""
         groups, args = self._groups, []
-        if group.room <= 0:
+        if groups.room(group) <= 0:
             return None
         for operand in node.inputs:
             value = groups.values[operand]
             aligned = (value.base, value.chain) == (owner.base, owner.chain)
-            if aligned and (other := value.group) and other is not group and _fits(other, group):
+            if aligned and (other := value.group) and _fits(other, group, groups.room(group)):
                 groups.absorb(group, other)
             if groups.values[operand].group is group:
                 term = value.term if aligned else None
@@ -395,10 +401,10 @@ def _sole_element(op: p.Constant) -> bytes:
     return content[:size] if content == content[:size] * op.value.size else b""
 
 
-def _fits(other: Group, group: Group) -> bool:
+def _fits(other: Group, group: Group, room: int) -> bool:
     same_rows = not other.reduced or other.reduced == group.reduced
     alike = (other.shape, other.device) == (group.shape, group.device)
-    return not other.anchor and alike and same_rows and other.size <= group.room
+    return other is not group and not other.anchor and alike and same_rows and other.size <= room
 
 
 def _loaded(node: Node, access: Access) -> FusedValue:

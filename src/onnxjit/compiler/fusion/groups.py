@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxjit.compiler.family import Family
 from onnxjit.compiler.fusion import terms, views
 from onnxjit.compiler.fusion.terms import Term
 from onnxjit.compiler.fusion.views import Chain
@@ -21,7 +22,6 @@ from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.problems import Access, Body, Buffer, Problem, Rows, Work
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
-from onnxjit.plan.records import HOST
 
 
 @dataclass(eq=False)
@@ -47,11 +47,6 @@ class Group:
     def plain(self) -> bool:
         return not self.anchor and not self.reduced
 
-    @property
-    def room(self) -> int:
-        """How many more primitives the group may take."""
-        return (_LARGEST_GROUP if self.device == HOST else _LARGEST_GPU_GROUP) - self.size
-
 
 @dataclass(frozen=True)
 class FusedValue:
@@ -68,8 +63,10 @@ class FusedValue:
 class Groups:
     """All open groups, the value of each node, and the problems of the closed groups."""
 
-    def __init__(self, nodes: Sequence[Node], devices: Mapping[Node, int]) -> None:
-        self.devices = devices
+    def __init__(
+        self, nodes: Sequence[Node], devices: Mapping[Node, int], families: Sequence[Family]
+    ) -> None:
+        self.devices, self._families = devices, families
         self.work: list[Work] = []
         self.values: dict[Node, FusedValue] = {}
         self._readers = Counter(operand for node in nodes for operand in node.inputs)
@@ -82,6 +79,10 @@ class Groups:
             if not isinstance(node.op, p.VIEWS) or not value.group.nodes:
                 value.group.nodes[node.origin.name] = None
             value.group.size += 1
+
+    def room(self, group: Group) -> int:
+        """How many more primitives the group may take."""
+        return self._families[group.device].most_fused - group.size
 
     def readers(self, node: Node) -> int:
         """How many reads of the node are still to come."""
@@ -127,7 +128,7 @@ class Groups:
             repeated = any(isinstance(view.op, p.Broadcast) for view in value.chain)
             # A scalar made from sizes is cheaper to compute again than to pass through memory.
             free = dims.product(group.shape) == 1 and not terms.loads([value.term])
-            if (free or (alone and not repeated)) and group.size <= into.room:
+            if (free or (alone and not repeated)) and group.size <= self.room(into):
                 term = terms.remap(value.term, lambda access: views.forward(access, value.chain))
                 if term:
                     into.nodes = group.nodes | into.nodes
@@ -187,7 +188,7 @@ class Groups:
         if not (target := views.backward(access, value.chain)):
             return False
         in_order = not group.anchor or _contiguous(target, value.base)
-        if not in_order and device == HOST and _is_worth_transposing(value.base):
+        if not in_order and self._families[device].transposes_apart(value.base):
             return False
         group.stores.append((value.term, target))
         group.nodes[reader.origin.name] = None
@@ -309,12 +310,6 @@ class Groups:
         return min([*candidates, views.dense(buffer, first.base)], key=misses)
 
 
-_LARGEST_GROUP = 160
-"""The most primitives in one kernel. It bounds the time that a kernel takes to compile."""
-
-_LARGEST_GPU_GROUP = 40
-"""The same on a GPU. Each primitive may bring three buffers, and OpenCL promises 128 arguments."""
-
 _LARGE_MASK = 1 << 18
 """The fewest elements of a recomputed mask.
 
@@ -339,8 +334,3 @@ def _per_row(value: FusedValue, group: Group) -> FusedValue:
 
 def _contiguous(access: Access, shape: Shape) -> bool:
     return shape[-1] == 1 or access.strides[-1] == 1
-
-
-def _is_worth_transposing(shape: Shape) -> bool:
-    """Whether a transposing copy takes less time than scattering the columns would."""
-    return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15

@@ -17,7 +17,6 @@ from onnxjit.compiler.problems import (
     FusedModel,
     Problem,
     Rows,
-    SerialWork,
     Stencil,
     Step,
     Work,
@@ -38,7 +37,7 @@ def split_at_producers(
     for step in program.work:
         for buffer in buffers_read(step):
             readers[buffer].append(step)
-        for buffer in buffers_written(step) if isinstance(step, Problem | SerialWork) else ():
+        for buffer in buffers_written(step) if isinstance(step, Problem) else ():
             writers[buffer].append(step)
 
     def fills(step: Work, buffer: Buffer) -> bool:

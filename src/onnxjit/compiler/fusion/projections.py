@@ -12,10 +12,10 @@ from onnxjit.compiler.fusion.heads import head_map, leaves_enough_items
 from onnxjit.compiler.problems import (
     Buffer,
     Contraction,
+    NativeCall,
     Problem,
     Projections,
     Rows,
-    SerialWork,
     Work,
     buffers_read,
     buffers_written,
@@ -49,11 +49,11 @@ def join_projections(steps: Sequence[Work], joining: Joining) -> tuple[Work, ...
         if not (isinstance(step, Contraction) and joining.allows(step) and joining.family(step)):
             work.append(step)
             continue
-        joined, passed = Projections(None, (step,)), list[Problem | SerialWork]()
+        joined, passed = Projections(None, (step,)), list[Problem]()
         for at in range(index + 1, min(index + 1 + _MOST_PASSED, len(steps))):
             if at in taken:
                 continue
-            if not isinstance(later := steps[at], Problem | SerialWork):
+            if not isinstance(later := steps[at], Problem) or isinstance(later, NativeCall):
                 break
             if isinstance(later, Rows | Contraction) and (
                 wider := _with(later, joined, passed, joining)
@@ -73,7 +73,7 @@ def join_projections(steps: Sequence[Work], joining: Joining) -> tuple[Work, ...
 def _with(
     later: Rows | Contraction,
     joined: Projections,
-    passed: Sequence[Problem | SerialWork],
+    passed: Sequence[Problem],
     joining: Joining,
 ) -> Projections | None:
     """The projections with one more part, if that can move up to them."""
@@ -99,7 +99,7 @@ def _is_private(work: Problem) -> bool:
     )
 
 
-def _is_independent(later: Problem, others: Sequence[Problem | SerialWork]) -> bool:
+def _is_independent(later: Problem, others: Sequence[Problem]) -> bool:
     read, written = set(buffers_read(later)), buffers_written(later)
     return all(
         read.isdisjoint(buffers_written(step)) and written.isdisjoint(buffers_read(step))
@@ -107,7 +107,7 @@ def _is_independent(later: Problem, others: Sequence[Problem | SerialWork]) -> b
     )
 
 
-def _moves_past(later: Problem, passed: Sequence[Problem | SerialWork]) -> bool:
+def _moves_past(later: Problem, passed: Sequence[Problem]) -> bool:
     overwrites = any(buffers_written(later) & buffers_written(step) for step in passed)
     return not passed or (_is_private(later) and _is_independent(later, passed) and not overwrites)
 

@@ -17,6 +17,7 @@ from onnxjit.compiler.problems import (
     Access,
     Buffer,
     CallWork,
+    NativeCall,
     ReadWork,
     RepeatedWork,
     SerialWork,
@@ -64,10 +65,13 @@ class Unfused:
                 shape, dtype = type
                 unread = views.dense(Buffer(dtype, dims.product(shape)), shape)
                 outputs[index] = StoredTensor(self._claim(results, index) or unread, shape)
-        name, status, earlier = node.origin.name, None, self._status
+        call = op, node.origin.name, inputs, tuple(outputs)
         if op.engine == "native":
-            status = self._status = Buffer(I64, 2, check=StatusCheck(name, op.operator))
-        self._groups.work.append(CallWork(op, name, inputs, tuple(outputs), status, earlier))
+            status = Buffer(I64, 2, check=StatusCheck(node.origin.name, op.operator))
+            self._groups.work.append(NativeCall(*call, status, self._status))
+            self._status = status
+        else:
+            self._groups.work.append(CallWork(*call))
 
     def serial(
         self, node: Node, op: Serial, sources: tuple[str, ...], held: Access | None = None

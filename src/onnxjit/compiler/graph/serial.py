@@ -21,6 +21,11 @@ NONZERO_BLOCK = 256
 class Serial(Primitive):
     """A primitive whose steps must run in order. It fuses with nothing."""
 
+    @property
+    def kind(self) -> str:
+        """The word for it in the keys of tuning results, whose format this is part of."""
+        return type(self).__name__.lower()
+
 
 @dataclass(frozen=True)
 class Scatter(Serial):

@@ -1,17 +1,19 @@
-"""What an engine is, and how one is picked with its knobs."""
+"""What an engine is, and how one is picked with its knobs.
+
+Every kernel comes from an engine. A heuristic picks it, a tuning result overrides that, and a
+user's pin overrides both. The names of engines and knobs are part of the format of tuning files.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.kernels.tuning_key import tuning_key
 from onnxjit.compiler.problems import Problem
-from onnxjit.compiler.target import Target
-from onnxjit.devices.base import Traits
 from onnxjit.errors import InvalidArgument
 
 Knobs: TypeAlias = Mapping[str, Any]
@@ -49,12 +51,14 @@ class EngineCandidates:
     """The engines for a problem's kind on one device."""
 
     problem: Problem
-    target: Target | Traits
+    target: object
+    device: str
+    """The device's part of the key."""
     engines: Sequence[Engine]
 
     @functools.cached_property
     def key(self) -> str:
-        return tuning_key(self.problem, self.target)
+        return tuning_key(self.problem, self.device)
 
     def applicable(self) -> dict[str, Options]:
         """The engines that can run the problem, with their knobs. The likely best is first."""
@@ -66,7 +70,7 @@ class EngineCandidates:
 
     def most_general(self) -> EngineCandidates:
         """The candidates cut down to the last engine, which runs every problem of the kind."""
-        return EngineCandidates(self.problem, self.target, self.engines[-1:])
+        return replace(self, engines=self.engines[-1:])
 
     def resolve(self, pick: EngineChoice) -> tuple[Engine, Knobs]:
         """The engine and all its knobs.

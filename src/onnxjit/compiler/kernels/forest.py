@@ -2,7 +2,8 @@
 
 A walk has no branch, but each step waits for two loads in a row. So the CPU takes several walks at
 once: rows through one tree, or for the rows that are left, one row through several trees. Either
-way a row's leaves are folded in the order of the trees.
+way a row's leaves are folded in the order of the trees. The walks are scalar, since a vector's
+gathers are slow on AMD's processors. A node is one test of an unsigned key against a threshold.
 """
 
 from __future__ import annotations
@@ -14,27 +15,17 @@ import numpy as np
 from onnxjit.compiler.dtypes import I32, identity
 from onnxjit.compiler.graph.forest import Forest
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, value
-from onnxjit.compiler.kernels.workgroups import group_size
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import SCALAR, Span, Value
-from onnxjit.compiler.problems import Access, Buffer, SerialWork
-from onnxjit.compiler.target import Target
-from onnxjit.devices.base import Traits
+from onnxjit.compiler.problems import SerialWork
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
-from onnxjit.plan.records import Array
-
-_WALKS = 8
-"""How many walks the CPU interleaves. x86 has no registers for more."""
-
-_ROWS_PER_ITEM = 64
 
 _BLOCK_BYTES = 1 << 16
 """The keys of the rows that go through a tree together, while that tree is in cache."""
 
 _STEP_EFFORT = 64
-_GROUP = 64
 
 
 @frozen()
@@ -52,6 +43,9 @@ class ForestKernel:
     """How many values a leaf has."""
     fold: str
     lanes: int
+    walks: int
+    """How many walks are interleaved."""
+    rows_per_item: int
     group: int
     """The threads of a work-group, each of which takes a row, or 0 on the CPU."""
 
@@ -60,14 +54,15 @@ class ForestKernel:
         if self.group:
             with k.when((row := k.group() * self.group + k.member()) < rows):
                 self._clear(k, row, row + 1)
-                self._across_rows(k, row, row + 1, walks=1)
+                self._across_rows(k, row, row + 1)
             return
-        begin, end = ((item * _ROWS_PER_ITEM).min(rows) for item in k.items())
-        block = max(_BLOCK_BYTES // (self.columns * self.keys.dtype.itemsize * _WALKS), 4) * _WALKS
-        whole = end - (end - begin) % _WALKS
+        begin, end = ((item * self.rows_per_item).min(rows) for item in k.items())
+        fitting = _BLOCK_BYTES // (self.columns * self.keys.dtype.itemsize * self.walks)
+        block = max(fitting, 4) * self.walks
+        whole = end - (end - begin) % self.walks
         self._clear(k, begin, end)
         for first in k.range(begin, whole, block):
-            self._across_rows(k, first, (first + block).min(whole), _WALKS)
+            self._across_rows(k, first, (first + block).min(whole))
         for row in k.range(whole, end):
             self._across_trees(k, row)
 
@@ -78,20 +73,20 @@ class ForestKernel:
     def _tree(self, k: Code, tree: Value) -> list[Value]:
         return [(self.trees.at(k) + (3 * tree + word)).load().to(k.index) for word in range(3)]
 
-    def _across_rows(self, k: Code, begin: Value, end: Value, walks: int) -> None:
+    def _across_rows(self, k: Code, begin: Value, end: Value) -> None:
         for tree in k.range(0, value(k, self.tree_count)):
             root, depth, target = self._tree(k, tree)
-            for row in k.range(begin, end, walks):
+            for row in k.range(begin, end, self.walks):
                 keys = self.keys.at(k) + row * self.columns
-                starts = [(keys, n * self.columns, root) for n in range(walks)]
+                starts = [(keys, n * self.columns, root) for n in range(self.walks)]
                 sums = self.result.at(k) + (row * self.targets + target)
                 for n, leaf in enumerate(self._walk(k, starts, depth)):
                     self._add(k, sums + n * self.targets, leaf)
 
     def _across_trees(self, k: Code, row: Value) -> None:
         keys, count = self.keys.at(k) + row * self.columns, value(k, self.tree_count)
-        for first in k.range(0, count, _WALKS):
-            trees = [self._tree(k, (first + n).min(count - 1)) for n in range(_WALKS)]
+        for first in k.range(0, count, self.walks):
+            trees = [self._tree(k, (first + n).min(count - 1)) for n in range(self.walks)]
             depth = trees[0][1]
             for _, other, _ in trees[1:]:
                 depth = depth.max(other)
@@ -138,29 +133,30 @@ class ForestKernel:
             done = end
 
 
-def launch(problem: SerialWork, op: Forest, target: Target | Traits) -> Launch:
+def launch(
+    problem: SerialWork, lanes: int = 1, walks: int = 1, rows_per_item: int = 1, group: int = 0
+) -> Launch:
+    op = problem.op
+    assert isinstance(op, Forest)
     args, ((keys, (rows, columns)),) = Arguments(), problem.inputs
-    group = 0 if isinstance(target, Target) else min(group_size(target), _GROUP)
-
-    def table(array: Array) -> Strided:
-        return args.strided(Access(Buffer(array.dtype, array.size, array), 0, ()), ())
-
     kernel = ForestKernel(
         keys=args.strided(keys, ()),
         result=args.strided(problem.output.access, ()),
-        nodes=table(op.nodes),
-        trees=table(op.trees.astype(I32)),
-        values=table(op.values) if len(op.values) else None,
+        nodes=args.table(op.nodes),
+        trees=args.table(op.trees.astype(I32)),
+        values=args.table(op.values) if len(op.values) else None,
         rows=args.size(rows),
         tree_count=args.size(len(op.trees)),
         columns=dims.static(columns),
         targets=op.targets,
         width=op.values.shape[1],
         fold=op.fold,
-        lanes=target.lanes(op.values.dtype) if isinstance(target, Target) else 1,
+        lanes=lanes,
+        walks=walks,
+        rows_per_item=rows_per_item,
         group=group,
     )
     effort = rows * _STEP_EFFORT * (int(op.trees[:, 1].sum()) + len(op.trees) * kernel.width)
     detail = rows, f" rows, {len(op.trees)} trees of depth up to {op.trees[:, 1].max()}"
-    items = dims.ceil_div(rows, group or _ROWS_PER_ITEM)
+    items = dims.ceil_div(rows, group or rows_per_item)
     return Launch("forest", kernel, args, items, 0, detail, group or 1, effort=effort)

@@ -18,7 +18,7 @@ from onnxjit.compiler.problems import Access, Buffer, Problem
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import DType, Text
+from onnxjit.plan.records import Array, DType, Text
 
 CACHE_LINE = 64
 
@@ -124,7 +124,9 @@ class Arguments:
         counts = [dim for index, dim in enumerate(self.scalars) if index not in self._wide]
         return counts + [buffer.size for buffer, _ in self.buffers]
 
-    def strided(self, access: Access, strides: Iterable[Dim]) -> Strided:
+    def strided(self, access: Access, strides: Iterable[Dim] | None = None) -> Strided:
+        """The access as an argument, with its own strides unless others are given."""
+        strides = access.strides if strides is None else strides
         if access.buffer is None:
             start, *steps = map(self._datum, (access.offset, *strides))
             return Strided(None, I64, start, tuple(steps))
@@ -133,6 +135,13 @@ class Arguments:
             return Strided(self.held[access.buffer], storage(access.buffer.dtype), 0, sizes)
         self.buffers.append((access.buffer, access.offset))
         return Strided(len(self.buffers) - 1, storage(access.buffer.dtype), 0, sizes)
+
+    def whole(self, buffer: Buffer) -> Strided:
+        return self.strided(Access(buffer, 0, ()))
+
+    def table(self, array: Array) -> Strided:
+        """A constant of the engine's own, which becomes a weight."""
+        return self.whole(Buffer(array.dtype, array.size, array))
 
     def temporary(self, count: Dim, dtype: DType, strides: Iterable[Dim] = ()) -> Strided:
         """Memory in the arena that only this launch uses."""
@@ -161,26 +170,11 @@ class Launch:
     """The kernels that must run first, to pack this one's operands."""
     phases: Dim = 1
     effort: Dim = 0
-    """The cost of a serial primitive, in flops."""
+    """The cost, in flops, of what is neither in `flops` nor in a formula."""
     alternatives: tuple[tuple[Template, int], ...] = ()
-    """On a GPU, further kernels over the same arguments, each with the size of its work-groups."""
+    """Further kernels over the same arguments, each with the size of its work-groups."""
     choice: Dim = 0
     """The kernel that runs: 0 for `template`, and otherwise an alternative, counted from 1."""
-
-
-@frozen()
-class Alternatives:
-    """Two templates in one kernel of the CPU, of which binding picks one."""
-
-    usual: Template
-    other: Template
-    takes_other: Size
-
-    def write(self, k: Code) -> None:
-        with k.when(value(k, self.takes_other).ne(0)):
-            self.other.write(k)
-        with k.otherwise():
-            self.usual.write(k)
 
 
 def is_positive(dim: Dim) -> Dim:
@@ -188,15 +182,25 @@ def is_positive(dim: Dim) -> Dim:
     return dims.minimum(dims.maximum(dim, 0), 1)
 
 
-def with_alternative(launch: Launch, condition: Dim, template: Template, items: Dim) -> Launch:
+def with_alternative(
+    launch: Launch, condition: Dim, template: Template, items: Dim, group: int = 1, phases: Dim = 1
+) -> Launch:
     """The launch, with another template and its items for the runs in which `condition` is
-    positive. If all runs are alike in that, the kernel has only one of the two."""
+    positive. If all runs are alike in that, the launch has only one of the two."""
     low, high = dims.bounds(condition)
-    if low > 0 or high <= 0:
-        return replace(launch, template=template, items=items) if low > 0 else launch
-    picked = is_positive(condition)
-    both = Alternatives(launch.template, template, launch.arguments.size(picked))
-    return replace(launch, template=both, items=launch.items + picked * (items - launch.items))
+    if high <= 0:
+        return launch
+    if low > 0:
+        launch = replace(launch, alternatives=(), choice=0)
+        return replace(launch, template=template, items=items, group=group, phases=phases)
+    picked, alternatives = is_positive(condition), (*launch.alternatives, (template, group))
+    return replace(
+        launch,
+        items=launch.items + picked * (items - launch.items),
+        phases=launch.phases + picked * (phases - launch.phases),
+        alternatives=alternatives,
+        choice=launch.choice + picked * (len(alternatives) - launch.choice),
+    )
 
 
 class Axes(NamedTuple):

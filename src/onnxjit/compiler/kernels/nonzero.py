@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.graph.serial import NONZERO_BLOCK
-from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value
+from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, value
 from onnxjit.compiler.kernels.serial import STEP_EFFORT, RowSpread
-from onnxjit.compiler.kernels.workgroups import group_size
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import SerialWork
-from onnxjit.compiler.target import Target
-from onnxjit.devices.base import Traits
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
@@ -51,14 +48,9 @@ class NonZeroKernel:
             cursor.set(cursor.get() + self._flag(k, place))
 
 
-def launch(problem: SerialWork, target: Target | Traits) -> Launch:
+def launch(problem: SerialWork, group: int = 0) -> Launch:
     args, (length,) = Arguments(), problem.inputs[0].shape
-    group = 0 if isinstance(target, Target) else group_size(target)
-    count = args.size(blocks := dims.ceil_div(length, NONZERO_BLOCK))
-    result, x, *tallies = (
-        args.strided(one.access, one.access.strides) for one in (problem.output, *problem.inputs)
-    )
-    spread = RowSpread((count,), count, group, 1)
-    kernel = NonZeroKernel(spread, args.size(length), x, result, tuple(tallies))
-    items, effort = dims.ceil_div(blocks, group or 1), STEP_EFFORT * length
-    return Launch("nonzero", kernel, args, items, 0, show([length]), group or 1, effort=effort)
+    blocks = RowSpread.of(args, (dims.ceil_div(length, NONZERO_BLOCK),), group)
+    result, x, *tallies = (args.strided(one.access) for one in (problem.output, *problem.inputs))
+    kernel = NonZeroKernel(blocks, args.size(length), x, result, tuple(tallies))
+    return blocks.launch("nonzero", kernel, args, (length,), STEP_EFFORT * length)

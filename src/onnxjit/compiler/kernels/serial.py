@@ -1,4 +1,4 @@
-"""The engines `scatter`, `sort` and `suppress`, for processors, and a GPU's short scatters.
+"""The kernels of `scatter`, `sort` and `suppress` for processors, and of a GPU's short scatters.
 
 Each row is a sequence of steps that one thread takes, so results do not depend on timing. On the
 CPU, a long sort or suppression is cut into phases, between which the run can be interrupted.
@@ -12,20 +12,24 @@ from collections.abc import Callable, Iterator, Sequence
 from onnxjit.compiler.dtypes import BOOL, I64
 from onnxjit.compiler.graph import serial
 from onnxjit.compiler.kernels.formula import checked
-from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value, values
-from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
+from onnxjit.compiler.kernels.launch import (
+    Arguments,
+    Launch,
+    Size,
+    Strided,
+    Template,
+    show,
+    value,
+    values,
+)
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import SCALAR, Index, Span, Value
-from onnxjit.compiler.problems import Access, Buffer, SerialWork
-from onnxjit.compiler.target import Target
-from onnxjit.devices.base import Traits
+from onnxjit.compiler.problems import Access, SerialWork
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-
-_GROUP = 32
-"""The threads of a work-group. Rows take very different times, so small groups waste the least."""
+from onnxjit.plan.records import DType
 
 STEP_EFFORT = 64
 """The cost of one serial step, in flops of vector code."""
@@ -48,6 +52,20 @@ class RowSpread:
     group: int
     """The threads of a work-group, or 0 on the CPU."""
     phases: Size
+
+    @staticmethod
+    def of(args: Arguments, counts: Shape, group: int, phases: Dim = 1) -> RowSpread:
+        sizes = tuple(map(args.size, counts))
+        return RowSpread(sizes, args.size(dims.product(counts)), group, args.simple(phases))
+
+    def launch(
+        self, engine: str, kernel: Template, args: Arguments, shape: Shape, effort: Dim
+    ) -> Launch:
+        group, phases = self.group or 1, args.dim(self.phases)
+        items = dims.ceil_div(args.dim(self.total), group) * phases
+        return Launch(
+            engine, kernel, args, items, 0, show(shape), group, phases=phases, effort=effort
+        )
 
     def each(self, k: Code) -> Iterator[tuple[list[Value], Value]]:
         """The coordinates of each row, and the phase."""
@@ -217,76 +235,47 @@ def overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
     return tall * wide / (first + second - tall * wide)
 
 
-def launch(problem: SerialWork, target: Target | Traits) -> Launch:
-    args, op, result = Arguments(), problem.op, problem.output
-    group = 0 if isinstance(target, Target) else min(group_size(target), _GROUP)
-    total: Dim = 1
-    effort = _effort(problem)
-    phases: Dim = 1
-    if not group and not isinstance(op, serial.Scatter):
-        phases = effort // _PHASE_EFFORT + 1
-
-    def rows(counts: Shape) -> RowSpread:
-        nonlocal total
-        total = dims.product(counts)
-        return RowSpread(
-            tuple(map(args.size, counts)), args.size(total), group, args.simple(phases)
-        )
-
-    def whole(access: Access) -> Strided:
-        return args.strided(access, access.strides)
-
-    kernel: ScatterKernel | SortKernel | SuppressKernel
-    first, (*outer, count) = problem.inputs[0], result.shape or (1,)
-    if isinstance(op, serial.Scatter):
-        kernel = _scatter(args, problem, op, target, rows)
-    elif isinstance(op, serial.Sort):
-        x, heap, length = whole(first.access), whole(result.access), args.size(first.shape[-1])
-        kernel = SortKernel(rows(tuple(outer)), x, heap, length, args.size(count), op.largest)
-    else:
-        dtype, size = first.access.memory.dtype, dims.product(result.shape)
-        kept, totals = Buffer(dtype, 4 * size), Buffer(I64, dims.product(outer))
-        args.temporaries.update((kept, totals))
-        inputs = tuple(whole(x.access) for x in problem.inputs)
-        kernel = SuppressKernel(
-            rows(tuple(outer)),
-            inputs,
-            whole(result.access),
-            whole(Access(kept, 0, (4 * count, count))),
-            whole(Access(totals, 0, (1,))),
-            args.size(count),
-            target.lanes(dtype) if isinstance(target, Target) else 1,
-        )
-    engine, items = type(op).__name__.lower(), dims.ceil_div(total, group or 1) * phases
-    detail = show(first.shape)
-    return Launch(engine, kernel, args, items, 0, detail, group or 1, phases=phases, effort=effort)
+def _phases(effort: Dim, group: int) -> Dim:
+    return 1 if group else effort // _PHASE_EFFORT + 1
 
 
-def _effort(problem: SerialWork) -> Dim:
-    shape, results = problem.inputs[0].shape, dims.product(problem.output.shape)
-    effort = STEP_EFFORT * dims.product(shape)
-    if isinstance(problem.op, serial.Suppress):
-        return effort + _OVERLAP_EFFORT * results * shape[1]
-    if isinstance(problem.op, serial.Sort):
-        return effort + _SINK_EFFORT * results
-    return effort
+def sort(problem: SerialWork, group: int = 0) -> Launch:
+    op = problem.op
+    assert isinstance(op, serial.Sort)
+    args, ((x, shape),), (result, (*outer, count)) = Arguments(), problem.inputs, problem.output
+    effort = STEP_EFFORT * dims.product(shape) + _SINK_EFFORT * dims.product((*outer, count))
+    rows = RowSpread.of(args, tuple(outer), group, _phases(effort, group))
+    sizes = args.size(shape[-1]), args.size(count)
+    kernel = SortKernel(rows, args.strided(x), args.strided(result), *sizes, op.largest)
+    return rows.launch("sort", kernel, args, shape, effort)
 
 
-def _scatter(
-    args: Arguments,
-    problem: SerialWork,
-    op: serial.Scatter,
-    target: Target | Traits,
-    rows: Callable[[Shape], RowSpread],
-) -> ScatterKernel:
-    (updates, *indices), result = problem.inputs, problem.output
+def suppress(problem: SerialWork, lanes: int = 1, group: int = 0) -> Launch:
+    args, (boxes, shape), (result, (total, count)) = Arguments(), problem.inputs[0], problem.output
+    effort = STEP_EFFORT * dims.product(shape) + _OVERLAP_EFFORT * total * count * count
+    kernel = SuppressKernel(
+        RowSpread.of(args, (total,), group, _phases(effort, group)),
+        tuple(args.strided(x.access) for x in problem.inputs),
+        args.strided(result),
+        args.temporary(4 * total * count, boxes.memory.dtype, (4 * count, count)),
+        args.temporary(total, I64, (1,)),
+        args.size(count),
+        lanes,
+    )
+    return kernel.rows.launch("suppress", kernel, args, shape, effort)
+
+
+def scatter(problem: SerialWork, lanes_of: Callable[[DType, Dim], int], group: int = 0) -> Launch:
+    """`lanes_of` gives the lanes of a vector of some type, along an axis of some size."""
+    op = problem.op
+    assert isinstance(op, serial.Scatter)
+    args, (updates, *indices), result = Arguments(), problem.inputs, problem.output
     moves = {a: s for a, s in zip(op.follows, result.access.strides, strict=True) if a is not None}
     free = sorted(axis for axis in moves if updates.shape[axis] != 1)
     steps = [axis for axis, size in enumerate(updates.shape) if axis not in moves and size != 1]
     width, lanes, dtype = updates.shape[free[-1]] if free else 1, 1, result.access.memory.dtype
     if free and (moves[last := free[-1]], updates.access.strides[last]) == (1, 1):
-        wide = target.lanes(dtype) if isinstance(target, Target) else lanes_of(target, dtype, width)
-        lanes = 1 if any(x.access.strides[last] != 0 for x in indices) else wide
+        lanes = 1 if any(x.access.strides[last] != 0 for x in indices) else lanes_of(dtype, width)
 
     def ordered(access: Access) -> Strided:
         along = [access.strides[axis] for axis in free] or [0]
@@ -294,8 +283,9 @@ def _scatter(
 
     axes = zip(op.follows, result.shape, result.access.strides, strict=True)
     picked = [(size, stride) for axis, size, stride in axes if axis is None]
-    return ScatterKernel(
-        rows=rows((*(updates.shape[axis] for axis in free[:-1]), dims.ceil_div(width, lanes))),
+    counts = (*(updates.shape[axis] for axis in free[:-1]), dims.ceil_div(width, lanes))
+    kernel = ScatterKernel(
+        rows=RowSpread.of(args, counts, group),
         steps=tuple(args.size(updates.shape[axis]) for axis in steps),
         lanes=lanes,
         width=args.size(width),
@@ -303,7 +293,9 @@ def _scatter(
         result=args.strided(result.access, [moves[axis] for axis in free] or [0]),
         updates=ordered(updates.access),
         indices=tuple(
-            (ordered(x.access), args.strided(Access(fault, 0, ()), ()), args.size(n), args.size(s))
+            (ordered(x.access), args.whole(fault), args.size(n), args.size(s))
             for x, fault, (n, s) in zip(indices, problem.faults, picked, strict=True)
         ),
     )
+    effort = STEP_EFFORT * dims.product(updates.shape)
+    return kernel.rows.launch("scatter", kernel, args, updates.shape, effort)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from onnxjit.compiler.graph.forest import Forest
+from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.compiler.kernels.formula import length
-from onnxjit.compiler.problems import Access, Contraction, Problem, Rows, Stencil, parts
-from onnxjit.compiler.target import Target
-from onnxjit.devices.base import Traits
+from onnxjit.compiler.problems import Access, Contraction, Problem, Rows, SerialWork, Stencil, parts
 
 _KINDS = {Rows: "rows", Contraction: "contraction", Stencil: "stencil"}
 """These words are part of the format of tuning files, as is the rest of a key."""
 
 
-def tuning_key(problem: Problem, target: Target | Traits) -> str:
-    if isinstance(target, Target):
-        device = f"{target.cpu}, {target.registers}x{target.vector_bytes} bytes"
-        device += f", {target.matrix_unit}" * bool(target.matrix_unit)
-    else:
-        device = f"{target.language}, {target.model}, {target.units} units"
+def tuning_key(problem: Problem, device: str) -> str:
+    if isinstance(problem, SerialWork):
+        return f"{_serial(problem)} on {device}"
     return f"{'; '.join(map(_part, parts(problem)))} on {device}"
+
+
+def _serial(problem: SerialWork) -> str:
+    op, (access, shape) = problem.op, problem.inputs[0]
+    words = f"{op.kind} {list(shape)} {access.memory.dtype} to {list(problem.output.shape)}"
+    if isinstance(op, Forest):
+        return f"{words} by {len(op.trees)} trees of {len(op.nodes)} nodes"
+    return f"{words} by {op.fold}" if isinstance(op, Scatter) and op.fold else words
 
 
 def _part(part: Rows | Contraction | Stencil) -> str:

@@ -8,64 +8,47 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BF16, F32, HALVES
+from onnxjit.compiler.dtypes import F32
+from onnxjit.compiler.family import Family
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
-from onnxjit.compiler.kernels.cpu.formats import wants_bfloat16
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
 from onnxjit.compiler.problems import Access, Body, Buffer, Contraction, Formula, Windows
-from onnxjit.compiler.target import Target
 from onnxjit.compiler.walk import postorder
-from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
-from onnxjit.plan.records import Array, DType
+from onnxjit.plan.records import DType
 
 _MOVES = (*p.VIEWS, p.Pad, p.Concat)
 
 
 def narrow_operands(
-    graph: PrimitiveGraph, formats: frozenset[Format], target_of: Callable[[Node], Target | Traits]
+    graph: PrimitiveGraph, formats: frozenset[Format], family_of: Callable[[Node], Family]
 ) -> PrimitiveGraph:
-    return rewrite(graph, [((p.MatMul, p.Conv), functools.partial(_narrow, formats, target_of))])
+    return rewrite(graph, [((p.MatMul, p.Conv), functools.partial(_narrow, formats, family_of))])
 
 
-def _on_tensor_cores(
-    node: Node, sources: Sequence[Node], formats: frozenset[Format], traits: Traits
-) -> DType | None:
-    offered = [half for half in HALVES if half.name in traits.tensor_types]
-    for half in offered:
-        may_fit = Format.FITTING_HALF in formats
-        if half == node.origin.half or (may_fit and all(_holds(half, x) for x in sources)):
-            return half
-    return BF16 if Format.BFLOAT16 in formats and BF16 in offered else None
-
-
-def _on_cpu(node: Node, formats: frozenset[Format], target: Target) -> DType | None:
-    if Format.BFLOAT16 not in formats or type(weights := node.inputs[1].op) is not p.Constant:
-        return None
-    return BF16 if wants_bfloat16(_likely_problem(node, weights.value, formats), target) else None
-
-
-def _likely_problem(node: Node, b: Array, formats: frozenset[Format]) -> Contraction:
+def _likely_problem(node: Node, formats: frozenset[Format]) -> Contraction:
     """The problem that fusion is going to make of the node, without its epilogue."""
-    x, shape, rank, windows = node.inputs[0], node.shape, b.ndim - 2, None
+    (x, w), shape, windows = node.inputs, node.shape, None
+    b = w.op.value if type(w.op) is p.Constant else Access(Buffer(F32, 0), 0, ())
+    rank = len(w.shape) - 2
     strides = tuple(dims.product(x.shape[axis + 1 :]) for axis in range(len(x.shape)))
     if isinstance(node.op, p.Conv):
-        shape, strides = (shape[-2], *shape[:-2], shape[-1]), (b.shape[-2], *strides)
+        shape, strides = (shape[-2], *shape[:-2], shape[-1]), (w.shape[-2], *strides)
         rank, windows = 1, Windows(node.op.sliding, x.shape[1:-1])
     a = Access(Buffer(F32, dims.product(x.shape)), 0, strides)
     body = Body(shape, Formula((), ()), (), ())
-    return Contraction(body, rank, b.shape[-2], a, b, windows, formats=formats)
+    return Contraction(body, rank, w.shape[-2], a, b, windows, formats=formats)
 
 
 def _narrow(
     formats: frozenset[Format],
-    target_of: Callable[[Node], Target | Traits],
+    family_of: Callable[[Node], Family],
     emit: Emit,
     op: p.MatMul | p.Conv,
     node: Node,
@@ -77,11 +60,12 @@ def _narrow(
     sources.sort(key=lambda x: isinstance(x.op, p.Constant))  # these take long to check
     if any(isinstance(x.op, p.BlockQuantizedConstant) for x in sources):
         return None
-    if isinstance(target := target_of(node), Target):
-        half = _on_cpu(node, formats, target)
-    else:
-        half = _on_tensor_cores(node, sources, formats, target)
-    if half is None:
+
+    def is_exact(half: DType) -> bool:
+        may_fit = Format.FITTING_HALF in formats
+        return half == node.origin.half or (may_fit and all(_holds(half, x) for x in sources))
+
+    if (half := family_of(node).half_type(_likely_problem(node, formats), is_exact)) is None:
         return None
     stored: dict[Node, Node] = {}
     for x in upstream:

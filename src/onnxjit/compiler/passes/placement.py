@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import F64
+from onnxjit.compiler.family import DeviceTarget, Family
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.flow import Flow, every_node
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand, nodes_in
-from onnxjit.compiler.target import DeviceTarget, Target
-from onnxjit.devices.base import Traits
 from onnxjit.plan.records import HOST
 
 _NO_KERNEL = (
@@ -54,11 +53,9 @@ def place(
     return devices, refusals
 
 
-def target_of(
-    sites: Sequence[DeviceTarget], preference: Sequence[int], node: Node
-) -> Target | Traits:
+def family_of(sites: Sequence[DeviceTarget], preference: Sequence[int], node: Node) -> Family:
     """The device that a contraction will go to."""
-    return sites[next((d for d in preference if not _objection(sites[d], node)), HOST)].target
+    return sites[next((d for d in preference if not _objection(sites[d], node)), HOST)].family
 
 
 def _objection(site: DeviceTarget, node: Node) -> str:
@@ -69,9 +66,8 @@ def _objection(site: DeviceTarget, node: Node) -> str:
 def _own_objection(site: DeviceTarget, node: Node) -> str:
     if node.origin.operator in site.excluded:
         return f"{site.name} excludes it"
-    lacks_float64 = not isinstance(site.target, Target) and not site.target.float64
     bodies = node.op.bodies if isinstance(node.op, Flow) else ()
     values = (node, *node.inputs, *(x for body in bodies for x in body.outputs))
-    if lacks_float64 and any(value.dtype == F64 for value in values):
+    if not site.family.has_float64 and any(value.dtype == F64 for value in values):
         return f"{site.name} has no float64"
     return ""

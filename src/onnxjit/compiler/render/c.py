@@ -16,7 +16,7 @@ from onnxjit.compiler.dtypes import BOOL, U8
 from onnxjit.compiler.language.intrinsics import INTRINSICS
 from onnxjit.compiler.language.ir import Branch, Function, Loop, Statement, Type, Value
 from onnxjit.devices.base import Traits
-from onnxjit.plan.records import Signature
+from onnxjit.plan.records import ModuleCode, Signature
 
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 OPERATORS |= {"shl": "<<", "shr": ">>"}
@@ -32,8 +32,13 @@ class Dialect(Protocol):
     main_loop: str
     """What opens a loop that must not be unrolled."""
 
-    def preamble(self, traits: Traits, source: str) -> str:
-        """The definitions that the kernels in `source` need."""
+    def symbol(self, name: str, engine: str) -> str:
+        """What the source calls the kernel that a plan calls `name`."""
+
+    def module(
+        self, traits: Traits, texts: Sequence[str], entries: tuple[Signature, ...]
+    ) -> ModuleCode:
+        """The kernels of these texts, in the form that the device loads."""
 
     def head(self, entry: Signature) -> str:
         """The kernel's declaration, up to its opening brace."""

@@ -13,7 +13,7 @@ from onnxjit.compiler.language.ir import Type
 from onnxjit.compiler.render import ptx
 from onnxjit.compiler.render.c import COMPARISONS, OPERATORS
 from onnxjit.devices.base import CudaTraits, Traits
-from onnxjit.plan.records import DType, Signature
+from onnxjit.plan.records import DType, ModuleCode, Signature
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _FUNCTIONS = {"round": "rint", "abs": "fabs"}
@@ -49,8 +49,20 @@ class Cuda:
     member = "threadIdx.x"
     main_loop = '_Pragma("unroll 1") for (;;)'
 
-    def preamble(self, traits: Traits, source: str) -> str:
+    def symbol(self, name: str, engine: str) -> str:
+        return f"onnxjit_{engine}"  # a cubin has one kernel, and other plans share it
+
+    def module(
+        self, traits: Traits, texts: Sequence[str], entries: tuple[Signature, ...]
+    ) -> ModuleCode:
+        from onnxjit.compiler.render.cubins import compile_cubins  # it needs the extra
+
         assert isinstance(traits, CudaTraits)
+        sources = [f"{self.preamble(traits, text)}\n{text}\n" for text in texts]
+        cubins = compile_cubins(sources, traits.architecture)
+        return ModuleCode(entries, tuple(cubin.code for cubin in cubins))
+
+    def preamble(self, traits: CudaTraits, source: str) -> str:
         used = [name for name in INTRINSICS if re.search(rf"\b{name}\(", source)]
         assert all(INTRINSICS[name].oldest <= traits.architecture for name in used)
         return "\n".join([_COMMON, *(ptx.function(name, self.type) for name in used)])

@@ -11,7 +11,7 @@ from onnxjit.compiler.language.intrinsics import INTRINSICS
 from onnxjit.compiler.language.ir import Type
 from onnxjit.compiler.render.c import COMPARISONS, OPERATORS
 from onnxjit.devices.base import Traits
-from onnxjit.plan.records import Signature
+from onnxjit.plan.records import ModuleCode, Signature
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _RENAMED = {"round": "rint"}
@@ -23,8 +23,14 @@ class OpenCL:
     member = "get_local_id(0)"
     main_loop = "for (;;)"
 
-    def preamble(self, traits: Traits, source: str) -> str:
-        return "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" if traits.float64 else ""
+    def symbol(self, name: str, engine: str) -> str:
+        return name
+
+    def module(
+        self, traits: Traits, texts: Sequence[str], entries: tuple[Signature, ...]
+    ) -> ModuleCode:
+        preamble = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" if traits.float64 else ""
+        return ModuleCode(entries, source="\n\n".join([preamble, *texts]))
 
     def head(self, entry: Signature) -> str:
         words, name = entry.buffers + entry.scalars, entry.symbol

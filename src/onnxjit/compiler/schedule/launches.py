@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.formats import Format
-from onnxjit.compiler.graph.forest import Forest
-from onnxjit.compiler.graph.serial import CountNonZero, NonZero
-from onnxjit.compiler.kernels import forest, nonzero, serial
-from onnxjit.compiler.kernels.cpu import engines, native
-from onnxjit.compiler.kernels.cpu.amx import engines as amx
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
-from onnxjit.compiler.kernels.launch import Launch
+from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.compiler.problems import (
     Attention,
-    Buffer,
     CallWork,
     Contraction,
     FlowWork,
@@ -26,18 +21,15 @@ from onnxjit.compiler.problems import (
     Projections,
     ReadWork,
     RepeatedWork,
-    SerialWork,
     Work,
     buffers_written,
+    device_of,
     nodes_of,
     parts,
 )
 from onnxjit.compiler.schedule.drafts import BufferUse, Draft
-from onnxjit.compiler.schedule.module import ModuleBuilder
-from onnxjit.compiler.target import DeviceTarget, Target
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import HOST, CallTask, External, KernelTask, RepeatTask, Text
+from onnxjit.plan.records import HOST, CallTask, External, KernelTask, RepeatTask
 
 
 @dataclass(frozen=True)
@@ -58,59 +50,35 @@ def drafts_of(work: Work, codegen: Codegen) -> list[Draft]:
 
 def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
     assert not isinstance(work, HostCall | ReadWork | FlowWork)
-    sites, modules = codegen.sites, codegen.modules
     if isinstance(work, RepeatedWork):
         yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
-        return
-    if isinstance(work, SerialWork):
-        target, written = sites[work.device].target, buffers_written(work)
-        if isinstance(work.op, Forest):
-            launch = forest.launch(work, work.op, target)
-        elif isinstance(work.op, CountNonZero | NonZero):
-            launch = nonzero.launch(work, target)
-        elif isinstance(target, Target) or target.serial:
-            launch = serial.launch(work, target)
-        else:
-            from onnxjit.compiler.kernels.gpu import engines as gpu_engines
-
-            launch = gpu_engines.in_parallel(work, target)
-        nodes = (work.node,)
-        yield _kernel(launch, work.device, modules, written, nodes, launch.detail, launch.effort)
-        return
-    if isinstance(work, CallWork):
-        if work.op.engine != "native":
-            yield _call(work)
-            return
-        launch, written = native.launch(work), {x.access.memory for x in work.outputs if x}
-        yield _kernel(launch, HOST, modules, written, (work.node,), launch.detail, 1)
-        return
-    work, device = _with_formats(work, codegen.formats), parts(work)[0].body.device
-    target = sites[device].target
-    if isinstance(target, Target):
-        menu = engines.menu(work, target)
+    elif isinstance(work, Problem):
+        yield from _kernels(_with_formats(work, codegen.formats), codegen)
     else:
-        from onnxjit.compiler.kernels.gpu import engines as gpu_engines  # slow to import
+        yield _call(work)
 
-        menu = gpu_engines.menu(work, target)
+
+def _kernels(work: Problem, codegen: Codegen) -> Iterator[Draft]:
+    menu = codegen.sites[device := device_of(work)].family.menu(work)
     plain = codegen.fallbacks.level(*nodes_of(work)) >= FallbackLevel.SINGLE_ENGINE
     engine, knobs = (
         menu.most_general().resolve(EngineChoice()) if plain else menu.resolve(codegen.choose(menu))
     )
-    assert engine is amx.CONV or not (isinstance(work, Contraction) and work.takes_pairs)
-    main = engine.launch(work, target, knobs)
+    main = engine.launch(work, menu.target, knobs)
     for problem, launch in (*main.preparations, (work, main)):
         bodies = [part.body for part in parts(problem)]
         elementwise = sum(dims.product(body.shape) * length(body.formula) for body in bodies)
-        yield _kernel(
-            launch,
-            device,
-            modules,
-            written=buffers_written(problem),
-            nodes=nodes_of(problem),
+        task = codegen.modules[device].task(launch, nodes_of(problem))
+        task = replace(
+            task,
+            device=device,
             detail=(*launch.detail, *(f"; {body.note}" for body in bodies if body.note)),
-            effort=launch.flops + 4 * elementwise,
+            effort=task.effort + 4 * elementwise,
             problem=menu.key if knobs and not plain else "",
         )
+        args = launch.arguments
+        written = buffers_written(problem) | args.temporaries
+        yield Draft(task, [BufferUse(x, device, at, x in written) for x, at in args.buffers])
 
 
 def _with_formats(problem: Problem, formats: frozenset[Format]) -> Problem:
@@ -122,44 +90,6 @@ def _with_formats(problem: Problem, formats: frozenset[Format]) -> Problem:
             problem, products=tuple(replace(x, formats=formats) for x in problem.products)
         )
     return problem.under(formats) if isinstance(problem, Contraction) else problem
-
-
-def _kernel(
-    launch: Launch,
-    device: int,
-    modules: Sequence[ModuleBuilder],
-    written: set[Buffer],
-    nodes: tuple[str, ...],
-    detail: Text,
-    effort: Dim,
-    problem: str = "",
-) -> Draft:
-    args = launch.arguments
-    others = [replace(launch, template=x, group=group) for x, group in launch.alternatives]
-    threads = launch.items // launch.phases * max(x.group for x in (launch, *others))
-    extents = (*args.extents(), threads) if device != HOST else ()
-    task = KernelTask(
-        bindings=(),
-        device=device,
-        engine=launch.engine,
-        nodes=nodes,
-        detail=detail,
-        function=modules[device].function(launch, nodes),
-        scalars=tuple(args.scalars),
-        items=launch.items,
-        phases=launch.phases,
-        alternatives=tuple(modules[device].function(x, nodes) for x in others),
-        choice=launch.choice,
-        scratch=args.scratch,
-        flops=launch.flops,
-        effort=effort,
-        problem=problem,
-        extents=tuple(dict.fromkeys(extents)),
-    )
-    written = written | args.temporaries
-    return Draft(
-        task, [BufferUse(buffer, device, at, buffer in written) for buffer, at in args.buffers]
-    )
 
 
 def _repeat(rounds: RepeatedWork, drafts: Sequence[Draft]) -> Draft:

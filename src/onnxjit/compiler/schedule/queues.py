@@ -6,8 +6,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
+from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.schedule.drafts import Draft
-from onnxjit.compiler.target import DeviceTarget
 from onnxjit.plan import dims
 from onnxjit.plan.fences import predecessors
 from onnxjit.plan.records import HOST, CopyTask, KernelTask

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.compiler.problems import Buffer, Cell, FusedModel, HostCall, ReadWork
 from onnxjit.compiler.schedule import memory
 from onnxjit.compiler.schedule.drafts import BufferUse, Draft
 from onnxjit.compiler.schedule.launches import Codegen
-from onnxjit.compiler.schedule.module import ModuleBuilder
 from onnxjit.compiler.schedule.queues import assign_queues
 from onnxjit.compiler.schedule.segments import JumpDraft, SegmentDraft, draft_segments
-from onnxjit.compiler.target import DeviceTarget
 from onnxjit.plan.control import Jump, Junction, Reservation
 from onnxjit.plan.fences import with_waits
 from onnxjit.plan.records import (

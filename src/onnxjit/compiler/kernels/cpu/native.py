@@ -11,10 +11,12 @@ import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from onnxjit.compiler.dtypes import I64, U8, U32
+from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Local, Size, Strided, value
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.compiler.problems import Access, Buffer, CallWork
+from onnxjit.compiler.problems import Buffer, NativeCall
+from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -82,8 +84,7 @@ def _store_address(place: Value, pointer: Value) -> None:
     (halves + 1).store((address >> 32).to(U32))
 
 
-def launch(call: CallWork) -> Launch:
-    assert call.status
+def _launch(call: NativeCall, target: Target, knobs: Knobs) -> Launch:
     args, operands, node = Arguments(), (*call.inputs, *call.outputs), call.op.node
     words: list[Dim] = [_EXTENSION_VERSION, len(call.inputs), len(call.outputs)]
     for x in operands:
@@ -93,13 +94,9 @@ def launch(call: CallWork) -> Launch:
     length = _HEADER.size + len(rest)
     content = _HEADER.pack(length, len(operands), 8 * len(words), 0) + rest
     pattern = np.frombuffer(content + bytes(-length % _CHUNK), U8)
-
-    def whole(buffer: Buffer) -> Strided:
-        return args.strided(Access(buffer, 0, ()), ())
-
     kernel = NativeKernel(
-        function=whole(Buffer(U8, 0, function=call.op.function)),
-        pattern=whole(Buffer(U8, pattern.size, pattern)),
+        function=args.whole(Buffer(U8, 0, function=call.op.function)),
+        pattern=args.table(pattern),
         length=args.size(length),
         tensors=tuple(x and args.strided(x.access, ()) for x in operands),
         cleared=tuple(
@@ -108,9 +105,12 @@ def launch(call: CallWork) -> Launch:
             if x
         ),
         words=tuple(map(args.size, words)),
-        status=whole(call.status),
-        earlier=whole(call.earlier) if call.earlier else None,
+        status=args.whole(call.status),
+        earlier=args.whole(call.earlier) if call.earlier else None,
         block=args.local(pattern.size, U8),
         extension=args.local(len(words), I64),
     )
-    return Launch("native", kernel, args, 1, 0, (call.op.operator,))
+    return Launch("native", kernel, args, 1, 0, (call.op.operator,), effort=1)
+
+
+ENGINE = Engine("native", _launch)

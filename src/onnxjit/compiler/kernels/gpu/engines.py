@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 from onnxjit.compiler.dtypes import F32
-from onnxjit.compiler.graph.serial import Scatter, Sort
-from onnxjit.compiler.kernels.engine import Engine, EngineCandidates, Knobs, Options
+from onnxjit.compiler.graph.forest import Forest
+from onnxjit.compiler.graph.serial import Scatter, Serial, Sort, Suppress
+from onnxjit.compiler.kernels import forest, nonzero, serial
+from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.gpu import (
     attention,
     flash_attention,
@@ -22,7 +25,7 @@ from onnxjit.compiler.kernels.gpu.gemm.panels import in_panels
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.kernels.weights import allows_pairs
-from onnxjit.compiler.kernels.workgroups import architecture_of
+from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.problems import (
     Attention,
     Contraction,
@@ -38,6 +41,10 @@ from onnxjit.frozen import frozen
 _FAST_PAIRS = frozenset({80, 87, 90, 100, 103, 110})
 """The architectures whose tensor cores have at least eight times the rate of their FMAs. On the
 others it may be as little as twice, and three products are then slower."""
+
+_ROW_GROUP = 32
+"""A work-group whose threads each take a row. Rows take very different times, so small groups waste
+the least."""
 
 
 def tensor_form(problem: Contraction, traits: Traits) -> Form | None:
@@ -133,7 +140,45 @@ class _Flash(_Tiled):
         return dataclasses.replace(launch, engine=self.name)
 
 
-def menu(problem: Problem, traits: Traits) -> EngineCandidates:
+def _groups(traits: Traits, usual: int) -> tuple[int, ...]:
+    """The sizes of work-groups that the device allows, with the usual one first."""
+    return tuple(dict.fromkeys(min(n, group_size(traits)) for n in (usual, 32, 64, 128, 256)))
+
+
+def _in_groups(name: str, launch: Callable[..., Launch], usual: int = 256) -> Engine:
+    """An engine whose knob is the size of its work-groups."""
+    return Engine(
+        name,
+        lambda problem, _, knobs: launch(problem, **knobs),
+        lambda _, traits: {"group": _groups(traits, usual)},
+    )
+
+
+def _scatter(problem: SerialWork, traits: Traits, knobs: Knobs) -> Launch:
+    lanes = functools.partial(lanes_of, traits)
+    few = serial.scatter(problem, lanes, min(group_size(traits), _ROW_GROUP))
+    return few if traits.serial else scatter.in_parallel(few, **knobs)
+
+
+def _scatter_options(problem: SerialWork, traits: Traits) -> Options:
+    return {} if traits.serial else {"group": _groups(traits, 256), "few_steps": (16, 4, 64, 256)}
+
+
+def _serial(op: Serial, traits: Traits) -> Engine:
+    """Where a work-group's threads take turns, it is no use that they share a row."""
+    match op:
+        case Scatter():
+            return Engine("scatter", _scatter, _scatter_options)
+        case Sort():
+            return _in_groups("sort", serial.sort if traits.serial else selection.sort)
+        case Suppress():
+            return _in_groups("suppress", serial.suppress if traits.serial else selection.suppress)
+        case Forest():
+            return _in_groups("forest", forest.launch, 64)
+    return _in_groups("nonzero", nonzero.launch)
+
+
+def engines_for(problem: Problem, traits: Traits) -> list[Engine]:
     match problem:
         case Rows(reduced=()):
             engines = [Engine("map", lambda x, on, _: maps.launch(x, on))]
@@ -142,23 +187,16 @@ def menu(problem: Problem, traits: Traits) -> EngineCandidates:
         case Stencil():
             name = "depthwise" if problem.weights else "pool"
             engines = [Engine(name, lambda x, on, _: stencil.launch(x, on))]
+        case SerialWork():
+            engines = [_serial(problem.op, traits)]
         case Contraction():
             name = "conv" if problem.windows else "matmul"
             engines = [few_rows.ENGINE] * (name == "matmul") + _in_order(traits, (_Tiled, name))
         case Attention():
             engines = _in_order(traits, (_Flash, "flash_attention"), (_Tiled, "attention"))
         case _:
-            raise AssertionError("bands and projections are made for the CPU alone")
-    return EngineCandidates(problem, traits, engines)
-
-
-def in_parallel(problem: SerialWork, traits: Traits) -> Launch:
-    """A scatter, a sort or a suppression, with the results that its steps have in order."""
-    if isinstance(problem.op, Scatter):
-        return scatter.launch(problem, problem.op, traits)
-    if isinstance(problem.op, Sort):
-        return selection.sort(problem, problem.op, traits)
-    return selection.suppress(problem, traits)
+            raise AssertionError(f"{type(problem).__name__} is made for the CPU alone")
+    return engines
 
 
 def _in_order(traits: Traits, *kinds: tuple[type[_Tiled], str]) -> list[Engine]:

@@ -8,24 +8,26 @@ of them in order. A few steps are left to the serial kernel, which takes only on
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from onnxjit.compiler.dtypes import I32
-from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.compiler.kernels import serial
 from onnxjit.compiler.kernels.gpu import ranking
-from onnxjit.compiler.kernels.launch import Launch, Size, Strided, is_positive, value, values
-from onnxjit.compiler.kernels.workgroups import group_size
+from onnxjit.compiler.kernels.launch import (
+    Launch,
+    Size,
+    Strided,
+    is_positive,
+    value,
+    values,
+    with_alternative,
+)
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import SerialWork
-from onnxjit.devices.base import Traits
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
-_FEW_STEPS = 16
 _CLAIM_PHASES = 3
 
 
@@ -116,30 +118,22 @@ def _product(k: Code, sizes: Sequence[Value]) -> Value:
     return sizes[0] * _product(k, sizes[1:]) if sizes else k.const(1)
 
 
-def launch(problem: SerialWork, op: Scatter, traits: Traits) -> Launch:
-    few = serial.launch(problem, traits)
-    args, scatter, group = few.arguments, few.template, group_size(traits)
+def in_parallel(few: Launch, group: int, few_steps: int) -> Launch:
+    """The serial kernel's launch, with the parallel one for runs of more than `few_steps`."""
+    args, scatter = few.arguments, few.template
     assert isinstance(scatter, serial.ScatterKernel)
     counts, steps = (
         [args.dim(x) for x in scatter.rows.counts],
         dims.product(map(args.dim, scatter.steps)),
     )
-    if (is_parallel := is_positive(steps - _FEW_STEPS)) == 0:
+    if (is_parallel := is_positive(steps - few_steps)) == 0:
         return few
     axes = range(len(counts))
     varying = tuple(any(x.strides[axis] != 0 for x, *_ in scatter.indices) for axis in axes)
     lines = dims.product(count for count, varies in zip(counts, varying, strict=True) if varies)
     keys = dims.product(args.dim(size) for _, _, size, _ in scatter.indices)
-    table = args.temporary(is_parallel * lines * (3 * steps if op.fold else keys), I32)
-    phases = ranking.phases_for(steps) + 2 if op.fold else _CLAIM_PHASES
+    table = args.temporary(is_parallel * lines * (3 * steps if scatter.fold else keys), I32)
+    phases = ranking.phases_for(steps) + 2 if scatter.fold else _CLAIM_PHASES
     kernel = ParallelScatter(scatter, varying, table, args.size(phases), group)
     items = dims.ceil_div(dims.product(counts) * steps, group) * phases
-    if is_parallel == 1:
-        return replace(few, template=kernel, group=group, items=items, phases=phases)
-    return replace(
-        few,
-        items=few.items + is_parallel * (items - few.items),
-        phases=1 + is_parallel * (phases - 1),
-        alternatives=((kernel, group),),
-        choice=is_parallel,
-    )
+    return with_alternative(few, steps - few_steps, kernel, items, group, phases)

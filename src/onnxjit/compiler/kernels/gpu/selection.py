@@ -7,11 +7,9 @@ from onnxjit.compiler.graph.serial import Sort
 from onnxjit.compiler.kernels.gpu import ranking
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, show, value, values
 from onnxjit.compiler.kernels.serial import overlap, sort_order
-from onnxjit.compiler.kernels.workgroups import group_size
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import SerialWork
-from onnxjit.devices.base import Traits
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
@@ -46,9 +44,11 @@ class SortKernel:
             ranking.rank(k, phase, position, shape[-1], value(k, self.count), earlier, order, place)
 
 
-def sort(problem: SerialWork, op: Sort, traits: Traits) -> Launch:
+def sort(problem: SerialWork, group: int) -> Launch:
+    op = problem.op
+    assert isinstance(op, Sort)
     args, (x, shape), result = Arguments(), problem.inputs[0], problem.output
-    total, phases, group = dims.product(shape), ranking.phases_for(shape[-1]), group_size(traits)
+    total, phases = dims.product(shape), ranking.phases_for(shape[-1])
     kernel = SortKernel(
         args.strided(x, x.strides),
         args.strided(result.access, result.access.strides),
@@ -111,8 +111,8 @@ class SuppressKernel:
             k.barrier(everywhere=True)
 
 
-def suppress(problem: SerialWork, traits: Traits) -> Launch:
-    args, (result, (rows, count)), group = Arguments(), problem.output, group_size(traits)
+def suppress(problem: SerialWork, group: int) -> Launch:
+    args, (result, (rows, count)) = Arguments(), problem.output
     kernel = SuppressKernel(
         tuple(args.strided(x.access, x.access.strides) for x in problem.inputs),
         args.strided(result, result.strides),

@@ -1,0 +1,57 @@
+"""The family of processors, whose kernels LLVM compiles and the thread pool runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from onnxjit.compiler.dtypes import BF16
+from onnxjit.compiler.families.cpu_module import CpuModule, with_head_start
+from onnxjit.compiler.family import Family
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.kernels.cpu.amx import engines as amx
+from onnxjit.compiler.kernels.cpu.chains import projections
+from onnxjit.compiler.kernels.cpu.engines import engines_for
+from onnxjit.compiler.kernels.cpu.formats import wants_bfloat16
+from onnxjit.compiler.kernels.engine import Chooser, Engine
+from onnxjit.compiler.kernels.module import Show
+from onnxjit.compiler.problems import Access, Contraction, Problem
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import DType
+
+
+class CpuFamily(Family):
+    target: Target
+    most_fused = 160  # which bounds the time that a kernel takes to compile
+    has_scratch = True
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.quantized = target, target.quantized
+        self.tuning_name = f"{target.cpu}, {target.registers}x{target.vector_bytes} bytes"
+        self.tuning_name += f", {target.matrix_unit}" * bool(target.matrix_unit)
+
+    def transposes_apart(self, shape: Shape) -> bool:
+        return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15
+
+    def joins_as(self, problem: Contraction) -> tuple[str, int]:
+        if kind := projections.family_of(problem, self.target):
+            return kind.name, kind.blocking_of(problem, self.target).corner[1]
+        return "", 1
+
+    def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
+        may_round = Format.BFLOAT16 in problem.formats and not isinstance(problem.b, Access)
+        return BF16 if may_round and wants_bfloat16(problem, self.target) else None
+
+    def wants_pairs(self, problem: Contraction, choose: Chooser) -> bool:
+        if not amx.gains_from_pairs(problem, self.target):
+            return False
+        menu = self.menu(problem)
+        return menu.resolve(choose(menu))[0] is amx.CONV
+
+    def engines(self, problem: Problem) -> Sequence[Engine]:
+        return engines_for(problem, self.target)
+
+    def module(self, show: Show) -> AbstractContextManager[CpuModule]:
+        return with_head_start(self.target, show)

@@ -1,0 +1,76 @@
+"""The family of GPUs, whose devices share all engines and differ in `Traits` and in dialect.
+
+An item is a work-group, and indices have 32 bits, which binding checks. Work-groups exchange
+results only between phases, so nothing depends on which of them runs first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from onnxjit.compiler.dtypes import BF16, HALVES, I8, I16, I32
+from onnxjit.compiler.family import Family
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.kernels.engine import Engine
+from onnxjit.compiler.kernels.gpu.engines import engines_for
+from onnxjit.compiler.kernels.launch import Launch, Template
+from onnxjit.compiler.kernels.module import ModuleBuilder, Show
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.problems import Contraction, Problem
+from onnxjit.compiler.render import c, cuda, opencl
+from onnxjit.devices.base import Traits
+from onnxjit.plan.records import DType, KernelTask, ModuleCode, Signature
+
+_DIALECTS: dict[str, c.Dialect] = {"opencl": opencl.OpenCL(), "cuda": cuda.Cuda()}
+"""The dialect for each `Traits.language`."""
+
+
+class GpuFamily(Family):
+    target: Traits
+    most_fused = 40  # each primitive may bring three buffers, and OpenCL promises 128 arguments
+
+    def __init__(self, traits: Traits) -> None:
+        self.target = traits
+        self.tuning_name = f"{traits.language}, {traits.model}, {traits.units} units"
+        self.has_float64, self.has_tensor_cores = traits.float64, bool(traits.tensor_types)
+        self.quantized = I8 if "int8" in traits.tensor_types else I16
+
+    def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
+        offered = [half for half in HALVES if half.name in self.target.tensor_types]
+        rounded = BF16 if Format.BFLOAT16 in problem.formats and BF16 in offered else None
+        return next(filter(is_exact, offered), rounded)
+
+    def engines(self, problem: Problem) -> Sequence[Engine]:
+        return engines_for(problem, self.target)
+
+    def module(self, show: Show) -> contextlib.nullcontext[GpuModule]:
+        return contextlib.nullcontext(GpuModule(self.target))
+
+
+class GpuModule(ModuleBuilder):
+    def __init__(self, traits: Traits) -> None:
+        super().__init__()
+        self._traits, self._dialect = traits, _DIALECTS[traits.language]
+
+    def task(self, launch: Launch, nodes: tuple[str, ...] = ()) -> KernelTask:
+        groups = (launch.group, *(group for _, group in launch.alternatives))
+        extents = *launch.arguments.extents(), launch.items // launch.phases * max(groups)
+        return replace(super().task(launch, nodes), extents=tuple(dict.fromkeys(extents)))
+
+    def symbol(self, name: str, engine: str) -> str:
+        return self._dialect.symbol(name, engine)
+
+    def source(self, template: Template, entry: Signature) -> str:
+        return self._render(template, entry)[0]
+
+    def compile(self, functions: Mapping[Template, Signature]) -> ModuleCode:
+        if not functions:
+            return ModuleCode(())
+        texts, entries = zip(*(self._render(*x) for x in functions.items()), strict=True)
+        return self._dialect.module(self._traits, texts, entries)
+
+    def _render(self, template: Template, entry: Signature) -> tuple[str, Signature]:
+        template.write(code := Code(entry.symbol, index=I32, builtins=self._dialect.builtins))
+        return c.render(code, entry, self._dialect)

@@ -1,0 +1,80 @@
+"""What the compiler asks about a device. Each family of devices answers in `families/`.
+
+The driver, the passes, fusion and the scheduler know devices only through this. Where they name
+`HOST`, they mean the memory that Python and the bytecode see.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from onnxjit.compiler.kernels.engine import Chooser, Engine, EngineCandidates
+from onnxjit.compiler.kernels.module import ModuleBuilder, Show
+from onnxjit.compiler.problems import Contraction, Problem
+from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import DType
+
+
+class Family(ABC):
+    """One device, as the family that shares its engines describes it."""
+
+    target: object
+    """The device's properties. Only the family's own engines read them."""
+    tuning_name: str
+    """How the keys of tuning results name the device. It is part of their format."""
+
+    most_fused: int
+    """The most primitives in one kernel."""
+    has_scratch: bool = False
+    """Whether each thread has memory of its own, to keep what lies between joined problems."""
+
+    has_float64: bool = True
+    has_tensor_cores: bool = False
+    quantized: DType
+    """The integer type that the device multiplies by int8 weights fastest, with exact sums."""
+
+    def transposes_apart(self, shape: Shape) -> bool:
+        """Whether a product of this shape had better store its columns side by side, and leave any
+        other layout to a transposing copy."""
+        return False
+
+    def joins_as(self, problem: Contraction) -> tuple[str, int]:
+        """The kind of products that this one can be joined with, and the columns that it computes
+        at once. One that must stay alone has an empty kind."""
+        return "", 1
+
+    @abstractmethod
+    def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
+        """The 16-bit type in which producers should write a float32 product's operands, if any.
+
+        `is_exact` tells whether a type loses nothing that the model has asked for.
+        """
+
+    def wants_pairs(self, problem: Contraction, choose: Chooser) -> bool:
+        """Whether the product's engine wants its left operand as pairs of bfloat16."""
+        return False
+
+    @abstractmethod
+    def engines(self, problem: Problem) -> Sequence[Engine]:
+        """The engines for the problem's kind. The last one runs every problem of that kind."""
+
+    @abstractmethod
+    def module(self, show: Show) -> AbstractContextManager[ModuleBuilder]:
+        """The builder of one plan's kernels, which may compile them while the plan is made."""
+
+    def menu(self, problem: Problem) -> EngineCandidates:
+        return EngineCandidates(problem, self.target, self.tuning_name, self.engines(problem))
+
+
+@dataclass(frozen=True)
+class DeviceTarget:
+    """One device of a plan."""
+
+    name: str
+    family: Family
+    queues: int = 1
+    excluded: frozenset[str] = frozenset()
+    """The ONNX operators that the user keeps off the device."""
