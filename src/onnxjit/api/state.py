@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,14 +64,19 @@ class SessionState:
         providers, options = self.requested
         return start_providers(providers, options, self.settings)
 
-    def open(self, model: bytes | Path | SavedFile, configs: list[DeviceConfig]) -> None:
+    def open(
+        self,
+        model: bytes | Path | SavedFile,
+        configs: list[DeviceConfig],
+        altered: Callable[[Source], Source] = lambda source: source,
+    ) -> None:
         """Compiles the model, or loads its stored plans."""
         if isinstance(model, SavedFile):
             self._saved = model
             source: Source = model.source
         else:
             source = Source(model, folder=data_folder(self.options))
-        variants = self._compile(self._overridden(source), configs)
+        variants = self._compile(altered(self._overridden(source)), configs)
         if self.options.optimized_model_filepath:
             from onnxjit.api.models.optimized import write_optimized
 

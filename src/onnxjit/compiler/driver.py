@@ -22,6 +22,7 @@ from onnxjit.compiler.fusion.pairs import split_at_producers
 from onnxjit.compiler.fusion.projections import Joining
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
+from onnxjit.compiler.passes.causal import skip_masked_keys
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
@@ -121,7 +122,7 @@ def _compile(
     if Format.BFLOAT16 in setup.formats or any(x.has_tensor_cores for x in families):
         taker = functools.partial(family_of, setup.sites, setup.preference)
         graph = narrow_operands(graph, setup.formats, taker)
-    graph = enclose_flow(graph)
+    graph = enclose_flow(skip_masked_keys(graph))
     devices, refusals = place(graph, setup.sites, setup.preference)
     program = _join(fuse(graph, devices, families, lowered.shared), setup, fallbacks)
     setup.show("picking kernels")

@@ -157,8 +157,8 @@ class Contraction:
     """The scales and zero points, if `b` is block-quantized."""
     formats: frozenset[Format] = frozenset()
     """What float32 operands may become."""
-    horizon: Dim | None = None
-    """As the primitive has it."""
+    horizon: Access | None = None
+    """Where an earlier kernel has left the primitive's horizon. `Arguments.size` takes it."""
     takes_pairs: bool = False
     """Whether `a` holds the results of `PAIR`."""
 
@@ -403,7 +403,7 @@ def buffers_read(work: Work) -> Iterator[Buffer]:
         return
     for part in parts(work):
         if isinstance(part, Contraction):
-            yield from (x.memory for x in (part.a, part.b) if isinstance(x, Access))
+            yield from (x.memory for x in (part.a, part.b, part.horizon) if isinstance(x, Access))
         elif isinstance(part, Stencil):
             yield from (x.memory for x in (part.x, part.weights) if x)
         yield from (access.memory for access in part.body.read())

@@ -65,6 +65,7 @@ class Compiler:
     ) -> None:
         _check_exclusions(placement.used, registered)
         self._source, self._sizes = source, settings.sizes
+        self._waits_for_a_run = settings.waits_for_a_run
         operators = {
             key_of(*key): Custom(
                 not one.function, one.outputs and functools.partial(_apply, one.outputs)
@@ -74,7 +75,7 @@ class Compiler:
         self.setup = CompileOptions(
             [_site(config, settings) for config in placement.used],
             placement.preference,
-            Extensions(operators, frozenset(settings.dump_nodes), settings.decoder),
+            Extensions(operators, frozenset(settings.dump_nodes)),
             choose=choose or tuning_results.StoredTuning(settings.warn),
             recovers=not settings.strict,
             show=show,
@@ -103,7 +104,7 @@ class Compiler:
             hosted[node] = Notice(*_HOSTED, operator, node, reason)
 
         try:
-            if self.setup.extensions.decoder:
+            if self._waits_for_a_run:
                 raise NeedsFeed
             built = self._compile(model, None, note)
             unplanned = [inner for n in model.nodes for g in subgraphs(n) for inner in g.node]

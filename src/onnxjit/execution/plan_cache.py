@@ -39,7 +39,7 @@ def recipe_of(placement: Placement, settings: Settings, registered: Registry) ->
         for traits in [x.traits]
     ]
     operators = sorted((key, not x.function, not x.outputs) for key, x in registered.items())
-    options = sorted(settings.sizes.items()), sorted(settings.dump_nodes), settings.decoder
+    options = sorted(settings.sizes.items()), sorted(settings.dump_nodes)
     arithmetic = settings.precision, settings.flushes, settings.matrix_unit
     code = digests.of_code()
     return digests.of_text(code, sites, placement.preference, options, arithmetic, operators)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from onnxjit.errors import Unimplemented
 from onnxjit.files import PACKAGE
 from onnxjit.frozen import frozen
-from onnxjit.plan.interface import Decoder
 
 if TYPE_CHECKING:
     from random import Random
@@ -56,8 +55,8 @@ class Settings:
     flushes: bool = False
     """Whether elementwise operators on the CPU treat subnormal numbers as 0."""
     matrix_unit: str = ""
-    decoder: Decoder | None = None
-    """Set for a `Generator`, whose plans are all compiled by its runs."""
+    waits_for_a_run: bool = False
+    """Whether to do without a general plan, as a caller can whose runs all share their states."""
 
     def fall_back(self, problem: str, consequence: str) -> None:
         """No fallback is silent: it is an error under `strict`, and otherwise a warning."""

@@ -88,14 +88,14 @@ class Context:
         outputs = self._run(feeds)
         self._caches = {x.state.input: outputs[x.state.output] for x in self._layout.caches}
         self.tokens += tokens
-        logits: Array = outputs[decoder.logits]
+        logits: Array = outputs[self._layout.logits]
         return logits.reshape(-1)
 
     def _run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         layout = self._layout
         if not self._device:
             return self._variants.run(Run(feeds, shared=layout.shared))[0]
-        targets = dict.fromkeys([layout.decoder.logits, *(x.output for x in self._copied)])
+        targets = dict.fromkeys([layout.logits, *(x.output for x in self._copied)])
         targets |= {state.output: feeds[state.input] for state in layout.shared}
         results = run_bound(self._variants, feeds, targets, layout.shared)
         return dict(zip(targets, results, strict=True))

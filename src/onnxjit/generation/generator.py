@@ -16,6 +16,7 @@ from onnxjit.execution.device_configs import Provider
 from onnxjit.generation.chunking import Chunking
 from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
+from onnxjit.generation.last_token import LastTokenOnly
 from onnxjit.generation.layout import Layout, decoder_of, encoder_decoder
 from onnxjit.generation.sampling import Sampler, count_of
 from onnxjit.generation.text import Tokenizer
@@ -41,8 +42,9 @@ class LanguageModel:
             raise encoder_decoder(folder)
         self.limit = folder.number("context_length", "max_position_embeddings", "n_positions")
         self.stop_tokens, decoder = folder.stop_tokens(), decoder_of(folder)
-        session.settings = dataclasses.replace(session.settings, decoder=decoder)
-        session.open(folder.model(), session.start_providers())
+        session.settings = dataclasses.replace(session.settings, waits_for_a_run=True)
+        last_only = functools.partial(LastTokenOnly, logits=decoder.logits)
+        session.open(folder.model(), session.start_providers(), last_only)
         self.variants, first = session.variants, session.configs[0]
         self.layout = Layout(folder, decoder, self.variants.summary)
         if not self.layout.thresholds:  # a traced export of LongRoPE has only the short factors

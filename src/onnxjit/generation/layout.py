@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.generation.folder import Folder
-from onnxjit.plan.interface import Decoder, Port
+from onnxjit.generation.last_token import of_last_token
+from onnxjit.plan.interface import Port
 from onnxjit.plan.records import DType, State
 from onnxjit.storage.bundle import ModelSummary
 
@@ -16,6 +17,14 @@ POSITIONS, BRANCH = "position_ids", "use_cache_branch"
 
 _RANKS = (2,), (2,), (1, 2, 3), (1,)
 """The ranks that the tokens, the mask, the positions and the branch may have."""
+
+
+class Decoder(NamedTuple):
+    """The names of a language model's main ports."""
+
+    tokens: str
+    mask: str
+    logits: str
 
 
 class CachePort(NamedTuple):
@@ -75,14 +84,17 @@ class Layout:
         self.caches = [self._cache(port, states.get(name)) for name, port in inputs.items()]
         if not self.caches:
             raise self._unknown("it has no KV cache")
-        for name, ports in ((decoder.mask, step), (decoder.logits, self._outputs)):
-            if name not in ports:
-                raise self._unknown(f"it has no {name!r}")
+        self.logits = of_last_token(decoder.logits)
+        if decoder.mask not in step:
+            raise self._unknown(f"it has no {decoder.mask!r}")
+        if self.logits not in self._outputs:
+            raise self._unknown(f"it has no {decoder.logits!r}")
         self.types: dict[str, DType] = {name: np.dtype(x.dtype) for name, x in step.items()}
         self.position_rows = _position_rows(step.get(POSITIONS))
         self.thresholds = {n for cache in self.caches for n in cache.state.thresholds}
-        self.shared = tuple(cache.state for cache in self.caches if cache.in_place)
-        *_, width = self._outputs[decoder.logits].shape or (None,)
+        in_place = (cache.state for cache in self.caches if cache.in_place)
+        self.shared = tuple(x._replace(filled=(decoder.mask, decoder.tokens)) for x in in_place)
+        *_, width = self._outputs[self.logits].shape or (None,)
         self.vocabulary = width if isinstance(width, int) else folder.number("vocab_size")
 
     def _cache(self, port: Port, state: State | None) -> CachePort:

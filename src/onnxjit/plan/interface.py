@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import DType
@@ -60,18 +59,6 @@ class Interface:
         axes = (zip(x.shape or (), shapes.get(x.name, ()), strict=False) for x in self.inputs)
         found = {a: n for pairs in axes for a, n in pairs if isinstance(a, str) and type(n) is int}
         return dataclasses.replace(self, implied=tuple(found.items()))
-
-
-class Decoder(NamedTuple):
-    """The ports of a language model that generates.
-
-    Only the last token gets logits. A cache that is appended to comes with spare room, and the
-    mask's length tells how much of it is filled.
-    """
-
-    tokens: str
-    mask: str
-    logits: str
 
 
 def key_of(domain: str, operator: str) -> str:

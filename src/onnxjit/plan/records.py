@@ -357,6 +357,9 @@ class State(NamedTuple):
     thresholds: tuple[int, ...] = ()
     """The lengths past which the model computes every position in another way, as LongRoPE does.
     A cache that was filled on one side of such a length does not serve on the other."""
+    filled: tuple[str, ...] = ()
+    """A state that appends can be shared if its input has spare room. These two inputs, a mask and
+    the new tokens, then differ in width by the number of positions that are in use."""
 
 
 @frozen(eq=False)

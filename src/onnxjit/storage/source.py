@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from onnxjit.errors import (
     Error,
@@ -67,6 +68,9 @@ class Source:
             return model
         with self._explaining(self._path):
             return model.read(0, model.size)
+
+    def edit(self, model: Any) -> None:
+        """Changes the parsed model. Unlike a change of the content, it copies no weights."""
 
     def pin(self, locations: Iterable[str]) -> None:
         """Notes what these files hold now. One that only a later variant reads would otherwise give
@@ -208,11 +212,40 @@ def _pieces_of(section: Section) -> Iterator[memoryview]:
 
 
 class Altered(Source):
-    """A changed model that has the same external data as the original."""
+    """Another source with a change to its model, which is made only when the model is read.
 
-    def __init__(self, original: Source, content: bytes) -> None:
-        super().__init__(content)
-        self._original = original
+    `about` must tell the change from every other, since it stands for it in the cache's key. So a
+    warm start never spends the time to rewrite the model.
+    """
+
+    def __init__(
+        self, original: Source, about: object, change: Callable[[bytes], bytes] = bytes
+    ) -> None:
+        super().__init__(b"")
+        self._original, self._change, self._about = original, change, about
+
+    def __str__(self) -> str:
+        return str(self._original)
+
+    def read_ahead(self) -> None:
+        self._original.read_ahead()
+
+    def content(self) -> bytes:
+        return self._change(self._original.content())
+
+    def pin(self, locations: Iterable[str]) -> None:
+        self._original.pin(locations)
 
     def external(self, location: str, offset: int, length: int | None) -> bytes:
         return self._original.external(location, offset, length)
+
+    def pieces(self, location: str) -> Iterator[bytes]:
+        return self._original.pieces(location)
+
+    def digest(self, location: str | None = None) -> bytes | None:
+        if location is None:
+            return hashlib.sha256(repr((self._original.digest(), self._about)).encode()).digest()
+        return self._original.digest(location)
+
+    def reads(self, path: Path) -> bool:
+        return self._original.reads(path)

@@ -62,7 +62,7 @@ class Difference:
 
 def on_devices(session: InferenceSession, configs: Sequence[DeviceConfig]) -> Runner:
     def run(model: bytes, feeds: Values) -> Values:
-        source = Altered(state_of(session).variants.source, model)
+        source = Altered(state_of(session).variants.source, "uncached", lambda _: model)
         settings, registered = state_of(session).settings, state_of(session).registered
         return Variants(source, configs, settings, registered, cached=False).run(Run(feeds))[0]
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxjit.api.options import Additions
@@ -17,7 +16,7 @@ from onnxjit.api.values import is_sub_byte
 from onnxjit.errors import InvalidArgument, InvalidGraph, also
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, DType
-from onnxjit.storage.source import Source
+from onnxjit.storage.source import Altered, Source
 
 if TYPE_CHECKING:
     from onnx import GraphProto, TensorProto
@@ -50,20 +49,14 @@ class Overrides:
             self.replacements[name] = _Replacement(array.dtype, array.shape, required, location)
 
 
-class Overridden(Source):
+class Overridden(Altered):
     """A model source whose initializers or data files are replaced by those in the options."""
 
     def __init__(self, original: Source, overrides: Overrides) -> None:
-        super().__init__(b"")
-        self._original = original
-        self._in_memory, self._replacements = overrides.files, overrides.replacements
-
-    def __str__(self) -> str:
-        return str(self._original)
-
-    def content(self) -> bytes:
-        content = self._original.content()
-        return _rewritten(content, self._replacements) if self._replacements else content
+        new = overrides.replacements
+        about = sorted((n, x.dtype.name, x.shape, x.required, x.location) for n, x in new.items())
+        super().__init__(original, about, lambda model: _rewritten(model, new) if new else model)
+        self._in_memory = overrides.files
 
     def pin(self, locations: Iterable[str]) -> None:
         self._original.pin(x for x in locations if self._file(x) is None)
@@ -84,17 +77,8 @@ class Overridden(Source):
         return self._original.pieces(location) if file is None else iter([file])
 
     def digest(self, location: str | None = None) -> bytes | None:
-        if location is None:  # without rewriting the model, which a warm start has no time for
-            changes = sorted(
-                (name, x.dtype.name, x.shape, x.required, x.location)
-                for name, x in self._replacements.items()
-            )
-            return hashlib.sha256(repr((self._original.digest(), changes)).encode()).digest()
-        file = self._file(location)
-        return self._original.digest(location) if file is None else hashlib.sha256(file).digest()
-
-    def reads(self, path: Path) -> bool:
-        return self._original.reads(path)
+        file = None if location is None else self._file(location)
+        return super().digest(location) if file is None else hashlib.sha256(file).digest()
 
     def _file(self, location: str) -> bytes | None:
         return self._in_memory.get(posixpath.normpath(location))

@@ -18,7 +18,7 @@ from onnxjit.compiler.frontend.signals import Mismatch, NeedsFeed, NeedsRun, Uni
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.errors import InvalidArgument, Unimplemented, printable
 from onnxjit.plan.dims import Shape
-from onnxjit.plan.interface import Decoder, key_of
+from onnxjit.plan.interface import key_of
 from onnxjit.plan.records import DType
 
 
@@ -43,7 +43,6 @@ class Extensions:
     """The custom operators, by the name that `key_of` gives."""
     dumps: frozenset[str] = frozenset()
     """The names of the nodes whose tensors are dumped."""
-    decoder: Decoder | None = None
 
 
 def lower_custom(

@@ -168,16 +168,16 @@ class _Lowering:
             g.assume.count(name, self._inputs.hints[name])
         inputs = {port.name: self._input(port).node for port in self._inputs.ports}
         self._values.update(dict.fromkeys(self._inputs.absent, Nothing(g)))
-        self._certain, decoder = len(g.assume.guards), self._extensions.decoder
+        self._certain = len(g.assume.guards)
         shared = self._inputs.witness.shared if self._inputs.witness else ()
-        self._values.update(open_states(g, shared, decoder, self._values))
+        self._values.update(open_states(g, shared, self._values))
         try:
             for port in self._inputs.ports:
                 self._pack(port)
             self._nodes(self._model.nodes, scope)
             results = {x.name: self._value(x.name, scope) for x in self._model.interface.outputs}
             tensors = {name: _exported(value) for name, value in results.items()}
-            outputs = {name: x.node for name, x in close_states(shared, decoder, tensors).items()}
+            outputs = {name: x.node for name, x in close_states(shared, tensors).items()}
         except NeedsRun:
             if not self._inputs.witness:
                 raise NeedsFeed from None

@@ -21,7 +21,7 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
         filters = _dense(groups, weights[0], node) if weights else None
         windows = Windows(op.sliding, x.shape[1:-1])
         return lambda body: Stencil(body, op.name, a, filters, windows, op.fill)
-    (w,) = weights
+    w, *bounds = weights
     b: Access | Array
     if isinstance(w.op, p.Constant):
         b = w.op.value
@@ -31,10 +31,10 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
     else:
         b = groups.memory(w, node)
     if not isinstance(op, p.Conv):
-        assert isinstance(op, p.MatMul)
         scaling = w.op.scaling if isinstance(w.op, p.BlockQuantizedConstant) else None
+        horizon = groups.memory(bounds[0], node) if bounds else None
         return lambda body: Contraction(
-            body, len(w.shape) - 2, w.shape[-2], a, b, None, scaling, horizon=op.horizon
+            body, len(w.shape) - 2, w.shape[-2], a, b, None, scaling, horizon=horizon
         )
 
     # The groups of a convolution are the batch of a contraction, so their axis goes first.

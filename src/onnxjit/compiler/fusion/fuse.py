@@ -57,7 +57,7 @@ def _visiting_order(nodes: Sequence[Node], overwriting: Collection[Node]) -> Ite
     """
 
     def urgency(node: Node) -> tuple[int, int, int]:
-        costly = isinstance(node.op, (*p.ANCHORS, Serial, Repeat))
+        costly = isinstance(node.op, (*p.ANCHORS, p.Stored, Serial, Repeat))
         costly &= not (isinstance(node.op, Scatter) and node.op.consecutive)
         costly |= isinstance(node.op, p.Call) and bool(node.op.results)
         weight = 3 if isinstance(node.op, p.Host | p.Read | Flow) else 1 if costly else 0
@@ -242,6 +242,8 @@ class _Fuser:
                 return _loaded(node, whole.serial(node, op, self._sources[node]))
             case p.Constant():
                 return self._constant(node, op)
+            case p.Stored():
+                return _loaded(node, self._groups.memory(node.inputs[0], node))
             case p.Ramp():
                 return FusedValue(_position(node.shape, op.start, op.steps))
             case p.BitCast():

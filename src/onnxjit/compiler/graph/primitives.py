@@ -240,6 +240,17 @@ class BitCast(Primitive):
 
 
 @dataclass(frozen=True)
+class Stored(Primitive):
+    """The operand as it lies in memory. Its readers do not join the kernel that computes it."""
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def compute(self, size: Size, *inputs: Array) -> Array:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
 class Reshape(Primitive):
     shape: Shape
 
@@ -389,18 +400,17 @@ class MatMul(Primitive):
 
     Here and in `Conv`, integers below 32 bits give int32. They take a constant of int8 on the
     right, and a `k` that fills whole words on the left. Floats of 16 bits give float32.
+
+    A third operand, an int64 scalar, is the *horizon*. It promises that leaving out the terms after
+    `horizon + i` in row `i` changes nothing, and that they are the masked keys of a softmax.
     """
 
-    horizon: Dim | None = None
-    """A promise, as under a causal mask: row `i` on the left is the softmax of scores that are
-    minus infinity after column `horizon + i`."""
-
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        a, b = inputs
+        a, b = inputs[:2]
         return (*a.shape[:-1], b.shape[-1]), sum_type(a.dtype)
 
     def compute(self, size: Size, *inputs: Array) -> Any:
-        a, b = (x.astype(sum_type(x.dtype), copy=False) for x in inputs)
+        a, b = (x.astype(sum_type(x.dtype), copy=False) for x in inputs[:2])
         # einsum's own loops, since folded constants must not come out of a BLAS.
         b = b.reshape(*b.shape[:-2], *[1] * (a.ndim - b.ndim + 1), *b.shape[-2:])
         return np.einsum("...k,...kn->...n", a, b)

@@ -37,11 +37,20 @@ class Passed:
     """Whether it is data, and so an int64 on every device."""
 
 
-Size: TypeAlias = int | Passed
-"""A number that is either baked into the code or passed to it."""
+@frozen()
+class Loaded:
+    """An int64 that an earlier kernel has written to the start of a buffer argument."""
+
+    buffer: int
+
+
+Size: TypeAlias = int | Passed | Loaded
+"""A number that is baked into the code, passed to it, or computed earlier in the run."""
 
 
 def value(k: Code, size: Size) -> Value:
+    if isinstance(size, Loaded):
+        return k.buffer(size.buffer, I64).load().to(k.const(0).dtype)
     return k.scalar(size.index, size.wide) if isinstance(size, Passed) else k.const(size)
 
 
@@ -101,12 +110,16 @@ class Arguments:
         where with `Code.locate`."""
         self.held[buffer] = name
 
-    def size(self, dim: Dim) -> Size:
+    def size(self, dim: Dim | Access) -> Size:
+        if isinstance(dim, Access):
+            self.buffers.append((dim.memory, dim.offset))
+            return Loaded(len(self.buffers) - 1)
         self.scalars.append(dim)
         return Passed(len(self.scalars) - 1)
 
     def dim(self, size: Size) -> Dim:
         """The dim that a size stands for."""
+        assert not isinstance(size, Loaded)
         return self.scalars[size.index] if isinstance(size, Passed) else size
 
     def simple(self, dim: Dim) -> Size:
@@ -114,7 +127,7 @@ class Arguments:
         return dim if isinstance(dim, int) and dim in (0, 1) else self.size(dim)
 
     def _datum(self, dim: Dim) -> Size:
-        if isinstance(size := self.simple(dim), int):
+        if not isinstance(size := self.simple(dim), Passed):
             return size
         self._wide.add(size.index)
         return Passed(size.index, wide=True)

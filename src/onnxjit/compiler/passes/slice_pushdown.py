@@ -44,8 +44,6 @@ def push_down_slices(graph: PrimitiveGraph) -> PrimitiveGraph:
         if rows := wanted[node]:
             if isinstance(op, p.Reshape | p.Broadcast):
                 op = dataclasses.replace(op, shape=rows.of(node.shape))
-            elif isinstance(op, p.MatMul) and op.horizon is not None:
-                op = p.MatMul(op.horizon + rows.start * (rows.axis == len(node.shape) - 2))
             for i, (operand, need) in enumerate(zip(node.inputs, asked[node], strict=True)):
                 if need and not wanted[operand]:
                     operands[i] = Node.of(_slice(need, operand.shape), [operands[i]], node.origin)

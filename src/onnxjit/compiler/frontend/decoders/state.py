@@ -13,7 +13,6 @@ from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.interface import Decoder
 from onnxjit.plan.records import State
 
 POSITIONS = 2
@@ -73,15 +72,14 @@ def append(past: Tensor, new: Tensor) -> Tensor:
 
 
 def open_states(
-    g: Builder, shared: Iterable[State], decoder: Decoder | None, inputs: Mapping[str, Value | None]
+    g: Builder, shared: Iterable[State], inputs: Mapping[str, Value | None]
 ) -> dict[str, Tensor]:
     """Notes the shared inputs. Returns the filled part of each that is appended to."""
     filled = {}
     for state in shared:
         (cache,) = numbers(*filter(None, [inputs[state.input]]))
         if state.appends:
-            assert decoder
-            mask, tokens = numbers(*filter(None, (inputs[decoder.mask], inputs[decoder.tokens])))
+            mask, tokens = numbers(*filter(None, map(inputs.get, state.filled)))
             had, spare = mask.shape[1] - tokens.shape[1], cache.shape[POSITIONS] - mask.shape[1]
             if not (g.assume.non_negative(had) and g.assume.non_negative(spare)):
                 raise InvalidArgument(f"The mask's length does not fit the cache {state.input!r}.")
@@ -90,10 +88,8 @@ def open_states(
     return filled
 
 
-def close_states(
-    shared: Iterable[State], decoder: Decoder | None, outputs: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """The outputs, with whole caches for their filled parts, and a decoder's last logits."""
+def close_states(shared: Iterable[State], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The outputs, with whole caches for their filled parts."""
     closed = dict(outputs)
     for state in (x for x in shared if x.appends):
         node = (present := outputs[state.output]).node
@@ -101,6 +97,4 @@ def close_states(
             (node,) = node.inputs
         assert isinstance(node.op, Scatter)
         closed[state.output] = Tensor(present.g, node)
-    if decoder and (logits := outputs[decoder.logits]).rank == 3:
-        closed[decoder.logits] = logits.slice(1, logits.shape[1] - 1, 1)
     return closed

@@ -144,6 +144,7 @@ class Model:
             self._arrays.pop(tensor.name, None)
             if position in payloads and tensor.data_location != TensorProto.EXTERNAL:
                 self._adopt(tensor, payloads[position])
+        self._source.edit(proto)
         return proto
 
     def _adopt(self, tensor: TensorProto, payload: memoryview) -> None:

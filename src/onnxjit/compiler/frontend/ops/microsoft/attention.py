@@ -68,11 +68,10 @@ def _masked(
     )
     bias = bias and bias.conform((*bias.shape[:2], length, total))
     keys, queries = g.positions(total, 3, 4), g.positions(length, 2, 4)
-    visible, is_last = keys <= queries + past, total == past + length
-    visible = visible if is_last else visible | queries.map("eq", length - 1)
-    if not causal:
-        return attend(q, k, v, scale, [bias, penalties], None)
-    return attend(q, k, v, scale, [bias, penalties], visible, horizon=past if is_last else None)
+    visible = keys <= queries + past
+    if total != past + length:
+        visible = visible | queries.map("eq", length - 1)
+    return attend(q, k, v, scale, [bias, penalties], visible if causal else None)
 
 
 def _self_attention(

@@ -235,9 +235,8 @@ def group_query_attention(
     sink = head_sink and head_sink.conform((num_heads,)).along(1, 4)
     if not sink and (smooth_softmax == 1 or local_window_size == 0):  # an empty window gives zeros
         sink = g.constant(0, q.dtype)
-    horizon = k.shape[2] - length if causal and not (counts or sliding_window_cache) else None
     k, v = k_format.decode(k), v_format.decode(v)
-    y = attend(q, k, v, scale, [bias], visible, softcap, sink, horizon)
+    y = attend(q, k, v, scale, [bias], visible, softcap, sink)
     extra = {0: [], 1: [g.where(visible, y.scores, 0)], 2: [y.probabilities]}
     if qk_output not in extra:
         raise TypeError(f"its qk_output must be 0, 1 or 2, not {qk_output}")

@@ -49,12 +49,8 @@ def attend(
     visible: Tensor | None,
     softcap: float = 0.0,
     sink: Tensor | None = None,
-    horizon: Dim | None = None,
 ) -> Attended:
-    """Computes attention. Neighbouring query heads may share a key head, and biases broadcast.
-
-    `horizon` promises that no key after `horizon + i` is visible to the query `i`.
-    """
+    """Computes attention. Neighbouring query heads may share a key head, and biases broadcast."""
     g, (batch, heads, length, size), (_, shared, total, _) = q.g, q.shape, k.shape
     g.assume.require_equal(heads // shared * shared, heads, "whole groups and the heads")
     k, v = k.conform((batch, shared, total, size)), v.conform((batch, shared, total, v.shape[3]))
@@ -91,5 +87,5 @@ def attend(
     mass = weights.reduce("add", [4])
     mass = mass + (grouped(sink) - peak).map("exp_nonpositive") if sink else mass
     weights = weights * g.where(mass.map("eq", 0), 0, 1 / mass)
-    y = g.emit(MatMul(horizon), factor(weights), v)
+    y = g.emit(MatMul(), factor(weights), v)
     return Attended(merge_heads(ungrouped(y)), ungrouped(scores), ungrouped(weights))
