@@ -10,6 +10,8 @@ import pytest
 import tritonclient.http as triton
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from support import Net, assert_close, normal
 from tritonclient.utils import np_to_triton_dtype
 
@@ -114,7 +116,7 @@ def test_large_integers_are_exact_with_either_parser(name, datatype, data):
 def test_all_of_a_compressed_body_counts():
     members = gzip.compress(b"one") + gzip.compress(b"") + gzip.compress(b"two")
     assert http.inflate(members, "gzip", 6) == b"onetwo"
-    with pytest.raises(http.Refusal, match="too large"):
+    with pytest.raises(HTTPException, match="too large"):
         http.inflate(members, "gzip", 5)
     for body, encoding, cause in (
         (members + b"more", "gzip", "its end, is not gzip"),
@@ -128,9 +130,9 @@ def test_all_of_a_compressed_body_counts():
 
 
 def test_a_repeated_header_is_not_taken_for_its_last_value():
-    headers = http.headers_of({"headers": [(b"Length", b"1"), (b"length", b"2")]})
+    asked = Request({"type": "http", "headers": [(b"length", b"1"), (b"length", b"2")]})
     with pytest.raises(onnxjit.Error, match="must be a number"):
-        protocol.read_request(request(), headers["length"])
+        protocol.read_request(request(), http.header(asked, "Length"))
 
 
 BOTH_WAYS = b', "outputs": [{"name": "y"}, {"name": "y", "parameters": {"binary_data": true}}]}'

@@ -171,7 +171,7 @@ def test_the_index_the_statistics_and_the_metrics():
         families = {x.name: x for x in text_string_to_metric_families(response.read().decode())}
     assert families["onnxjit_queue_length"].samples[0].value == 0
     assert {"onnxjit_requests", "onnxjit_batch_size", "onnxjit_request_seconds"} <= families.keys()
-    assert send("GET", "/v2/health/live") == (200, {"live": True})
+    assert send("GET", "/v2/health/live/") == (200, {"live": True})
 
 
 def test_a_replica_that_dies_is_replaced(service):

@@ -5,15 +5,19 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
-from onnxjit.errors import InvalidArgument
+from onnxjit.errors import Error, InvalidArgument
 from onnxjit.serving import http, protocol, responses
 from onnxjit.serving.batching import Job, Outcome
-from onnxjit.serving.http import Answer, Receive, Refusal, Send
 from onnxjit.serving.metrics import Metrics, ModelMetrics, Stages
 from onnxjit.serving.rules import Rules, served_outputs
 from onnxjit.serving.runner import Runner, warm_up
@@ -33,7 +37,7 @@ async def _off_the_loop(is_quick: bool, work: Callable[[], _T]) -> _T:
 
 
 class _Success(NamedTuple):
-    answer: Answer
+    answer: Response
     batch_size: int
     stages: Stages
 
@@ -72,38 +76,41 @@ class Endpoint:
             for side in ("input", "output")
         }
 
-    async def infer(self, headers: Mapping[str, str], receive: Receive, send: Send) -> None:
+    async def infer(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A request holds its place in the queue until its answer has been sent."""
         if self._admitted >= self.rules.max_queue:
             self._metrics.failed(503, 0)
             cause = f"The queue is full, at {self._admitted} requests. Try again."
-            await Answer.error(503, cause).send(send)
+            await http.deliver(http.error_response(HTTPException(503, cause)), send)
             return
-        start, status, found = time.monotonic(), 408, None
+        start, status, success = time.monotonic(), 408, None
         self._admitted += 1
         self._metrics.held.inc()
         try:
-            found = await http.or_error(self._respond(headers, receive, start))
-            answer = found.answer if isinstance(found, _Success) else found
-            if await answer.send(send):
-                status = answer.status
-        except Exception:
-            status = 408 if found else 500  # some servers raise on sending to a client that left
-            raise
+            try:
+                success = await self._respond(Request(scope, receive), start)
+                answer = success.answer
+            except (HTTPException, Error, MemoryError) as error:
+                answer = http.error_response(error)
+            except Exception:
+                status = 500
+                raise
+            if await http.deliver(answer, send):  # some servers raise if the client has left
+                status = answer.status_code
         finally:
             self._admitted -= 1
             self._metrics.held.dec()
-            if isinstance(found, _Success) and status == 200:
-                self._metrics.succeeded(time.monotonic() - start, found.batch_size, found.stages)
+            if success and status == 200:
+                self._metrics.succeeded(
+                    time.monotonic() - start, success.batch_size, success.stages
+                )
             else:
                 self._metrics.failed(status, time.monotonic() - start)
 
-    async def _respond(
-        self, headers: Mapping[str, str], receive: Receive, start: float
-    ) -> _Success:
-        asked, decoding = await self._request(headers, receive)
+    async def _respond(self, request: Request, start: float) -> _Success:
+        asked, decoding = await self._request(request)
         job = Job(asked.feed, time.monotonic())
-        outcome = await self._outcome(job, asked.timeout, receive, start)
+        outcome = await self._outcome(job, asked.timeout, request.receive, start)
         if isinstance(outcome, Exception):
             raise outcome
         ran = time.monotonic()
@@ -111,16 +118,15 @@ class Endpoint:
         stages = Stages(job.started - job.arrival, decoding, job.seconds, time.monotonic() - ran)
         return _Success(answer, job.batch_size, stages)
 
-    async def _request(
-        self, headers: Mapping[str, str], receive: Receive
-    ) -> tuple[protocol.Request, float]:
+    async def _request(self, request: Request) -> tuple[protocol.Request, float]:
         """The request, and the seconds of decoding it. Bad headers are refused before the body."""
-        most, length = self.rules.most_bytes, headers.get(protocol.HEADER_LENGTH.lower())
-        http.check_size(int(headers.get("content-length", "0").partition(",")[0]), most)
-        encoding = headers.get("content-encoding", "identity").lower()
+        most, length = self.rules.most_bytes, http.header(request, protocol.HEADER_LENGTH)
+        encoding = (http.header(request, "content-encoding") or "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
-            raise Refusal(415, f"The encoding {encoding!r} is not supported. Use gzip or deflate.")
-        body = await http.read_body(receive, most)
+            raise HTTPException(
+                415, f"The encoding {encoding!r} is not supported. Use gzip or deflate."
+            )
+        body = await http.read_body(request, most)
 
         def decoded() -> tuple[protocol.Request, float]:
             start = time.monotonic()
@@ -153,11 +159,14 @@ class Endpoint:
 
         def expire() -> None:
             if self._runner.withdraw(job):
-                finish(Refusal(503, "The request's timeout passed while it waited in the queue."))
+                finish(
+                    HTTPException(503, "The request's timeout passed while it waited in the queue.")
+                )
 
         async def watch() -> None:
-            await http.disconnection(receive)
-            finish(Refusal(408, "The client left before its answer was ready."))
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            finish(HTTPException(408, "The client left before its answer was ready."))
 
         leaving = loop.create_task(watch())
         timer = None if patience is None else loop.call_later(patience, expire)
@@ -170,7 +179,7 @@ class Endpoint:
             if timer:
                 timer.cancel()
 
-    async def _answer(self, asked: protocol.Request, outcome: list[Any]) -> Answer:
+    async def _answer(self, asked: protocol.Request, outcome: list[Any]) -> Response:
         every = dict(zip(self._names, outcome, strict=True))
         results = {name: every[name] for name in asked.outputs or every}
         is_quick = (
@@ -186,5 +195,5 @@ class Endpoint:
         )
         body, head = await _off_the_loop(is_quick, write)
         if head is None:
-            return Answer(body)
-        return Answer(body, 200, "application/octet-stream", [(protocol.HEADER_LENGTH, str(head))])
+            return Response(body, media_type="application/json")
+        return Response(body, 200, {protocol.HEADER_LENGTH: str(head)}, "application/octet-stream")

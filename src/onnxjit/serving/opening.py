@@ -15,7 +15,7 @@ from onnxjit.serving.rules import Rules
 
 
 def require(*modules: str) -> None:
-    for name in ("orjson", "prometheus_client", *modules):
+    for name in ("orjson", "prometheus_client", "starlette", *modules):
         if not importlib.util.find_spec(name):
             raise Unavailable(
                 f'{name} is missing. Install the extra: pip install "onnxjit[serve]".'

@@ -3,98 +3,110 @@
 from __future__ import annotations
 
 import asyncio
-import re
 from collections.abc import Iterable, Sequence
+from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onnxjit.api.environment import get_version_string
 from onnxjit.api.session import InferenceSession
 from onnxjit.serving.endpoint import Endpoint
-from onnxjit.serving.http import Answer, Receive, Refusal, Scope, Send, headers_of, or_error
+from onnxjit.serving.http import Json, error_response
 from onnxjit.serving.metrics import Metrics
 from onnxjit.serving.rules import Rules
 
-_MODEL_ROUTE = re.compile(
-    r"/v2/models/([^/]+)(?:/versions/([^/]+))?(|/ready|/config|/stats|/infer)"
-)
+_MODEL_PATHS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "statistics"]
 
 
-class Service:
+class Service(Starlette):
     def __init__(self, models: Sequence[tuple[InferenceSession, Rules]]) -> None:
         self._metrics = Metrics()
         self._models = {rules.name: Endpoint(x, rules, self._metrics) for x, rules in models}
-        self._fixed: dict[str, object] = {
-            "/v2": {"name": "onnxjit", "version": get_version_string(), "extensions": _EXTENSIONS},
-            "/v2/health/live": {"live": True},
-            "/v2/models": {"models": list(self._models)},
-        }
+        about = {"name": "onnxjit", "version": get_version_string(), "extensions": _EXTENSIONS}
+        routes = [Route(f"{path}/infer", self._infer, methods=["POST"]) for path in _MODEL_PATHS]
+        routes += [
+            Route("/v2", Json(about), methods=["GET"]),
+            Route("/v2/health/live", Json({"live": True}), methods=["GET"]),
+            Route("/v2/health/ready", self._ready),
+            Route("/v2/models", Json({"models": list(self._models)}), methods=["GET"]),
+            Route("/v2/repository/index", self._index, methods=["POST"]),
+            Route("/metrics", self._prometheus),
+        ]
+        if "stats" not in self._models:
+            routes.append(Route("/v2/models/stats", self._statistics))
+        for path in _MODEL_PATHS:
+            routes += [
+                Route(path, self._metadata),
+                Route(f"{path}/config", self._configuration),
+                Route(f"{path}/ready", self._ready),
+                Route(f"{path}/stats", self._statistics),
+            ]
+        super().__init__(routes=routes, exception_handlers={HTTPException: self._refused})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            for stage in ("startup", "shutdown"):
-                await receive()
-                await send({"type": f"lifespan.{stage}.complete"})
-        elif scope["type"] == "http":
-            found = await or_error(self._route(scope))
-            if isinstance(found, Endpoint):
-                await found.infer(headers_of(scope), receive, send)
-            else:
-                await found.send(send)
+        if scope["type"] == "http":  # Starlette would redirect, which few clients of this follow
+            scope = {**scope, "path": scope["path"].rstrip("/") or "/", "path_params": {}}
+        await super().__call__(scope, receive, send)
 
-    async def _route(self, scope: Scope) -> Answer | Endpoint:
-        """The answer, or the model that has to infer it."""
-        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
-        if path in self._fixed:
-            _allow(scope)
-            return Answer.of(self._fixed[path])
-        if path == "/v2/health/ready":
-            _allow(scope)
-            return _readiness(self._models.values())
-        if path == "/v2/repository/index":
-            _allow(scope, is_post=True)
-            return Answer.of(list(map(_listed, self._models.values())))
-        if path == "/metrics":
-            _allow(scope)
-            return Answer(await asyncio.to_thread(self._metrics.text), type=CONTENT_TYPE_LATEST)
-        if path == "/v2/models/stats" and "stats" not in self._models:
-            _allow(scope)
-            return await self._statistics(list(self._models.values()))
-        if not (found := _MODEL_ROUTE.fullmatch(path)):
+    async def _refused(self, request: Request, error: Exception) -> Response:
+        """Words the refusals of Starlette's router, which name no cause."""
+        assert isinstance(error, HTTPException)
+        if error.detail == HTTPStatus.NOT_FOUND.phrase:
             first = f"/v2/models/{next(iter(self._models))}"
-            raise Refusal(404, f"There is no route {scope['path']!r}. A model is at {first}.")
-        name, version, action = found.groups()
-        if not (model := self._models.get(name)) or version not in (None, model.rules.version):
+            error.detail = f"There is no route {request.scope['path']!r}. A model is at {first}."
+        elif error.status_code == 405 and error.headers:
+            allowed = min(error.headers["Allow"].split(", "))
+            error.detail = f"This route takes {allowed}, not {request.method}."
+        return error_response(error)
+
+    def _model(self, request: Request) -> Endpoint:
+        model = self._models.get(request.path_params["name"])
+        if not model or request.path_params.get("version") not in (None, model.rules.version):
             each = (f"{x!r} in version {one.rules.version}" for x, one in self._models.items())
-            raise Refusal(404, f"There is only the model {', and '.join(each)}.")
-        _allow(scope, is_post=action == "/infer")
-        match action:
-            case "/infer":
-                return model
-            case "/stats":
-                return await self._statistics([model])
-            case "/ready":
-                return _readiness([model], name=name)
-        return Answer.of(model.configuration() if action else model.metadata())
+            raise HTTPException(404, f"There is only the model {', and '.join(each)}.")
+        return model
 
-    async def _statistics(self, models: Sequence[Endpoint]) -> Answer:
-        each = (self._metrics.statistics(x.rules.name, x.rules.version) for x in models)
-        return Answer.of({"model_stats": await asyncio.to_thread(list, each)})
+    def _meant(self, request: Request) -> Iterable[Endpoint]:
+        """The model that the path names, or else all."""
+        return [self._model(request)] if "name" in request.path_params else self._models.values()
 
+    async def _infer(self, request: Request) -> ASGIApp:
+        """The model answers by itself, since it must know when its answer has been sent."""
+        return self._model(request).infer
 
-def _readiness(models: Iterable[Endpoint], **about: str) -> Answer:
-    if causes := " ".join(filter(None, (x.why_unready() for x in models))):
-        return Answer.of(about | {"ready": False, "error": causes})._replace(status=503)
-    return Answer.of(about | {"ready": True})
+    async def _metadata(self, request: Request) -> Response:
+        return Json(self._model(request).metadata())
+
+    async def _configuration(self, request: Request) -> Response:
+        return Json(self._model(request).configuration())
+
+    async def _ready(self, request: Request) -> Response:
+        about = {key: x for key, x in request.path_params.items() if key == "name"}
+        if causes := " ".join(filter(None, (x.why_unready() for x in self._meant(request)))):
+            return Json(about | {"ready": False, "error": causes}, 503)
+        return Json(about | {"ready": True})
+
+    async def _index(self, request: Request) -> Response:
+        return Json(list(map(_listed, self._models.values())))
+
+    async def _statistics(self, request: Request) -> Response:
+        rules = [model.rules for model in self._meant(request)]
+        each = (self._metrics.statistics(x.name, x.version) for x in rules)
+        return Json({"model_stats": await asyncio.to_thread(lambda: list(each))})
+
+    async def _prometheus(self, request: Request) -> Response:
+        text = await asyncio.to_thread(self._metrics.text)
+        return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
 
 def _listed(model: Endpoint) -> dict[str, str]:
     cause = model.why_unready()
     state = {"state": "UNAVAILABLE", "reason": cause} if cause else {"state": "READY"}
     return {"name": model.rules.name, "version": model.rules.version} | state
-
-
-def _allow(scope: Scope, is_post: bool = False) -> None:
-    if scope["method"] not in (methods := ["POST"] if is_post else ["GET", "HEAD"]):
-        raise Refusal(405, f"This route takes {methods[0]}, not {scope['method']}.")
