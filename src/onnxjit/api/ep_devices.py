@@ -89,8 +89,8 @@ def ep_device_of(name: str, description: str) -> OrtEpDevice:
 
 
 def get_ep_devices() -> list[OrtEpDevice]:
-    """The devices that work, with the CPU first. Those of CUDA come before those of OpenCL."""
-    found = survey("cpu", "cuda", "opencl")
+    """The devices that work: the CPU, and then the others with the likely fastest first."""
+    found = sorted(survey(*PROVIDERS), key=lambda x: x.name != "cpu")
     return [ep_device_of(x.name, x.description) for x in found if not x.problem]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxjit import devices
 from onnxjit.devices.device import backend_of
+from onnxjit.devices.discovery import KINDS
 from onnxjit.errors import Fail, InvalidArgument, Unavailable, WrongType, also
 from onnxjit.execution.device_configs import (
     CPU_PROVIDER,
@@ -21,11 +22,7 @@ from onnxjit.execution.device_configs import (
 )
 from onnxjit.execution.settings import NO_CPU_FALLBACK, Settings
 
-PROVIDERS = {
-    "cuda": "CUDAExecutionProvider",
-    "opencl": "OpenCLExecutionProvider",
-    "cpu": CPU_PROVIDER,
-}
+PROVIDERS = {name: kind.provider for name, kind in reversed(KINDS.items())}
 """The name of the provider for each kind of device."""
 
 _KINDS = {name: kind for kind, name in PROVIDERS.items()}

@@ -12,8 +12,8 @@ import numpy as np
 from onnxjit import devices
 from onnxjit.api.explain import summary, table
 from onnxjit.api.providers import PROVIDERS
+from onnxjit.devices.base import Candidate
 from onnxjit.devices.device import backend_of
-from onnxjit.devices.discovery import Candidate
 from onnxjit.errors import Error, printable
 
 if TYPE_CHECKING:

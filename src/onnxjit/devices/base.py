@@ -362,6 +362,16 @@ class Backend(ABC):
         raise NotImplementedError
 
 
+class Candidate(NamedTuple):
+    """A device, or a kind of device of which there is none."""
+
+    name: str
+    description: str
+    open: Callable[[], Backend] | None = None
+    problem: str = ""
+    """Why the device cannot be opened, and what would cure that."""
+
+
 def bytes_of(array: Array) -> Array:
     """A view of a dense array as bytes."""
     return array.reshape(-1).view("u1")

@@ -1,103 +1,67 @@
-"""Finds devices by name, and says why one cannot be used."""
+"""Finds devices by name, and says why one cannot be used.
+
+A kind of device has a folder here, whose `backend.py` lists its devices with `candidates()`. The
+extra that installs its library has the kind's name too.
+"""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 import re
 import threading
-from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
-from onnxjit.devices.base import Backend
-from onnxjit.devices.cpu import identity
-from onnxjit.devices.cpu.backend import Cpu
+from onnxjit.devices.base import Backend, Candidate
 from onnxjit.devices.device import Device
 from onnxjit.errors import Error, InvalidArgument, Unavailable
-from onnxjit.frozen import frozen
 
 _opening = threading.Lock()
 _opened: dict[str, Device] = {}
 
 
-@frozen()
-class Candidate:
-    """A device, or a kind of device of which there is none."""
-
-    name: str
-    description: str
-    open: Callable[[], Backend] | None = None
-    problem: str = ""
-    """Why the device cannot be opened, and what would cure that."""
+class Kind(NamedTuple):
+    provider: str
+    """The name of its execution provider."""
+    library: str = ""
+    """The module that it needs, if any."""
+    package: str = ""
+    """The distribution that has that module."""
 
 
-def _cpu() -> list[Candidate]:
-    return [Candidate("cpu", identity.processor().name, Cpu)]
+KINDS = {
+    "cpu": Kind("CPUExecutionProvider"),
+    "opencl": Kind("OpenCLExecutionProvider", "pyopencl", "pyopencl"),
+    "cuda": Kind("CUDAExecutionProvider", "cuda.bindings.driver", "cuda-bindings"),
+}
+"""The kinds of device, with the likely fastest last."""
 
 
-@functools.cache
-def _opencl() -> list[Candidate]:
-    cure = 'Install the extra: pip install "onnxjit[opencl]".'
-    if importlib.util.find_spec("pyopencl") is None:
-        return [Candidate("opencl", "", problem=f"pyopencl is not installed. {cure}")]
+def _module(kind: str, name: str) -> ModuleType:
+    _, library, package = KINDS[kind]
     try:
-        from onnxjit.devices.opencl import backend, platforms
-    except (ImportError, OSError) as error:
-        return [Candidate("opencl", "", problem=f"pyopencl does not load ({error}). {cure}")]
-    found = platforms.list_devices()
-    return [
-        Candidate(
-            name := f"opencl:{index}",
-            platforms.describe(device),
-            functools.partial(backend.OpenCL, name, device),
-            platforms.problem(device),
-        )
-        for index, device in enumerate(found)
-    ] or [Candidate("opencl", "", problem=platforms.NO_DRIVER)]
-
-
-def _import_cuda() -> None:
-    try:
-        importlib.import_module("cuda.bindings.driver")
+        if library:
+            importlib.import_module(library)
     except (ImportError, OSError) as error:
         missing = isinstance(error, ModuleNotFoundError)
         raise Unavailable(
-            f"cuda-bindings {'is not installed' if missing else f'does not load ({error})'}. "
-            'Install the extra: pip install "onnxjit[cuda]".'
+            f"{package} {'is not installed' if missing else f'does not load ({error})'}. "
+            f'Install the extra: pip install "onnxjit[{kind}]".'
         ) from None
+    return importlib.import_module(f"onnxjit.devices.{kind}.{name}")
 
 
 @functools.cache
-def _cuda() -> list[Candidate]:
+def _candidates(kind: str) -> list[Candidate]:
     try:
-        _import_cuda()
-        from onnxjit.devices.cuda import backend, gpus
-
-        found = gpus.list_gpus()
+        return list(_module(kind, "backend").candidates())
     except Error as error:
-        return [Candidate("cuda", "", problem=str(error))]
-    return [
-        Candidate(
-            name := f"cuda:{index}",
-            gpu.description,
-            functools.partial(backend.Cuda, name, gpu),
-            gpus.problem(gpu),
-        )
-        for index, gpu in enumerate(found)
-    ]
-
-
-def _absent_gpu(architecture: int) -> Backend:
-    _import_cuda()
-    from onnxjit.devices.cuda.absent import AbsentGpu
-
-    return AbsentGpu(architecture)
-
-
-_KINDS: dict[str, Callable[[], list[Candidate]]] = {"cpu": _cpu, "opencl": _opencl, "cuda": _cuda}
+        return [Candidate(kind, "", problem=str(error))]
 
 
 def survey(*kinds: str) -> list[Candidate]:
-    return [candidate for kind in kinds or _KINDS for candidate in _KINDS[kind]()]
+    return [candidate for kind in kinds or KINDS for candidate in _candidates(kind)]
 
 
 def available() -> list[str]:
@@ -108,7 +72,7 @@ def available() -> list[str]:
 def get(name: str) -> Device:
     """`"cpu"`, `"opencl:N"` or `"cuda:N"`, where N is 0 if left out. `"cuda:sm_90"` is a GPU to
     compile for. A name always gives the same object."""
-    pattern = rf"({'|'.join(_KINDS)})(?::((?<=cuda:)sm_)?([0-9]{{1,9}}))?"
+    pattern = rf"({'|'.join(KINDS)})(?::((?<=cuda:)sm_)?([0-9]{{1,9}}))?"
     if not (parts := re.fullmatch(pattern, name) if isinstance(name, str) else None):
         raise InvalidArgument(
             f"{name!r} is no device. Names look like 'cpu', 'opencl:0' and 'cuda:0'."
@@ -117,9 +81,10 @@ def get(name: str) -> Device:
     if device := _opened.get(key := f"{kind}:{absent}{index}"):
         return device
     with _opening:
-        if key not in _opened:
-            backend = _absent_gpu(index) if absent else _open(name, _KINDS[kind](), index)
-            _opened[key] = Device(backend)
+        if key not in _opened and absent:
+            _opened[key] = Device(_module(kind, "absent").AbsentGpu(index))
+        elif key not in _opened:
+            _opened[key] = Device(_open(name, _candidates(kind), index))
         return _opened[key]
 
 

@@ -48,3 +48,7 @@ class Cpu(base.Backend):
 
     def workspace(self) -> Workspace:
         return Workspace()
+
+
+def candidates() -> list[base.Candidate]:
+    return [base.Candidate("cpu", identity.processor().name, Cpu)]

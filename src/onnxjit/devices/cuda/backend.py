@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 
 from onnxjit.devices import base
 from onnxjit.devices.cuda import gpus, memory
@@ -53,3 +54,9 @@ class Cuda(base.Backend):
 
     def build(self, source: str, saved: base.Binary | None) -> Library:
         return Library(self._driver, self.traits.architecture, source, saved)
+
+
+def candidates() -> Iterator[base.Candidate]:
+    for index, gpu in enumerate(gpus.list_gpus()):
+        opener = functools.partial(Cuda, name := f"cuda:{index}", gpu)
+        yield base.Candidate(name, gpu.description, opener, gpus.problem(gpu))

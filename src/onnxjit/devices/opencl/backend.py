@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+
 import pyopencl as cl
 
 from onnxjit.devices import base
@@ -10,6 +13,7 @@ from onnxjit.devices.opencl.driver import Driver, Memory, Stream
 from onnxjit.devices.opencl.library import Library
 from onnxjit.devices.opencl.program import Program
 from onnxjit.devices.opencl.workspace import Workspace
+from onnxjit.errors import Unavailable
 from onnxjit.plan.records import ModuleCode
 
 
@@ -35,3 +39,11 @@ class OpenCL(base.Backend):
 
     def build(self, source: str, saved: base.Binary | None) -> Library:
         return Library(self._driver, source, saved)
+
+
+def candidates() -> Iterator[base.Candidate]:
+    if not (found := platforms.list_devices()):
+        raise Unavailable(platforms.NO_DRIVER)
+    for index, device in enumerate(found):
+        opener = functools.partial(OpenCL, name := f"opencl:{index}", device)
+        yield base.Candidate(name, platforms.describe(device), opener, platforms.problem(device))
