@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,16 +12,15 @@ import numpy as np
 from onnx import GraphProto
 
 from onnxjit.compiler.dtypes import COMPILED, F32, HALVES, I64, NARROW
-from onnxjit.compiler.faults import Signal
 from onnxjit.compiler.frontend.loading import limits
+from onnxjit.compiler.frontend.recording import Recording
 from onnxjit.compiler.frontend.shapes.assumptions import Assumptions
 from onnxjit.compiler.frontend.shapes.constants import KnownValues
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Node, Origin, Primitive
+from onnxjit.compiler.graph.node import Node, Primitive
 from onnxjit.compiler.graph.scalars import SCALAR_OPS
 from onnxjit.compiler.graph.serial import Scatter
-from onnxjit.errors import Error
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Expr, Shape
 from onnxjit.plan.records import Array, DType
@@ -36,9 +32,6 @@ Ints: TypeAlias = "Tensor | Sequence[int]"
 Value: TypeAlias = "Tensor | Composite"
 
 _MOST_READ = 1024
-
-_MOST_BODIES = 256
-"""How often one body may be lowered. Nested loops multiply their attempts."""
 
 _MOVES = (*p.VIEWS, p.Concat, p.Pad, p.Gather, Scatter)
 
@@ -77,22 +70,12 @@ class Composite:
         raise NotImplementedError
 
 
-class Builder:
-    """Records the primitives of the node being lowered."""
+class Builder(Recording):
+    """Makes the tensors of the node being lowered."""
 
     def __init__(self, assume: Assumptions, opset: int, devices: DeviceKinds, codec: Codec) -> None:
-        self.assume, self.codec = assume, codec
-        self.opset = opset
-        self.known = KnownValues(assume, weakref.WeakMethod(self._read))
-        self.effects: list[Node] = []
-        self.path = ""
-        """Identifies the node in every lowering of the model, for naming symbols."""
-        self.in_loop = False
-        """Whether the node lies in the body of a `repeat`, which nothing may interrupt."""
-        self.counters: tuple[Dim, ...] = ()
-        """The counters of the other loops around the node."""
-        self.probes = False
-        """Whether to lower the branches that a variant leaves out, to find their host tasks."""
+        super().__init__(assume, KnownValues(assume, weakref.WeakMethod(self._read)))
+        self.codec, self.opset = codec, opset
         self.devices = devices
         self.given_type: DType | None = None
         """The type of the node's first input, before it was widened to float32."""
@@ -101,19 +84,12 @@ class Builder:
         self.entropy: Node | None = None
         self.quantized: dict[Node, Quantized] = {}
         """For each result of DequantizeLinear, what it was made from."""
-        self.places: dict[Node, Node] = {}
-        """For each mask that has been searched, where it is true."""
         self.vocabulary: dict[str, int] = {}
         """The code of each string that the model compares others with."""
         self.codes: dict[Node, Node] = {}
         """For each array of strings that comes from Python, its codes."""
         self.states: dict[Node, Node] = {}
         """For each cache that the run updates in place, or for its filled part, the whole input."""
-        self._names: Counter[str] = Counter()
-        self._bodies: Counter[str] = Counter()
-        self.origin = Origin()
-        self.output_count = 1
-        """How many outputs the node has, up to the last one that it names."""
 
     @property
     def is_on_cpu(self) -> bool:
@@ -134,90 +110,6 @@ class Builder:
         if len(node.shape) > 2 * limits.MOST_AXES:  # an operator may split each axis on its way
             raise Mismatch(f"a tensor's rank passes the limit of {limits.MOST_AXES}")
         return Tensor(self, node)
-
-    def next_epoch(self) -> None:
-        """Starts a new epoch, whose nodes may use the sizes that have just been defined."""
-        if self.in_loop:
-            raise Unsupported("it interrupts a loop")
-        self.origin = dataclasses.replace(self.origin, epoch=self.origin.epoch + 1)
-
-    def name(self, kind: str) -> str:
-        """A new name for symbols, which is the same in every lowering of the model."""
-        self._names[key := f"{kind}{self.path}"] += 1
-        return f"{key}.{self._names[key]}"
-
-    @contextlib.contextmanager
-    def below(self, step: str) -> Iterator[None]:
-        """Gives one of a node's subgraphs a path of its own."""
-        outer, self.path = self.path, f"{self.path}/{step}"
-        try:
-            yield
-        finally:
-            self.path = outer
-
-    @contextlib.contextmanager
-    def at(self, origin: Origin) -> Iterator[None]:
-        """Adds nodes to an earlier epoch."""
-        outer, self.origin = self.origin, origin
-        try:
-            yield
-        finally:
-            self.origin = outer
-
-    def _checkpoint(self) -> Callable[[], None]:
-        """A function that forgets what has been read and computed since this call."""
-        forget, places, names = self.known.checkpoint(), dict(self.places), Counter(self._names)
-
-        def restore() -> None:
-            forget()
-            self.places, self._names = dict(places), Counter(names)
-
-        return restore
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[Callable[[], None]]:
-        """Undoes a piece of lowering if it raises, or calls the function that this yields."""
-        forget, drop_guards, effects = (
-            self._checkpoint(),
-            self.assume.checkpoint(),
-            len(self.effects),
-        )
-        outputs, indifferent = self.output_count, self.assume.indifferent
-
-        def undo() -> None:
-            forget()
-            drop_guards()
-            del self.effects[effects:]
-            self.output_count, self.assume.indifferent = outputs, indifferent
-
-        try:
-            yield undo
-        except BaseException:
-            undo()
-            raise
-
-    def probe(self, *branches: Callable[[], object]) -> None:
-        """Lowers branches only so that their host tasks are noted, if the model is being loaded."""
-        for lower in branches if self.probes and not (self.assume.in_body or self.in_loop) else ():
-            with contextlib.suppress(Signal, Error), self.assume.aside(), self.attempt() as undo:
-                lower()
-                undo()
-
-    @contextlib.contextmanager
-    def body(self) -> Iterator[None]:
-        """Lowers a branch or a round in epochs and with effects of its own."""
-        self._bodies[self.path] += 1
-        if self._bodies[self.path] > _MOST_BODIES:
-            raise Unsupported("its loops and branches nest too deeply")
-        self.next_epoch()
-        forget, outer, self.effects = self._checkpoint(), (self.effects, self.counters), []
-        try:
-            with self.assume.body():
-                yield
-        finally:
-            forget()
-            self.effects, self.counters = outer
-            self.next_epoch()
 
     def read_back(self, node: Node, shape: tuple[int, ...]) -> list[str]:
         """The symbols that get the node's elements."""
@@ -457,6 +349,9 @@ class Tensor:
         if not shape and any(size != 1 for size in self.shape):
             return self.scalar()
         return self if shape == self.shape else self.g.emit(p.Reshape(shape), self)
+
+    def flat(self) -> Tensor:
+        return self.reshape([dims.product(self.shape)])
 
     def with_rank(self, rank: int) -> Tensor:
         return self.reshape((1,) * (rank - self.rank) + self.shape)

@@ -26,6 +26,10 @@ _EARLY = {"LayerNormalization": 17, "MeanVarianceNormalization": 9, "Thresholded
 _UNUSED = {"consumed_inputs", "output_sequence"}
 """Attributes from before opset 7 that change no result."""
 
+_UNUSED_IN = {"Gemm": "broadcast", "BatchNormalization": "is_test"}
+"""The same for one operator. As from opset 7, the outputs of BatchNormalization tell its mode:
+exporters left `is_test` out for inference."""
+
 _UPGRADES: dict[str, tuple[int, Upgrade]] = {}
 
 
@@ -37,9 +41,8 @@ def is_early(operator: str, opset: int) -> bool:
 def upgraded(g: Builder, call: NodeCall) -> NodeCall:
     """The call that means the same to a lowering. It may use up the attributes of the old one."""
     if g.opset < 7:
-        call = call._replace(
-            attributes={name: x for name, x in call.attributes.items() if name not in _UNUSED}
-        )
+        for name in (*_UNUSED, _UNUSED_IN.get(call.operator, "")):
+            call.attributes.pop(name, None)
     until, upgrade = _UPGRADES.get(call.operator, (0, None))
     if upgrade is None or g.opset >= until:
         return call
@@ -68,24 +71,11 @@ def _broadcast(g: Builder, call: NodeCall) -> NodeCall:
     return NodeCall(call.operator, [a, b], {})
 
 
-@_before(7, "Gemm")
-def _gemm(g: Builder, call: NodeCall) -> NodeCall:
-    call.attributes.pop("broadcast", None)
-    return call
-
-
 @_before(7, "PRelu")
 def _prelu(g: Builder, call: NodeCall) -> NodeCall:
     """A vector of slopes has one for each channel."""
     x, slope = call.inputs
     return call._replace(inputs=[x, slope.along(1, x.rank) if slope.rank == 1 < x.rank else slope])
-
-
-@_before(7, "BatchNormalization")
-def _batch_normalization(g: Builder, call: NodeCall) -> NodeCall:
-    """As from opset 7, the outputs tell the mode. Exporters left `is_test` out for inference."""
-    call.attributes.pop("is_test", None)
-    return call
 
 
 @_before(7, "Dropout")

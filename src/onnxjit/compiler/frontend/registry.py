@@ -16,6 +16,11 @@ Function: TypeAlias = Callable[..., Tensor | Composite | Sequence[Value]]
 F = TypeVar("F", bound=Function)
 
 
+def refuse_attributes(unknown: set[str]) -> None:
+    if unknown:
+        raise Unsupported(f"its attribute {min(unknown)!r} has no lowering")
+
+
 @dataclass(frozen=True)
 class Operator:
     """A function of the builder, the node's inputs in order, and its attributes by name."""
@@ -29,8 +34,8 @@ class Operator:
     def lower(
         self, g: Builder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> list[Value]:
-        if self.parameters is not None and (unknown := attributes.keys() - self.parameters):
-            raise Unsupported(f"its attribute {min(unknown)!r} has no lowering")
+        if self.parameters is not None:
+            refuse_attributes(attributes.keys() - self.parameters)
         first = inputs[0] if inputs and isinstance(inputs[0], Tensor) else None
         g.given_type = first.dtype if first else None
         if first and first.dtype in HALVES:

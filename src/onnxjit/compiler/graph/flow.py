@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
-from onnxjit.compiler.graph.primitives import OPAQUE
-from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import DType, Guard, Text
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
+from onnxjit.compiler.graph.primitives import Step
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Guard, Text
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +38,13 @@ class Body:
 
 
 @dataclass(frozen=True, eq=False)
-class Flow(Primitive):
+class Flow(Step):
     """A node with bodies. `Result` nodes read what it gives, and may use its `symbols`."""
 
     bodies: tuple[Body, ...]
     symbols: tuple[str, ...]
     states: int
     """How many of the first operands are the states that a loop starts with."""
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return (), OPAQUE
 
 
 @dataclass(frozen=True, eq=False)

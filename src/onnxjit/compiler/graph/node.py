@@ -19,8 +19,14 @@ class Primitive:
     """An operation with its attributes. Subclasses are frozen dataclasses."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        """The result's shape and type. Operands agree in shape exactly: nothing broadcasts."""
-        raise NotImplementedError
+        """The result's shape and type. Operands agree in shape exactly: nothing broadcasts.
+
+        Unless a subclass has a rule of its own, they are its attributes `shape` and `dtype`, and
+        where it lacks one, that of the first operand.
+        """
+        own = vars(self)
+        shape = own["shape"] if "shape" in own else inputs[0].shape
+        return shape, own["dtype"] if "dtype" in own else inputs[0].dtype
 
     def compute(self, size: Size, *inputs: Any) -> Any:
         """What the primitive means, in NumPy."""

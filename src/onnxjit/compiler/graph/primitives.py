@@ -18,6 +18,13 @@ from onnxjit.plan.records import ENTROPY, Array, DType
 OPAQUE: DType = np.dtype(object)
 
 
+class Step(Primitive):
+    """Work whose result is no tensor. Other nodes take it apart, or it only has an effect."""
+
+    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
+        return (), OPAQUE
+
+
 @dataclass(frozen=True, eq=False)
 class RuntimeValue(Primitive):
     """A value that arrives at run time, and gives the size of each axis to a symbol."""
@@ -28,9 +35,6 @@ class RuntimeValue(Primitive):
     is_text: bool = field(default=False, kw_only=True)
     """Whether it is a tensor of strings. Other values of the type `OPAQUE` have no shape."""
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return self.shape, self.dtype
-
 
 @dataclass(frozen=True, eq=False)
 class Input(RuntimeValue):
@@ -40,13 +44,10 @@ class Input(RuntimeValue):
 
 
 @dataclass(frozen=True, eq=False)
-class Host(Primitive):
+class Host(Step):
     """Work that runs in Python. `HostResult`s take its outputs apart."""
 
     operator: str
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return (), OPAQUE
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,13 +76,10 @@ class Reference(Fallback):
 
 
 @dataclass(frozen=True, eq=False)
-class Read(Primitive):
+class Read(Step):
     """Gives the elements of its int64 operand to symbols, which later nodes may use as sizes."""
 
     symbols: tuple[str, ...]
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return (), OPAQUE
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +94,7 @@ class HostResult(RuntimeValue):
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Primitive):
+class Call(Step):
     """A call of an external function, whose results have known shapes. `Result` nodes read them."""
 
     engine: Literal["native", "python", "dump"]
@@ -107,9 +105,6 @@ class Call(Primitive):
     """Which of the node's inputs are there. The operands are just those."""
     results: tuple[tuple[Shape, DType] | None, ...]
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return (), OPAQUE
-
 
 @dataclass(frozen=True, eq=False)
 class Result(Primitive):
@@ -118,9 +113,6 @@ class Result(Primitive):
     shape: Shape
     dtype: DType
     index: int
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return self.shape, self.dtype
 
     def compute(self, size: Size, *inputs: Any) -> Any:
         return inputs[0][self.index]
@@ -219,9 +211,6 @@ class Cast(Primitive):
     """Whether it only gives a float32 result the 16-bit type that the model declares. Operators
     read the operand in its place, so it rounds only what leaves the compiled graph."""
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return inputs[0].shape, self.dtype
-
     def compute(self, size: Size, *inputs: Array) -> Array:
         return convert(inputs[0], self.dtype)
 
@@ -232,9 +221,6 @@ class BitCast(Primitive):
 
     dtype: DType
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return inputs[0].shape, self.dtype
-
     def compute(self, size: Size, *inputs: Array) -> Array:
         return inputs[0].view(self.dtype)
 
@@ -243,9 +229,6 @@ class BitCast(Primitive):
 class Stored(Primitive):
     """The operand as it lies in memory. Its readers do not join the kernel that computes it."""
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
-
     def compute(self, size: Size, *inputs: Array) -> Array:
         return inputs[0]
 
@@ -253,9 +236,6 @@ class Stored(Primitive):
 @dataclass(frozen=True)
 class Reshape(Primitive):
     shape: Shape
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return self.shape, inputs[0].dtype
 
     def compute(self, size: Size, *inputs: Array) -> Array:
         return inputs[0].reshape([size(n) for n in self.shape])
@@ -295,9 +275,6 @@ class Slice(Primitive):
     steps: tuple[int, ...]
     whole: bool = False
     """Whether guards make the slice take everything, so that it only renames the sizes."""
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return self.shape, inputs[0].dtype
 
     def compute(self, size: Size, *inputs: Array) -> Array:
         onward = [slice(size(i), None, n) for i, n in zip(self.starts, self.steps, strict=True)]
@@ -384,9 +361,6 @@ class Scan(Primitive):
 
     axis: int
     name: str = "add"
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def compute(self, size: Size, *inputs: Array) -> Array:
         return (np.cumsum if self.name == "add" else np.cumprod)(

@@ -28,7 +28,7 @@ class LoopVariable(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class LoopEnd(Primitive):
+class LoopEnd(p.Step):
     """Closes a body. Takes the states, the slices, the next states, and then what is collected.
 
     Its results are the last states, and then what was collected, along a new first axis.
@@ -38,9 +38,6 @@ class LoopEnd(Primitive):
     states: int
     slices: int
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return (), p.OPAQUE
-
 
 @dataclass(frozen=True, eq=False)
 class LoopOperand(Primitive):
@@ -49,9 +46,6 @@ class LoopOperand(Primitive):
     shape: Shape
     dtype: DType
     index: int
-
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return self.shape, self.dtype
 
 
 @dataclass(frozen=True, eq=False)

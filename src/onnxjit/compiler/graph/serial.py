@@ -40,9 +40,6 @@ class Scatter(Serial):
     consecutive: bool = False
     """Whether the indices are known to lie inside, and to count up along their own axis."""
 
-    def infer(self, *inputs: Node) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
-
     def compute(self, size: Size, *inputs: Array) -> Array:
         data, updates, *rest = inputs
         grids, indices, result = np.indices(updates.shape), iter(rest), np.array(data)

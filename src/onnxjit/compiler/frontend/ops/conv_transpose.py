@@ -10,10 +10,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
-from onnxjit.compiler.frontend.ops.windows import channels_first, channels_last
+from onnxjit.compiler.frontend.ops.windows import Geometry, channels_first, channels_last
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Conv, Sliding
@@ -49,20 +49,17 @@ def conv_transpose(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> Tensor:
     same_type(x, w)
     channels, each, *taps = shape = [g.assume.fix(size) for size in w.shape]
     rank, batch = len(taps), x.shape[0]
-    strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
+    strides, dilations, pads = (window := Geometry.of(attributes)).steps(rank)
+    auto_pad, kernel_shape = window.auto_pad, window.kernel_shape
+    extra = output_padding or [0] * rank
     if group < 1 or channels % group or list(kernel_shape or taps) != taps or 0 in x.shape[2:]:
         raise Mismatch(f"weights of shape {shape} do not fit its input, group and kernel_shape")
     if min(*strides, *dilations) < 1 or min(*pads, *extra) < 0:

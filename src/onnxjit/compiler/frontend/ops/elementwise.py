@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 
 from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, F64, NARROW
 from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor, Value, numbers
@@ -17,52 +16,23 @@ from onnxjit.compiler.frontend.values.strings import Strings
 from onnxjit.compiler.graph.primitives import OPAQUE
 from onnxjit.plan.records import DType
 
-_UNARY = {
-    "Abs": "abs",
-    "BitwiseNot": "not",
-    "Ceil": "ceil",
-    "Exp": "exp",
-    "Expm1": "expm1",
-    "Floor": "floor",
-    "Log": "log",
-    "Log1p": "log1p",
-    "Neg": "neg",
-    "Not": "not",
-    "Round": "round",
-    "Sqrt": "sqrt",
-    "Tanh": "tanh",
-}
-_FOLDED = {
-    "Add": "add",
-    "And": "and",
-    "BitwiseAnd": "and",
-    "BitwiseOr": "or",
-    "BitwiseXor": "xor",
-    "Div": "div",
-    "Less": "lt",
-    "LessOrEqual": "le",
-    "Max": "max",
-    "Min": "min",
-    "Mul": "mul",
-    "Or": "or",
-    "Sub": "sub",
-    "Sum": "add",
-    "Xor": "xor",
-}
+_NAMED_ALIKE = """Abs Add And Atan Ceil Div Exp Expm1 Floor Log Log1p Max Min Mul Neg Not Or Round
+Sqrt Sub Tanh Xor"""
+_MAPS = {name: name.lower() for name in _NAMED_ALIKE.split()}
+_MAPS |= {f"Bitwise{name}": name.lower() for name in ("And", "Not", "Or", "Xor")}
+_MAPS |= {"Less": "lt", "LessOrEqual": "le", "Sum": "add"}
+"""The operators that are one map, with its name."""
 
 
-def _unary(name: str) -> Callable[..., Tensor]:
-    return lambda g, x: x.map(name)
+def _map(name: str, g: Builder, first: Tensor, *others: Tensor) -> Tensor:
+    """Max, Min and Sum take any number of inputs, and give a single one back as it is."""
+    if not others and name not in ("add", "max", "min"):
+        return first.map(name)
+    return functools.reduce(functools.partial(g.map, name), others, first)
 
 
-def _folded(name: str) -> Callable[..., Tensor]:
-    return lambda g, *inputs: functools.reduce(lambda a, b: a.map(name, b), inputs)
-
-
-for _operator, _name in _UNARY.items():
-    operator(_operator)(_unary(_name))
-for _operator, _name in _FOLDED.items():
-    operator(_operator)(_folded(_name))
+for _operator, _name in _MAPS.items():
+    operator(_operator)(functools.partial(_map, _name))
 
 
 @operator("Greater")
@@ -128,15 +98,11 @@ def is_inf(g: Builder, x: Tensor, detect_negative: int = 1, detect_positive: int
 
 @operator("Clip")
 def clip(g: Builder, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    if min is not None:
-        x = x.map("max", min.reshape(()) if isinstance(min, Tensor) and _single(min) else min)
-    if max is not None:
-        x = x.map("min", max.reshape(()) if isinstance(max, Tensor) and _single(max) else max)
+    for name, limit in (("max", min), ("min", max)):
+        if isinstance(limit, Tensor) and set(limit.shape) <= {1}:
+            limit = limit.reshape(())
+        x = x if limit is None else x.map(name, limit)
     return x
-
-
-def _single(x: Tensor) -> bool:
-    return all(size == 1 for size in x.shape)
 
 
 @operator("Where", widens=False)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops.activation import softplus
 from onnxjit.compiler.frontend.ops.creation import extents
+from onnxjit.compiler.frontend.ops.elementwise import identity
 from onnxjit.compiler.frontend.ops.indexing import slice_
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
@@ -59,8 +60,5 @@ def crop(g: Builder, x: Tensor, border: Sequence[int], scale: Sequence[int] = ()
 
 operator("DynamicSlice", widens=False)(slice_)
 
-
-@operator("MemcpyFromHost", "MemcpyToHost", widens=False)
-def memcpy(g: Builder, x: Tensor) -> Tensor:
-    """ONNX Runtime saves these between the nodes of two providers. A plan has its own copies."""
-    return x
+# ONNX Runtime saves these between the nodes of two providers. A plan has its own copies.
+operator("MemcpyFromHost", "MemcpyToHost", widens=False)(identity)

@@ -73,13 +73,15 @@ def layer_normalization(
     return y.cast(x.dtype), mean.cast(stash), inverse.cast(stash)
 
 
-@operator("RMSNormalization", widens=False)
+@operator("RMSNormalization", "SimplifiedLayerNormalization", widens=False)
 def rms_normalization(
     g: Builder, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Tensor:
-    x, axes = x.widen(), range(normal_axis(axis, x.rank), x.rank)
-    y = x * inverse_rms(x, axes, epsilon)
-    return (y * scale.cast(y.dtype).expand(x.shape)).cast(scale.dtype)
+) -> tuple[Tensor, Tensor]:
+    """Only ONNX Runtime's operator has the second output."""
+    x = x.widen()
+    inverse = inverse_rms(x, range(normal_axis(axis, x.rank), x.rank), epsilon)
+    y = x * inverse * scale.cast(x.dtype).expand(x.shape)
+    return y.cast(scale.dtype), inverse.cast(element_type(stash_type))
 
 
 @operator("InstanceNormalization")

@@ -46,13 +46,8 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Tensor:
     dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else U8
-    working = (
-        element_type(precision)
-        if precision
-        else F32
-        if scale.dtype in NARROW or scale.dtype.kind == "i"
-        else scale.dtype
-    )
+    usual = F32 if scale.dtype in NARROW or scale.dtype.kind == "i" else scale.dtype
+    working = element_type(precision) if precision else usual
     scale = _spread(scale.cast(working).widen(), x, axis, block_size)
     if (x.dtype, working, dtype.itemsize) == (F32, F32, 1) and dtype.kind in "iu":
         return requantized(x, scale, zero and _spread(zero, x, axis, block_size), dtype)
@@ -75,13 +70,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    dtype = (
-        element_type(output_dtype)
-        if output_dtype
-        else F32
-        if scale.dtype in NARROW
-        else scale.dtype
-    )
+    usual = F32 if scale.dtype in NARROW else scale.dtype
+    dtype = element_type(output_dtype) if output_dtype else usual
     centred = x.cast(I32 if _is_integer(x.dtype) else F32)
     if zero:
         centred = centred - _spread(zero.cast(centred.dtype), x, axis, block_size)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from onnxjit.compiler.graph.primitives import Input, Scan
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
 from onnxjit.plan.records import ENTROPY, DType
+
+Draw: TypeAlias = Callable[..., Tensor]
 
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -85,28 +89,17 @@ def _normal(
     )
 
 
-@operator("RandomUniform")
-def random_uniform(g: Builder, shape: Sequence[int], dtype: int = 1, **attributes: float) -> Tensor:
-    return _uniform(g, extents(g, shape), element_type(dtype), **attributes)
+def _of_shape(draw: Draw, g: Builder, shape: Sequence[int], dtype: int = 1, **how: float) -> Tensor:
+    return draw(g, extents(g, shape), element_type(dtype), **how)
 
 
-@operator("RandomNormal")
-def random_normal(g: Builder, shape: Sequence[int], dtype: int = 1, **attributes: float) -> Tensor:
-    return _normal(g, extents(g, shape), element_type(dtype), **attributes)
+def _of_like(draw: Draw, g: Builder, x: Tensor, dtype: int | None = None, **how: float) -> Tensor:
+    return draw(g, x.shape, _like(x, dtype), **how)
 
 
-@operator("RandomUniformLike", widens=False)
-def random_uniform_like(
-    g: Builder, x: Tensor, dtype: int | None = None, **attributes: float
-) -> Tensor:
-    return _uniform(g, x.shape, _like(x, dtype), **attributes)
-
-
-@operator("RandomNormalLike", widens=False)
-def random_normal_like(
-    g: Builder, x: Tensor, dtype: int | None = None, **attributes: float
-) -> Tensor:
-    return _normal(g, x.shape, _like(x, dtype), **attributes)
+for _name, _draw in (("RandomUniform", _uniform), ("RandomNormal", _normal)):
+    operator(_name)(partial(_of_shape, _draw))
+    operator(f"{_name}Like", widens=False)(partial(_of_like, _draw))
 
 
 @operator("Bernoulli", widens=False)

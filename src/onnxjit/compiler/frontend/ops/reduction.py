@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnxjit.compiler.dtypes import F64, identity
 from onnxjit.compiler.frontend.builder import Builder, Ints, Tensor, normal_axes, normal_axis
@@ -38,37 +39,38 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
 }
 
 
-def _reduction(fold: Callable[[Tensor, Sequence[int]], Tensor]) -> Callable[..., Tensor]:
-    def lower(
-        g: Builder, x: Tensor, axes: Ints = (), keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Tensor:
-        chosen = sorted({normal_axis(axis, x.rank) for axis in g.ints(axes)})
-        if not chosen and not noop_with_empty_axes:
-            chosen = list(range(x.rank))
-        result = fold(x, chosen).cast(x.dtype)
-        return result if keepdims else result.drop(chosen)
-
-    return lower
+def _reduction(
+    fold: Callable[[Tensor, Sequence[int]], Tensor],
+    g: Builder,
+    x: Tensor,
+    axes: Ints = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    chosen = sorted({normal_axis(axis, x.rank) for axis in g.ints(axes)})
+    if not chosen and not noop_with_empty_axes:
+        chosen = list(range(x.rank))
+    result = fold(x, chosen).cast(x.dtype)
+    return result if keepdims else result.drop(chosen)
 
 
 for _name, _fold in _REDUCTIONS.items():
-    operator(_name)(_reduction(_fold))
+    operator(_name)(partial(_reduction, _fold))
 
 
-def _cumulative(fold: str) -> Callable[..., Tensor]:
-    def lower(g: Builder, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        (along,) = normal_axes(g.ints(axis), x.rank)
-        x = x.flip(along) if reverse else x
-        if exclusive:
-            x = x.pad(along, 1, 0, identity(fold, x.dtype)).slice(along, 0, x.shape[along])
-        y = g.emit(Scan(along, fold), x)
-        return y.flip(along) if reverse else y
+def _cumulative(
+    fold: str, g: Builder, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
+    (along,) = normal_axes(g.ints(axis), x.rank)
+    x = x.flip(along) if reverse else x
+    if exclusive:
+        x = x.pad(along, 1, 0, identity(fold, x.dtype)).slice(along, 0, x.shape[along])
+    y = g.emit(Scan(along, fold), x)
+    return y.flip(along) if reverse else y
 
-    return lower
 
-
-operator("CumSum")(_cumulative("add"))
-operator("CumProd")(_cumulative("mul"))
+operator("CumSum")(partial(_cumulative, "add"))
+operator("CumProd")(partial(_cumulative, "mul"))
 
 
 def position_of(extreme: str, x: Tensor, axis: int, last: bool) -> Tensor:
@@ -83,19 +85,16 @@ def position_of(extreme: str, x: Tensor, axis: int, last: bool) -> Tensor:
     return places.reduce("max" if last else "min", [axis])
 
 
-def _arg(extreme: str) -> Callable[..., Tensor]:
-    def lower(
-        g: Builder, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-    ) -> Tensor:
-        axis = normal_axis(axis, x.rank)
-        place = position_of(extreme, x, axis, bool(select_last_index))
-        return place if keepdims else place.drop([axis])
-
-    return lower
+def _arg(
+    fold: str, g: Builder, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
+    axis = normal_axis(axis, x.rank)
+    place = position_of(fold, x, axis, bool(select_last_index))
+    return place if keepdims else place.drop([axis])
 
 
-operator("ArgMax")(_arg("max"))
-operator("ArgMin")(_arg("min"))
+operator("ArgMax")(partial(_arg, "max"))
+operator("ArgMin")(partial(_arg, "min"))
 
 
 def _softmax_axes(g: Builder, x: Tensor, axis: int | None) -> list[int]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.resize import cubic_weight
+from onnxjit.compiler.frontend.ops.windows import Geometry
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -71,11 +72,8 @@ def grid_sample(
     (batch, channels, *spatial), grid = x.shape, grid.widen()
     grid = grid.conform((batch, *grid.shape[1 : 1 + len(spatial)], len(spatial))).insert(1)
     mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
-    if padding_mode not in ("zeros", "border", "reflection") or mode not in (
-        "nearest",
-        "linear",
-        "cubic",
-    ):
+    is_known = mode in ("nearest", "linear", "cubic")
+    if not is_known or padding_mode not in ("zeros", "border", "reflection"):
         raise TypeError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
 
     def mirrored(place: Tensor, size: Dim) -> Tensor:
@@ -112,17 +110,14 @@ def deform_conv(
     offsets: Tensor,
     bias: Tensor | None = None,
     mask: Tensor | None = None,
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> Tensor:
     """Samples `[batch, offset group, channel, *taps, *positions]`, and applies the weights."""
     (batch, _, *spatial), (filters, depth, *window), positions = x.shape, w.shape, offsets.shape[2:]
     rank, channels, count = len(spatial), depth * group, dims.product(window)
-    pads, strides, dilations = pads or [0] * rank, strides or [1] * rank, dilations or [1] * rank
+    strides, dilations, pads = Geometry.of(attributes).steps(rank)
     shape = (batch, offset_group, channels // offset_group, *window, *positions)
     x = x.conform((batch, shape[2] * offset_group, *spatial)).reshape((*shape[:3], *spatial))
     offsets = offsets.conform((batch, offset_group * count * rank, *positions))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnxjit.compiler.dtypes import F64, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.indexing import elementwise_follows
+from onnxjit.compiler.frontend.ops.windows import Geometry
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.graph import primitives as p
@@ -99,41 +101,24 @@ def tensor_scatter(
 
 @operator("MaxUnpool", widens=False)
 def max_unpool(
-    g: Builder,
-    x: Tensor,
-    indices: Tensor,
-    output_shape: Tensor | None = None,
-    *,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    g: Builder, x: Tensor, indices: Tensor, output_shape: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    rank = len(kernel_shape)
-    pads, strides = pads or [0] * 2 * rank, strides or [1] * rank
-    axes = zip(x.shape[2:], strides, kernel_shape, pads[:rank], pads[rank:], strict=True)
+    window = Geometry.of(attributes)
+    strides, _, pads = window.steps(rank := len(window.kernel_shape))
+    axes = zip(x.shape[2:], strides, window.kernel_shape, pads[:rank], pads[rank:], strict=True)
     usual = [*x.shape[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in axes)]
     shape = extents(g, g.sizes(output_shape) if output_shape else usual)
-    flat = (t.conform(x.shape).reshape([dims.product(x.shape)]) for t in (x, indices))
+    flat = (t.conform(x.shape).flat() for t in (x, indices))
     return g.full([dims.product(shape)], 0, x.dtype).scatter([None], *flat).reshape(shape)
 
 
 @operator("Col2Im")
 def col2im(
-    g: Builder,
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    g: Builder, x: Tensor, image_shape: Tensor, block_shape: Tensor, **attributes: Any
 ) -> Tensor:
     image, block = extents(g, g.sizes(image_shape)), g.ints(block_shape)
     rank, (batch, depth, _) = len(block), x.shape
-    pads, strides, dilations = (
-        pads or [0] * 2 * rank,
-        strides or [1] * rank,
-        dilations or [1] * rank,
-    )
+    strides, dilations, pads = Geometry.of(attributes).steps(rank)
     padded = [size + pads[a] + pads[rank + a] for a, size in enumerate(image)]
     counts = extents(
         g, [(padded[a] - (block[a] - 1) * dilations[a] - 1) // strides[a] + 1 for a in range(rank)]

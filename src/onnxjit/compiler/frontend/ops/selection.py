@@ -20,10 +20,6 @@ _BYTES = {BOOL: (0, 2), U8: (0, 256), I8: (-128, 256)}
 """The least value of each type, and how many it has."""
 
 
-def _flat(x: Tensor) -> Tensor:
-    return x.reshape([dims.product(x.shape)])
-
-
 def _order(x: Tensor, count: Dim, largest: bool = False) -> Tensor:
     return x.g.emit(Sort(count, largest), x.cast(U8) if x.dtype == BOOL else x.widen())
 
@@ -35,7 +31,7 @@ def _along_last(x: Tensor, indices: Tensor) -> Tensor:
 def true_places(mask: Tensor) -> Tensor:
     """The flat indices at which a tensor is not 0."""
     if mask.node not in mask.g.places:
-        mask.g.places[mask.node] = _search(mask.g, _flat(mask)).node
+        mask.g.places[mask.node] = _search(mask.g, mask.flat()).node
     return Tensor(mask.g, mask.g.places[mask.node])
 
 
@@ -71,7 +67,7 @@ def non_zero(g: Builder, x: Tensor) -> Tensor:
 @operator("Compress", widens=False)
 def compress(g: Builder, x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
     places = true_places(condition)
-    return _flat(x).take(places, 0) if axis is None else x.take(places, normal_axis(axis, x.rank))
+    return x.flat().take(places, 0) if axis is None else x.take(places, normal_axis(axis, x.rank))
 
 
 @operator("TopK", widens=False)
@@ -91,7 +87,7 @@ def top_k(
 
 @operator("Unique", widens=False)
 def unique(g: Builder, x: Tensor, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
-    x, axis = (_flat(x), 0) if axis is None else (x, normal_axis(axis, x.rank))
+    x, axis = (x.flat(), 0) if axis is None else (x, normal_axis(axis, x.rank))
     size, columns = (
         x.shape[axis],
         g.assume.fix(dims.product((*x.shape[:axis], *x.shape[axis + 1 :]))),
@@ -101,7 +97,7 @@ def unique(g: Builder, x: Tensor, axis: int | None = None, sorted: int = 1) -> l
     if columns > _MOST_KEYS:
         raise Unsupported(f"its slices have more than {_MOST_KEYS} elements")
     if columns == 1 and x.dtype in _BYTES and g.known.sources(x.node):
-        firsts, groups, counts = _groups_of_bytes(g, _flat(x))
+        firsts, groups, counts = _groups_of_bytes(g, x.flat())
     else:
         firsts, groups, counts = _sorted_groups(g, x.widen().move(axis, 0).reshape((size, columns)))
     if not sorted:
@@ -165,4 +161,4 @@ def non_max_suppression(
         for x, t in ((most, I64), (overlap, F32))
     )
     places = true_places(g.emit(Suppress(), ranked, candidates, *limits))
-    return g.stack([*_coordinates(places, scores.shape)[:2], _flat(order).take(places, 0)], 1)
+    return g.stack([*_coordinates(places, scores.shape)[:2], order.flat().take(places, 0)], 1)

@@ -36,7 +36,6 @@ from onnxjit.compiler.frontend.values.sequences import (
     Ragged,
     Stacked,
     TensorSequence,
-    flat,
     row_of,
 )
 from onnxjit.compiler.graph import primitives as p
@@ -148,7 +147,7 @@ def insert(g: Builder, value: Value, element: Value, position: Value | None = No
     row = single.packed(pattern, x.dtype).rows
     if isinstance(held, Ragged):
         row = row_of(g, (*held.data.shape, *x.shape)).insert(0)
-        held = dataclasses.replace(held, data=g.concat([held.data, flat(x)], 0))
+        held = dataclasses.replace(held, data=g.concat([held.data, x.flat()], 0))
     elif g.counters:
         row = as_stored(row, held.rows)
     if erasure:
@@ -288,7 +287,7 @@ def _split_unevenly(g: Builder, x: Tensor, lengths: Tensor, axis: int) -> Value:
     fits = lengths.reduce("add", [0]).map("eq", size) & (lengths.reduce("min", [0]) >= 0)
     lengths = lengths + required(fits, "its split does not add up to the axis")
     offsets = (g.emit(p.Scan(0), lengths) - lengths) * g.tensor(others, I64)
-    data, places = flat(x), flat(_places_in_data(offsets, lengths, x.shape, axis))
+    data, places = x.flat(), _places_in_data(offsets, lengths, x.shape, axis).flat()
     sizes = (
         lengths if a == axis else g.tensor(n, I64).expand((count,)) for a, n in enumerate(x.shape)
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
 from onnxjit.compiler.frontend.ops.linear import quantized
 from onnxjit.compiler.frontend.ops.reduction import position_of
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import operator, refuse_attributes
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Conv, Sliding, Window
 from onnxjit.plan import dims
@@ -23,23 +25,33 @@ def channels_first(x: Tensor) -> Tensor:
     return x.transpose(0, x.rank - 1, *range(1, x.rank - 1))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """The attributes that place the windows of a convolution or a pooling."""
+
+    auto_pad: str = "NOTSET"
+    dilations: Sequence[int] = ()
+    kernel_shape: Sequence[int] = ()
+    pads: Sequence[int] = ()
+    strides: Sequence[int] = ()
+
+    @staticmethod
+    def of(attributes: Mapping[str, Any]) -> Geometry:
+        refuse_attributes(attributes.keys() - vars(Geometry()))
+        return Geometry(**attributes)
+
+    def steps(self, rank: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+        """The strides, the dilations and the pads, which have defaults for so many axes."""
+        return self.strides or [1] * rank, self.dilations or [1] * rank, self.pads or [0] * 2 * rank
+
+
 def _sliding(
-    x: Tensor,
-    taps: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    auto_pad: str,
-    ceil_mode: int | None = None,
+    x: Tensor, window: Geometry, ceil_mode: int | None = None
 ) -> tuple[Sliding, Shape, bool]:
     """How the window moves, the padding that the node asks for after each axis, and whether a
     window may reach beyond that padding. A convolution has no `ceil_mode`."""
-    rank, assume = len(taps), x.g.assume
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    taps, auto_pad, assume = window.kernel_shape, window.auto_pad, x.g.assume
+    strides, dilations, pads = window.steps(rank := len(taps))
     if not rank or not x.rank - 2 == rank == len(strides) == len(dilations) == len(pads) / 2:
         raise Mismatch(f"a window of {list(taps)} does not fit shape {assume.show(x.shape)}")
     if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
@@ -76,27 +88,18 @@ def _sliding(
 
 @operator("Conv")
 def conv(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, group: int = 1, **attributes: Any
 ) -> Tensor:
     same_type(x, w)
-    terms = dims.product(w.shape[1:])
+    window, terms = Geometry.of(attributes), dims.product(w.shape[1:])
     if (qx := quantized(x, (), terms)) and (qw := quantized(w, [0], terms)):
-        sums = conv(g, qx[0], qw[0], None, auto_pad, dilations, group, kernel_shape, pads, strides)
+        sums = conv(g, qx[0], qw[0], None, group, **attributes)
         y = sums.cast(x.dtype) * (qx[1] * qw[1].transpose(1, 0, *range(2, w.rank)))
         return y + bias.conform(y.shape[1:2]).along(1, y.rank) if bias else y
     filters, depth, *taps = shape = [g.assume.fix(size) for size in w.shape]
-    if group < 1 or filters % group or list(kernel_shape or taps) != taps:
+    if group < 1 or filters % group or list(window.kernel_shape or taps) != taps:
         raise Mismatch(f"weights of shape {shape} do not fit its group and kernel_shape")
-    sliding, *_ = _sliding(x, taps, strides, dilations, pads, auto_pad)
+    sliding, *_ = _sliding(x, replace(window, kernel_shape=taps))
     g.assume.require_equal(x.shape[1], group * depth, "the input's channels and the weights'")
     batch, _, *spatial = x.shape
     x = channels_last(x.conform((batch, group * depth, *spatial)))
@@ -114,17 +117,9 @@ def conv(
 
 @operator("MaxPool")
 def max_pool(
-    g: Builder,
-    x: Tensor,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    storage_order: int = 0,
-    strides: Sequence[int] = (),
+    g: Builder, x: Tensor, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any
 ) -> list[Tensor]:
-    sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding, *_ = _sliding(x, Geometry.of(attributes), ceil_mode)
     y = channels_first(g.emit(Window("max", sliding), channels_last(x)))
     return [y, _max_indices(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
 
@@ -152,18 +147,8 @@ def _max_indices(x: Tensor, y: Tensor, sliding: Sliding, column_major: bool) -> 
 
 
 @operator("LpPool")
-def lp_pool(
-    g: Builder,
-    x: Tensor,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    p: int = 2,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    sliding, *_ = _sliding(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def lp_pool(g: Builder, x: Tensor, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Tensor:
+    sliding, *_ = _sliding(x, Geometry.of(attributes), ceil_mode)
     powers = channels_last(x.map("abs").map("pow", p))
     return channels_first(g.emit(Window("add", sliding), powers)).map("pow", 1 / p)
 
@@ -175,20 +160,10 @@ def global_lp_pool(g: Builder, x: Tensor, p: int = 2) -> Tensor:
 
 @operator("AveragePool")
 def average_pool(
-    g: Builder,
-    x: Tensor,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    g: Builder, x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Tensor:
-    sliding, after, overhangs = _sliding(
-        x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
-    )
-    integers, scale = quantized(x, (), math.prod(kernel_shape)) or (x, None)
+    sliding, after, overhangs = _sliding(x, Geometry.of(attributes), ceil_mode)
+    integers, scale = quantized(x, (), math.prod(sliding.taps)) or (x, None)
     total = channels_first(g.emit(Window("add", sliding), channels_last(integers)))
     total = total.cast(x.dtype) * scale if scale else total
     counted = g.constant(1, x.dtype)

@@ -9,16 +9,19 @@ import numpy as np
 from onnxjit.compiler.dtypes import I32, I64
 from onnxjit.compiler.frontend.builder import Tensor
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.plan.records import Array
+from onnxjit.plan.records import Array, DType
 
 _FEW_KEYS = 8
 _SMALL_TABLE = 1 << 12
 
 
-def required(holds: Tensor, complaint: str) -> Tensor:
-    """Zeros of the condition's shape. Computing them fails the run where it does not hold."""
+def required(holds: Tensor, complaint: str, dtype: DType = I64) -> Tensor:
+    """Zeros of the condition's shape. Computing them fails the run where it does not hold.
+
+    The check is an index into a table of one zero, which every device already reports.
+    """
     g = holds.g
-    return g.emit(p.Gather((None,), complaint), g.full([1], 0, I64), (~holds).cast(I64))
+    return g.emit(p.Gather((None,), complaint), g.constant([0], dtype), (~holds).cast(I64))
 
 
 def _as_integers(x: Tensor, keys: Array) -> tuple[Tensor, Array]:

@@ -32,10 +32,6 @@ def common_pattern(a: Pattern, b: Pattern) -> Pattern:
     return tuple(m if m == n else None for m, n in zip(a, b, strict=True))
 
 
-def flat(x: Tensor) -> Tensor:
-    return x.reshape([dims.product(x.shape)])
-
-
 def row_of(g: Builder, values: Sequence[Dim | Tensor]) -> Tensor:
     parts = [g.tensor(value, I64).reshape([1]) for value in values]
     return g.concat(parts, 0) if parts else g.full([0], 0, I64)
@@ -94,7 +90,7 @@ class Listed(TensorSequence):
             return Ragged(g, g.full([0, 1 + len(pattern)], 0, I64), g.full([0], 0, dtype), pattern)
         offsets = dims.running_sums(dims.product(x.shape) for x in items)
         rows = [row_of(g, (at, *x.shape)) for at, x in zip(offsets, items, strict=False)]
-        return Ragged(g, g.stack(rows, 0), g.concat(list(map(flat, items)), 0), pattern)
+        return Ragged(g, g.stack(rows, 0), g.concat(list(map(Tensor.flat, items)), 0), pattern)
 
     def export(self) -> Tensor:
         return edge(self.g, host.collect, self.items, None)[0]
@@ -149,7 +145,7 @@ class Stacked(InRows):
         g, (count, *shape) = self.g, self.rows.shape
         offsets = g.positions(count, 0, 2) * g.tensor(dims.product(shape), I64)
         table = g.concat([offsets, row_of(g, shape).expand((count, len(shape)))], 1)
-        return Ragged(g, table, flat(self.rows), pattern, skipped=self.skipped)
+        return Ragged(g, table, self.rows.flat(), pattern, skipped=self.skipped)
 
     def export(self) -> Tensor:
         return edge(self.g, host.unstack, [self.trimmed().rows], None)[0]

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Tensor
 from onnxjit.compiler.frontend.signals import Unsupported
-from onnxjit.compiler.graph.primitives import Gather
+from onnxjit.compiler.frontend.values.lookup import required
 
 
 def require(x: Tensor, holds: Tensor, complaint: str) -> Tensor:
-    """The integers `x`. A run that uses them fails with `complaint` where `holds` is false.
-
-    The check is an index into a table of one zero, which every device already reports.
-    """
-    g = x.g
-    return x + g.emit(Gather((None,), complaint), g.constant([0], x.dtype), (~holds).cast(I64))
+    """The integers `x`. A run that uses them fails with `complaint` where `holds` is false."""
+    return x + required(holds, complaint, x.dtype)
 
 
 def rows_of(table: Tensor, indices: Tensor, name: str) -> Tensor:

@@ -37,7 +37,7 @@ def _heads(
 
 def _per_row(values: Tensor, batch: Dim) -> Tensor:
     """Reshapes one integer for each row of the batch to `[batch, 1, 1, 1]`."""
-    return values.reshape([dims.product(values.shape)]).conform((batch,)).cast(I64).along(0, 4)
+    return values.flat().conform((batch,)).cast(I64).along(0, 4)
 
 
 def _total(total_length: Tensor) -> Dim:
@@ -106,7 +106,7 @@ def _given_positions(position_ids: Tensor, batch: Dim, length: Dim, total: Dim |
     steps = g.positions(length, 1, 2)
     flat = g.positions(batch, 0, 2) * length + steps
     first = g.tensor(1 if total is None else total - length, I64).map("eq", 0)
-    picked = ids.reshape([dims.product(ids.shape)]).take(g.where(first, 0, flat), 0)
+    picked = ids.flat().take(g.where(first, 0, flat), 0)
     return picked + g.where(first, steps, 0)
 
 
@@ -174,8 +174,8 @@ def group_query_attention(
         start, end = _span(_per_row(last_positions, batch) + 1, length, total, counts)
     places = start + g.positions(length, 2, 4)
     if q_gain and k_gain:
-        q = rms_normalization(g, q, q_gain, epsilon=q_norm_epsilon or qk_norm_epsilon)
-        k = rms_normalization(g, k, k_gain, epsilon=k_norm_epsilon or qk_norm_epsilon)
+        q, _ = rms_normalization(g, q, q_gain, epsilon=q_norm_epsilon or qk_norm_epsilon)
+        k, _ = rms_normalization(g, k, k_gain, epsilon=k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         positions = (places.map("min", end - 1) if counts else places).reshape((batch, length))
         if position_ids:

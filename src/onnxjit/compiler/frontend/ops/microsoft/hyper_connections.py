@@ -7,7 +7,6 @@ from onnxjit.compiler.frontend.ops.activation import sigmoid
 from onnxjit.compiler.frontend.ops.microsoft.normalization import split_groups
 from onnxjit.compiler.frontend.ops.normalization import inverse_rms
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.plan import dims
 
 
 def _branches(x: Tensor, count: int) -> Tensor:
@@ -29,7 +28,7 @@ def branchwise_rms_norm(
     rows = _branches(x, num_branches)
     y = rows * inverse_rms(rows, [rows.rank - 1], epsilon)
     if scale:
-        y *= split_groups(scale.reshape([dims.product(scale.shape)]), y.shape[-1]).expand(y.shape)
+        y *= split_groups(scale.flat(), y.shape[-1]).expand(y.shape)
     return y.reshape(x.shape)
 
 

@@ -25,8 +25,7 @@ class CacheFormat:
         if kind not in ("PER_TENSOR", "PER_CHANNEL") or bits not in (4, 8) or not scale:
             raise TypeError("a quantized cache needs a quant_type, 4 or 8 bits, and its scales")
         shape = (1, new.shape[1], 1, new.shape[3]) if kind == "PER_CHANNEL" else (1, 1, 1, 1)
-        flat = scale.reshape([dims.product(scale.shape)])
-        return CacheFormat(flat.conform((dims.product(shape),)).reshape(shape), bits)
+        return CacheFormat(scale.flat().conform((dims.product(shape),)).reshape(shape), bits)
 
     def encode(self, x: Tensor) -> Tensor:
         if not self.scale:

@@ -8,7 +8,8 @@ one that wrote it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from onnxjit.compiler.dtypes import F32
@@ -86,15 +87,12 @@ def conv(
     return _blocked(fused_conv(g, x, weights.reshape(w.shape), bias, z and _plain(z), **attributes))
 
 
-def _on_plain(name: str) -> Callable[..., Tensor]:
-    def lower(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
-        return _blocked(*numbers(*OPERATORS[name].lower(g, [_plain(x)], attributes)))
-
-    return lower
+def _on_plain(name: str, g: Builder, x: Tensor, **attributes: Any) -> Tensor:
+    return _blocked(*numbers(*OPERATORS[name].lower(g, [_plain(x)], attributes)))
 
 
 for _name in ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"):
-    operator(f"{_DOMAIN}.{_name}")(_on_plain(_name))
+    operator(f"{_DOMAIN}.{_name}")(partial(_on_plain, _name))
 
 
 @operator(f"{_DOMAIN}.Upsample")

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from onnxjit.compiler.dtypes import F32, I32
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
-from onnxjit.compiler.frontend.loading.model import element_type
+from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops import activation as activations
 from onnxjit.compiler.frontend.ops.microsoft.checks import rows_of
 from onnxjit.compiler.frontend.ops.normalization import (
     inverse_rms,
     layer_normalization,
+    rms_normalization,
     standardize,
 )
 from onnxjit.compiler.frontend.ops.quantization import dequantize_linear
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.plan.dims import Dim
-
-
-@operator("SimplifiedLayerNormalization", widens=False)
-def simplified_layer_normalization(
-    g: Builder, x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> tuple[Tensor, Tensor]:
-    x = x.widen()
-    inverse = inverse_rms(x, range(normal_axis(axis, x.rank), x.rank), epsilon)
-    y = x * inverse * scale.cast(x.dtype).expand(x.shape)
-    return y.cast(scale.dtype), inverse.cast(element_type(stash_type))
 
 
 def _skipped(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,7 +48,7 @@ def skip_simplified_layer_normalization(
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     total, scale = _skipped(x, skip, bias), scale.conform(x.shape[-1:])
-    y, inverse = simplified_layer_normalization(g, total, scale, epsilon=epsilon)
+    y, inverse = rms_normalization(g, total, scale, epsilon=epsilon)
     return [y.cast(x.dtype), g.full(inverse.shape, 0, F32), inverse, total.cast(x.dtype)]
 
 

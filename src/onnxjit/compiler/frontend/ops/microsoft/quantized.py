@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from onnxjit.compiler.dtypes import F32, I32
@@ -115,46 +116,42 @@ def _average_pool(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
     return wider
 
 
-def _in_float(name: str) -> Callable[..., Tensor]:
+def _in_float(
+    name: str, g: Builder, *inputs: Any, channels_last: int = 0, **attributes: Any
+) -> Tensor:
     """Lowers a QLinear operator through floats. Each input comes with its scale and zero point."""
-
-    def lower(g: Builder, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
-        given: list[Any] = [*inputs, None] if len(inputs) % 3 == 1 else list(inputs)
-        scale, zero, *triples = given if name == "Concat" else given[-2:] + given[:-2]
-        floats = [_real(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
-        floats = [x.move(-1, 1) if channels_last else x for x in floats]
-        function = _average_pool if name == "AveragePool" else OPERATORS[name].function
-        y = function(g, *floats, **attributes)
-        assert isinstance(y, Tensor)
-        return _requantized(y.move(1, -1) if channels_last else y, scale, zero, triples[0])
-
-    return lower
+    given: list[Any] = [*inputs, None] if len(inputs) % 3 == 1 else list(inputs)
+    scale, zero, *triples = given if name == "Concat" else given[-2:] + given[:-2]
+    floats = [_real(*triples[i : i + 3]) for i in range(0, len(triples), 3)]
+    floats = [x.move(-1, 1) if channels_last else x for x in floats]
+    function = _average_pool if name == "AveragePool" else OPERATORS[name].function
+    y = function(g, *floats, **attributes)
+    assert isinstance(y, Tensor)
+    return _requantized(y.move(1, -1) if channels_last else y, scale, zero, triples[0])
 
 
 _IN_FLOAT = "Sigmoid LeakyRelu AveragePool GlobalAveragePool Concat ReduceMean"
 for _name in _IN_FLOAT.split():
-    operator(f"com.microsoft.QLinear{_name}")(_in_float(_name))
+    operator(f"com.microsoft.QLinear{_name}")(partial(_in_float, _name))
 
 
-def _in_steps(combine: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _in_steps(combine: Callable[..., Tensor], g: Builder, *inputs: Any) -> Tensor:
     """Like ONNX Runtime, this works in ratios of scales and rounds with the zero point added. So a
     constant of half a step makes the same ties, and the scale of a mask does not overflow."""
-
-    def lower(g: Builder, *inputs: Any) -> Tensor:
-        a, a_scale, a_zero, b, b_scale, b_zero, scale = inputs[:7]
-        zero = inputs[7] if len(inputs) > 7 else None
-        left, right = (
-            x.cast(F32) - own.scalar().cast(F32) if own else x.cast(F32)
-            for x, own in ((a, a_zero), (b, b_zero))
-        )
-        y = combine(left, right, *(x.scalar() for x in (a_scale, b_scale, scale)))
-        return saturated(y + zero.scalar().cast(F32) if zero else y, None, a.dtype)
-
-    return lower
+    a, a_scale, a_zero, b, b_scale, b_zero, scale = inputs[:7]
+    zero = inputs[7] if len(inputs) > 7 else None
+    left, right = (
+        x.cast(F32) - own.scalar().cast(F32) if own else x.cast(F32)
+        for x, own in ((a, a_zero), (b, b_zero))
+    )
+    y = combine(left, right, *(x.scalar() for x in (a_scale, b_scale, scale)))
+    return saturated(y + zero.scalar().cast(F32) if zero else y, None, a.dtype)
 
 
-operator("com.microsoft.QLinearAdd")(_in_steps(lambda a, b, u, v, w: a * (u / w) + b * (v / w)))
-operator("com.microsoft.QLinearMul")(_in_steps(lambda a, b, u, v, w: a * b * (u * v / w)))
+_add = partial(_in_steps, lambda a, b, u, v, w: a * (u / w) + b * (v / w))
+_multiply = partial(_in_steps, lambda a, b, u, v, w: a * b * (u * v / w))
+operator("com.microsoft.QLinearAdd")(_add)
+operator("com.microsoft.QLinearMul")(_multiply)
 
 
 @operator("com.microsoft.QLinearWhere")

@@ -8,7 +8,7 @@ from typing import Any
 from onnxjit.compiler.dtypes import I32, I64, U32, U64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.control.repeat import repeat
-from onnxjit.compiler.frontend.ops import creation, indexing, sampling, selection
+from onnxjit.compiler.frontend.ops import creation, elementwise, indexing, sampling, selection
 from onnxjit.compiler.frontend.ops.conv_transpose import conv_transpose
 from onnxjit.compiler.frontend.ops.microsoft.checks import require
 from onnxjit.compiler.frontend.ops.reduction import position_of
@@ -19,11 +19,7 @@ operator("com.microsoft.GatherND", widens=False)(indexing.gather_nd)
 operator("com.microsoft.GridSample", widens=False)(sampling.grid_sample)
 operator("com.microsoft.Pad", widens=False)(indexing.pad)
 operator("com.microsoft.Trilu", widens=False)(indexing.trilu)
-
-
-@operator("com.microsoft.SampleOp", widens=False)
-def sample_op(g: Builder, x: Tensor) -> Tensor:
-    return x
+operator("com.microsoft.SampleOp", widens=False)(elementwise.identity)
 
 
 @operator("com.microsoft.ExpandDims", widens=False)

@@ -75,7 +75,7 @@ def normalizer(g: Builder, x: Tensor, norm: str = "MAX") -> Tensor:
 def extract(g: Builder, x: Tensor, indices: Tensor) -> Tensor:
     if not x.rank:
         raise Mismatch("its input is a scalar")
-    x, indices = x.with_rank(max(x.rank, 2)), indices.reshape([dims.product(indices.shape)])
+    x, indices = x.with_rank(max(x.rank, 2)), indices.flat()
     source = indices.node.inputs[0] if indices.node.inputs else indices.node
     if isinstance(source.op, Constant) and (picked := g.ints(indices)):
         first, count = picked[0], len(picked)

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
+from onnxjit.compiler.frontend.ops.activation import sigmoid
 from onnxjit.compiler.frontend.ops.strings import decoded
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.frontend.values.lookup import look_up
@@ -74,10 +75,6 @@ def best(scores: Tensor) -> Tensor:
     return places.reduce("min", [1]).map("rem", count).drop([1])
 
 
-def logistic(x: Tensor) -> Tensor:
-    return 1.0 / ((-x).map("exp") + 1.0)
-
-
 def _probit(p: Tensor) -> Tensor:
     """The inverse of the normal distribution by Winitzki's formula, which ONNX Runtime uses."""
     x, a = p * 2.0 - 1.0, 0.147
@@ -112,7 +109,7 @@ def transformed(scores: Tensor, name: str) -> Tensor:
         case "NONE":
             return scores
         case "LOGISTIC":
-            return logistic(scores)
+            return sigmoid(scores.g, scores)
         case "PROBIT":
             return _probit(scores)
         case "SOFTMAX" | "SOFTMAX_ZERO":
@@ -129,6 +126,6 @@ def regressed(values: Tensor, name: str) -> Tensor:
 def both_classes(score: Tensor, name: str, is_probability: bool) -> Tensor:
     """The scores of two classes, from the one `[rows]` that the second has."""
     if name == "LOGISTIC" and not is_probability:
-        return score.g.stack([logistic(-score), logistic(score)], 1)
+        return score.g.stack([sigmoid(score.g, x) for x in (-score, score)], 1)
     both = score.g.stack([1.0 - score if is_probability else -score, score], 1)
     return _probit(both) if name == "PROBIT" else both

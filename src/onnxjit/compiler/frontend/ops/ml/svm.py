@@ -11,6 +11,7 @@ from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value, numbers
 from onnxjit.compiler.frontend.control.flow import Round, truth, while_loop
 from onnxjit.compiler.frontend.control.repeat import repeat
+from onnxjit.compiler.frontend.ops.activation import sigmoid
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.ml import scores as s
 from onnxjit.compiler.frontend.registry import operator
@@ -170,7 +171,7 @@ def classify(
     label = s.label_at(labels, s.best(votes.transpose(1, 0)))
     if prob_a and y.shape[0] != 0:
         slope, offset = (g.constant(values[:pairs], F32) for values in (prob_a, prob_b))
-        chance = s.logistic(-(y * slope + offset)).clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        chance = sigmoid(g, -(y * slope + offset)).clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
         chance = chance.transpose(1, 0)
         y = _coupled(_as_square(chance, 1.0 - chance, classes)).transpose(1, 0)
     elif prob_a:
