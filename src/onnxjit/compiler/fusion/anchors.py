@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from onnxjit.compiler.fusion import views
 from onnxjit.compiler.fusion.groups import Groups
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
@@ -18,7 +17,7 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
     op, (x, *weights) = node.op, node.inputs
     a = groups.memory(x, node, lambda access: x.shape[-1] == 1 or access.strides[-1] == 1)
     if isinstance(op, p.Window):
-        filters = _dense(groups, weights[0], node) if weights else None
+        filters = groups.dense(weights[0], node) if weights else None
         windows = Windows(op.sliding, x.shape[1:-1])
         return lambda body: Stencil(body, op.name, a, filters, windows, op.fill)
     w, *bounds = weights
@@ -26,7 +25,7 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
     if isinstance(w.op, p.Constant):
         b = w.op.value
     elif isinstance(op, p.Conv):
-        b = _dense(groups, w, node)
+        b = groups.dense(w, node)
         b = dataclasses.replace(b, strides=(b.strides[0], w.shape[-1], 1))
     else:
         b = groups.memory(w, node)
@@ -52,8 +51,3 @@ def anchor(groups: Groups, node: Node) -> Callable[[Body], Problem]:
         return Contraction(body, 1, w.shape[-2], grouped, b, Windows(op.sliding, x.shape[1:-1]))
 
     return convolution
-
-
-def _dense(groups: Groups, node: Node, reader: Node) -> Access:
-    strides = views.dense(None, node.shape).strides
-    return groups.memory(node, reader, lambda access: access.strides == strides)

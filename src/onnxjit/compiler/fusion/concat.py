@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 
 from onnxjit.compiler.fusion import terms, views
 from onnxjit.compiler.fusion.groups import Groups
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.compiler.problems import Access, Buffer
+from onnxjit.compiler.problems import Access
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -19,14 +19,8 @@ _LATE = "a copy, since the part was already in memory"
 class ConcatLayout:
     """Gives each part of a concatenation or a padding its place in the whole."""
 
-    def __init__(
-        self,
-        groups: Groups,
-        nodes: Sequence[Node],
-        exported: Collection[Node],
-        external: Callable[[Node], Buffer],
-    ) -> None:
-        self._groups, self._exported, self._external = groups, exported, external
+    def __init__(self, groups: Groups, nodes: Sequence[Node]) -> None:
+        self._groups = groups
         self._wholes: dict[Node, Access] = {}
         self._written: set[tuple[Node, int]] = set()
         anchors = (node for node in nodes if isinstance(node.op, p.ANCHORS))
@@ -74,14 +68,13 @@ class ConcatLayout:
         """
         if node in self._wholes:
             return self._wholes[node]
-        if node in self._exported:
-            whole = views.dense(self._external(node), node.shape)
-        elif node in self._joins and node not in self._feeds_anchor and self._is_shallow(node):
+        if node in self._groups.exported or node in self._feeds_anchor:
+            whole = self._groups.home(node)
+        elif node in self._joins and self._is_shallow(node):
             whole = self._place(*self._joins[node], model)
             self._written.add(self._joins[node])
         else:
-            order = None if node in self._feeds_anchor else self._order(model)
-            whole = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape, order)
+            whole = views.temporary(node.dtype, node.shape, self._order(model))
         return self._wholes.setdefault(node, whole)
 
     def _is_shallow(self, node: Node) -> bool:

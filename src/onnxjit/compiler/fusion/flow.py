@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from onnxjit.compiler.fusion import terms, views
-from onnxjit.compiler.fusion.groups import FusedValue, Groups
+from onnxjit.compiler.fusion.groups import Groups, Results
 from onnxjit.compiler.fusion.terms import Term
 from onnxjit.compiler.fusion.updates import updates_of
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.flow import Body, Flow, While
-from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.graph.flow import Flow, While
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand
 from onnxjit.compiler.problems import Access, BodyWork, Buffer, Cell, FlowWork, Work
 from onnxjit.plan import dims
@@ -30,9 +30,10 @@ class InPlace(NamedTuple):
 
 
 FuseBody: TypeAlias = Callable[
-    [Body, Mapping[int, Term], Sequence[Access | None], Mapping[Node, InPlace]], list[Work]
+    [Node, PrimitiveGraph, Mapping[int, Term], Sequence[Access | None], Mapping[Node, InPlace]],
+    list[Work],
 ]
-"""Fuses a body, given its operands, the places of its results, and the nodes made in place."""
+"""Fuses a node's body, given its operands, its results' places, and the nodes made in place."""
 
 
 def in_cell(node: Node, cell: Cell, extends: bool = False) -> Access:
@@ -58,10 +59,7 @@ def _vacate(groups: Groups, writer: Node, place: InPlace, spent: Sequence[Node])
     for node, value in list(groups.values.items()):
         cells = (access.memory.cell for access in terms.loads([value.term]))
         if groups.readers(node) > spent.count(node) and place.cell in cells:
-            copy = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
-            note = "a copy, since the state is about to change"
-            groups.copy(value.term, copy, node.shape, writer, note)
-            groups.define(node, FusedValue(Term("load", node.dtype, access=copy)))
+            groups.move(node, writer, "a copy, since the state is about to change")
 
 
 def append(groups: Groups, node: Node, place: InPlace) -> Access:
@@ -81,14 +79,13 @@ def append(groups: Groups, node: Node, place: InPlace) -> Access:
 def fuse_flow(
     groups: Groups,
     node: Node,
-    results: Sequence[Node],
+    wanted: Results,
     in_place: Mapping[Node, InPlace],
     fuse_body: FuseBody,
 ) -> dict[Node, Access]:
     """Adds the node's work, and returns the places of the results that are read."""
     op, device = node.op, groups.devices[node]
     assert isinstance(op, Flow)
-    wanted = {x.op.index: x for x in results if isinstance(x.op, p.Result)}
     lent = {index: in_place[x] for index, x in wanted.items() if x in in_place}
     indices = range(op.states) if isinstance(op, While) else wanted
     cells = {index: lent[index].cell if index in lent else Cell(device) for index in indices}
@@ -120,8 +117,8 @@ def fuse_flow(
                 inner.update(dict.fromkeys(updates.steps, own))
             elif index in cells:
                 targets[index] = in_cell(output, spares[index])
-        loads = {i: Term("load", x.memory.dtype, access=x) for i, x in states.items()}
-        work = fuse_body(body, given | loads, targets, inner)
+        loads = {i: terms.load(x) for i, x in states.items()}
+        work = fuse_body(node, body.graph, given | loads, targets, inner)
         swaps = tuple((cells[i], spares[i]) for i in range(op.states) if targets[i:] and targets[i])
         bodies.append(BodyWork(tuple(work), tuple(x.memory for x in states.values()), swaps))
     places = {result: in_cell(result, cells[index]) for index, result in wanted.items()}

@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,14 +24,13 @@ from onnxjit.compiler.fusion.groups import RESHAPE_COPY, FusedValue, Group, Grou
 from onnxjit.compiler.fusion.terms import Term
 from onnxjit.compiler.fusion.unfused import Unfused
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.flow import Body, Flow
+from onnxjit.compiler.graph.flow import Flow
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import LoopOperand, Repeat
 from onnxjit.compiler.graph.serial import Scatter, Serial
-from onnxjit.compiler.problems import PARAMETER, Access, Buffer, FusedModel, HostCall, Work
-from onnxjit.plan import dims
+from onnxjit.compiler.problems import PARAMETER, Access, Buffer, FusedModel, Work
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import External, IndexCheck, State
+from onnxjit.plan.records import IndexCheck, State
 
 _MOST_LITERALS = 32
 """A model with more distinct scalars likely has its own in each layer, as scales and zero points
@@ -98,82 +96,79 @@ class _Fuser:
     ) -> None:
         """The last three are for a body: the term of each of its operands, the nodes that
         are made in place, and the model's inputs that it depends on."""
-        self._graph, self._devices, self._families = graph, devices, families
-        self._nodes = graph.nodes()
+        self._graph, self._devices, self._nodes = graph, devices, graph.nodes()
         self._groups = Groups(self._nodes, devices, families)
         self._given, self._in_place = given or {}, in_place or {}
         numbers = {_sole_element(x.op) for x in self._nodes if isinstance(x.op, p.Constant)}
         self._bakes_all = len(numbers) <= _MOST_LITERALS
-        self._externals: dict[Node, Buffer] = {}
-        self._exported = set(graph.outputs.values() if given is None else ())
-        self._results: dict[Node, list[Node]] = defaultdict(list)
+        self._whole = Unfused(self._groups)
+        others = [node for node in self._nodes if node not in self._in_place]
+        self._assembly = ConcatLayout(self._groups, others)
+        self._results: dict[Node, dict[int, Node]] = defaultdict(dict)
         self._sources: dict[Node, tuple[str, ...]] = {}
         for node in self._nodes:
             own = p.sources(node) if isinstance(node.op, p.Input) else ()
             own = sources if isinstance(node.op, LoopOperand) else own
             inherited = (name for operand in node.inputs for name in self._sources[operand])
             self._sources[node] = tuple(dict.fromkeys((*own, *inherited)))
-            if isinstance(node.op, p.Host):
-                self._exported.update(node.inputs)
-            elif isinstance(node.op, p.Result | p.HostResult):
-                self._results[node.inputs[0]].append(node)
+            if isinstance(node.op, p.Result | p.HostResult):
+                self._results[node.inputs[0]][node.op.index] = node
 
     def run(self, shared: Sequence[State]) -> FusedModel:
+        groups = self._groups
+        groups.exported.update(self._graph.outputs.values())
         for state in shared:
             cache, update = self._graph.inputs[state.input], self._graph.outputs.get(state.output)
             if update and self._may_overwrite(cache, update):
-                self._externals[update] = self._external(cache)
+                groups.externals[update] = groups.external(cache)
         for node in self._visit():
-            if node in self._exported and node not in self._externals:
-                access = views.dense(self._external(node), node.shape)
-                with blaming(self._groups.involved(node)):
-                    self._groups.store(node, access, node, "a copy, which hands the value over")
+            if node in groups.exported and node not in groups.externals:
+                with blaming(groups.involved(node)):
+                    groups.store(
+                        node, groups.home(node), node, "a copy, which hands the value over"
+                    )
         return FusedModel(
-            tuple(self._groups.work),
-            {name: self._external(node) for name, node in self._graph.inputs.items()},
-            {name: self._external(node) for name, node in self._graph.outputs.items()},
+            tuple(groups.work),
+            {name: groups.external(node) for name, node in self._graph.inputs.items()},
+            {name: groups.external(node) for name, node in self._graph.outputs.items()},
         )
 
     def _may_overwrite(self, cache: Node, update: Node) -> bool:
         """Whether nothing else needs the old contents. A run that fails a guard starts again, so
         the update must also give the same result if it is done twice."""
         scatters = isinstance(update.op, Scatter) and not update.op.fold
-        alone = self._groups.readers(cache) == 1 and cache not in self._exported
+        alone = self._groups.readers(cache) == 1 and cache not in self._groups.exported
         return scatters and update.inputs[0] is cache and alone
 
     def _visit(self) -> Iterator[Node]:
         """Yields each node once it has a value, and while it can still be stored."""
-        # They refer to this object, and as attributes would keep the weights alive in a cycle.
-        whole = Unfused(self._groups, self._home, self._external)
-        others = [node for node in self._nodes if node not in self._in_place]
-        assembly = ConcatLayout(self._groups, others, self._exported, self._external)
         writers = (x for x in self._in_place if isinstance(x.op, Scatter | p.Concat))
         overwriting = {x for x in writers if self._in_place[x].overwrites}
+        whole = self._whole
         for node in _visiting_order(self._nodes, overwriting):
             with blaming(self._groups.involved(node)):
-                if isinstance(node.op, p.Host):
-                    self._call_host(node, node.op)
-                elif isinstance(node.op, p.Read):
-                    whole.read(node, node.op)
-                elif isinstance(node.op, Flow):
-                    fuse_own = functools.partial(self._flow_body, node)
-                    known = self._results[node], self._in_place
-                    whole.results.update(flow.fuse_flow(self._groups, node, *known, fuse_own))
-                elif isinstance(node.op, p.Call):
-                    whole.call(node, node.op, self._results[node])
-                elif isinstance(node.op, Repeat):
-                    fuse_body = functools.partial(self._body, node, node.op)
-                    whole.repeat(node, node.op, self._results[node], fuse_body)
-                elif node.origin.level >= FallbackLevel.UNFUSED:
-                    self._define_alone(node, whole, assembly)
-                    yield node
-                else:
-                    self._groups.define(node, self._value(node, whole, assembly))
-                    assembly.offer(node)
-                    yield node
+                match op := node.op:
+                    case p.Host():
+                        whole.host(node, op, self._results[node], self._sources[node])
+                    case p.Read():
+                        whole.read(node, op)
+                    case Flow():
+                        known = self._results[node], self._in_place, self._body
+                        whole.results.update(flow.fuse_flow(self._groups, node, *known))
+                    case p.Call():
+                        whole.call(node, op, self._results[node])
+                    case Repeat():
+                        whole.repeat(node, op, self._results[node], self._body)
+                    case _ if node.origin.level >= FallbackLevel.UNFUSED:
+                        self._define_alone(node)
+                        yield node
+                    case _:
+                        self._groups.define(node, self._value(node))
+                        self._assembly.offer(node)
+                        yield node
                 self._groups.retire(node)
 
-    def _define_alone(self, node: Node, whole: Unfused, assembly: ConcatLayout) -> None:
+    def _define_alone(self, node: Node) -> None:
         """Gives a node a kernel of its own.
 
         A product stays with its sum, since it would be too large.
@@ -183,67 +178,51 @@ class _Fuser:
             summed = isinstance(node.op, p.Reduce) and x.op == product and x.origin == node.origin
             if x in groups.values and not summed:
                 groups.settled(x)
-        groups.define(node, self._value(node, whole, assembly))
+        groups.define(node, self._value(node))
         if node.op != product:
             groups.settled(node)
 
     def _body(
-        self, loop: Node, op: Repeat, given: Sequence[Term], targets: Sequence[Access | None]
-    ) -> list[Work]:
-        stored = [(node, target) for node, target in zip(op.body, targets, strict=True) if target]
-        graph = PrimitiveGraph({}, {str(i): node for i, (node, _) in enumerate(stored)})
-        devices = dict.fromkeys((*graph.nodes(), loop), self._devices[loop])
-        operands, sources = dict(enumerate(given)), self._sources[loop]
-        inner = _Fuser(graph, devices, self._families, operands, sources=sources)
-        return inner._store_all(stored, loop)
-
-    def _flow_body(
         self,
         owner: Node,
-        body: Body,
+        body: PrimitiveGraph,
         given: Mapping[int, Term],
         targets: Sequence[Access | None],
         in_place: Mapping[Node, flow.InPlace],
     ) -> list[Work]:
-        assert body.graph
-        stored = [(x, target) for x, target in zip(body.outputs, targets, strict=True) if target]
-        needed = (*(node for node, _ in stored), *in_place)
-        graph = PrimitiveGraph({}, {str(i): x for i, x in enumerate(needed)}, body.graph.effects)
-        inner = _Fuser(graph, self._devices, self._families, given, in_place, self._sources[owner])
-        return inner._store_all(stored, owner)
-
-    def _store_all(self, stored: Sequence[tuple[Node, Access]], owner: Node) -> list[Work]:
-        """The work of a body, which writes these results to their places on the owner's device."""
+        """The work of a body, which writes its results to their places on the owner's device."""
         places: dict[Node, list[Access]] = defaultdict(list)
-        for node, target in stored:
-            places[node].append(target)
-        for node in self._visit():
+        for node, target in zip(body.outputs.values(), targets, strict=True):
+            if target:
+                places[node].append(target)
+        needed = {str(i): x for i, x in enumerate((*places, *in_place))}
+        graph, devices = PrimitiveGraph({}, needed, body.effects), self._groups.devices
+        if isinstance(owner.op, Repeat):  # it was placed as a whole
+            devices = dict.fromkeys((*graph.nodes(), owner), devices[owner])
+        inner = _Fuser(graph, devices, self._groups.families, given, in_place, self._sources[owner])
+        for node in inner._visit():
             for target in places[node]:
-                self._groups.store(node, target, owner, "a copy, which carries the value on")
-        return self._groups.work
+                inner._groups.store(node, target, owner, "a copy, which carries the value on")
+        return inner._groups.work
 
-    def _home(self, node: Node) -> Buffer:
-        """The buffer for a value that is written densely and as a whole."""
-        exported = node in self._exported
-        return self._external(node) if exported else Buffer(node.dtype, dims.product(node.shape))
-
-    def _value(self, node: Node, whole: Unfused, assembly: ConcatLayout) -> FusedValue:
+    def _value(self, node: Node) -> FusedValue:
+        whole = self._whole
         match op := node.op:
             case p.RuntimeValue():
-                return _loaded(node, views.dense(self._external(node), node.shape))
+                return _loaded(views.dense(self._groups.external(node), node.shape))
             case p.Result():
-                return _loaded(node, whole.results[node])
+                return _loaded(whole.results[node])
             case LoopOperand():
                 return FusedValue(self._given[op.index])
             case Scatter() if node in self._in_place:
                 held = flow.take_over(self._groups, node, self._in_place[node])
-                return _loaded(node, whole.serial(node, op, self._sources[node], held))
+                return _loaded(whole.serial(node, op, self._sources[node], held))
             case Serial():
-                return _loaded(node, whole.serial(node, op, self._sources[node]))
+                return _loaded(whole.serial(node, op, self._sources[node]))
             case p.Constant():
                 return self._constant(node, op)
             case p.Stored():
-                return _loaded(node, self._groups.memory(node.inputs[0], node))
+                return _loaded(self._groups.memory(node.inputs[0], node))
             case p.Ramp():
                 return FusedValue(_position(node.shape, op.start, op.steps))
             case p.BitCast():
@@ -255,45 +234,24 @@ class _Fuser:
             case p.Gather():
                 return self._gather(node, op)
             case p.Concat() if node in self._in_place:
-                return _loaded(node, flow.append(self._groups, node, self._in_place[node]))
+                return _loaded(flow.append(self._groups, node, self._in_place[node]))
             case p.Concat() | p.Pad():
-                return _loaded(node, assembly.assemble(node, op))
+                return _loaded(self._assembly.assemble(node, op))
             case p.MatMul() | p.Conv() | p.Window():
                 group = Group(node.shape, self._devices[node], anchor(self._groups, node))
                 return FusedValue(Term("result", node.dtype), group, node.shape)
         return self._view(node)
 
-    def _external(self, node: Node) -> Buffer:
-        if node not in self._externals:
-            symbols = node.op.symbols if isinstance(node.op, p.RuntimeValue) else ()
-            name = node.op.name if isinstance(node.op, p.HostResult) else ""
-            is_tensor = not node.opaque or (isinstance(node.op, p.RuntimeValue) and node.op.is_text)
-            external = External(node.dtype if is_tensor else None, node.shape, symbols, name)
-            constant = node.op.value if isinstance(node.op, p.Constant) else None
-            self._externals[node] = Buffer(node.dtype, dims.product(node.shape), constant, external)
-        return self._externals[node]
-
-    def _call_host(self, node: Node, op: p.Host) -> None:
-        # An edge task waits for what later ones take too, so that no kernel comes between them.
-        others = filter(self._groups.is_pending, self._externals if isinstance(op, p.Edge) else ())
-        for operand in (*node.inputs, *others):
-            self._groups.settled(operand)
-        results = {x.op.index: x for x in self._results[node] if isinstance(x.op, p.HostResult)}
-        inputs = tuple(map(self._external, node.inputs))
-        outputs = tuple(self._external(results[index]) for index in sorted(results))
-        call = HostCall(op, node.origin.name, self._sources[node], inputs, outputs)
-        self._groups.work.append(call)
-
     def _constant(self, node: Node, op: p.Constant) -> FusedValue:
-        if node in self._exported:
-            self._external(node)
+        if node in self._groups.exported:
+            self._groups.external(node)
         if element := _sole_element(op):
             number = op.value.reshape(-1)[:1]
             if self._bakes_all or node.dtype.kind not in "fiu" or number.item() in _ALWAYS_BAKED:
                 return FusedValue(Term("literal", node.dtype, detail=element))
             access = Access(Buffer(node.dtype, 1, number), 0, (0,) * len(node.shape))
             return FusedValue(Term("load", node.dtype, access=access, detail=PARAMETER))
-        return _loaded(node, views.dense(Buffer(node.dtype, op.value.size, op.value), node.shape))
+        return _loaded(views.dense(Buffer(node.dtype, op.value.size, op.value), node.shape))
 
     def _view(self, node: Node) -> FusedValue:
         (x,) = node.inputs
@@ -409,8 +367,8 @@ def _fits(other: Group, group: Group, room: int) -> bool:
     return other is not group and not other.anchor and alike and same_rows and other.size <= room
 
 
-def _loaded(node: Node, access: Access) -> FusedValue:
-    return FusedValue(Term("load", node.dtype, access=access))
+def _loaded(access: Access) -> FusedValue:
+    return FusedValue(terms.load(access))
 
 
 def _position(shape: Shape, start: Dim, steps: Shape | None = None) -> Term:

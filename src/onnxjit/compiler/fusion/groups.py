@@ -11,7 +11,9 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import TypeAlias
 
 from onnxjit.compiler.family import Family
 from onnxjit.compiler.fusion import terms, views
@@ -22,6 +24,13 @@ from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.problems import Access, Body, Buffer, Problem, Rows, Work
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import External
+
+Results: TypeAlias = Mapping[int, Node]
+"""The results of a call, a branch or a loop that are read, by their positions."""
+
+Fits: TypeAlias = Callable[[Access], bool]
+"""A function that tells whether a reader can take a value with these strides."""
 
 
 @dataclass(eq=False)
@@ -66,11 +75,31 @@ class Groups:
     def __init__(
         self, nodes: Sequence[Node], devices: Mapping[Node, int], families: Sequence[Family]
     ) -> None:
-        self.devices, self._families = devices, families
+        self.devices, self.families = devices, families
+        self.exported = {x for node in nodes if isinstance(node.op, p.Host) for x in node.inputs}
+        """The nodes whose values Python reads."""
+        self.externals: dict[Node, Buffer] = {}
         self.work: list[Work] = []
         self.values: dict[Node, FusedValue] = {}
         self._readers = Counter(operand for node in nodes for operand in node.inputs)
         self._one_device = len({devices[node] for node in nodes if node.inputs}) == 1
+
+    def external(self, node: Node) -> Buffer:
+        """The buffer that Python holds the node's value in."""
+        if node not in self.externals:
+            symbols = node.op.symbols if isinstance(node.op, p.RuntimeValue) else ()
+            name = node.op.name if isinstance(node.op, p.HostResult) else ""
+            is_tensor = not node.opaque or (isinstance(node.op, p.RuntimeValue) and node.op.is_text)
+            external = External(node.dtype if is_tensor else None, node.shape, symbols, name)
+            constant = node.op.value if isinstance(node.op, p.Constant) else None
+            self.externals[node] = Buffer(node.dtype, dims.product(node.shape), constant, external)
+        return self.externals[node]
+
+    def home(self, node: Node) -> Access:
+        """The place for a value that is written densely and as a whole."""
+        if node in self.exported:
+            return views.dense(self.external(node), node.shape)
+        return views.temporary(node.dtype, node.shape)
 
     def define(self, node: Node, value: FusedValue) -> None:
         self.values[node] = value
@@ -82,7 +111,7 @@ class Groups:
 
     def room(self, group: Group) -> int:
         """How many more primitives the group may take."""
-        return self._families[group.device].most_fused - group.size
+        return self.families[group.device].most_fused - group.size
 
     def readers(self, node: Node) -> int:
         """How many reads of the node are still to come."""
@@ -108,8 +137,7 @@ class Groups:
     def absorb(self, group: Group, other: Group) -> None:
         """Moves an anchorless group over the same domain into `group`."""
         for node in other.live:
-            old = self.values[node]
-            self.values[node] = FusedValue(old.term, group, old.base, old.chain)
+            self.values[node] = replace(self.values[node], group=group)
         group.live.update(other.live)
         group.readable.update(other.readable)
         group.nodes = other.nodes | group.nodes
@@ -148,22 +176,27 @@ class Groups:
             self.close(group)
         return self.values[node].term
 
-    def memory(
-        self, node: Node, reader: Node, fits: Callable[[Access], bool] = lambda _: True
-    ) -> Access:
+    def memory(self, node: Node, reader: Node, fits: Fits = lambda _: True) -> Access:
         """Stores `node` in a buffer.
 
         It is copied to a dense one unless its strides fit the reader.
         """
         while group := self.values[node].group:
-            self.close(group, wanted=(node, fits))
+            self.close(group, {node: fits})
         term = self.values[node].term
         if term.op == "load" and term.access and fits(term.access):
             return term.access
-        access = views.dense(Buffer(node.dtype, dims.product(node.shape)), node.shape)
-        note = "a copy, into the layout that the node's kernel reads"
-        self.copy(term, access, node.shape, reader, note)
-        self.values[node] = FusedValue(Term("load", node.dtype, access=access))
+        return self.move(node, reader, "a copy, into the layout that the node's kernel reads")
+
+    def dense(self, node: Node, reader: Node) -> Access:
+        strides = views.dense(None, node.shape).strides
+        return self.memory(node, reader, lambda access: access.strides == strides)
+
+    def move(self, node: Node, owner: Node, note: str) -> Access:
+        """Copies a settled value to a dense temporary, from which it is read from now on."""
+        access = views.temporary(node.dtype, node.shape)
+        self.copy(self.values[node].term, access, node.shape, owner, note)
+        self.values[node] = FusedValue(terms.load(access))
         return access
 
     def store(
@@ -188,7 +221,7 @@ class Groups:
         if not (target := views.backward(access, value.chain)):
             return False
         in_order = not group.anchor or _contiguous(target, value.base)
-        if not in_order and self._families[device].transposes_apart(value.base):
+        if not in_order and self.families[device].transposes_apart(value.base):
             return False
         group.stores.append((value.term, target))
         group.nodes[reader.origin.name] = None
@@ -201,12 +234,10 @@ class Groups:
             device, nodes = self.devices[owner], {owner.origin.name: None}
             self.close(Group(shape, device, note=note, nodes=nodes, stores=[(term, to)]))
 
-    def close(
-        self, group: Group, wanted: tuple[Node, Callable[[Access], bool]] | None = None
-    ) -> None:
+    def close(self, group: Group, wanted: Mapping[Node, Fits] = MappingProxyType({})) -> None:
         live, group.live = list(group.live), {}
         homes = dict(group.readable)
-        for node in [node for node in live if not (wanted and wanted[0] is node)]:
+        for node in [node for node in live if node not in wanted]:
             if term := self._recomputed(self.values[node], group):
                 self.values[node] = FusedValue(term)
                 live.remove(node)
@@ -214,7 +245,7 @@ class Groups:
         wider: dict[Node, Term] = {}
         for node in live:
             value = self.values[node]
-            is_free = not (wanted and wanted[0] is node) and (value.term, value.base) not in homes
+            is_free = node not in wanted and (value.term, value.base) not in homes
             if is_free and (narrow := terms.bytes_under(value.term)):
                 wider[node], value = value.term, FusedValue(narrow, group, value.base, value.chain)
             self.values[node] = _per_row(value, group)
@@ -264,26 +295,17 @@ class Groups:
         """
         chain = self.values[node].chain
         for index, view in enumerate(chain):
-            onward = views.forward(access, (view,))
-            if not onward and closed.note != RESHAPE_COPY:
-                copy = Group(view.source, self.devices[node], note=RESHAPE_COPY)
-                load = Term("load", access.memory.dtype, access=access)
-                return FusedValue(load, copy, view.source, chain[index:])
-            access = onward or self._reshaped(access, view, node)
-        return FusedValue(Term("load", access.memory.dtype, access=access))
+            if not (onward := views.forward(access, (view,))):
+                if closed.note != RESHAPE_COPY:
+                    copy = Group(view.source, self.devices[node], note=RESHAPE_COPY)
+                    return FusedValue(terms.load(access), copy, view.source, chain[index:])
+                to = views.temporary(access.memory.dtype, view.source)
+                self.copy(terms.load(access), to, view.source, node, RESHAPE_COPY)
+                onward = views.dense(to.buffer, view.result)
+            access = onward
+        return FusedValue(terms.load(access))
 
-    def _reshaped(self, access: Access, view: views.View, node: Node) -> Access:
-        buffer = Buffer(access.memory.dtype, dims.product(view.source))
-        load, to = Term("load", buffer.dtype, access=access), views.dense(buffer, view.source)
-        self.copy(load, to, view.source, node, RESHAPE_COPY)
-        return views.dense(buffer, view.result)
-
-    def _layout(
-        self,
-        group: Group,
-        users: Sequence[Node],
-        wanted: tuple[Node, Callable[[Access], bool]] | None,
-    ) -> Access:
+    def _layout(self, group: Group, users: Sequence[Node], wanted: Mapping[Node, Fits]) -> Access:
         """Chooses the strides of one stored term, so that its readers need no copy."""
         first = self.values[users[0]]
         buffer = Buffer(first.term.dtype, dims.product(first.base))
@@ -293,8 +315,7 @@ class Groups:
         def misses(layout: Access) -> int:
             seen = {node: views.forward(layout, self.values[node].chain) for node in users}
             return sum(
-                access is None or bool(wanted and wanted[0] is node and not wanted[1](access))
-                for node, access in seen.items()
+                not x or (node in wanted and not wanted[node](x)) for node, x in seen.items()
             )
 
         if not misses(natural):

@@ -27,6 +27,10 @@ class Term:
     detail: bytes | str = b""
 
 
+def load(access: Access) -> Term:
+    return Term("load", access.memory.dtype, access=access)
+
+
 def _walk(roots: Iterable[Term]) -> list[Term]:
     return postorder(roots, lambda term: term.args)
 

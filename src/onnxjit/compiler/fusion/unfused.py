@@ -2,70 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.fusion import views
-from onnxjit.compiler.fusion.groups import Groups
-from onnxjit.compiler.fusion.terms import Term
+from onnxjit.compiler.fusion import terms, views
+from onnxjit.compiler.fusion.flow import FuseBody
+from onnxjit.compiler.fusion.groups import Groups, Results
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.forest import Forest
-from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.graph.repeat import Repeat
 from onnxjit.compiler.graph.serial import Scatter, Serial
 from onnxjit.compiler.problems import (
     Access,
     Buffer,
     CallWork,
+    HostCall,
     NativeCall,
     ReadWork,
     RepeatedWork,
     SerialWork,
     StoredTensor,
-    Work,
 )
-from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import ROUND, IndexCheck, StatusCheck
 
 
 class Unfused:
-    def __init__(
-        self, groups: Groups, home: Callable[[Node], Buffer], external: Callable[[Node], Buffer]
-    ) -> None:
-        self._groups, self._home, self._external = groups, home, external
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
         self.results: dict[Node, Access] = {}
         self._status: Buffer | None = None
 
-    def _claim(self, results: Sequence[Node], index: int) -> Access | None:
+    def _claim(self, result: Node | None) -> Access | None:
         """The place of a result, if anything reads that result."""
-        for node in results:
-            if isinstance(node.op, p.Result) and node.op.index == index:
-                return self.results.setdefault(node, views.dense(self._home(node), node.shape))
-        return None
+        return self.results.setdefault(result, self._groups.home(result)) if result else None
 
-    def _dense(self, x: Node, reader: Node) -> Access:
-        strides = views.dense(None, x.shape).strides
-        return self._groups.memory(x, reader, lambda access: access.strides == strides)
+    def host(self, node: Node, op: p.Host, results: Results, sources: tuple[str, ...]) -> None:
+        groups = self._groups
+        # An edge task waits for what later ones take too, so that no kernel comes between them.
+        others = filter(groups.is_pending, groups.externals if isinstance(op, p.Edge) else ())
+        for operand in (*node.inputs, *others):
+            groups.settled(operand)
+        inputs = tuple(map(groups.external, node.inputs))
+        outputs = tuple(groups.external(results[index]) for index in sorted(results))
+        groups.work.append(HostCall(op, node.origin.name, sources, inputs, outputs))
 
     def read(self, node: Node, op: p.Read) -> None:
-        self._groups.work.append(ReadWork(op, node.origin.name, self._dense(node.inputs[0], node)))
+        source = self._groups.dense(node.inputs[0], node)
+        self._groups.work.append(ReadWork(op, node.origin.name, source))
 
-    def call(self, node: Node, op: p.Call, results: Sequence[Node]) -> None:
+    def call(self, node: Node, op: p.Call, results: Results) -> None:
         def operand(x: Node) -> StoredTensor:
             if x.opaque:
-                return StoredTensor(views.dense(self._external(x), ()), ())
-            return StoredTensor(self._dense(x, node), x.shape)
+                return StoredTensor(views.dense(self._groups.external(x), ()), ())
+            return StoredTensor(self._groups.dense(x, node), x.shape)
 
         operands = map(operand, node.inputs)
         inputs = tuple(next(operands) if present else None for present in op.present)
-        outputs: list[StoredTensor | None] = [None] * len(op.results)
-        for index, type in enumerate(op.results):
-            if type:
-                shape, dtype = type
-                unread = views.dense(Buffer(dtype, dims.product(shape)), shape)
-                outputs[index] = StoredTensor(self._claim(results, index) or unread, shape)
-        call = op, node.origin.name, inputs, tuple(outputs)
+        outputs = tuple(
+            x and StoredTensor(self._claim(results.get(i)) or views.temporary(x[1], x[0]), x[0])
+            for i, x in enumerate(op.results)
+        )
+        call = op, node.origin.name, inputs, outputs
         if op.engine == "native":
             status = Buffer(I64, 2, check=StatusCheck(node.origin.name, op.operator))
             self._groups.work.append(NativeCall(*call, status, self._status))
@@ -78,7 +75,7 @@ class Unfused:
     ) -> Access:
         """A scatter may be given the place where its first operand is `held` already."""
         groups, name, operands = self._groups, node.origin.name, node.inputs
-        result, faults = held or views.dense(self._home(node), node.shape), []
+        result, faults = held or groups.home(node), []
         if isinstance(op, Scatter):
             if not held and groups.values[operands[0]].term.access != result:
                 groups.store(operands[0], result, node, "a copy, to scatter into", lasting=False)
@@ -88,7 +85,7 @@ class Unfused:
             sizes = [n for axis, n in zip(op.follows, node.shape, strict=True) if axis is None]
             faults = [Buffer(I64, 2, check=IndexCheck(name, sources, size)) for size in sizes]
             operands = operands[1:]
-        stored = self._dense if isinstance(op, Forest) else groups.memory
+        stored = groups.dense if isinstance(op, Forest) else groups.memory
         inputs = tuple(StoredTensor(stored(x, node), x.shape) for x in operands)
         output, device = StoredTensor(result, node.shape), groups.devices[node]
         groups.work.append(SerialWork(op, name, device, inputs, output, tuple(faults)))
@@ -106,33 +103,26 @@ class Unfused:
         groups.settled(updates)
         return True
 
-    def repeat(
-        self,
-        node: Node,
-        op: Repeat,
-        results: Sequence[Node],
-        fuse_body: Callable[[Sequence[Term], Sequence[Access | None]], list[Work]],
-    ) -> None:
+    def repeat(self, node: Node, op: Repeat, results: Results, fuse_body: FuseBody) -> None:
         """Each state has two places, which swap roles in every round."""
         groups, given = self._groups, []
         targets: list[Access | None] = []
         for index, first in enumerate(node.inputs[: op.states]):
-            both = Buffer(first.dtype, 2 * dims.product(first.shape))
-            pair = views.dense(both, (2, *first.shape))
+            pair = views.temporary(first.dtype, (2, *first.shape))
             groups.store(first, _slice(pair, 0), node, "a copy, as the first state", lasting=False)
             groups.settled(first)
-            given.append(Term("load", first.dtype, access=_slice(pair, ROUND % 2)))
+            given.append(terms.load(_slice(pair, ROUND % 2)))
             targets.append(_slice(pair, 1 - ROUND % 2))
-            for result in results:
-                if isinstance(result.op, p.Result) and result.op.index == index:
-                    self.results[result] = _slice(pair, op.count % 2)
+            if index in results:
+                self.results[results[index]] = _slice(pair, op.count % 2)
         for x in node.inputs[op.states : op.states + op.slices]:
-            given.append(Term("load", x.dtype, access=_slice(groups.memory(x, node), ROUND)))
+            given.append(terms.load(_slice(groups.memory(x, node), ROUND)))
         given += map(groups.settled, node.inputs[op.states + op.slices :])
         for index in range(op.states, len(op.body)):
-            collected = self._claim(results, index)
+            collected = self._claim(results.get(index))
             targets.append(collected and _slice(collected, ROUND))
-        if work := tuple(fuse_body(given, targets)):
+        body = PrimitiveGraph({}, {str(i): x for i, x in enumerate(op.body)})
+        if work := tuple(fuse_body(node, body, dict(enumerate(given)), targets, {})):
             groups.work.append(RepeatedWork(op.count, work, node.origin.name, groups.devices[node]))
 
 

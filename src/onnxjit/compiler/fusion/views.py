@@ -11,6 +11,7 @@ from onnxjit.compiler.graph.node import Primitive
 from onnxjit.compiler.problems import Access, Buffer
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.records import DType
 
 
 class View(NamedTuple):
@@ -36,6 +37,11 @@ def dense(buffer: Buffer | None, shape: Shape, order: Sequence[int] | None = Non
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * shape[axis]
     return strided(buffer, 0, shape, strides)
+
+
+def temporary(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Access:
+    """A new buffer, with a layout without gaps."""
+    return dense(Buffer(dtype, dims.product(shape)), shape, order)
 
 
 def extend(chain: Chain, view: View) -> Chain:
