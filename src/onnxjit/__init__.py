@@ -38,43 +38,10 @@ from onnxjit.errors import Error
 from onnxjit.plan.interface import Metadata as ModelMetadata
 
 if TYPE_CHECKING:
-    from onnxjit.api.absent import (
-        AdapterFormat,
-        LoraAdapter,
-        ModelPackage,
-        ModelPackageComponentContext,
-        ModelPackageContext,
-        ModelPackageOptions,
-        ModelPackageWriteMode,
-        OrtEpAssignedNode,
-        OrtEpAssignedSubgraph,
-        OrtEpContextData,
-        OrtEpContextDataBuffer,
-        OrtExternalInitializerInfo,
-        OrtSparseFormat,
-        OrtSyncStream,
-        SparseTensor,
-        register_execution_provider_library,
-        unregister_execution_provider_library,
-    )
-    from onnxjit.api.ep_devices import (
-        OrtEpDevice,
-        OrtExecutionProviderDevicePolicy,
-        OrtHardwareDevice,
-        OrtHardwareDeviceType,
-        get_ep_devices,
-    )
-    from onnxjit.api.memory_info import (
-        OrtAllocatorType,
-        OrtArenaCfg,
-        OrtDevice,
-        OrtDeviceMemoryType,
-        OrtDeviceVendorId,
-        OrtMemoryInfo,
-        OrtMemoryInfoDeviceType,
-        OrtMemType,
-    )
-    from onnxjit.api.model_compiler import ModelCompiler, OrtCompileApiFlags
+    from onnxjit.api.absent import *
+    from onnxjit.api.ep_devices import *
+    from onnxjit.api.memory_info import *
+    from onnxjit.api.model_compiler import *
     from onnxjit.authoring.conv import fused_conv as fused_conv
     from onnxjit.authoring.graph import Graph as Graph
     from onnxjit.generation.generator import Generator as Generator

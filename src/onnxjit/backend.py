@@ -83,18 +83,10 @@ def run_node(
     **options: Any,
 ) -> list[Any]:
     """Runs one node, at the newest opset or at `opset_version`."""
-    from onnx import ValueInfoProto, defs, helper
+    from onnx import defs
+
+    from onnxjit.compiler.frontend.loading.nodes import model_of_node
 
     feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=False))
-    code = helper.np_dtype_to_tensor_dtype
-    ports = [
-        helper.make_tensor_value_info(name, code(x.dtype), x.shape) for name, x in feed.items()
-    ]
-    graph = helper.make_graph(
-        [node], "node", ports, [ValueInfoProto(name=n) for n in node.output if n]
-    )
     versions = {node.domain: 1, "": options.get("opset_version", defs.onnx_opset_version())}
-    model = helper.make_model(
-        graph, opset_imports=[helper.make_opsetid(*v) for v in versions.items()]
-    )
-    return run_model(model, feed, device, **options)
+    return run_model(model_of_node(node, feed, versions), feed, device, **options)

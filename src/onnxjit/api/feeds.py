@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onnxjit.api.values import OrtValue, unwrapped
 from onnxjit.devices import Buffer
 from onnxjit.errors import InvalidArgument, InvalidCall, RejectedInput, WrongType, also
+from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import Array, DType
 from onnxjit.runtime.run import dense
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Interface, Port
 
 
 class FeedChecker:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from onnxjit import stopping
 from onnxjit.api import pickling, refusals
+from onnxjit.api.arguments import checked_path
 from onnxjit.api.binding import IOBinding, SessionIOBinding, run_binding, run_bound
 from onnxjit.api.feeds import names_in
 from onnxjit.api.models.locating import ModelBuilder, locate
@@ -268,7 +269,7 @@ class InferenceSession:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file with the model and its plans so far, which `onnxjit.load` opens."""
-        save(self._onnxjit.variants, self._onnxjit.configs, path)
+        save(self._onnxjit.variants, self._onnxjit.configs, checked_path("path", path))
 
     def close(self) -> None:
         """Frees the weights and memory, once the runs in flight have ended."""
@@ -341,7 +342,7 @@ def load(
     Without `providers`, it has those that it was saved with. So it has its precision, unless the
     options name one.
     """
-    saved = SavedFile.open(path)
+    saved = SavedFile.open(checked_path("path", path))
     settings_of(sess_options)  # refuses what is no options
     options = copy.deepcopy(sess_options) or SessionOptions()
     if options.precision is DEFAULT_PRECISION:

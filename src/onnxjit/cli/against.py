@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,8 +19,8 @@ import numpy as np
 
 from onnxjit.api.feeds import FeedChecker
 from onnxjit.cli import engine_process
-from onnxjit.cli.feeds.inputs import Feed
-from onnxjit.cli.models import ModelFile
+from onnxjit.cli.common import Subject, option_fields
+from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import working
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import lower
@@ -28,7 +28,6 @@ from onnxjit.compiler.frontend.signals import NeedsFeed
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.errors import Error, Fail, Unavailable
 from onnxjit.execution import tuning_results
-from onnxjit.execution.device_configs import Provider
 from onnxjit.execution.saved import SavedFile
 from onnxjit.plan.interface import Interface
 from onnxjit.storage.source import Source
@@ -126,37 +125,26 @@ class _Process:
         )
 
 
-def compare(
-    model: ModelFile,
-    feed_for: Callable[[Interface], Feed],
-    providers: Sequence[Provider],
-    threads: int,
-    strict: bool,
-    precision: str,
-    seconds: float,
-) -> Comparison:
+def compare(subject: Subject, seconds: float) -> Comparison:
     """Each engine starts twice, and the second process is timed for `seconds`."""
+    model, providers = subject.file, providers_named(subject.on)
     peer.require_peer()
-    threads = threads or default_threads()
+    threads = subject.threads or default_threads()
     with contextlib.ExitStack() as stack:
         saved = SavedFile.open(model.path) if model.is_saved else None
         source, sizes = (saved.source, dict(saved.sizes)) if saved else (Source(model.path), {})
         interface, locations = _outline(source, sizes)
-        feed = FeedChecker(interface)(feed_for(interface).arrays)
+        feed = FeedChecker(interface)(subject.feed_for(interface).arrays)
         plain = stack.enter_context(peer.unpacked(source, locations)) if saved else model.path
         cache = stack.enter_context(_empty_cache())
         chosen = [
             (x, {}) if isinstance(x, str) else tuple(x)
             for x in providers or (saved.providers if saved else ())
         ]
-        options = {"intra_op_num_threads": threads}
+        own = option_fields(threads, subject.strict, subject.precision)
         requests = {
-            PEER: (str(plain), False, options | {"log_severity_level": 4}),
-            OWN: (
-                str(model.path),
-                model.is_saved,
-                options | {"strict": strict, "precision": precision},
-            ),
+            PEER: (str(plain), False, {"intra_op_num_threads": threads, "log_severity_level": 4}),
+            OWN: (str(model.path), model.is_saved, own),
         }
         first, later, processes = {}, {}, {}
         for name, request in requests.items():

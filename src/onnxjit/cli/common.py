@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import enum
+import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import onnxjit
 from onnxjit.api.explain import summary
+from onnxjit.api.state import state_of
 from onnxjit.cli import data
 from onnxjit.cli.feeds.inputs import Feed, build_feed
 from onnxjit.cli.models import ModelFile, providers_named
+from onnxjit.cli.outputs import check_writable
 from onnxjit.cli.terminal import tell, working
 from onnxjit.execution.settings import PRECISIONS
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Interface
+from onnxjit.execution.variants import Variants
+from onnxjit.plan.interface import Interface
 
 Model = Annotated[
     str, typer.Argument(help="A path, hf://owner/repo/file, or with --trust a saved plan.")
@@ -80,30 +85,81 @@ def option_fields(threads: int, strict: bool, precision: PrecisionName | None) -
     return {"intra_op_num_threads": threads, "strict": strict, **named}
 
 
-def load_session(
-    model: ModelFile,
-    threads: int,
-    strict: bool,
-    on: list[str] | None,
-    precision: PrecisionName | None,
-) -> onnxjit.InferenceSession:
-    options = onnxjit.SessionOptions(**option_fields(threads, strict, precision))
-    providers = providers_named(on)
-    with working("Loading and compiling"):
-        return model.session(options, providers)
+@dataclass
+class Subject:
+    """The model that a command works on, and its inputs. Each field is one of its parameters."""
+
+    model: Model
+    files: Files = None
+    shapes: Shapes = None
+    dims: Dims = None
+    threads: Threads = 0
+    strict: Strict = False
+    precision: PrecisionOrSaved = None
+    on: Devices = None
+    trust: Trust = False
+
+    @functools.cached_property
+    def file(self) -> ModelFile:
+        return ModelFile.find(self.model, self.trust)
+
+    @functools.cached_property
+    def session(self) -> onnxjit.InferenceSession:
+        options = onnxjit.SessionOptions(**option_fields(self.threads, self.strict, self.precision))
+        file, providers = self.file, providers_named(self.on)
+        with working("Loading and compiling"):
+            return file.session(options, providers)
+
+    @property
+    def variants(self) -> Variants:
+        return state_of(self.session).variants
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.files or self.shapes or self.dims)
+
+    @functools.cached_property
+    def feed(self) -> Feed:
+        return self.feed_for(state_of(self.session).interface)
+
+    def feed_for(self, interface: Interface) -> Feed:
+        """Builds the feed, and tells the user what was made up or changed."""
+        feed = build_feed(interface, self.files or (), self.shapes or (), self.dims or ())
+        for note in feed.notes:
+            tell(note)
+        by_shape = defaultdict(list)
+        for name in feed.made_up:
+            by_shape[feed.arrays[name].shape].append(name)
+        if by_shape:
+            listed = (f"{summary(names, 3)} {list(shape)}" for shape, names in by_shape.items())
+            tell(f"Made-up inputs: {'; '.join(listed)}")
+        return feed
+
+    def prepare(self) -> None:
+        """Compiles the plan that the feed needs."""
+        feed = state_of(self.session).check_feed(self.feed.arrays)
+        with working("Running"):
+            self.variants.prepare(feed)
+
+    def check_writable(self, *paths: Path | None) -> None:
+        inputs = self.feed.files if self.has_inputs else []
+        check_writable(paths, [*self.file.files(self.session), *inputs])
 
 
-def feed_for(
-    interface: Interface, files: list[str] | None, shapes: list[str] | None, dims: list[str] | None
-) -> Feed:
-    """Builds the feed from the command line, and tells the user what was made up or changed."""
-    feed = build_feed(interface, files or (), shapes or (), dims or ())
-    for note in feed.notes:
-        tell(note)
-    by_shape = defaultdict(list)
-    for name in feed.made_up:
-        by_shape[feed.arrays[name].shape].append(name)
-    if by_shape:
-        listed = (f"{summary(names, 3)} {list(shape)}" for shape, names in by_shape.items())
-        tell(f"Made-up inputs: {'; '.join(listed)}")
-    return feed
+def with_subject(*without: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the fields of `Subject`, but for these, in place of its first parameter."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        fields, own = (inspect.signature(x, eval_str=True).parameters for x in (Subject, command))
+        shared = [x for name, x in fields.items() if name not in without]
+
+        def expanded(**given: Any) -> None:
+            command(Subject(**{x.name: given.pop(x.name) for x in shared}), **given)
+
+        every = [x.replace(kind=x.KEYWORD_ONLY) for x in (*shared, *list(own.values())[1:])]
+        functools.update_wrapper(expanded, command, assigned=("__name__", "__doc__"))
+        vars(expanded)["__signature__"] = inspect.Signature(every)
+        expanded.__annotations__ = {x.name: x.annotation for x in every}
+        return expanded
+
+    return decorate

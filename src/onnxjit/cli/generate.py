@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import onnxjit
-from onnxjit.cli.common import Devices, Precision, PrecisionName, Strict, Threads
+from onnxjit.cli.common import Devices, Precision, PrecisionName, Strict, Threads, option_fields
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import tell
 from onnxjit.errors import printable
@@ -42,9 +42,7 @@ def generate(
 ) -> None:
     """Continue a prompt with a language model, or chat with it."""
     Sampler(temperature, top_k, top_p, seed)  # refuses bad options before the model loads
-    options = onnxjit.SessionOptions(
-        intra_op_num_threads=threads, strict=strict, precision=precision.value
-    )
+    options = onnxjit.SessionOptions(**option_fields(threads, strict, precision))
     generator = Generator(model, options, providers_named(on))
     loaded = model_of(generator)
     tokenizer = loaded.tokenizer

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import sys
 import time
 import warnings
@@ -15,33 +14,15 @@ import typer
 
 from onnxjit.api import trace
 from onnxjit.api.providers import config_of
-from onnxjit.api.state import state_of
 from onnxjit.cli import data, execute, outputs, reports
 from onnxjit.cli.cache import cache
-from onnxjit.cli.common import (
-    Devices,
-    Dims,
-    Files,
-    Json,
-    Model,
-    PrecisionName,
-    PrecisionOrSaved,
-    Seconds,
-    Shapes,
-    Strict,
-    Threads,
-    Trust,
-    feed_for,
-    load_session,
-    report,
-)
+from onnxjit.cli.common import Json, Seconds, Subject, report, with_subject
 from onnxjit.cli.generate import generate
-from onnxjit.cli.models import ModelFile, devices_named, providers_named
+from onnxjit.cli.models import devices_named
 from onnxjit.cli.serve import serve
 from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, working
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, InvalidArgument, printable
-from onnxjit.execution.saved import SavedFile
 from onnxjit.tools import peer
 from onnxjit.tools.stages import Stage, lines_of
 
@@ -58,11 +39,9 @@ class Peer(enum.StrEnum):
 
 
 @app.command()
+@with_subject()
 def run(
-    model: Model,
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
+    subject: Subject,
     output: Annotated[
         list[str] | None,
         typer.Option(
@@ -71,38 +50,25 @@ def run(
             help="Save the outputs to FILE (.npz, .json, .npy, .csv or .pb), or one: NAME=FILE.",
         ),
     ] = None,
-    threads: Threads = 0,
-    strict: Strict = False,
-    precision: PrecisionOrSaved = None,
-    on: Devices = None,
-    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Run a model once and show its outputs."""
-    session = load_session(file := ModelFile.find(model, trust), threads, strict, on, precision)
-    feed = feed_for(state_of(session).interface, files, shapes, dims)
+    session, feed = subject.session, subject.feed.arrays
     names = [port.name for port in session.get_outputs()]
     targets = [outputs.target_of(entry, names) for entry in output or ()]
-    outputs.check_writable((x.path for x in targets), [*file.files(session), *feed.files])
+    subject.check_writable(*(x.path for x in targets))
     with working("Running"):
-        values = dict(zip(names, session.run(None, feed.arrays), strict=True))
+        values = dict(zip(names, session.run(None, feed), strict=True))
     report(as_json, data.outputs(values), lambda: reports.outputs_report(values))
     for target in targets:
         outputs.save(target, values)
 
 
 @app.command()
+@with_subject()
 def bench(
-    model: Model,
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
+    subject: Subject,
     seconds: Seconds = 2.0,
-    threads: Threads = 0,
-    strict: Strict = False,
-    precision: PrecisionOrSaved = None,
-    on: Devices = None,
-    trust: Trust = False,
     against: Annotated[
         Peer | None,
         typer.Option(case_sensitive=False, help="Compare results, latency, start and memory."),
@@ -110,21 +76,17 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure how long a model takes to load and to run, alone or beside ONNX Runtime."""
-    file = ModelFile.find(model, trust)
     if against:
         from onnxjit.cli.against import compare
 
-        inputs = functools.partial(feed_for, files=files, shapes=shapes, dims=dims)
-        usual = SavedFile.open(file.path).precision if file.is_saved else PrecisionName.float32
-        found = compare(
-            file, inputs, providers_named(on), threads, strict, str(precision or usual), seconds
-        )
+        found = compare(subject, seconds)
         report(as_json, data.comparison(found), lambda: reports.comparison_report(found))
         return
+    subject.file  # noqa: B018 (a download is no part of loading)
     start = time.perf_counter()
-    session = load_session(file, threads, strict, on, precision)
+    session = subject.session
     load = time.perf_counter() - start
-    feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
+    feed = subject.feed.arrays
 
     def timed() -> float:
         start = time.perf_counter()
@@ -133,50 +95,35 @@ def bench(
 
     first = timed()
     times = [timed() for _ in rounds(seconds)]
-    figures = data.latency(load, first, times, state_of(session).variants.settings.threads)
+    figures = data.latency(load, first, times, subject.variants.settings.threads)
     report(as_json, figures, lambda: reports.latency_report(figures))
 
 
 @app.command()
+@with_subject("threads")
 def explain(
-    model: Model,
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
-    strict: Strict = False,
-    precision: PrecisionOrSaved = None,
-    on: Devices = None,
-    trust: Trust = False,
+    subject: Subject,
     stage: Annotated[Stage, typer.Option(help="How far along to show the model.")] = Stage.plan,
     as_json: Json = False,
 ) -> None:
     """List the kernels and host tasks that a model becomes. With inputs, those that they take."""
-    session, feed = load_session(ModelFile.find(model, trust), 0, strict, on, precision), None
-    if files or shapes or dims or state_of(session).variants.latest is None:
-        feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
+    session = subject.session
+    feed = subject.feed.arrays if subject.has_inputs or not subject.variants.latest else None
     if stage is not Stage.plan:
         with working("Compiling"):
             lines = lines_of(session, feed, stage)
         report(as_json, {"stage": stage, "lines": lines}, lambda: "\n".join(lines))
         return
     if feed is not None:
-        with working("Running"):
-            state_of(session).variants.prepare(state_of(session).check_feed(feed))
+        subject.prepare()
     report(as_json, session.explain(), session.explain)
 
 
 @app.command()
+@with_subject()
 def profile(
-    model: Model,
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
+    subject: Subject,
     seconds: Seconds = 2.0,
-    threads: Threads = 0,
-    strict: Strict = False,
-    precision: PrecisionOrSaved = None,
-    on: Devices = None,
-    trust: Trust = False,
     trace_file: Annotated[
         Path | None, typer.Option("--trace", help="Write a Chrome trace.")
     ] = None,
@@ -187,23 +134,19 @@ def profile(
     from onnxjit.cli.page import profile_page
     from onnxjit.tools.profile import profile as measure
 
-    session = load_session(file := ModelFile.find(model, trust), threads, strict, on, precision)
-    feed = feed_for(state_of(session).interface, files, shapes, dims)
-    outputs.check_writable([trace_file, page], [*file.files(session), *feed.files])
-    found = measure(session, feed.arrays, rounds(seconds))
+    subject.check_writable(trace_file, page)
+    found = measure(subject.session, subject.feed.arrays, rounds(seconds))
     report(as_json, data.profile(found), lambda: reports.profile_report(found))
     if trace_file:
         trace.write(trace_file, [found.spans()])
     if page:
-        trace.write_text(page, profile_page(Path(model).name, found))
+        trace.write_text(page, profile_page(Path(subject.model).name, found))
 
 
 @app.command()
+@with_subject("threads", "strict", "on")
 def diff(
-    model: Model,
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
+    subject: Subject,
     on: Annotated[
         list[str] | None,
         typer.Option("--device", "-d", help="Two to compare, or one to compare with ONNX Runtime."),
@@ -212,8 +155,6 @@ def diff(
         float | None,
         typer.Option(min=0, help="As a relative L2 distance: 1e-3, or 1e-2 for 16-bit floats."),
     ] = None,
-    precision: PrecisionOrSaved = None,
-    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Find the first node at which two devices, or onnxjit and ONNX Runtime, part ways.
@@ -227,18 +168,15 @@ def diff(
         raise Fail("Give two different devices, or one to compare with ONNX Runtime.")
     if len(chosen) == 1:
         peer.require_peer()
-    session = load_session(
-        file := ModelFile.find(model, trust), 0, False, [chosen[0].name], precision
-    )
-    feed = feed_for(state_of(session).interface, files, shapes, dims).arrays
+    subject.on = [chosen[0].name]
+    session, feed = subject.session, subject.feed.arrays
     sides = {device.name: differ.on_devices(session, [config_of(device)]) for device in chosen}
     with working("Comparing"), contextlib.ExitStack() as stack:
         if len(sides) == 1:
-            path, variants = file.path, state_of(session).variants
-            if file.is_saved:
-                path = stack.enter_context(
-                    peer.unpacked(variants.source, variants.summary.locations)
-                )
+            path, variants = subject.file.path, subject.variants
+            if subject.file.is_saved:
+                unpacked = peer.unpacked(variants.source, variants.summary.locations)
+                path = stack.enter_context(unpacked)
             sides[peer.PEER] = differ.on_peer(path.parent)
         found = differ.compare(session, feed, sides, tolerance)
     report(as_json, found, lambda: reports.diff_report(found))
@@ -247,19 +185,12 @@ def diff(
 
 
 @app.command()
+@with_subject()
 def tune(
-    model: Model,
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
+    subject: Subject,
     seconds: Annotated[
         float, typer.Option("--seconds", "--budget", min=0, max=86400, help="The time it may take.")
     ] = 120.0,
-    threads: Threads = 0,
-    strict: Strict = False,
-    precision: PrecisionOrSaved = None,
-    on: Devices = None,
-    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Measure engines and knobs for a model on this machine. Later loads use the winners."""
@@ -269,10 +200,7 @@ def tune(
     if (folder := tuning_results.folder()) is None:
         raise Fail("ONNXJIT_CACHE is off, so there is no place for the results. Name a folder.")
     start = time.monotonic()
-    session = load_session(ModelFile.find(model, trust), threads, strict, on, precision)
-    tuner = Tuner(
-        session, feed_for(state_of(session).interface, files, shapes, dims).arrays, folder
-    )
+    tuner = Tuner(subject.session, subject.feed.arrays, folder)
 
     def show(tried: int, won: int) -> None:
         counts = f"{tried} candidates tried, {won} of {len(tuner.problems)} problems improved"
@@ -286,31 +214,19 @@ def tune(
 
 
 @app.command("compile")
+@with_subject("threads")
 def compile_to_file(
-    model: Model,
+    subject: Subject,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file for onnxjit.load.")],
-    files: Files = None,
-    shapes: Shapes = None,
-    dims: Dims = None,
-    strict: Strict = False,
-    precision: PrecisionOrSaved = None,
-    on: Devices = None,
-    trust: Trust = False,
 ) -> None:
     """Save a model with its compiled plans. With inputs, with the plans that they take too."""
-    session = load_session(file := ModelFile.find(model, trust), 0, strict, on, precision)
-    feed = (
-        feed_for(state_of(session).interface, files, shapes, dims)
-        if files or shapes or dims
-        else None
-    )
-    outputs.check_writable([output], [*file.files(session), *(feed.files if feed else ())])
-    if feed:
-        with working("Running"):
-            state_of(session).variants.prepare(state_of(session).check_feed(feed.arrays))
+    subject.check_writable(output)
+    if subject.has_inputs:
+        subject.prepare()
+    session = subject.session
     with working("Saving"):
         session.save(output)
-    if state_of(session).variants.latest is None:
+    if subject.variants.latest is None:
         tell("Warning: this model has no plan without inputs. Give some.")
     print(f"Saved {printable(str(output))}: {output.stat().st_size / 2**20:.1f} MB.")
 

@@ -19,7 +19,8 @@ from onnxjit.compiler.formats import FORMATS
 from onnxjit.compiler.frontend.calls import Custom, Extensions
 from onnxjit.compiler.frontend.decoders.kv_caches import states_of
 from onnxjit.compiler.frontend.host import operator_name
-from onnxjit.compiler.frontend.loading.model import Model, all_nodes, subgraphs
+from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.loading.nodes import all_nodes, subgraphs
 from onnxjit.compiler.frontend.loading.outputs import inferred_interface
 from onnxjit.compiler.frontend.lower import OnHosted, Witness, has_lowering
 from onnxjit.compiler.frontend.registry import OPERATORS

@@ -11,7 +11,7 @@ import onnx
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
 from onnxjit import stopping
-from onnxjit.compiler.frontend.loading.model import captures
+from onnxjit.compiler.frontend.loading.nodes import captures
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.plan.records import Array, ControlFlowTask
 from onnxjit.runtime.host_calls import HostFunction

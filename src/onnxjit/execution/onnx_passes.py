@@ -11,11 +11,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper
 from onnx_ir.passes import common
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.loading.nodes import model_of_node
 from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.graph.interpreter import interpret
@@ -99,15 +99,7 @@ def _evaluate(
     """A node's results, or None if it is random, large, or better left to fail in a run."""
     if not all(x.dtype in COMPILED for x in feeds.values()):
         return None
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    ]
-    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-    model = helper.make_model(
-        helper.make_graph([node], "node", inputs, outputs),
-        opset_imports=[helper.make_opsetid("", opsets[""])],
-    )
+    model = model_of_node(node, feeds, {"": opsets[""]})
     try:
         graph = lower(Model(Source(model.SerializeToString())), Witness(feeds)).graph
         sizes = [dims.product(result.shape) for result in graph.outputs.values()]

@@ -31,12 +31,6 @@ if TYPE_CHECKING:
 _MODEL, _DATA = "model", "data/"
 
 
-def _path_of(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike) or "\0" in os.fsdecode(given):
-        raise InvalidArgument(f"Expected a path, not {str(given)[:100]!r}.")
-    return Path(os.fsdecode(given))
-
-
 def _abilities(placement: Placement, on_cpu: bool = True) -> set[str]:
     """The instruction sets of these devices. Their code runs wherever all of them are present."""
     backends = [config.backend for config in placement.used]
@@ -50,8 +44,8 @@ def _provider(config: DeviceConfig) -> Provider:
     return config.name, options | ({} if config.backend.present else {"device_id": "0"})
 
 
-def save(variants: Variants, configs: Sequence[DeviceConfig], given: object) -> None:
-    path, source, summary = _path_of(given), variants.source, variants.summary
+def save(variants: Variants, configs: Sequence[DeviceConfig], path: Path) -> None:
+    source, summary = variants.source, variants.summary
     if source.reads(path):
         raise InvalidArgument(f"{str(path)!r} is the model itself. Save it under another name.")
     providers = list(map(_provider, configs))
@@ -86,8 +80,8 @@ class SavedFile:
     contents: Archive
 
     @staticmethod
-    def open(given: object) -> SavedFile:
-        name = printable(str(path := _path_of(given)))
+    def open(path: Path) -> SavedFile:
+        name = printable(str(path))
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InvalidArgument(f"{name} is not a file.")

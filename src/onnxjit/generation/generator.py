@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import overload
+from typing import TypedDict, Unpack, overload
 
 from onnxjit.api.options import SessionOptions
 from onnxjit.api.state import SessionState
@@ -93,6 +93,15 @@ class LanguageModel:
         return ids
 
 
+class _Options(TypedDict, total=False):
+    max_new_tokens: int
+    temperature: float | None
+    top_k: int
+    top_p: float
+    seed: int | None
+    stop_tokens: Iterable[int] | None
+
+
 class Generator:
     """Generates with a folder as onnxruntime-genai's builder or Optimum writes it.
 
@@ -109,30 +118,10 @@ class Generator:
         self._onnxjit = LanguageModel(model, sess_options, providers)
 
     @overload
-    def generate(
-        self,
-        prompt: str,
-        *,
-        max_new_tokens: int = ...,
-        temperature: float | None = ...,
-        top_k: int = ...,
-        top_p: float = ...,
-        seed: int | None = ...,
-        stop_tokens: Iterable[int] | None = ...,
-    ) -> Iterator[str]: ...
+    def generate(self, prompt: str, **options: Unpack[_Options]) -> Iterator[str]: ...
 
     @overload
-    def generate(
-        self,
-        prompt: Iterable[int],
-        *,
-        max_new_tokens: int = ...,
-        temperature: float | None = ...,
-        top_k: int = ...,
-        top_p: float = ...,
-        seed: int | None = ...,
-        stop_tokens: Iterable[int] | None = ...,
-    ) -> Iterator[int]: ...
+    def generate(self, prompt: Iterable[int], **options: Unpack[_Options]) -> Iterator[int]: ...
 
     def generate(
         self,

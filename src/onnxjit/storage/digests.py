@@ -16,6 +16,7 @@ from onnxjit.system import host
 
 _SMALL = 1 << 20
 _PIECE = 1 << 20
+_TEXT_DIGITS = 40
 
 _TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_100_000_000
@@ -25,7 +26,7 @@ _IMPORTED_NS = time.time_ns()
 
 
 def of_text(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_TEXT_DIGITS]
 
 
 _boot = functools.cache(host.boot)
@@ -56,32 +57,34 @@ def is_settled(file: BinaryIO) -> bool:
     return True
 
 
-def _note(state: str, digest: bytes) -> bytes:
-    return digest + of_text(state, digest).encode()
+def note(cache: Cache, state: str, content: bytes) -> None:
+    """Keeps what is true in a state, with a checksum."""
+    cache.write_note(state, content + of_text(state, content).encode())
 
 
-def _recall(cache: Cache, state: str) -> bytes | None:
-    note = cache.read_note(state)
-    return note[:32] if note and note == _note(state, note[:32]) else None
+def recall(cache: Cache, state: str) -> bytes | None:
+    found = cache.read_note(state) or b""
+    content, checksum = found[:-_TEXT_DIGITS], found[-_TEXT_DIGITS:]
+    return content if checksum == of_text(state, content).encode() else None
 
 
 def of_file(file: BinaryIO, length: int) -> bytes:
     """The SHA-256 of the first `length` bytes."""
     cache, state = Cache.current() if length > _SMALL else None, fingerprint_of(file, length)
-    if cache and (digest := _recall(cache, state)):
+    if cache and (digest := recall(cache, state)):
         return digest
     lasting, total = cache and is_settled(file), hashlib.sha256()
     for offset in range(0, length, _PIECE):
         total.update(host.read_at(file, offset, min(_PIECE, length - offset)))
     if cache and lasting and state == fingerprint_of(file, length):
-        cache.write_note(state, _note(state, total.digest()))
+        note(cache, state, total.digest())
     return total.digest()
 
 
 def remember(cache: Cache, file: BinaryIO, length: int, digest: bytes) -> None:
     """Records the digest of a file that this process has just written, and that never changes."""
     if length > _SMALL and _boot() and is_settled(file):
-        cache.write_note(state := fingerprint_of(file, length), _note(state, digest))
+        note(cache, fingerprint_of(file, length), digest)
 
 
 def _code_files() -> Iterator[str]:
@@ -103,14 +106,14 @@ def of_code() -> str:
     """A digest of this package's source and of Python's version, which decide what a plan means."""
     cache = Cache.current()
     state = _code_fingerprint() if cache else None
-    if cache and state and (digest := _recall(cache, state)):
+    if cache and state and (digest := recall(cache, state)):
         return digest.hex()
     total = hashlib.sha256(MAGIC_NUMBER)
     for path in _code_files():
         with open(path, "rb", buffering=0) as file:
             total.update(file.read())
     if cache and state and state == _code_fingerprint():
-        cache.write_note(state, _note(state, total.digest()))
+        note(cache, state, total.digest())
     return total.hexdigest()
 
 

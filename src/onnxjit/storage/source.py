@@ -20,8 +20,7 @@ from onnxjit.errors import (
     printable,
 )
 from onnxjit.storage.archive import Section
-from onnxjit.storage.locations import is_within_reach
-from onnxjit.storage.locations import stays_inside as stays_inside
+from onnxjit.storage.locations import is_within_reach, stays_inside
 from onnxjit.storage.pinned import PinnedFile
 from onnxjit.storage.sniff import TRUNCATED, other_format
 

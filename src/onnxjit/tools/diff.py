@@ -15,7 +15,8 @@ import onnx
 
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
-from onnxjit.compiler.frontend.loading.model import Model, reads, sorted_nodes
+from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.loading.nodes import reads, sorted_nodes
 from onnxjit.errors import Fail
 from onnxjit.execution.device_configs import DeviceConfig
 from onnxjit.execution.variants import Variants

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import json
 import re
@@ -62,16 +61,13 @@ def _locations(path: Path) -> list[str]:
     """The model's files of external data. The cache remembers them, since parsing takes `onnx`."""
     if cache := Cache.current():
         key = digests.of_text("hub", digests.of_code(), Source(path).digest())
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            locations, checksum = json.loads(cache.read_note(key) or "")
-            if checksum == digests.of_text(key, locations):
-                return list(locations)
-
+        if known := digests.recall(cache, key):
+            return list(json.loads(known))
     from onnxjit.compiler.frontend.loading.model import external_locations
 
     locations = external_locations(path)
     if cache:
-        cache.write_note(key, json.dumps([locations, digests.of_text(key, locations)]).encode())
+        digests.note(cache, key, json.dumps(locations).encode())
     return list(locations)
 
 

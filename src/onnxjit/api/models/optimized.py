@@ -26,7 +26,8 @@ from onnxjit.execution.onnx_passes import simplify
 from onnxjit.execution.saved import SavedFile
 from onnxjit.execution.settings import Settings
 from onnxjit.files import replacing
-from onnxjit.storage.source import Source, stays_inside
+from onnxjit.storage.locations import stays_inside
+from onnxjit.storage.source import Source
 
 _FORMAT = "session.save_model_format"
 

@@ -6,7 +6,6 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,10 +14,8 @@ from onnxjit.cli.feeds.made_up import make_up
 from onnxjit.cli.feeds.numerals import is_float
 from onnxjit.cli.feeds.sizes import read_dims, read_shape
 from onnxjit.errors import InvalidArgument, NoSuchFile
+from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import Array, DType
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Interface, Port
 
 
 @dataclass(frozen=True)

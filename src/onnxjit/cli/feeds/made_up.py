@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxjit.cli.feeds.sizes import Shape, shape_of, sizes_of, still_open
 from onnxjit.errors import InvalidArgument
+from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array, DType
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Port
 
 # The names that Hugging Face's exporters and onnxruntime-genai give a language model's inputs.
 _MASK, _POSITIONS, _CACHE = "attention_mask", "position_ids", "past"

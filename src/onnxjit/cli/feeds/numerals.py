@@ -7,15 +7,12 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnxjit.errors import InvalidArgument
+from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Port
 
 _WORDS = {"true": "1", "false": "0"}
 _INT64, _UINT64 = range(-(2**63), 2**63), range(2**64)

@@ -12,17 +12,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxjit.cli.feeds import numerals
 from onnxjit.cli.feeds.tables import SEPARATORS, Table
 from onnxjit.errors import InvalidArgument
+from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Port
 
 Tensors: TypeAlias = Mapping[str, Callable[["Port"], Array]]
 """A file's tensors by name, where a sole one may have the name "". Each is read for an input."""

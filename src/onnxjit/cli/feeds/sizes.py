@@ -7,12 +7,10 @@ import operator
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from onnxjit.errors import InvalidArgument
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Port
+from onnxjit.plan.interface import Port
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,10 +14,8 @@ from onnxjit.cli.feeds import numerals, titles
 from onnxjit.cli.feeds.numerals import is_text
 from onnxjit.cli.feeds.rows import Lines, Row, body_of, check_even
 from onnxjit.errors import InvalidArgument
+from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Port
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 """The suffixes of tables, each with the separator of its strings unless they show another."""

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from onnxjit.cli.feeds.numerals import is_number, is_text
 from onnxjit.cli.feeds.rows import Row
 from onnxjit.errors import InvalidArgument
-
-if TYPE_CHECKING:
-    from onnxjit.plan.interface import Port
+from onnxjit.plan.interface import Port
 
 _LIKE_A_VALUE = re.compile(r"(?is)\W*\d.*|\W{1,2}|[#<]?n/?a>?|null|none|missing|unknown|#\S+[!?]")
 """A cell that holds a value or stands for a missing one, although it cannot be read."""

@@ -17,12 +17,13 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from onnxjit.compiler.dtypes import NARROW
 from onnxjit.compiler.frontend.loading import limits
 from onnxjit.compiler.frontend.loading.inlining import inline_functions
-from onnxjit.compiler.frontend.loading.nodes import all_nodes as all_nodes
-from onnxjit.compiler.frontend.loading.nodes import captures as captures
-from onnxjit.compiler.frontend.loading.nodes import domain_of, graphs_of
-from onnxjit.compiler.frontend.loading.nodes import reads as reads
-from onnxjit.compiler.frontend.loading.nodes import sorted_nodes as sorted_nodes
-from onnxjit.compiler.frontend.loading.nodes import subgraphs as subgraphs
+from onnxjit.compiler.frontend.loading.nodes import (
+    all_nodes,
+    domain_of,
+    graphs_of,
+    sorted_nodes,
+    subgraphs,
+)
 from onnxjit.compiler.frontend.loading.payloads import without_payloads
 from onnxjit.errors import (
     Error,
@@ -35,8 +36,9 @@ from onnxjit.errors import (
 )
 from onnxjit.plan.interface import Interface, Metadata, Port
 from onnxjit.plan.records import Array, DType
+from onnxjit.storage.locations import stays_inside
 from onnxjit.storage.sniff import why_no_model
-from onnxjit.storage.source import Source, stays_inside
+from onnxjit.storage.source import Source
 
 OLDEST_OPSET = 1
 
@@ -65,7 +67,6 @@ class Model:
         """Bytes read from the source so far."""
         proto = self._parse()
         self.graph = graph = proto.graph
-        self.ir_version = proto.ir_version
         self.locations = _locations(proto)
         source.pin(self.locations)
         self.opsets = {domain_of(entry.domain): entry.version for entry in proto.opset_import}

@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from onnxjit.compiler.walk import postorder
 from onnxjit.errors import InvalidArgument, InvalidGraph, also, printable
+from onnxjit.plan.records import Array
 
 FunctionKey = tuple[str, str, str]
 """A function's domain, name and overload."""
@@ -83,6 +84,17 @@ def _without_bodies(node: NodeProto) -> NodeProto:
         empty = AttributeProto(name=one.name, type=one.type, g=GraphProto(name="body"))
         copy.attribute.append(empty if one.HasField("g") else one)
     return copy
+
+
+def model_of_node(
+    node: NodeProto, feeds: Mapping[str, Array], opsets: Mapping[str, int]
+) -> onnx.ModelProto:
+    """The node as a model that takes these arrays."""
+    code = helper.np_dtype_to_tensor_dtype
+    inputs = [helper.make_tensor_value_info(n, code(x.dtype), x.shape) for n, x in feeds.items()]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    graph = helper.make_graph([node], "node", inputs, outputs)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid(*x) for x in opsets.items()])
 
 
 def graphs_of(attribute: AttributeProto) -> list[GraphProto]:
