@@ -48,10 +48,8 @@ class ModelCompiler:
         settings_of(sess_options)  # refuses what is no options
         self._options = copy.deepcopy(sess_options) or SessionOptions()
         self._model, self._flags = locate(input_model_path_or_bytes), int(flags)
-        self._level, self._threshold = (
-            graph_optimization_level,
-            external_initializers_size_threshold,
-        )
+        self._level = graph_optimization_level
+        self._threshold = external_initializers_size_threshold
         self._data = None
         if external_initializers_file_path:
             self._data = checked_path("The file of initializers", external_initializers_file_path)

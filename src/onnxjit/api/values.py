@@ -122,10 +122,8 @@ class OrtValue:
 
             if not isinstance(memory_info, OrtMemoryInfo):
                 raise WrongType(f"memory_info must be an OrtMemoryInfo, not {memory_info!r}.")
-            device_type, device_id = (
-                "cuda" if memory_info.name == "Cuda" else "cpu",
-                memory_info.device_id,
-            )
+            device_type = "cuda" if memory_info.name == "Cuda" else "cpu"
+            device_id = memory_info.device_id
         device = device_named(device_type, device_id)
         with also_raising(RuntimeError, TypeError):
             zeros = (device or devices.get("cpu")).zeros(shape, dtype_of(element_type))

@@ -20,6 +20,7 @@ import numpy as np
 from onnxjit.api.feeds import FeedChecker
 from onnxjit.cli import engine_process
 from onnxjit.cli.common import Subject, option_fields
+from onnxjit.cli.data import plain
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import working
 from onnxjit.compiler.frontend.loading.model import Model
@@ -76,6 +77,12 @@ class Comparison:
     outputs: Mapping[str, Agreement]
     threads: int
     engines: Mapping[str, Figures]
+
+    def for_json(self) -> dict[str, Any]:
+        described: dict[str, Any] = plain(self)
+        for figures in described["engines"].values():
+            figures["90th_percentile"] = figures.pop("slow")
+        return described
 
 
 class _Process:
@@ -135,7 +142,7 @@ def compare(subject: Subject, seconds: float) -> Comparison:
         source, sizes = (saved.source, dict(saved.sizes)) if saved else (Source(model.path), {})
         interface, locations = _outline(source, sizes)
         feed = FeedChecker(interface)(subject.feed_for(interface).arrays)
-        plain = stack.enter_context(peer.unpacked(source, locations)) if saved else model.path
+        path = stack.enter_context(peer.unpacked(source, locations)) if saved else model.path
         cache = stack.enter_context(_empty_cache())
         chosen = [
             (x, {}) if isinstance(x, str) else tuple(x)
@@ -143,7 +150,7 @@ def compare(subject: Subject, seconds: float) -> Comparison:
         ]
         own = option_fields(threads, subject.strict, subject.precision)
         requests = {
-            PEER: (str(plain), False, {"intra_op_num_threads": threads, "log_severity_level": 4}),
+            PEER: (str(path), False, {"intra_op_num_threads": threads, "log_severity_level": 4}),
             OWN: (str(model.path), model.is_saved, own),
         }
         first, later, processes = {}, {}, {}

@@ -14,7 +14,6 @@ import numpy as np
 from onnxjit.storage.cache import Cache, limit
 
 if TYPE_CHECKING:
-    from onnxjit.cli.against import Comparison
     from onnxjit.tools.profile import Profile
     from onnxjit.tools.tuner import Tuner
 
@@ -56,13 +55,6 @@ def profile(found: Profile) -> dict[str, Any]:
     tasks = [plain(x.task) | {"seconds": x.seconds, "flops": x.flops} for x in found.timings]
     machine = {"threads": found.threads, "peak_flops": found.peak_flops}
     return {"slowest": found.slowest(), "tasks": tasks, "temporaries": found.temporaries, **machine}
-
-
-def comparison(found: Comparison) -> dict[str, Any]:
-    described: dict[str, Any] = plain(found)
-    for figures in described["engines"].values():
-        figures["90th_percentile"] = figures.pop("slow")
-    return described
 
 
 def tuning(tuner: Tuner, folder: Path) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def bench(
         from onnxjit.cli.against import compare
 
         found = compare(subject, seconds)
-        report(as_json, data.comparison(found), lambda: reports.comparison_report(found))
+        report(as_json, found.for_json(), lambda: reports.comparison_report(found))
         return
     subject.file  # noqa: B018 (a download is no part of loading)
     start = time.perf_counter()

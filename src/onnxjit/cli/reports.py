@@ -85,10 +85,8 @@ def profile_report(profile: Profile) -> str:
 
     def figures(timings: Sequence[Timing]) -> tuple[str, ...]:
         seconds, flops = map(sum, zip(*((t.seconds, t.flops) for t in timings), strict=True))
-        rate, on_cpu = (
-            flops / max(seconds, 1e-9),
-            all(t.task.device in ("cpu", "host") for t in timings),
-        )
+        rate = flops / max(seconds, 1e-9)
+        on_cpu = all(t.task.device in ("cpu", "host") for t in timings)
         share = f"{rate / profile.peak_flops:.0%}" if on_cpu else ""
         speed = (f"{rate / 1e9:.1f}", share) if flops else ("", "")
         return f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}", *speed

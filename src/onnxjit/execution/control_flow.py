@@ -11,7 +11,7 @@ import onnx
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
 from onnxjit import stopping
-from onnxjit.compiler.frontend.loading.nodes import captures
+from onnxjit.compiler.frontend.loading.nodes import captures, tensor_type
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.plan.records import Array, ControlFlowTask
 from onnxjit.runtime.host_calls import HostFunction
@@ -47,11 +47,9 @@ class _Body:
         for name, value in feeds.items():
             type = declared[name]
             if _is_tensor(value):
-                code = helper.np_dtype_to_tensor_dtype(value.dtype)
-                type = helper.make_tensor_type_proto(code, [None] * value.ndim)
+                type = tensor_type(value.dtype, [None] * value.ndim)
             elif isinstance(value, list) and value and _is_tensor(value[0]):
-                code = helper.np_dtype_to_tensor_dtype(value[0].dtype)
-                type = helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
+                type = helper.make_sequence_type_proto(tensor_type(value[0].dtype, None))
             model.graph.input.add(name=name, type=type)
         model.graph.initializer.extend(
             x for x in self._outer.graph.initializer if x.name in self._wanted
@@ -179,12 +177,8 @@ def _stacked(
 ) -> list[Array]:
     if rounds:
         return list(map(np.stack, zip(*rounds, strict=True)))
-    return [
-        np.empty(
-            (0, *(max(dim.dim_value, 0) for dim in info.type.tensor_type.shape.dim)),
-            helper.tensor_dtype_to_np_dtype(
-                info.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
-            ),
-        )
-        for info in declared
-    ]
+    empties = []
+    for tensor in (info.type.tensor_type for info in declared):
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT)
+        empties.append(np.empty((0, *(max(dim.dim_value, 0) for dim in tensor.shape.dim)), dtype))
+    return empties

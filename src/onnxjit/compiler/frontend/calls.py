@@ -76,7 +76,7 @@ def dump(g: Builder, node: NodeProto, side: str, tensors: Sequence[Tensor | None
 def _result_types(
     g: Builder, node: NodeProto, inputs: Sequence[Tensor | None], custom: Custom
 ) -> list[tuple[Shape, DType] | None]:
-    needed = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
+    needed = g.output_count
     if custom.rule is None:
         if needed > 1 or not inputs or not inputs[0] or inputs[0].node.opaque:
             raise InvalidArgument(

@@ -9,6 +9,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from onnxjit.compiler.frontend.builder import Tensor
 from onnxjit.compiler.frontend.loading.inlining import instantiate
+from onnxjit.compiler.frontend.loading.nodes import tensor_type
 from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.errors import printable
 
@@ -67,4 +68,4 @@ def _type(tensor: Tensor | None) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in tensor.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
+    return tensor_type(tensor.dtype, shape)

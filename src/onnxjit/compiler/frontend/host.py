@@ -10,7 +10,7 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.loading.model import Model, element_type
-from onnxjit.compiler.frontend.loading.nodes import domain_of, opset_of
+from onnxjit.compiler.frontend.loading.nodes import domain_of, opset_of, tensor_type
 from onnxjit.compiler.frontend.signals import NeedsRun, RunsBodies, Unsupported
 from onnxjit.compiler.frontend.values.sequences import Maybe, TensorSequence
 from onnxjit.compiler.graph import primitives as p
@@ -58,15 +58,11 @@ class HostLowering:
     def describe(self, exported: Tensor, value: Value) -> None:
         """Declares the type of a sequence or an optional that has been exported."""
         if isinstance(items := value.items if isinstance(value, Maybe) else value, TensorSequence):
-            element = helper.make_tensor_type_proto(
-                helper.np_dtype_to_tensor_dtype(items.dtype), None
-            )
-            wrap = (
-                helper.make_sequence_type_proto
-                if items is value
-                else helper.make_optional_type_proto
-            )
-            self.declare(exported, wrap(element))
+            element = tensor_type(items.dtype, None)
+            if items is value:
+                self.declare(exported, helper.make_sequence_type_proto(element))
+            else:
+                self.declare(exported, helper.make_optional_type_proto(element))
 
     def lower(
         self, node: NodeProto, operands: Mapping[str, Tensor], cause: Unsupported
@@ -125,8 +121,7 @@ class HostLowering:
             return self._types.get(tensor.node, TypeProto())
         spelled = [size if isinstance(size, int) else f"size{hash(size)}" for size in shape]
         sizes.update((str(key), size) for key, size in zip(spelled, shape, strict=True))
-        code = helper.np_dtype_to_tensor_dtype(dtype)
-        return helper.make_tensor_type_proto(code, spelled if with_sizes else [None] * len(shape))
+        return tensor_type(dtype, spelled if with_sizes else [None] * len(shape))
 
     def _result(
         self, proto: TypeProto, name: str, position: int, sizes: Mapping[str, Dim]

@@ -229,10 +229,8 @@ class _Lowering:
         outer = g.origin, g.path, g.inline, g.output_count, g.opset
         try:
             for index, node in enumerate(nodes):
-                operands, named = (
-                    {n: self._value(n, scope) for n in reads(node)},
-                    self._within or node,
-                )
+                operands = {n: self._value(n, scope) for n in reads(node)}
+                named = self._within or node
                 g.origin = Origin(named.name, g.origin.epoch, named.op_type)
                 g.path, g.inline = f"{outer[1]}/{index}", functools.partial(self._inline, scope)
                 g.opset = outer[4] if node.domain else opset_of(node, {"": outer[4]})
@@ -352,10 +350,8 @@ class _Lowering:
         return OPERATORS[name].lower(self._g, inputs, attributes)
 
     def _rejection(self, node: NodeProto, operands: dict[str, Value], why: Exception) -> Exception:
-        witness, shapes = (
-            self._inputs.witness,
-            [x.shape for x in operands.values() if isinstance(x, Tensor)],
-        )
+        witness = self._inputs.witness
+        shapes = [x.shape for x in operands.values() if isinstance(x, Tensor)]
         sizes = {size for shape in shapes for size in shape}
         if witness is None:
             symbolic = len(shapes) < len(operands) or not all(isinstance(n, int) for n in sizes)

@@ -81,11 +81,9 @@ class Recording:
     @contextlib.contextmanager
     def attempt(self) -> Iterator[Callable[[], None]]:
         """Undoes a piece of lowering if it raises, or calls the function that this yields."""
-        forget, drop_guards, effects = (
-            self._checkpoint(),
-            self.assume.checkpoint(),
-            len(self.effects),
-        )
+        forget = self._checkpoint()
+        drop_guards = self.assume.checkpoint()
+        effects = len(self.effects)
         outputs, indifferent = self.output_count, self.assume.indifferent
 
         def undo() -> None:

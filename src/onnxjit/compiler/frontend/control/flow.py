@@ -106,10 +106,8 @@ class _Draft:
 
     def body(self, parts: Sequence[Tensor], sizes: tuple[Dim, ...]) -> tuple[Body, list[Node]]:
         """The body's record, and its operands of the node."""
-        epochs, counts = (
-            range(self.first_epoch, self.origin.epoch + 1),
-            (len(self.effects), len(parts)),
-        )
+        epochs = range(self.first_epoch, self.origin.epoch + 1)
+        counts = len(self.effects), len(parts)
         body = Body(epochs, *counts, sizes, self.guards, self.rejection)
         return body, [*self.effects, *(x.node for x in parts)]
 

@@ -55,10 +55,8 @@ def instantiate(
         for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
             tensor.name = renamed(tensor.name)
         for node in graph.node:
-            node.input[:], node.output[:] = (
-                map(renamed, node.input[:]),
-                map(renamed, node.output[:]),
-            )
+            node.input[:] = map(renamed, node.input[:])
+            node.output[:] = map(renamed, node.output[:])
             for index in reversed(range(len(node.attribute))):
                 attribute = node.attribute[index]
                 name, reference = attribute.name, attribute.ref_attr_name

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
-from onnxjit.compiler.frontend.loading.nodes import FunctionKey, callee
+from onnxjit.compiler.frontend.loading.nodes import FunctionKey, callee, graphs_of
 from onnxjit.errors import InvalidGraph, Unimplemented
 
 MOST_NODES = 250_000
@@ -72,8 +72,7 @@ class _NodeCounter:
         for node in nodes if total <= MOST_NODES else ():
             for attribute in node.attribute:
                 if attribute.type in (attribute.GRAPH, attribute.GRAPHS, attribute.UNDEFINED):
-                    inner = [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]
-                    total += sum(self.graph(graph, depth + 1) for graph in inner)
+                    total += sum(self.graph(graph, depth + 1) for graph in graphs_of(attribute))
             if self._functions and (key := callee(node)) in self._functions:
                 if (key, depth) not in self._counts:
                     self._counts[key, depth] = self._nodes(self._functions[key].node, depth + 1)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from onnxjit.compiler.walk import postorder
 from onnxjit.errors import InvalidArgument, InvalidGraph, also, printable
-from onnxjit.plan.records import Array
+from onnxjit.plan.records import Array, DType
 
 FunctionKey = tuple[str, str, str]
 """A function's domain, name and overload."""
@@ -86,12 +86,15 @@ def _without_bodies(node: NodeProto) -> NodeProto:
     return copy
 
 
+def tensor_type(dtype: DType, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
 def model_of_node(
     node: NodeProto, feeds: Mapping[str, Array], opsets: Mapping[str, int]
 ) -> onnx.ModelProto:
     """The node as a model that takes these arrays."""
-    code = helper.np_dtype_to_tensor_dtype
-    inputs = [helper.make_tensor_value_info(n, code(x.dtype), x.shape) for n, x in feeds.items()]
+    inputs = [helper.make_value_info(n, tensor_type(x.dtype, x.shape)) for n, x in feeds.items()]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     graph = helper.make_graph([node], "node", inputs, outputs)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid(*x) for x in opsets.items()])

@@ -13,7 +13,7 @@ import onnx
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnxjit.compiler.frontend.loading.model import Model, port_of
-from onnxjit.compiler.frontend.loading.nodes import opset_of, without_trees
+from onnxjit.compiler.frontend.loading.nodes import opset_of, tensor_type, without_trees
 from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import Plan
 
@@ -53,9 +53,10 @@ def _planned(model: Model, plan: Plan, name: str) -> Port | None:
         return None
     fixed = all(map(_is_complete, interface.inputs)) and not interface.overridable
     shape = [size if isinstance(size, int) else None for size in output.shape]
-    code = helper.np_dtype_to_tensor_dtype(output.dtype)
     certain = fixed and len(plan.segments) == 1
-    return port_of(helper.make_tensor_value_info(name, code, shape if certain else None))
+    return port_of(
+        helper.make_value_info(name, tensor_type(output.dtype, shape if certain else None))
+    )
 
 
 def _merged(declared: Port, found: Port | None) -> Port:

@@ -1,31 +1,7 @@
 """The operators, one module for each family. Importing a module registers its lowerings."""
 
-from onnxjit.compiler.frontend.ops import (  # noqa: F401
-    activation,
-    algebra,
-    control,
-    conv_transpose,
-    creation,
-    elementwise,
-    experimental,
-    indexing,
-    linear,
-    microsoft,
-    ml,
-    normalization,
-    quantization,
-    random,
-    recurrent,
-    reduction,
-    regions,
-    resize,
-    sampling,
-    scatter,
-    selection,
-    sequences,
-    shape,
-    signal,
-    strings,
-    trigonometry,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

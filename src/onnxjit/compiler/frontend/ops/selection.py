@@ -88,10 +88,8 @@ def top_k(
 @operator("Unique", widens=False)
 def unique(g: Builder, x: Tensor, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     x, axis = (x.flat(), 0) if axis is None else (x, normal_axis(axis, x.rank))
-    size, columns = (
-        x.shape[axis],
-        g.assume.fix(dims.product((*x.shape[:axis], *x.shape[axis + 1 :]))),
-    )
+    size = x.shape[axis]
+    columns = g.assume.fix(dims.product((*x.shape[:axis], *x.shape[axis + 1 :])))
     if size == 0:
         return [x, *[g.full([0], 0, I64)] * 3]
     if columns > _MOST_KEYS:

@@ -199,10 +199,8 @@ def group_query_attention(
         k, v = (
             g.concat([past, new.conform((*shape[:2], length, shape[3]))], 2) for past, new in caches
         )
-        present, keys = (
-            [window.present(x, start, end) for x in (k, v)],
-            window.positions(start, length),
-        )
+        present = [window.present(x, start, end) for x in (k, v)]
+        keys = window.positions(start, length)
         k, v = (g.where(keys >= 0, x, 0) for x in (k, v))
         keys = keys.move(2, 3)
         if bias:

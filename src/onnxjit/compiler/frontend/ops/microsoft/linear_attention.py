@@ -109,10 +109,8 @@ def packed_causal_conv_with_state(
         state_update_capacity=state_update_capacity,
     )
     (total, channels), batch = x.shape, offsets.shape[0] - 1
-    (starts, ends, owners), (taps, reach) = (
-        _ragged(offsets, total),
-        _taps(weights, channels, dilation),
-    )
+    starts, ends, owners = _ragged(offsets, total)
+    taps, reach = _taps(weights, channels, dilation)
     earlier = state.conform((batch, channels, reach)).move(1, 2).reshape((batch * reach, channels))
     joined = g.concat([x, earlier], 0)
 

@@ -97,10 +97,8 @@ def _coupled(wins: Tensor) -> Tensor:
     """
     g, (count, _, rows) = wins.g, wins.shape
     classes = g.assume.fix(count)
-    losses, diagonal = (
-        wins.transpose(1, 0, 2),
-        g.positions(classes, 0, 3).map("eq", g.positions(classes, 1, 3)),
-    )
+    losses = wins.transpose(1, 0, 2)
+    diagonal = g.positions(classes, 0, 3).map("eq", g.positions(classes, 1, 3))
     own = (losses * losses).reduce("add", [1])
     q = g.where(diagonal, own, -losses * wins)
 

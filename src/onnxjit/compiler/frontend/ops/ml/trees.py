@@ -187,10 +187,8 @@ def classify(
     **attributes: Any,
 ) -> tuple[Value, Tensor]:
     labels = s.labels_of(classlabels_int64s, classlabels_strings)
-    ensemble, (base,) = (
-        _by_ids(x, attributes, "class", len(labels)),
-        _columns(attributes, "base", values=F64),
-    )
+    ensemble = _by_ids(x, attributes, "class", len(labels))
+    (base,) = _columns(attributes, "base", values=F64)
     votes = ensemble.votes
     if len(base) > len(labels):
         raise TypeError(f"it has {len(base)} base_values for {len(labels)} classes")
@@ -249,10 +247,8 @@ def ensemble(
     for root in (root for root in tree_roots if not 0 <= root < count):
         raise s.invalid(g, f"its root {root} is none of its {count} nodes")
     values = np.asarray(() if membership_values is None else membership_values, F64).ravel()
-    sets, tests = (
-        np.split(values, np.flatnonzero(np.isnan(values)) + 1),
-        np.flatnonzero(modes == MEMBER),
-    )
+    sets = np.split(values, np.flatnonzero(np.isnan(values)) + 1)
+    tests = np.flatnonzero(modes == MEMBER)
     if len(sets) - (not len(sets[-1])) < len(tests):
         raise TypeError(f"its membership_values have no set for some of its {len(tests)} tests")
     nodes = Nodes(
