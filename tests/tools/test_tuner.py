@@ -1,6 +1,5 @@
 """The tuner and what it stores. A made-up clock decides who wins, so no test depends on speed."""
 
-import dataclasses
 import json
 from collections import Counter
 
@@ -71,11 +70,11 @@ def test_no_trial_starts_after_the_budget(model, folder):
 
 
 def test_a_fast_candidate_with_a_wrong_result_is_left_out(model, folder, monkeypatch):
-    def spoiled(problem, target, knobs):
-        return launch(dataclasses.replace(problem, b=problem.b * np.float32(1.01)), target, knobs)
+    def spoiled(weights, form):
+        return transformed(weights * np.float32(1.01), form)
 
-    launch = winograd.ENGINE.launch
-    monkeypatch.setattr(winograd, "ENGINE", dataclasses.replace(winograd.ENGINE, launch=spoiled))
+    transformed = winograd._transformed
+    monkeypatch.setattr(winograd, "_transformed", spoiled)
     tried = [x for one in tune_once(model, folder).problems.values() for x in one.tried]
     assert {pick.engine: share for pick, share in tried} == {"winograd": None, "matmul": 1}
     assert "winograd" not in engines(check(model, FEED))

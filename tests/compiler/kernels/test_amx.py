@@ -25,8 +25,8 @@ from onnxjit.compiler import driver
 from onnxjit.compiler.families.cpu import CpuFamily
 from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.frontend.loading.model import Model
-from onnxjit.compiler.kernels.cpu.amx import engines as amx
-from onnxjit.compiler.kernels.cpu.amx.unit import TileShape, TileUnit
+from onnxjit.compiler.kernels.cpu.microkernels.amx import products as amx
+from onnxjit.compiler.kernels.cpu.microkernels.amx.unit import TileShape, TileUnit
 from onnxjit.compiler.target import describe
 from onnxjit.devices.cpu.amx import matrix_unit
 from onnxjit.storage.source import Source
@@ -231,7 +231,7 @@ def test_the_machine_code_for_block_quantized_weights():
 
 
 def test_the_configuration_has_the_layout_of_ldtilecfg():
-    found = TileUnit(None, (TileShape(16, 64), TileShape(8, 32))).configuration()
+    found = TileUnit((TileShape(16, 64), TileShape(8, 32))).configuration()
     assert len(found) == 64
     assert {at: x for at, x in enumerate(found) if x} == {0: 1, 16: 64, 18: 32, 48: 16, 49: 8}
 

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import pickle
 import platform
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,10 +25,12 @@ import onnxjit
 from onnxjit.compiler import driver
 from onnxjit.compiler.families.cpu import CpuFamily
 from onnxjit.compiler.family import DeviceTarget
+from onnxjit.compiler.formats import Format
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.graph.primitives import Constant
-from onnxjit.compiler.kernels.cpu import formats, rounding_gemm
-from onnxjit.compiler.target import host_target
+from onnxjit.compiler.kernels.cpu import products
+from onnxjit.compiler.kernels.cpu.microkernels.rounding import RoundingTile
+from onnxjit.compiler.target import Target, host_target
 from onnxjit.storage.source import Source
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
@@ -41,7 +42,7 @@ def dots(monkeypatch):
     """Takes bfloat16 products on the vector units, which are spelled out where there are none."""
     monkeypatch.setenv("ONNXJIT_AMX", "0")
     monkeypatch.setattr(
-        "onnxjit.compiler.families.cpu.wants_bfloat16", lambda x, _: x.depth % 2 == 0
+        products, "wanting", lambda form, x, _: form is Format.BFLOAT16 and x.depth % 2 == 0
     )
 
 
@@ -76,10 +77,10 @@ def test_a_producer_writes_what_half_multiplies(dots):
 def test_half_rounds_the_operands_of_attention(causal, monkeypatch):
     monkeypatch.setenv("ONNXJIT_AMX", "0")
 
-    def objection(*given, real=rounding_gemm.ENGINE.objection):
+    def objection(*given, real=RoundingTile.objection):
         return "" if "the processor has no" in real(*given) else real(*given)
 
-    monkeypatch.setattr(rounding_gemm, "ENGINE", replace(rounding_gemm.ENGINE, objection=objection))
+    monkeypatch.setattr(RoundingTile, "objection", objection)
     net = Net(opset=23)
     net.Attention(*(net.input(name, [1, 2, "t", 41]) for name in "qkv"), is_causal=causal)
     session = net.session(precision="half")
@@ -91,7 +92,7 @@ def test_half_rounds_the_operands_of_attention(causal, monkeypatch):
 
 def test_half_leaves_a_convolution_to_winograd_where_that_is_faster(monkeypatch, wide_vectors):
     monkeypatch.setenv("ONNXJIT_AMX", "0")
-    monkeypatch.setattr(formats.Target, "multiplies_bfloat16", True)
+    monkeypatch.setattr(Target, "multiplies_bfloat16", True)
     model, _ = one_node("Conv", normal(1, 64, 56, 56), normal(64, 64, 3, 3), constants=[1])
     assert "winograd" in {task.engine for task in load(model, precision="half").explain().tasks}
 

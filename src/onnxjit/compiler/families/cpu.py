@@ -9,10 +9,9 @@ from onnxjit.compiler.dtypes import BF16
 from onnxjit.compiler.families.cpu_module import CpuModule, with_head_start
 from onnxjit.compiler.family import Family
 from onnxjit.compiler.formats import Format
-from onnxjit.compiler.kernels.cpu.amx import engines as amx
+from onnxjit.compiler.kernels.cpu import products
 from onnxjit.compiler.kernels.cpu.chains import projections
 from onnxjit.compiler.kernels.cpu.engines import engines_for
-from onnxjit.compiler.kernels.cpu.formats import wants_bfloat16
 from onnxjit.compiler.kernels.engine import Chooser, Engine
 from onnxjit.compiler.kernels.module import Show
 from onnxjit.compiler.problems import Access, Contraction, Problem
@@ -36,19 +35,19 @@ class CpuFamily(Family):
         return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15
 
     def joins_as(self, problem: Contraction) -> tuple[str, int]:
-        if kind := projections.family_of(problem, self.target):
-            return kind.name, kind.blocking_of(problem, self.target).corner[1]
-        return "", 1
+        return projections.family_of(problem, self.target)
 
     def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
         may_round = Format.BFLOAT16 in problem.formats and not isinstance(problem.b, Access)
-        return BF16 if may_round and wants_bfloat16(problem, self.target) else None
+        return (
+            BF16 if may_round and products.wanting(Format.BFLOAT16, problem, self.target) else None
+        )
 
     def wants_pairs(self, problem: Contraction, choose: Chooser) -> bool:
-        if not amx.gains_from_pairs(problem, self.target):
+        if not (kinds := products.wanting(Format.BFLOAT16_PAIR, problem, self.target)):
             return False
         menu = self.menu(problem)
-        return menu.resolve(choose(menu))[0] is amx.CONV
+        return menu.resolve(choose(menu))[0].name in {f"{x.prefix}conv" for x in kinds}
 
     def engines(self, problem: Problem) -> Sequence[Engine]:
         return engines_for(problem, self.target)

@@ -1,4 +1,4 @@
-"""Says which constant weights a shortcut may multiply.
+"""Says which types hold constant weights, and which weights a shortcut may multiply.
 
 A direct sum is exact for some weights, and users rely on that: a mask's dilation, a count, a
 selection. A shortcut that rounds in between would show there, so it takes only weights that look
@@ -15,9 +15,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from onnxjit.compiler.dtypes import BF16, F16, F32, U32
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.problems import Access, Contraction
-from onnxjit.plan.records import Array
+from onnxjit.compiler.target import Target
+from onnxjit.plan.records import Array, DType
 
 _Result = TypeVar("_Result")
 
@@ -48,6 +50,23 @@ def once_per_array(function: Callable[..., _Result]) -> Callable[..., _Result]:
         return results[key]
 
     return remembered
+
+
+def exact_types(b: Array, target: Target) -> list[DType]:
+    """The types that hold these weights without any loss, the narrowest first. Many float32 files
+    come from 16-bit ones."""
+    if b.dtype != F32:
+        return [b.dtype]
+
+    def holds(dtype: DType, x: Array) -> bool:
+        if dtype == BF16:
+            return not np.bitwise_or.reduce(x.view(U32), None) & 0xFFFF
+        with np.errstate(over="ignore"):
+            return np.array_equal(x.astype(F16), x)
+
+    halves = [BF16, F16] if target.is_arm or target.has("f16c") else [BF16]
+    sample = b.flat[:: max(b.size // 61, 1)]
+    return [*next(([t] for t in halves if holds(t, sample) and holds(t, b)), []), F32]
 
 
 def allows_pairs(problem: Contraction) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.forest import Forest
 from onnxjit.compiler.graph.serial import CountNonZero, NonZero, Scatter, Serial, Sort, Suppress
 from onnxjit.compiler.kernels import forest, nonzero, serial
-from onnxjit.compiler.kernels.cpu import elementwise, grouped, native, rounding_gemm, stencil
-from onnxjit.compiler.kernels.cpu.amx import engines as amx
+from onnxjit.compiler.kernels.cpu import elementwise, grouped, native, products, stencil
 from onnxjit.compiler.kernels.cpu.chains import attention, band, projections
 from onnxjit.compiler.kernels.cpu.gemm import cache_products, contraction
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
+from onnxjit.compiler.kernels.cpu.microkernels.catalog import serving
 from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Launch
@@ -53,8 +55,15 @@ _SERIAL: dict[type[Serial], Engine] = {
 }
 
 
+def _direct(kinds: list[type[MicroKernel]], noun: str) -> list[Engine]:
+    return [products.engine(x, noun, contraction.launch, contraction.options) for x in kinds]
+
+
+def _joined(use: Use) -> list[Engine]:
+    return [products.engine(kind, "matmul", projections.launch) for kind in serving(use)]
+
+
 def engines_for(problem: Problem, target: Target) -> list[Engine]:
-    blocks = [*[amx.BLOCK_MATMUL] * bool(target.matrix_unit), projections.BLOCK_MATMUL]
     match problem:
         case Rows():
             engines = [elementwise.ROWS if problem.reduced else elementwise.MAP]
@@ -63,20 +72,20 @@ def engines_for(problem: Problem, target: Target) -> list[Engine]:
         case NativeCall():
             engines = [native.ENGINE]
         case Contraction(takes_pairs=True):
-            engines = [amx.CONV]
+            engines = _direct(products.wanting(Format.BFLOAT16_PAIR, problem, target), "conv")
         case Contraction() if problem.windows:
-            engines = [grouped.ENGINE, winograd.ENGINE, contraction.CONV]
-            engines[:0] = [amx.CONV] * bool(target.matrix_unit)
+            *others, plain = _direct(serving(Use.CONV), "conv")
+            engines = [grouped.ENGINE, *others, *map(winograd.engine, serving(Use.WINOGRAD)), plain]
         case Contraction():
-            engines = [*blocks, cache_products.KEYS, cache_products.VALUES]
-            engines += [*[amx.MATMUL] * bool(target.matrix_unit), contraction.MATMUL]
+            engines = [*_joined(Use.PROJECTION), cache_products.KEYS, cache_products.VALUES]
+            engines += _direct(serving(Use.MATMUL), "matmul")
         case Stencil():
             engines = [stencil.DEPTHWISE if problem.weights else stencil.POOL]
         case Projections():
-            engines = [*blocks, projections.JOINED_MATMUL]
+            engines = _joined(Use.PROJECTIONS)
         case Band():
             engines = [band.ENGINE]
         case Attention():
-            engines = [rounding_gemm.ENGINE, attention.ENGINE]
-            engines[:0] = [amx.ATTENTION] * bool(target.matrix_unit)
+            given = "attention", attention.launch, attention.options
+            engines = [products.engine(kind, *given) for kind in serving(Use.ATTENTION)]
     return engines

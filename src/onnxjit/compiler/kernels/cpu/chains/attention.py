@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
-from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking, Geometry
-from onnxjit.compiler.kernels.cpu.gemm.product import Product
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
-from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
+from onnxjit.compiler.kernels.engine import Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
     Arguments,
@@ -26,7 +26,7 @@ from onnxjit.compiler.kernels.launch import (
 from onnxjit.compiler.kernels.scores import SCORES, with_scores_held
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Attention, Contraction
+from onnxjit.compiler.problems import Attention
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
@@ -52,10 +52,10 @@ _MOST_KEPT_BYTES = 8 << 20
 class AttentionKernel:
     """The attention kernel. Each item is a block of query rows of one head."""
 
-    scores: Product
+    scores: Gemm
     softmax: RowProgram
     softmax_operands: tuple[Strided, ...]
-    mix: Product
+    mix: Gemm
     held: Local
     """The block's scores, which the softmax overwrites."""
     pitch: Size
@@ -112,24 +112,22 @@ class AttentionKernel:
                 (start + offset).prefetch()
 
 
-def options(problem: Attention, target: Target) -> Options:
+def options(kind: type[MicroKernel], problem: Attention, target: Target) -> Options:
     return {"scores_kb": _SCORES_KB}
 
 
 def launch(
     engine: str,
-    blocking_of: Callable[[Contraction, Target], Geometry],
-    plan: Callable[..., Product],
+    kind: type[MicroKernel],
     problem: Attention,
     target: Target,
     knobs: Knobs,
 ) -> Launch:
-    """`blocking_of` and `plan` make the two GEMMs."""
     args, shape = Arguments(), problem.scores.body.shape
     rank, keys, dtype = len(shape) - 2, shape[-1], problem.scores.a.memory.dtype
     pitch = round_up(keys, 32) + 16  # never a power of two, which would crowd a few cache sets
     scores, softmax, mix = with_scores_held(args, problem, pitch)
-    first, second = (blocking_of(part, target) for part in (scores, mix))
+    first, second = (Blocking.of(part, target, kind) for part in (scores, mix))
     parts = (
         first.batch_strides(),
         [x.strides for x in softmax.operands],
@@ -149,9 +147,9 @@ def launch(
     sharing = dims.product(shape[problem.scores.batch_rank : -2])
     keeps = minimum(grid[-1] * sharing // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
 
-    def product(blocking: Geometry, strides: tuple[dims.Shape, ...]) -> Product:
-        room = map(round_up, (tall, blocking.width), blocking.corner)
-        return plan(args, target, blocking, Axes(batch.sizes, strides), *room, keeps)
+    def product(blocking: Blocking, strides: tuple[dims.Shape, ...]) -> Gemm:
+        high, wide = map(round_up, (tall, blocking.width), blocking.corner)
+        return Gemm.plan(args, target, blocking, Axes(batch.sizes, strides), high, wide, keeps)
 
     along = [access.strides[-1:] for access in softmax.operands]
     kernel = AttentionKernel(
@@ -167,12 +165,7 @@ def launch(
         grid=tuple(map(args.size, grid)),
         height=args.size(height),
         block_height=args.size(tall),
-        horizon=args.size(horizon) if horizon is not None and first.stops_at_reach else None,
+        horizon=None if horizon is None else args.size(horizon),
     )
     detail = (*show(shape), " scores, depth ", first.depth, f", {first}")
     return Launch(engine, kernel, args, dims.product(grid), first.flops + second.flops, detail)
-
-
-ENGINE = Engine(
-    "attention", lambda *given: launch("attention", Blocking.of, Gemm.plan, *given), options
-)

@@ -82,7 +82,7 @@ class BandKernel:
 
 def _multiply(k: Code, product: Gemm, first: Value, count: Value) -> None:
     """Multiplies in blocks of rows whose operands stay in the first-level cache between panels."""
-    step, columns = product.tile.rows * _TILES_PER_BLOCK, (k.const(0), value(k, product.width))
+    step, columns = product.kernel.rows * _TILES_PER_BLOCK, (k.const(0), value(k, product.width))
     for row in k.range(first, first + count, step):
         product.write(k, product.block(k, [], (row, (row + step).min(first + count)), columns))
 
@@ -104,8 +104,8 @@ def _launch(problem: Band, target: Target, knobs: Knobs) -> Launch:
         blocking = Blocking.of(contraction, target)
         flops.append(blocking.flops)
         room = (
-            blocking.tile.rows * _TILES_PER_BLOCK,
-            round_up(blocking.width, blocking.tile.columns),
+            blocking.kernel.rows * _TILES_PER_BLOCK,
+            round_up(blocking.width, blocking.kernel.columns),
         )
         return Gemm.plan(
             args,

@@ -7,19 +7,16 @@ So does a rotary embedding, since the shares are whole heads.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.kernels.cpu.gemm import block_dots, few_rows
-from onnxjit.compiler.kernels.cpu.gemm.block_dots import BlockDots
-from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking, Geometry
-from onnxjit.compiler.kernels.cpu.gemm.few_rows import StreamedProjection
-from onnxjit.compiler.kernels.cpu.gemm.product import Block, Projection
+from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking
+from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
+from onnxjit.compiler.kernels.cpu.microkernels import catalog
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.row_program import RowProgram
-from onnxjit.compiler.kernels.engine import Engine, Knobs
+from onnxjit.compiler.kernels.engine import Knobs
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -37,7 +34,7 @@ from onnxjit.compiler.problems import Access, Contraction, HeadMap, Projections,
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim, ceil_div, maximum, round_up
+from onnxjit.plan.dims import ceil_div, maximum, round_up
 from onnxjit.plan.records import THREADS
 
 _NORMALIZED = "normalized"
@@ -127,7 +124,8 @@ class ProjectionsKernel:
     """Each item is a block of rows, with a block of each product's columns."""
 
     norm: _Norm | None
-    products: tuple[Projection, ...]
+    packer: RowPacker
+    products: tuple[Gemm, ...]
     maps: tuple[tuple[_Heads, ...], ...]
     """Those of each product."""
     block_widths: tuple[Size, ...]
@@ -152,7 +150,7 @@ class ProjectionsKernel:
             for product, maps, wide in zip(self.products, self.maps, widths, strict=True):
                 columns = across * wide, ((across + 1) * wide).min(value(k, product.width))
                 with k.when(columns[0] < columns[1]):
-                    product.write(k, block := product.block(k, (), rows, columns))
+                    product.multiply(k, block := product.block(k, (), rows, columns))
                     for heads in maps:
                         heads.write(k, block)
 
@@ -165,36 +163,23 @@ class ProjectionsKernel:
                 source = self.norm.row(k, top + row, value(k, first.depth))
             else:
                 source = first.table.rows(k, k.const(0), row, 1)[0].pointer(first.a.dtype)
-            first.take(k, row, source)
-
-
-class Family(NamedTuple):
-    """How an engine multiplies the products that it joins."""
-
-    name: str
-    objection: Callable[[Contraction, Target], str]
-    blocking_of: Callable[[Contraction, Target], Geometry]
-    records_for: Callable[[Arguments, Geometry, Dim], Local]
-    plan: Callable[..., Projection]
-
-    def engine(self) -> Engine:
-        def objection(problem: Contraction | Projections, target: Target) -> str:
-            found = (self.objection(x, target) for x in joined(problem).products)
-            return next(filter(None, found), "")
-
-        return Engine(self.name, functools.partial(_launch, self), objection=objection)
+            self.packer.pack(k, row, source, value(k, first.depth), ragged=first.ragged_depth)
 
 
 def joined(problem: Contraction | Projections) -> Projections:
     return problem if isinstance(problem, Projections) else Projections(None, (problem,))
 
 
-def _launch(
-    family: Family, problem: Contraction | Projections, target: Target, knobs: Knobs
+def launch(
+    engine: str,
+    kind: type[MicroKernel],
+    problem: Contraction | Projections,
+    target: Target,
+    knobs: Knobs,
 ) -> Launch:
     args, problem = Arguments(), joined(problem)
     norm = _Norm.plan(args, target, problem.norm) if problem.norm else None
-    first, *_ = blockings = [family.blocking_of(x, target) for x in problem.products]
+    first, *_ = blockings = [Blocking.of(x, target, kind) for x in problem.products]
     rows, height = first.corner[0], first.height
     down = ceil_div(height, min(rows * _TILES_PER_BLOCK, _MOST_ROWS))
     tall = round_up(ceil_div(height, down), rows)
@@ -209,12 +194,16 @@ def _launch(
     wanted = maximum(ceil_div(_ITEMS_PER_THREAD * THREADS, down), ceil_div(widest, _MOST_PANELS))
     across = ceil_div(widest, ceil_div(widest, wanted))
     widths = [ceil_div(count, across) * unit for count, unit in zip(panels, units, strict=True)]
-    records, grid = family.records_for(args, first, tall), (ceil_div(height, tall), across)
+    packer, grid = (
+        RowPacker.plan(args, first.kernel, first.depth, tall),
+        (ceil_div(height, tall), across),
+    )
     kernel = ProjectionsKernel(
         norm,
+        packer,
         tuple(
-            family.plan(args, target, blocking, tall, wide, records)
-            for blocking, wide in zip(blockings, widths, strict=True)
+            Gemm.plan(args, target, x, merge_axes((), x.batch_strides(), ()), tall, wide, 0, packer)
+            for x, wide in zip(blockings, widths, strict=True)
         ),
         tuple(tuple(_Heads.plan(args, target, x) for x in own) for own in maps),
         tuple(map(args.size, widths)),
@@ -231,27 +220,12 @@ def _launch(
         *[f", and {len(problem.maps)} maps over heads"] * bool(problem.maps),
     )
     flops = sum(x.flops for x in blockings)
-    return Launch(family.name, kernel, args, dims.product(grid), flops, detail)
+    return Launch(engine, kernel, args, dims.product(grid), flops, detail)
 
 
-BLOCKS = Family(
-    "block_matmul",
-    block_dots.objection,
-    block_dots.blocking_of,
-    BlockDots.records_for,
-    BlockDots.plan,
-)
-STREAMED = Family(
-    "joined_matmul",
-    few_rows.objection_to_joining,
-    Blocking.of,
-    StreamedProjection.records_for,
-    StreamedProjection.plan_joined,
-)
-
-
-def family_of(problem: Contraction, target: Target) -> Family | None:
-    return next((x for x in (BLOCKS, STREAMED) if not x.objection(problem, target)), None)
-
-
-BLOCK_MATMUL, JOINED_MATMUL = BLOCKS.engine(), STREAMED.engine()
+def family_of(problem: Contraction, target: Target) -> tuple[str, int]:
+    """What products must agree in to share their packed rows, and the width of a panel."""
+    if not (kind := catalog.best(Use.PROJECTIONS, problem, target)):
+        return "", 1
+    kernel = Blocking.of(problem, target, kind).kernel
+    return f"{kind.prefix}{kernel.row_format}", kernel.columns

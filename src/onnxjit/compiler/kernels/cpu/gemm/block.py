@@ -1,55 +1,79 @@
-"""Multiplies one block of rows by one block of columns. Matmul, convolution and attention use it.
+"""The GEMM's loop nest, which multiplies one block of rows by one block of columns.
 
+    take the block's rows                    they are packed, or found through a table
     for each slice of the depth              the slice of a panel stays in the first-level cache,
         for each panel of columns            the block's rows in the second,
             for each tile of rows            and the tile's sums in registers
+    for each row                             apply the epilogue, unless the tiles have done that
 
-Rows are read where they lie, through a table of addresses, so a convolution needs no im2col.
-Between slices the sums wait in scratch memory, and so each is added up in one fixed order.
+The table has the address of each row under each tap, so a convolution needs no im2col. Between
+slices the sums wait in scratch memory, and so each is added up in one fixed order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+import functools
+import math
+from collections.abc import Iterator, Sequence
 
-from onnxjit.compiler.kernels.cpu.gemm import panels, tiles
-from onnxjit.compiler.kernels.cpu.gemm.block_quantized import BlockQuantized
-from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
-from onnxjit.compiler.kernels.cpu.gemm.product import Block, Product
-from onnxjit.compiler.kernels.cpu.gemm.tiles import PanelPrefetch, RegisterTile
+from onnxjit.compiler.dtypes import BOOL, I32
+from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
+from onnxjit.compiler.kernels.cpu.gemm import panels
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking, Slice
+from onnxjit.compiler.kernels.cpu.gemm.panels import ConstantPanels, Panels
+from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
     Arguments,
     Axes,
     Local,
     Size,
+    Strided,
     divides,
     value,
     values,
 )
-from onnxjit.compiler.kernels.windows import fill_padding
+from onnxjit.compiler.kernels.operands import Operands
+from onnxjit.compiler.kernels.windows import TABLE_LANES, RowTable, fill_padding
 from onnxjit.compiler.language.code import Code, dot
-from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.language.elements import storage
+from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
+from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
+from onnxjit.plan.records import Deferred
 
 
 @frozen()
-class Gemm(Product):
-    """The template of a cache-blocked GEMM on the vector units."""
+class Gemm:
+    """The template of a product of one block of rows by one of columns, with an epilogue."""
 
-    tile: RegisterTile
-    depth_slice: Size
-    tap_slice: Size
-    ragged_depth: bool
-    panel: Local | None
-    """Where a slice of `b` is packed, unless it is a constant that tiles can read as it is."""
-    codes: BlockQuantized | None
+    kernel: MicroKernel
+    packer: RowPacker | None
+    panels: Panels
+    a: Strided
+    b: Strided
+    table: RowTable
+    padding: Local | None
     prefetch_distance: Size
     """How far ahead of a tile's rows the kernel prefetches, in elements."""
+    epilogue: Epilogue
+    result_rows: tuple[Size, ...]
+    """The row axes as the epilogue's operands see them."""
+    width: Size
+    depth: Size
+    taps: Size
+    ragged_depth: bool
+    """Whether the depth may not be whole chunks of the packed rows."""
+    slices: tuple[Size, Size]
+    """The taps of a slice, and its depth within each."""
+    sums: Local
+    pitch: Size
+    keeps: Size
+    """It is 1 if a `b` that the kernel packs stays whole in scratch memory, for the next block."""
 
     @staticmethod
     def plan(
@@ -60,170 +84,226 @@ class Gemm(Product):
         height: Dim,
         width: Dim,
         keeps: Dim = 0,
+        packer: RowPacker | None = None,
     ) -> Gemm:
-        """Plans the GEMM for blocks of at most `height` by `width`, both whole numbers of tiles."""
-        problem, tile = blocking.problem, blocking.tile
-        dtype, b = tile.dtype, problem.b
-        panel, scaling = None, problem.scaling
-        codes = BlockQuantized.of(scaling, target, tile.columns, tile.lanes) if scaling else None
-        if isinstance(b, Access) or codes or tile.widens:
-            one = blocking.depth_slice * blocking.tap_slice * tile.columns
-            panel = args.local(one + keeps * blocking.depth * blocking.taps * width, dtype)
-        packed = None
-        if not isinstance(b, Access) and codes and scaling:
-            packed = codes.deferred(b, scaling)
-        elif not isinstance(b, Access):
-            packed = panels.deferred(b, problem.batch_rank, tile)
-        common = Product.plan_common(
-            args, target, blocking, batch, height, width, packed, keeps, True
-        )
+        """Plans the GEMM for blocks of at most `height` by `width`, both whole numbers of tiles.
+
+        Products of one input can share a `packer`, which the caller then fills.
+        """
+        problem, kernel, weights = blocking.problem, blocking.kernel.planned(args), None
+        pitch = width + 16  # a power of two would crowd one cache set
+        if (form := kernel.panel_format) and not isinstance(problem.b, Access):
+            size = math.prod(problem.b.shape[: problem.batch_rank]) * blocking.weights_size
+            make = functools.partial(kernel.pack_weights, problem.b, blocking)
+            weights = Deferred(storage(form.dtype), dims.static(size), make)
+        elif form and form.step > 1:
+            keeps = 1  # converting them again would cost more than the memory does
+        if kernel.packs_rows and not packer:
+            packer = RowPacker.plan(args, kernel, blocking.depth, height, blocking.taps)
+        a, b, rows, strides = Operands.plan(args, problem, batch, weights)
+        padded, kept = any(slide.limit is not None for slide in blocking.rows), args.simple(keeps)
+        on_registers = kernel.fuses_epilogue and len(rows) == 1
+        tap_slice = 1 if blocking.taps == 1 else args.size(blocking.tap_slice)
         return Gemm(
-            **vars(common),
-            tile=tile,
+            kernel=kernel,
+            packer=packer,
+            panels=panels.plan(args, blocking, b, width, kept),
+            a=a,
+            b=b,
+            table=RowTable.plan(args, blocking.rows, height, blocking.taps),
+            padding=args.local(blocking.depth + TABLE_LANES, a.dtype) if padded else None,
             prefetch_distance=args.simple(blocking.prefetch_distance),
-            depth_slice=args.size(blocking.depth_slice),
-            tap_slice=1 if blocking.taps == 1 else args.size(blocking.tap_slice),
-            ragged_depth=not divides(tile.round, blocking.depth),
-            panel=panel,
-            codes=codes,
+            epilogue=Epilogue.plan(args, target, problem, strides, on_registers),
+            result_rows=tuple(map(args.size, rows)),
+            width=args.size(blocking.width),
+            depth=args.size(blocking.depth),
+            taps=args.simple(blocking.taps),
+            ragged_depth=not divides(kernel.row_format.step if packer else 1, blocking.depth),
+            slices=(tap_slice, args.size(blocking.depth_slice)) if kernel.slice_kb else (1, 0),
+            sums=args.local(height * pitch, problem.dtype),
+            pitch=args.size(pitch),
+            keeps=kept,
         )
 
+    def block(
+        self,
+        k: Code,
+        batch: Sequence[Value],
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+        packed: Value | None = None,
+    ) -> Block:
+        operands = [operand.at(k, batch) for operand in self.epilogue.operands]
+        return Block(self.a.at(k, batch), self.b.at(k, batch), operands, rows, columns, packed)
+
     def write(self, k: Code, block: Block) -> None:
-        depth, depth_slice, taps, tap_slice = values(
-            k, (self.depth, self.depth_slice, self.taps, self.tap_slice)
-        )
+        self.take_rows(k, block)
+        self.multiply(k, block)
+
+    def take_rows(self, k: Code, block: Block) -> None:
+        depth = value(k, self.depth)
         self.table.fill(k, block.a, *block.rows, fill_padding(k, self.padding, depth, 0))
-        reach = block.reach or depth
+        if not self.packer:
+            return
+        ragged = self.ragged_depth or bool(block.reach)
+        for row in k.range(0, block.height):
+            for tap in k.range(0, value(k, self.taps)):
+                (source,) = self._in_place(k, tap, row, 1)
+                self.packer.pack(k, row, source, block.reach or depth, tap, ragged)
+
+    def multiply(self, k: Code, block: Block) -> None:
+        """Computes a block whose rows have been taken."""
+        with self.kernel.running(k, block.height):
+            for part in self._slices(k, block):
+                for column in k.range(*block.columns, self.kernel.columns):
+                    panel = self.panels.fetch(k, self.kernel, block, part, column)
+                    for row, height in self.kernel.cover(k, *block.rows):
+                        self._tile(k, block, part, panel, row, column, height)
+        for row in k.range(*block.rows) if self.kernel.is_checked else ():
+            self._repair(k, block, row)
+        self._finish(k, block)
+
+    def _in_place(self, k: Code, tap: Value, row: Value, count: int) -> list[Value]:
+        return [address.pointer(self.a.dtype) for address in self.table.rows(k, tap, row, count)]
+
+    def _run(self, k: Code) -> Value:
+        """The steps that one tap takes in a panel."""
+        step = self.kernel.panel_format.step if self.kernel.panel_format else 1
+        return (value(k, self.depth) + (step - 1)) // step * step
+
+    def _slices(self, k: Code, block: Block) -> Iterator[Slice]:
+        depth, taps, run, zero = *values(k, (self.depth, self.taps)), self._run(k), k.const(0)
+        reach, (tap_slice, depth_slice) = block.reach or depth, values(k, self.slices)
+        if not self.kernel.slice_kb:
+            length = (taps - 1) * run + reach
+            yield Slice((zero, taps), zero, reach, zero, zero, length, k.const(1, BOOL))
+            return
         for tap in k.range(0, taps, tap_slice):
             for start in k.range(0, reach, depth_slice):
                 end, count = (tap + tap_slice).min(taps), (reach - start).min(depth_slice)
-                done, length = tap * depth + start, (end - tap) * count
-                part = _Slice((tap, end), start, count, done, length, taps * depth, taps * reach)
-                for column in k.range(*block.columns, self.tile.columns):
-                    self._sweep(k, block, part, column)
-        self._finish(k, block)
+                line, done = tap * depth + start, tap * run + start
+                length = count if self.taps == 1 else (end - tap - 1) * run + count
+                last = (done + length).eq((taps - 1) * run + reach)
+                yield Slice((tap, end), start, count, line, done, length, last)
 
-    def _panel(
-        self, k: Code, block: Block, part: _Slice, column: Value
-    ) -> tuple[Value, PanelPrefetch | None]:
-        """The slice of the panel at `column`, and if `b` is constant, a prefetcher for the next
-        one."""
-        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+    def _runs(
+        self, k: Code, part: Slice, panel: Panel, row: Value, height: int
+    ) -> Iterator[tuple[list[Value], Panel, Value]]:
+        """The rows, the panel and the depth of each contiguous part of a tile's slice."""
+        if self.packer:
+            yield self.packer.rows(k, row, height, part.done), panel, part.length
+        elif self.taps == 1:
+            rows = self._in_place(k, k.const(0), row, height)
+            yield [x + part.start for x in rows], panel, part.depth
+        else:
+            form = self.kernel.panel_format
+            assert form
+            for tap in k.range(*part.taps):
+                rows = [x + part.start for x in self._in_place(k, tap, row, height)]
+                offset = (tap - part.taps[0]) * self._run(k) // form.step * form.size
+                yield rows, panel.moved(offset), part.depth
 
-        def offset(column: Value, done: Index) -> Value:
-            return column * part.total + done * tile.columns
-
-        if self.panel and self.codes:
-            stored = self.codes.at(block.b, column, part.done, part.total)
-            self.codes.decode(k, self.panel.pointer(k), stored, part.length)
-            return self.panel.pointer(k), None
-        if self.panel and not tile.widens:
-            panel = self.panel.pointer(k) + offset(column, part.done) * value(k, self.keeps)
-            strides = values(k, self.b.strides[-2:])
-            with k.when(~block.packed) if block.packed else nullcontext():
-                source = block.b + dot((part.done, column), strides)
-                panels.pack_panel(k, tile, panel, source, strides, part.length, right - column)
-            return panel, None
-
-        # After the block's last panel comes its next slice, or else likely the next block.
-        beyond = part.last.select(offset(right, 0), offset(left, part.done + part.length))
-        beside = column + tile.columns
-        upcoming = block.b + (beside < right).select(offset(beside, part.done), beyond)
-        tile_count = (bottom - top + (tile.rows - 1)) // tile.rows
-        return block.b + offset(column, part.done), PanelPrefetch.over(
-            k, tile, upcoming, tile_count
-        )
-
-    def _sweep(self, k: Code, block: Block, part: _Slice, column: Value) -> None:
-        """Runs tiles down the block's rows, over one slice of one panel."""
-        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
-        span, pitch, last = Span(tile.lanes), value(k, self.pitch), part.last
-        stored, ahead = self._panel(k, block, part, column)
-        panel = stored
-        if self.panel and tile.widens:
-            panel = self.panel.pointer(k)
-            with k.when(bottom - top > (tile.short_rows if tile.short_rows < tile.rows else 0)):
-                panels.widen_panel(k, tile, panel, stored, part.length)
-
-        def multiply(row: Value, height: int) -> None:
-            corner = self.sums_at(k, block, row, column)
-            places = [
-                [corner + (pitch * i + j * tile.lanes) for j in range(tile.vectors)]
-                for i in range(height)
-            ]
-            sums = tile.zeros(k, height)
-            pairs = [
-                pair for line in zip(sums, places, strict=True) for pair in zip(*line, strict=True)
-            ]
-            if self.epilogue.short and height == tile.rows:
-                with k.when(last):
-                    starts = self.starts(k, block, [row], column)
-                    self.epilogue.prefetch(k, starts, height, tile.columns)
+    def _tile(
+        self,
+        k: Code,
+        block: Block,
+        part: Slice,
+        panel: Panel,
+        row: Value,
+        column: Value,
+        height: int,
+    ) -> None:
+        kernel, (top, bottom), (left, right) = self.kernel, block.rows, block.columns
+        corner, span = self._sums_at(k, block, row, column), Span(kernel.lanes)
+        tile = Tile(row - top, block.height, corner, value(k, self.pitch))
+        sums, is_whole = kernel.zeros(k, height), height == kernel.rows
+        if fuses := self._fuses and is_whole:
+            with k.when(part.last):
+                starts = self._starts(k, block, [row], column)
+                self.epilogue.prefetch(k, starts, height, kernel.columns)
+        if kernel.slice_kb:
             with k.when(part.done > 0):
-                for total, place in pairs:
-                    total.set(tile.resumed(place.load(span)))
-            for tap in k.range(*part.taps) if self.taps != 1 else [k.const(0)]:
-                found = self.table.rows(k, tap, row - top, height)
-                rows = [address.pointer(self.a.dtype) + part.start for address in found]
-                if height == tile.rows and self.prefetch_distance != 0:
-                    with k.when(column.eq(left) & (value(k, self.prefetch_distance) > 0)):
-                        _prefetch(k, rows, value(k, self.prefetch_distance), part.depth)
-                source = panel if height == tile.rows else stored
-                weights = source + (tap - part.taps[0]) * part.depth * tile.columns
-                tiles.accumulate(k, tile, sums, rows, weights, part.depth, self.ragged_depth, ahead)
+                for total, place in kernel.places(sums, tile):
+                    total.set(kernel.resumed(place.load(span)))
+        for rows, weights, depth in self._runs(k, part, panel, tile.row, height):
+            if is_whole and self.prefetch_distance != 0:
+                with k.when(column.eq(left) & (value(k, self.prefetch_distance) > 0)):
+                    _prefetch(k, rows, value(k, self.prefetch_distance), depth)
+            kernel.accumulate(k, sums, rows, weights, depth, tile)
+        if not fuses:
+            kernel.store(sums, tile)
+            return
+        with k.when(part.last & (row + height <= bottom) & (column + kernel.columns <= right)):
+            totals = [[kernel.total(total.get()) for total in line] for line in sums]
+            self.epilogue.on_registers(k, self._starts(k, block, [row], column), totals, span)
+        with k.otherwise():
+            kernel.store(sums, tile)
 
-            def keep() -> None:
-                for total, place in pairs:
-                    place.store(tile.total(total.get()))
+    @property
+    def _fuses(self) -> bool:
+        return self.epilogue.short and self.kernel.fuses_epilogue
 
-            if not self.epilogue.short or height < tile.rows:
-                keep()
-                return
-            with k.when(last & (row + height <= bottom) & (column + tile.columns <= right)):
-                starts = self.starts(k, block, [row], column)
-                totals = [[tile.total(total.get()) for total in line] for line in sums]
-                self.epilogue.on_registers(k, starts, totals, span)
-            with k.otherwise():
-                keep()
+    def _sums_at(self, k: Code, block: Block, row: Value, column: Value) -> Value:
+        down, across = row - block.rows[0], column - block.columns[0]
+        return self.sums.pointer(k) + (down * value(k, self.pitch) + across)
 
-        for row, height in tile.cover(k, top, bottom):
-            multiply(row, height)
+    def _starts(self, k: Code, block: Block, row: Sequence[Value], column: Value) -> list[Value]:
+        """Where each operand of the epilogue has the element of that row and column."""
+        return [
+            start + dot((*row, column), values(k, operand.strides[-len(row) - 1 :]))
+            for start, operand in zip(block.operands, self.epilogue.operands, strict=True)
+        ]
 
     def _finish(self, k: Code, block: Block) -> None:
         """Applies the epilogue to the sums that were left in scratch memory."""
-        tile, (top, bottom), (left, right) = self.tile, block.rows, block.columns
+        kernel, (top, bottom), (left, right) = self.kernel, block.rows, block.columns
         whole_rows, whole_columns, first = top, left, top
-        if self.epilogue.short:
-            whole_rows = top + (bottom - top) // tile.rows * tile.rows
-            whole_columns = right // tile.columns * tile.columns
+        if self._fuses:
+            whole_rows = top + block.height // kernel.rows * kernel.rows
+            whole_columns = right // kernel.columns * kernel.columns
             first = (whole_columns < right).select(top, whole_rows)
         for row in k.range(first, bottom):
-            self.finish_row(k, block, row, (row < whole_rows).select(whole_columns, left))
+            column = (row < whole_rows).select(whole_columns, left)
+            starts = self._starts(k, block, k.unravel(row, values(k, self.result_rows)), column)
+            self.epilogue.on_row(k, starts, self._sums_at(k, block, row, column), right - column)
+
+    def _repair(self, k: Code, block: Block, row: Value) -> None:
+        """Computes a row's sums again, the direct way, where the micro-kernel distrusts them."""
+        span, lanes = Span(self.kernel.lanes), k.lane_numbers(self.kernel.lanes).to(I32)
+
+        def are_kept(column: Value) -> tuple[Value, Value]:
+            sums = self._sums_at(k, block, row, column).load(span)
+            return self.kernel.trusts(sums) | (lanes >= (block.columns[1] - column).to(I32)), sums
+
+        all_kept = k.var(lanes >= 0)
+        for column in k.range(*block.columns, span.lanes):
+            all_kept.set(all_kept.get() & are_kept(column)[0])
+        with k.when(~all_kept.get().fold(Value.__and__)):
+            for column in k.range(*block.columns, span.lanes):
+                kept, sums = are_kept(column)
+                with k.when(~kept.fold(Value.__and__)):
+                    direct = self._direct_sums(k, block, row, column)
+                    self._sums_at(k, block, row, column).store(kept.select(sums, direct))
+
+    def _direct_sums(self, k: Code, block: Block, row: Value, column: Value) -> Value:
+        kernel, depth = self.kernel, value(k, self.depth)
+        total = k.var(k.const(0, kernel.dtype, kernel.lanes))
+        for tap, index in k.grid([value(k, self.taps), block.reach or depth]):
+            if isinstance(self.panels, ConstantPanels):
+                step, within = tap * self._run(k) + index, column % kernel.columns
+                chunk = block.b + self.panels.offset(k, kernel, column - within, step)
+                weights = kernel.weights_at(chunk, step, within)
+            else:
+                down, across = values(k, self.b.strides[-2:])
+                line = block.b + ((tap * depth + index) * down + column * across)
+                span = Span(kernel.lanes, block.columns[1] - column)
+                weights = line.load(span, k.lane_numbers(kernel.lanes) * across)
+            x = (self._in_place(k, tap, row - block.rows[0], 1)[0] + index).load()
+            total.set(weights.fma(kernel.number(x), total.get()))
+        return total.get()
 
 
-def _prefetch(k: Code, rows: Sequence[Value], prefetch_distance: Value, depth: Value) -> None:
-    for start in k.range(
-        prefetch_distance, prefetch_distance + depth, CACHE_LINE // rows[0].dtype.itemsize
-    ):
+def _prefetch(k: Code, rows: Sequence[Value], distance: Value, depth: Value) -> None:
+    for start in k.range(distance, distance + depth, CACHE_LINE // rows[0].dtype.itemsize):
         for row in rows:
             (row + start).prefetch()
-
-
-@frozen()
-class _Slice:
-    """A slice of the depth: several whole taps, or a part of one tap."""
-
-    taps: tuple[Value, Value]
-    start: Value
-    depth: Value
-    """The length of the slice within each tap, from `start`."""
-    done: Value
-    length: Value
-    total: Value
-    """The rows of `b` in all. `done` of them come before this slice, and `length` are in it."""
-    end: Value
-    """The rows of `b` that are multiplied."""
-
-    @property
-    def last(self) -> Value:
-        return (self.done + self.length).eq(self.end)

@@ -10,15 +10,15 @@ import dataclasses
 from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import F32
-from onnxjit.compiler.kernels.cpu.gemm.blocking import Geometry
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.gemm.contraction import launch_blocks
-from onnxjit.compiler.kernels.cpu.gemm.product import Block, Product
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Sums, Tile
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry, geometry
 from onnxjit.compiler.kernels.cpu.transpose import summed_across
 from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import (
     CACHE_LINE,
     Arguments,
-    Axes,
     Launch,
     Size,
     Strided,
@@ -27,14 +27,14 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.windows import RowTable, rows_and_depth
+from onnxjit.compiler.kernels.windows import RowTable
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import FEW_QUERIES, Access, Buffer, Contraction, is_long_cache
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim, ceil_div
+from onnxjit.plan.dims import ceil_div
 
 _STRETCH = 128
 _ROWS_AT_ONCE = 4
@@ -42,43 +42,43 @@ _BYTES_AHEAD = 4096
 
 
 @frozen()
-class KeyProducts(Product):
-    """Each column of `b` is contiguous, so a vector lies along the depth."""
+class _OneVector(MicroKernel):
+    """A tile of one row and one vector, which reads both operands where they lie."""
+
+    rows, vectors, dtype, fuses_epilogue = 1, 1, F32, False
 
     lanes: int
     ragged_depth: bool
 
-    @staticmethod
-    def plan(
-        args: Arguments, target: Target, shape: Geometry, batch: Axes, height: Dim, width: Dim
-    ) -> KeyProducts:
-        common, lanes = (
-            Product.plan_common(args, target, shape, batch, height, width),
-            target.lanes(F32),
-        )
-        return KeyProducts(
-            **vars(common), lanes=lanes, ragged_depth=not divides(lanes, shape.depth)
-        )
+    @classmethod
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> _OneVector:
+        return cls(target.lanes(F32), not divides(target.lanes(F32), shape.depth))
 
-    def write(self, k: Code, block: Block) -> None:
-        depth, pitch, lanes = value(k, self.depth), value(k, self.b.strides[-1]), self.lanes
-        self.table.fill(k, block.a, *block.rows, None)
-        for column in k.range(*block.columns, lanes):
-            keys = [block.b + (column + n).min(block.columns[1] - 1) * pitch for n in range(lanes)]
-            for row in k.range(*block.rows):
-                query = self.table.rows(k, k.const(0), row, 1)[0].pointer(F32)
-                totals = [k.var(k.const(0, F32, lanes)) for _ in keys]
-                for start in k.range(0, depth, lanes):
-                    span = Span(lanes, depth - start if self.ragged_depth else None)
-                    x = (query + start).load(span)
-                    for key, total in zip(keys, totals, strict=True):
-                        total.set(x.fma((key + start).load(span), total.get()))
-                self.sums_at(k, block, row, column).store(summed_across([x.get() for x in totals]))
-                for line in k.range(
-                    row * CACHE_LINE, 4 * lanes * depth, block.rows[1] * CACHE_LINE
-                ):
-                    (keys[0] + (line + _BYTES_AHEAD) // 4).prefetch()
-        self.finish_rows(k, block)
+    @property
+    def panel_format(self) -> None:
+        return None
+
+    def __str__(self) -> str:
+        return "a row at a time"
+
+
+class KeyProducts(_OneVector):
+    """Each column of `b` is contiguous, so a vector lies along the depth."""
+
+    def accumulate(
+        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
+    ) -> None:
+        lanes, last = self.lanes, k.const(panel.columns) - 1
+        keys = [panel.start + last.min(n) * panel.strides[-1] for n in range(lanes)]
+        totals = [k.var(k.const(0, F32, lanes)) for _ in keys]
+        for start in k.range(0, depth, lanes):
+            span = Span(lanes, depth - start if self.ragged_depth else None)
+            x = (rows[0] + start).load(span)
+            for key, total in zip(keys, totals, strict=True):
+                total.set(x.fma((key + start).load(span), total.get()))
+        sums[0][0].set(summed_across([x.get() for x in totals]))
+        for line in k.range(tile.row * CACHE_LINE, 4 * lanes * depth, tile.height * CACHE_LINE):
+            (panel.start + (line + _BYTES_AHEAD) // 4).prefetch()
 
 
 @frozen()
@@ -132,31 +132,16 @@ class StretchKernel:
                 (to + start).store(total.get(), span)
 
 
-@frozen()
-class SumOfStretches(Product):
+class SumOfStretches(_OneVector):
     """Its `b` holds the sums of the stretches, and its depth counts them."""
 
-    lanes: int
-
-    @staticmethod
-    def plan(
-        args: Arguments, target: Target, shape: Geometry, batch: Axes, height: Dim, width: Dim
-    ) -> SumOfStretches:
-        common = Product.plan_common(args, target, shape, batch, height, width)
-        return SumOfStretches(**vars(common), lanes=target.lanes(F32))
-
-    def write(self, k: Code, block: Block) -> None:
-        width, pitch = value(k, self.width), value(k, self.b.strides[-2])
-        for row in k.range(*block.rows):
-            for column in k.range(*block.columns, self.lanes):
-                total, span = k.var(k.const(0, F32, self.lanes)), Span(self.lanes, width - column)
-                for stretch in k.range(0, value(k, self.depth)):
-                    total.set(
-                        total.get()
-                        + (block.b + (stretch * pitch + row * width + column)).load(span)
-                    )
-                self.sums_at(k, block, row, column).store(total.get())
-        self.finish_rows(k, block)
+    def accumulate(
+        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
+    ) -> None:
+        ((total,),), span = sums, Span(self.lanes, k.const(panel.columns))
+        first = panel.start + tile.row * (panel.strides[0] // tile.height)
+        for stretch in k.range(0, depth):
+            total.set(total.get() + (first + stretch * panel.strides[0]).load(span))
 
 
 def _objection(axis: int, problem: Contraction, target: Target) -> str:
@@ -170,14 +155,12 @@ def _objection(axis: int, problem: Contraction, target: Target) -> str:
 
 
 def _keys(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
-    shape = Geometry(problem, *rows_and_depth(problem))
-    return launch_blocks(
-        "keys", shape, target, lambda _: (shape.height, _STRETCH), KeyProducts.plan
-    )
+    blocking = Blocking.of(problem, target, KeyProducts)
+    return launch_blocks("keys", blocking, target, lambda _: (blocking.height, _STRETCH))
 
 
 def _values(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
-    shape, rank, b = Geometry(problem, *rows_and_depth(problem)), problem.batch_rank, problem.b
+    shape, rank, b = geometry(problem), problem.batch_rank, problem.b
     assert isinstance(b, Access)
     rows, stretches, outer = (
         dims.static(shape.height),
@@ -209,7 +192,8 @@ def _values(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     first = Launch("values", kernel, args, dims.product(outer) * stretches, shape.flops, detail)
     summed = Geometry(dataclasses.replace(problem, b=parts), shape.rows, stretches)
     size = rows, dims.round_up(shape.width, lanes)
-    last = launch_blocks("values", summed, target, lambda _: size, SumOfStretches.plan)
+    blocking = Blocking.whole(summed, SumOfStretches(lanes, ragged_depth=False))
+    last = launch_blocks("values", blocking, target, lambda _: size)
     return dataclasses.replace(last, preparations=((problem, first),))
 
 

@@ -1,15 +1,19 @@
-"""The engines `matmul` and `conv`: they cut a contraction into blocks for threads and caches."""
+"""The kernel of `matmul`, `conv` and their like, which cuts a contraction into blocks."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
-from onnxjit.compiler.kernels.cpu.gemm import few_rows
+from onnxjit.compiler.kernels.cpu.gemm import blocking as slicing
 from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
-from onnxjit.compiler.kernels.cpu.gemm.blocking import FEW_ROWS, Blocking, Geometry, options
-from onnxjit.compiler.kernels.cpu.gemm.product import Product
-from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
+from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
+from onnxjit.compiler.kernels.cpu.gemm.panels import ConstantPanels
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
+from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingTile
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS
+from onnxjit.compiler.kernels.engine import Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -33,15 +37,20 @@ ROWS_BYTES = 300 * 1024
 
 SUMS_BYTES = 128 * 1024
 
-_ITEMS_PER_THREAD = (8, 2, 32)
-"""The items for each thread, so that a thread that is ahead can steal from one that is behind."""
+_IN_PLACE = {"items_per_thread": (8, 2, 32)}
+"""A thread that is ahead can steal items from one that is behind."""
+
+_PACKED = {"rows_kb": (512, 256, 1024), "items_per_thread": (2, 1, 4, 8)}
+"""A block's packed rows stay in the second-level cache while the panels pass."""
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 128, 256, 512
 
 
 @frozen()
 class ContractionKernel:
     """The kernel of a matmul or convolution. Each item is a block of the result."""
 
-    product: Product
+    product: Gemm
     grid: tuple[Size, ...]
     """The batch axes, then how many blocks of rows and of columns there are."""
     height: Size
@@ -51,20 +60,23 @@ class ContractionKernel:
     def write(self, k: Code) -> None:
         height, width = value(k, self.height), value(k, self.product.width)
         tall, wide = value(k, self.block_height), value(k, self.block_width)
-        for item in k.range(*k.items()):
-            *batch, down, across = k.unravel(item, values(k, self.grid))
+        for (*batch, down), first, end in k.lines(*k.items(), values(k, self.grid)):
             rows = down * tall, ((down + 1) * tall).min(height)
-            columns = across * wide, ((across + 1) * wide).min(width)
-            self.product.write(k, self.product.block(k, batch, rows, columns))
+            self.product.take_rows(
+                k, block := self.product.block(k, batch, rows, (k.const(0), width))
+            )
+            for across in k.range(first, end):
+                columns = across * wide, ((across + 1) * wide).min(width)
+                self.product.multiply(k, replace(block, columns=columns))
 
 
-def _block_size(blocking: Blocking, items_per_thread: int, batches: Dim) -> tuple[Dim, Dim]:
+def _block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[Dim, Dim]:
     """The rows and columns of a block. Each block of rows reads all the weights again."""
-    tile, height, width = blocking.tile, blocking.height, blocking.width
+    tile, height, width = blocking.kernel, blocking.height, blocking.width
     size = tile.dtype.itemsize
-    wanted = ceil_div(THREADS * items_per_thread, batches)
-    row_bytes = blocking.depth_slice * blocking.problem.a.memory.dtype.itemsize
-    tallest = max(min(ROWS_BYTES // row_bytes, 256), tile.rows)
+    wanted = ceil_div(THREADS * knobs["items_per_thread"], batches)
+    row_bytes = dims.hint(blocking.depth_slice) * blocking.problem.a.memory.dtype.itemsize
+    tallest = max(min(ROWS_BYTES // row_bytes, _MOST_ROWS), tile.rows)
     as_tall_as_wide = max(4 * tile.rows, min(dims.hint(width), tallest))
     down = maximum(ceil_div(height, tallest), minimum(wanted, height // as_tall_as_wide))
     block_height = round_up(ceil_div(height, down), tile.rows)
@@ -74,45 +86,58 @@ def _block_size(blocking: Blocking, items_per_thread: int, batches: Dim) -> tupl
     return block_height, ceil_div(panels, across) * tile.columns
 
 
-def _options(problem: Contraction, target: Target) -> Options:
-    return {**options(problem, target), "items_per_thread": _ITEMS_PER_THREAD}
+def _packed_block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[Dim, Dim]:
+    """Each block of rows fetches the weights again, and a block of columns may pack the rows."""
+    (rows, columns), form = blocking.corner, blocking.kernel.row_format
+    row_bytes = blocking.chunks(form.step) * form.size * form.dtype.itemsize
+    tallest = minimum(maximum(knobs["rows_kb"] * 1024 // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
+    tall = round_up(ceil_div(blocking.height, ceil_div(blocking.height, tallest)), rows)
+    down, panels = ceil_div(blocking.height, tall), ceil_div(blocking.width, columns)
+    wanted = ceil_div(knobs["items_per_thread"] * THREADS, batches * down)
+    across = maximum(ceil_div(panels, _MOST_COLUMNS // columns), wanted)
+    return tall, ceil_div(panels, across) * columns
 
 
-def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
-    blocking, name = Blocking.of(problem, target, knobs), "conv" if problem.windows else "matmul"
-    size = functools.partial(_block_size, blocking, knobs["items_per_thread"])
-    launch = launch_blocks(name, blocking, target, size, Gemm.plan)
-    if not few_rows.takes(blocking):
-        return launch
-    kernel = launch.template
-    assert isinstance(kernel, ContractionKernel) and isinstance(kernel.product, Gemm)
-    panels = ceil_div(blocking.width, blocking.tile.columns)
-    grid = (*kernel.grid[:-2], launch.arguments.size(panels))
+def options(kind: type[MicroKernel], problem: Contraction, target: Target) -> Options:
+    return {**slicing.options(kind, problem, target), **(_PACKED if kind.packs_rows else _IN_PLACE)}
+
+
+def launch(
+    engine: str, kind: type[MicroKernel], problem: Contraction, target: Target, knobs: Knobs
+) -> Launch:
+    blocking = Blocking.of(problem, target, kind, knobs)
+    size = functools.partial(
+        _packed_block_size if kind.packs_rows else _block_size, blocking, knobs
+    )
+    usual = launch_blocks(engine, blocking, target, size)
+    if not (tile := StreamingTile.beside(blocking.kernel, blocking)):
+        return usual
+    # For few rows, each item is one panel.
+    kernel, panels = usual.template, ceil_div(blocking.width, tile.columns)
+    assert isinstance(kernel, ContractionKernel) and isinstance(
+        kernel.product.panels, ConstantPanels
+    )
+    source = replace(kernel.product.panels, room=None)
+    product = replace(kernel.product, kernel=tile, panels=source, prefetch_distance=0)
+    grid = (*kernel.grid[:-2], 1, usual.arguments.size(panels))
+    other = ContractionKernel(product, grid, kernel.height, FEW_ROWS, tile.columns)
     items = dims.product(problem.body.shape[: problem.batch_rank]) * panels
-    other = few_rows.FewRowsKernel(kernel.product, grid, kernel.height)
-    return with_alternative(launch, FEW_ROWS + 1 - blocking.height, other, items)
+    return with_alternative(usual, FEW_ROWS + 1 - blocking.height, other, items)
 
 
 def launch_blocks(
-    engine: str,
-    blocking: Geometry,
-    target: Target,
-    block_size: Callable[[Dim], tuple[Dim, Dim]],
-    plan: Callable[..., Product],
+    engine: str, blocking: Blocking, target: Target, block_size: Callable[[Dim], tuple[Dim, Dim]]
 ) -> Launch:
-    """`block_size` takes the size of the batch, and `plan` is that of the GEMM's class."""
+    """`block_size` takes the size of the batch."""
     args, problem = Arguments(), blocking.problem
     batch = merge_axes(problem.body.shape, blocking.batch_strides(), range(problem.batch_rank))
     tall, wide = block_size(dims.product(batch.sizes))
     grid = (*batch.sizes, ceil_div(blocking.height, tall), ceil_div(blocking.width, wide))
     kernel = ContractionKernel(
-        plan(args, target, blocking, batch, tall, wide),
+        Gemm.plan(args, target, blocking, batch, tall, wide),
         tuple(map(args.size, grid)),
         *map(args.size, (blocking.height, tall, wide)),
     )
     sizes = show((*batch.sizes, blocking.height, blocking.depth * blocking.taps, blocking.width))
     detail = (*sizes, f", {blocking}")
     return Launch(engine, kernel, args, dims.product(grid), blocking.flops, detail)
-
-
-CONV, MATMUL = (Engine(name, _launch, _options) for name in ("conv", "matmul"))

@@ -6,38 +6,39 @@ F(4,3) in two dimensions takes a quarter of them, and four times the memory for 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
-from onnxjit.compiler.kernels.cpu.gemm.tiles import RegisterTile, best_tiles
+from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry, geometry, overlapped
+from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.winograd import guard as winograd_guard
 from onnxjit.compiler.kernels.cpu.winograd.kernel import Planes, WinogradKernel
 from onnxjit.compiler.kernels.cpu.winograd.toom_cook import MOST_POINTS, Transform
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Strided, divides, show
-from onnxjit.compiler.kernels.operands import pack_constant
+from onnxjit.compiler.kernels.operands import pack_constant, packed_size
 from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, WindowAxis, window_axes
+from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.problems import Access, Buffer, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div, maximum, minimum, round_up
-from onnxjit.plan.records import THREADS, Array, Deferred
+from onnxjit.plan.records import THREADS, Array, Deferred, DType
 
 _MOST_POINTS_IN_A_PLANE = 6
 """The most points along each of two axes. Their errors multiply, and more would pass 1e-5."""
 
 _BLOCK_KB = (128, 64, 256, 512)
 """A block's transformed inputs, which each panel of filters reads again."""
-
-_STREAMED_BYTES = 2.5
-"""The weights that come from memory in the time of one vector FMA."""
 
 _WORTHWHILE = 0.85
 
@@ -72,10 +73,11 @@ class _Form:
         )
         return self.problem.body.shape[1], *along
 
-    def tiles(self, target: Target) -> Mapping[str, RegisterTile]:
-        dtype, depth = self.problem.a.memory.dtype, dims.static(self.problem.depth)
-        shape = dims.product(self.patches), depth, self.problem.body.shape[-1]
-        return best_tiles(target, dtype, dtype, shape, depth)
+    @property
+    def inner(self) -> Geometry:
+        """The product of one point."""
+        rows = WindowAxis(dims.product(self.patches), 0)
+        return Geometry(self.problem, (rows,), self.problem.depth, transformed=True)
 
     def cost(self, target: Target) -> float:
         """The cost of one image, in the time of vector FMAs."""
@@ -86,12 +88,6 @@ class _Form:
         vectors = ceil_div(depth, lanes) + ceil_div(width, lanes)
         work = streamed / lanes + self.points * moves * dims.static(vectors) + 150
         return overlapped(patches * work, streamed * dtype.itemsize)
-
-
-def overlapped(work: float, weight_bytes: int) -> float:
-    """The time of computing while fetching the weights: a little more than the longer of the
-    two."""
-    return math.cbrt(work**3 + (weight_bytes / _STREAMED_BYTES) ** 3)
 
 
 def _sizes(problem: Contraction) -> list[int]:
@@ -123,7 +119,7 @@ def _forms(problem: Contraction, target: Target) -> dict[int, _Form]:
     return dict(sorted(forms, key=lambda pair: pair[1].cost(target)))
 
 
-def relative_cost(problem: Contraction, target: Target) -> float:
+def _relative_cost(problem: Contraction, target: Target) -> float:
     """The likely time of the best form, as a part of that of the direct way.
 
     With weights that the guard cannot vouch for, the kernel takes the direct way after all.
@@ -133,22 +129,25 @@ def relative_cost(problem: Contraction, target: Target) -> float:
     direct = overlapped(
         positions * problem.b.size / target.lanes(problem.b.dtype), problem.b.nbytes
     )
-    best = next(iter(_forms(problem, target).values()))
+    best = _best(problem, target)
     share = best.cost(target) / direct
     return share if share >= 1 or winograd_guard.suits(problem.b, best.transforms) else 1 + share
 
 
-def _pays(problem: Contraction, target: Target) -> bool:
-    return relative_cost(problem, target) < _WORTHWHILE
+def share(problem: Contraction, target: Target) -> float:
+    """The part of the direct way's time that the faster of the two ways takes."""
+    if not problem.windows or _objection(problem, target):
+        return 1
+    return min(_relative_cost(problem, target), 1)
 
 
-def _tiles(problem: Contraction, target: Target) -> Mapping[str, RegisterTile]:
-    return next(iter(_forms(problem, target).values())).tiles(target)
+def _best(problem: Contraction, target: Target) -> _Form:
+    return next(iter(_forms(problem, target).values()))
 
 
-def _options(problem: Contraction, target: Target) -> Options:
-    forms, tiles = _forms(problem, target), _tiles(problem, target)
-    return {"outputs": tuple(forms), "tile": tuple(tiles), "block_kb": _BLOCK_KB}
+def _options(kind: type[MicroKernel], problem: Contraction, target: Target) -> Options:
+    own = kind.options(_best(problem, target).inner, target)
+    return {"outputs": tuple(_forms(problem, target)), **own, "block_kb": _BLOCK_KB}
 
 
 def _transformed(b: Array, form: _Form) -> Array:
@@ -166,10 +165,10 @@ def _transformed(b: Array, form: _Form) -> Array:
     return result
 
 
-def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
+def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     assert not isinstance(problem.b, Access)
     args, body, form = Arguments(), problem.body, _Form.of(problem, knobs["outputs"])
-    tile, (b,) = _tiles(problem, target)[knobs["tile"]], problem.b
+    tile, (b,) = kind.of(_best(problem, target).inner, target, knobs).planned(args), problem.b
     scales = winograd_guard.channel_scales(problem.b)
     (depth, width), dtype, lanes = b.shape[-2:], b.dtype, target.lanes(b.dtype)
     total, pitch = dims.product(form.patches), dims.static(round_up(depth, lanes))
@@ -178,13 +177,19 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     tall = round_up(ceil_div(total, ceil_div(total, tallest)), tile.rows)
     down, panels = ceil_div(total, tall), dims.static(ceil_div(width, tile.columns))
     wide = ceil_div(panels, minimum(ceil_div(4 * THREADS, down), panels))
-    across, each = ceil_div(panels, wide), depth * panels * tile.columns
+    across, stored = ceil_div(panels, wide), tile.panel_format
+    assert stored and not tile.expansion
+    chunks = dims.static(form.inner.chunks(stored.step))
+    plain = RegisterTile(1, tile.vectors, tile.lanes, dtype, dtype, dtype, lanes // tile.lanes)
 
-    def constant(size: int, make: Callable[[], Array]) -> Strided:
+    def constant(size: int, make: Callable[[], Array], dtype: DType = dtype) -> Strided:
         return args.strided(Access(Buffer(dtype, size, Deferred(dtype, size, make)), 0, ()), ())
 
-    def packed(array: Array) -> Array:
-        return pack_constant(array, 0, tile.columns, tile.group)
+    def transformed() -> Array:
+        return tile.pack_weights(_transformed(b, form)[None], form.inner)
+
+    def untransformed() -> Array:
+        return pack_constant(b, 0, plain.columns, plain.group)
 
     def planes(length: int) -> Planes:
         plane = (
@@ -196,11 +201,15 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     columns = dims.static(round_up(tile.columns, lanes))
     kernel = WinogradKernel(
         tile=tile,
+        plain=plain,
+        packer=RowPacker.plan(args, tile, depth, tall, form.points) if tile.packs_rows else None,
         transforms=form.transforms,
         axes=tuple(dataclasses.replace(KernelAxis.plan(args, axis), step=1) for axis in form.axes),
         x=args.strided(problem.a, problem.a.strides[1:2]),
-        weights=constant(form.points * each, lambda: packed(_transformed(b, form))),
-        plain_weights=constant(math.prod(b.shape[:-2]) * each, lambda: packed(b)),
+        weights=constant(
+            panels * form.points * chunks * stored.size, transformed, storage(stored.dtype)
+        ),
+        plain_weights=constant(packed_size(b, plain.columns), untransformed),
         scales=constant(scales.size, lambda: scales),
         epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
@@ -208,7 +217,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         filters=args.size(width),
         block=(args.size(tall), args.size(wide * tile.columns)),
         blocks_across=args.size(across),
-        ragged_channels=not divides(max(lanes, tile.round), depth),
+        ragged_channels=not divides(lanes, depth),
         inputs=planes(pitch + lanes * divides(256, pitch)),
         products=planes(columns),
         origins=args.local(tall * len(form.patches), I64),
@@ -217,12 +226,20 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         outputs=args.local(form.points * columns + lanes, dtype),
         padding=args.local(depth + TABLE_LANES, dtype),
     )
-    direct = Blocking.of(problem, target)
+    direct = geometry(problem)
     name = " ".join(f"F({x.outputs},{x.taps})" for x in form.transforms if x.taps > 1)
     sizes = show((direct.height, b.size // width, width))
-    return Launch(
-        "winograd", kernel, args, down * across, direct.flops, (*sizes, f", {name}, tile {tile}")
-    )
+    detail = (*sizes, f", {name}, {tile}")
+    return Launch(f"{kind.prefix}winograd", kernel, args, down * across, direct.flops, detail)
 
 
-ENGINE = Engine("winograd", _launch, _options, _objection, _pays)
+def engine(kind: type[MicroKernel]) -> Engine:
+    def pays(problem: Contraction, target: Target) -> bool:
+        inner = _best(problem, target).inner
+        return _relative_cost(problem, target) < _WORTHWHILE and kind.pays([inner], target, 1)
+
+    def objection(problem: Contraction, target: Target) -> str:
+        return _objection(problem, target) or kind.objection(problem, target)
+
+    own = functools.partial(_launch, kind), functools.partial(_options, kind)
+    return Engine(f"{kind.prefix}winograd", *own, objection, pays)

@@ -16,8 +16,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.gemm import tiles
-from onnxjit.compiler.kernels.cpu.gemm.tiles import PanelPrefetch, RegisterTile
+from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile
+from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.winograd.guard import Guard, cell_count, cell_size
 from onnxjit.compiler.kernels.cpu.winograd.toom_cook import Transform, nested
 from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
@@ -44,12 +45,16 @@ class Planes:
 class WinogradKernel:
     """The Winograd kernel. Each item is a block of patches and of filters."""
 
-    tile: RegisterTile
+    tile: MicroKernel
+    packer: RowPacker | None
+    """It takes the points of a patch for the taps of a row."""
+    plain: RegisterTile
+    """The tile of the direct sums, which is as wide."""
     transforms: tuple[Transform, ...]
     axes: tuple[KernelAxis, ...]
     x: Strided
     weights: Strided
-    """The transformed weights, as `[panels, points, channels, columns]`."""
+    """The transformed weights, as `[panels, points, chunks]`."""
     plain_weights: Strided
     """The original weights, as `[panels, taps, channels, columns]`."""
     scales: Strided
@@ -89,7 +94,8 @@ class WinogradKernel:
             ready.set(down)
             end = ((across + 1) * wide).min(value(k, self.filters))
             for column in k.range(across * wide, end, self.tile.columns):
-                self._multiply(k, count, column)
+                with self.tile.running(k, count):
+                    self._multiply(k, count, column)
                 for patch in k.range(0, count):
                     self._finish(k, patch, column)
 
@@ -133,7 +139,7 @@ class WinogradKernel:
             place.store(coordinate)
         self._find_inputs(k, origin)
         prefetch_distance = value(k, self.axes[-1].stride) * self._prefetch_distance(k)
-        channels, lanes = value(k, self.channels), self.tile.lanes * self.tile.group
+        channels, lanes = value(k, self.channels), self.plain.lanes * self.plain.group
         guard = Guard(k, self.transforms, self.x.dtype, lanes)
         for channel in k.range(0, channels, lanes):
             span = Span(lanes, channels - channel if self.ragged_channels else None)
@@ -155,24 +161,33 @@ class WinogradKernel:
             scales = self.scales.at(k) + channel
             guard.weigh(scales.load(span), (scales + channels).load(span))
         (self.failed.pointer(k) + patch).store(guard.failed_cells())
+        if self.packer:
+            for point in k.range(0, math.prod(self.points)):
+                self.packer.pack(k, patch, self.inputs.at(k, point, patch), channels, point)
 
     def _multiply(self, k: Code, count: Value, column: Value) -> None:
         tile, channels, points = self.tile, value(k, self.channels), math.prod(self.points)
+        assert tile.panel_format
+        _, step, size, *_ = tile.panel_format
+        chunks, pitch = (channels + (step - 1)) // step, value(k, self.products.pitch)
+        each = chunks * (size // tile.columns)
         for point in k.range(0, points):
-            panel = self.weights.at(k) + (column * points + point * tile.columns) * channels
-            rounds = (count + (tile.rows - 1)) // tile.rows
-            ahead = PanelPrefetch.over(k, tile, panel + channels * tile.columns, rounds)
+            start = self.weights.at(k) + (column * points + point * tile.columns) * each
+            ahead = tile.prefetcher(
+                k, start + each * tile.columns, (count + (tile.rows - 1)) // tile.rows
+            )
             for row, height in tile.cover(k, k.const(0), count, finely=True):
-                sums, rows = tile.zeros(k, height), [row + i for i in range(height)]
-                lefts = [self.inputs.at(k, point, patch) for patch in rows]
-                tiles.accumulate(k, tile, sums, lefts, panel, channels, self.ragged_channels, ahead)
-                for patch, line in zip(rows, sums, strict=True):
-                    place = self.products.at(k, point, patch)
-                    for i, total in enumerate(line):
-                        (place + i * tile.lanes).store(tile.total(total.get()))
+                if self.packer:
+                    rows = self.packer.rows(k, row, height, point * chunks * step)
+                else:
+                    rows = [self.inputs.at(k, point, row + i) for i in range(height)]
+                place = Tile(row, count, self.products.at(k, point, row), pitch)
+                sums = tile.zeros(k, height)
+                tile.accumulate(k, sums, rows, Panel(start, ahead=ahead), channels, place)
+                tile.store(sums, place)
 
     def _finish(self, k: Code, patch: Value, column: Value) -> None:
-        tile, origin = self.tile, [place.load() for place in self._origin(k, patch)]
+        tile, origin = self.plain, [place.load() for place in self._origin(k, patch)]
         span = Span(tile.lanes * tile.group)
         pitch = -(-tile.columns // span.lanes) * span.lanes
         width = (value(k, self.filters) - column).min(tile.columns)
@@ -223,7 +238,7 @@ class WinogradKernel:
     ) -> None:
         """Replaces the outputs of the failed cells by direct sums."""
         self._find_inputs(k, origin)
-        tile, channels, transforms = self.tile, value(k, self.channels), self.transforms
+        tile, channels, transforms = self.plain, value(k, self.channels), self.transforms
         sizes, taps = [x.outputs for x in transforms], [x.taps for x in transforms]
         panel = self.plain_weights.at(k) + column * channels * math.prod(taps)
         counts = list(map(cell_count, transforms))
@@ -242,7 +257,7 @@ class WinogradKernel:
                     inputs = (list(map(Value.__add__, places, tap)) for places in outputs)
                     rows = [self._input(k, sum(line, 0), place) for *line, place in inputs]
                     weights = panel + _flat(tap, taps) * channels * tile.columns
-                    tiles.accumulate(k, tile, sums, rows, weights, channels, compact=True)
+                    tile.add(k, sums, rows, weights, channels, compact=True)
                 for places, line in zip(outputs, sums, strict=True):
                     start = self.outputs.pointer(k) + _flat(places, sizes) * pitch
                     for i, total in enumerate(line):

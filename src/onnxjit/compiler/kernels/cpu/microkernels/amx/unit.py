@@ -23,6 +23,8 @@ TILE_ROWS, ROW_BYTES = 16, 64
 TILE_BYTES = TILE_ROWS * ROW_BYTES
 _TILES = 8
 
+ABSENT = "the processor has no AMX, or it is turned off"
+
 _PRODUCTS = {
     (BF16, BF16): "tdpbf16ps",
     (U8, I8): "tdpbusd",
@@ -40,16 +42,17 @@ class TileShape(NamedTuple):
 class TileUnit:
     """AMX itself."""
 
-    memory: Local
     shapes: tuple[TileShape, ...]
+    memory: Local = Local(0, U8)
+    """It is a stand-in until the unit is `planned`."""
 
     @staticmethod
-    def plan(
-        args: Arguments, target: Target, shapes: tuple[TileShape, ...] = (TileShape(),) * _TILES
-    ) -> TileUnit:
-        if target.matrix_unit == "amx":
-            return TileUnit(args.local(ROW_BYTES, U8), shapes)
-        return PlainTiles(args.local(_TILES * TILE_BYTES, U8), shapes)
+    def of(target: Target, shapes: tuple[TileShape, ...] = (TileShape(),) * _TILES) -> TileUnit:
+        return TileUnit(shapes) if target.matrix_unit == "amx" else PlainTiles(shapes)
+
+    def planned(self, args: Arguments) -> TileUnit:
+        size = _TILES * TILE_BYTES if isinstance(self, PlainTiles) else ROW_BYTES
+        return type(self)(self.shapes, args.local(size, U8))
 
     def configuration(self) -> bytes:
         """The palette, then each of 16 tiles' bytes in a row, and then each one's rows."""
@@ -57,13 +60,15 @@ class TileUnit:
         return struct.pack("<B15x16H16B", 1, *widths, *rows)
 
     @contextmanager
-    def configured(self, k: Code) -> Iterator[None]:
+    def configured(self, k: Code, is_used: Value) -> Iterator[None]:
         """Each thread has its own configuration, which any other library may have changed."""
-        for index, word in enumerate(struct.unpack("<8q", self.configuration())):
-            (self.memory.pointer(k).pointer(I64) + index).store(word)
-        self._instruction(k, "ldtilecfg", (), self.memory.pointer(k))
+        with k.when(is_used):
+            for index, word in enumerate(struct.unpack("<8q", self.configuration())):
+                (self.memory.pointer(k).pointer(I64) + index).store(word)
+            self._instruction(k, "ldtilecfg", (), self.memory.pointer(k))
         yield
-        self._instruction(k, "tilerelease", ())
+        with k.when(is_used):
+            self._instruction(k, "tilerelease", ())
 
     def _instruction(self, k: Code, name: str, tiles: tuple[int, ...], *operands: Index) -> None:
         k.emit("tile", Type(I64), *map(k.const, operands), detail=(name, tiles))
@@ -96,7 +101,7 @@ class PlainTiles(TileUnit):
     """The tiles lie in scratch memory. It is slow, and lets any processor test the engines."""
 
     @contextmanager
-    def configured(self, k: Code) -> Iterator[None]:
+    def configured(self, k: Code, is_used: Value) -> Iterator[None]:
         yield
 
     def _row(self, k: Code, tile: int, row: Value) -> Value:

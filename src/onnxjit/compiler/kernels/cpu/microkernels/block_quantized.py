@@ -12,14 +12,15 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import BF16, F16, F32, I32, U8, U16, U32
 from onnxjit.compiler.graph.primitives import BlockScales
-from onnxjit.compiler.kernels.cpu.gemm.panels import exact_types
+from onnxjit.compiler.kernels.cpu.microkernels.base import Packing
 from onnxjit.compiler.kernels.launch import CACHE_LINE
+from onnxjit.compiler.kernels.weights import exact_types
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
-from onnxjit.plan.records import Array, Deferred, DType
+from onnxjit.plan.records import Array, DType
 
 _BYTES_AHEAD = 4096
 
@@ -60,11 +61,12 @@ class BlockQuantized:
         """The bytes of one block of a panel."""
         return self._head + 4 * self.words * self.columns
 
-    def deferred(self, packed: Array, scaling: BlockScales) -> Deferred:
-        size = -(-len(packed) // self.columns) * scaling.scales.shape[1] * self.size
-        return Deferred(U8, size, lambda: self._pack(packed, scaling))
+    @property
+    def format(self) -> Packing:
+        return Packing(U8, self.block, self.size)
 
-    def _pack(self, packed: Array, scaling: BlockScales) -> Array:
+    def pack(self, packed: Array, scaling: BlockScales | None) -> Array:
+        assert scaling
         spare, blocks = -len(packed) % self.columns, scaling.scales.shape[1]
 
         def in_panels(x: Array) -> Array:
@@ -77,11 +79,6 @@ class BlockQuantized:
         parts += [] if scaling.zeros is None else [-scaling.zeros * scaling.scales]
         parts += [np.ascontiguousarray(packed).view("<u4")]
         return np.concatenate(list(map(in_panels, parts)), 2)
-
-    def at(self, start: Value, column: Value, done: Index, depth: Value) -> Value:
-        """The block of the panel at `column` that starts at the row `done`."""
-        blocks = (depth + (self.block - 1)) // self.block
-        return start + (column // self.columns * blocks + done // self.block) * self.size
 
     def prefetch(self, block: Value) -> None:
         for byte in range(0, self.size, CACHE_LINE):

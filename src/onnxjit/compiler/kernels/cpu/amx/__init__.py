@@ -1,1 +1,0 @@
-"""The engines for Intel's matrix unit, AMX."""

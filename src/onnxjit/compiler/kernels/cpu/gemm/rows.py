@@ -1,0 +1,52 @@
+"""Packs the rows of a block in scratch memory, in the format that a micro-kernel reads."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
+from onnxjit.compiler.kernels.launch import Arguments, Local, Size, value
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.frozen import frozen
+from onnxjit.plan.dims import Dim, ceil_div, round_up
+
+
+@frozen()
+class RowPacker:
+    """The packed rows are `[rows / interleaved, chunks, planes, interleaved, size / planes]`."""
+
+    kernel: MicroKernel
+    memory: Local
+    chunks: Size
+
+    @staticmethod
+    def plan(
+        args: Arguments, kernel: MicroKernel, depth: Dim, height: Dim, taps: int = 1
+    ) -> RowPacker:
+        """Makes room for so many rows."""
+        form = kernel.row_format
+        chunks = taps * ceil_div(depth, form.step)
+        memory = args.local(round_up(height, form.interleaved) * chunks * form.size, form.dtype)
+        return RowPacker(kernel, memory, args.size(chunks))
+
+    def rows(self, k: Code, top: Value, count: int, done: Index = 0) -> list[Value]:
+        """Where so many rows are, after `done` steps of the depth. They lie within one tile."""
+        _, step, size, beside, planes, _ = self.kernel.row_format
+        chunks = value(k, self.chunks)
+        first = (top // beside * chunks + done // step) * (beside * size)
+        start = self.memory.pointer(k) + (first + top % beside * (size // planes))
+        pitch = chunks * size if beside == 1 else size // planes
+        return [start + pitch * row for row in range(count)]
+
+    def pack(
+        self, k: Code, row: Value, source: Value, depth: Value, tap: Index = 0, ragged: bool = True
+    ) -> None:
+        """Packs one run of a row. `ragged` is whether its depth may not be whole chunks."""
+        _, step, size, beside, *_ = self.kernel.row_format
+        whole = depth // step * step if ragged else depth
+        cursor = k.var(self.rows(k, row, 1, (depth + (step - 1)) // step * step * tap)[0])
+        for start in k.range(0, whole, step):
+            self.kernel.pack_row(k, cursor.get(), source + start, Span(step))
+            cursor.set(cursor.get() + beside * size)
+        if ragged:
+            with k.when(whole < depth):
+                self.kernel.pack_row(k, cursor.get(), source + whole, Span(step, depth - whole))

@@ -1,0 +1,1 @@
+"""The micro-kernels for Intel's matrix unit, AMX."""

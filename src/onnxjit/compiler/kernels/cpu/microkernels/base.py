@@ -1,0 +1,275 @@
+"""What a micro-kernel is: one way to multiply a tile, with the formats of its operands."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar, NamedTuple, Self, TypeAlias
+
+from onnxjit.compiler.dtypes import U8
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
+from onnxjit.compiler.kernels.engine import Knobs, Options
+from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments
+from onnxjit.compiler.language.code import Code, Var
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.problems import Contraction
+from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
+from onnxjit.plan.records import Array, DType
+
+Sums: TypeAlias = Sequence[Sequence[Var]]
+"""The vectors of each row of a tile."""
+
+
+class Use(enum.Flag):
+    """The kernels that multiply with a micro-kernel."""
+
+    MATMUL = enum.auto()
+    CONV = enum.auto()
+    WINOGRAD = enum.auto()
+    ATTENTION = enum.auto()
+    CHAIN = enum.auto()
+    """A stage of a chain whose engine leaves the choice to `catalog.best`."""
+    PROJECTIONS = enum.auto()
+    """Several products of one input, which share their packed rows."""
+    PROJECTION = enum.auto()
+    """One product by itself, in the kernel of the projections."""
+
+
+class Packing(NamedTuple):
+    """The format of a packed operand, which is a sequence of chunks of the depth."""
+
+    dtype: DType
+    step: int
+    """The depth of a chunk. Where rows and panels are both packed, they have the same."""
+    size: int
+    """The elements of one chunk of a row, or of all a panel's columns, with their scales."""
+    interleaved: int = 1
+    """So many rows lie side by side in each chunk."""
+    planes: int = 1
+    """A chunk of a row has so many equal parts. Each lies with those of the rows beside it."""
+    content: str = ""
+    """What tells it from other formats of these sizes. Products share only rows of one format."""
+
+
+@frozen()
+class Prefetch:
+    """Prefetches the weights that come next, by `step` bytes in each round of the inner loop."""
+
+    cursor: Var
+    step: Value
+
+    @staticmethod
+    def shared(k: Code, start: Value, tiles: Value, size: int, most: int) -> Prefetch:
+        """Shares the `size` bytes of each round among so many tiles, up to `most` for each."""
+        return Prefetch(k.var(start.pointer(U8)), ((tiles + (size - 1)) // tiles).min(most))
+
+    def advance(self, reach: int) -> None:
+        """Asks for `reach` bytes, which are at least a step, without a loop."""
+        cursor = self.cursor.get()
+        for offset in range(0, reach, CACHE_LINE):
+            (cursor + offset).prefetch()
+        self.cursor.set(cursor + self.step)
+
+
+class Panel(NamedTuple):
+    """A slice of the right operand, as wide as a tile."""
+
+    start: Value
+    expanded: Value | None = None
+    """Where `MicroKernel.expand` has written it."""
+    ahead: Prefetch | None = None
+    strides: Sequence[Value] = ()
+    columns: Index = 0
+    """The columns that are left. Only an operand that is not packed has this, and strides."""
+
+    def moved(self, offset: Index) -> Panel:
+        expanded = self.expanded and self.expanded + offset
+        return self._replace(start=self.start + offset, expanded=expanded)
+
+
+class Tile(NamedTuple):
+    """Where a tile lies in its block."""
+
+    row: Value
+    """Its first row, of the block's `height` rows."""
+    height: Value
+    sums: Value
+    """Where its sums are stored, with `pitch` elements from row to row."""
+    pitch: Value
+
+    def place(self, row: Index, column: Index) -> Value:
+        return self.sums + (self.pitch * row + column)
+
+
+class MicroKernel(ABC):
+    """A hashable value that holds what shapes the code. The class says which products it takes, and
+    the GEMM asks only for those conversions that its formats call for."""
+
+    prefix: ClassVar[str] = ""
+    """The start of the names of its engines."""
+    uses: ClassVar[Use] = ~(Use.PROJECTIONS | Use.PROJECTION)
+    slice_kb: ClassVar[tuple[int, ...]] = ()
+    """The values of that knob. Without any, a tile adds up its whole depth at once."""
+    packs_rows: ClassVar[bool] = False
+    """Whether it has the rows packed. Otherwise it reads them where they lie."""
+    fuses_epilogue: ClassVar[bool] = True
+    """Whether a short epilogue is applied to the sums while they are in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    """The columns of one vector."""
+    dtype: DType
+    """The type of the sums."""
+
+    # Which products it takes
+
+    @staticmethod
+    def objection(problem: Contraction, target: Target) -> str:
+        return ""
+
+    @staticmethod
+    def pays(shapes: Sequence[Geometry], target: Target, share: float) -> bool:
+        """Whether it is likely faster than `share` of the time of direct FMA, for all of these."""
+        return True
+
+    @staticmethod
+    def from_producer(shape: Geometry, target: Target, share: float) -> Format | None:
+        """The format in which it wants the producer of float32 rows to write them."""
+        return None
+
+    @staticmethod
+    def options(shape: Geometry, target: Target) -> Options:
+        return {}
+
+    @classmethod
+    @abstractmethod
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> MicroKernel: ...
+
+    def planned(self, args: Arguments) -> Self:
+        """The micro-kernel with any scratch memory of its own."""
+        return self
+
+    # The formats of its operands
+
+    @property
+    def row_format(self) -> Packing:
+        """The format of the rows, where they are packed."""
+        raise NotImplementedError
+
+    @property
+    @abstractmethod
+    def panel_format(self) -> Packing | None:
+        """Without one, it reads a computed `b` where it lies."""
+
+    @property
+    def expansion(self) -> tuple[Packing, int] | None:
+        """The format that it has constant panels converted to, in blocks of over so many rows."""
+        return None
+
+    def pack_row(self, k: Code, to: Value, source: Value, span: Span) -> None:
+        """Writes one chunk of a row."""
+        to.store(source.load(span))
+
+    def pack_weights(self, b: Array, shape: Geometry) -> Array:
+        """Lays out `[*batch, *taps, depth, columns]` as `[*batch, panels, chunks, size]`."""
+        raise NotImplementedError
+
+    def pack_columns(self, k: Code, to: Value, staged: Value) -> None:
+        """Writes one chunk of a panel of a computed `b`, which is given as `[step, columns]`."""
+        raise NotImplementedError
+
+    def expand(self, k: Code, to: Value, stored: Value, depth: Value) -> None:
+        raise NotImplementedError
+
+    # The product
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def round(self) -> int:
+        """The depth that one iteration of the inner loop covers."""
+        return 1
+
+    def lower(self, finely: bool) -> Sequence[int]:
+        """The heights of the tiles for the last few rows, rising. `finely` asks for more."""
+        return ()
+
+    def cover(
+        self, k: Code, top: Value, bottom: Value, finely: bool = False
+    ) -> Iterator[tuple[Value, int]]:
+        """The first row and the height of each tile. The last may reach past the bottom."""
+        lower = [n for n in self.lower(finely) if n < self.rows]
+        rest = max(lower, default=0)
+        end = top + (bottom - top + (self.rows - rest - 1)) // self.rows * self.rows
+        for row in k.range(top, end, self.rows):
+            yield row, self.rows
+        for least, height in zip((0, *lower), lower, strict=False):
+            with k.when((bottom - end > least) & (bottom - end <= height)):
+                yield end, height
+
+    def running(self, k: Code, height: Value) -> AbstractContextManager[None]:
+        """Surrounds the tiles of a block of so many rows."""
+        return nullcontext()
+
+    def prefetcher(self, k: Code, upcoming: Value, tiles: Value) -> Prefetch | None:
+        """Has so many tiles, which work on one panel, prefetch the next."""
+        return None
+
+    def zeros(self, k: Code, height: int) -> Sums:
+        """A tile's sums. They are empty if `accumulate` stores them itself."""
+        zero = k.const(0, self.dtype, self.lanes)
+        return [[k.var(zero) for _ in range(self.vectors)] for _ in range(height)]
+
+    @abstractmethod
+    def accumulate(
+        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
+    ) -> None:
+        """Adds `rows[i][:depth] @ panel` to the sums. Packing fills a last chunk with zeros."""
+
+    def total(self, sums: Value) -> Value:
+        """A vector of sums with one lane for each column."""
+        return sums
+
+    def resumed(self, totals: Value) -> Value:
+        """The reverse of `total`."""
+        return totals
+
+    def places(self, sums: Sums, tile: Tile) -> Iterator[tuple[Var, Value]]:
+        for row, line in enumerate(sums):
+            for vector, total in enumerate(line):
+                yield total, tile.place(row, vector * self.lanes)
+
+    def store(self, sums: Sums, tile: Tile) -> None:
+        for total, place in self.places(sums, tile):
+            place.store(self.total(total.get()))
+
+    # Shortcuts that can go wrong
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the GEMM computes again, the direct way, the stored sums that it distrusts. It
+        cannot fuse the epilogue then, or share its packed rows."""
+        return False
+
+    def trusts(self, sums: Value) -> Value:
+        raise NotImplementedError
+
+    def number(self, element: Value) -> Value:
+        """What an element of a row stands for, as its producer has written it."""
+        return element
+
+    def weights_at(self, chunk: Value, step: Value, column: Value) -> Value:
+        """A vector of constant weights, from the chunk of a panel that has this step."""
+        raise NotImplementedError
+
+
+def heights_up_to(most: float, heights: Sequence[int]) -> list[int]:
+    """Those of the rising heights that a product of at most so many rows has a use for."""
+    return [n for n, below in zip(heights, (0, *heights), strict=False) if below < most]

@@ -1,0 +1,95 @@
+"""The micro-kernel for very few rows, which streams each panel of weights once, from end to end.
+
+It reads the panels that the register tile does, and adds in the same order. So it is a matmul's
+alternative, and a row has the same bits in a batch of any size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxjit.compiler.dtypes import U8
+from onnxjit.compiler.kernels.cpu.microkernels.base import (
+    MicroKernel,
+    Panel,
+    Prefetch,
+    Sums,
+    Tile,
+    Use,
+    heights_up_to,
+)
+from onnxjit.compiler.kernels.cpu.microkernels.block_quantized import BlockQuantized
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry, geometry
+from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
+from onnxjit.compiler.kernels.engine import Knobs, likely_best
+from onnxjit.compiler.kernels.launch import divides
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import Access, Contraction
+from onnxjit.compiler.target import Target
+from onnxjit.plan import dims
+
+_AHEAD_BYTES = 4096
+_HEIGHTS = (1, 2, FEW_ROWS)
+
+
+class StreamingTile(RegisterTile):
+    prefix, uses, slice_kb, fuses_epilogue = "joined_", Use.PROJECTIONS, (), False
+
+    @staticmethod
+    def objection(problem: Contraction, target: Target) -> str:
+        if problem.windows or problem.batch_rank or isinstance(problem.b, Access):
+            return "it takes one matrix of constant weights"
+        if dims.bounds((shape := geometry(problem)).height)[1] > FEW_ROWS:
+            return f"it takes at most {FEW_ROWS} rows"
+        tile = RegisterTile.of(shape, target, likely_best(RegisterTile.options(shape, target)))
+        return "" if StreamingTile.beside(tile, shape) else "the tile does not stream its panels"
+
+    @classmethod
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> RegisterTile:
+        tile = cls.beside(RegisterTile.of(shape, target, knobs), shape)
+        assert tile
+        return tile
+
+    @staticmethod
+    def beside(tile: MicroKernel, shape: Geometry) -> StreamingTile | None:
+        """The one that reads this tile's panels, if it can, and has the registers for the rows."""
+        problem, most = shape.problem, dims.bounds(shape.height)[1]
+        if type(tile) is not RegisterTile or problem.windows or isinstance(problem.b, Access):
+            return None
+        rows = heights_up_to(most, _HEIGHTS[tile.in_pairs :])[-1]
+        whole = not tile.codes or divides(tile.codes.block, problem.depth)
+        fits = whole and tile.spread == 1 and tile.rows >= rows
+        return StreamingTile(**vars(replace(tile, rows=rows))) if fits else None
+
+    @property
+    def expansion(self) -> None:
+        return None
+
+    def lower(self, finely: bool) -> Sequence[int]:
+        return _HEIGHTS[self.in_pairs :]
+
+    def accumulate(
+        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
+    ) -> None:
+        if self.codes:
+            _accumulate_codes(k, self.codes, sums, rows, panel.start, depth)
+            return
+        ahead = Prefetch(k.var(panel.start.pointer(U8) + _AHEAD_BYTES), k.const(self.round_bytes))
+        self.add(k, sums, rows, panel.start, depth, ahead, self.round_bytes)
+
+
+def _accumulate_codes(
+    k: Code, codes: BlockQuantized, sums: Sums, rows: Sequence[Value], panel: Value, depth: Value
+) -> None:
+    """Multiplies weights as they are decoded, in registers."""
+    for first in k.range(0, depth, codes.block):
+        codes.prefetch(block := panel + first // codes.block * codes.size)
+        for line in k.range(0, codes.words):
+            lefts = [row + (first + line * (32 // codes.bits)) for row in rows]
+            for vector, column in enumerate(range(0, codes.columns, codes.lanes)):
+                word = codes.word(block, line, column)
+                for step, weights in enumerate(codes.weights(word, *codes.factors(block, column))):
+                    for left, totals in zip(lefts, sums, strict=True):
+                        totals[vector].set(weights.fma((left + step).load(), totals[vector].get()))

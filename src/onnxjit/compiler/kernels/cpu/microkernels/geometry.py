@@ -1,0 +1,58 @@
+"""A contraction as the GEMM sees it."""
+
+from __future__ import annotations
+
+import math
+
+from onnxjit.compiler.kernels.windows import WindowAxis, rows_and_depth
+from onnxjit.compiler.problems import Contraction
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+
+FEW_ROWS = 4
+"""Up to so many rows, a matmul streams its weights and has no use for a tile."""
+
+_STREAMED_BYTES = 2.5
+"""The weights that come from memory in the time of one vector FMA."""
+
+
+@frozen()
+class Geometry:
+    """A contraction as taps, each a *run* of `depth` contiguous elements."""
+
+    problem: Contraction
+    rows: tuple[WindowAxis, ...]
+    depth: Dim
+    transformed: bool = False
+    """Whether the operands are Winograd's transforms of those that the problem has."""
+
+    @property
+    def taps(self) -> int:
+        return math.prod(slide.taps for slide in self.rows)
+
+    @property
+    def height(self) -> Dim:
+        return dims.product(slide.positions for slide in self.rows)
+
+    @property
+    def width(self) -> Dim:
+        return self.problem.body.shape[-1]
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * dims.product(self.problem.body.shape) * self.depth * self.taps
+
+    def chunks(self, step: int) -> Dim:
+        """The chunks of `step` elements in the depth. Each run is filled up to whole chunks."""
+        return self.taps * dims.ceil_div(self.depth, step)
+
+
+def geometry(problem: Contraction) -> Geometry:
+    return Geometry(problem, *rows_and_depth(problem))
+
+
+def overlapped(work: float, weight_bytes: int) -> float:
+    """The time of computing while fetching the weights, in vector FMAs: a little more than the
+    longer of the two."""
+    return math.cbrt(work**3 + (weight_bytes / _STREAMED_BYTES) ** 3)
