@@ -15,7 +15,7 @@ import onnxjit
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.graph.interpreter import interpret
-from onnxjit.compiler.passes.loops import enclose_loops
+from onnxjit.compiler.passes.flow import enclose_loops
 from onnxjit.storage.source import Source
 from onnxjit.system import host
 

@@ -24,10 +24,9 @@ from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.passes.causal import skip_masked_keys
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
-from onnxjit.compiler.passes.flow import enclose_flow
+from onnxjit.compiler.passes.flow import enclose_flow, enclose_loops
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
 from onnxjit.compiler.passes.layout import pad_shallow_inputs
-from onnxjit.compiler.passes.loops import enclose_loops
 from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
 from onnxjit.compiler.passes.operand_formats import narrow_operands
 from onnxjit.compiler.passes.placement import Refusal, family_of, place

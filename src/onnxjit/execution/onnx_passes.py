@@ -20,7 +20,7 @@ from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.frontend.registry import OPERATORS
 from onnxjit.compiler.graph.interpreter import interpret
 from onnxjit.compiler.graph.primitives import Host
-from onnxjit.compiler.passes.loops import enclose_loops
+from onnxjit.compiler.passes.flow import enclose_loops
 from onnxjit.errors import Error
 from onnxjit.execution import custom_ops
 from onnxjit.plan import dims

@@ -72,7 +72,7 @@ class Evaluation:
         for result, operand in [(self.value(step), operand) for step, operand in stores]:
             pointer, stride = self._place(operand)
             if stride.known == 0:
-                pointer.store(result.shuffle([0]) if result.lanes > 1 else result)
+                pointer.store(result.lane(0))
             else:
                 pointer.store(result, self._span, self._offsets(stride))
 

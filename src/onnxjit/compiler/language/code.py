@@ -39,14 +39,8 @@ class Code(Function):
     """Builds a function. `for i in code.range(...)` and `with code.when(...)` run their Python
     body once, and record it as the body of a loop or branch."""
 
-    def __init__(
-        self,
-        name: str,
-        arity: int | None = None,
-        index: DType = I64,
-        builtins: frozenset[str] = frozenset(),
-    ) -> None:
-        super().__init__(name, arity, index, builtins)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._parameters: dict[tuple[str, Hashable, Type], Value] = {}
         self._named: dict[str, Value] = {}
 

@@ -21,6 +21,7 @@ from onnxjit.compiler.dtypes import (
     conversion_type,
 )
 from onnxjit.compiler.language import math
+from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import Value
 from onnxjit.plan.records import DType
 
@@ -63,7 +64,7 @@ def _from_float16(x: Value) -> Value:
 
 def _to_float16(x: Value) -> Value:
     if "round_half" in x.function.builtins:
-        return x.round_half()
+        return call(x.function, "round_half", x)
     size = x.apply("abs")
     bits = size.bits(U32)
     normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13

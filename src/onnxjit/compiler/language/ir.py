@@ -59,6 +59,7 @@ class Branch:
 Statement: TypeAlias = "Value | Loop | Branch"
 
 
+@dataclass(eq=False, repr=False)
 class Function:
     """A list of statements under construction.
 
@@ -69,14 +70,12 @@ class Function:
     `builtins` are the math functions that the device brings, and that need not be spelled out.
     """
 
-    def __init__(
-        self,
-        name: str,
-        arity: int | None = None,
-        index: DType = I64,
-        builtins: frozenset[str] = frozenset(),
-    ) -> None:
-        self.name, self.arity, self.index, self.builtins = name, arity, index, builtins
+    name: str
+    arity: int | None = None
+    index: DType = I64
+    builtins: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
         self.body: list[Statement] = []
         self.block = self.body
         self.prologue: list[Value] = []
@@ -103,15 +102,23 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
+def _binary(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: a.apply(op, b)
+
+
+def _reflected(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda a, b: a.like(b).apply(op, a)
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """The result of one instruction. `detail` holds whatever is not a value."""
 
-    __slots__ = ("args", "detail", "function", "op", "type")
-
-    def __init__(
-        self, function: Function, op: str, type: Type, args: tuple[Value, ...], detail: Any
-    ) -> None:
-        self.function, self.op, self.type, self.args, self.detail = function, op, type, args, detail
+    function: Function
+    op: str
+    type: Type
+    args: tuple[Value, ...]
+    detail: Any
 
     @property
     def dtype(self) -> DType:
@@ -149,73 +156,38 @@ class Value:
         index = self.function.const(other)
         return self if index.known == 0 else self.function.emit("advance", self.type, self, index)
 
-    def __mul__(self, other: Operand) -> Value:
-        return self.apply("mul", other)
-
     __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.apply("sub", other)
-
-    def __rsub__(self, other: float) -> Value:
-        return self.like(other) - self
-
-    def __truediv__(self, other: Operand) -> Value:
-        """Divides. Integers round toward zero, and the divisor must not trap."""
-        return self.apply("div", other)
-
-    def __rtruediv__(self, other: float) -> Value:
-        return self.like(other) / self
-
-    def __floordiv__(self, other: Index) -> Value:
-        """Divides indices, which are never negative."""
-        return self.apply("index_div", other)
+    __sub__ = _binary("sub")
+    __rsub__ = _reflected("sub")
+    __mul__ = __rmul__ = _binary("mul")
+    __truediv__ = _binary("div")
+    """Divides. Integers round toward zero, and the divisor must not trap."""
+    __rtruediv__ = _reflected("div")
+    __floordiv__ = _binary("index_div")
+    """Divides indices, which are never negative."""
+    __and__ = _binary("and")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("shr")
+    __lt__ = _binary("lt")
+    __le__ = _binary("le")
+    __gt__ = _reflected("lt")
+    __ge__ = _reflected("le")
+    eq = _binary("eq")
+    ne = _binary("ne")
+    min = _binary("min")
+    max = _binary("max")
 
     def __mod__(self, other: Index) -> Value:
         return self - self // other * other
 
-    def __neg__(self) -> Value:
-        return self.apply("neg")
-
-    def __and__(self, other: Operand) -> Value:
-        return self.apply("and", other)
-
     def __or__(self, other: Operand) -> Value:
         return self.apply("or", other)
 
+    def __neg__(self) -> Value:
+        return self.apply("neg")
+
     def __invert__(self) -> Value:
         return self.apply("xor", -1)
-
-    def __lshift__(self, other: Index) -> Value:
-        return self.apply("shl", other)
-
-    def __rshift__(self, other: Index) -> Value:
-        return self.apply("shr", other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.apply("lt", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.apply("le", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.like(other) < self
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.like(other) <= self
-
-    def eq(self, other: Operand) -> Value:
-        return self.apply("eq", other)
-
-    def ne(self, other: Operand) -> Value:
-        return self.apply("ne", other)
-
-    def min(self, other: Operand) -> Value:
-        return self.apply("min", other)
-
-    def max(self, other: Operand) -> Value:
-        return self.apply("max", other)
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
         if self.dtype.kind != "f":
@@ -240,10 +212,6 @@ class Value:
         """The float32 for the bits of a float16, on a device that has the instruction."""
         return self.function.emit("widen_half", Type(F32, self.lanes), self)
 
-    def round_half(self) -> Value:
-        """The bits of the nearest float16, on a device that has the instruction."""
-        return self.function.emit("round_half", Type(U16, self.lanes), self)
-
     def select(self, yes: Operand, no: Operand) -> Value:
         typed = next((x for x in (yes, no) if isinstance(x, Value)), self.function.const(0))
         args = [self, typed.like(yes), typed.like(no)]
@@ -253,11 +221,9 @@ class Value:
 
     def to(self, dtype: DType) -> Value:
         """Converts the number. A float saturates on its way to an integer, and NaN gives 0."""
-        return (
-            self
-            if dtype == self.dtype
-            else self.function.emit("convert", Type(dtype, self.lanes), self)
-        )
+        if dtype == self.dtype:
+            return self
+        return self.function.emit("convert", Type(dtype, self.lanes), self)
 
     def bits(self, dtype: DType) -> Value:
         """Reads the same bits as another type. On the CPU, that may have another size."""
