@@ -25,9 +25,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import I64, sum_type
+from onnxjit.compiler.dtypes import sum_type
 from onnxjit.compiler.graph import primitives as p
-from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.passes.fold import scalar_value
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
 from onnxjit.compiler.passes.softmax import Softmax, operands_of, softmax_of
@@ -175,10 +175,10 @@ class _Proof:
             largest = self._largest([queries, self._last_keys(keys, -2), values])
             hidden = self._outweighed(largest)
         ahead = self._emit(p.Ramp((self._rows, self._examined), 0, (-1, 1)))
-        reach = self._greatest(self._map("select", hidden, self._number(0, I64), ahead), 1)
-        proved = self._map("add", reach, self._size(self._keys - self._examined))
-        is_finite = self._map("lt", largest, self._number(math.inf, largest.dtype))
-        return self._map("select", is_finite, proved, self._size(self._keys))
+        reach = self._greatest(self._emit.map("select", hidden, 0, ahead), 1)
+        proved = self._emit.map("add", reach, self._size(self._keys - self._examined))
+        is_finite = self._emit.map("lt", largest, math.inf)
+        return self._emit.map("select", is_finite, proved, self._size(self._keys))
 
     def _selected_away(self) -> Node | None:
         """The hidden keys, if their scores end up replaced by minus infinity. The queries and keys
@@ -188,7 +188,7 @@ class _Proof:
                 if scalar_value(yes) == -math.inf:
                     return self._mask(condition)
                 if scalar_value(no) == -math.inf:
-                    return self._map("not", self._mask(condition))
+                    return self._emit.map("not", self._mask(condition))
         return None
 
     def _outweighed(self, largest: Node) -> Node:
@@ -197,32 +197,33 @@ class _Proof:
         largest = self._cast(largest, product.dtype)
         # Twice the depth leaves room for the rounding of the operands and of their sum.
         terms = self._cast(self._size(2 * product.inputs[0].shape[-1]), product.dtype)
-        bound = self._map("mul", self._map("mul", largest, largest), terms)
-        ends = [self._scores_at(x) for x in (self._map("neg", bound), bound)]
-        high, low = self._map("max", *ends), self._map("min", *ends)
+        bound = self._emit.map("mul", self._emit.map("mul", largest, largest), terms)
+        ends = [self._scores_at(x) for x in (self._emit.map("neg", bound), bound)]
+        high, low = self._emit.map("max", *ends), self._emit.map("min", *ends)
         peak = self._emit(p.Reduce("max", (len(low.shape) - 1,)), low)
-        floor = self._map("sub", peak, self._number(_UNDERFLOW, peak.dtype))
-        never = self._map("eq", high, self._number(-math.inf, high.dtype))
-        return self._map("or", never, self._map("lt", high, floor))
+        floor = self._emit.map("sub", peak, _UNDERFLOW)
+        never = self._emit.map("eq", high, -math.inf)
+        return self._emit.map("or", never, self._emit.map("lt", high, floor))
 
     def _scores_at(self, product: Node) -> Node:
         """What the scores of the examined keys would be, if all products had that one value."""
         x = product
         for step, at in self._attention.steps.items():
             operands = [x if i == at else self._mask(y) for i, y in enumerate(step.inputs)]
-            x = self._apply(step.op, *operands)
+            op = step.op
+            x = self._emit.map(op.name, *operands) if isinstance(op, p.Map) else self._emit(op, x)
             if step.op == p.Map("tanh"):  # infinite ends may have NaN between them
-                x = self._map("add", x, self._map("sub", *operands * 2))
+                x = self._emit.map("add", x, self._emit.map("sub", *operands * 2))
         x = self._cast(x, sum_type(x.dtype))
-        return self._spread(x, (*x.shape[:-2], self._rows, self._examined))
+        return self._emit.spread(x, (*x.shape[:-2], self._rows, self._examined))
 
     def _largest(self, tensors: Iterable[Node]) -> Node:
         """The greatest magnitude in any of them, or NaN. Those of one shape share their kernels."""
         by_shape: dict[dims.Shape, list[Node]] = {}
         for x in tensors:
             wide = self._cast(x, sum_type(x.dtype))
-            by_shape.setdefault(x.shape, []).append(self._map("abs", wide))
-        greater = functools.partial(self._map, "max")
+            by_shape.setdefault(x.shape, []).append(self._emit.map("abs", wide))
+        greater = functools.partial(self._emit.map, "max")
         each = (self._greatest(functools.reduce(greater, same), 2) for same in by_shape.values())
         return functools.reduce(greater, each)
 
@@ -232,7 +233,7 @@ class _Proof:
         for some in (axes[-inner:], axes):
             if any(x.shape[axis] != 1 for axis in some):
                 x = self._emit(p.Reduce("max", some), x)
-        return self._reshaped(x, ())
+        return self._emit.reshape(x, ())
 
     def _mask(self, node: Node) -> Node:
         """The examined keys of a scale, bias or mask, without its repetitions."""
@@ -245,28 +246,8 @@ class _Proof:
         shape[axis], starts[axis] = self._examined, self._keys - self._examined
         return self._emit(p.Slice(tuple(shape), tuple(starts), (1,) * len(shape)), x)
 
-    def _map(self, name: str, *operands: Node) -> Node:
-        return self._apply(p.Map(name), *operands)
-
-    def _apply(self, op: Primitive, *operands: Node) -> Node:
-        """An elementwise primitive, whose operands broadcast as in NumPy."""
-        rank = max(len(x.shape) for x in operands)
-        axes = zip(*((1,) * (rank - len(x.shape)) + x.shape for x in operands), strict=True)
-        shape = tuple(next((n for n in sizes if n != 1), 1) for sizes in axes)
-        return self._emit(op, *(self._spread(x, shape) for x in operands))
-
-    def _spread(self, x: Node, shape: dims.Shape) -> Node:
-        x = self._reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-        return x if x.shape == shape else self._emit(p.Broadcast(shape), x)
-
-    def _reshaped(self, x: Node, shape: dims.Shape) -> Node:
-        return x if x.shape == shape else self._emit(p.Reshape(shape), x)
-
     def _cast(self, x: Node, dtype: DType) -> Node:
         return x if x.dtype == dtype else self._emit(p.Cast(dtype), x)
-
-    def _number(self, value: float, dtype: DType) -> Node:
-        return self._emit(p.Constant(np.array(value, dtype)))
 
     def _size(self, dim: Dim) -> Node:
         return self._emit(p.Ramp((), dim, ()))

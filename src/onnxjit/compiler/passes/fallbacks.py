@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 
-import numpy as np
-
 from onnxjit.compiler.dtypes import identity
 from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.graph import primitives as p
@@ -14,7 +12,6 @@ from onnxjit.compiler.graph.interpreter import compute
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Shape
 
 
 def apply_fallbacks(graph: PrimitiveGraph, fallbacks: Fallbacks) -> PrimitiveGraph:
@@ -41,29 +38,27 @@ def _spell_out(emit: Emit, op: p.MatMul | p.Conv | p.Window, node: Node) -> Node
         rows = (1,) * (len(x.shape) - len(batch) - 1)
         left = emit(p.Reshape((*x.shape, 1)), x)
         right = emit(p.Reshape((*batch, *rows, depth, columns)), b)
-        result = _sum_of_products(emit, left, right, (*x.shape, columns), len(x.shape) - 1)
+        result = _sum_of_products(emit, left, right, len(x.shape) - 1)
         return emit(p.Reshape(node.shape), result)
 
     patches = _patches(emit, op, x)
     *outer, taps, channels = patches.shape
-    ones, axis = (1,) * len(outer), len(outer)
+    axis = len(outer)
     if isinstance(op, p.Conv):
         groups, *_, depth, columns = weights[0].shape
         left = emit(p.Reshape((*outer, taps, groups, depth, 1)), patches)
-        filters = emit(p.Reshape((groups, *ones, taps, depth, columns)), weights[0])
-        right = emit(p.Transpose((*range(1, axis + 2), 0, axis + 2, axis + 3)), filters)
-        result = _sum_of_products(emit, left, right, (*left.shape[:-1], columns), axis, axis + 2)
+        filters = emit(p.Reshape((groups, taps, depth, columns)), weights[0])
+        right = emit(p.Transpose((1, 0, 2, 3)), filters)
+        result = _sum_of_products(emit, left, right, axis, axis + 2)
     elif weights:
-        filters = emit(p.Reshape((*ones, taps, channels)), weights[0])
-        result = _sum_of_products(emit, patches, filters, patches.shape, axis)
+        result = _sum_of_products(emit, patches, emit.reshape(weights[0], (taps, channels)), axis)
     else:
         result = emit(p.Reduce(op.name, (axis,)), patches)
     return emit(p.Reshape(node.shape), result)
 
 
-def _sum_of_products(emit: Emit, a: Node, b: Node, shape: Shape, *axes: int) -> Node:
-    products = emit(p.Map("mul"), *(emit(p.Broadcast(shape), x) for x in (a, b)))
-    return emit(p.Reduce("add", axes), products)
+def _sum_of_products(emit: Emit, a: Node, b: Node, *axes: int) -> Node:
+    return emit(p.Reduce("add", axes), emit.map("mul", a, b))
 
 
 def _patches(emit: Emit, op: p.Conv | p.Window, x: Node) -> Node:
@@ -72,7 +67,7 @@ def _patches(emit: Emit, op: p.Conv | p.Window, x: Node) -> Node:
     fill = identity(op.name, x.dtype) if isinstance(op, p.Window) else 0
     after = (dims.maximum(n, 0) for n in sliding.overhang(tuple(spatial)))
     pad = p.Pad((0, *sliding.before, 0), (0, *after, 0))
-    padded = emit(pad, x, emit(p.Constant(np.array(fill, x.dtype))))
+    padded = emit(pad, x, emit.constant(fill, x.dtype))
     shape, rank = (batch, *sliding.positions, *sliding.taps, channels), len(spatial)
     indices = []
     for axis in range(rank):

@@ -29,19 +29,19 @@ _LOOPS = (LoopVariable, LoopOperand, LoopEnd, Flow)
 _UNFOLDED = (p.RuntimeValue, p.Host, p.Read, p.Call, p.Result, p.Constant, *_LOOPS)
 
 
-def scalar_value(node: Node) -> float | None:
-    """The one value that fills a constant, if it is made from a single element."""
+def under_views(node: Node) -> Node:
     while isinstance(node.op, p.VIEWS):
         node = node.inputs[0]
+    return node
+
+
+def scalar_value(node: Node) -> float | None:
+    """The one value that fills a constant, if it is made from a single element."""
+    node = under_views(node)
     if type(node.op) is p.Constant and node.op.value.size == 1 and not node.opaque:
         value: float = node.op.value.item()
         return value
     return None
-
-
-def filled(emit: Emit, like: Node, value: float) -> Node:
-    single = np.full((1,) * len(like.shape), value, like.dtype)
-    return emit(p.Broadcast(like.shape), emit(p.Constant(single)))
 
 
 def fold_empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
@@ -50,15 +50,14 @@ def fold_empty(emit: Emit, op: Primitive, node: Node) -> Node | None:
         return None
     if 0 in node.shape:
         settled = isinstance(op, p.Broadcast) and isinstance(node.inputs[0].op, p.Constant)
-        return None if settled else filled(emit, node, 0)
+        return None if settled else emit.filled(node, 0)
     if not any(0 in operand.shape for operand in node.inputs):
         return None
     if isinstance(op, Scatter):
         return node.inputs[0]
     if isinstance(op, p.Pad):
-        fill = emit(p.Reshape((1,) * len(node.shape)), node.inputs[1])
-        return emit(p.Broadcast(node.shape), fill)
-    return filled(emit, node, identity(op.name, node.dtype) if isinstance(op, p.Reduce) else 0)
+        return emit.spread(node.inputs[1], node.shape)
+    return emit.filled(node, identity(op.name, node.dtype) if isinstance(op, p.Reduce) else 0)
 
 
 def _attribute_dims(op: Primitive) -> tuple[Dim, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 from onnxjit.compiler.dtypes import I8, I16, I32, U8
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.compiler.passes.fold import filled, scalar_value
+from onnxjit.compiler.passes.fold import scalar_value, under_views
 from onnxjit.compiler.passes.rewrite import Emit, Rules
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -29,12 +29,6 @@ def integer_gemm_rules(left: DType) -> Rules:
     return [((p.MatMul, p.Conv), functools.partial(_narrow, left)), (p.Window, _narrow_window)]
 
 
-def _source(node: Node) -> Node:
-    while isinstance(node.op, p.VIEWS):
-        node = node.inputs[0]
-    return node
-
-
 def _bytes_of(node: Node) -> Node | None:
     is_cast = isinstance(node.op, p.Cast) and node.inputs[0].dtype in (I8, U8)
     return node.inputs[0] if is_cast else None
@@ -46,10 +40,10 @@ def _dequantized(emit: Emit, x: Node) -> tuple[Node, Node] | None:
         found = _dequantized(emit, x.inputs[0])
         return found and (emit(x.op, found[0]), found[1])
     if stored := _bytes_of(x):
-        return stored, emit(p.Constant(np.zeros((), I32)))
+        return stored, emit.constant(0, I32)
     if x.op != p.Map("sub") or not (stored := _bytes_of(x.inputs[0])):
         return None
-    zero, limits = _source(x.inputs[1]), np.iinfo(stored.dtype)
+    zero, limits = under_views(x.inputs[1]), np.iinfo(stored.dtype)
     number, given = scalar_value(zero), _bytes_of(zero)
     fits = given.dtype == stored.dtype if given else number in range(limits.min, limits.max + 1)
     single = dims.product(zero.shape) == 1
@@ -69,24 +63,19 @@ def _narrow(left: DType, emit: Emit, op: p.MatMul | p.Conv, node: Node) -> Node 
     offset = np.clip(0, high - 127, low + 128).astype(I32)
     b = (weights - offset).astype(I8)
 
-    def spread(value: Node, shape: Shape) -> Node:
-        return emit(p.Broadcast(node.shape), emit(p.Reshape(shape), value))
-
     def by_column(values: np.ndarray) -> Node:
         lead = values.shape[: summed[0]]
         ones = (1,) * (len(node.shape) - len(lead) - 1)
-        shape = (*ones, *lead, -1) if is_conv else (*lead, *ones, -1)
-        return emit(p.Broadcast(node.shape), emit(p.Constant(values.reshape(shape))))
+        return emit.constant(values.reshape((*lead, -1) if is_conv else (*lead, *ones, -1)))
 
     a, zero = _recoded(emit, x, *found, left)
     padded = np.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, spare), (0, 0)]) if spare else b
     y = emit(*_padded(emit, op, a, zero, spare), emit(p.Constant(padded)))
     if scalar_value(zero) != 0:
-        totals = by_column(b.sum(summed, I32, keepdims=True))
-        y = emit(p.Map("sub"), y, emit(p.Map("mul"), spread(zero, (1,) * len(y.shape)), totals))
+        y = emit.map("sub", y, emit.map("mul", zero, by_column(b.sum(summed, I32, keepdims=True))))
     if offset.any():
-        sums = spread(_row_sums(emit, op, x, node.shape), (*node.shape[:-1], 1))
-        y = emit(p.Map("add"), y, emit(p.Map("mul"), sums, by_column(offset)))
+        sums = emit.reshape(_row_sums(emit, op, x, node.shape), (*node.shape[:-1], 1))
+        y = emit.map("add", y, emit.map("mul", sums, by_column(offset)))
     return y
 
 
@@ -106,23 +95,18 @@ def _narrow_window(emit: Emit, op: p.Window, node: Node) -> Node | None:
         y = emit(dataclasses.replace(op, fill=int(fill)), a, *w)
     if fill == 0:
         return y
-    ones = (1,) * (len(node.shape) - 1)
-    totals = emit(p.Constant(weights.sum(tuple(range(weights.ndim - 1)), I32).reshape(*ones, -1)))
-    parts = (
-        emit(p.Broadcast(node.shape), one) for one in (emit(p.Reshape((*ones, 1)), zero), totals)
-    )
-    return emit(p.Map("sub"), y, emit(p.Map("mul"), *parts))
+    totals = emit.constant(weights.sum(tuple(range(weights.ndim - 1)), I32))
+    return emit.map("sub", y, emit.map("mul", zero, totals))
 
 
 def _recoded(emit: Emit, x: Node, stored: Node, zero: Node, left: DType) -> tuple[Node, Node]:
     """Converts `x` to the type `left`, and gives its zero point in that type."""
     if left == I16:
-        return emit(p.Cast(I16), x), filled(emit, zero, 0)
+        return emit(p.Cast(I16), x), emit.constant(0, I32)
     if stored.dtype == left:
         return stored, zero
-    flipped = emit(p.Map("xor"), stored, filled(emit, stored, 128 if left == I8 else -128))
-    shift = filled(emit, zero, -128 if left == I8 else 128)
-    return emit(p.Cast(left), flipped), emit(p.Map("add"), zero, shift)
+    shift = 128 if left == I8 else -128
+    return emit(p.Cast(left), emit.map("xor", stored, shift)), emit.map("add", zero, -shift)
 
 
 def _padded(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-import numpy as np
-
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
@@ -32,7 +30,6 @@ def _pad_in_memory(emit: Emit, op: p.Conv, node: Node) -> Node | None:
     if before == 0 and after == 0:
         return None
     others = (0,) * (len(x.shape) - 2)
-    zero = emit(p.Constant(np.zeros((), x.dtype)))
-    padded = emit(p.Pad((*others, before, 0), (*others, after, 0)), x, zero)
+    padded = emit(p.Pad((*others, before, 0), (*others, after, 0)), x, emit.constant(0, x.dtype))
     inside = dataclasses.replace(sliding, before=(*sliding.before[:-1], 0), contained=True)
     return emit(p.Conv(inside), padded, w)

@@ -25,8 +25,7 @@ def _scale_the_query(emit: Emit, op: p.MatMul, node: Node) -> Node | None:
     # Any other factor could make the query overflow, or lose its bits, where the keys would not.
     if not isinstance(factor.op, p.Broadcast) or not 2**-8 <= abs(scalar_value(factor) or 0) <= 1:
         return None
-    scaled = emit(b.op, a, emit(p.Broadcast(a.shape), *factor.inputs))
-    return emit(op, scaled, keys)
+    return emit(op, emit.map("mul", a, *factor.inputs), keys)
 
 
 def _group_the_queries(emit: Emit, op: p.MatMul, node: Node) -> Node | None:

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+import numpy.typing as npt
+
 from onnxjit.compiler.faults import FallbackLevel, blaming
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Origin, Primitive, PrimitiveGraph
+from onnxjit.plan.dims import Shape
+from onnxjit.plan.records import DType
 
-Emit: TypeAlias = Callable[..., Node]
-"""`emit(op, *inputs)` makes a node, with the rules already applied to it."""
-
-Rule: TypeAlias = Callable[[Emit, Any, Node], Node | None]
+Rule: TypeAlias = Callable[["Emit", Any, Node], Node | None]
 """Given a node's primitive and the node, returns a replacement or None."""
 
 Rules: TypeAlias = Sequence[tuple[type[Primitive] | tuple[type[Primitive], ...], Rule]]
 
 
-class _Rewriter:
-    """Applies the rules. A recursive closure would be a cycle, and would keep the weights alive."""
+class Emit:
+    """`emit(op, *inputs)` makes a node, with the rules already applied to it."""
 
     def __init__(self, rules: Rules, required: Rules) -> None:
         self.origin = Origin()
@@ -27,7 +29,7 @@ class _Rewriter:
         self._fitting: dict[tuple[type[Primitive], bool], list[Rule]] = {}
         self._made: dict[Hashable, Node] = {}
 
-    def emit(self, op: Primitive, *inputs: Node) -> Node:
+    def __call__(self, op: Primitive, *inputs: Node) -> Node:
         key: Hashable = (op, inputs, self.origin.epoch)
         if type(op) is p.Constant and op.value.size <= 8 and not op.opaque:
             key = (op.value.dtype, op.value.shape, op.value.tobytes(), self.origin.epoch)
@@ -37,17 +39,40 @@ class _Rewriter:
                 rules = self._required if plain else self._rules
                 self._fitting[case] = [rule for kinds, rule in rules if isinstance(op, kinds)]
             node = Node.of(op, inputs, self.origin)
-            replacements = (rule(self.emit, op, node) for rule in self._fitting[case])
+            replacements = (rule(self, op, node) for rule in self._fitting[case])
             self._made[key] = next(filter(None, replacements), node)
         return self._made[key]
+
+    def constant(self, value: npt.ArrayLike, dtype: DType | None = None) -> Node:
+        return self(p.Constant(np.asarray(value, dtype)))
+
+    def filled(self, like: Node, value: float) -> Node:
+        single = np.full((1,) * len(like.shape), value, like.dtype)
+        return self.spread(self.constant(single), like.shape)
+
+    def map(self, name: str, *operands: Node | float) -> Node:
+        """A map whose operands broadcast as in NumPy. A number takes the last node's type."""
+        nodes = [x for x in operands if isinstance(x, Node)]
+        rank = max(len(x.shape) for x in nodes)
+        axes = zip(*((1,) * (rank - len(x.shape)) + x.shape for x in nodes), strict=True)
+        shape = tuple(next((n for n in sizes if n != 1), 1) for sizes in axes)
+        given = (x if isinstance(x, Node) else self.filled(nodes[-1], x) for x in operands)
+        return self(p.Map(name), *(self.spread(x, shape) for x in given))
+
+    def spread(self, x: Node, shape: Shape) -> Node:
+        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        return x if x.shape == shape else self(p.Broadcast(shape), x)
+
+    def reshape(self, x: Node, shape: Shape) -> Node:
+        return x if x.shape == shape else self(p.Reshape(shape), x)
 
 
 def rewrite(graph: PrimitiveGraph, rules: Rules, required: Rules = ()) -> PrimitiveGraph:
     """The `required` rules go first, and also apply to nodes that are compiled plainly."""
-    rewriter = _Rewriter(rules, required)
+    emit = Emit(rules, required)
     new: dict[Node, Node] = {}
     for node in graph.nodes():
-        rewriter.origin = node.origin
+        emit.origin = node.origin
         with blaming([node.origin.name]):
-            new[node] = rewriter.emit(node.op, *(new[operand] for operand in node.inputs))
+            new[node] = emit(node.op, *(new[operand] for operand in node.inputs))
     return graph.replaced(new)

@@ -7,7 +7,7 @@ import math
 
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
-from onnxjit.compiler.passes.fold import filled, fold_constant, fold_empty, scalar_value
+from onnxjit.compiler.passes.fold import fold_constant, fold_empty, scalar_value
 from onnxjit.compiler.passes.rewrite import Emit, Rules, rewrite
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -99,22 +99,21 @@ def _cheaper_arithmetic(emit: Emit, op: p.Map, node: Node) -> Node | None:
         return node.inputs[0]
     if op.name not in ("mul", "div", "pow") or (value := scalar_value(node.inputs[1])) is None:
         return None
-    x, multiply = node.inputs[0], p.Map("mul")
+    x = node.inputs[0]
     if value == 1:
         return x
     if op.name == "pow" and value in (2, 3):
-        square = emit(multiply, x, x)
-        return square if value == 2 else emit(multiply, square, x)
+        square = emit.map("mul", x, x)
+        return square if value == 2 else emit.map("mul", square, x)
     if node.dtype.kind != "f":
         return None
     if op.name == "pow" and value == 0.5:
         # Unlike a root, a power gives +0 for -0, and infinity for minus infinity.
-        is_lowest = emit(p.Map("eq"), x, filled(emit, node, -math.inf))
-        root = emit(p.Map("abs"), emit(p.Map("sqrt"), x))
-        return emit(p.Map("select"), is_lowest, filled(emit, node, math.inf), root)
+        root = emit.map("abs", emit.map("sqrt", x))
+        return emit.map("select", emit.map("eq", x, -math.inf), math.inf, root)
     # Only a power of two has an exact reciprocal.
     if op.name == "div" and 1e-30 < abs(value) < 1e30 and abs(math.frexp(value)[0]) == 0.5:
-        return emit(multiply, x, filled(emit, node, 1 / value))
+        return emit.map("mul", x, 1 / value)
     return None
 
 
@@ -125,7 +124,7 @@ def _reciprocal_before_curve(emit: Emit, op: p.Map, node: Node) -> Node | None:
     x, divisor = quotient.inputs
     if (value := scalar_value(divisor)) is None or not 1e-30 < abs(value) < 1e30:
         return None
-    return emit(op, emit(p.Map("mul"), x, filled(emit, node, 1 / value)))
+    return emit(op, emit.map("mul", x, 1 / value))
 
 
 def _absorb_padding(emit: Emit, op: p.Conv | p.Window, node: Node) -> Node | None:

@@ -96,7 +96,7 @@ def _scale_faint_filters(emit: Emit, op: p.MatMul | p.Conv | p.Window, node: Nod
         return None
     sums = emit(op, node.inputs[0], emit(p.Constant(np.ldexp(weights, shifts))))
     factors = np.ldexp(F32.type(1), -shifts).reshape(*[1] * (len(node.shape) - 1), -1)
-    return emit(p.Map("mul"), sums, emit(p.Broadcast(node.shape), emit(p.Constant(factors))))
+    return emit.map("mul", sums, emit.constant(factors))
 
 
 def _reach(
