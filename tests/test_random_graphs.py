@@ -23,7 +23,7 @@ from support import (
 )
 
 import onnxjit
-from onnxjit.compiler.fusion import chains
+from onnxjit.compiler.kernels.cpu.chains import costs
 
 EXAMPLES = int(os.environ.get("ONNXJIT_TEST_GRAPHS", "80"))
 
@@ -75,7 +75,7 @@ def check_graph(random, steps, split=False):
 
 
 def test_random_graphs(any_target, monkeypatch, pytestconfig):
-    monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)  # so that small images make bands too
+    monkeypatch.setattr(costs, "_cost_by_rows", lambda _: 0)  # so that every chain is taken
     on_device = any_target in GPUS
     fewer = 5 if pytestconfig.getoption("--on") else 10  # drivers compile slowly
 
@@ -114,20 +114,21 @@ FORMS = {
     "functions": (Grower, in_functions, SMALL),
     "float16": (Grower, in_float16, SMALL),
     "quantized": (QuantizedGrower, in_8_bits, QUANTIZED),
-    "large": (LargeGrower, in_float32, SMALL | {"band", "winograd"}),
-    "large-float16": (LargeGrower, in_float16, SMALL | {"band", "winograd"}),
-    "large-quantized": (LargeQuantizedGrower, in_8_bits, QUANTIZED | {"band"}),
+    "large": (LargeGrower, in_float32, SMALL | {"band", "chain", "winograd"}),
+    "large-float16": (LargeGrower, in_float16, SMALL | {"band", "chain", "winograd"}),
+    "large-quantized": (LargeQuantizedGrower, in_8_bits, QUANTIZED | {"band", "chain"}),
 }
 """Each form's graphs, and the engines that they must reach on the CPU."""
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_other_forms(form, cpu_and_gpu, record_property):
+def test_other_forms(form, cpu_and_gpu, record_property, monkeypatch):
     grower, prepare, wanted = FORMS[form]
     device = cpu_and_gpu
     count = EXAMPLES // (2 if device == "cpu" else 20) // (2 if "large" in form else 1)
     reached = collections.Counter()
     for seed in range(count):
+        monkeypatch.setattr(costs, "_LAYER", [1e12, -1e12][seed % 2])  # apart, or in chains
         random = Random(f"{form} {seed}")
         model, feed, expected, tolerance = prepare(grower(random), random.randint(2, 10))
         if "float16" in form and device.startswith("cuda"):

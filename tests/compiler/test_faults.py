@@ -9,10 +9,10 @@ from support import Net, assert_close, engines, load, normal, onnxruntime_result
 from onnxjit.compiler import driver
 from onnxjit.compiler.families import cpu_module
 from onnxjit.compiler.frontend.registry import OPERATORS
-from onnxjit.compiler.fusion import chains, fuse
+from onnxjit.compiler.fusion import fuse
 from onnxjit.compiler.kernels import module
 from onnxjit.compiler.kernels.cpu import stencil
-from onnxjit.compiler.kernels.cpu.chains import attention, band
+from onnxjit.compiler.kernels.cpu.chains import by_rows, costs
 from onnxjit.compiler.kernels.cpu.gemm import block as gemm
 from onnxjit.compiler.kernels.gpu import stencil as gpu_stencil
 from onnxjit.compiler.kernels.gpu.gemm import epilogue as gpu_epilogue
@@ -28,10 +28,13 @@ def network():
     y = net.Conv(net.Relu(y), normal(12, 1, 3, 3), group=12, pads=[1] * 4, name="depthwise")
     y = net.Conv(y, normal(8, 6, 2, 3) / 40, group=2, dilations=[2, 1], pads=[1, 0, 2, 1])
     y = net.MaxPool(y, kernel_shape=[2, 2], strides=[2, 1], pads=[1, 0, 0, 1], name="pool")
-    rows = net.Reshape(y, [0, 8, -1])
+    rows = net.Transpose(net.Reshape(y, [0, 8, -1]), perm=[0, 2, 1])
     scores = net.MatMul(rows, net.Transpose(rows, perm=[0, 2, 1]), name="scores")
     mixed = net.MatMul(net.Softmax(scores, name="softmax"), rows, name="mix")
-    net.Tanh(net.MatMul(normal(5, 8) / 4, mixed, name="last"), name="tanh")
+    net.Tanh(
+        net.MatMul(normal(20, 8) / 4, net.Transpose(mixed, perm=[0, 2, 1]), name="last"),
+        name="tanh",
+    )
     return net.model()
 
 
@@ -54,19 +57,19 @@ def recovered(model=None, feed=FEED):
 @pytest.fixture(autouse=True)
 def compiler_bugs_are_errors(monkeypatch):
     """Replaces the fixture that turns recovery off in all other tests."""
-    monkeypatch.setattr(chains, "_LARGE_IMAGE", 0)
+    monkeypatch.setattr(costs, "_LAYER", -1e9)  # so that small images make bands too
     cpu_module._place_of.cache_clear()
 
 
 def test_a_failing_engine_leaves_the_other_nodes_fused(monkeypatch):
-    monkeypatch.setattr(band, "BandKernel", broken)
+    monkeypatch.setattr(by_rows, "WindowStage", broken)
     used, warning = recovered()
     assert "band" not in used and {"depthwise", "attention"} <= set(used)
     assert "'widen'" in warning and "'depthwise'" in warning and "'scores'" not in warning
 
 
 def test_a_kernel_that_cannot_be_written_is_traced_to_its_nodes(monkeypatch):
-    monkeypatch.setattr(attention.AttentionKernel, "write", broken)
+    monkeypatch.setattr(by_rows.BatchStage, "writer", broken)
     used, warning = recovered()
     assert "attention" not in used and {"band", "matmul"} <= set(used)
     assert "'softmax'" in warning and "'widen'" not in warning
@@ -138,7 +141,7 @@ def test_a_bug_with_no_way_around_is_an_error(monkeypatch):
 
 def test_strict_makes_it_an_error_also_from_the_cache(monkeypatch, tmp_path, compiles):
     monkeypatch.setenv("ONNXJIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(band, "BandKernel", broken)
+    monkeypatch.setattr(by_rows, "WindowStage", broken)
     for expected in (1, 2):
         with pytest.raises(Fail, match=r"nodes 'widen', .*a planted bug"):
             load(network(), strict=True)

@@ -19,7 +19,6 @@ from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.fusion.pairs import split_at_producers
-from onnxjit.compiler.fusion.projections import Joining
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.passes.causal import skip_masked_keys
@@ -34,7 +33,7 @@ from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
 from onnxjit.compiler.passes.vanishing import avoid_subnormals
-from onnxjit.compiler.problems import Contraction, FusedModel, Rows, Stencil
+from onnxjit.compiler.problems import FusedModel, Part, Problem, device_of
 from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.tasks import schedule
@@ -89,19 +88,14 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
 def _join(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> FusedModel:
     """The steps of fusion that depend on what a device's engines take."""
 
-    def family(part: Rows | Contraction | Stencil) -> Family:
-        return setup.sites[part.body.device].family
+    def family(problem: Problem) -> Family:
+        return setup.sites[device_of(problem)].family
 
-    def allows(part: Rows | Contraction | Stencil) -> bool:
-        return family(part).has_scratch and not fallbacks.level(*part.body.nodes)
+    def allows(part: Part) -> bool:
+        return not fallbacks.level(*part.body.nodes)
 
-    joining = Joining(
-        allows,
-        family=lambda x: family(x).joins_as(x.under(setup.formats))[0],
-        panel=lambda x: family(x).joins_as(x.under(setup.formats))[1],
-    )
     return split_at_producers(
-        join_chains(program, fallbacks, joining),
+        join_chains(program, allows, lambda x: family(x).gain(x.under(setup.formats))),
         allows,
         lambda x: family(x).wants_pairs(x.under(setup.formats), setup.choose),
     )

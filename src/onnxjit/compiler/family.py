@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from onnxjit.compiler.kernels.engine import Chooser, Engine, EngineCandidates
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
-from onnxjit.compiler.problems import Contraction, Problem
+from onnxjit.compiler.problems import Chain, Contraction, Problem
 from onnxjit.plan.dims import Shape
 from onnxjit.plan.records import DType
 
@@ -28,8 +28,6 @@ class Family(ABC):
 
     most_fused: int
     """The most primitives in one kernel."""
-    has_scratch: bool = False
-    """Whether each thread has memory of its own, to keep what lies between joined problems."""
 
     has_float64: bool = True
     has_tensor_cores: bool = False
@@ -41,10 +39,10 @@ class Family(ABC):
         other layout to a transposing copy."""
         return False
 
-    def joins_as(self, problem: Contraction) -> tuple[str, int]:
-        """The kind of products that this one can be joined with, and the columns that it computes
-        at once. One that must stay alone has an empty kind."""
-        return "", 1
+    @abstractmethod
+    def gain(self, chain: Chain) -> float | None:
+        """What the chain is likely to save beside its stages one by one, in any unit. It is None
+        if the engines take neither this chain nor a longer one."""
 
     @abstractmethod
     def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -136,6 +137,8 @@ class Windows:
 
     sliding: Sliding
     spatial: Shape
+    ring: int = 0
+    """If memory is a ring that holds only the latest lines, their number, a power of two."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,27 @@ class Contraction:
     def dtype(self) -> DType:
         """The type of the sums."""
         return sum_type(self.a.memory.dtype)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each row of the result is made from the same row of `a` alone."""
+        if not self.windows:
+            return True
+        sliding, spatial = self.windows.sliding, self.windows.spatial
+        is_plain = {*sliding.taps, *sliding.strides} == {1} and not any(sliding.padded(spatial))
+        return is_plain and sliding.positions == spatial
+
+    def has_rows_of(self, other: Contraction) -> bool:
+        """Whether both multiply the same left operand."""
+        ours, theirs = ((x.a, x.depth, x.windows, x.body.shape[:-1]) for x in (self, other))
+        return ours == theirs
+
+    def with_one_row_axis(self) -> Contraction:
+        """Counts all row axes but the last as batch axes, along which a computed `b` repeats."""
+        b, rank = self.b, len(self.body.shape) - 2
+        assert isinstance(b, Access)
+        strides = (*b.strides[:-2], *[0] * (rank - self.batch_rank), *b.strides[-2:])
+        return replace(self, batch_rank=rank, b=replace(b, strides=strides))
 
     def under(self, formats: frozenset[Format]) -> Contraction:
         """The product by itself, with those of the formats that it may take. A computed `b` may
@@ -232,66 +256,68 @@ class SerialWork:
     faults: tuple[Buffer, ...]
 
 
-@dataclass(frozen=True)
-class Attention:
-    """Three problems over the same rows, which need only one block of scores at a time."""
-
-    scores: Contraction
-    softmax: Rows
-    mix: Contraction
+Part = Rows | Contraction | Stencil
 
 
-@dataclass(frozen=True)
-class Band:
-    """A two-dimensional convolution, a window over its result, and perhaps a pointwise one after.
-    They need only a few lines of the tensors between them at a time."""
+class Need(enum.Enum):
+    """What a tile of a stage needs of an earlier stage's result."""
 
-    before: Contraction
-    window: Stencil
-    after: Contraction | None
+    ROWS = enum.auto()
+    """The same rows, with all their columns."""
+    HALO = enum.auto()
+    """The lines of an image that its windows cover."""
 
 
-@dataclass(frozen=True)
-class HeadMap:
-    """A map that takes the columns of a product's result in heads, each by itself."""
+class Columns(NamedTuple):
+    """A need of only some columns of the same rows, such as its own element or one head. Step `i`
+    along the stage's `axis` reads the `size` columns from `(first + i) * size` on."""
 
-    rows: Rows
-    product: int
-    row_axes: tuple[int, ...]
-    head_axis: int
-    inner_axes: tuple[int, ...]
+    axis: int
     first: int
-    """The product's head that the map starts with."""
     size: int
-    """The columns of a head."""
+
+
+class Stage(NamedTuple):
+    problem: Part
+    row_axes: tuple[int, ...]
+    needs: Mapping[Buffer, Need | Columns]
+
+    @property
+    def column_axes(self) -> list[int]:
+        return [axis for axis in range(len(self.problem.body.shape)) if axis not in self.row_axes]
 
 
 @dataclass(frozen=True)
-class Projections:
-    """Products of one input, and perhaps the norm that makes it for them alone. An epilogue may
-    read its own element of an earlier product's result."""
+class Chain:
+    """Problems that one kernel computes a tile at a time, such as attention or an MLP."""
 
-    norm: Rows | None
-    products: tuple[Contraction, ...]
-    maps: tuple[HeadMap, ...] = ()
+    stages: tuple[Stage, ...]
+    held: frozenset[Buffer] = frozenset()
+    """The results that nothing else reads, so that a tile of each can stay in scratch memory."""
+
+    @property
+    def products(self) -> list[Contraction]:
+        return [x.problem for x in self.stages if isinstance(x.problem, Contraction)]
+
+    def under(self, formats: frozenset[Format]) -> Chain:
+        """The chain, with the formats that its products may take."""
+        stages = (
+            x._replace(problem=replace(x.problem, formats=formats))
+            if isinstance(x.problem, Contraction)
+            else x
+            for x in self.stages
+        )
+        return replace(self, stages=tuple(stages))
 
 
-Problem = Rows | Contraction | Stencil | Attention | Band | Projections | SerialWork | NativeCall
+Problem = Part | Chain | SerialWork | NativeCall
 
 
-def parts(problem: Problem) -> list[Rows | Contraction | Stencil]:
+def parts(problem: Problem) -> list[Part]:
     """The parts that have a formula."""
-    match problem:
-        case SerialWork() | NativeCall():
-            return []
-        case Attention():
-            return [problem.scores, problem.softmax, problem.mix]
-        case Band():
-            return [problem.before, problem.window, *filter(None, [problem.after])]
-        case Projections():
-            maps = (x.rows for x in problem.maps)
-            return [*filter(None, [problem.norm]), *problem.products, *maps]
-    return [problem]
+    if isinstance(problem, Chain):
+        return [x.problem for x in problem.stages]
+    return [problem] if isinstance(problem, Part) else []
 
 
 @dataclass(frozen=True)
@@ -375,14 +401,6 @@ def buffers_written(work: Problem) -> set[Buffer]:
     if isinstance(work, SerialWork):
         return {work.output.access.memory}
     return {access.memory for part in parts(work) for access in part.body.written()}
-
-
-def overwrites_state(writer: Work, reader: Work) -> bool:
-    """Whether the writer may change a cell that the reader reads, through another buffer in it."""
-    cells = {buffer.cell for buffer in buffers_read(reader) if buffer.cell}
-    if isinstance(writer, Problem):
-        return any(buffer.cell in cells for buffer in buffers_written(writer))
-    return bool(cells) and isinstance(writer, FlowWork)
 
 
 def buffers_read(work: Work) -> Iterator[Buffer]:

@@ -39,7 +39,7 @@ def test_a_residual_block_is_its_convolutions_and_one_change_of_layout():
     y = net.HardSwish(net.Conv(y, normal(16, 1, 3, 3), group=16, pads=[1] * 4))
     net.GlobalAveragePool(net.Relu(net.Add(net.Conv(y, normal(16, 16, 1, 1)), x)))
     session = check(net.model(), {"x": normal(2, 16, 9, 11)})
-    assert engines(session) == ["map", "winograd", "depthwise", "conv", "rows"]
+    assert engines(session) == ["map", "winograd", "chain", "rows"]
     assert "norm" in session.explain().tasks[1].nodes
 
 
@@ -61,12 +61,12 @@ def test_a_transformer_layer_leaves_no_copy_and_no_shape_arithmetic():
     assert engines(session) == ["matmul"] * 3 + ["attention", "matmul", "rows"]
 
 
-def test_scores_with_another_reader_stay_unfused():
+def test_a_chain_stores_a_result_that_has_another_reader():
     net = Net()
     weights = net.Softmax(net.MatMul(net.input("q", [2, 5, 8]), net.input("k", [2, 8, 7])))
     model = net.model(net.MatMul(weights, net.input("v", [2, 7, 8])), weights)
     feed = {"q": normal(2, 5, 8), "k": normal(2, 8, 7), "v": normal(2, 7, 8)}
-    assert engines(check(model, feed)) == ["matmul", "rows", "matmul"]
+    assert engines(check(model, feed)) == ["attention"]
 
 
 def test_producers_write_straight_into_a_concatenation():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import Net, engines, load, normal, run
 
-from onnxjit.compiler.fusion import chains
+from onnxjit.compiler.kernels.cpu.chains import costs
 
 DEPTH = 96
 
@@ -94,7 +94,7 @@ def test_maps_over_heads_join_their_product(build, maps, monkeypatch):
     session = load(model := net.model(*build(net, net.input("x", ["batch", "tokens", DEPTH]))))
     (detail,) = (task.detail for task in session.explain().tasks if task.engine == "block_matmul")
     assert f"{maps} maps over heads" in detail if maps else "over heads" not in detail
-    monkeypatch.setattr(chains, "join_projections", lambda steps, _: tuple(steps))
+    monkeypatch.setattr(costs, "gain", lambda *_: None)
     apart = load(model, threads=1)
     for x in (normal(*rows, DEPTH) for rows in ((2, 101), (1, 1), (3, 1))):
         for ours, same in zip(run(session, x=x), run(apart, x=x), strict=True):
@@ -122,7 +122,7 @@ def test_joined_projections_have_the_same_bits(build, kernels, norms, monkeypatc
     details = [task.detail for task in session.explain().tasks if task.engine == "block_matmul"]
     assert (len(details), sum("after a norm" in x for x in details)) == (kernels, norms)
     joined = [run(session, x=x) for x in feeds]
-    monkeypatch.setattr(chains, "join_projections", lambda steps, _: tuple(steps))
+    monkeypatch.setattr(costs, "gain", lambda *_: None)
     apart, exact = load(model, threads=1), load(model, precision="fma")
     for x, results in zip(feeds, joined, strict=True):
         for ours, same, close in zip(results, run(apart, x=x), run(exact, x=x), strict=True):
@@ -162,7 +162,7 @@ def test_float_projections_of_few_rows_are_joined(build, layer, rows, kernels, n
     session = load(model)
     details = [task.detail for task in session.explain().tasks if task.engine == "joined_matmul"]
     assert (len(details), sum("after a norm" in x for x in details)) == (kernels, norms)
-    monkeypatch.setattr(chains, "join_projections", lambda steps, _: tuple(steps))
+    monkeypatch.setattr(costs, "gain", lambda *_: None)
     for ours, same in zip(run(session, x=x), run(load(model, threads=1), x=x), strict=True):
         np.testing.assert_array_equal(ours, same)
 

@@ -192,7 +192,7 @@ def test_the_bits_do_not_depend_on_the_threads(always):
         (128, 768, 768, "fma", "matmul"),
         (1, 768, 768, "float32", "matmul"),
         (4096, 4, 64, "float32", "matmul"),
-        (4096, 256, 2, "half", "matmul"),
+        (4096, 256, 2, "half", "chain"),
     ],
 )
 def test_fma_stays_where_the_unit_would_lose(rows, depth, columns, precision, engine, wide_vectors):

@@ -10,11 +10,13 @@ from onnxjit.compiler.families.cpu_module import CpuModule, with_head_start
 from onnxjit.compiler.family import Family
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu import products
-from onnxjit.compiler.kernels.cpu.chains import projections
+from onnxjit.compiler.kernels.cpu.chains import costs
 from onnxjit.compiler.kernels.cpu.engines import engines_for
-from onnxjit.compiler.kernels.engine import Chooser, Engine
+from onnxjit.compiler.kernels.cpu.microkernels.base import Use
+from onnxjit.compiler.kernels.cpu.microkernels.catalog import serving
+from onnxjit.compiler.kernels.engine import Chooser, Engine, EngineChoice
 from onnxjit.compiler.kernels.module import Show
-from onnxjit.compiler.problems import Access, Contraction, Problem
+from onnxjit.compiler.problems import Access, Chain, Contraction, Problem
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Shape
@@ -24,7 +26,6 @@ from onnxjit.plan.records import DType
 class CpuFamily(Family):
     target: Target
     most_fused = 160  # which bounds the time that a kernel takes to compile
-    has_scratch = True
 
     def __init__(self, target: Target) -> None:
         self.target, self.quantized = target, target.quantized
@@ -34,8 +35,15 @@ class CpuFamily(Family):
     def transposes_apart(self, shape: Shape) -> bool:
         return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15
 
-    def joins_as(self, problem: Contraction) -> tuple[str, int]:
-        return projections.family_of(problem, self.target)
+    def gain(self, chain: Chain) -> float | None:
+        return costs.gain(chain, self.target, self._is_direct)
+
+    def _is_direct(self, product: Contraction) -> bool:
+        names = {x.prefix + noun for x in serving(Use.CHAIN) for noun in ("conv", "matmul")}
+        return (
+            isinstance(product.b, Access)
+            or self.menu(product).resolve(EngineChoice())[0].name in names
+        )
 
     def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
         may_round = Format.BFLOAT16 in problem.formats and not isinstance(problem.b, Access)

@@ -14,11 +14,12 @@ from onnxjit.compiler.dtypes import BF16, HALVES, I8, I16, I32
 from onnxjit.compiler.family import Family
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.engine import Engine
+from onnxjit.compiler.kernels.gpu import scores
 from onnxjit.compiler.kernels.gpu.engines import engines_for
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.problems import Contraction, Problem
+from onnxjit.compiler.problems import Chain, Contraction, Problem
 from onnxjit.compiler.render import c, cuda, opencl
 from onnxjit.devices.base import Traits
 from onnxjit.plan.records import DType, KernelTask, ModuleCode, Signature
@@ -36,6 +37,9 @@ class GpuFamily(Family):
         self.tuning_name = f"{traits.language}, {traits.model}, {traits.units} units"
         self.has_float64, self.has_tensor_cores = traits.float64, bool(traits.tensor_types)
         self.quantized = I8 if "int8" in traits.tensor_types else I16
+
+    def gain(self, chain: Chain) -> float | None:
+        return scores.gain(chain)
 
     def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
         offered = [half for half in HALVES if half.name in self.target.tensor_types]

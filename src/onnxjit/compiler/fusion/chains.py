@@ -1,50 +1,47 @@
-"""Joins problems in a row into one, where the tensors between them can stay in scratch memory."""
+"""Joins problems into chains, which are computed a tile at a time.
+
+Nothing here knows attention or any other pattern. From each problem, a chain grows over the later
+ones that need only a tile of its results (`needs.py`), or that multiply the same rows. The device's
+cost rule then says where to cut it. A result that only the chain reads is never stored whole.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from onnxjit.compiler.faults import FallbackLevel, Fallbacks
-from onnxjit.compiler.fusion import views
-from onnxjit.compiler.fusion.projections import Joining, join_projections
+from onnxjit.compiler.fusion.needs import stage_after
 from onnxjit.compiler.problems import (
-    FEW_QUERIES,
-    Access,
-    Attention,
-    Band,
-    Body,
     Buffer,
+    Cell,
+    Chain,
     Contraction,
     FlowWork,
     FusedModel,
-    Rows,
-    Stencil,
+    Part,
+    Problem,
+    Stage,
     Work,
     buffers_read,
-    is_long_cache,
-    overwrites_state,
+    buffers_written,
 )
-from onnxjit.plan.dims import Shape, hint, product
-from onnxjit.plan.records import HOST
+from onnxjit.plan.dims import product
 
-_LARGE_IMAGE = 1 << 18
-"""Elements of one image that no second-level cache holds."""
+Gain = Callable[[Chain], float | None]
+"""How much a chain is likely to save, or None if no engine could run it or a longer one."""
 
-_SHALLOW = 32
-"""Up to this depth, a convolution takes longer to write its result than to compute it."""
-
-_FEW_WEIGHTS = 1 << 13
-"""The most weights that can be read again for each line of an image at no cost."""
+_MOST_STAGES = 8
+_REACH = 32
+"""A chain grows over at most so many steps, which keeps the time linear."""
 
 
-def join_chains(program: FusedModel, fallbacks: Fallbacks, joining: Joining) -> FusedModel:
-    if fallbacks.floor >= FallbackLevel.SINGLE_ENGINE:
-        return program
+def join_chains(program: FusedModel, allows: Callable[[Part], bool], gain: Gain) -> FusedModel:
+    """`allows` says whether a problem may be joined at all."""
 
     def join(steps: Sequence[Work]) -> tuple[Work, ...]:
-        return join_projections(_joined(list(map(with_joined_bodies, steps)), fallbacks), joining)
+        return _Joiner(list(map(with_joined_bodies, steps)), allows, gain).joined()
 
     def with_joined_bodies(step: Work) -> Work:
         if not isinstance(step, FlowWork):
@@ -55,120 +52,126 @@ def join_chains(program: FusedModel, fallbacks: Fallbacks, joining: Joining) -> 
     return dataclasses.replace(program, work=join(program.work))
 
 
-def _joined(steps: Sequence[Work], fallbacks: Fallbacks) -> tuple[Work, ...]:
-    readers: dict[Buffer, set[int]] = defaultdict(set)
-    for index, step in enumerate(steps):
-        for buffer in buffers_read(step):
-            readers[buffer].add(index)
-    work = dict(enumerate(steps))
+class _Step(NamedTuple):
+    """A step with the memory that it uses. All buffers of one cell count as that cell."""
 
-    def sole_reader(body: Body) -> int:
-        """The one problem that reads the body's only result, which is all of a temporary."""
-        result, *others = body.written()
-        if fallbacks.level(*body.nodes) >= FallbackLevel.SINGLE_ENGINE:
-            return -1
-        found, whole = readers[result.memory], result.memory.size == product(body.shape)
-        return (
-            min(found)
-            if len(found) == 1 and not others and whole and result.memory.temporary
-            else -1
-        )
+    work: Work
+    read: frozenset[Buffer | Cell]
+    written: frozenset[Buffer | Cell]
 
-    def joins(part: Rows | Stencil | Contraction, device: int) -> bool:
-        return part.body.device == device and not fallbacks.level(*part.body.nodes)
+    @staticmethod
+    def of(work: Work) -> _Step:
+        written = buffers_written(work) if isinstance(work, Problem) else ()
+        both = (frozenset(x.cell or x for x in some) for some in (buffers_read(work), written))
+        return _Step(work, *both)
 
-    for first in range(len(steps)):
-        if not isinstance(head := work.get(first), Contraction):
-            continue
-        if not isinstance(middle := work.get(second := sole_reader(head.body)), Rows | Stencil):
-            continue
-        tail = work.get(third := sole_reader(middle.body))
-        device, passed = head.body.device, steps[first + 1 : max(second, third)]
-        is_outdated = any(overwrites_state(x, part) for part in (head, middle) for x in passed)
-        if is_outdated or not joins(middle, device):
-            continue
-        tail = tail if isinstance(tail, Contraction) and joins(tail, device) else None
-        if isinstance(middle, Rows):
-            if device == HOST and _is_one_step(head):
+    def overwrites(self, other: _Step) -> bool:
+        return not self.written.isdisjoint(other.read | other.written)
+
+    def commutes(self, others: Sequence[_Step]) -> bool:
+        return not any(self.overwrites(x) or x.overwrites(self) for x in others)
+
+    def moves_up(self, others: Sequence[_Step]) -> bool:
+        """Two externals may share their memory, so a step that uses one stays behind others."""
+        used = self.read | self.written
+        private = (isinstance(x, Buffer) and not x.external for x in used)
+        return not others or (all(private) and self.commutes(others))
+
+
+class _Growth(NamedTuple):
+    chain: Chain
+    gain: float
+    positions: tuple[int, ...]
+    place: int
+    """The position at which the chain runs."""
+
+
+class _Joiner:
+    def __init__(self, work: Sequence[Work], allows: Callable[[Part], bool], gain: Gain) -> None:
+        self._steps: list[_Step | None] = [_Step.of(x) for x in work]
+        self._reads = Counter(buffer for x in work for buffer in buffers_read(x))
+        self._allows, self._gain = allows, gain
+
+    def joined(self) -> tuple[Work, ...]:
+        """Takes the chains that gain the most together.
+
+        A step's worth is what a chain from there on adds to the gain of all later steps. A chain
+        that takes the step in gives that up.
+        """
+        worth = [0.0] * len(self._steps)
+
+        def net(growth: _Growth) -> float:
+            return growth.gain - sum(worth[position] for position in growth.positions[1:])
+
+        for start in reversed(range(len(worth))):
+            worth[start] = max((0, *map(net, self._chains_from(start))))
+        for start in (position for position, x in enumerate(worth) if x):
+            if (best := max(self._chains_from(start), key=net, default=None)) and best.gain > 0:
+                for position in best.positions:
+                    self._steps[position] = None
+                self._steps[best.place] = _Step.of(best.chain)
+        return tuple(step.work for step in self._steps if step)
+
+    def _candidates(self, start: int) -> Iterator[tuple[int, _Step]]:
+        for position, step in enumerate(self._steps[start : start + _REACH], start):
+            if step and not isinstance(step.work, Problem):
+                return
+            if step:
+                yield position, step
+
+    def _chains_from(self, start: int) -> Iterator[_Growth]:
+        """Ever longer chains. Each further stage moves up to the chain, or it moves down."""
+        stages, inside, passed = list[Stage](), dict[int, _Step](), list[_Step]()
+        place = start
+        for position, step in self._candidates(start) if self._steps[start] else ():
+            stage = self._next_stage(stages, inside.values(), step)
+            if not stages:
+                if not stage:
+                    return
+                stages, inside = [stage], {start: step}
                 continue
-            if tail and _is_matmul(head) and _is_matmul(tail) and _same_rows(head, middle, tail):
-                del work[first], work[second]
-                work[third] = Attention(head, middle, tail)
-        elif device == HOST and _feeds_window(head, middle):
-            tail = tail if tail and _is_pointwise_after(middle, tail) else None
-            del work[first]
-            work[second] = Band(head, middle, tail)
-            if tail:
-                work[third] = work.pop(second)
-    return tuple(work[index] for index in sorted(work))
+            moves_up = stage and step.moves_up(passed)
+            fits = moves_up or (stage and all(x.commutes(passed) for x in inside.values()))
+            chain = self._chain([*stages, stage]) if stage and fits else None
+            if not chain or (gain := self._gain(chain)) is None:
+                passed.append(step)
+                continue
+            stages, inside[position] = list(chain.stages), step
+            place, passed = (place, passed) if moves_up else (position, [])
+            yield _Growth(chain, gain, tuple(inside), place)
+            if len(stages) == _MOST_STAGES:
+                return
 
+    def _next_stage(
+        self, stages: list[Stage], inside: Collection[_Step], step: _Step
+    ) -> Stage | None:
+        if not isinstance(part := step.work, Part) or not self._allows(part):
+            return None
+        taken = {memory for x in inside for memory in x.written & step.read}
+        is_related = taken or not stages or any(_share_rows(x.problem, part) for x in stages)
+        if not is_related or any(step.overwrites(x) for x in inside):
+            return None
+        if stages and part.body.device != stages[0].problem.body.device:
+            return None
+        stage = stage_after(stages, part)
+        # A cell that is read through another buffer than it was written through has no need.
+        return stage if stage and len(stage.needs) == len(taken) else None
 
-def _is_matmul(problem: Contraction) -> bool:
-    return not problem.windows and isinstance(problem.b, Access)
-
-
-def _is_one_step(scores: Contraction) -> bool:
-    """Whether one token attends to a long cache, which has engines of its own."""
-    *rows, keys = scores.body.shape[scores.batch_rank :]
-    few = isinstance(count := product(rows), int) and count <= FEW_QUERIES
-    return few and rows[-1:] == [1] and is_long_cache(keys)
-
-
-def _passes_image(writer: Body, image: Access, shape: Shape, reader: Body) -> bool:
-    """Whether `image` is the writer's dense result, which the reader's epilogue leaves alone."""
-    (result,) = writer.written()
-    return (
-        len(shape) == 4
-        and writer.shape in (shape, (1, *shape))
-        and result == views.dense(image.buffer, writer.shape)
-        and dataclasses.replace(image, strides=image.strides[-4:])
-        == views.dense(image.buffer, shape)
-        and all(access.buffer is not image.buffer for access in reader.operands)
-    )
-
-
-def _feeds_window(conv: Contraction, window: Stencil) -> bool:
-    shape = (window.body.shape[0], *window.windows.spatial, window.body.shape[-1])
-    if not conv.windows or isinstance(conv.b, Access) or conv.b.size > _SHALLOW * conv.b.shape[-1]:
-        return False
-    return (
-        hint(product(shape[1:])) >= _LARGE_IMAGE
-        and not (window.weights and window.weights.buffer is window.x.buffer)
-        and _passes_image(conv.body, window.x, shape, window.body)
-    )
-
-
-def _is_pointwise_after(window: Stencil, conv: Contraction) -> bool:
-    shape = window.body.shape
-    if not conv.windows or isinstance(conv.b, Access) or conv.b.size > _FEW_WEIGHTS:
-        return False
-    sliding = conv.windows.sliding
-    return (
-        {*sliding.taps, *sliding.strides} == {1}
-        and conv.body.shape[:-1] == (1, *shape[:-1])
-        and (*conv.windows.spatial, conv.depth) == shape[1:]
-        and not any(sliding.padded(conv.windows.spatial))
-        and _passes_image(window.body, conv.a, shape, conv.body)
-    )
-
-
-def _same_rows(scores: Contraction, softmax: Rows, mix: Contraction) -> bool:
-    """Whether each row of the result needs just its own row of scores."""
-    shape = scores.body.shape
-    (raw,), (weights,) = scores.body.written(), softmax.body.written()
-    formula, operands = softmax.body.formula, softmax.body.operands
-    gathered = [operands[s.operand or 0] for s in formula.steps if s.op == "load" and s.args]
-    assert isinstance(mix.b, Access)
-    return (
-        softmax.body.shape == shape == (*mix.body.shape[:-1], mix.depth)
-        and softmax.reduced == (len(shape) - 1,)
-        and scores.dtype == mix.dtype
-        and (
-            mix.body.device != HOST
-            or raw.memory.dtype == weights.memory.dtype == scores.a.memory.dtype
+    def _chain(self, stages: Sequence[Stage]) -> Chain:
+        parts = [x.problem for x in stages]
+        reads = Counter(buffer for part in parts for buffer in buffers_read(part))
+        held = (
+            x
+            for part in parts
+            for x in buffers_written(part)
+            if x.temporary and x.size == product(part.body.shape) and reads[x] == self._reads[x] > 0
         )
-        and all(access == raw for access in operands if access.buffer is raw.buffer)
-        and all(access.buffer is not raw.buffer for access in gathered)
-        and mix.a == weights
-        and all(access.buffer is not weights.buffer for access in (mix.b, *mix.body.operands))
+        return Chain(tuple(stages), frozenset(held))
+
+
+def _share_rows(first: Part, second: Part) -> bool:
+    return (
+        isinstance(first, Contraction)
+        and isinstance(second, Contraction)
+        and first.has_rows_of(second)
     )

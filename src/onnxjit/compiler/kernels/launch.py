@@ -80,8 +80,9 @@ class Strided:
 
     def at(self, k: Code, coordinates: Sequence[Value] = ()) -> Value:
         """The pointer or position at these coordinates along the leading axes."""
-        start = value(k, self.start).to(I64) if self.buffer is None else None
-        return self.moved(k, start or k.buffer(self.buffer or 0, self.dtype), coordinates)
+        start = value(k, self.start)
+        start = start.to(I64) if self.buffer is None else k.buffer(self.buffer, self.dtype) + start
+        return self.moved(k, start, coordinates)
 
     def moved(self, k: Code, start: Value, coordinates: Sequence[Value], axis: int = 0) -> Value:
         """A pointer or position, moved by coordinates along the axes from `axis` on."""
@@ -145,7 +146,8 @@ class Arguments:
             return Strided(None, I64, start, tuple(steps))
         sizes = tuple(map(self.simple, strides))
         if access.buffer in self.held:
-            return Strided(self.held[access.buffer], storage(access.buffer.dtype), 0, sizes)
+            start = self.simple(access.offset)
+            return Strided(self.held[access.buffer], storage(access.buffer.dtype), start, sizes)
         self.buffers.append((access.buffer, access.offset))
         return Strided(len(self.buffers) - 1, storage(access.buffer.dtype), 0, sizes)
 

@@ -43,9 +43,9 @@ def window_axes(windows: Windows, strides: Shape) -> list[WindowAxis]:
     limits = [
         size if padded else None for size, padded in zip(spatial, s.padded(spatial), strict=True)
     ]
-    return list(
-        map(WindowAxis, s.positions, strides, s.taps, s.strides, s.dilations, s.before, limits)
-    )
+    fields = s.positions, strides, s.taps, s.strides, s.dilations, s.before, limits
+    first, *others = map(WindowAxis, *fields)
+    return [dataclasses.replace(first, ring=windows.ring), *others]
 
 
 def rows_and_depth(problem: Contraction) -> tuple[tuple[WindowAxis, ...], Dim]:
@@ -66,7 +66,7 @@ def _joined(rows: Sequence[WindowAxis]) -> tuple[WindowAxis, ...]:
     result: list[WindowAxis] = []
     plain = False
     for slide in rows:
-        if slide.taps != 1 or slide.limit is not None:
+        if slide.taps != 1 or slide.limit is not None or slide.ring:
             result.append(slide)
             plain = False
         elif slide.positions != 1:

@@ -12,13 +12,12 @@ from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
 from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.compiler.problems import (
-    Attention,
     CallWork,
+    Chain,
     Contraction,
     FlowWork,
     HostCall,
     Problem,
-    Projections,
     ReadWork,
     RepeatedWork,
     Work,
@@ -52,8 +51,10 @@ def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
     assert not isinstance(work, HostCall | ReadWork | FlowWork)
     if isinstance(work, RepeatedWork):
         yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
+    elif isinstance(work, Contraction | Chain):
+        yield from _kernels(work.under(codegen.formats), codegen)
     elif isinstance(work, Problem):
-        yield from _kernels(_with_formats(work, codegen.formats), codegen)
+        yield from _kernels(work, codegen)
     else:
         yield _call(work)
 
@@ -79,17 +80,6 @@ def _kernels(work: Problem, codegen: Codegen) -> Iterator[Draft]:
         args = launch.arguments
         written = buffers_written(problem) | args.temporaries
         yield Draft(task, [BufferUse(x, device, at, x in written) for x, at in args.buffers])
-
-
-def _with_formats(problem: Problem, formats: frozenset[Format]) -> Problem:
-    if isinstance(problem, Attention):
-        scores, mix = (replace(x, formats=formats) for x in (problem.scores, problem.mix))
-        return replace(problem, scores=scores, mix=mix)
-    if isinstance(problem, Projections):
-        return replace(
-            problem, products=tuple(replace(x, formats=formats) for x in problem.products)
-        )
-    return problem.under(formats) if isinstance(problem, Contraction) else problem
 
 
 def _repeat(rounds: RepeatedWork, drafts: Sequence[Draft]) -> Draft:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.forest import Forest
 from onnxjit.compiler.graph.serial import CountNonZero, NonZero, Scatter, Serial, Sort, Suppress
 from onnxjit.compiler.kernels import forest, nonzero, serial
 from onnxjit.compiler.kernels.cpu import elementwise, grouped, native, products, stencil
-from onnxjit.compiler.kernels.cpu.chains import attention, band, projections
+from onnxjit.compiler.kernels.cpu.chains import by_columns, by_rows
 from onnxjit.compiler.kernels.cpu.gemm import cache_products, contraction
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.catalog import serving
@@ -15,12 +17,10 @@ from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import (
-    Attention,
-    Band,
+    Chain,
     Contraction,
     NativeCall,
     Problem,
-    Projections,
     Rows,
     SerialWork,
     Stencil,
@@ -60,7 +60,7 @@ def _direct(kinds: list[type[MicroKernel]], noun: str) -> list[Engine]:
 
 
 def _joined(use: Use) -> list[Engine]:
-    return [products.engine(kind, "matmul", projections.launch) for kind in serving(use)]
+    return [products.engine(kind, "matmul", by_columns.launch) for kind in serving(use)]
 
 
 def engines_for(problem: Problem, target: Target) -> list[Engine]:
@@ -81,11 +81,13 @@ def engines_for(problem: Problem, target: Target) -> list[Engine]:
             engines += _direct(serving(Use.MATMUL), "matmul")
         case Stencil():
             engines = [stencil.DEPTHWISE if problem.weights else stencil.POOL]
-        case Projections():
+        case Chain() if by_columns.takes(problem, target):
             engines = _joined(Use.PROJECTIONS)
-        case Band():
-            engines = [band.ENGINE]
-        case Attention():
-            given = "attention", attention.launch, attention.options
+        case Chain() if by_rows.name_of(problem) == "attention":
+            given = "attention", by_rows.launch, by_rows.options
             engines = [products.engine(kind, *given) for kind in serving(Use.ATTENTION)]
+        case Chain():
+            name = by_rows.name_of(problem)
+            launch = functools.partial(by_rows.launch, name, None)
+            engines = [Engine(name, launch, functools.partial(by_rows.options, None))]
     return engines

@@ -111,9 +111,7 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     x = dataclasses.replace(problem.a, strides=problem.a.strides[1:])
     weights = Access(Buffer(b.dtype, b.size, _rotations(b)), 0, ())
     window = Stencil(body, "add", x, weights, problem.windows)
-    plain = stencil.plan(
-        args := Arguments(), target, window, {**knobs, "strips_ahead": 0}, 0, False
-    )
+    plain = stencil.plan(args := Arguments(), target, window, {**knobs, "strips_ahead": 0}, False)
     kernel = GroupedKernel(**vars(plain), group=dims.static(group))
     items, taps = dims.product(outer) * dims.ceil_div(width, knobs["strip"]), b.shape[1:-2]
     flops = 2 * dims.product(body.shape) * group * math.prod(taps)

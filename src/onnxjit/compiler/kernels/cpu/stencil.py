@@ -215,14 +215,10 @@ def plan(
     target: Target,
     problem: Stencil,
     knobs: Knobs,
-    ring: int = 0,
     unrolls: bool = True,
 ) -> StencilKernel:
-    """With `ring`, the input has only that many lines of its first spatial axis in memory."""
     body, x = problem.body, problem.x
     *others, last = window_axes(problem.windows, x.strides[1:-1])
-    if ring:
-        others[0] = dataclasses.replace(others[0], ring=ring)
     dtype, (*outer, width, channels) = x.memory.dtype, body.shape
     strip = knobs["strip"]
     unrolled = last.taps if unrolls and last.taps <= _WIDEST else 1
@@ -255,7 +251,7 @@ def plan(
         table=args.local(looped * unrolled * strip + TABLE_LANES, I64),
         sums=args.local(strip * (channels + lanes), problem.dtype),
         padding=args.local(channels + TABLE_LANES, dtype) if padded else None,
-        prefetch_distance=0 if ring else strip * knobs["strips_ahead"],
+        prefetch_distance=strip * knobs["strips_ahead"],
     )
 
 

@@ -15,6 +15,7 @@ from onnxjit.compiler.kernels.gpu.gemm.operands import Gemm
 from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, scans
+from onnxjit.compiler.kernels.gpu.scores import Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
 from onnxjit.compiler.kernels.launch import (
@@ -29,10 +30,9 @@ from onnxjit.compiler.kernels.launch import (
     values,
 )
 from onnxjit.compiler.kernels.operands import batch_strides
-from onnxjit.compiler.kernels.scores import with_scores_held
 from onnxjit.compiler.kernels.workgroups import architecture_of, power_of_two
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.problems import Attention, Contraction
+from onnxjit.compiler.problems import Contraction
 from onnxjit.devices.base import Traits
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims

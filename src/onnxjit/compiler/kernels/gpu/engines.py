@@ -23,11 +23,12 @@ from onnxjit.compiler.kernels.gpu import (
 from onnxjit.compiler.kernels.gpu.gemm import contraction, few_rows, tile_rules
 from onnxjit.compiler.kernels.gpu.gemm.panels import in_panels
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
+from onnxjit.compiler.kernels.gpu.scores import Attention
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.kernels.weights import allows_pairs
 from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.problems import (
-    Attention,
+    Chain,
     Contraction,
     Problem,
     Rows,
@@ -64,11 +65,11 @@ class _Tiled:
     name: str
     on_tensor_cores: bool
 
-    def forms(self, problem: Contraction | Attention, traits: Traits) -> list[Form]:
+    def forms(self, problem: Contraction | Chain, traits: Traits) -> list[Form]:
         products = (x for x in parts(problem) if isinstance(x, Contraction))
         return [(self.on_tensor_cores and tensor_form(x, traits)) or Form.FMA for x in products]
 
-    def objection(self, problem: Contraction | Attention, traits: Traits) -> str:
+    def objection(self, problem: Contraction | Chain, traits: Traits) -> str:
         products = [
             x for x in parts(problem) if isinstance(x, Contraction) and self.on_tensor_cores
         ]
@@ -78,34 +79,32 @@ class _Tiled:
             return f"this device's tensor cores do not take {refused[0]}"
         return ""
 
-    def pays(self, problem: Contraction | Attention, traits: Traits) -> bool:
+    def pays(self, problem: Contraction | Chain, traits: Traits) -> bool:
         return (
             Form.PAIRS not in self.forms(problem, traits) or architecture_of(traits) in _FAST_PAIRS
         )
 
-    def tilings(self, problem: Contraction | Attention, traits: Traits) -> Mapping[str, AnyTiling]:
-        if isinstance(problem, Attention):
-            return attention.tilings(problem, traits, self.forms(problem, traits))
+    def tilings(self, problem: Contraction | Chain, traits: Traits) -> Mapping[str, AnyTiling]:
+        if isinstance(problem, Chain):
+            return attention.tilings(Attention.of(problem), traits, self.forms(problem, traits))
         return contraction.tilings(problem, traits, *self.forms(problem, traits))
 
-    def options(self, problem: Contraction | Attention, traits: Traits) -> Options:
-        if isinstance(problem, Attention):
+    def options(self, problem: Contraction | Chain, traits: Traits) -> Options:
+        if isinstance(problem, Chain):
             return {"tile": tuple(self.tilings(problem, traits))[: contraction.MOST_OFFERED]}
         return contraction.options(problem, traits, *self.forms(problem, traits))
 
-    def accepted(self, problem: Contraction | Attention, traits: Traits) -> Options:
+    def accepted(self, problem: Contraction | Chain, traits: Traits) -> Options:
         return {"tile": tuple(self.tilings(problem, traits))}
 
-    def launch(self, problem: Contraction | Attention, traits: Traits, knobs: Knobs) -> Launch:
+    def launch(self, problem: Contraction | Chain, traits: Traits, knobs: Knobs) -> Launch:
         forms, copies = self.forms(problem, traits), list[Rows]()
-        if isinstance(problem, Attention):
-            tile = self.tilings(problem, traits)[knobs["tile"]]
+        if isinstance(problem, Chain):
+            tile, stages = self.tilings(problem, traits)[knobs["tile"]], Attention.of(problem)
             if not tile_rules.is_staged(traits):
-                (keys, scores), (values, mix) = (
-                    in_panels(x, tile) for x in (problem.scores, problem.mix)
-                )
-                copies, problem = keys + values, Attention(scores, problem.softmax, mix)
-            launch = attention.launch(problem, traits, forms, tile)
+                (keys, scores), (values, mix) = (in_panels(x, tile) for x in problem.products)
+                copies, stages = keys + values, stages._replace(scores=scores, mix=mix)
+            launch = attention.launch(stages, traits, forms, tile)
         elif tile_rules.is_staged(traits):
             launch = contraction.staged_launch(problem, traits, forms[0], knobs)
         else:
@@ -123,20 +122,24 @@ class _Tiled:
 
 
 class _Flash(_Tiled):
-    def objection(self, problem: Contraction | Attention, traits: Traits) -> str:
-        assert isinstance(problem, Attention)
+    def objection(self, problem: Contraction | Chain, traits: Traits) -> str:
+        assert isinstance(problem, Chain)
         form = self.forms(problem, traits)[0]
         return super().objection(problem, traits) or flash_attention.objection(
-            problem, traits, form
+            Attention.of(problem), traits, form
         )
 
-    def options(self, problem: Contraction | Attention, traits: Traits) -> Options:
-        assert isinstance(problem, Attention)
-        return flash_attention.options(problem, traits, self.forms(problem, traits)[0])
+    def options(self, problem: Contraction | Chain, traits: Traits) -> Options:
+        assert isinstance(problem, Chain)
+        return flash_attention.options(
+            Attention.of(problem), traits, self.forms(problem, traits)[0]
+        )
 
-    def launch(self, problem: Contraction | Attention, traits: Traits, knobs: Knobs) -> Launch:
-        assert isinstance(problem, Attention)
-        launch = flash_attention.launch(problem, traits, self.forms(problem, traits)[0], knobs)
+    def launch(self, problem: Contraction | Chain, traits: Traits, knobs: Knobs) -> Launch:
+        assert isinstance(problem, Chain)
+        launch = flash_attention.launch(
+            Attention.of(problem), traits, self.forms(problem, traits)[0], knobs
+        )
         return dataclasses.replace(launch, engine=self.name)
 
 
@@ -192,7 +195,7 @@ def engines_for(problem: Problem, traits: Traits) -> list[Engine]:
         case Contraction():
             name = "conv" if problem.windows else "matmul"
             engines = [few_rows.ENGINE] * (name == "matmul") + _in_order(traits, (_Tiled, name))
-        case Attention():
+        case Chain():
             engines = _in_order(traits, (_Flash, "flash_attention"), (_Tiled, "attention"))
         case _:
             raise AssertionError(f"{type(problem).__name__} is made for the CPU alone")

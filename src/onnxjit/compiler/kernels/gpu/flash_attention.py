@@ -21,6 +21,7 @@ from onnxjit.compiler.kernels.gpu.gemm.tensor_cores import WarpProduct
 from onnxjit.compiler.kernels.gpu.gemm.tile_rules import is_staged
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, WarpTiling
 from onnxjit.compiler.kernels.gpu.online_softmax import Softmax, recognize
+from onnxjit.compiler.kernels.gpu.scores import SCORES, Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -33,13 +34,12 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.scores import SCORES, with_scores_held
 from onnxjit.compiler.kernels.workgroups import architecture_of, group_size
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import SCALAR, Index, Span, Value
-from onnxjit.compiler.problems import Access, Attention, Formula
+from onnxjit.compiler.problems import Access, Formula
 from onnxjit.devices.base import Traits
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims

@@ -1,0 +1,124 @@
+"""Works out what a stage of a chain needs of the results of the stages before it.
+
+Every stage is seen as rows by columns. The rows of a contraction or a stencil are its positions,
+and its columns are its channels. Two stages have the same rows if they run through a buffer with
+the same sizes and strides, however their axes are split or merged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxjit.compiler.kernels.launch import Axes, merge_axes
+from onnxjit.compiler.problems import (
+    Access,
+    Buffer,
+    Columns,
+    Contraction,
+    Need,
+    Part,
+    Rows,
+    Stage,
+    Stencil,
+)
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim, Shape
+
+
+class _Result(NamedTuple):
+    """What a stage has written: rows of `width` neighbouring elements."""
+
+    offset: Dim
+    rows: Axes
+    width: Dim
+
+
+def stage_after(earlier: Sequence[Stage], part: Part) -> Stage | None:
+    """The problem as the next stage, unless a tile of it needs more than a tile of the others."""
+    shape = part.body.shape
+    if isinstance(part, Rows) and (not shape or part.reduced not in ((), (len(shape) - 1,))):
+        return None
+    results = {x.memory: _result(one, x) for one in earlier for x in one.problem.body.written()}
+    row_axes, needs = tuple(range(len(shape) - 1)), dict[Buffer, Need | Columns]()
+    loads = [(x, part.body.operands[x.operand or 0]) for x in part.body.formula.steps]
+    for step, access in loads:
+        if step.op != "load" or access.buffer not in results:
+            continue
+        if step.args or not (result := results[access.memory]):
+            return None
+        if isinstance(part, Rows) and not part.reduced and not needs:
+            row_axes = _axes_across_rows(access, shape, result.width)
+        if not (need := _need(access, shape, row_axes, result)):
+            return None
+        is_reduced = isinstance(part, Rows) and part.reduced
+        agrees = needs.get(access.memory, need) == need
+        needs[access.memory] = need if agrees and not is_reduced else Need.ROWS
+    if not isinstance(part, Rows):
+        image, other = (part.a, part.b) if isinstance(part, Contraction) else (part.x, part.weights)
+        if isinstance(other, Access) and other.buffer in results:
+            return None
+        if image.buffer in results:
+            result = results[image.memory]
+            need = result and _need_of_input(part, image, result)
+            if not need or (need is Need.HALO and image.buffer in needs):
+                return None
+            needs[image.memory] = need
+    return Stage(part, row_axes, needs)
+
+
+def _result(stage: Stage, access: Access) -> _Result | None:
+    shape = stage.problem.body.shape
+    columns = merge_axes(shape, [access.strides], stage.column_axes)
+    if columns.strides not in (((),), ((1,),)):
+        return None
+    rows = merge_axes(shape, [access.strides], stage.row_axes)
+    return _Result(access.offset, rows, dims.product(columns.sizes))
+
+
+def _axes_across_rows(access: Access, shape: Shape, width: Dim) -> tuple[int, ...]:
+    """The axes along which a map goes from one row of a result to another."""
+    least = width if isinstance(width, int) else 2
+    far = (not isinstance(x, int) or abs(x) >= least for x in access.strides)
+    return tuple(axis for axis, is_far in enumerate(far) if is_far and shape[axis] != 1)
+
+
+def _need(
+    access: Access, shape: Shape, row_axes: Sequence[int], result: _Result
+) -> Need | Columns | None:
+    """What a read needs, if it stays within its own row of the result."""
+    if merge_axes(shape, [access.strides], row_axes) != result.rows:
+        return None
+    across = [axis for axis, size in enumerate(shape) if size != 1 and axis not in row_axes]
+    start, steps = access.offset - result.offset, [access.strides[axis] for axis in across]
+    if start == 0 and steps == [1] and shape[across[0]] == result.width:
+        return Columns(across[0], 0, 1)
+    low, high = _extent(access, shape, across, start)
+    if low < 0 or high >= dims.bounds(result.width)[0]:
+        return None
+    for axis, size in zip(across, steps, strict=True):
+        low, high = _extent(access, shape, [x for x in across if x != axis], start)
+        if isinstance(size, int) and size > 0 and low // size == high // size:
+            return Columns(axis, low // size, size)
+    return Need.ROWS
+
+
+def _extent(access: Access, shape: Shape, axes: Sequence[int], start: Dim) -> tuple[int, int]:
+    """The lowest and the highest position that an access may reach along some axes."""
+    low, high = dims.bounds(start)
+    for axis in axes:
+        back, forth = dims.bounds(access.strides[axis] * (shape[axis] - 1))
+        low, high = low + min(back, 0), high + max(forth, 0)
+    return low, high
+
+
+def _need_of_input(part: Contraction | Stencil, image: Access, result: _Result) -> Need | None:
+    """What a contraction needs of its left operand, or a stencil of its image."""
+    *rows, channels = part.body.shape
+    depth = part.depth if isinstance(part, Contraction) else channels
+    if not part.windows or (isinstance(part, Contraction) and part.is_pointwise):
+        return Need.ROWS if _need(image, (*rows, depth), range(len(rows)), result) else None
+    shape = (*rows[: -len(part.windows.spatial)], *part.windows.spatial, depth)
+    whole = _Result(image.offset, merge_axes(shape, [image.strides], range(len(rows))), depth)
+    is_dense = merge_axes(shape, [image.strides], range(len(shape))).strides == ((1,),)
+    return Need.HALO if result == whole and is_dense else None

@@ -1,0 +1,118 @@
+"""The one rule that says whether a chain pays on the CPU.
+
+It counts bytes that come from beyond a core's second-level cache. A chain saves those of the
+results that pass between its stages, and a wait of all threads for each stage. It costs the right
+operands that more tiles or threads must read, and the lines that two bands both compute. Open sizes
+and the number of threads count with their hints.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from onnxjit.compiler.kernels.cpu.chains import by_columns, layout
+from onnxjit.compiler.kernels.cpu.chains.layout import likely
+from onnxjit.compiler.kernels.windows import stencil_flops
+from onnxjit.compiler.problems import (
+    Access,
+    Chain,
+    Contraction,
+    Part,
+    Rows,
+    Stencil,
+    buffers_written,
+)
+from onnxjit.compiler.target import Target
+from onnxjit.plan.dims import product
+from onnxjit.plan.records import THREADS
+
+_CACHE = 1 << 19
+"""The bytes that a second-level cache is sure to keep."""
+
+_WAIT = 1 << 15
+"""The threads' wait between two kernels takes about as long as reading this many bytes."""
+
+_LAYER = 1 << 17
+"""What a chain must save for each layer with weights. By itself, such a layer would share its code
+with others, which compiles sooner, and would have a kernel for few rows and knobs of its own."""
+
+_FLOPS_PER_BYTE = 4
+_BLOCK_ROWS = 256
+"""By itself, a product reads its right operand once for so many rows."""
+
+
+def gain(chain: Chain, target: Target, is_direct: Callable[[Contraction], bool]) -> float | None:
+    """The bytes that the chain saves. It is None if neither it nor a longer one can be cut.
+
+    `is_direct` says whether a product has no better engine than the GEMM that rows go through.
+    """
+    if by_columns.takes(chain, target):
+        head = chain.stages[0].problem  # every thread computes a norm, so none may store it
+        is_stored = isinstance(head, Rows) and not buffers_written(head) <= chain.held
+        return -math.inf if is_stored else _saved(chain)
+    if layout.objection(chain) or not all(map(is_direct, chain.products)):
+        return None
+    return _saved(chain) - _cost_by_rows(chain)
+
+
+def _saved(chain: Chain) -> float:
+    passed = {buffer for stage in chain.stages for buffer in stage.needs}
+    sizes = ((likely(x.size) * x.dtype.itemsize, x in chain.held) for x in passed)
+    traffic = sum(size * (0.5 + held * (0.5 + (size > _CACHE))) for size, held in sizes)
+    return traffic + _WAIT * (len(chain.stages) - 1)
+
+
+def _cost_by_rows(chain: Chain) -> float:
+    if not chain.products or not all(map(_runs_along_rows, (x.problem for x in chain.stages))):
+        return math.inf
+    *_, last = runs = layout.runs_of(chain)
+    bands = layout.bands_of(chain, 1, layout.TILE_KB[0], 1)
+    slabs, count, threads = likely(last.slabs), likely(bands.number), likely(THREADS)
+    tiles = slabs * math.ceil(likely(last.lines) / likely(bands.spans[-1]))
+    cost, sizes = 0.0, [_right_bytes(x) for x in chain.products]
+    for part, size in zip(chain.products, sizes, strict=True):
+        rows, width = likely(product(part.body.shape[:-1])), likely(part.body.shape[-1])
+        copies = slabs if isinstance(part.b, Access) else 1
+        cost += 0 if isinstance(part.b, Access) else _LAYER
+        alone = max(copies, min(threads, rows // max(width, 24)))
+        if sum(sizes) > _CACHE:
+            cost += size * (max(tiles, threads) - max(alone, rows / _BLOCK_ROWS))
+        else:
+            cost += size * (max(copies, threads) - alone)
+    shared = 0  # the lines that two bands have in common
+    for above, below in zip(runs[-2::-1], runs[:0:-1], strict=True):
+        windows = layout.windows_of(chain.stages[below.stages[0]])
+        assert windows
+        shared = max((shared - 1) * windows.sliding.strides[0] + layout.reach_of(windows), 0)
+        flops = sum(_flops(chain.stages[n].problem) for n in above.stages)
+        cost += flops * shared * (count - 1) / likely(above.lines) / _FLOPS_PER_BYTE
+    if slabs * count < threads and runs[1:]:
+        flops = sum(_flops(x.problem) for x in chain.stages)
+        cost += flops * (threads / (slabs * count) - 1) / _FLOPS_PER_BYTE
+    return cost
+
+
+def _runs_along_rows(part: Part) -> bool:
+    """A map that transposes, or whose rows are short, has better loops by itself."""
+    if not isinstance(part, Rows) or part.reduced:
+        return True
+    return likely(part.body.shape[-1]) >= 16 and all(
+        x.strides[-1] in (0, 1) for x in part.body.operands
+    )
+
+
+def _right_bytes(part: Contraction) -> int:
+    taps = math.prod(part.windows.sliding.taps) if part.windows else 1
+    return likely(part.depth * part.body.shape[-1]) * taps * part.a.memory.dtype.itemsize
+
+
+def _flops(part: Part) -> int:
+    if isinstance(part, Contraction):
+        return (
+            2
+            * likely(product(part.body.shape[:-1]))
+            * _right_bytes(part)
+            // part.a.memory.dtype.itemsize
+        )
+    return likely(stencil_flops(part) if isinstance(part, Stencil) else product(part.body.shape))

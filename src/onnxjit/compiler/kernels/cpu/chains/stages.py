@@ -1,0 +1,199 @@
+"""The code of each kind of stage, for one tile of a chain.
+
+Rows are counted through the whole of a stage's result. A held result keeps such a numbering, and
+the kernel moves its base address so that the rows of the current tile fall into scratch memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
+from onnxjit.compiler.kernels.cpu.row_program import RowProgram
+from onnxjit.compiler.kernels.cpu.stencil import StencilKernel
+from onnxjit.compiler.kernels.launch import (
+    CACHE_LINE,
+    Arguments,
+    Size,
+    Strided,
+    merge_axes,
+    value,
+    values,
+)
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import Access, Buffer, Chain, Columns, Contraction, Rows, Stage
+from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+
+
+class Tile(NamedTuple):
+    """The rows that a stage computes next."""
+
+    slab: Value
+    """The image, or the matrix of a batch, that they lie in."""
+    lines: tuple[Value, Value]
+    """The range of the image's lines, or of the matrix's rows."""
+    rows: tuple[Value, Value]
+    seen: Value | None = None
+    """Under a causal mask, how many keys these rows need."""
+
+
+Writer = Callable[[Tile], None]
+
+
+def in_scratch(chain: Chain, pitches: Mapping[Buffer, Dim]) -> list[Stage]:
+    """The stages, with the rows of some results so many elements apart."""
+    starts = {x.buffer: x.offset for one in chain.stages for x in one.problem.body.written()}
+
+    def moved(stage: Stage, access: Access) -> Access:
+        if access.buffer not in pitches:
+            return access
+        strides, step = list(access.strides), pitches[access.memory]
+        for axis in reversed(stage.row_axes):
+            size = stage.problem.body.shape[axis]
+            strides[axis], step = 0 if size == 1 else step, step * size
+        return Access(access.buffer, access.offset - starts[access.buffer], tuple(strides))
+
+    def changed(stage: Stage) -> Stage:
+        part, body = stage.problem, stage.problem.body
+        operands = tuple(moved(stage, x) for x in body.operands)
+        part = replace(part, body=replace(body, operands=operands))
+        if isinstance(part, Contraction) and part.is_pointwise:
+            part = replace(part, a=moved(stage, part.a))
+        return stage._replace(problem=part)
+
+    return list(map(changed, chain.stages))
+
+
+@frozen()
+class RowStage:
+    """Maps and reductions, a row at a time."""
+
+    program: RowProgram
+    operands: tuple[Strided, ...]
+    outer: tuple[Size, ...]
+    inner: tuple[Size, ...]
+
+    @staticmethod
+    def plan(args: Arguments, target: Target, stage: Stage, cut: Columns | None = None) -> RowStage:
+        """With `cut`, each operand has a stride along that axis after those of the rows."""
+        assert isinstance(stage.problem, Rows)
+        body, between = stage.problem.body, [cut.axis] if cut else []
+        outer, inner = (
+            merge_axes(body.shape, [x.strides for x in body.operands], axes, at_least_one=True)
+            for axes in (stage.row_axes, [x for x in stage.column_axes if x not in between])
+        )
+        operands = (
+            args.strided(x, (*down, *(x.strides[axis] for axis in between), *along))
+            for x, down, along in zip(body.operands, outer.strides, inner.strides, strict=True)
+        )
+        return RowStage(
+            RowProgram.plan(args, target, body.formula, inner.sizes, inner.strides),
+            tuple(operands),
+            tuple(map(args.size, outer.sizes)),
+            tuple(map(args.size, inner.sizes)),
+        )
+
+    def write(self, k: Code, where: Sequence[Value], length: Value | None = None) -> None:
+        """Computes the row at those coordinates, or only its first `length` columns."""
+        strides = [values(k, x.strides[-len(self.inner) :]) for x in self.operands]
+        sizes = [length] if length else values(k, self.inner)
+        self.program.write(k, [x.at(k, where) for x in self.operands], sizes, strides)
+
+    def write_rows(self, k: Code, tile: Tile, meanwhile: Sequence[Callable[[Value], None]]) -> None:
+        """Each of `meanwhile` is called with the number of each row within its slab."""
+        row = k.var(tile.lines[0])
+        for line, first, end in k.lines(*tile.rows, values(k, self.outer)):
+            for position in k.range(first, end):
+                for call in meanwhile:
+                    call(row.get())
+                self.write(k, [*line, position], tile.seen)
+                row.set(row.get() + 1)
+
+
+@frozen()
+class WindowStage:
+    """A depthwise convolution or pooling, a line at a time."""
+
+    kernel: StencilKernel
+
+    def writer(self, k: Code) -> Writer:
+        kernel, padding = self.kernel, self.kernel.fill_padding(k)
+
+        def write(tile: Tile) -> None:
+            image, length = kernel.x.at(k, [tile.slab]), value(k, kernel.axes[-1].positions)
+            for line in k.range(*tile.lines):
+                kernel.write_line(k, image, [tile.slab, line], 0, length, padding)
+
+        return write
+
+
+@frozen()
+class LayerStage:
+    """A product with constant weights, in blocks whose rows stay in the first-level cache."""
+
+    product: Gemm
+    block_height: int
+
+    def writer(self, k: Code) -> Writer:
+        product, step = self.product, self.block_height
+
+        def write(tile: Tile) -> None:
+            columns, (top, bottom) = (k.const(0), value(k, product.width)), tile.rows
+            for row in k.range(top, bottom, step):
+                product.write(k, product.block(k, [], (row, (row + step).min(bottom)), columns))
+
+        return write
+
+
+@frozen()
+class BatchStage:
+    """A product whose right operand is computed, and differs from slab to slab."""
+
+    product: Gemm
+    batch: tuple[Size, ...]
+    is_causal: bool
+    """Whether the keys that a tile sees are its depth. Otherwise they are its columns."""
+
+    def writer(self, k: Code) -> Writer:
+        product, packed_from, packed_keys = self.product, k.var(0), k.var(0)
+
+        def write(tile: Tile) -> None:
+            batch, width = k.unravel(tile.slab, values(k, self.batch)), value(k, product.width)
+            address, keys = product.b.at(k, batch).address(), tile.seen or k.const(0)
+            packed = value(k, product.keeps).eq(1) & packed_from.get().eq(address)
+            packed &= keys <= packed_keys.get()
+            packed_from.set(address)
+            packed_keys.set(packed.select(packed_keys.get(), keys))
+            reach, end = (tile.seen, width) if self.is_causal else (None, tile.seen or width)
+            block = product.block(k, batch, tile.lines, (k.const(0), end), packed)
+            product.write(k, replace(block, reach=reach))
+
+        return write
+
+    def prefetcher(self, k: Code, slab: Value) -> Callable[[Value], None]:
+        """A function that prefetches one row of each of a slab's operands."""
+        product, batch = self.product, k.unravel(slab, values(k, self.batch))
+        a, b = product.a, product.b
+        lines = [(a, product.table.axes[-1].stride, product.depth)] * isinstance(a.buffer, int)
+        if b.strides[-2] == 1 and lines:
+            lines.append((b, b.strides[-1], product.depth))
+        elif b.strides[-1] == 1 and not lines:
+            lines.append((b, b.strides[-2], product.width))
+
+        def prefetch(row: Value) -> None:
+            for operand, stride, length in lines:
+                start = operand.at(k, batch) + row * value(k, stride)
+                for offset in k.range(0, value(k, length), CACHE_LINE // operand.dtype.itemsize):
+                    (start + offset).prefetch()
+
+        return prefetch
+
+
+def width_of(stage: Stage) -> Dim:
+    return dims.product(stage.problem.body.shape[axis] for axis in stage.column_axes)
