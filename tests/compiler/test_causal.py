@@ -181,6 +181,16 @@ def test_a_causal_mask_has_a_horizon_and_no_input_shows_it(name):
     assert "attention" in engines(check_hard_cases(model))[-1]
 
 
+@pytest.mark.parametrize("precision", ["float32", "half"])
+def test_float16_attention_has_a_horizon(precision):
+    net, feed = Net(opset=24), {x: feed_of(past=0)[x].astype(np.float16) for x in "qkv"}
+    net.Attention(*(net.input(x, ["b", HEADS, "t", SIZE], np.float16) for x in feed), is_causal=1)
+    model = net.model()
+    assert horizon(model, feed) == 0
+    session = load(model, precision=precision)
+    assert_close(run(session, **feed), unfused_result(model, feed), 2e-2, floor=1)
+
+
 def test_attention_without_a_past_has_a_horizon():
     model = model_of(lambda n: n.Attention("q", "k", "v", is_causal=1))
     assert horizon(model, feed_of(past=0)) == 0

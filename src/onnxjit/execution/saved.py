@@ -2,6 +2,9 @@
 
 The model and the options are what every later release reads. The plans only serve the code that
 made them, on devices that have their instructions.
+
+A change to the container, or to `model`, `data/...`, `providers` or `sizes`, needs a new
+`archive.VERSION`, and a file of that version beside `tests/execution/test_cache.py`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Lowers the caches that a run updates in place. Each lies as `[batch, head, position, size]`.
 
 An update is a scatter into the input. Fusion gives its result the input's own memory.
+
+A run names the states that it shares, and is served only by a plan for just those. The filled
+length is a symbol, which comes from the width of a mask or is read back.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Replaces the call of a function by its body, for a model's own functions and for ONNX's."""
+"""Replaces the call of a function by its body, for a model's own functions and for ONNX's.
+
+ONNX's own inliner drops default attributes, and skips a function of another opset.
+"""
 
 from __future__ import annotations
 
