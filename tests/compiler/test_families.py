@@ -10,6 +10,7 @@ import pytest
 from support import CPU, Net, assert_close, engines, load, normal, run
 
 from onnxjit import compiler
+from onnxjit.api.explain import Stage
 from onnxjit.api.state import state_of
 from onnxjit.compiler.families.cpu import CpuFamily
 from onnxjit.compiler.kernels.engine import EngineChoice
@@ -18,6 +19,7 @@ from onnxjit.execution import tuning_results
 from onnxjit.execution.variants import Variants
 from onnxjit.runtime.run import Run
 from onnxjit.tools import tuner
+from onnxjit.tools.stages import lines_of
 
 STAGES = ("driver.py", "family.py", "passes/*.py", "fusion/*.py", "schedule/*.py")
 DEVICE_WORDS = re.compile(
@@ -108,6 +110,12 @@ def test_each_value_of_a_serial_engines_knobs_gives_the_same_bits(device, use_de
         assert_close(list(Variants(*parts, choose).run(Run(FEED))[0].values()), expected, 0)
     assert set(seen) == {"forest", "scatter", "sort", "suppress", "nonzero"}
     assert seen["forest"] and seen["scatter"] and seen["suppress"]
+
+
+def test_explain_shows_a_serial_problem_with_its_operands():
+    lines = lines_of(load(serial_model()), None, Stage.fused)
+    at = next(at for at, line in enumerate(lines) if line.startswith("Scatter over [70, 40]"))
+    assert re.fullmatch(r"  m\d+\[0 \+ \[40, 1\]\] = scatter m\d.*, m\d.*", lines[at + 1])
 
 
 def test_the_tuner_finds_a_serial_engines_knob_and_later_loads_use_it(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from onnxjit.errors import printable
@@ -11,6 +12,16 @@ from onnxjit.plan import dims, records
 from onnxjit.plan.control import Junction
 from onnxjit.plan.records import ControlFlowTask, FallbackTask, HostTask, Plan, SizeRead
 from onnxjit.storage.bundle import Notice
+
+
+class Stage(enum.StrEnum):
+    """How far along the compiler a model is shown."""
+
+    lowered = "lowered"
+    simplified = "simplified"
+    fused = "fused"
+    plan = "plan"
+    source = "source"
 
 
 @frozen()

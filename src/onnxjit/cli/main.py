@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from onnxjit.api import trace
+from onnxjit.api.explain import Stage
 from onnxjit.api.providers import config_of
 from onnxjit.cli import data, execute, outputs, reports
 from onnxjit.cli.cache import cache
@@ -24,7 +25,6 @@ from onnxjit.cli.terminal import escape_what_cannot_be_shown, rounds, tell, work
 from onnxjit.devices.discovery import survey
 from onnxjit.errors import Error, Fail, InvalidArgument, printable
 from onnxjit.tools import peer
-from onnxjit.tools.stages import Stage, lines_of
 
 app = typer.Typer(
     help="Compile ONNX models into fused kernels, and run them.",
@@ -110,6 +110,8 @@ def explain(
     session = subject.session
     feed = subject.feed.arrays if subject.has_inputs or not subject.variants.latest else None
     if stage is not Stage.plan:
+        from onnxjit.tools.stages import lines_of  # it imports the compiler
+
         with working("Compiling"):
             lines = lines_of(session, feed, stage)
         report(as_json, {"stage": stage, "lines": lines}, lambda: "\n".join(lines))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -108,12 +108,10 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     """The target with the widest vectors that `features` allow."""
     plain = Target(triple, cpu, features, vector_bytes=16, registers=16)
     if plain.has("avx512f"):
-        return Target(triple, cpu, features, vector_bytes=64, registers=32)
+        return replace(plain, vector_bytes=64, registers=32)
     if plain.has("avx"):
-        return Target(triple, cpu, features, vector_bytes=32, registers=16)
-    if plain.is_arm:
-        return Target(triple, cpu, features, vector_bytes=16, registers=32)
-    return plain
+        return replace(plain, vector_bytes=32)
+    return replace(plain, registers=32) if plain.is_arm else plain
 
 
 def usable_features(reported: Mapping[str, bool], is_arm: bool) -> str:

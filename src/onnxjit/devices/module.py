@@ -171,11 +171,9 @@ class Kernel:
             )
         checked = [_checked(name, *pair) for pair in zip(parameters, values, strict=True)]
         buffers = {
-            value: value
-            if value.device is queue.device
-            else empty_buffer(queue.device, *_layout(value))
-            for value in checked
-            if isinstance(value, Buffer)
+            x: x if x.device is queue.device else empty_buffer(queue.device, x.shape, x.dtype)
+            for x in checked
+            if isinstance(x, Buffer)
         }
         arguments = [memory_of(buffers[x]) if isinstance(x, Buffer) else x for x in checked]
         library.check(name, arguments, shape)
@@ -193,10 +191,6 @@ class Kernel:
         for own in written:
             fence = fence if own is buffers[own] else queue.copy(buffers[own], own)
         return fence
-
-
-def _layout(buffer: Buffer) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    return buffer.shape, buffer.dtype
 
 
 def _geometry(grid: Any, block: Any, shared: Any) -> LaunchShape:

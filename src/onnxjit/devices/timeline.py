@@ -3,6 +3,7 @@
 A driver can only wait for events of its own that already exist. So work goes straight into the
 driver's stream when that covers its waits. Any other work, and all that follows it, is held until a
 thread has waited for it on the host. The CPU has no stream, so there that thread does the work.
+Devices of different vendors can thus wait for each other, and no failure passes through a driver.
 """
 
 from __future__ import annotations

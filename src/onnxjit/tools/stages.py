@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnxjit.api.explain import Stage
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
+from onnxjit.compiler import problems
+from onnxjit.compiler.driver import compile_model
+from onnxjit.compiler.frontend.lower import Witness
+from onnxjit.compiler.frontend.signals import NeedsFeed
+from onnxjit.compiler.graph.flow import every_node
+from onnxjit.compiler.graph.node import PrimitiveGraph
+from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.errors import Fail, printable
 from onnxjit.runtime.run import Run
 
 
-class Stage(enum.StrEnum):
-    lowered = "lowered"
-    simplified = "simplified"
-    fused = "fused"
-    plan = "plan"
-    source = "source"
-
-
 def lines_of(session: InferenceSession, feed: Mapping[str, Any] | None, stage: Stage) -> list[str]:
     """The lines of one stage. With a feed, they are those of a plan that serves the feed."""
-    from onnxjit.compiler.driver import compile_model
-    from onnxjit.compiler.frontend.lower import Witness
-    from onnxjit.compiler.frontend.signals import NeedsFeed
-
     variants, witness, seen = state_of(session).variants, None, dict[str, Any]()
     if feed is not None:
         _, executable = variants.run(run := Run(state_of(session).check_feed(feed)))
@@ -56,9 +51,7 @@ def _attributes(record: Any) -> str:
     return ", ".join(f"{x.name}={show(value)}" for x, value in fields if value is not x.default)
 
 
-def _graph(graph: Any) -> Iterator[str]:
-    from onnxjit.compiler.graph.flow import every_node
-
+def _graph(graph: PrimitiveGraph) -> Iterator[str]:
     numbers = {node: f"%{index}" for index, node in enumerate(dict.fromkeys(every_node(graph)))}
     for node, number in numbers.items():
         arguments = filter(None, (*map(numbers.get, node.inputs), _attributes(node.op)))
@@ -68,9 +61,7 @@ def _graph(graph: Any) -> Iterator[str]:
     yield from (f"output {name!r} = {numbers[node]}" for name, node in graph.outputs.items())
 
 
-def _work(program: Any) -> Iterator[str]:
-    from onnxjit.compiler import problems
-
+def _work(program: problems.FusedModel) -> Iterator[str]:
     buffers: dict[problems.Buffer, str] = {}
 
     def show(access: problems.Access) -> str:
@@ -78,9 +69,11 @@ def _work(program: Any) -> Iterator[str]:
         return f"{name or 'position'}[{access.offset} + {list(access.strides)}]"
 
     def describe(work: problems.Work) -> Iterator[str]:
-        if not isinstance(work, problems.Problem) or isinstance(
-            work, problems.CallWork | problems.SerialWork
-        ):
+        if isinstance(work, problems.SerialWork):
+            yield f"{type(work.op).__name__} over {list(work.inputs[0].shape)}  # {work.node}"
+            operands = ", ".join(show(x.access) for x in work.inputs)
+            yield f"  {show(work.output.access)} = {work.op.kind} {operands}"
+        elif isinstance(work, problems.CallWork) or not isinstance(work, problems.Problem):
             yield f"{type(work).__name__}  # {work.node}"
             bodies = [work.work] if isinstance(work, problems.RepeatedWork) else []
             bodies += [x.work for x in work.bodies] if isinstance(work, problems.FlowWork) else []
@@ -99,15 +92,13 @@ def _work(program: Any) -> Iterator[str]:
             for number, step in enumerate(body.formula.steps):
                 words = [step.op, *(f"v{arg}" for arg in step.args)]
                 words += [show(body.operands[step.operand])] if step.operand is not None else []
-                detail = step.detail
-                words.append(detail if isinstance(detail, str) else "")
-                if isinstance(detail, bytes) and detail:
-                    words[-1] = str(np.frombuffer(detail, step.dtype)[0])
-                yield f"  v{number}: {step.dtype} = {' '.join(words).rstrip()}"
+                if isinstance(detail := step.detail, bytes):
+                    detail = " ".join(map(str, np.frombuffer(detail, step.dtype)))
+                yield f"  v{number}: {step.dtype} = {' '.join(words)} {detail}".rstrip()
             yield from (f"  {show(body.operands[to])} = v{x}" for x, to in body.formula.stores)
 
     return (line for work in program.work for line in describe(work))
 
 
-def _sources(modules: Sequence[Any]) -> Iterator[str]:
+def _sources(modules: Sequence[ModuleBuilder]) -> Iterator[str]:
     return (line for module in modules for text in module.sources() for line in text.split("\n"))

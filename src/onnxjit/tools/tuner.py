@@ -70,9 +70,9 @@ class Tuner:
         self.problems: dict[str, ProblemTuning] = {}
         self.finished = False
         """Whether every candidate has been tried."""
-        self._session, self._folder = session, folder
+        self._state, self._folder = state_of(session), folder
         self._untuned = self._compiled({})
-        self._first = Run(state_of(session).check_feed(feed))
+        self._first = Run(self._state.check_feed(feed))
         self._expected, executable = self._untuned.run(self._first)
         names, sizes = self._untuned.device_names, executable.sizes(self._first)
         details = {
@@ -111,11 +111,9 @@ class Tuner:
                 self.problems.setdefault(menu.key, ProblemTuning(applicable, usual, usual))
             return picks.get(menu.key, EngineChoice())
 
-        session = self._session
-        source, settings = state_of(session).variants.source, state_of(session).settings
-        return Variants(
-            source, state_of(session).configs, settings, state_of(session).registered, choose
-        )
+        state = self._state
+        source = state.variants.source
+        return Variants(source, state.configs, state.settings, state.registered, choose)
 
     def _again(self, times: list[float] | None = None) -> Run:
         return Run(self._first.feeds, entropy=self._first.entropy, times=times)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support import Net, engines, load, normal, onnxruntime_result, run
 
-from onnxjit.tools.stages import Stage, lines_of
+from onnxjit.api.explain import Stage
+from onnxjit.tools.stages import lines_of
 
 
 def network(stored, zero):

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from support import Net, assert_close, engines, error, in_bfloat16, load, normal, unfused_result
 
+from onnxjit.api.explain import Stage
 from onnxjit.compiler import target
 from onnxjit.system import host
-from onnxjit.tools.stages import Stage, lines_of
+from onnxjit.tools.stages import lines_of
 
 FEATURES = {"neon": ["dotprod", "i8mm", "bf16"], "dotprod": ["i8mm", "bf16"], "i8mm": []}
 """Each generation, with the features that it lacks."""

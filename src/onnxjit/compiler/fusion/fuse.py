@@ -1,9 +1,13 @@
 """Fuses primitives into problems, by rule.
 
-- A map joins the kernel of an operand, through any reshapes and transposes between them.
-- Reductions over the same axes, and the maps around them, are one kernel.
+- A map joins the kernel of an operand, a contraction's before any other, through any reshapes and
+  transposes between them. That makes epilogues.
+- Reductions over the same axes, and the maps around them, are one kernel. So LayerNorm and softmax
+  need no pattern.
 - Nothing fuses across devices.
-- An index map becomes strides, and a concatenation is written by the kernels of its parts.
+- An index map becomes strides, which are picked so that readers need no copy. The channels-last
+  layout follows from that, with no rewrite of the graph.
+- A concatenation is written by the kernels of its parts, and concatenations nest in place.
 """
 
 from __future__ import annotations

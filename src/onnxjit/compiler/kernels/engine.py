@@ -77,18 +77,17 @@ class EngineCandidates:
 
         It raises `InvalidArgument` if the engine cannot run this.
         """
-        applicable, by_name = [x.name for x in self._able()], {x.name: x for x in self.engines}
-        name = applicable[0] if pick.engine is None else pick.engine
-        if name not in applicable:
-            known = by_name.get(name)
-            why = known.objection(self.problem, self.target) if known else ""
+        able = {engine.name: engine for engine in self._able()}
+        name = next(iter(able)) if pick.engine is None else pick.engine
+        if not (engine := able.get(name)):
+            known = (x.objection(self.problem, self.target) for x in self.engines if x.name == name)
+            why = next(known, "the device has none of that name for such problems")
             raise InvalidArgument(
-                f"The engine {name!r} cannot serve this problem: "
-                f"{why or 'the device has none of that name for such problems'}. "
-                f"Those that can are {applicable}."
+                f"The engine {name!r} cannot serve this problem: {why}. "
+                f"Those that can are {list(able)}."
             )
-        options = by_name[name].options(self.problem, self.target)
-        accepted = by_name[name].accepted(self.problem, self.target) if pick.knobs else {}
+        options = engine.options(self.problem, self.target)
+        accepted = engine.accepted(self.problem, self.target) if pick.knobs else {}
         for knob, wanted in pick.knobs.items():
             if knob not in options:
                 raise InvalidArgument(
@@ -100,7 +99,7 @@ class EngineCandidates:
                     f"The knob {knob!r} of the engine {name!r} cannot be {wanted!r} for this "
                     f"problem. It can be {list(options[knob])}."
                 )
-        return by_name[name], {**likely_best(options), **pick.knobs}
+        return engine, {**likely_best(options), **pick.knobs}
 
 
 Chooser: TypeAlias = Callable[[EngineCandidates], EngineChoice]

@@ -1,7 +1,9 @@
 """Separates what shapes a kernel's code from what is merely passed to it.
 
 An engine turns a problem into a `Template`, which is hashable and holds no size or address that
-the code does not depend on, plus the arguments of one launch. Equal templates share one kernel.
+the code does not depend on, plus the arguments of one launch. Equal templates share one kernel,
+so ResNet-50's 53 convolutions need a handful. A launch may have alternatives over the same
+arguments, of which a dim picks one in each run.
 """
 
 from __future__ import annotations

@@ -29,7 +29,6 @@ from onnxjit.compiler.problems import Access, SerialWork
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
-from onnxjit.plan.records import DType
 
 STEP_EFFORT = 64
 """The cost of one serial step, in flops of vector code."""
@@ -265,32 +264,44 @@ def suppress(problem: SerialWork, lanes: int = 1, group: int = 0) -> Launch:
     return kernel.rows.launch("suppress", kernel, args, shape, effort)
 
 
-def scatter(problem: SerialWork, lanes_of: Callable[[DType, Dim], int], group: int = 0) -> Launch:
-    """`lanes_of` gives the lanes of a vector of some type, along an axis of some size."""
-    op = problem.op
+def _scatter_axes(problem: SerialWork) -> tuple[dict[int, Dim], list[int]]:
+    """The updates' axes that are rows, each with its stride in the result, and those of steps."""
+    op, shape, result = problem.op, problem.inputs[0].shape, problem.output.access
     assert isinstance(op, serial.Scatter)
-    args, (updates, *indices), result = Arguments(), problem.inputs, problem.output
-    moves = {a: s for a, s in zip(op.follows, result.access.strides, strict=True) if a is not None}
-    free = sorted(axis for axis in moves if updates.shape[axis] != 1)
-    steps = [axis for axis, size in enumerate(updates.shape) if axis not in moves and size != 1]
-    width, lanes, dtype = updates.shape[free[-1]] if free else 1, 1, result.access.memory.dtype
-    if free and (moves[last := free[-1]], updates.access.strides[last]) == (1, 1):
-        lanes = 1 if any(x.access.strides[last] != 0 for x in indices) else lanes_of(dtype, width)
+    moves = dict(zip(op.follows, result.strides, strict=True))
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    return {axis: moves[axis] for axis in axes if axis in moves}, [
+        a for a in axes if a not in moves
+    ]
+
+
+def scatter_run(problem: SerialWork) -> Dim:
+    """How many neighbouring updates go to neighbouring places, and so can make up vectors."""
+    (updates, *indices), (rows, _) = problem.inputs, _scatter_axes(problem)
+    if not rows or (rows[last := max(rows)], updates.access.strides[last]) != (1, 1):
+        return 1
+    return 1 if any(x.access.strides[last] != 0 for x in indices) else updates.shape[last]
+
+
+def scatter(problem: SerialWork, lanes: int, group: int = 0) -> Launch:
+    args, op, (updates, *indices), result = Arguments(), problem.op, problem.inputs, problem.output
+    assert isinstance(op, serial.Scatter)
+    rows, steps = _scatter_axes(problem)
+    *outer, width = [updates.shape[axis] for axis in rows] or [1]
 
     def ordered(access: Access) -> Strided:
-        along = [access.strides[axis] for axis in free] or [0]
+        along = [access.strides[axis] for axis in rows] or [0]
         return args.strided(access, (*along, *(access.strides[axis] for axis in steps)))
 
     axes = zip(op.follows, result.shape, result.access.strides, strict=True)
     picked = [(size, stride) for axis, size, stride in axes if axis is None]
-    counts = (*(updates.shape[axis] for axis in free[:-1]), dims.ceil_div(width, lanes))
     kernel = ScatterKernel(
-        rows=RowSpread.of(args, counts, group),
+        rows=RowSpread.of(args, (*outer, dims.ceil_div(width, lanes)), group),
         steps=tuple(args.size(updates.shape[axis]) for axis in steps),
         lanes=lanes,
         width=args.size(width),
         fold=op.fold,
-        result=args.strided(result.access, [moves[axis] for axis in free] or [0]),
+        result=args.strided(result.access, [*rows.values()] or [0]),
         updates=ordered(updates.access),
         indices=tuple(
             (ordered(x.access), args.whole(fault), args.size(n), args.size(s))

@@ -33,8 +33,8 @@ def _lanes(problem: SerialWork, target: Target) -> Options:
     return {"lanes": (lanes, 2 * lanes)}
 
 
-def _scatter(problem: SerialWork, target: Target, knobs: Knobs) -> Launch:
-    return serial.scatter(problem, lambda *_: knobs["lanes"])
+def _scatter_lanes(problem: SerialWork, target: Target) -> Options:
+    return {"lanes": (1,)} if serial.scatter_run(problem) == 1 else _lanes(problem, target)
 
 
 def _forest(problem: SerialWork, target: Target, knobs: Knobs) -> Launch:
@@ -46,7 +46,7 @@ _WALKS = {"walks": (8, 4, 16), "rows_per_item": (64, 16, 256)}
 
 _NONZERO = Engine("nonzero", lambda x, *_: nonzero.launch(x))
 _SERIAL: dict[type[Serial], Engine] = {
-    Scatter: Engine("scatter", _scatter, _lanes),
+    Scatter: Engine("scatter", lambda x, _, knobs: serial.scatter(x, **knobs), _scatter_lanes),
     Sort: Engine("sort", lambda x, *_: serial.sort(x)),
     Suppress: Engine("suppress", lambda x, _, knobs: serial.suppress(x, **knobs), _lanes),
     CountNonZero: _NONZERO,

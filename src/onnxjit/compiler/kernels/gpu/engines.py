@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 
 from onnxjit.compiler.dtypes import F32
@@ -158,7 +157,7 @@ def _in_groups(name: str, launch: Callable[..., Launch], usual: int = 256) -> En
 
 
 def _scatter(problem: SerialWork, traits: Traits, knobs: Knobs) -> Launch:
-    lanes = functools.partial(lanes_of, traits)
+    lanes = lanes_of(traits, problem.output.access.memory.dtype, serial.scatter_run(problem))
     few = serial.scatter(problem, lanes, min(group_size(traits), _ROW_GROUP))
     return few if traits.serial else scatter.in_parallel(few, **knobs)
 
