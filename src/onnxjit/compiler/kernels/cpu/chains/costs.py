@@ -13,14 +13,12 @@ from collections.abc import Callable
 
 from onnxjit.compiler.kernels.cpu.chains import by_columns, layout
 from onnxjit.compiler.kernels.cpu.chains.layout import likely
-from onnxjit.compiler.kernels.windows import stencil_flops
 from onnxjit.compiler.problems import (
     Access,
     Chain,
     Contraction,
     Part,
     Rows,
-    Stencil,
     buffers_written,
 )
 from onnxjit.compiler.target import Target
@@ -67,7 +65,7 @@ def _cost_by_rows(chain: Chain) -> float:
     if not chain.products or not all(map(_runs_along_rows, (x.problem for x in chain.stages))):
         return math.inf
     *_, last = runs = layout.runs_of(chain)
-    bands = layout.bands_of(chain, 1, layout.TILE_KB[0], 1)
+    bands = layout.bands_of(chain, 1, {})
     slabs, count, threads = likely(last.slabs), likely(bands.number), likely(THREADS)
     tiles = slabs * math.ceil(likely(last.lines) / likely(bands.spans[-1]))
     cost, sizes = 0.0, [_right_bytes(x) for x in chain.products]
@@ -85,10 +83,10 @@ def _cost_by_rows(chain: Chain) -> float:
         windows = layout.windows_of(chain.stages[below.stages[0]])
         assert windows
         shared = max((shared - 1) * windows.sliding.strides[0] + layout.reach_of(windows), 0)
-        flops = sum(_flops(chain.stages[n].problem) for n in above.stages)
+        flops = sum(likely(layout.flops_of(chain.stages[n].problem)) for n in above.stages)
         cost += flops * shared * (count - 1) / likely(above.lines) / _FLOPS_PER_BYTE
     if slabs * count < threads and runs[1:]:
-        flops = sum(_flops(x.problem) for x in chain.stages)
+        flops = sum(likely(layout.flops_of(x.problem)) for x in chain.stages)
         cost += flops * (threads / (slabs * count) - 1) / _FLOPS_PER_BYTE
     return cost
 
@@ -103,16 +101,4 @@ def _runs_along_rows(part: Part) -> bool:
 
 
 def _right_bytes(part: Contraction) -> int:
-    taps = math.prod(part.windows.sliding.taps) if part.windows else 1
-    return likely(part.depth * part.body.shape[-1]) * taps * part.a.memory.dtype.itemsize
-
-
-def _flops(part: Part) -> int:
-    if isinstance(part, Contraction):
-        return (
-            2
-            * likely(product(part.body.shape[:-1]))
-            * _right_bytes(part)
-            // part.a.memory.dtype.itemsize
-        )
-    return likely(stencil_flops(part) if isinstance(part, Stencil) else product(part.body.shape))
+    return likely(layout.depth_of(part) * part.body.shape[-1]) * part.a.memory.dtype.itemsize

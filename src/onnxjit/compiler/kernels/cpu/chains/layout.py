@@ -8,16 +8,20 @@ an image or else one row. Windows divide the stages into *runs*, whose stages ha
 from __future__ import annotations
 
 import itertools
+import math
 from typing import NamedTuple
 
 from onnxjit.compiler.kernels.cpu.chains.stages import width_of
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS
+from onnxjit.compiler.kernels.engine import Knobs
+from onnxjit.compiler.kernels.windows import stencil_flops
 from onnxjit.compiler.problems import (
     FEW_QUERIES,
     Access,
     Chain,
     Contraction,
     Need,
+    Part,
     Rows,
     Stage,
     Stencil,
@@ -59,13 +63,24 @@ def likely(size: Dim) -> int:
 
 def windows_of(stage: Stage) -> Windows | None:
     part = stage.problem
-    is_plain = isinstance(part, Rows) or (isinstance(part, Contraction) and part.is_pointwise)
-    return None if isinstance(part, Rows) or is_plain else part.windows
+    if isinstance(part, Rows) or (isinstance(part, Contraction) and part.is_pointwise):
+        return None
+    return part.windows
 
 
 def reach_of(windows: Windows) -> int:
     """How many lines of the input one line of the result reads."""
     return (windows.sliding.taps[0] - 1) * windows.sliding.dilations[0] + 1
+
+
+def depth_of(product: Contraction) -> Dim:
+    return product.depth * (math.prod(product.windows.sliding.taps) if product.windows else 1)
+
+
+def flops_of(part: Part) -> Dim:
+    if isinstance(part, Contraction):
+        return 2 * dims.product(part.body.shape) * depth_of(part)
+    return stencil_flops(part) if isinstance(part, Stencil) else 0
 
 
 def is_batched(chain: Chain) -> bool:
@@ -156,7 +171,7 @@ class Bands(NamedTuple):
     """The most lines that each run computes, or has its successor read, for one tile."""
 
 
-def bands_of(chain: Chain, tile_rows: int, tile_kb: int, per_thread: int) -> Bands:
+def bands_of(chain: Chain, tile_rows: int, knobs: Knobs) -> Bands:
     """`tile_rows` is the height of the products' register tiles."""
     *_, last = runs = runs_of(chain)
     if runs[1:]:
@@ -165,13 +180,14 @@ def bands_of(chain: Chain, tile_rows: int, tile_kb: int, per_thread: int) -> Ban
             windows = windows_of(chain.stages[run.stages[0]])
             assert windows
             spans.insert(0, (spans[0] - 1) * windows.sliding.strides[0] + reach_of(windows))
-        wanted = ceil_div(per_thread * THREADS, last.slabs)
+        wanted = ceil_div(knobs.get("bands_per_thread", 1) * THREADS, last.slabs)
         return Bands(minimum(wanted, maximum(last.lines // _FEWEST_LINES, 1)), 1, spans)
     widest: Dim = 1
     for stage in chain.stages[:-1]:
         widest = maximum(
             widest, width_of(stage) * stage.problem.body.written()[0].memory.dtype.itemsize
         )
+    tile_kb = knobs.get("scores_kb", knobs.get("tile_kb", TILE_KB[0]))
     tallest = maximum(tile_kb * 1024 // widest, _FEWEST_ROWS)
     if any(x.horizon is not None for x in chain.products):
         tallest = minimum(tallest, _CAUSAL_ROWS)
