@@ -29,12 +29,11 @@ from onnxjit.compiler import driver, faults, target
 from onnxjit.compiler.kernels.engine import EngineChoice
 from onnxjit.devices import discovery
 from onnxjit.devices.base import Backend
-from onnxjit.devices.cpu import memory
+from onnxjit.devices.cpu import arrays, memory
 from onnxjit.devices.device import backend_of
 from onnxjit.devices.gpu.slots import Slots
 from onnxjit.execution.tuning_results import StoredTuning
 from onnxjit.plan.records import Space
-from onnxjit.runtime import executable
 
 HAS_EXTRAS = sys.platform == "linux" and all(map(importlib.util.find_spec, ("cuda", "pyopencl")))
 """Whether this is the environment of `make test`. The portable tests run in others too."""
@@ -109,7 +108,8 @@ def fenced_memory(request, monkeypatch):
     if emulator:  # so that each weight ends at a forbidden page
         monkeypatch.setattr("onnxjit.devices.cuda.backend.Cuda.pack", Backend.pack)
     monkeypatch.setattr(Slots, "extend", extend_on_device)
-    monkeypatch.setattr(executable, "allocate", allocate)
+    monkeypatch.setattr(arrays, "empty", allocate)
+    monkeypatch.setattr(arrays, "SMALL", 0)
     monkeypatch.setattr(memory.GrowableBlock, "reserve", reserve)
     monkeypatch.setattr(memory.Cell, "reserve", reserve_cell)
     yield

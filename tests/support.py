@@ -1,5 +1,6 @@
 """Builds small models, runs them, and gets independent answers to compare with."""
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -16,6 +17,8 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.graph.interpreter import interpret
 from onnxjit.compiler.passes.flow import enclose_loops
+from onnxjit.runtime.executable import Executable
+from onnxjit.runtime.host import Host
 from onnxjit.storage.source import Source
 from onnxjit.system import host
 
@@ -212,3 +215,31 @@ def check(model, feed, tolerance=2e-5, floor=0, **options):
 
 def engines(session):
     return [t.engine for t in session.explain().tasks if t.engine not in ("upload", "download")]
+
+
+@contextlib.contextmanager
+def python_inside_runs():
+    """Gives a list of the Python functions that the interpreter calls on this thread."""
+    starters, calls = {Executable.run_unchecked.__code__, Host.interpret.__code__}, []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_back.f_code in starters:
+            calls.extend({frame.f_code.co_name} - {"<listcomp>"})
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+class Watched:
+    """Run options that count how often their flag is read, and set it after so many times."""
+
+    def __init__(self, patience=math.inf):
+        self.reads, self._patience = 0, patience
+
+    @property
+    def terminate(self):
+        self.reads += 1
+        return self.reads > self._patience

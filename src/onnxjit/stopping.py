@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from onnxjit.errors import Fail
 
-_watched: ContextVar[object] = ContextVar("run_options", default=None)
+watched: ContextVar[Callable[[], object]] = ContextVar("terminate", default=bool)
+"""Reads the flag of the current run. The interpreter calls it, and that runs no Python code."""
 
 
 class Flag:
@@ -24,14 +26,14 @@ class Flag:
 
 @contextmanager
 def watching(run_options: object) -> Iterator[None]:
-    token = _watched.set(run_options)
+    token = watched.set(functools.partial(getattr, run_options, "terminate", False))
     try:
         check()
         yield
     finally:
-        _watched.reset(token)
+        watched.reset(token)
 
 
 def check() -> None:
-    if getattr(_watched.get(), "terminate", False):
+    if watched.get()():
         raise Fail("The run was stopped, because RunOptions.terminate is set.")

@@ -17,7 +17,7 @@ from support import CPU, Net, assert_close, load, normal, one_node, run
 import onnxjit
 from onnxjit import stopping
 from onnxjit.compiler.kernels import serial
-from onnxjit.devices.cpu import arrays, commands
+from onnxjit.devices.cpu import abi, arrays
 
 
 def endless(in_python=False):
@@ -61,22 +61,14 @@ def test_arun_leaves_the_loop_free_and_cancelling_it_frees_its_thread():
 
 
 def test_one_long_kernel_is_cut_into_pieces_between_which_it_stops(monkeypatch):
-    monkeypatch.setattr(commands, "EFFORT_PER_CALL", 100_000)
+    monkeypatch.setattr(abi, "EFFORT_PER_PIECE", 100_000)
     net, x, w = Net(), normal(5000, 64), normal(64, 500)
     net.Softmax(net.MatMul(net.input("x", x.shape), w / 8))
-    session, checks, options = net.session(), [], onnxjit.RunOptions()
+    session, options = net.session(), support.Watched(4)
     expected = np.exp(x @ w / 8) / np.exp(x @ w / 8).sum(1, keepdims=True)
-    check = stopping.check
-
-    def counted():
-        checks.append(1)
-        options.terminate = len(checks) > 4
-        check()
-
-    monkeypatch.setattr(stopping, "check", counted)
     with pytest.raises(onnxjit.Error, match="terminate"):
         session.run(None, {"x": x}, options)
-    assert len(checks) == 5
+    assert options.reads == 6  # Python reads it once more, for the error
     for _ in range(2):
         assert_close(run(session, x=x), [expected])
 
@@ -91,13 +83,12 @@ def long_sequences_of_steps():
 
 
 @pytest.mark.parametrize(("model", "feed"), list(long_sequences_of_steps()))
-def test_a_long_sort_or_suppression_returns_to_python_on_the_way(model, feed, monkeypatch):
-    monkeypatch.setattr(commands, "EFFORT_PER_CALL", 100_000)
+def test_a_long_sort_or_suppression_can_be_stopped_on_the_way(model, feed, monkeypatch):
+    monkeypatch.setattr(abi, "EFFORT_PER_PIECE", 100_000)
     monkeypatch.setattr(serial, "_PHASE_EFFORT", 400_000)
-    checks = []
-    monkeypatch.setattr(stopping, "check", lambda: checks.append(1))
-    support.check(model, feed, providers=[CPU])
-    assert len(checks) > 20
+    with stopping.watching(options := support.Watched()):
+        support.check(model, feed, providers=[CPU])
+    assert options.reads > 20
 
 
 @pytest.mark.real_memory

@@ -142,7 +142,7 @@ def test_runs_of_one_shape_stay_independent_and_checked():
     session = net.session(picked, net.Neg(picked, name="negative"))
     feeds = [{"x": normal(2, 3, seed=seed), "ids": IDS[::-1].copy()} for seed in range(3)]
     results = [session.run(None, feed) for feed in feeds]
-    assert state_of(session).variants.pool.rerun(feeds[0]) is not None
+    assert state_of(session).variants.run_unchecked(feeds[0]) is not None
     for feed, (rows, negative) in zip(feeds, results, strict=True):
         assert_close([rows, negative], [feed["x"][::-1], -feed["x"][::-1]])
     assert_close(session.run(["negative:0"], feeds[0]), results[0][1:])

@@ -1,3 +1,5 @@
+import itertools
+import math
 import operator
 
 import numpy as np
@@ -6,14 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxjit.compiler.families.cpu_module import CpuModule
+from onnxjit.compiler.frontend.shapes.float_sizes import FUNCTIONS
 from onnxjit.compiler.schedule.assembler import Assembler
 from onnxjit.compiler.target import host_target
 from onnxjit.devices.base import Tables
-from onnxjit.devices.cpu.abi import Register
-from onnxjit.devices.cpu.commands import Program, Workspace
+from onnxjit.devices.cpu.abi import Exit, Op, Register
 from onnxjit.devices.cpu.interpreter import Interpreter
-from onnxjit.plan import dims
-from onnxjit.plan.control import Bytecode, Exit, ExitKind
+from onnxjit.devices.cpu.pool import word
+from onnxjit.devices.cpu.program import Program
+from onnxjit.plan import dims, floats
+from onnxjit.plan.control import Bytecode
+from onnxjit.system.base import start_of
 
 A, B = dims.symbol("a"), dims.symbol("b")
 OPERATIONS = {
@@ -43,14 +48,15 @@ def natively(wanted, **sizes):
     """The values of dims by the bytecode's interpreter."""
     a = Assembler(Register.BASES + 2, sizes)
     a.define(list(sizes))
+    for name, size in sizes.items():
+        a.registers[a.symbols[name]] = size
     registers = [a[dim] for dim in wanted]
-    a.leave(Exit(ExitKind.END))
+    a.emit(Op.EXIT, Exit.END)
     image = a.finish(), np.array(a.registers, np.int64).tobytes()
-    code = Bytecode(*image, (), a.symbols, {}, 0, 0, (), tuple(a.exits))
-    program = Program(CpuModule(host_target()).finish(), Tables())
-    interpreter = Interpreter(code, program, Workspace(), threads=1)
-    interpreter.start(tuple(sizes.values()), timed=False)
-    assert interpreter.resume().kind == ExitKind.END
+    code = Bytecode(*image, (), a.library, a.symbols, {}, 0, ())
+    interpreter = Interpreter(code, Program(CpuModule(host_target()).finish(), Tables()), [], 1)
+    job = interpreter.job(None)
+    assert interpreter.pool.enter(word(start_of(job)), word(0)) == Exit.END
     return [interpreter.registers[x] for x in registers]
 
 
@@ -90,3 +96,36 @@ def test_the_bytecode_saturates_and_never_traps():
     assert natively([x * y, -x * y, x * x + y], x=2**40, y=2**30) == [most, -most - 1, most]
     assert natively([x + 2**63, x // y], x=-most - 1, y=-1) == [0, most]
     assert natively([x // y, x - most], x=most, y=0)[1] == 0
+
+
+NUMBERS = [
+    0.0,
+    -0.0,
+    0.3,
+    -2.5,
+    3.5,
+    8.0,
+    2049.0,
+    65519.9,
+    65520.0,
+    3e-8,
+    1e-40,
+    3.4028236e38,
+    1e300,
+]
+NUMBERS += [-1e13, math.inf, -math.inf, math.nan]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_the_bytecode_rounds_floats_as_the_compiler_does(dtype):
+    unary = {x for x in FUNCTIONS.values() if getattr(np, x).nin == 1} | {"positive", "to_int"}
+    names = sorted({*FUNCTIONS.values(), *floats.BUILT_IN})
+    x, y, n = (dims.symbol(name, 1, -(2**63), 2**63) for name in "xyn")
+    operands = [[n] if name == "from_int" else [x, y][: 2 - (name in unary)] for name in names]
+    wanted = [dims.float_op(f"{f} {dtype}", *own) for f, own in zip(names, operands, strict=True)]
+    for count, (a, b) in enumerate(itertools.product(NUMBERS, [*NUMBERS[2::3], math.nan])):
+        sizes = {"x": floats.encode(a), "y": floats.encode(b), "n": (-3) ** (count % 30)}
+        for name, dim, got in zip(names, wanted, natively(wanted, **sizes), strict=True):
+            expected = dims.evaluate(dim, sizes)
+            both_nan = math.isnan(floats.decode(got)) and math.isnan(floats.decode(expected))
+            assert got == expected or (both_nan and name != "to_int"), (name, a, b)

@@ -140,7 +140,7 @@ def test_a_single_queue_takes_every_task():
     [
         ([call(2, [], [0])], "names queue 2 of cpu, which has only the queues 0 to 1"),
         ([call(-1, [], [0])], "names queue -1"),
-        ([dataclasses.replace(call(0, [], [0]), waits=(0,))], "does not come before"),
+        ([dataclasses.replace(call(1, [], [0]), waits=(0,))], "does not come before"),
         ([call(0, [], [0]), call(1, [0], [1])], "Tasks 0 and 1 of the plan race"),
     ],
 )

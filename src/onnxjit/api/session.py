@@ -86,7 +86,7 @@ class InferenceSession:
         if output_names is not None:
             output_names = state.check_names(output_names)
         variants, names = state.variants, output_names or state.output_names
-        if not state.recorder and (results := variants.pool.rerun(input_feed)):
+        if not state.recorder and (results := variants.run_unchecked(input_feed)):
             if not output_names and len(results) == len(names):
                 return results
             return [results[state.output_positions[name]] for name in names]

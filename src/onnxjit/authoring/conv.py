@@ -20,6 +20,7 @@ from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.kernels.engine import EngineCandidates, EngineChoice
 from onnxjit.compiler.problems import Contraction, Stencil
 from onnxjit.devices import Buffer, Device
+from onnxjit.devices.cpu import arrays
 from onnxjit.errors import InvalidArgument
 from onnxjit.execution import tuning_results
 from onnxjit.execution.device_configs import DeviceConfig
@@ -27,7 +28,7 @@ from onnxjit.execution.settings import Settings
 from onnxjit.execution.variants import Variants
 from onnxjit.plan import dims
 from onnxjit.plan.records import THREADS, Array, DType, KernelTask
-from onnxjit.runtime.run import Run, allocate, dense
+from onnxjit.runtime.run import Run, dense
 from onnxjit.storage.source import Source
 
 _MODES = ("cross_correlation", "convolution")
@@ -110,7 +111,7 @@ class ConvPlan:
         # Kernels may read an input after they have written a part of the result.
         direct = target is not None and target.flags.c_contiguous and target.flags.aligned
         direct = direct and not any(np.may_share_memory(target, one) for one in feeds.values())
-        place: Any = target if direct else allocate(y.stored_shape, y.dtype)
+        place: Any = target if direct else arrays.empty(y.stored_shape, y.dtype)
         result = self._variants.run(Run(feeds, places={"y": place}))[0]["y"]
         if target is None:
             return result.transpose(y.back)

@@ -154,12 +154,15 @@ class Transfer:
     region: Region
 
 
-class Workspace(ABC):
-    """The memory of one run on one device. It grows as needed, and the next run reuses it."""
+class Workspace:
+    """The memory of one run on one device. It grows as needed, and the next run reuses it.
 
-    @abstractmethod
+    The methods are a GPU's. On the CPU, the bytecode does their work.
+    """
+
     def reserve(self, arena: Sequence[int], mirrors: Mapping[int, int]) -> None:
         """Makes room for a segment's arena, and for the externals that it is the first to write."""
+        raise NotImplementedError
 
     def extend(self, cell: int, size: int, stream: Stream) -> None:
         """Makes room in a cell, and keeps its bytes."""
@@ -177,7 +180,7 @@ class Workspace(ABC):
         """Copies to the host. When this returns, all work of the stream has ended."""
         raise NotImplementedError
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Once all tasks have finished, raises a `KernelFault` that replaying could not yet see."""
 
 
@@ -187,8 +190,8 @@ class Frame:
 
     workspaces: Sequence[Workspace]
     """The workspace of each device of the plan."""
-    values: dict[int, Any]
-    """The externals on the host. Tensors among them are dense and aligned."""
+    values: list[Any]
+    """The externals on the host, or None. Tensors among them are dense and aligned."""
     resident: dict[int, Memory] = field(default_factory=dict)
     """Externals that the caller keeps on the one device that uses them. They stand in for its
     mirrors, and are not copied."""
@@ -228,12 +231,12 @@ def rounds_of(first_three: Array, count: int) -> Array:
     return rows
 
 
-class Program(ABC):
+class Program:
     """A plan's kernels, loaded, together with the weights that they read."""
 
-    @abstractmethod
     def record(self, tasks: Sequence[KernelTask], row: Row) -> Recording:
-        """Prepares tasks of one queue for any shape."""
+        """Prepares tasks of one queue of a GPU for any shape."""
+        raise NotImplementedError
 
 
 @frozen()

@@ -17,9 +17,8 @@ from onnxjit.errors import Fail, printable
 from onnxjit.execution import custom_ops, dumps
 from onnxjit.execution.settings import Settings
 from onnxjit.plan.interface import key_of
-from onnxjit.plan.records import Array, CallTask, ControlFlowTask, EdgeTask, HostTask, ReferenceTask
-from onnxjit.runtime.host_calls import HostFunction
-from onnxjit.runtime.runners import PythonCall
+from onnxjit.plan.records import Array, CallTask, ControlFlowTask, HostTask, ReferenceTask
+from onnxjit.runtime.steps import HostFunction, PythonCall
 
 if TYPE_CHECKING:
     from onnxjit.execution.control_flow import OpenModel
@@ -37,8 +36,6 @@ class Callbacks:
         self._operators = {key_of(*key): one for key, one in registered.items()}
 
     def host(self, task: HostTask) -> HostFunction:
-        if isinstance(task, EdgeTask):
-            return lambda inputs: task.function(*inputs)
         if isinstance(task, ControlFlowTask):
             from onnxjit.execution.control_flow import control_flow_function
 

@@ -14,8 +14,8 @@ from onnxjit import stopping
 from onnxjit.compiler.frontend.loading.nodes import captures, tensor_type
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.plan.records import Array, ControlFlowTask
-from onnxjit.runtime.host_calls import HostFunction
 from onnxjit.runtime.run import dense
+from onnxjit.runtime.steps import HostFunction
 
 OpenModel: TypeAlias = Callable[[bytes], Callable[[dict[str, Any]], Mapping[str, Any]]]
 """A function that compiles a model, and returns a function that runs it."""

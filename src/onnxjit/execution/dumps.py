@@ -13,7 +13,7 @@ from onnxjit.errors import Fail
 from onnxjit.execution.settings import Settings
 from onnxjit.files import replacing
 from onnxjit.plan.records import Array
-from onnxjit.runtime.runners import PythonCall
+from onnxjit.runtime.steps import PythonCall
 
 
 def writer(settings: Settings, node: str, side: str) -> PythonCall:

@@ -121,6 +121,14 @@ class Variants:
             with compile_lock:
                 self.latest = self._load(self.plan_source.compiler.variant(run, {}))
 
+    def run_unchecked(self, feed: Mapping[str, Any]) -> list[Any] | None:
+        """The outputs in order, if the plan that ran last takes the feed just as it is."""
+        resources = self.pool.take()
+        try:
+            return self.latest.run_unchecked(feed, resources) if self.latest else None
+        finally:
+            self.pool.idle.append(resources)
+
     def run(self, run: Run) -> tuple[dict[str, Any], Executable]:
         """The outputs, and the plan that gave them."""
         resources = self.pool.take()

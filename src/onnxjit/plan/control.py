@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim
 
 UNSET = -0x7EAD_BEEF_7EAD_BEEF
 """What a symbol's register holds until the run defines the symbol."""
+
+ALLOCATIONS = -1
+"""Stands among the positions of a segment's tasks for making its arrays on the host."""
 
 
 class Jump(NamedTuple):
@@ -43,19 +46,17 @@ class Junction(NamedTuple):
     """The error of a run that gets here, if there is one."""
 
 
-class Exit(NamedTuple):
-    """A reason for which the bytecode returns to Python, and the registers that say more."""
+class Step(NamedTuple):
+    """Work that the bytecode leaves to its host.
 
-    kind: int
-    segment: int = 0
+    The operands of a `call` are its task's position and its bindings' registers. Those of `queues`
+    are the register of each dim, the registers of those dims' symbols, and the first instruction of
+    each task of the CPU. A `swap` has pairs of cells on GPUs, and `host` is the segment's own step.
+    """
+
+    kind: Literal["host", "call", "queues", "swap"]
+    segment: int
     operands: tuple[Any, ...] = ()
-
-
-class ExitKind:
-    """The interpreter itself serves the kinds before `END`, and the runtime serves the others."""
-
-    PAUSE, WORKERS, ARENA, SCRATCH, CELL, FLOAT = range(6)
-    END, ALLOCATE, HOST, TASKS, SWAP, GUARD, FAULT, REJECT = range(6, 14)
 
 
 @frozen(eq=False)
@@ -67,14 +68,12 @@ class Bytecode:
     """The registers at the start, with the constants and the CPU's task tables."""
     kernels: tuple[tuple[int, str], ...]
     """The registers that take the address of a kernel, each with the kernel's name."""
+    library: Mapping[str, int]
+    """The registers that take the address of a function of C's math library, by its name."""
     symbols: Mapping[str, int]
     """The register of each symbol. Those of the inputs come first, in order."""
-    cells: Mapping[int, int]
-    """For each cell on the host, the first of its two registers: its limit, and its block."""
+    blocks: Mapping[int, int]
+    """The first register of each block of memory, by its number. A cell has its external's."""
     faults: int
     """The first register of the fault buffer."""
-    bound: int
-    """The instruction at which a run starts if its inputs have the shapes of the last one."""
-    rows: tuple[Mapping[Dim, int], ...]
-    """For each segment, the register of each symbolic dim of its tasks."""
-    exits: tuple[Exit, ...]
+    steps: tuple[Step, ...]

@@ -2,6 +2,9 @@
 
 Dims are integers, so a float is held as the bits of its float64. An operation's name is that of
 its NumPy function and of the type that it computes in, as in `multiply float32`.
+
+The compiler and the bytecode must get the same bits, or a plan would fail the guards that it was
+compiled for. So both compute in float64, with the same C library, and round that to the type.
 """
 
 from __future__ import annotations
@@ -11,10 +14,22 @@ import struct
 
 import numpy as np
 
+from onnxjit.system import host
+
 LARGEST = 1 << 40
 """No size exceeds this, which lets a slice that ends at 2**63 - 1 be simplified."""
 
-_COMPARISONS = ("less", "less_equal", "equal")
+COMPARISONS = ("less", "less_equal", "equal")
+
+BUILT_IN = (
+    *("from_int", "to_int", "positive", "negative", "minimum", "maximum"),
+    *("add", "subtract", "multiply", "divide", *COMPARISONS),
+)
+"""The operations that the interpreter has. All others are functions of C's math library."""
+
+
+def c_name(function: str) -> str:
+    return {"power": "pow", "absolute": "fabs"}.get(function, function)
 
 
 def encode(value: float) -> int:
@@ -29,7 +44,7 @@ def decode(bits: int) -> float:
 
 def result_range(name: str) -> tuple[int, int]:
     function = name.split()[0]
-    if function in _COMPARISONS:
+    if function in COMPARISONS:
         return 0, 1
     return (-LARGEST, LARGEST) if function == "to_int" else (-(1 << 63), 1 << 63)
 
@@ -44,9 +59,12 @@ def apply(name: str, *operands: int) -> int:
     with np.errstate(all="ignore"):
         if function == "from_int":
             return encode(dtype(operands[0]))
-        values = [dtype(decode(bits)) for bits in operands]
+        values = [float(dtype(decode(bits))) for bits in operands]
         if function == "to_int":
-            value = float(values[0])
+            (value,) = values
             return LARGEST if math.isnan(value) else int(min(max(value, -LARGEST), LARGEST))
-        result = getattr(np, function)(*values)
-    return int(result) if function in _COMPARISONS else encode(result)
+        if function in BUILT_IN:
+            result = getattr(np, function)(*values)
+        else:
+            result = host.math_function(c_name(function))(values[0], values[-1])
+        return int(result) if function in COMPARISONS else encode(dtype(result))

@@ -312,10 +312,8 @@ class Segment:
 
     @property
     def is_native(self) -> bool:
-        """Whether the bytecode can run the tasks itself, as they are kernels of the CPU's first
-        queue."""
-        kernels = (KernelTask, RepeatTask)
-        return all(isinstance(x, kernels) and x.lane == (HOST, 0) for x in self.tasks)
+        """Whether the bytecode runs the tasks in order, as all are on the CPU's first queue."""
+        return all(task.lane == (HOST, 0) for task in self.tasks)
 
 
 Rounds: TypeAlias = Mapping[str, Sequence[Mapping[str, int]]]
@@ -395,3 +393,8 @@ class Plan:
     bytecode: Bytecode | None = None
     shared: tuple[State, ...] = ()
     """The plan serves the runs that have one buffer for each of these states, and no other."""
+
+    def positions(self) -> list[int]:
+        """For each segment, and for the end, how many tasks and steps come before it."""
+        rows = (len(segment.tasks) + bool(segment.host) for segment in self.segments)
+        return list(itertools.accumulate(rows, initial=0))

@@ -87,7 +87,7 @@ class Residency:
         return {
             index: target
             for name, target in targets.items()
-            if (index := self._plan.outputs[name]) not in frame.values
+            if frame.values[index := self._plan.outputs[name]] is None
             and self._users[index]
             and may_stay(index, target)
         }

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from onnxjit.devices.base import Backend, Stream
-from onnxjit.devices.cpu.interpreter import Interpreter
 from onnxjit.devices.timeline import Timeline
 from onnxjit.errors import Error
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import HOST
-from onnxjit.runtime.rerun import Rerun
 from onnxjit.runtime.weights import WeightStore
 
 
@@ -43,10 +39,8 @@ class Resources:
     def __init__(self, devices: Sequence[SessionDevice]) -> None:
         self._devices = devices
         self.workspaces = [device.backend.workspace() for device in devices]
-        self.rerun: Rerun | None = None
-        """Repeats the last run that had these resources, if the bytecode ran all its kernels."""
-        self.interpreters = weakref.WeakKeyDictionary[Any, Interpreter]()
-        """The registers of each plan that has run here."""
+        self.user: object = None
+        """Stands for the plan that ran here last, and so knows where the blocks of memory are."""
         self._streams: dict[int, Stream | None] = {}
         self._timelines: dict[tuple[int, int], Timeline] = {}
 
@@ -91,23 +85,3 @@ class ResourcePool:
             return self.idle.pop()
         except IndexError:
             return Resources(self._devices)
-
-    def rerun(self, feed: Mapping[str, Any]) -> list[Any] | None:
-        """The outputs in order, if the unchecked feed has the shapes and types of the last run."""
-        try:
-            resources = self.idle.pop()
-        except IndexError:
-            return None
-        if not resources.rerun:
-            self.idle.append(resources)
-            return None
-        outputs, (shortcut, interpreter, start, shapes) = None, resources.rerun
-        try:
-            registers, resume = interpreter.registers, interpreter.resume
-            outputs = shortcut.function(feed, registers, resume, start, shapes)
-        finally:
-            if outputs is None:
-                interpreter.take_faults()
-                resources.rerun = None
-            self.idle.append(resources)
-        return outputs

@@ -6,15 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxjit.devices.cpu import arrays
 from onnxjit.devices.device import Buffer, Device
-from onnxjit.errors import Fail
-from onnxjit.plan.records import (
-    Array,
-    DType,
-    Rounds,
-    State,
-)
+from onnxjit.plan.records import Array, DType, Rounds, State
 
 
 @dataclass(eq=False, repr=False)
@@ -54,13 +47,6 @@ class Run:
         for loop, each in rounds.items():
             known = self.rounds.setdefault(loop, [])
             known += [sizes for sizes in each if sizes not in known]
-
-
-def allocate(shape: tuple[int, ...], dtype: DType | None) -> Array:
-    try:
-        return arrays.empty(shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise Fail(f"Out of memory: cannot allocate a tensor of shape {list(shape)}.") from error
 
 
 def dense(array: Array) -> Array:

@@ -1,73 +1,55 @@
-"""One runner for each kind of task. Kernels are their device's business; the others are here."""
+"""Records a batch of tasks. A GPU's kernels are its own business, and the CPU's the bytecode's."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from onnxjit.devices.base import (
-    Commands,
-    Frame,
-    Memory,
-    Program,
-    Recording,
-    Row,
-    Stream,
-    Transfer,
-    bytes_of,
-)
-from onnxjit.devices.cpu.commands import Workspace as HostWorkspace
-from onnxjit.devices.cpu.memory import Memory as HostMemory
+from onnxjit.devices.base import Commands, Frame, Program, Recording, Row, Stream, Transfer
 from onnxjit.frozen import frozen
-from onnxjit.plan.records import (
-    HOST,
-    Array,
-    CallTask,
-    CopyTask,
-    KernelTask,
-    Region,
-    RepeatTask,
-    Space,
-    Task,
-)
+from onnxjit.plan.records import HOST, Array, CopyTask, RepeatTask, Space
+from onnxjit.runtime.batches import Batch
+from onnxjit.runtime.host import Host
 
-PythonCall: TypeAlias = Callable[[Sequence[Any], Sequence[Array | None]], None]
-"""A Python function that fills a task's outputs from its inputs."""
+
+def record(
+    batch: Batch, programs: Sequence[Program], starts: Mapping[int, int], row: Row
+) -> Recording:
+    """`starts` has the first instruction of each task of the CPU."""
+    tasks: Sequence[Any] = batch.tasks
+    if (first := batch.tasks[0]).device == HOST:
+        return _Interpreted([starts[position] for position in batch.positions], first.queue)
+    if isinstance(first, CopyTask):
+        return _Copies(tasks, row)
+    if isinstance(first, RepeatTask):
+        return _Repeats(tasks, programs[first.device], row)
+    return programs[first.device].record(tasks, row)
 
 
 @frozen()
-class Loaded:
-    """The parts of a loaded plan that runners need."""
+class _Interpreted(Recording, Commands):
+    starts: Sequence[int]
+    queue: int
 
-    programs: Sequence[Program]
-    host_weights: Sequence[Memory]
-    call: Callable[[CallTask], PythonCall]
+    def bind(self, table: Array, threads: int) -> Commands:
+        return self
 
-    def host_bytes(self, frame: Frame, region: Region, offset: int, size: int) -> Array:
-        if region.space is Space.EXTERNAL:
-            whole = bytes_of(frame.values[region.index])
-        elif region.space is Space.ARENA:
-            workspace = frame.workspaces[HOST]
-            assert isinstance(workspace, HostWorkspace)
-            whole = workspace.arena.bytes
-        else:
-            weight = self.host_weights[region.index]
-            assert isinstance(weight, HostMemory)
-            whole = weight.bytes
-        return whole[offset : offset + size]
-
-
-def _kernels(tasks: Sequence[KernelTask], loaded: Loaded, row: Row) -> Recording:
-    return loaded.programs[tasks[0].device].record(tasks, row)
+    def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
+        assert isinstance(frame, Host)
+        for instruction in self.starts:
+            start = time.perf_counter()
+            frame.interpret_task(instruction, self.queue)
+            if times is not None:
+                times.append(time.perf_counter() - start)
 
 
 class _Repeats(Recording):
-    def __init__(self, tasks: Sequence[RepeatTask], loaded: Loaded, row: Row) -> None:
+    def __init__(self, tasks: Sequence[RepeatTask], program: Program, row: Row) -> None:
         self._loops = [
-            (_kernels([k for n in range(3) for k in task.round(n)], loaded, row), row(task.count))
+            (program.record([k for n in range(3) for k in task.round(n)], row), row(task.count))
             for task in tasks
         ]
 
@@ -88,8 +70,8 @@ class _InTurn(Commands):
 class _Copies(Recording):
     """Copies that all go in the same direction."""
 
-    def __init__(self, tasks: Sequence[CopyTask], loaded: Loaded, row: Row) -> None:
-        self.loaded, self.device, self.upward = loaded, tasks[0].device, tasks[0].upward
+    def __init__(self, tasks: Sequence[CopyTask], row: Row) -> None:
+        self.device, self.upward = tasks[0].device, tasks[0].upward
         self.ends = [task.regions[:: 1 if self.upward else -1] for task in tasks]
         """Each copy's region on the host, and that on the device."""
         pairs = zip(self.ends, tasks, strict=True)
@@ -105,10 +87,10 @@ class _BoundCopies(Commands):
     spans: Sequence[Sequence[int]]
 
     def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
-        assert stream
+        assert stream and isinstance(frame, Host)
         copies, workspace = self.copies, frame.workspaces[self.copies.device]
         transfers = [
-            Transfer(copies.loaded.host_bytes(frame, near, offset, size), far)
+            Transfer(frame.bytes_at(near, offset, size), far)
             for (near, far), (offset, size) in zip(copies.ends, self.spans, strict=True)
             if size and not (far.space is Space.EXTERNAL and far.index in frame.resident)
         ]
@@ -119,50 +101,3 @@ class _BoundCopies(Commands):
         if times is not None:
             stream.finish()
             times += [(time.perf_counter() - start) / len(self.spans)] * len(self.spans)
-
-
-class _Calls(Recording):
-    def __init__(self, tasks: Sequence[CallTask], loaded: Loaded, row: Row) -> None:
-        self.loaded, self.tasks = loaded, [(task, loaded.call(task)) for task in tasks]
-        self._rows = [
-            [
-                [row(n) for n in (region.offset, *tensor.shape)] if region and tensor else []
-                for region, tensor in zip(task.bindings, task.tensors, strict=True)
-            ]
-            for task in tasks
-        ]
-
-    def bind(self, table: Array, threads: int) -> Commands:
-        return _BoundCalls(self, [[table[rows].tolist() for rows in task] for task in self._rows])
-
-
-@frozen()
-class _BoundCalls(Commands):
-    calls: _Calls
-    places: Sequence[Sequence[Sequence[int]]]
-    """For each binding of each task, its offset and then its shape."""
-
-    def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
-        for (task, call), places in zip(self.calls.tasks, self.places, strict=True):
-            start = time.perf_counter()
-            values: list[Any] = []
-            for region, tensor, place in zip(task.bindings, task.tensors, places, strict=True):
-                if not region or not tensor or tensor.dtype is None:
-                    values.append(region and frame.values[region.index])
-                    continue
-                offset, *shape = place
-                size = int(np.prod(shape)) * tensor.dtype.itemsize
-                content = self.calls.loaded.host_bytes(frame, region, offset, size)
-                values.append(content.view(tensor.dtype).reshape(shape))
-            call(values[: task.inputs], values[task.inputs :])
-            if times is not None:
-                times.append(time.perf_counter() - start)
-
-
-RUNNERS: dict[type[Task], Callable[[Any, Loaded, Row], Recording]] = {
-    KernelTask: _kernels,
-    RepeatTask: _Repeats,
-    CopyTask: _Copies,
-    CallTask: _Calls,
-}
-"""The runner for each kind of task. Each takes consecutive tasks of its kind from one queue."""

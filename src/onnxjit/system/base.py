@@ -8,6 +8,7 @@ import mmap
 import os
 import platform
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -84,6 +85,14 @@ class System(ABC):
     def yield_function(self) -> int:
         """The address of a C function that lets another thread run."""
 
+    @abstractmethod
+    def c_library(self) -> ctypes.CDLL:
+        """The library that has C's math functions."""
+
+    def math_function(self, name: str) -> Callable[[float, float], float]:
+        """A function of C's math library. One of a single float64 ignores the second."""
+        return ctypes.CFUNCTYPE(*[ctypes.c_double] * 3)((name, self.c_library()))
+
     # Files
 
     @abstractmethod
@@ -119,7 +128,7 @@ def function_address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def start_of(pages: mmap.mmap) -> int:
+def start_of(pages: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(pages))
 
 

@@ -59,6 +59,9 @@ class Posix(System):
     def yield_function(self) -> int:
         return function_address(self.libc.sched_yield)
 
+    def c_library(self) -> ctypes.CDLL:
+        return self.libc
+
     def open_to_read(self, path: Path) -> BinaryIO:
         def without_waiting(name: str, flags: int) -> int:
             return os.open(name, flags | os.O_NONBLOCK)

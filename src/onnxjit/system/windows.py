@@ -136,6 +136,9 @@ class Windows(System):
     def yield_function(self) -> int:
         return function_address(_library("kernel32").SwitchToThread)
 
+    def c_library(self) -> ctypes.CDLL:
+        return ctypes.CDLL("ucrtbase")
+
     def open_to_read(self, path: Path) -> BinaryIO:
         return _opened("CreateFileW", os.fspath(path), _READ, _SHARE_ALL, 0, _OPEN_EXISTING, 0, 0)
 

@@ -9,20 +9,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from onnxjit.api.explain import Task, describe, tasks_of
+from onnxjit.api.options import settings_of
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import state_of
 from onnxjit.api.trace import TimedTask, lay_out
 from onnxjit.compiler.families.cpu_module import CpuModule
 from onnxjit.compiler.kernels.cpu import fma_peak
+from onnxjit.compiler.schedule.bytecode import with_bytecode
 from onnxjit.compiler.target import host_target
-from onnxjit.devices.base import Frame, Tables
 from onnxjit.devices.cpu.backend import Cpu
+from onnxjit.execution.callbacks import Callbacks
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
-from onnxjit.plan.records import THREADS, KernelTask, Plan, RepeatTask
+from onnxjit.plan.records import THREADS, DevicePlan, KernelTask, Plan, RepeatTask, Segment
+from onnxjit.runtime.executable import Executable
+from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.run import Run
 
 
@@ -93,8 +95,7 @@ def _value(dim: Dim, sizes: Mapping[str, int]) -> int:
 
 
 def _temporaries(plan: Plan, names: Sequence[str], sizes: Mapping[str, int]) -> Iterator[Temporary]:
-    start = 0
-    for segment in plan.segments:
+    for start, segment in zip(plan.positions(), plan.segments, strict=False):
         for device, lifetimes in zip(names, segment.lifetimes, strict=True):
             found = [(*x[:3], _value(x[3], sizes) * x[4]) for x in lifetimes]
             slots: Counter[int] = Counter()
@@ -105,11 +106,11 @@ def _temporaries(plan: Plan, names: Sequence[str], sizes: Mapping[str, int]) -> 
             )
             for slot, first, last, size in found:
                 yield Temporary(device, start + first, start + last, offsets[slot], size)
-        start += len(segment.tasks) + bool(segment.host)
 
 
 def peak_flops(threads: int) -> float:
-    device, builder = Cpu(), CpuModule(host_target())
+    """Times a plan whose only task is nothing but FMAs."""
+    builder = CpuModule(host_target())
     launch = fma_peak.launch(host_target(), items=32 * threads)
     flops, scratch = dims.static(launch.flops), launch.arguments.scratch
     task = KernelTask(
@@ -120,18 +121,11 @@ def peak_flops(threads: int) -> float:
         scratch=scratch,
         effort=flops,
     )
-    table: list[Dim] = []
-
-    def row(dim: Dim) -> int:
-        table.append(dim)
-        return len(table) - 1
-
-    recording = device.load(builder.finish(), Tables()).record([task], row)
-    commands, frame = (
-        recording.bind(np.array(table, np.int64), threads),
-        Frame([device.workspace()], {}),
-    )
-    times: list[float] = []
-    for _ in range(40):
-        commands.replay(frame, times, None)
-    return flops / min(times)
+    segment, device = Segment((), (), ((),), (task,), None), DevicePlan(builder.finish(), [])
+    plan = with_bytecode(Plan({}, {}, (), {}, {}, (device,), (segment,)))
+    devices, unused = [SessionDevice.on(Cpu())], Callbacks(settings_of(None), {}, lambda _: dict)
+    executable, resources = Executable(plan, devices, unused, threads), Resources(devices)
+    rounds = [list[float]() for _ in range(40)]
+    for times in rounds:
+        executable.run(Run({}, times=times), resources)
+    return flops / min(rounds)[0]

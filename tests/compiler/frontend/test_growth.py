@@ -9,7 +9,7 @@ from onnxjit.devices.cpu import memory
 from onnxjit.devices.gpu.slots import Slots
 from onnxjit.plan import dims
 from onnxjit.plan.records import THREADS, CopyTask, Segment
-from onnxjit.runtime.executable import Executable
+from onnxjit.runtime.segment import LoadedSegment
 
 
 def looping(body, state="float[?, 4]", start="Identity(x)", result="Identity(last)", kind="float"):
@@ -83,15 +83,19 @@ LOOPS["Scan"] = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 
 @pytest.fixture
 def work(monkeypatch):
     """Runs a model, checks it, and returns the effort of its kernels plus the bytes it copies."""
-    total, replay = [], Executable._replay
+    total, replay, load_segment = [], LoadedSegment.replay, LoadedSegment.__init__
 
-    def counted(self, exit, run, resources, interpreter, frame):
-        sizes = interpreter.sizes() | {str(THREADS): 1}
-        for task in self.plan.segments[exit.segment].tasks:
+    def keeping_tasks(self, plan, step, *others):
+        self.tasks = plan.segments[step.segment].tasks
+        load_segment(self, plan, step, *others)
+
+    def counted(self, host):
+        sizes = host.interpreter.sizes() | {str(THREADS): 1}
+        for task in self.tasks:
             total.append(
                 dims.evaluate(task.size if isinstance(task, CopyTask) else task.effort, sizes)
             )
-        replay(self, exit, run, resources, interpreter, frame)
+        replay(self, host)
 
     def measure(session, model, **feed):
         expected = onnxruntime_result(model, feed)
@@ -99,8 +103,9 @@ def work(monkeypatch):
         assert_close(run(session, **feed), expected, 1e-4, floor=1)
         return sum(total)
 
-    monkeypatch.setattr(Segment, "is_native", False)
-    monkeypatch.setattr(Executable, "_replay", counted)
+    monkeypatch.setattr(Segment, "is_native", property(lambda self: not self.tasks))
+    monkeypatch.setattr(LoadedSegment, "__init__", keeping_tasks)
+    monkeypatch.setattr(LoadedSegment, "replay", counted)
     return measure
 
 

@@ -6,10 +6,18 @@ import threading
 import numpy as np
 import onnx
 import pytest
-from support import Net, assert_close, engines, load, normal, onnxruntime_result, run
+from support import (
+    Net,
+    assert_close,
+    engines,
+    load,
+    normal,
+    onnxruntime_result,
+    python_inside_runs,
+    run,
+)
 
 import onnxjit
-from onnxjit.devices.cpu.interpreter import Interpreter
 
 
 def parsed(text):
@@ -45,27 +53,19 @@ LOOPS = {
 }
 
 
-@pytest.fixture
-def returns_to_python(monkeypatch):
-    """A list that grows whenever the native call comes back."""
-    calls, serve, resume = [], Interpreter._serve, Interpreter.resume
-    monkeypatch.setattr(Interpreter, "_serve", lambda *a: calls.append(1) or serve(*a))
-    monkeypatch.setattr(Interpreter, "resume", lambda *a: calls.append(1) or resume(*a))
-    return calls
-
-
 @pytest.mark.real_memory
 @pytest.mark.parametrize("name", LOOPS)
-def test_rounds_do_not_return_to_python(name, returns_to_python, compiles):
+def test_rounds_do_not_return_to_python(name, compiles):
     session, feed = load(LOOPS[name]), {"x": normal(200, 4), "count": np.array(200)}
     session.run(None, feed)
     compiles.clear()
     for count in (2, 150):
-        returns_to_python.clear()
-        got = session.run(None, fed := feed | {"count": np.array(count)})
+        with python_inside_runs() as calls:
+            got = session.run(None, fed := feed | {"count": np.array(count)})
         if name != "product" or count == 2:  # which is chaotic
             assert_close(got, onnxruntime_result(LOOPS[name], fed), 1e-3, floor=1)
-        assert len(returns_to_python) <= 4 and not compiles
+        assert calls.count("step") <= (name == "appending") and not compiles
+        assert set(calls) <= {"step"}
     assert {task.device for task in session.explain().tasks} == {"cpu"}
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Net, assert_close, check, normal, run
+from support import Net, Watched, assert_close, check, normal, run
 
+from onnxjit import stopping
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.families.cpu import CpuFamily
@@ -19,7 +20,7 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.render import llvm, objects
-from onnxjit.devices.cpu import commands, identity, linker, relocations
+from onnxjit.devices.cpu import abi, identity, linker, relocations
 from onnxjit.storage.source import Source
 
 
@@ -134,12 +135,11 @@ def test_workers_take_the_callers_rounding_mode():
     assert all((y > 1).all() for y in results)
 
 
-def test_a_long_run_returns_to_python_between_tasks(monkeypatch):
-    monkeypatch.setattr(commands, "EFFORT_PER_CALL", 1000)
-    checks = []
-    monkeypatch.setattr("onnxjit.stopping.check", lambda: checks.append(1))
-    check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
-    assert len(checks) > 10
+def test_a_long_run_can_be_stopped_between_tasks(monkeypatch):
+    monkeypatch.setattr(abi, "EFFORT_PER_PIECE", 1000)
+    with stopping.watching(options := Watched()):
+        check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
+    assert options.reads > 10
 
 
 def test_the_process_exits_cleanly_while_workers_spin_or_sleep():

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from onnxjit.compiler.kernels.cpu.interpreter import interpreter
+from onnxjit.compiler.kernels.cpu.python_host import python_host
 from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Size, Template, value
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
@@ -59,7 +60,7 @@ def _pool_source(target: Target) -> tuple[str, Target]:
     """Plans for GPUs need the pool too, and may move to another processor, so it has only the
     instructions that all have."""
     plain = describe(target.triple, "", "")
-    return llvm.render([*pool_functions(), interpreter()], plain), plain
+    return llvm.render([*pool_functions(), interpreter(), *python_host()], plain), plain
 
 
 def _kernel_source(template: Template, buffers: int, target: Target) -> tuple[str, Target]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from onnxjit.compiler.dtypes import I32, I64, U8
+from onnxjit.compiler.dtypes import I64, U8
 from onnxjit.compiler.language.ir import (
     Branch,
     Function,
@@ -160,17 +160,16 @@ class Code(Function):
         assert isinstance(branch, Branch)
         return self._inside(branch.otherwise)
 
-    def call(self, function: Value | str, *arguments: Index) -> None:
-        """Calls an address, or a function of the same object by name."""
+    def call(self, function: Value | str, *arguments: Index, result: DType = I64) -> Value:
+        """Calls an address, or a function of the same object by name, by the C convention."""
         values = map(self.const, arguments)
         if isinstance(function, str):
-            self.emit("call", Type(I64), *values, detail=function)
-        else:
-            self.emit("call", Type(I64), function, *values)
+            return self.emit("call", Type(result), *values, detail=function)
+        return self.emit("call", Type(result), function, *values)
 
-    def call_for_status(self, function: Value, argument: Value) -> Value:
-        """Calls the address of a C function that returns an int32."""
-        return self.emit("status", Type(I32), function, argument).to(I64)
+    def leave(self, result: Index) -> None:
+        """Returns from a function that is no kernel. One that gets to its end returns 0."""
+        self.emit("return", Type(I64), self.const(result))
 
     def machine(self, op: str, *arguments: Value) -> Value:
         """A machine instruction: `pause` for a spin loop, `get_float_mode` or `set_float_mode`."""

@@ -101,8 +101,9 @@ class _Renderer:
 
     def text(self) -> str:
         function = self._function
-        parameters = _KERNEL_PARAMETERS
+        parameters, result, end = _KERNEL_PARAMETERS, "void", "ret void"
         if function.arity is not None:
+            result, end = "i64", "ret i64 0"
             parameters = ", ".join(f"i64 %argument{i}" for i in range(function.arity))
         self._lines.append("%mode = alloca i32")
         self._block([*function.prologue, *function.body])
@@ -112,9 +113,9 @@ class _Renderer:
             attributes += ' noredzone "probe-stack"="inline-asm"'
         if self._target.is_arm and "linux" not in self._target.triple:
             attributes += ' "frame-pointer"="non-leaf"'
-        declared = f"{self._convention}void @{function.name}({parameters})"
+        declared = f"{self._convention}{result} @{function.name}({parameters})"
         head = f'define {declared} {attributes} "no-builtins" {{'
-        return "\n".join([head, "entry:", *self._lines, "ret void", "}"])
+        return "\n".join([head, "entry:", *self._lines, end, "}"])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -188,7 +189,7 @@ class _Renderer:
         branch = f"br {self._typed(condition)}, label %{self._exits[-1]}, label %{onward}"
         self._lines += [branch, f"{onward}:"]
 
-    def _op_call(self, value: Value, *arguments: Value) -> None:
+    def _op_call(self, value: Value, *arguments: Value) -> str:
         callee = f"@{value.detail}"
         if value.detail is None:
             callee, arguments = (
@@ -196,11 +197,10 @@ class _Renderer:
                 arguments[1:],
             )
         passed = ", ".join(map(self._typed, arguments))
-        self._lines.append(f"call {self._convention}void {callee}({passed})")
+        return self._let(f"call {self._convention}{_name(value.type)} {callee}({passed})")
 
-    def _op_status(self, value: Value, function: Value, argument: Value) -> str:
-        callee = self._let(f"inttoptr {self._typed(function)} to ptr")
-        return self._let(f"call {self._convention}i32 {callee}({self._typed(argument)})")
+    def _op_return(self, value: Value, result: Value) -> None:
+        self._lines += [f"ret {self._typed(result)}", f"{self._fresh('unreached')}:"]
 
     # Parameters and variables
 

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from onnxjit.devices.cpu.abi import Op, Register
 from onnxjit.errors import RejectedInput
-from onnxjit.plan import dims
-from onnxjit.plan.control import Exit, ExitKind
+from onnxjit.plan import dims, floats
 from onnxjit.plan.dims import Atom, Dim
 from onnxjit.plan.records import THREADS
 
@@ -36,13 +36,13 @@ class Operand(NamedTuple):
 
 
 class Assembler:
-    """Collects the instructions, the registers and the exits of one plan."""
+    """Collects the instructions and the registers of one plan."""
 
     def __init__(self, reserved: int, symbols: Iterable[str]) -> None:
         """The first registers are `reserved`, and each of the `symbols` gets one of the next."""
         self.registers = [0] * reserved
         self.symbols = {name: self.fresh() for name in dict.fromkeys(symbols)}
-        self.exits = [Exit(ExitKind.PAUSE), Exit(ExitKind.WORKERS)]
+        self.library: dict[str, int] = {}
         self._blocks: list[list[tuple[int | Label, ...] | Label]] = [[]]
         self._defined = {str(THREADS): Operand(Register.THREADS)}
         self._constants: dict[int, Operand] = {}
@@ -71,15 +71,6 @@ class Assembler:
     def jump(self, label: Label) -> None:
         self.emit(Op.IF_EQUAL, label)
 
-    def leave(self, exit: Exit) -> None:
-        self.emit(Op.EXIT, len(self.exits))
-        self.exits.append(exit)
-
-    def leave_unless(self, op: int, a: int, b: int, exit: Exit) -> None:
-        self.emit(op, onward := Label(), a, b)
-        self.leave(exit)
-        self.place(onward)
-
     def assign(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies registers as if all at once. Each pair has its target first."""
         moves = [(to, source) for to, source in moves if to != source]
@@ -107,15 +98,14 @@ class Assembler:
             self._blocks[result.block].append((op, result.register, *(x[0] for x in operands)))
         return self._computed[key]
 
-    def fold(self, op: int, values: Iterable[Dim]) -> Operand:
-        """The sum of dims by `MULTIPLY_ADD`, or the greatest of them and 0 by `MAX`."""
-        values = list(values)
-        numbers = [x for x in values if isinstance(x, int)]
-        total = self.value(max(numbers, default=0) if op == Op.MAX else sum(numbers))
+    def greatest(self, values: Iterable[Dim]) -> Operand:
+        """The greatest of some dims and 0."""
+        values = list(dict.fromkeys(values))
+        most = self.value(max((x for x in values if isinstance(x, int)), default=0))
         others = [self.value(x) for x in values if not isinstance(x, int)]
-        for x in sorted(dict.fromkeys(others) if op == Op.MAX else others, key=lambda x: x.block):
-            total = self.compute(op, x, *[self.value(1)] * (op != Op.MAX), total)
-        return total
+        for x in sorted(others, key=lambda x: x.block):
+            most = self.compute(Op.MAX, x, most)
+        return most
 
     def __getitem__(self, dim: Dim) -> int:
         """The register that holds a dim."""
@@ -136,13 +126,30 @@ class Assembler:
         if atom.kind == "symbol":
             return self._defined[atom.name]
         operands = list(map(self.value, atom.args))
-        if atom.kind != "float":
-            return self.compute(_OPS[atom.kind], *operands)
-        result = Operand(self.fresh(), max(x.block for x in operands))
-        self._blocks[result.block].append((Op.EXIT, len(self.exits)))
-        registers = (x.register for x in (result, *operands))
-        self.exits.append(Exit(ExitKind.FLOAT, operands=(atom.name, *registers)))
-        return result
+        if atom.kind == "float":
+            return self._float(atom.name, operands)
+        return self.compute(_OPS[atom.kind], *operands)
+
+    def _float(self, name: str, operands: Sequence[Operand]) -> Operand:
+        """Does what `floats.apply` does."""
+        function, dtype = name.split()
+
+        def narrowed(x: Operand) -> Operand:
+            if dtype == "float64":
+                return x
+            limits = ml_dtypes.finfo(dtype)
+            numbers = (limits.smallest_normal, limits.max, limits.eps)
+            table = self.table([floats.encode(float(number)) for number in numbers])
+            return self.compute(Op.NARROW, x, Operand(table))
+
+        if function != "from_int":
+            operands = list(map(narrowed, operands))
+        if function in floats.BUILT_IN:
+            op, which = Op.FLOAT, floats.BUILT_IN.index(function)
+        else:
+            op, which = Op.LIBRARY, self.library.setdefault(floats.c_name(function), self.fresh())
+        result = self.compute(op, operands[0], operands[-1], Operand(which))
+        return result if function in ("to_int", *floats.COMPARISONS) else narrowed(result)
 
     def _polynomial(self, dim: Dim) -> Operand:
         zero, one = self.value(0), self.value(1)

@@ -1,4 +1,7 @@
-"""The memory that Python shares with the generated thread pool. Places are in int64 words.
+"""The memory that the interpreter and the thread pool share with their host, in int64 words.
+
+`int64 onnxjit_interpret(job, start)` runs a plan's bytecode from an instruction, and returns an
+`Exit`. All that it needs from outside, it asks of the functions in the job's `Service` table.
 
 A kernel is `void kernel(arguments, bases, begin, end, scratch, done)`. The last counts the items
 of this launch that the thread has run already.
@@ -12,13 +15,60 @@ MOST_THREADS = 256
 LEAST_EFFORT = 150_000
 """The least work for a thread, about two microseconds. Handing out less saves nothing."""
 
+EFFORT_PER_PIECE = 4_000_000_000
+"""About 50 ms of one thread's time. A run can be stopped that often."""
+
 SCRATCH_ALIGNMENT = 4096
+
+
+class Service:
+    """The host's table. Each entry is `int64 function(job, argument)`, and is called on the thread
+    that interprets. Any result but 0 stops the run."""
+
+    BIND = 0
+    """Describes an input or a step's result in the `Tensor` at that register, and sets its base."""
+    ALLOCATE = 1
+    """Makes the `Tensor` at that register for the caller or for a step, and sets its base."""
+    RESERVE = 2
+    """Makes room in the `Block` at that register."""
+    STEP = 3
+    """Does the bytecode's step of that number. A plan of the CPU's kernels alone has none."""
+    START_WORKERS = 4
+    """Starts workers to help on that many threads, and notes the count as `Pool.WANTED`."""
+    PROCEED = 5
+    """Comes before work of that effort, and says whether a flag for stopping has been set."""
+    MARK = 6
+    """In a timed job, says that the task at that position has ended."""
+
+
+class Exit:
+    """Why the interpreter has returned. The result is this, plus `KINDS` times a segment."""
+
+    END, STOPPED, GUARD, FAULT, REJECT, TOO_LARGE = range(6)
+    KINDS = 6
+
+
+class Tensor:
+    """The registers for an external. Its sizes follow, of which there is room for `ROOM`."""
+
+    EXTERNAL, ROOM, RANK, SIZES = range(4)
+
+
+class Block:
+    """The registers for growable memory, which must hold `SIZE` bytes, and its old ones if `KEEPS`.
+
+    The host sets `ADDRESS`, and `LIMIT` to the least size that does not fit. Cells trade their
+    `NUMBER`s, which are never negative. Those of the queues' scratch count down from `SCRATCH`.
+    """
+
+    LIMIT, NUMBER, ADDRESS, SIZE, KEEPS = range(5)
+    ARENA, SCRATCH = -1, -2
 
 
 class Pool:
     """The words of the process's pool. A mailbox for each worker follows, from word `LINE` on."""
 
-    WORKERS, YIELD, ACQUIRE, RELEASE, SPINS_PER_YIELD = range(5)
+    WORKERS, WANTED, YIELD, ACQUIRE, RELEASE, SPINS_PER_YIELD = range(6)
 
 
 class Mailbox:
@@ -32,10 +82,16 @@ class Mailbox:
 class Job:
     """The words of one run in flight. Each thread's slot has its own line, from word `SLOTS` on."""
 
-    TABLE, FIRST, END, BASES, SCRATCH, SCRATCH_STRIDE, THREADS, FLOAT_MODE = range(8)
-    DONE = LINE
-    LEFT = 2 * LINE
-    SLOTS = 3 * LINE
+    SERVICES, POOL, REGISTERS, TIMED = range(4)
+    """The host sets these."""
+    TABLE, TASKS, SCRATCH, SCRATCH_STRIDE, FLOAT_MODE = range(4, 9)
+    PIECE = 9
+    """Room for the header of a piece of a task."""
+    OWN = 2 * LINE
+    """A line for the host's own use."""
+    DONE = 3 * LINE
+    LEFT = 4 * LINE
+    SLOTS = 5 * LINE
 
 
 class Slot:
@@ -45,10 +101,14 @@ class Slot:
 
 
 class TaskHeader:
-    """The table starts with these words for each task. Argument blocks follow."""
+    """A table starts with these words for each task.
 
-    FUNCTION, ARGUMENTS, ITEMS, EFFORT, AWAITED, FIRST_ITEM = range(6)
-    WORDS = 6
+    `ARGUMENTS` counts from the header. `POSITION` is the task's among the plan's, or -1 for a
+    kernel that is only a part of one.
+    """
+
+    FUNCTION, ARGUMENTS, ITEMS, EFFORT, AWAITED, FIRST_ITEM, PHASES, POSITION = range(8)
+    WORDS = 8
 
 
 class Op:
@@ -59,23 +119,42 @@ class Op:
     LOAD = 8
     """Reads the int64 at an address plus an offset."""
     RUN = 9
-    """Runs the task table at the target. The number of tasks and the scratch stride follow."""
-    EXIT = 10
+    """Runs the task table at the target. Its length, the scratch stride and address follow."""
+    ASK = 10
+    """Calls the target `Service`, with a number."""
+    EXIT = 11
+    FLOAT = 12
+    """Applies the float64 operation whose number, in `floats.BUILT_IN`, is the third operand."""
+    LIBRARY = 13
+    """Calls the function of two float64 whose address is the third operand."""
+    NARROW = 14
+    """Rounds a float64 to a type: its least normal number, its greatest, and its epsilon follow."""
+    MARK = 15
+    """Ends the task at the target position, if the job is timed."""
     WORDS = 5
 
 
 class Register:
-    """The first registers of the bytecode. The run's table of base addresses follows them.
+    """The first registers of the bytecode. The run's table of base addresses follows them."""
 
-    A limit is the least size that does not fit a block of memory.
-    """
-
-    NEXT, EXIT, CODE, POOL, JOB, THREADS, ARENA_LIMIT, SCRATCH, SCRATCH_LIMIT = range(9)
-    STARTED_POOL = 9
-    """The pool whose workers have been started."""
-    BUDGET = 10
-    """The effort after which the interpreter pauses."""
-    LONGEST = 11
-    """The most effort of a segment that the interpreter runs by itself."""
-    BASES = 12
+    CODE, THREADS, EFFORT_PER_PIECE, BASES = range(4)
     EXTERNALS = BASES + 1
+
+
+class Python:
+    """The words of the services that CPython gives: see `kernels/cpu/python_host.py`."""
+
+    SERVICES = ("bind", "allocate", "reserve", "step", "start_workers", "proceed", "mark")
+    """The methods for the entries of `Service`."""
+    FUNCTIONS = (
+        *("Py_DecRef", "PyCapsule_GetPointer", "PyErr_CheckSignals", "PyErr_Occurred"),
+        *("PyEval_RestoreThread", "PyEval_SaveThread", "PyList_GetItem", "PyLong_AsLongLong"),
+        *("PyLong_FromLongLong", "PyObject_CallNoArgs", "PyObject_GetAttr", "PyObject_IsTrue"),
+        *("PyObject_RichCompareBool", "PyObject_Type", "PyObject_VectorcallMethod"),
+        *("PyList_SetItem", "PyObject_Vectorcall", "PyTuple_New", "PyTuple_SetItem"),
+    )
+    """The functions of the C API. Their addresses follow the table, and then those of `OBJECTS`."""
+    OBJECTS = ("ndarray", "empty", "watched", "dtype", "__array_struct__", *SERVICES)
+    """Two of NumPy's, `stopping.watched.get`, and names as strings."""
+    VALUES, DTYPES, SMALL, THREAD_STATE, SPENT, HOST, ARGUMENTS = range(Job.OWN, Job.OWN + 7)
+    """Words of a job. An array of fewer elements than `SMALL` is made without asking `Host`."""

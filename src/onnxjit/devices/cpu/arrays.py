@@ -11,19 +11,28 @@ import numpy as np
 
 from onnxjit.devices.cpu.memory import map_pages
 from onnxjit.devices.recycler import Recycler
+from onnxjit.errors import Fail
 from onnxjit.plan.records import Array, DType
 from onnxjit.system import host
 
-LEAST_RECYCLED, _MOST_RECYCLED = 1 << 20, 32 << 20
+_LEAST_RECYCLED, _MOST_RECYCLED = 1 << 20, 32 << 20
 """The sizes that are recycled. Above the second, glibc maps each block by itself."""
+
+SMALL = _LEAST_RECYCLED // 8
+"""An array of fewer elements needs nothing but `np.empty`."""
 
 _spares = Recycler[mmap.mmap](len)
 
 
 def empty(shape: tuple[int, ...], dtype: DType | None) -> Array:
     size = 0 if dtype is None else math.prod(shape) * dtype.itemsize
-    if not LEAST_RECYCLED <= size <= _MOST_RECYCLED or dtype is None or dtype.hasobject:
-        return np.empty(shape, dtype)
+    if not _LEAST_RECYCLED <= size <= _MOST_RECYCLED or dtype is None or dtype.hasobject:
+        try:
+            return np.empty(shape, dtype)
+        except (MemoryError, ValueError) as error:
+            raise Fail(
+                f"Out of memory: cannot allocate a tensor of shape {list(shape)}."
+            ) from error
     # Every view of the array has this as its base.
     lease = np.frombuffer(pages := _take(size), np.uint8, size)
     weakref.finalize(lease, _spares.give, pages).atexit = False

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxjit.devices import base
 from onnxjit.devices.cpu import identity
-from onnxjit.devices.cpu.commands import Program, Workspace
 from onnxjit.devices.cpu.cores import threads_to_copy
 from onnxjit.devices.cpu.memory import Memory, address_of, allocate
+from onnxjit.devices.cpu.program import Program, Workspace
 from onnxjit.parallel import parallel_map
 from onnxjit.plan.records import Array, ModuleCode, Packed
 

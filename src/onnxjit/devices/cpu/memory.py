@@ -20,14 +20,8 @@ _SMALL = _HUGE_PAGE // 8
 """A block below this is not worth a huge page."""
 
 
-word_at, DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
-
-
 def address_of(array: Array) -> int:
-    """An array's address, read from its C structure, since NumPy's Python interface is far
-    slower."""
-    assert isinstance(array, np.ndarray)
-    return word_at(id(array) + DATA_FIELD).value
+    return array.ctypes.data
 
 
 def map_pages(size: int) -> mmap.mmap:

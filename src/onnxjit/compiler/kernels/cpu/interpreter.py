@@ -1,21 +1,54 @@
-"""The code of `onnxjit_interpret`, which runs a plan's bytecode until that needs Python."""
+"""The code of `onnxjit_interpret`, which runs a plan's bytecode from its start to its end.
+
+It knows its host only by the table of services in `devices/cpu/abi.py`. So that a run can be
+stopped, it asks whether to proceed at each jump back and before each piece of work. A piece is
+about 50 ms of tasks. A far longer task is cut by its items, and one with phases into those.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping
 
 from onnxjit.compiler.dtypes import F64, I32, I64, U64
+from onnxjit.compiler.kernels.cpu.thread_pool import ask, mark, run_items
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.ir import Value
-from onnxjit.devices.cpu.abi import LEAST_EFFORT, Job, Op, Register, TaskHeader
-from onnxjit.plan.control import ExitKind
+from onnxjit.compiler.language.ir import Index, Value
+from onnxjit.devices.cpu.abi import LEAST_EFFORT, Exit, Job, Op, Pool, Register, Service, TaskHeader
+from onnxjit.plan import floats
 
 _INSTRUCTION_EFFORT, _CALL_EFFORT = 200, 2000
 """What an instruction and the call of a kernel cost, in the flops that would take as long."""
 
+_LONG_TASK = 4
+"""A task with the effort of this many pieces is cut."""
+
+_LEAST_ITEMS = 8
+"""A cut task has this many items for each thread, since each piece ends in a wait for the last."""
+
+_SATURATED = 1 << 62
+"""An effort or a count beyond this comes from a product that did not fit."""
+
+_FLOATS: dict[str, Callable[[Value, Value], Value]] = {
+    "from_int": lambda a, _: a.bits(I64).to(F64),
+    "to_int": lambda a, _: a.like(floats.LARGEST).min(a).max(-floats.LARGEST).to(I64),
+    "positive": lambda a, _: a,
+    "negative": lambda a, _: -a,
+    "minimum": lambda a, b: b.ne(b).select(b, a.min(b)),
+    "maximum": lambda a, b: b.ne(b).select(b, a.max(b)),
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "less": lambda a, b: (a < b).to(I64),
+    "less_equal": lambda a, b: (a <= b).to(I64),
+    "equal": lambda a, b: a.eq(b).to(I64),
+}
+
 
 def interpreter() -> Code:
-    k = Code("onnxjit_interpret", arity=1)
+    k = Code("onnxjit_interpret", arity=2)
     _Interpreter(k).write()
     return k
 
@@ -35,34 +68,44 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return quotient - ((quotient * b).ne(a) & (a.apply("xor", b) < 0)).to(I64)
 
 
+def _narrowed(x: Value, least: Value, most: Value, epsilon: Value) -> Value:
+    """Adding a number whose last bit is the narrow type's step rounds to that step."""
+    power = (x.bits(I64) & floats.encode(math.inf)).bits(F64).max(least).min(most)
+    shifter = power * epsilon * 2.0**52
+    size = (x.apply("abs") + shifter) - shifter
+    return (size > most).select(math.inf, size).apply("copysign", x)
+
+
 class _Interpreter:
     def __init__(self, k: Code) -> None:
-        self.k, self.registers = k, k.argument(0).pointer(I64)
-        self.next, self.budget = k.var(self[Register.NEXT]), k.var(self[Register.BUDGET])
+        self.k, self.job = k, k.argument(0).pointer(I64)
+        self.registers = (self.job + Job.REGISTERS).load().pointer(I64)
 
-    def __getitem__(self, register: Value | int) -> Value:
+    def __getitem__(self, register: Index) -> Value:
         return (self.registers + register).load()
 
-    def __setitem__(self, register: Value | int, value: Value | int) -> None:
-        (self.registers + register).store(value)
+    def _float(self, register: Index) -> Value:
+        return self[register].bits(F64)
 
     def write(self) -> None:
-        k, r = self.k, self
-        code = r[Register.CODE].pointer(I32)
-        r[Register.EXIT] = ExitKind.PAUSE
+        k, r, f = self.k, self, self._float
+        code, following = r[Register.CODE].pointer(I32), k.var(k.argument(1))
         with k.loop():
-            k.break_if(self.budget.get() < 0)
-            self.budget.set(self.budget.get() - _INSTRUCTION_EFFORT)
-            place = code + self.next.get() * Op.WORDS
+            place = code + (here := following.get()) * Op.WORDS
             op, to, a, b, c = ((place + word).load().to(I64) for word in range(Op.WORDS))
-            self.next.set(self.next.get() + 1)
+            following.set(here + 1)
 
             def jump(taken: Value) -> None:
                 with k.when(taken):
-                    self.next.set(to)
+                    following.set(to)
+                    with k.when(to <= here):
+                        self._ask(Service.PROCEED, (here - to) * _INSTRUCTION_EFFORT)
 
             def assign(value: Value) -> None:
-                r[to] = value
+                (self.registers + to).store(value.bits(I64))
+
+            def applying(name: str) -> Callable[[], None]:
+                return lambda: assign(_FLOATS[name](f(a), f(b)))
 
             cases: dict[int, Callable[[], None]] = {
                 Op.MOVE: lambda: assign(r[a]),
@@ -74,57 +117,87 @@ class _Interpreter:
                 Op.MIN: lambda: assign(r[a].min(r[b])),
                 Op.MAX: lambda: assign(r[a].max(r[b])),
                 Op.LOAD: lambda: assign((r[a] + r[b]).pointer(I64).load()),
-                Op.RUN: lambda: self._run(self.registers + to, a, r[b]),
-                Op.EXIT: lambda: self._leave(to),
+                Op.RUN: lambda: self._run(self.registers + to, a, r[b], r[c]),
+                Op.ASK: lambda: self._ask(to, a),
+                Op.MARK: lambda: mark(k, self.job, to),
+                Op.EXIT: lambda: k.leave(to),
+                Op.FLOAT: lambda: self._switch(c, dict(enumerate(map(applying, floats.BUILT_IN)))),
+                Op.LIBRARY: lambda: assign(k.call(r[c], f(a), f(b), result=F64)),
+                Op.NARROW: lambda: assign(_narrowed(f(a), f(b), f(b + 1), f(b + 2))),
             }
-            self._switch(op, list(cases.items()))
-        r[Register.NEXT] = self.next.get()
+            self._switch(op, cases)
 
-    def _switch(self, op: Value, cases: Sequence[tuple[int, Callable[[], None]]]) -> None:
+    def _switch(self, op: Value, cases: Mapping[int, Callable[[], None]]) -> None:
         if cases:
-            with self.k.when(op.eq(cases[0][0])):
-                cases[0][1]()
+            (number, case), *others = cases.items()
+            with self.k.when(op.eq(number)):
+                case()
             with self.k.otherwise():
-                self._switch(op, cases[1:])
+                self._switch(op, dict(others))
 
-    def _leave(self, exit: Value | int) -> None:
-        self[Register.EXIT] = exit
-        self.budget.set(-1)
+    def _ask(self, service: Index, argument: Index) -> None:
+        with self.k.when(ask(self.k, self.job, service, argument).ne(0)):
+            self.k.leave(Exit.STOPPED)
 
-    def _run(self, table: Value, count: Value, scratch_stride: Value) -> None:
-        """Runs a table of tasks: on this thread if all are small, and otherwise on the pool."""
-        k, r = self.k, self
-        effort, shared = k.var(0), k.var(0)
-        for index in k.range(0, count):
-            task = table + index * TaskHeader.WORDS
-            own, items = (task + TaskHeader.EFFORT).load(), (task + TaskHeader.ITEMS).load()
-            effort.set(effort.get() + own + _CALL_EFFORT)
-            shared.set(shared.get() | ((own > LEAST_EFFORT) & (items > 1)).to(I64))
-        bases, threads = (self.registers + Register.BASES).address(), r[Register.THREADS]
-        with k.when(shared.get().eq(0) | threads.eq(1)):
+    def _run(self, table: Value, count: Value, scratch_stride: Value, scratch: Value) -> None:
+        """Runs a table of tasks, a piece at a time."""
+        k, first = self.k, self.k.var(0)
+        (self.job + Job.SCRATCH).store(scratch)
+        (self.job + Job.SCRATCH_STRIDE).store(scratch_stride)
+        threads = self[Register.THREADS]
+        budget = self[Register.EFFORT_PER_PIECE] * threads
+        with k.loop():
+            start, tasks, effort, shared = first.get(), k.var(0), k.var(0), k.var(0)
+            k.break_if(start >= count)
+            for index in k.range(start, count):
+                own, items, phases = _extent(table + index * TaskHeader.WORDS)
+                k.break_if((own > _LONG_TASK * budget) | (phases > 1) | (effort.get() > budget))
+                tasks.set(tasks.get() + 1)
+                effort.set(effort.get() + own + _CALL_EFFORT)
+                shared.set(shared.get() | ((own > LEAST_EFFORT) & (items > 1)).to(I64))
+            task = table + start * TaskHeader.WORDS
+            with k.when(tasks.get() > 0):
+                self._launch(task, tasks.get(), effort.get(), shared.get().ne(0))
+            with k.otherwise():
+                self._run_in_pieces(task, _LONG_TASK * budget)
+            first.set(start + tasks.get().max(1))
+
+    def _run_in_pieces(self, task: Value, budget: Value) -> None:
+        k, piece, (effort, items, phases) = self.k, self.job + Job.PIECE, _extent(task)
+        with k.when(effort.max(items) > _SATURATED):
+            k.leave(Exit.TOO_LARGE)
+        most = items // (_LEAST_ITEMS * self[Register.THREADS])
+        pieces = (phases > 1).select(phases, (effort // budget).min(most).max(1))
+        each, spare, effort = items // pieces, items % pieces, effort // pieces
+        for word in (TaskHeader.FUNCTION, TaskHeader.POSITION):
+            (piece + word).store((task + word).load())
+        arguments = task + (task + TaskHeader.ARGUMENTS).load()
+        (piece + TaskHeader.ARGUMENTS).store((arguments.address() - piece.address()) >> 3)
+        (piece + TaskHeader.EFFORT).store(effort)
+        for number in k.range(0, pieces):
+            (piece + TaskHeader.FIRST_ITEM).store(number * each + number.min(spare))
+            (piece + TaskHeader.ITEMS).store(each + (number < spare).to(I64))
+            self._launch(piece, k.const(1), effort, each > 1)
+
+    def _launch(self, table: Value, count: Value, effort: Value, shared: Value) -> None:
+        """Runs tasks on the pool if one is worth being `shared`, and otherwise on this thread."""
+        k, job = self.k, self.job
+        threads = shared.select(self[Register.THREADS], 1)
+        with k.when(threads > 1):
+            with k.when(((job + Job.POOL).load().pointer(I64) + Pool.WANTED).load() < threads):
+                self._ask(Service.START_WORKERS, threads)
+            self._ask(Service.PROCEED, effort // threads)
+            (job + Job.TABLE).store(table.address())
+            (job + Job.TASKS).store(count)
+            k.call("onnxjit_replay", job.address())
+        with k.otherwise():
+            self._ask(Service.PROCEED, effort)
             for index in k.range(0, count):
                 task = table + index * TaskHeader.WORDS
-                arguments = (table + (task + TaskHeader.ARGUMENTS).load()).address()
                 with k.when((items := (task + TaskHeader.ITEMS).load()) > 0):
-                    function = (task + TaskHeader.FUNCTION).load()
-                    k.call(function, arguments, bases, 0, items, r[Register.SCRATCH], 0)
-            self.budget.set(self.budget.get() - effort.get())
-        with k.otherwise():
-            with k.when(r[Register.POOL].ne(r[Register.STARTED_POOL])):
-                self.next.set(self.next.get() - 1)
-                self._leave(ExitKind.WORKERS)
-            with k.otherwise():
-                job = r[Register.JOB].pointer(I64)
-                words: dict[int, Value | int] = {
-                    Job.TABLE: table.address(),
-                    Job.FIRST: 0,
-                    Job.END: count,
-                    Job.BASES: bases,
-                    Job.SCRATCH: r[Register.SCRATCH],
-                    Job.SCRATCH_STRIDE: scratch_stride,
-                    Job.THREADS: threads,
-                }
-                for word, value in words.items():
-                    (job + word).store(value)
-                k.call("onnxjit_replay", r[Register.POOL], job.address())
-                self.budget.set(self.budget.get() - effort.get() // threads)
+                    run_items(k, job, task, 0, items, (job + Job.SCRATCH).load(), 0)
+                mark(k, job, (task + TaskHeader.POSITION).load())
+
+
+def _extent(task: Value) -> list[Value]:
+    return [(task + x).load() for x in (TaskHeader.EFFORT, TaskHeader.ITEMS, TaskHeader.PHASES)]

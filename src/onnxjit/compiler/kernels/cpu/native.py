@@ -10,7 +10,7 @@ import struct
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from onnxjit.compiler.dtypes import I64, U8, U32
+from onnxjit.compiler.dtypes import I32, I64, U8, U32
 from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Local, Size, Strided, value
 from onnxjit.compiler.language.code import Code
@@ -68,7 +68,7 @@ class NativeKernel:
             assert output
             for i in k.range(0, count, _CHUNK):
                 (output.pointer(U8) + i).store(0, Span(_CHUNK, count - i))
-        result = k.call_for_status(self.function.at(k).address(), block.address())
+        result = k.call(self.function.at(k).address(), block.address(), result=I32).to(I64)
         with k.when(result.ne(0)):
             status.store(1)
             (status + 1).store(result)

@@ -4,6 +4,9 @@ Idle workers join a run, up to its thread count, and each gets a slot. Every thr
 list of tasks. It drains its own share of a task's items, steals from the others, and then waits
 until a shared counter says that the task is done. Nobody waits for a worker that has not claimed
 any items, so a late or missing worker is harmless.
+
+The caller works too, and small tasks stay with it. Workers take the caller's floating-point mode,
+yield every 0.25 ms of waiting, and sleep after three yields.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from collections.abc import Callable
 
 from onnxjit.compiler.dtypes import F64, I64
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.language.ir import Index, Value
 from onnxjit.devices.cpu.abi import (
     LEAST_EFFORT,
     LINE,
@@ -20,6 +23,8 @@ from onnxjit.devices.cpu.abi import (
     Job,
     Mailbox,
     Pool,
+    Register,
+    Service,
     Slot,
     TaskHeader,
 )
@@ -32,6 +37,32 @@ _COUNT_BITS = 40
 
 def pool_functions() -> list[Code]:
     return [_take_part(), _replay(), _worker(), _spin_once()]
+
+
+def ask(k: Code, job: Value, service: Index, argument: Index) -> Value:
+    """Calls a function of the host's table."""
+    function = ((job + Job.SERVICES).load().pointer(I64) + service).load()
+    return k.call(function, job.address(), argument)
+
+
+def run_items(k: Code, job: Value, task: Value, begin: Index, end: Value, *state: Index) -> None:
+    """Calls a task's kernel. The thread's `state` is its scratch memory and its finished items."""
+    function, arguments, first = (
+        (task + word).load()
+        for word in (TaskHeader.FUNCTION, TaskHeader.ARGUMENTS, TaskHeader.FIRST_ITEM)
+    )
+    bases = _registers(job) + Register.BASES
+    k.call(function, task + arguments, bases, first + begin, first + end, *state)
+
+
+def mark(k: Code, job: Value, position: Value) -> None:
+    """Lets the host of a timed job read its clock. If that fails, the next request stops."""
+    with k.when((job + Job.TIMED).load().ne(0) & (position >= 0)):
+        ask(k, job, Service.MARK, position)
+
+
+def _registers(job: Value) -> Value:
+    return (job + Job.REGISTERS).load().pointer(I64)
 
 
 def _spin(k: Code, pool: Value, until: Callable[[Value], Value]) -> None:
@@ -56,28 +87,22 @@ def _spin_once() -> Code:
 
 
 def _take_part() -> Code:
-    k = Code("onnxjit_take_part", arity=3)
-    pool, job, slot = k.argument(0).pointer(I64), k.argument(1).pointer(I64), k.argument(2)
-    table, bases, threads = ((job + word).load() for word in (Job.TABLE, Job.BASES, Job.THREADS))
+    k = Code("onnxjit_take_part", arity=2)
+    job, slot = k.argument(0).pointer(I64), k.argument(1)
+    pool, table = ((job + word).load().pointer(I64) for word in (Job.POOL, Job.TABLE))
+    threads, tasks = (_registers(job) + Register.THREADS).load(), (job + Job.TASKS).load()
     scratch = (job + Job.SCRATCH).load() + slot * (job + Job.SCRATCH_STRIDE).load()
     done, target = job + Job.DONE, k.var(0)
-    for index in k.range((job + Job.FIRST).load(), (job + Job.END).load()):
-        task = table.pointer(I64) + index * TaskHeader.WORDS
-        words = ((task + word).load() for word in range(TaskHeader.WORDS))
-        function, arguments, items, effort, awaited, first = words
+    for index in k.range(0, tasks):
+        task = table + index * TaskHeader.WORDS
+        items, effort = (task + TaskHeader.ITEMS).load(), (task + TaskHeader.EFFORT).load()
         share = LEAST_EFFORT / effort.max(LEAST_EFFORT).to(F64)
         grain = (items.to(F64) * share + 0.999).to(I64).max(1)
         finished = k.var(0)
         target.set(target.get() + items)
-
-        def run(begin: Value, count: Value) -> None:
-            begin += first  # noqa: B023
-            before = finished.get()  # noqa: B023
-            k.call(function, table + arguments * 8, bases, begin, begin + count, scratch, before)  # noqa: B023
-            finished.set(before + count)  # noqa: B023
-
-        with k.when((items <= grain) | threads.eq(1)), k.when(slot.eq(0) & (items > 0)):
-            run(k.const(0), items)
+        with k.when(items <= grain), k.when(slot.eq(0) & (items > 0)):
+            run_items(k, job, task, 0, items, scratch, 0)
+            finished.set(items)
         with k.otherwise():
             for distance in k.range(0, threads):
                 owner = (slot + distance) % threads
@@ -91,18 +116,23 @@ def _take_part() -> Code:
                     count = (rest // 4).max(grain).min(rest)
                     claim = (index << _COUNT_BITS) + claimed + count
                     with k.when(cursor.atomic("compare", seen, claim).eq(seen)):
-                        run(low + claimed, count)
+                        begin = low + claimed
+                        run_items(k, job, task, begin, begin + count, scratch, finished.get())
+                        finished.set(finished.get() + count)
         with k.when(finished.get() > 0):
             done.atomic("add", finished.get())
-        with k.when(awaited.ne(0) | (index + 1).eq((job + Job.END).load())):
+        with k.when((task + TaskHeader.AWAITED).load().ne(0) | (index + 1).eq(tasks)):
             _spin(k, pool, lambda _: done.atomic("load") >= target.get())
+        with k.when(slot.eq(0)):
+            mark(k, job, (task + TaskHeader.POSITION).load())
     return k
 
 
 def _replay() -> Code:
-    k = Code("onnxjit_replay", arity=2)
-    pool, job = k.argument(0).pointer(I64), k.argument(1).pointer(I64)
-    threads = (job + Job.THREADS).load()
+    k = Code("onnxjit_replay", arity=1)
+    job = k.argument(0).pointer(I64)
+    pool = (job + Job.POOL).load().pointer(I64)
+    threads = (_registers(job) + Register.THREADS).load()
     (job + Job.FLOAT_MODE).store(k.machine("get_float_mode"))
     (job + Job.DONE).store(0)
     (job + Job.LEFT).store(0)
@@ -128,7 +158,7 @@ def _replay() -> Code:
             with k.when((mailbox + Mailbox.SLEEPING).atomic("exchange", 0).eq(1)):
                 k.call((pool + Pool.RELEASE).load(), (mailbox + Mailbox.LOCK).load())
 
-    k.call("onnxjit_take_part", pool.address(), job.address(), 0)
+    k.call("onnxjit_take_part", job.address(), 0)
 
     # The job's memory is the caller's again once every offer is withdrawn or its taker has left.
     takers = k.var(0)
@@ -164,7 +194,7 @@ def _worker() -> Code:
         ):
             job = (invitation // MOST_THREADS).pointer(I64)
             k.machine("set_float_mode", (job + Job.FLOAT_MODE).load())
-            k.call("onnxjit_take_part", pool.address(), job.address(), invitation % MOST_THREADS)
+            k.call("onnxjit_take_part", job.address(), invitation % MOST_THREADS)
             state.atomic("exchange", Mailbox.FREE)
             (job + Job.LEFT).atomic("add", 1)
     return k
