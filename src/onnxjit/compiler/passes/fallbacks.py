@@ -10,8 +10,8 @@ from onnxjit.compiler.faults import FallbackLevel, Fallbacks
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.interpreter import compute
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
+from onnxjit.compiler.passes.layout import stored_padding
 from onnxjit.compiler.passes.rewrite import Emit, rewrite
-from onnxjit.plan import dims
 
 
 def apply_fallbacks(graph: PrimitiveGraph, fallbacks: Fallbacks) -> PrimitiveGraph:
@@ -65,9 +65,7 @@ def _patches(emit: Emit, op: p.Conv | p.Window, x: Node) -> Node:
     """The elements under each window, as `[batch, *positions, taps, channels]`."""
     sliding, (batch, *spatial, channels) = op.sliding, x.shape
     fill = identity(op.name, x.dtype) if isinstance(op, p.Window) else 0
-    after = (dims.maximum(n, 0) for n in sliding.overhang(tuple(spatial)))
-    pad = p.Pad((0, *sliding.before, 0), (0, *after, 0))
-    padded = emit(pad, x, emit.constant(fill, x.dtype))
+    padded = emit(stored_padding(sliding, x)[0], x, emit.constant(fill, x.dtype))
     shape, rank = (batch, *sliding.positions, *sliding.taps, channels), len(spatial)
     indices = []
     for axis in range(rank):

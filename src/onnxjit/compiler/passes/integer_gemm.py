@@ -15,9 +15,10 @@ from onnxjit.compiler.dtypes import I8, I16, I32, U8
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.passes.fold import scalar_value, under_views
+from onnxjit.compiler.passes.layout import stored_padding
 from onnxjit.compiler.passes.rewrite import Emit, Rules
 from onnxjit.plan import dims
-from onnxjit.plan.dims import Dim, Shape
+from onnxjit.plan.dims import Shape
 from onnxjit.plan.records import DType
 
 
@@ -114,16 +115,12 @@ def _padded(
 ) -> tuple[p.MatMul | p.Conv | p.Window, Node]:
     """Fills up the depth to whole dot products. Engines pad a window with 0, so where the zero
     point is another number, the padding is stored too."""
-    before: list[Dim] = [0] * len(a.shape)
-    after: list[Dim] = [*before[:-1], spare]
-    if not isinstance(op, p.MatMul) and scalar_value(zero) != 0:
-        sliding, spatial = op.sliding, a.shape[1:-1]
-        if any(sliding.padded(spatial)):
-            before[1:-1] = sliding.before
-            after[1:-1] = (dims.maximum(n, 0) for n in sliding.overhang(spatial))
-            inside = dataclasses.replace(sliding, before=(0,) * len(spatial), contained=True)
-            op = dataclasses.replace(op, sliding=inside)
-    return op, emit(p.Pad(tuple(before), tuple(after)), a, emit(p.Cast(a.dtype), zero))
+    pad = p.Pad(none := (0,) * len(a.shape), none)
+    is_zero = scalar_value(zero) == 0
+    if not (is_zero or isinstance(op, p.MatMul)) and any(op.sliding.padded(a.shape[1:-1])):
+        pad, inside = stored_padding(op.sliding, a)
+        op = dataclasses.replace(op, sliding=inside)
+    return op, emit(p.Pad(pad.before, (*pad.after[:-1], spare)), a, emit(p.Cast(a.dtype), zero))
 
 
 def _row_sums(emit: Emit, op: p.MatMul | p.Conv, x: Node, result: Shape) -> Node:

@@ -26,10 +26,16 @@ def _pad_in_memory(emit: Emit, op: p.Conv, node: Node) -> Node | None:
     few = w.shape[0] == 1 and dims.static(w.shape[-2]) < _FEW_CHANNELS
     if sliding.contained or not few or sliding.taps[-1] == 1 or sliding.dilations[-1] != 1:
         return None
-    before, after = sliding.before[-1], dims.maximum(sliding.overhang(x.shape[1:-1])[-1], 0)
-    if before == 0 and after == 0:
+    if sliding.before[-1] == 0 and dims.maximum(sliding.overhang(x.shape[1:-1])[-1], 0) == 0:
         return None
-    others = (0,) * (len(x.shape) - 2)
-    padded = emit(p.Pad((*others, before, 0), (*others, after, 0)), x, emit.constant(0, x.dtype))
-    inside = dataclasses.replace(sliding, before=(*sliding.before[:-1], 0), contained=True)
-    return emit(p.Conv(inside), padded, w)
+    pad, inside = stored_padding(sliding, x, first=len(sliding.taps) - 1)
+    return emit(p.Conv(inside), emit(pad, x, emit.constant(0, x.dtype)), w)
+
+
+def stored_padding(sliding: p.Sliding, x: Node, first: int = 0) -> tuple[p.Pad, p.Sliding]:
+    """The primitive that stores a window's padding, from the `first` spatial axis on, and the
+    window over its result."""
+    after = (dims.maximum(n, 0) for n in sliding.overhang(x.shape[1:-1])[first:])
+    others, none = (0,) * (1 + first), (0,) * len(sliding.taps[first:])
+    pad = p.Pad((*others, *sliding.before[first:], 0), (*others, *after, 0))
+    return pad, dataclasses.replace(sliding, before=sliding.before[:first] + none, contained=True)
