@@ -132,12 +132,12 @@ def test_cuda(folder, monkeypatch):
     assert Path("model.plan").exists()
 
 
-def test_the_stages_in_the_architecture_are_real(folder, capsys):
-    follow("architecture.md")
+def test_the_stages_that_the_manual_shows_are_real(folder, capsys):
+    follow("stages.md")
     for stage in ("lowered", "simplified", "fused", "source", "plan"):
         app(["explain", "conv.onnx", "--stage", stage], standalone_mode=False)
     printed = " ".join(capsys.readouterr().out.split())
-    _, *outputs = (code for _, code in blocks("architecture.md", "text"))
+    outputs = [code for _, code in blocks("stages.md", "text")]
     lines = [line.split("…")[0].split(", tile")[0] for x in outputs for line in x.splitlines()]
     assert len(lines) > 25 and not [x for x in lines if " ".join(x.split()) not in printed]
 
