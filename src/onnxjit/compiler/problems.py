@@ -384,7 +384,7 @@ class FusedModel:
 
 def nodes_of(work: Work) -> tuple[str, ...]:
     """The names of the ONNX nodes that a piece of work computes."""
-    if isinstance(work, HostCall | ReadWork | CallWork | SerialWork | RepeatedWork | FlowWork):
+    if not isinstance(work, Part | Chain):
         return (work.node,)
     return tuple(dict.fromkeys(node for part in parts(work) for node in part.body.nodes))
 
@@ -404,24 +404,22 @@ def buffers_written(work: Problem) -> set[Buffer]:
 
 
 def buffers_read(work: Work) -> Iterator[Buffer]:
-    if isinstance(work, RepeatedWork):
-        yield from (buffer for step in work.work for buffer in buffers_read(step))
-        return
-    if isinstance(work, FlowWork):
-        yield from (x for body in work.bodies for step in body.work for x in buffers_read(step))
-        return
-    if isinstance(work, ReadWork):
-        yield work.source.memory
-        return
-    if isinstance(work, CallWork | SerialWork):
-        yield from (x.access.memory for x in work.inputs if x)
-        return
-    if isinstance(work, HostCall):
-        yield from work.inputs
-        return
-    for part in parts(work):
-        if isinstance(part, Contraction):
-            yield from (x.memory for x in (part.a, part.b, part.horizon) if isinstance(x, Access))
-        elif isinstance(part, Stencil):
-            yield from (x.memory for x in (part.x, part.weights) if x)
-        yield from (access.memory for access in part.body.read())
+    match work:
+        case RepeatedWork():
+            yield from (buffer for step in work.work for buffer in buffers_read(step))
+        case FlowWork():
+            yield from (x for body in work.bodies for step in body.work for x in buffers_read(step))
+        case Chain():
+            yield from (buffer for part in parts(work) for buffer in buffers_read(part))
+        case ReadWork():
+            yield work.source.memory
+        case CallWork() | SerialWork():
+            yield from (x.access.memory for x in work.inputs if x)
+        case HostCall():
+            yield from work.inputs
+        case Contraction():
+            yield from (x.memory for x in (work.a, work.b, work.horizon) if isinstance(x, Access))
+        case Stencil():
+            yield from (x.memory for x in (work.x, work.weights) if x)
+    if isinstance(work, Part):
+        yield from (access.memory for access in work.body.read())

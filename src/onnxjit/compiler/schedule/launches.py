@@ -15,11 +15,9 @@ from onnxjit.compiler.problems import (
     CallWork,
     Chain,
     Contraction,
-    FlowWork,
-    HostCall,
     Problem,
-    ReadWork,
     RepeatedWork,
+    StoredTensor,
     Work,
     buffers_written,
     device_of,
@@ -44,19 +42,14 @@ class Codegen:
 
 def drafts_of(work: Work, codegen: Codegen) -> list[Draft]:
     with blaming(nodes_of(work)):
-        return list(_drafts(work, codegen))
-
-
-def _drafts(work: Work, codegen: Codegen) -> Iterator[Draft]:
-    assert not isinstance(work, HostCall | ReadWork | FlowWork)
-    if isinstance(work, RepeatedWork):
-        yield _repeat(work, [draft for step in work.work for draft in drafts_of(step, codegen)])
-    elif isinstance(work, Contraction | Chain):
-        yield from _kernels(work.under(codegen.formats), codegen)
-    elif isinstance(work, Problem):
-        yield from _kernels(work, codegen)
-    else:
-        yield _call(work)
+        if isinstance(work, RepeatedWork):
+            return [_repeat(work, [x for step in work.work for x in drafts_of(step, codegen)])]
+        if isinstance(work, Contraction | Chain):
+            work = work.under(codegen.formats)
+        if isinstance(work, Problem):
+            return list(_kernels(work, codegen))
+        assert isinstance(work, CallWork)
+        return [_call(work)]
 
 
 def _kernels(work: Problem, codegen: Codegen) -> Iterator[Draft]:
@@ -108,17 +101,14 @@ def _call(call: CallWork) -> Draft:
         function=call.op.function,
         node=call.op.node,
         inputs=len(call.inputs),
-        tensors=tuple(
-            x
-            and External(
-                None if x.access.memory.dtype.hasobject else x.access.memory.dtype, x.shape
-            )
-            for x in operands
-        ),
+        tensors=tuple(x and _external(x) for x in operands),
     )
     uses = [
-        x
-        and BufferUse(x.access.memory, HOST, x.access.offset, written=position >= len(call.inputs))
-        for position, x in enumerate(operands)
+        x and BufferUse(x.access.memory, HOST, x.access.offset, written=at >= len(call.inputs))
+        for at, x in enumerate(operands)
     ]
     return Draft(task, uses)
+
+
+def _external(x: StoredTensor) -> External:
+    return External(None if x.access.memory.dtype.hasobject else x.access.memory.dtype, x.shape)
