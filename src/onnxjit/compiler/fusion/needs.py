@@ -36,20 +36,19 @@ class _Result(NamedTuple):
 
 def stage_after(earlier: Sequence[Stage], part: Part) -> Stage | None:
     """The problem as the next stage, unless a tile of it needs more than a tile of the others."""
-    shape = part.body.shape
-    if isinstance(part, Rows) and (not shape or part.reduced not in ((), (len(shape) - 1,))):
-        return None
+    body, needs = part.body, dict[Buffer, Need | Columns]()
     results = {x.memory: _result(one, x) for one in earlier for x in one.problem.body.written()}
-    row_axes, needs = tuple(range(len(shape) - 1)), dict[Buffer, Need | Columns]()
-    loads = [(x, part.body.operands[x.operand or 0]) for x in part.body.formula.steps]
-    for step, access in loads:
-        if step.op != "load" or access.buffer not in results:
-            continue
-        if step.args or not (result := results[access.memory]):
+    loads = [(x, body.operands[x.operand or 0]) for x in body.formula.steps if x.op == "load"]
+    loads = [(step, access) for step, access in loads if access.buffer in results]
+    row_axes = tuple(range(len(body.shape) - 1))
+    if isinstance(part, Rows):
+        if not body.shape or part.reduced[1:]:
             return None
-        if isinstance(part, Rows) and not part.reduced and not needs:
-            row_axes = _axes_across_rows(access, shape, result.width)
-        if not (need := _need(access, shape, row_axes, result)):
+        access = loads[0][1] if loads else body.written()[0]
+        row_axes = _row_axes(part, access, results.get(access.memory))
+    for step, access in loads:
+        result = results[access.memory]
+        if step.args or not (need := result and _need(access, body.shape, row_axes, result)):
             return None
         is_reduced = isinstance(part, Rows) and part.reduced
         agrees = needs.get(access.memory, need) == need
@@ -76,11 +75,17 @@ def _result(stage: Stage, access: Access) -> _Result | None:
     return _Result(access.offset, rows, dims.product(columns.sizes))
 
 
-def _axes_across_rows(access: Access, shape: Shape, width: Dim) -> tuple[int, ...]:
-    """The axes along which a map goes from one row of a result to another."""
-    least = width if isinstance(width, int) else 2
-    far = (not isinstance(x, int) or abs(x) >= least for x in access.strides)
-    return tuple(axis for axis, is_far in enumerate(far) if is_far and shape[axis] != 1)
+def _row_axes(rows: Rows, access: Access, result: _Result | None) -> tuple[int, ...]:
+    """The axes that lead from row to row of an access, which may be a read of an earlier result.
+
+    They keep their order, unless the columns lie among them, as an image's channels do.
+    """
+    shape, distances = rows.body.shape, [abs(dims.hint(x)) for x in access.strides]
+    least = result.width if result and isinstance(result.width, int) else 2
+    near = (n for n, x in enumerate(access.strides) if isinstance(x, int) and abs(x) < least)
+    columns = {*rows.reduced} or {*near}
+    axes = [axis for axis in range(len(shape)) if axis not in columns]
+    return tuple(axes if len(shape) - 1 in columns else sorted(axes, key=lambda n: -distances[n]))
 
 
 def _need(

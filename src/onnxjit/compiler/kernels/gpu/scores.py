@@ -41,7 +41,7 @@ def gain(chain: Chain) -> float | None:
     (raw, *others), (weights, *more) = scores.body.written(), softmax.body.written()
     fits = (
         softmax.body.shape == scores.body.shape == (*mix.body.shape[:-1], mix.depth)
-        and softmax.reduced
+        and softmax.reduced == (len(softmax.body.shape) - 1,)
         and scores.dtype == mix.dtype
         and not (others or more)
         and chain.held == {raw.memory, weights.memory}

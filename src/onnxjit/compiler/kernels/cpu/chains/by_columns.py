@@ -215,7 +215,7 @@ def _makes_rows(norm: Rows, product: Contraction) -> bool:
     result, *others = norm.body.written()
     is_input = result.buffer is product.a.buffer and norm.body.shape[-1] == product.depth
     along_rows = all(access.strides[-1] in (0, 1) for access in norm.body.operands)
-    return bool(norm.reduced) and not others and is_input and along_rows
+    return norm.reduced == (len(norm.body.shape) - 1,) and not others and is_input and along_rows
 
 
 def _needs_own_columns(stage: Stage, products: Sequence[Contraction]) -> bool:

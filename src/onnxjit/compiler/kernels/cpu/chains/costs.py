@@ -13,12 +13,13 @@ from collections.abc import Callable
 
 from onnxjit.compiler.kernels.cpu.chains import by_columns, layout
 from onnxjit.compiler.kernels.cpu.chains.layout import likely
+from onnxjit.compiler.kernels.launch import merge_axes
 from onnxjit.compiler.problems import (
     Access,
     Chain,
     Contraction,
-    Part,
     Rows,
+    Stage,
     buffers_written,
 )
 from onnxjit.compiler.target import Target
@@ -62,7 +63,7 @@ def _saved(chain: Chain) -> float:
 
 
 def _cost_by_rows(chain: Chain) -> float:
-    if not chain.products or not all(map(_runs_along_rows, (x.problem for x in chain.stages))):
+    if not chain.products or not all(map(_runs_along_rows, chain.stages)):
         return math.inf
     *_, last = runs = layout.runs_of(chain)
     bands = layout.bands_of(chain, 1, {})
@@ -91,13 +92,13 @@ def _cost_by_rows(chain: Chain) -> float:
     return cost
 
 
-def _runs_along_rows(part: Part) -> bool:
+def _runs_along_rows(stage: Stage) -> bool:
     """A map that transposes, or whose rows are short, has better loops by itself."""
-    if not isinstance(part, Rows) or part.reduced:
+    body = stage.problem.body
+    if not isinstance(stage.problem, Rows) or stage.problem.reduced == (len(body.shape) - 1,):
         return True
-    return likely(part.body.shape[-1]) >= 16 and all(
-        x.strides[-1] in (0, 1) for x in part.body.operands
-    )
+    inner = merge_axes(body.shape, [x.strides for x in body.operands], stage.column_axes, True)
+    return likely(inner.sizes[-1]) >= 16 and all(x[-1] in (0, 1) for x in inner.strides)
 
 
 def _right_bytes(part: Contraction) -> int:
