@@ -18,9 +18,8 @@ from collections.abc import Iterator, Sequence
 
 from onnxjit.compiler.dtypes import BOOL, I32
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.gemm import panels
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking, Slice
-from onnxjit.compiler.kernels.cpu.gemm.panels import ConstantPanels, Panels
+from onnxjit.compiler.kernels.cpu.gemm.panels import Panels
 from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile
 from onnxjit.compiler.kernels.launch import (
@@ -107,7 +106,7 @@ class Gemm:
         return Gemm(
             kernel=kernel,
             packer=packer,
-            panels=panels.plan(args, blocking, b, width, kept),
+            panels=Panels.plan(args, blocking, b, width, kept),
             a=a,
             b=b,
             table=RowTable.plan(args, blocking.rows, height, blocking.taps),
@@ -156,9 +155,7 @@ class Gemm:
         with self.kernel.running(k, block.height):
             for part in self._slices(k, block):
                 for column in k.range(*block.columns, self.kernel.columns):
-                    panel = self.panels.fetch(k, self.kernel, block, part, column)
-                    for row, height in self.kernel.cover(k, *block.rows):
-                        self._tile(k, block, part, panel, row, column, height)
+                    self._sweep(k, block, part, column)
         for row in k.range(*block.rows) if self.kernel.is_checked else ():
             self._repair(k, block, row)
         self._finish(k, block)
@@ -188,56 +185,47 @@ class Gemm:
 
     def _runs(
         self, k: Code, part: Slice, panel: Panel, row: Value, height: int
-    ) -> Iterator[tuple[list[Value], Panel, Value]]:
-        """The rows, the panel and the depth of each contiguous part of a tile's slice."""
+    ) -> Iterator[tuple[Panel, list[Value]]]:
+        """The panel and the rows of each contiguous part of a tile's slice."""
         if self.packer:
-            yield self.packer.rows(k, row, height, part.done), panel, part.length
-        elif self.taps == 1:
-            rows = self._in_place(k, k.const(0), row, height)
-            yield [x + part.start for x in rows], panel, part.depth
-        else:
-            form = self.kernel.panel_format
-            assert form
-            for tap in k.range(*part.taps):
-                rows = [x + part.start for x in self._in_place(k, tap, row, height)]
-                offset = (tap - part.taps[0]) * self._run(k) // form.step * form.size
-                yield rows, panel.moved(offset), part.depth
-
-    def _tile(
-        self,
-        k: Code,
-        block: Block,
-        part: Slice,
-        panel: Panel,
-        row: Value,
-        column: Value,
-        height: int,
-    ) -> None:
-        kernel, (top, bottom), (left, right) = self.kernel, block.rows, block.columns
-        corner, span = self._sums_at(k, block, row, column), Span(kernel.lanes)
-        tile = Tile(row - top, block.height, corner, value(k, self.pitch))
-        sums, is_whole = kernel.zeros(k, height), height == kernel.rows
-        if fuses := self._fuses and is_whole:
-            with k.when(part.last):
-                starts = self._starts(k, block, [row], column)
-                self.epilogue.prefetch(k, starts, height, kernel.columns)
-        if kernel.slice_kb:
-            with k.when(part.done > 0):
-                for total, place in kernel.places(sums, tile):
-                    total.set(kernel.resumed(place.load(span)))
-        for rows, weights, depth in self._runs(k, part, panel, tile.row, height):
-            if is_whole and self.prefetch_distance != 0:
-                with k.when(column.eq(left) & (value(k, self.prefetch_distance) > 0)):
-                    _prefetch(k, rows, value(k, self.prefetch_distance), depth)
-            kernel.accumulate(k, sums, rows, weights, depth, tile)
-        if not fuses:
-            kernel.store(sums, tile)
+            yield panel._replace(depth=part.length), self.packer.rows(k, row, height, part.done)
             return
-        with k.when(part.last & (row + height <= bottom) & (column + kernel.columns <= right)):
-            totals = [[kernel.total(total.get()) for total in line] for line in sums]
-            self.epilogue.on_registers(k, self._starts(k, block, [row], column), totals, span)
-        with k.otherwise():
-            kernel.store(sums, tile)
+        form = self.kernel.panel_format if self.taps != 1 else None
+        for tap in k.range(*part.taps) if form else [k.const(0)]:
+            rows = [x + part.start for x in self._in_place(k, tap, row, height)]
+            offset = (tap - part.taps[0]) * self._run(k) // form.step * form.size if form else 0
+            expanded = panel.expanded and panel.expanded + offset
+            yield panel._replace(start=panel.start + offset, expanded=expanded), rows
+
+    def _sweep(self, k: Code, block: Block, part: Slice, column: Value) -> None:
+        """Runs tiles down the block's rows, over one slice of one panel."""
+        kernel, (top, bottom), (left, right) = self.kernel, block.rows, block.columns
+        span, pitch, last = Span(kernel.lanes), value(k, self.pitch), part.last
+        panel = self.panels.fetch(k, block, part, column)
+        for row, height in kernel.cover(k, top, bottom):
+            corner, is_whole = self._sums_at(k, block, row, column), height == kernel.rows
+            tile = Tile(panel, (), kernel.zeros(k, height), corner, pitch, row - top, block.height)
+            if fuses := self._fuses and is_whole:
+                with k.when(last):
+                    starts = self._starts(k, block, [row], column)
+                    self.epilogue.prefetch(k, starts, height, kernel.columns)
+            if kernel.slice_kb:
+                with k.when(part.done > 0):
+                    for total, place in kernel.places(tile):
+                        total.set(kernel.resumed(place.load(span)))
+            for run, rows in self._runs(k, part, panel, row - top, height):
+                if is_whole and self.prefetch_distance != 0:
+                    with k.when(column.eq(left) & (value(k, self.prefetch_distance) > 0)):
+                        _prefetch(k, rows, value(k, self.prefetch_distance), run.depth)
+                kernel.accumulate(k, tile._replace(panel=run, rows=rows))
+            if not fuses:
+                kernel.store(tile)
+                continue
+            with k.when(last & (row + height <= bottom) & (column + kernel.columns <= right)):
+                totals = [[kernel.total(total.get()) for total in line] for line in tile.sums]
+                self.epilogue.on_registers(k, self._starts(k, block, [row], column), totals, span)
+            with k.otherwise():
+                kernel.store(tile)
 
     @property
     def _fuses(self) -> bool:
@@ -289,15 +277,8 @@ class Gemm:
         kernel, depth = self.kernel, value(k, self.depth)
         total = k.var(k.const(0, kernel.dtype, kernel.lanes))
         for tap, index in k.grid([value(k, self.taps), block.reach or depth]):
-            if isinstance(self.panels, ConstantPanels):
-                step, within = tap * self._run(k) + index, column % kernel.columns
-                chunk = block.b + self.panels.offset(k, kernel, column - within, step)
-                weights = kernel.weights_at(chunk, step, within)
-            else:
-                down, across = values(k, self.b.strides[-2:])
-                line = block.b + ((tap * depth + index) * down + column * across)
-                span = Span(kernel.lanes, block.columns[1] - column)
-                weights = line.load(span, k.lane_numbers(kernel.lanes) * across)
+            steps = tap * depth + index, tap * self._run(k) + index
+            weights = self.panels.vector(k, block, *steps, column)
             x = (self._in_place(k, tap, row - block.rows[0], 1)[0] + index).load()
             total.set(weights.fma(kernel.number(x), total.get()))
         return total.get()

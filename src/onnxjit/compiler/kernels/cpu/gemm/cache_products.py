@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.gemm.contraction import launch_blocks
-from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Sums, Tile
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Tile
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry, geometry
 from onnxjit.compiler.kernels.cpu.transpose import summed_across
 from onnxjit.compiler.kernels.engine import Engine, Knobs
@@ -65,20 +65,18 @@ class _OneVector(MicroKernel):
 class KeyProducts(_OneVector):
     """Each column of `b` is contiguous, so a vector lies along the depth."""
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        lanes, last = self.lanes, k.const(panel.columns) - 1
-        keys = [panel.start + last.min(n) * panel.strides[-1] for n in range(lanes)]
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        lanes, depth, last = self.lanes, tile.panel.depth, k.const(tile.panel.width - 1)
+        keys = [tile.panel.start + last.min(n) * tile.panel.strides[-1] for n in range(lanes)]
         totals = [k.var(k.const(0, F32, lanes)) for _ in keys]
         for start in k.range(0, depth, lanes):
             span = Span(lanes, depth - start if self.ragged_depth else None)
-            x = (rows[0] + start).load(span)
+            x = (tile.rows[0] + start).load(span)
             for key, total in zip(keys, totals, strict=True):
                 total.set(x.fma((key + start).load(span), total.get()))
-        sums[0][0].set(summed_across([x.get() for x in totals]))
+        tile.sums[0][0].set(summed_across([x.get() for x in totals]))
         for line in k.range(tile.row * CACHE_LINE, 4 * lanes * depth, tile.height * CACHE_LINE):
-            (panel.start + (line + _BYTES_AHEAD) // 4).prefetch()
+            (tile.panel.start + (line + _BYTES_AHEAD) // 4).prefetch()
 
 
 @frozen()
@@ -135,13 +133,11 @@ class StretchKernel:
 class SumOfStretches(_OneVector):
     """Its `b` holds the sums of the stretches, and its depth counts them."""
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        ((total,),), span = sums, Span(self.lanes, k.const(panel.columns))
-        first = panel.start + tile.row * (panel.strides[0] // tile.height)
-        for stretch in k.range(0, depth):
-            total.set(total.get() + (first + stretch * panel.strides[0]).load(span))
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        ((total,),), span = tile.sums, Span(self.lanes, k.const(tile.panel.width))
+        first = tile.panel.start + tile.row * (tile.panel.strides[0] // tile.height)
+        for stretch in k.range(0, tile.panel.depth):
+            total.set(total.get() + (first + stretch * tile.panel.strides[0]).load(span))
 
 
 def _objection(axis: int, problem: Contraction, target: Target) -> str:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from onnxjit.compiler.kernels.cpu.gemm import blocking as slicing
 from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
-from onnxjit.compiler.kernels.cpu.gemm.panels import ConstantPanels
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
 from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingTile
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS
@@ -114,10 +113,8 @@ def launch(
         return usual
     # For few rows, each item is one panel.
     kernel, panels = usual.template, ceil_div(blocking.width, tile.columns)
-    assert isinstance(kernel, ContractionKernel) and isinstance(
-        kernel.product.panels, ConstantPanels
-    )
-    source = replace(kernel.product.panels, room=None)
+    assert isinstance(kernel, ContractionKernel)
+    source = replace(kernel.product.panels, kernel=tile)
     product = replace(kernel.product, kernel=tile, panels=source, prefetch_distance=0)
     grid = (*kernel.grid[:-2], 1, usual.arguments.size(panels))
     other = ContractionKernel(product, grid, kernel.height, FEW_ROWS, tile.columns)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from contextlib import nullcontext
 
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking, Slice
@@ -16,72 +16,79 @@ from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim, ceil_div
 
 
-def plan(args: Arguments, blocking: Blocking, b: Strided, width: Dim, keeps: Size) -> Panels:
-    """The source that the micro-kernel's formats call for, for blocks of at most that width."""
-    kernel, strides = blocking.kernel, b.strides[-2:]
-    if not (form := kernel.panel_format):
-        return UnpackedPanels(strides)
-    chunks, sliced = blocking.chunks(form.step), blocking.depth_slice * blocking.tap_slice
-    if isinstance(blocking.problem.b, Access):
-        kept = args.dim(keeps) * width // kernel.columns * chunks
-        room = args.local((ceil_div(sliced, form.step) + kept) * form.size, form.dtype)
-        staged = args.local(form.step * kernel.columns, b.dtype) if form.step > 1 else None
-        return ComputedPanels(form, args.size(chunks), room, strides, keeps, staged)
-    if not kernel.expansion:
-        return ConstantPanels(form, args.size(chunks))
-    wide, _ = kernel.expansion
-    room = args.local(ceil_div(sliced, wide.step) * wide.size, wide.dtype)
-    return ConstantPanels(form, args.size(chunks), room)
-
-
 @frozen()
-class UnpackedPanels:
+class Panels:
     """A computed `b` that the micro-kernel reads where it lies."""
 
-    strides: tuple[Size, ...]
+    kernel: MicroKernel
+    b: Strided
 
-    def fetch(
-        self, k: Code, kernel: MicroKernel, block: Block, part: Slice, column: Value
-    ) -> Panel:
-        strides = values(k, self.strides)
-        start = block.b + dot((part.line, column), strides)
-        return Panel(start, strides=strides, columns=block.columns[1] - column)
+    @staticmethod
+    def plan(args: Arguments, blocking: Blocking, b: Strided, width: Dim, keeps: Size) -> Panels:
+        """The source that the micro-kernel's formats call for, for blocks up to that width."""
+        kernel, sliced = blocking.kernel, blocking.depth_slice * blocking.tap_slice
+        if not (form := kernel.panel_format):
+            return Panels(kernel, b)
+        chunks = blocking.chunks(form.step)
+        if isinstance(blocking.problem.b, Access):
+            kept = args.dim(keeps) * width // kernel.columns * chunks
+            room = args.local((ceil_div(sliced, form.step) + kept) * form.size, form.dtype)
+            staged = args.local(form.step * kernel.columns, b.dtype) if form.step > 1 else None
+            return ComputedPanels(kernel, b, form, args.size(chunks), room, keeps, staged)
+        if not kernel.expansion:
+            return ConstantPanels(kernel, b, form, args.size(chunks), None)
+        wide, _ = kernel.expansion
+        room = args.local(ceil_div(sliced, wide.step) * wide.size, wide.dtype)
+        return ConstantPanels(kernel, b, form, args.size(chunks), room)
+
+    def fetch(self, k: Code, block: Block, part: Slice, column: Value) -> Panel:
+        """This slice of the panel at `column`."""
+        strides = values(k, self.b.strides[-2:])
+        start, width = block.b + dot((part.line, column), strides), block.columns[1] - column
+        return Panel(start, part.depth, strides=strides, width=width)
+
+    def vector(self, k: Code, block: Block, line: Value, step: Value, column: Value) -> Value:
+        """Weights for a direct sum, from that row of `b`, which is that step of a panel."""
+        lanes, (down, across) = self.kernel.lanes, values(k, self.b.strides[-2:])
+        span, offsets = Span(lanes, block.columns[1] - column), k.lane_numbers(lanes) * across
+        return (block.b + (line * down + column * across)).load(span, offsets)
 
 
 @frozen()
-class _Packed:
+class _Packed(Panels):
     format: Packing
     chunks: Size
 
-    def offset(self, k: Code, kernel: MicroKernel, column: Value, done: Index) -> Value:
+    def offset(self, k: Code, column: Value, done: Index) -> Value:
         """Where the panel at `column` is, after `done` steps of the depth."""
-        _, step, size, *_ = self.format
-        return column * (value(k, self.chunks) * (size // kernel.columns)) + done // step * size
+        each = value(k, self.chunks) * (self.format.size // self.kernel.columns)
+        return column * each + done // self.format.step * self.format.size
 
 
 @frozen()
 class ConstantPanels(_Packed):
     """Weights that were packed when the plan was made."""
 
-    room: Local | None = None
+    room: Local | None
     """Where a slice is expanded once, for all the tiles that are going to read it."""
 
-    def fetch(
-        self, k: Code, kernel: MicroKernel, block: Block, part: Slice, column: Value
-    ) -> Panel:
-        def at(column: Value, done: Index) -> Value:
-            return self.offset(k, kernel, column, done)
-
+    def fetch(self, k: Code, block: Block, part: Slice, column: Value) -> Panel:
+        kernel, (left, right), at = self.kernel, block.columns, functools.partial(self.offset, k)
+        stored, beside = block.b + at(column, part.done), column + kernel.columns
         # After the block's last panel comes its next slice, or else likely the next block.
-        (left, right), beside = block.columns, column + kernel.columns
         beyond = part.last.select(at(beside, 0), at(left, part.done + part.length))
         upcoming = block.b + (beside < right).select(at(beside, part.done), beyond)
-        ahead = kernel.prefetcher(k, upcoming, (block.height + (kernel.rows - 1)) // kernel.rows)
-        stored, room = block.b + at(column, part.done), self.room.pointer(k) if self.room else None
-        if room and kernel.expansion:
-            with k.when(block.height > kernel.expansion[1]):
-                kernel.expand(k, room, stored, part.length)
-        return Panel(stored, room, ahead)
+        tiles = (block.height + (kernel.rows - 1)) // kernel.rows
+        ahead = kernel.prefetcher(k, stored, upcoming, tiles)
+        if not (self.room and kernel.expansion):
+            return Panel(stored, part.depth, ahead=ahead)
+        with k.when(block.height > kernel.expansion[1]):
+            kernel.expand(k, self.room.pointer(k), stored, part.length)
+        return Panel(stored, part.depth, self.room.pointer(k), ahead)
+
+    def vector(self, k: Code, block: Block, line: Value, step: Value, column: Value) -> Value:
+        within = column % self.kernel.columns
+        return self.kernel.weights_at(block.b + self.offset(k, column - within, step), step, within)
 
 
 @frozen()
@@ -89,74 +96,58 @@ class ComputedPanels(_Packed):
     """A computed `b`, of which the kernel packs a slice of a panel at a time."""
 
     room: Local
-    strides: tuple[Size, ...]
     keeps: Size
     """It is 1 if all panels stay in scratch memory, for the next block."""
     staged: Local | None
     """Where a chunk is gathered for the micro-kernel to convert, unless the format is plain."""
 
-    def fetch(
-        self, k: Code, kernel: MicroKernel, block: Block, part: Slice, column: Value
-    ) -> Panel:
-        offset = self.offset(k, kernel, column - block.columns[0], part.done)
-        panel, strides = self.room.pointer(k) + offset * value(k, self.keeps), self.strides
-        first = block.b + dot((part.line, column), values(k, strides))
-        count, (_, step, size, *_) = block.columns[1] - column, self.format
+    def fetch(self, k: Code, block: Block, part: Slice, column: Value) -> Panel:
+        offset = self.offset(k, column - block.columns[0], part.done) * value(k, self.keeps)
+        panel, source = self.room.pointer(k) + offset, super().fetch(k, block, part, column)
         with k.when(~block.packed) if block.packed else nullcontext():
-            if not self.staged:
-                _gather(k, kernel, panel, first, values(k, strides), part.length, count)
-                return Panel(panel)
-            staged, cursor = self.staged.pointer(k), k.var(panel)
-            for tap in k.range(0, part.taps[1] - part.taps[0]):
-                for start in k.range(0, part.depth, step):
-                    source = first + (tap * part.depth + start) * value(k, strides[0])
-                    lines = (part.depth - start).min(step)
-                    _gather(k, kernel, staged, source, values(k, strides), lines, count)
-                    for at in k.range(lines * kernel.columns, step * kernel.columns, kernel.lanes):
-                        (staged + at).store(0, Span(kernel.lanes))
-                    kernel.pack_columns(k, cursor.get(), staged)
-                    cursor.set(cursor.get() + size)
-        return Panel(panel)
+            if self.staged:
+                self._convert(k, panel, self.staged.pointer(k), source, part)
+            else:
+                self._gather(k, panel, source, part.length)
+        return Panel(panel, part.depth)
 
+    def _convert(self, k: Code, panel: Value, staged: Value, source: Panel, part: Slice) -> None:
+        kernel, step, cursor = self.kernel, self.format.step, k.var(panel)
+        for tap in k.range(0, part.taps[1] - part.taps[0]):
+            for start in k.range(0, part.depth, step):
+                first = source.start + (tap * part.depth + start) * source.strides[0]
+                lines = (part.depth - start).min(step)
+                self._gather(k, staged, source._replace(start=first), lines)
+                for at in k.range(lines * kernel.columns, step * kernel.columns, kernel.lanes):
+                    (staged + at).store(0, Span(kernel.lanes))
+                kernel.pack_columns(k, cursor.get(), staged)
+                cursor.set(cursor.get() + self.format.size)
 
-Panels = UnpackedPanels | ConstantPanels | ComputedPanels
+    def _gather(self, k: Code, panel: Value, source: Panel, depth: Value) -> None:
+        """Copies `depth` rows of `b`. Columns past the block are filled with harmless values."""
+        b, count, (down, across) = source.start, k.const(source.width), source.strides
+        columns, lanes, done = self.kernel.columns, self.kernel.lanes, k.const(0)
+        if down.known == 1 and across.known != 1:
+            done = depth // lanes * lanes
+            for start in k.range(0, columns, lanes):
+                starts = [b + (start + i).min(count - 1) * across for i in range(lanes)]
+                for row in k.range(0, done, lanes):
+                    square = transposed([(first + row).load(Span(lanes)) for first in starts])
+                    for i, vector in enumerate(square):
+                        (panel + ((row + i) * columns + start)).store(vector)
 
+        def copy(ragged: bool) -> None:
+            offsets = None if across.known == 1 else k.lane_numbers(lanes) * across
+            for row in k.range(done, depth):
+                for start in k.range(0, columns, lanes) if offsets else range(0, columns, lanes):
+                    span = Span(lanes, (count - start).max(0) if ragged else None)
+                    vector = (b + (row * down + across * start)).load(span, offsets)
+                    (panel + (row * columns + start)).store(vector)
 
-def _gather(
-    k: Code,
-    tile: MicroKernel,
-    panel: Value,
-    b: Value,
-    strides: Sequence[Value],
-    depth: Value,
-    count: Value,
-) -> None:
-    """Copies `depth` rows of `b`. Columns from `count` on are filled with harmless values."""
-    (down, across), lanes = strides, tile.lanes
-    done = k.const(0)
-    if down.known == 1 and across.known != 1:
-        done = depth // lanes * lanes
-        for start in k.range(0, tile.columns, lanes):
-            sources = [b + (start + i).min(count - 1) * across for i in range(lanes)]
-            for row in k.range(0, done, lanes):
-                square = transposed([(source + row).load(Span(lanes)) for source in sources])
-                for i, vector in enumerate(square):
-                    (panel + ((row + i) * tile.columns + start)).store(vector)
-
-    def copy(ragged: bool) -> None:
-        offsets = None if across.known == 1 else k.lane_numbers(lanes) * across
-        for row in k.range(done, depth):
-            for start in (
-                range(0, tile.columns, lanes) if not offsets else k.range(0, tile.columns, lanes)
-            ):
-                span = Span(lanes, (count - start).max(0) if ragged else None)
-                vector = (b + (row * down + across * start)).load(span, offsets)
-                (panel + (row * tile.columns + start)).store(vector)
-
-    if across.known != 1:
-        copy(ragged=True)
-        return
-    with k.when(count >= tile.columns):
-        copy(ragged=False)
-    with k.otherwise():
-        copy(ragged=True)
+        if across.known != 1:
+            copy(ragged=True)
+            return
+        with k.when(count >= columns):
+            copy(ragged=False)
+        with k.otherwise():
+            copy(ragged=True)

@@ -17,7 +17,6 @@ from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.target import Target
-from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, DType
 
 Sums: TypeAlias = Sequence[Sequence[Var]]
@@ -55,22 +54,22 @@ class Packing(NamedTuple):
     """What tells it from other formats of these sizes. Products share only rows of one format."""
 
 
-@frozen()
-class Prefetch:
+class Prefetch(NamedTuple):
     """Prefetches the weights that come next, by `step` bytes in each round of the inner loop."""
 
     cursor: Var
     step: Value
+    reach: int
+    """The bytes that each round asks for, which are at least a step."""
 
     @staticmethod
-    def shared(k: Code, start: Value, tiles: Value, size: int, most: int) -> Prefetch:
-        """Shares the `size` bytes of each round among so many tiles, up to `most` for each."""
-        return Prefetch(k.var(start.pointer(U8)), ((tiles + (size - 1)) // tiles).min(most))
+    def shared(k: Code, start: Value, tiles: Value, size: int, reach: int) -> Prefetch:
+        """Shares the `size` bytes of each round among so many tiles."""
+        return Prefetch(k.var(start.pointer(U8)), ((tiles + (size - 1)) // tiles).min(reach), reach)
 
-    def advance(self, reach: int) -> None:
-        """Asks for `reach` bytes, which are at least a step, without a loop."""
+    def advance(self) -> None:
         cursor = self.cursor.get()
-        for offset in range(0, reach, CACHE_LINE):
+        for offset in range(0, self.reach, CACHE_LINE):
             (cursor + offset).prefetch()
         self.cursor.set(cursor + self.step)
 
@@ -79,30 +78,31 @@ class Panel(NamedTuple):
     """A slice of the right operand, as wide as a tile."""
 
     start: Value
+    depth: Value
     expanded: Value | None = None
     """Where `MicroKernel.expand` has written it."""
     ahead: Prefetch | None = None
     strides: Sequence[Value] = ()
-    columns: Index = 0
+    width: Index = 0
     """The columns that are left. Only an operand that is not packed has this, and strides."""
-
-    def moved(self, offset: Index) -> Panel:
-        expanded = self.expanded and self.expanded + offset
-        return self._replace(start=self.start + offset, expanded=expanded)
 
 
 class Tile(NamedTuple):
-    """Where a tile lies in its block."""
+    """The operands and the sums of a micro-kernel, and where they lie in their block."""
 
-    row: Value
-    """Its first row, of the block's `height` rows."""
-    height: Value
-    sums: Value
-    """Where its sums are stored, with `pitch` elements from row to row."""
-    pitch: Value
+    panel: Panel
+    rows: Sequence[Value]
+    sums: Sums
+    corner: Value | None = None
+    """Where the sums are stored, with `pitch` elements from row to row."""
+    pitch: Index = 0
+    row: Index = 0
+    """The first of its rows among the `height` rows of the block."""
+    height: Index = 0
 
     def place(self, row: Index, column: Index) -> Value:
-        return self.sums + (self.pitch * row + column)
+        assert self.corner
+        return self.corner + (self.pitch * row + column)
 
 
 class MicroKernel(ABC):
@@ -218,8 +218,8 @@ class MicroKernel(ABC):
         """Surrounds the tiles of a block of so many rows."""
         return nullcontext()
 
-    def prefetcher(self, k: Code, upcoming: Value, tiles: Value) -> Prefetch | None:
-        """Has so many tiles, which work on one panel, prefetch the next."""
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch | None:
+        """What so many tiles, which work on one panel, prefetch meanwhile."""
         return None
 
     def zeros(self, k: Code, height: int) -> Sums:
@@ -228,10 +228,8 @@ class MicroKernel(ABC):
         return [[k.var(zero) for _ in range(self.vectors)] for _ in range(height)]
 
     @abstractmethod
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        """Adds `rows[i][:depth] @ panel` to the sums. Packing fills a last chunk with zeros."""
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        """Adds each row times the panel to the sums. Packing fills a last chunk with zeros."""
 
     def total(self, sums: Value) -> Value:
         """A vector of sums with one lane for each column."""
@@ -241,13 +239,13 @@ class MicroKernel(ABC):
         """The reverse of `total`."""
         return totals
 
-    def places(self, sums: Sums, tile: Tile) -> Iterator[tuple[Var, Value]]:
-        for row, line in enumerate(sums):
+    def places(self, tile: Tile) -> Iterator[tuple[Var, Value]]:
+        for row, line in enumerate(tile.sums):
             for vector, total in enumerate(line):
                 yield total, tile.place(row, vector * self.lanes)
 
-    def store(self, sums: Sums, tile: Tile) -> None:
-        for total, place in self.places(sums, tile):
+    def store(self, tile: Tile) -> None:
+        for total, place in self.places(tile):
             place.store(self.total(total.get()))
 
     # Shortcuts that can go wrong

@@ -14,8 +14,6 @@ from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Packing,
-    Panel,
-    Sums,
     Tile,
     Use,
     heights_up_to,
@@ -112,14 +110,13 @@ class BlockDots(MicroKernel):
         total = (dots.to(F32) * ends.load()).fma(scale, total)
         return offset.fma((ends + 1).load(), total) if self.codes.has_offsets else total
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        codes, lanes, stored, first = self.codes, self.lanes, k.var(panel.start), k.var(rows[0])
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        codes, lanes = self.codes, self.lanes
+        stored, first = k.var(tile.panel.start), k.var(tile.rows[0])
         starts, left = range(0, codes.columns, lanes), U8 if codes.bits == 8 else U4
-        for _ in k.range(0, depth, BLOCK):
+        for _ in k.range(0, tile.panel.depth, BLOCK):
             codes.prefetch(weights := stored.get())
-            records = [first.get() + n * RECORD for n in range(len(rows))]
+            records = [first.get() + n * RECORD for n in range(len(tile.rows))]
             zeros = (
                 k.const(0, I32) if codes.has_offsets else (x + (BLOCK + 4)).pointer(I32).load()
                 for x in records
@@ -134,7 +131,7 @@ class BlockDots(MicroKernel):
                     step += 1
             for vector, start in enumerate(starts):
                 factors = codes.factors(weights, start)
-                for record, own, line_sums in zip(records, dots, sums, strict=True):
+                for record, own, line_sums in zip(records, dots, tile.sums, strict=True):
                     total = line_sums[vector]
                     total.set(self.scaled(own[vector], record, factors, total.get()))
             stored.set(weights + codes.size)

@@ -12,14 +12,11 @@ from dataclasses import replace
 from onnxjit.compiler.dtypes import U8
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
-    Panel,
     Prefetch,
-    Sums,
     Tile,
     Use,
     heights_up_to,
 )
-from onnxjit.compiler.kernels.cpu.microkernels.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry, geometry
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.engine import Knobs, likely_best
@@ -70,26 +67,22 @@ class StreamingTile(RegisterTile):
     def lower(self, finely: bool) -> Sequence[int]:
         return _HEIGHTS[self.in_pairs :]
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        if self.codes:
-            _accumulate_codes(k, self.codes, sums, rows, panel.start, depth)
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
+        """It stays ahead in the panel itself."""
+        cursor = k.var(panel.pointer(U8) + _AHEAD_BYTES)
+        return Prefetch(cursor, k.const(self.round_bytes), self.round_bytes)
+
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        if not (codes := self.codes):
+            super().accumulate(k, tile)
             return
-        ahead = Prefetch(k.var(panel.start.pointer(U8) + _AHEAD_BYTES), k.const(self.round_bytes))
-        self.add(k, sums, rows, panel.start, depth, ahead, self.round_bytes)
-
-
-def _accumulate_codes(
-    k: Code, codes: BlockQuantized, sums: Sums, rows: Sequence[Value], panel: Value, depth: Value
-) -> None:
-    """Multiplies weights as they are decoded, in registers."""
-    for first in k.range(0, depth, codes.block):
-        codes.prefetch(block := panel + first // codes.block * codes.size)
-        for line in k.range(0, codes.words):
-            lefts = [row + (first + line * (32 // codes.bits)) for row in rows]
-            for vector, column in enumerate(range(0, codes.columns, codes.lanes)):
-                word = codes.word(block, line, column)
-                for step, weights in enumerate(codes.weights(word, *codes.factors(block, column))):
-                    for left, totals in zip(lefts, sums, strict=True):
-                        totals[vector].set(weights.fma((left + step).load(), totals[vector].get()))
+        # The weights are multiplied as they are decoded, in registers.
+        for first in k.range(0, tile.panel.depth, codes.block):
+            codes.prefetch(block := tile.panel.start + first // codes.block * codes.size)
+            for line in k.range(0, codes.words):
+                lefts = [row + (first + line * (32 // codes.bits)) for row in tile.rows]
+                for vector, column in enumerate(range(0, codes.columns, codes.lanes)):
+                    word, factors = codes.word(block, line, column), codes.factors(block, column)
+                    for step, weights in enumerate(codes.weights(word, *factors)):
+                        for left, sums in zip(lefts, tile.sums, strict=True):
+                            sums[vector].set(weights.fma((left + step).load(), sums[vector].get()))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import BF16, F32, U16, U32
 from onnxjit.compiler.formats import Format
-from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Sums, Tile, Use
+from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile, best_tiles
 from onnxjit.compiler.kernels.engine import Knobs
@@ -22,6 +22,7 @@ from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 
 _CHUNK = 32
+"""It is whole rounds, so the inner loop may run on into the zeros that fill the last chunk."""
 
 _FEWEST_ROWS, _SHALLOWEST = 16, 16
 """With less than this, packing takes longer than the products."""
@@ -46,10 +47,8 @@ class RoundingTile(RegisterTile):
 
     @classmethod
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> RoundingTile:
-        first, *_ = best_tiles(
-            target, BF16, BF16, (shape.height, shape.depth, shape.width)
-        ).values()
-        return cls(**vars(first))
+        tiles = best_tiles(target, BF16, BF16, (shape.height, shape.depth, shape.width))
+        return cls(**vars(next(iter(tiles.values()))))
 
     @property
     def row_format(self) -> Packing:
@@ -69,11 +68,6 @@ class RoundingTile(RegisterTile):
                 lines = (staged + ((line + n) * self.columns + first) for n in (0, 1))
                 even, odd = (in_bfloat16(x.load(Span(self.lanes))).to(U32) for x in lines)
                 (to + (line * self.columns + 2 * first)).pointer(U32).store(even | odd << 16)
-
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        self.add(k, sums, rows, panel.start, (depth + (self.round - 1)) // self.round * self.round)
 
 
 def in_bfloat16(x: Value) -> Value:

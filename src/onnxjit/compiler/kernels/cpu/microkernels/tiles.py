@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Packing,
-    Panel,
     Prefetch,
     Sums,
     Tile,
@@ -37,6 +35,9 @@ from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import Array, DType
 
 UNROLL = 4
+
+_SLICE_KB: tuple[int, ...] = (24, 12, 48, 96, 192)
+"""How much of a panel the tiles work through at a time. 24 KB is most of a first-level cache."""
 
 _TALLEST = 8
 """The most rows of a tile. Each row takes a general register for its pointer."""
@@ -60,13 +61,7 @@ _DOT_SHARE = 0.55
 class RegisterTile(MicroKernel):
     """Rows and columns of sums in vector registers. It reads the rows where they lie."""
 
-    slice_kb: ClassVar[tuple[int, ...]] = (
-        24,
-        12,
-        48,
-        96,
-        192,
-    )  # 24 KB is most of a first-level cache
+    slice_kb = _SLICE_KB
 
     rows: int
     vectors: int
@@ -82,6 +77,8 @@ class RegisterTile(MicroKernel):
     ragged: bool = False
     """Whether the depth may not be whole rounds. It is always whole groups."""
     codes: BlockQuantized | None = None
+    compact: bool = False
+    """Whether nothing is unrolled, for code that seldom runs."""
 
     @staticmethod
     def from_producer(shape: Geometry, target: Target, share: float) -> Format | None:
@@ -90,22 +87,16 @@ class RegisterTile(MicroKernel):
 
     @staticmethod
     def options(shape: Geometry, target: Target) -> Options:
-        b, dtype = shape.problem.b, shape.problem.dtype
-        if shape.transformed:
-            return {"tile": tuple(_tiles(shape, target, dtype))}
-        types = (
-            [dtype] if isinstance(b, Access) or shape.problem.scaling else exact_types(b, target)
-        )
-        names = tuple(dtype.name for dtype in types)
-        return {"tile": tuple(_tiles(shape, target, types[0])), "weights": names}
+        b, types = shape.problem.b, [shape.problem.dtype]
+        if not (isinstance(b, Access) or shape.problem.scaling or shape.transformed):
+            types = exact_types(b, target)
+        weights = {} if shape.transformed else {"weights": tuple(x.name for x in types)}
+        return {"tile": tuple(_tiles(shape, target, types[0])), **weights}
 
     @classmethod
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> RegisterTile:
-        weights, scaling = (
-            np.dtype(knobs.get("weights", shape.problem.dtype)),
-            shape.problem.scaling,
-        )
-        tile = _tiles(shape, target, weights)[knobs["tile"]]
+        weights = np.dtype(knobs.get("weights", shape.problem.dtype))
+        tile, scaling = _tiles(shape, target, weights)[knobs["tile"]], shape.problem.scaling
         codes = BlockQuantized.of(scaling, target, tile.columns, tile.lanes) if scaling else None
         return replace(tile, ragged=not divides(tile.round, shape.depth), codes=codes)
 
@@ -175,7 +166,7 @@ class RegisterTile(MicroKernel):
     def lower(self, finely: bool) -> Sequence[int]:
         return (self.short_rows, 2 * self.short_rows)[: 1 + finely]
 
-    def prefetcher(self, k: Code, upcoming: Value, tiles: Value) -> Prefetch | None:
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch | None:
         size = self.round_bytes
         return None if self.codes else Prefetch.shared(k, upcoming, tiles, size, size // 2)
 
@@ -211,70 +202,49 @@ class RegisterTile(MicroKernel):
         picks = [totals.lanes if lane % self.spread else lane // self.spread for lane in lanes]
         return totals.shuffle(picks, totals.like(0).splat(totals.lanes))
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        start = (panel.expanded if self.codes or len(rows) == self.rows else None) or panel.start
-        self.add(k, sums, rows, start, depth, panel.ahead, self.round_bytes // 2)
-
-    def add(
-        self,
-        k: Code,
-        sums: Sums,
-        rows: Sequence[Value],
-        panel: Value,
-        depth: Value,
-        ahead: Prefetch | None = None,
-        reach: int = 0,
-        compact: bool = False,
-    ) -> None:
-        """The inner loop, which prefetches `reach` bytes in each round. `compact` unrolls nothing,
-        for code that seldom runs."""
-        span, narrow = Span(self.lanes * self.group), rows[0].dtype
-
-        def multiply(left: Value, b: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
-            pairs = zip(b, totals, strict=True)
-            if narrow != self.dtype:
-                words = left.pointer(I32).load().splat(self.lanes)
-                return [total.dot(words, vector, narrow) for vector, total in pairs]
-            a = left.load(Span(self.group))
-            if self.group * narrow.itemsize == 8:  # as one number, which a load can repeat
-                a = left.pointer(F64).load().splat(self.lanes).bits(narrow)
-            elif 1 < self.group < span.lanes:
-                a = a.shuffle([*range(self.group)] * self.lanes)
-            return [a.splat(span.lanes).fma(vector, total) for vector, total in pairs]
-
-        def steps(first: Value, length: int) -> None:
-            totals = [[total.get() for total in row] for row in sums]
-            lefts, right = [row + first for row in rows], panel + first * self.columns
-            for step in range(0, length, self.group):
-                start = step * self.columns
-                stored = (
-                    (right + (start + i * span.lanes)).load(span) for i in range(self.vectors)
-                )
-                b = [self._widened(vector, narrow) for vector in stored]
-                if self.in_pairs:
-                    totals = _multiply_pairs([x + step for x in lefts], b, totals)
-                else:
-                    totals = [
-                        multiply(x + step, b, old) for x, old in zip(lefts, totals, strict=True)
-                    ]
-            for row, new in zip(sums, totals, strict=True):
-                for total, updated in zip(row, new, strict=True):
-                    total.set(updated)
-
-        bulk = 0 if compact else depth // self.round * self.round if self.ragged else depth
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        start, depth, expanded, ahead, *_ = tile.panel
+        start = expanded if expanded and (self.codes or len(tile.rows) == self.rows) else start
+        whole = depth // self.round * self.round if self.ragged else depth
+        bulk = 0 if self.compact else whole
         if self.in_pairs:
-            _exchange_halves(sums)
+            _exchange_halves(tile.sums)
         for first in k.range(0, bulk, self.round):
-            steps(first, self.round)
+            self._steps(tile, start, first, self.round)
             if ahead:
-                ahead.advance(reach)
-        if self.ragged or compact:
+                ahead.advance()
+        if self.ragged or self.compact:
             for first in k.range(bulk, depth, self.group):
-                steps(first, self.group)
+                self._steps(tile, start, first, self.group)
         if self.in_pairs:
-            _exchange_halves(sums)
+            _exchange_halves(tile.sums)
+
+    def _steps(self, tile: Tile, panel: Value, first: Value, length: int) -> None:
+        span, totals = Span(self.lanes * self.group), [[x.get() for x in row] for row in tile.sums]
+        lefts, right = [row + first for row in tile.rows], panel + first * self.columns
+        for step in range(0, length, self.group):
+            starts = (step * self.columns + i * span.lanes for i in range(self.vectors))
+            b = [self._widened((right + x).load(span), lefts[0].dtype) for x in starts]
+            if self.in_pairs:
+                totals = _multiply_pairs([x + step for x in lefts], b, totals)
+            else:
+                rows = zip(lefts, totals, strict=True)
+                totals = [self._multiply(x + step, b, old) for x, old in rows]
+        for row, new in zip(tile.sums, totals, strict=True):
+            for total, updated in zip(row, new, strict=True):
+                total.set(updated)
+
+    def _multiply(self, left: Value, b: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
+        pairs, narrow = zip(b, totals, strict=True), left.dtype
+        if narrow != self.dtype:
+            words = left.pointer(I32).load().splat(self.lanes)
+            return [total.dot(words, vector, narrow) for vector, total in pairs]
+        a = left.load(Span(self.group))
+        if self.group * narrow.itemsize == 8:  # as one number, which a load can repeat
+            a = left.pointer(F64).load().splat(self.lanes).bits(narrow)
+        elif self.group > 1 and self.lanes > 1:
+            a = a.shuffle([*range(self.group)] * self.lanes)
+        return [a.splat(vector.lanes).fma(vector, total) for vector, total in pairs]
 
     @property
     def name(self) -> str:
@@ -283,9 +253,8 @@ class RegisterTile(MicroKernel):
     def __str__(self) -> str:
         stored = f", {self.weights} weights" * (self.weights != self.dtype)
         stored = ", bfloat16 products" if self.left == BF16 else stored
-        return f"tile {self.name}{stored}" + (
-            f", {self.codes.bits}-bit weights" if self.codes else ""
-        )
+        stored += f", {self.codes.bits}-bit weights" if self.codes else ""
+        return f"tile {self.name}{stored}"
 
 
 def may_round(problem: Contraction) -> bool:

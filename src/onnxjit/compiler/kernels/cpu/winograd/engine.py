@@ -180,7 +180,8 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
     across, stored = ceil_div(panels, wide), tile.panel_format
     assert stored and not tile.expansion
     chunks = dims.static(form.inner.chunks(stored.step))
-    plain = RegisterTile(1, tile.vectors, tile.lanes, dtype, dtype, dtype, lanes // tile.lanes)
+    group = lanes // tile.lanes
+    plain = RegisterTile(1, tile.vectors, tile.lanes, dtype, dtype, dtype, group, compact=True)
 
     def constant(size: int, make: Callable[[], Array], dtype: DType = dtype) -> Strided:
         return args.strided(Access(Buffer(dtype, size, Deferred(dtype, size, make)), 0, ()), ())
@@ -192,9 +193,8 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
         return pack_constant(b, 0, plain.columns, plain.group)
 
     def planes(length: int) -> Planes:
-        plane = (
-            maximum(tall, tile.rows) * length + lanes
-        )  # so that planes meet different cache sets
+        # One more vector makes the planes meet different cache sets.
+        plane = maximum(tall, tile.rows) * length + lanes
         return Planes(args.local(form.points * plane, dtype), args.size(length), args.size(plane))
 
     strides = [x.strides[1:] for x in body.operands]

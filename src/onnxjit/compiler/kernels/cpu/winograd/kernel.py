@@ -173,18 +173,17 @@ class WinogradKernel:
         each = chunks * (size // tile.columns)
         for point in k.range(0, points):
             start = self.weights.at(k) + (column * points + point * tile.columns) * each
-            ahead = tile.prefetcher(
-                k, start + each * tile.columns, (count + (tile.rows - 1)) // tile.rows
-            )
+            tiles = (count + (tile.rows - 1)) // tile.rows
+            ahead = tile.prefetcher(k, start, start + each * tile.columns, tiles)
+            panel = Panel(start, channels, ahead=ahead)
             for row, height in tile.cover(k, k.const(0), count, finely=True):
                 if self.packer:
                     rows = self.packer.rows(k, row, height, point * chunks * step)
                 else:
                     rows = [self.inputs.at(k, point, row + i) for i in range(height)]
-                place = Tile(row, count, self.products.at(k, point, row), pitch)
-                sums = tile.zeros(k, height)
-                tile.accumulate(k, sums, rows, Panel(start, ahead=ahead), channels, place)
-                tile.store(sums, place)
+                corner, sums = self.products.at(k, point, row), tile.zeros(k, height)
+                tile.accumulate(k, one := Tile(panel, rows, sums, corner, pitch, row, count))
+                tile.store(one)
 
     def _finish(self, k: Code, patch: Value, column: Value) -> None:
         tile, origin = self.plain, [place.load() for place in self._origin(k, patch)]
@@ -257,7 +256,7 @@ class WinogradKernel:
                     inputs = (list(map(Value.__add__, places, tap)) for places in outputs)
                     rows = [self._input(k, sum(line, 0), place) for *line, place in inputs]
                     weights = panel + _flat(tap, taps) * channels * tile.columns
-                    tile.add(k, sums, rows, weights, channels, compact=True)
+                    tile.accumulate(k, Tile(Panel(weights, channels), rows, sums))
                 for places, line in zip(outputs, sums, strict=True):
                     start = self.outputs.pointer(k) + _flat(places, sizes) * pitch
                     for i, total in enumerate(line):

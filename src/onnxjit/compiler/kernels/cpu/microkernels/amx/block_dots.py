@@ -25,7 +25,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.amx.unit import (
     TileShape,
     TileUnit,
 )
-from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Sums, Tile
+from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Sums, Tile
 from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BLOCK, RECORD, BlockDots
 from onnxjit.compiler.kernels.cpu.microkernels.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry
@@ -101,21 +101,21 @@ class TileDots(BlockDots):
     def zeros(self, k: Code, height: int) -> Sums:
         return super().zeros(k, height) if height < TILE_ROWS else ()
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        if sums:
-            super().accumulate(k, sums, rows, panel, depth, tile)
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        if tile.sums:
+            super().accumulate(k, tile)
             return
-        assert panel.expanded
-        count, blocks = (tile.height - tile.row).min(TILE_ROWS), _blocks(depth)
+        assert tile.panel.expanded
+        count, blocks = k.const(tile.height - tile.row).min(TILE_ROWS), _blocks(tile.panel.depth)
         for line in k.range(0, count):
             tile.place(line, 0).store(0, Span(_COLUMNS))
         for index in k.range(0, blocks + 1):
             with k.when(index < blocks):
-                self._multiply_block(k, rows[0], panel.expanded + index * _UNPACKED, index)
+                self._multiply_block(
+                    k, tile.rows[0], tile.panel.expanded + index * _UNPACKED, index
+                )
             with k.when(index > 0):
-                self._scale(k, rows[0], panel.start, index - 1, tile, count)
+                self._scale(k, tile, index - 1, count)
 
     def _dots(self, k: Code, index: Value, half: int) -> Value:
         assert self.dots
@@ -131,13 +131,13 @@ class TileDots(BlockDots):
         for half, sums in enumerate(_SUMS):
             unit.store(k, sums, self._dots(k, index, half))
 
-    def _scale(
-        self, k: Code, records: Value, panel: Value, index: Value, tile: Tile, count: Value
-    ) -> None:
+    def _scale(self, k: Code, tile: Tile, index: Value, count: Value) -> None:
         starts, span = range(0, _COLUMNS, TILE_ROWS), Span(TILE_ROWS)
-        factors = [self.codes.factors(panel + index * self.codes.size, x) for x in starts]
+        factors = [
+            self.codes.factors(tile.panel.start + index * self.codes.size, x) for x in starts
+        ]
         for line in k.range(0, count):
-            record = records + (index * TILE_ROWS + line) * RECORD
+            record = tile.rows[0] + (index * TILE_ROWS + line) * RECORD
             for half, start in enumerate(starts):
                 dots = (self._dots(k, index, half) + line * ROW_BYTES).pointer(I32).load(span)
                 place = tile.place(line, start)

@@ -27,7 +27,6 @@ from onnxjit.compiler.kernels.cpu.microkernels.amx.unit import (
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Packing,
-    Panel,
     Prefetch,
     Sums,
     Tile,
@@ -199,25 +198,23 @@ class TileProducts(MicroKernel):
     def running(self, k: Code, height: Value) -> AbstractContextManager[None]:
         return self.unit.configured(k, k.const(1, BOOL))
 
-    def prefetcher(self, k: Code, upcoming: Value, tiles: Value) -> Prefetch:
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
         return Prefetch.shared(k, upcoming, tiles, *[self.panel_format.size] * 2)
 
     def zeros(self, k: Code, height: int) -> Sums:
         return ()
 
-    def accumulate(
-        self, k: Code, sums: Sums, rows: Sequence[Value], panel: Panel, depth: Value, tile: Tile
-    ) -> None:
-        halves = len(rows) // TILE_ROWS
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        halves = len(tile.rows) // TILE_ROWS
         for number in range(2 * halves):
             self.unit.zero(k, number)
-        for chunk in k.range(0, (depth + (self.round - 1)) // self.round):
-            a = rows[0] + chunk * (self.left * _PART_BYTES)
-            self._chunk(k, a, panel.start + chunk * self.panel_format.size, halves)
-            if ahead := panel.ahead:
-                for offset in k.range(0, ahead.step, CACHE_LINE):
-                    (ahead.cursor.get() + offset).prefetch()
-                ahead.advance(0)
+        for chunk in k.range(0, (tile.panel.depth + (self.round - 1)) // self.round):
+            a = tile.rows[0] + chunk * (self.left * _PART_BYTES)
+            self._chunk(k, a, tile.panel.start + chunk * self.panel_format.size, halves)
+            if ahead := tile.panel.ahead:
+                for _ in k.range(0, ahead.step, CACHE_LINE):
+                    ahead.cursor.get().prefetch()
+                    ahead.cursor.set(ahead.cursor.get() + CACHE_LINE)
         for number in range(2 * halves):
             corner = tile.place(number // 2 * TILE_ROWS, number % 2 * TILE_ROWS)
             self.unit.store(k, number, corner, 4 * tile.pitch)

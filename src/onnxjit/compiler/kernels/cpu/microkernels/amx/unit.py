@@ -90,9 +90,6 @@ class TileUnit:
         """Adds a product of those types: of bfloat16 to float32 sums, or of bytes to int32 ones."""
         rows, depth = self.shapes[a]
         assert self.shapes[sums] == (rows, ROW_BYTES) and self.shapes[b] == (depth // 4, ROW_BYTES)
-        self._multiply(k, sums, a, b, types)
-
-    def _multiply(self, k: Code, sums: int, a: int, b: int, types: tuple[DType, DType]) -> None:
         self._instruction(k, _PRODUCTS[types], (sums, a, b))
 
 
@@ -100,9 +97,8 @@ class TileUnit:
 class PlainTiles(TileUnit):
     """The tiles lie in scratch memory. It is slow, and lets any processor test the engines."""
 
-    @contextmanager
-    def configured(self, k: Code, is_used: Value) -> Iterator[None]:
-        yield
+    def _instruction(self, k: Code, name: str, tiles: tuple[int, ...], *operands: Index) -> None:
+        pass
 
     def _row(self, k: Code, tile: int, row: Value) -> Value:
         return self.memory.pointer(k) + (row * ROW_BYTES + tile * TILE_BYTES)
@@ -126,7 +122,8 @@ class PlainTiles(TileUnit):
         for row, place, span in self._rows(k, tile):
             (to.pointer(U8) + row * stride).store(place.load(span))
 
-    def _multiply(self, k: Code, sums: int, a: int, b: int, types: tuple[DType, DType]) -> None:
+    def multiply(self, k: Code, sums: int, a: int, b: int, types: tuple[DType, DType]) -> None:
+        super().multiply(k, sums, a, b, types)  # which checks the shapes
         for row, start, _ in self._rows(k, sums):
             place = start.pointer(F32 if types[0] == BF16 else I32)
             total = k.var(place.load(Span(TILE_ROWS)))
