@@ -1,4 +1,7 @@
-"""Has a producer store its result as pairs of bfloat16, where all its readers would split it."""
+"""Has a producer store its result as pairs of bfloat16, where all its readers would split it.
+
+The high and the low part take the place of the float32. Only narrow convolutions on AMX ask for it.
+"""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ class Gemm:
             packer = RowPacker.plan(args, kernel, blocking.depth, height, blocking.taps)
         a, b, rows, strides = Operands.plan(args, problem, batch, weights)
         padded, kept = any(slide.limit is not None for slide in blocking.rows), args.simple(keeps)
-        on_registers = kernel.fuses_epilogue and len(rows) == 1
+        on_registers = kernel.fuses_epilogue and not kernel.is_checked and len(rows) == 1
         tap_slice = 1 if blocking.taps == 1 else args.size(blocking.tap_slice)
         return Gemm(
             kernel=kernel,

@@ -135,9 +135,10 @@ class SumOfStretches(_OneVector):
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         ((total,),), span = tile.sums, Span(self.lanes, k.const(tile.panel.width))
-        first = tile.panel.start + tile.row * (tile.panel.strides[0] // tile.height)
+        pitch = tile.panel.strides[0]  # from one stretch's rows to the next one's
+        first = tile.panel.start + tile.row * (pitch // tile.height)
         for stretch in k.range(0, tile.panel.depth):
-            total.set(total.get() + (first + stretch * tile.panel.strides[0]).load(span))
+            total.set(total.get() + (first + stretch * pitch).load(span))
 
 
 def _objection(axis: int, problem: Contraction, target: Target) -> str:
@@ -158,12 +159,8 @@ def _keys(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
 def _values(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     shape, rank, b = geometry(problem), problem.batch_rank, problem.b
     assert isinstance(b, Access)
-    rows, stretches, outer = (
-        dims.static(shape.height),
-        ceil_div(shape.depth, _STRETCH),
-        problem.body.shape[:rank],
-    )
-    each = stretches * rows * shape.width
+    rows, stretches = dims.static(shape.height), ceil_div(shape.depth, _STRETCH)
+    outer, each = problem.body.shape[:rank], stretches * rows * shape.width
     strides = (each * dims.product(outer[axis + 1 :]) for axis in range(rank))
     parts = Access(Buffer(F32, each * dims.product(outer)), 0, (*strides, rows * shape.width, 1))
 

@@ -60,10 +60,10 @@ class ContractionKernel:
         height, width = value(k, self.height), value(k, self.product.width)
         tall, wide = value(k, self.block_height), value(k, self.block_width)
         for (*batch, down), first, end in k.lines(*k.items(), values(k, self.grid)):
+            down = k.const(0) if self.grid[-2] == 1 else down
             rows = down * tall, ((down + 1) * tall).min(height)
-            self.product.take_rows(
-                k, block := self.product.block(k, batch, rows, (k.const(0), width))
-            )
+            block = self.product.block(k, batch, rows, (k.const(0), width))
+            self.product.take_rows(k, block)
             for across in k.range(first, end):
                 columns = across * wide, ((across + 1) * wide).min(width)
                 self.product.multiply(k, replace(block, columns=columns))
@@ -105,10 +105,8 @@ def launch(
     engine: str, kind: type[MicroKernel], problem: Contraction, target: Target, knobs: Knobs
 ) -> Launch:
     blocking = Blocking.of(problem, target, kind, knobs)
-    size = functools.partial(
-        _packed_block_size if kind.packs_rows else _block_size, blocking, knobs
-    )
-    usual = launch_blocks(engine, blocking, target, size)
+    size = _packed_block_size if kind.packs_rows else _block_size
+    usual = launch_blocks(engine, blocking, target, functools.partial(size, blocking, knobs))
     if not (tile := StreamingTile.beside(blocking.kernel, blocking)):
         return usual
     # For few rows, each item is one panel.

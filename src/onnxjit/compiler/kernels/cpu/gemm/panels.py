@@ -74,7 +74,9 @@ class ConstantPanels(_Packed):
 
     def fetch(self, k: Code, block: Block, part: Slice, column: Value) -> Panel:
         kernel, (left, right), at = self.kernel, block.columns, functools.partial(self.offset, k)
-        stored, beside = block.b + at(column, part.done), column + kernel.columns
+        # By way of an integer, so that LLVM plans the inner loop's addresses without the outer's.
+        stored = (block.b + at(column, part.done)).address().pointer(block.b.dtype)
+        beside = column + kernel.columns
         # After the block's last panel comes its next slice, or else likely the next block.
         beyond = part.last.select(at(beside, 0), at(left, part.done + part.length))
         upcoming = block.b + (beside < right).select(at(beside, part.done), beyond)

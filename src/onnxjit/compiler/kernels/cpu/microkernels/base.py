@@ -184,6 +184,7 @@ class MicroKernel(ABC):
         raise NotImplementedError
 
     def expand(self, k: Code, to: Value, stored: Value, depth: Value) -> None:
+        """Converts a slice of a constant panel to the format of `expansion`."""
         raise NotImplementedError
 
     # The product
@@ -252,8 +253,8 @@ class MicroKernel(ABC):
 
     @property
     def is_checked(self) -> bool:
-        """Whether the GEMM computes again, the direct way, the stored sums that it distrusts. It
-        cannot fuse the epilogue then, or share its packed rows."""
+        """Whether the GEMM computes again, the direct way, the stored sums that it distrusts.
+        Winograd's kernel and the projections do not."""
         return False
 
     def trusts(self, sums: Value) -> Value:

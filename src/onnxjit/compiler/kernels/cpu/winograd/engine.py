@@ -180,7 +180,7 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
     across, stored = ceil_div(panels, wide), tile.panel_format
     assert stored and not tile.expansion
     chunks = dims.static(form.inner.chunks(stored.step))
-    group = lanes // tile.lanes
+    group = tile.spread if isinstance(tile, RegisterTile) else 1
     plain = RegisterTile(1, tile.vectors, tile.lanes, dtype, dtype, dtype, group, compact=True)
 
     def constant(size: int, make: Callable[[], Array], dtype: DType = dtype) -> Strided:

@@ -111,9 +111,7 @@ class TileDots(BlockDots):
             tile.place(line, 0).store(0, Span(_COLUMNS))
         for index in k.range(0, blocks + 1):
             with k.when(index < blocks):
-                self._multiply_block(
-                    k, tile.rows[0], tile.panel.expanded + index * _UNPACKED, index
-                )
+                self._multiply_block(k, tile.rows[0], tile.panel.expanded, index)
             with k.when(index > 0):
                 self._scale(k, tile, index - 1, count)
 
@@ -121,8 +119,8 @@ class TileDots(BlockDots):
         assert self.dots
         return self.dots.pointer(k) + ((index & 1) * len(_SUMS) + half) * TILE_BYTES
 
-    def _multiply_block(self, k: Code, records: Value, weights: Value, index: Value) -> None:
-        unit = self.unit
+    def _multiply_block(self, k: Code, records: Value, panel: Value, index: Value) -> None:
+        unit, weights = self.unit, panel + index * _UNPACKED
         unit.load(k, _ROWS, records + index * (TILE_ROWS * RECORD), stride=RECORD)
         for half, (sums, right) in enumerate(zip(_SUMS, _WEIGHTS, strict=True)):
             unit.zero(k, sums)
@@ -133,9 +131,8 @@ class TileDots(BlockDots):
 
     def _scale(self, k: Code, tile: Tile, index: Value, count: Value) -> None:
         starts, span = range(0, _COLUMNS, TILE_ROWS), Span(TILE_ROWS)
-        factors = [
-            self.codes.factors(tile.panel.start + index * self.codes.size, x) for x in starts
-        ]
+        stored = tile.panel.start + index * self.codes.size
+        factors = [self.codes.factors(stored, start) for start in starts]
         for line in k.range(0, count):
             record = tile.rows[0] + (index * TILE_ROWS + line) * RECORD
             for half, start in enumerate(starts):
