@@ -223,7 +223,7 @@ def test_the_shared_blob_store(shared, hub, tmp_path):
     link(tmp_path / "files/m.data", folder / "m.data")
     assert_is(FIRST, link(tmp_path / "files/m.onnx", folder / "m.onnx"))
     from_bytes = Source((folder / "m.onnx").read_bytes(), folder=folder)
-    assert from_bytes.external("m.data", 0, None) == WEIGHTS[FIRST].tobytes()
+    assert from_bytes.external("m.data", 0, WEIGHTS[FIRST].nbytes) == WEIGHTS[FIRST].tobytes()
 
 
 @pytest.mark.parametrize("way", ["snapshot", "blob", "store", "other repository", "linked store"])

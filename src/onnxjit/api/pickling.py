@@ -14,7 +14,7 @@ from onnxjit.errors import Fail
 from onnxjit.execution import custom_ops
 from onnxjit.execution.device_configs import USER_STREAM
 from onnxjit.storage.archive import Section
-from onnxjit.storage.source import Embedded
+from onnxjit.storage.source import Source
 
 if TYPE_CHECKING:
     from onnxjit.execution.variants import Variants
@@ -64,12 +64,13 @@ def pack(variants: Variants, registered: custom_ops.Registry) -> dict[str, Any]:
     }
 
 
-def unpack(packed: Mapping[str, Any]) -> tuple[Embedded, custom_ops.Registry]:
+def unpack(packed: Mapping[str, Any]) -> tuple[Source, custom_ops.Registry]:
     if packed["version"] > VERSION:
         raise Fail("This session was pickled by a later release of onnxjit. Upgrade it here.")
     data = {location: Section.of(memoryview(x)) for location, x in packed["data"].items()}
     operators = {key: custom_ops.registration(*given) for key, given in packed["operators"].items()}
-    return Embedded(packed["name"], Section.of(memoryview(packed["model"])), data), operators
+    model = Section.of(memoryview(packed["model"]))
+    return Source.embedded(packed["name"], model, data), operators
 
 
 def options_from(fields: Mapping[str, Any]) -> SessionOptions:

@@ -143,10 +143,8 @@ class SessionState:
     def _overridden(self, source: Source) -> Source:
         if self._overrides is None:
             return source
-        from onnxjit.api.models.initializers import Overridden
-
         self._saved = None  # its plans hold the weights that are being replaced
-        return Overridden(source, self._overrides)
+        return self._overrides.apply(source)
 
     def _compile(self, source: Source, configs: list[DeviceConfig]) -> Variants:
         saved = self._saved.plans if self._saved else None

@@ -26,7 +26,7 @@ from onnxjit.frozen import frozen
 from onnxjit.plan.records import HOST
 from onnxjit.storage import archive, bundle, digests
 from onnxjit.storage.archive import Archive
-from onnxjit.storage.source import Embedded
+from onnxjit.storage.source import Source
 
 if TYPE_CHECKING:
     from onnxjit.execution.variants import Variants
@@ -77,7 +77,7 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], path: Path) -> Non
 class SavedFile:
     """A file that `save` wrote, opened and verified."""
 
-    source: Embedded
+    source: Source
     providers: Sequence[Provider]
     sizes: Mapping[str, int]
     contents: Archive
@@ -102,7 +102,7 @@ class SavedFile:
                 data = {
                     n.removeprefix(_DATA): x for n, x in sections.items() if n.startswith(_DATA)
                 }
-                source = Embedded(name, sections[_MODEL], data)
+                source = Source.embedded(name, sections[_MODEL], data)
                 return SavedFile(source, providers, sizes, found)
         raise InvalidProtobuf(
             f"Cannot load {name}: it holds no model, as a file of the cache does."

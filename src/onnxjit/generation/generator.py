@@ -16,7 +16,7 @@ from onnxjit.execution.device_configs import Provider
 from onnxjit.generation.chunking import Chunking
 from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.last_token import LastTokenOnly
+from onnxjit.generation.last_token import last_token_only
 from onnxjit.generation.layout import Layout, decoder_of, encoder_decoder
 from onnxjit.generation.sampling import Sampler, count_of
 from onnxjit.generation.text import Tokenizer
@@ -43,7 +43,7 @@ class LanguageModel:
         self.limit = folder.number("context_length", "max_position_embeddings", "n_positions")
         self.stop_tokens, decoder = folder.stop_tokens(), decoder_of(folder)
         session.settings = dataclasses.replace(session.settings, waits_for_a_run=True)
-        last_only = functools.partial(LastTokenOnly, logits=decoder.logits)
+        last_only = functools.partial(last_token_only, logits=decoder.logits)
         session.open(folder.model(), session.start_providers(), last_only)
         self.variants, first = session.variants, session.configs[0]
         self.layout = Layout(folder, decoder, self.variants.summary)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.storage.source import Altered, Source
+from onnxjit.storage.source import Change, Source
 
 
 def of_last_token(logits: str) -> str:
@@ -17,18 +17,18 @@ def of_last_token(logits: str) -> str:
     return f"{logits} of the last token"
 
 
-class LastTokenOnly(Altered):
-    def __init__(self, original: Source, logits: str) -> None:
-        super().__init__(original, about=of_last_token(logits))
-        self._logits = logits
+def last_token_only(original: Source, logits: str) -> Source:
+    name = of_last_token(logits)
 
-    def edit(self, model: Any) -> None:
+    def edit(model: Any) -> None:
         from onnx import helper, numpy_helper
 
-        for output in (x for x in model.graph.output if x.name == self._logits):
-            output.name = name = of_last_token(self._logits)
+        for output in (x for x in model.graph.output if x.name == logits):
+            output.name = name
             index = numpy_helper.from_array(np.array([-1]), f"{name}: its index")
             model.graph.initializer.append(index)
             model.graph.node.append(
-                helper.make_node("Gather", [self._logits, index.name], [name], name, axis=-2)
+                helper.make_node("Gather", [logits, index.name], [name], name, axis=-2)
             )
+
+    return original.changed(Change(name, edit=edit))

@@ -77,11 +77,18 @@ class Section:
 
     @staticmethod
     def of(content: memoryview) -> Section:
-        return Section(_slicing(content), 0, len(content))
+        return Section(_slicing(content.toreadonly()), 0, len(content))
 
     def read(self, offset: int = 0, length: int | None = None) -> memoryview:
-        left = self.size - (offset := min(offset, self.size))
+        left = self.size - offset
         return self.file(self.start + offset, left if length is None else min(length, left))
+
+    @property
+    def digest(self) -> bytes:
+        total = hashlib.sha256()
+        for offset in range(0, self.size, _PIECE):
+            total.update(self.read(offset, _PIECE))
+        return total.digest()
 
 
 @frozen()

@@ -36,7 +36,7 @@ class PinnedFile:
 
         The digest leaves out the last `trailer` bytes.
         """
-        self._path, self._trailer = path, trailer
+        self.path, self._trailer = path, trailer
         self._file: BinaryIO | None = None
         if hold and descriptors.has_spare():
             self._file = host.open_to_read(path)
@@ -48,7 +48,7 @@ class PinnedFile:
             self.digest = self._hash(file)
 
     def _opened(self) -> contextlib.AbstractContextManager[BinaryIO]:
-        return contextlib.nullcontext(self._file) if self._file else host.open_to_read(self._path)
+        return contextlib.nullcontext(self._file) if self._file else host.open_to_read(self.path)
 
     def _hash(self, file: BinaryIO) -> bytes:
         self._settled = digests.is_settled(file)
@@ -71,7 +71,7 @@ class PinnedFile:
                 content = read_fully(file, offset, length)
                 if digests.fingerprint_of(file) == state:
                     return content
-        raise changed(printable(str(self._path)))
+        raise changed(printable(str(self.path)))
 
 
 def read_fully(file: BinaryIO, offset: int, length: int) -> bytes:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
+import posixpath
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from onnxjit.errors import (
     Error,
@@ -32,6 +34,18 @@ _KEPT_BYTES = 1 << 20
 _HELD_FILES = 16
 """Some exporters write a file for each tensor, and descriptors are scarce."""
 
+Pieces: TypeAlias = Iterator[bytes | memoryview]
+
+
+class Change(NamedTuple):
+    """A change to a model. It is made only when the model is read, so no warm start pays for it."""
+
+    about: object
+    """Tells the change from every other, since it stands for it in the cache's key."""
+    rewrite: Callable[[bytes], bytes] = bytes
+    edit: Callable[[Any], None] = lambda _: None
+    """Changes the parsed model. Unlike `rewrite`, it copies no weights."""
+
 
 class Source:
     """Where a model came from.
@@ -39,86 +53,119 @@ class Source:
     Large weights are not kept beside their packed form, so a variant reads them again. Each file
     is pinned to the digest that it has on first use, which is also its part of the cache's key.
 
-    External data is looked for in `folder`, or else beside the model's file.
+    External data is looked for in memory, and then in `folder`, or else beside the model's file.
     """
 
-    def __init__(self, model: bytes | Path, *, folder: Path | None = None) -> None:
-        self._content = model if isinstance(model, bytes) else None
-        self._path = None if isinstance(model, bytes) else model.absolute()
+    def __init__(self, model: bytes | Path | Section, *, folder: Path | None = None) -> None:
+        self._content = None if isinstance(model, Path) else model
+        self._path = model.absolute() if isinstance(model, Path) else None
         self._folder = folder.absolute() if folder else self._path and self._path.parent
+        self._name = printable(str(self._path)) if self._path else "the model's bytes"
         self._files: dict[Path, PinnedFile] = {}
+        self._in_memory: dict[str, Section] = {}
+        self._changes: list[Change] = []
         self._ahead: list[bytes] = []
 
+    @staticmethod
+    def embedded(name: str, model: Section, data: Mapping[str, Section]) -> Source:
+        """A model inside a saved file or a pickle."""
+        source = Source(model).with_data(data)
+        source._name = name
+        return source
+
+    def with_data(self, data: Mapping[str, Section]) -> Source:
+        """A source that takes these in place of the files at their locations."""
+        other = copy.copy(self)
+        other._in_memory = self._in_memory | {posixpath.normpath(n): x for n, x in data.items()}
+        return other
+
+    def changed(self, change: Change) -> Source:
+        other = copy.copy(self)
+        other._changes = [*self._changes, change]
+        return other
+
     def __str__(self) -> str:
-        return printable(str(self._path)) if self._path else "the model's bytes"
+        return self._name
 
     def read_ahead(self) -> None:
         """Prepares the next call of `content`, which is the one to report any error."""
         if self._path:
             with contextlib.suppress(Error, MemoryError):
-                self._ahead = [self.content()]
+                self._ahead = [self._original()]
 
     def content(self) -> bytes:
-        if self._ahead:
-            return self._ahead.pop()
+        content = self._ahead.pop() if self._ahead else self._original()
+        for change in self._changes:
+            content = change.rewrite(content)
+        return content
+
+    def _original(self) -> bytes:
         for file in list(self._files.values()):
             file.recheck()
         if isinstance(model := self._model(), bytes):
             return model
         with self._explaining(self._path):
-            return model.read(0, model.size)
+            return bytes(model.read(0, model.size))
 
     def edit(self, model: Any) -> None:
-        """Changes the parsed model. Unlike a change of the content, it copies no weights."""
+        for change in self._changes:
+            change.edit(model)
 
     def pin(self, locations: Iterable[str]) -> None:
         """Notes what these files hold now. One that only a later variant reads would otherwise give
         that variant the weights of another model."""
         for location in locations:
             with contextlib.suppress(Error):
-                self._pinned(self._located(location))
+                self._data(location)
 
-    def external(self, location: str, offset: int, length: int | None) -> bytes:
+    def external(self, location: str, offset: int, length: int) -> bytes | memoryview:
         """Reads part of a file of external data."""
-        with self._explaining(path := self._located(location)):
-            file = self._pinned(path)
-            left = file.size - offset if length is None else length
-            past_the_end = offset < 0 or left < 0 or offset + left > file.size
+        file, end = self._data(location), offset + length
+        past_the_end = not 0 <= offset <= end <= file.size
+        if isinstance(file, Section):
+            if past_the_end:
+                raise InvalidGraph(
+                    f"The model reads bytes {offset} to {end} of {location!r}, but the file in "
+                    f"memory has {file.size}."
+                )
+            return file.read(offset, length)
+        with self._explaining(file.path):
             # Weights can start with any bytes, but hardly with the line of a pointer.
             if past_the_end or file.size < 1024:
                 cause = other_format(file.read(0, 1024), lfs_only=not past_the_end)
                 if cause or past_the_end:
-                    shown = printable(str(path))
+                    shown = printable(str(file.path))
                     raise InvalidGraph(
                         f"Cannot read the external data {shown}: {cause or TRUNCATED}"
                     )
-            return file.read(offset, left)
+            return file.read(offset, length)
 
-    def pieces(self, location: str) -> Iterator[bytes]:
-        size = self._pinned(self._located(location)).size
+    def _pieces(self, location: str) -> Pieces:
+        size = self._data(location).size
         for offset in range(0, size, _PIECE):
             yield self.external(location, offset, min(_PIECE, size - offset))
 
-    def data_files(self, locations: Iterable[str]) -> Iterator[tuple[str, Iterator[bytes]]]:
+    def data_files(self, locations: Iterable[str]) -> Iterator[tuple[str, Pieces]]:
         """Each file of external data with its content. One that cannot be read is left out, since
         it may hold only tensors that nothing uses."""
         readable = (x for x in locations if stays_inside(x) and self.digest(x) is not None)
-        return ((location, self.pieces(location)) for location in readable)
+        return ((location, self._pieces(location)) for location in readable)
 
     def digest(self, location: str | None = None) -> bytes | None:
         """The digest of the model, or of a file of external data. An unreadable file has None."""
         if location is None:
             model = self._model()
-            return hashlib.sha256(model).digest() if isinstance(model, bytes) else model.digest
+            own = hashlib.sha256(model).digest() if isinstance(model, bytes) else model.digest
+            return hashlib.sha256(repr([own, *(x.about for x in self._changes)]).encode()).digest()
         with contextlib.suppress(Error):
-            return self._pinned(self._located(location)).digest
+            return self._data(location).digest
         return None
 
     def reads(self, path: Path) -> bool:
         """Whether that is the model's file, or one that it has read data from."""
         return path.resolve() in {own.resolve() for own in (self._path, *self._files) if own}
 
-    def _model(self) -> bytes | PinnedFile:
+    def _model(self) -> bytes | Section | PinnedFile:
         if self._content is not None:
             return self._content
         assert self._path
@@ -128,7 +175,11 @@ class Source:
             self._content = self._path.read_bytes()
             return self._content
 
-    def _located(self, location: str) -> Path:
+    def _data(self, location: str) -> Section | PinnedFile:
+        if section := self._in_memory.get(posixpath.normpath(location)):
+            return section
+        if isinstance(self._content, Section):
+            raise NoSuchFile(f"{self} was saved without the external data {location!r}.")
         if self._folder is None:
             raise also(InvalidArgument, Fail)(
                 f"The model keeps weights in {location!r}. Load it by its path, not from bytes, "
@@ -137,7 +188,7 @@ class Source:
         path = self._folder / location
         if path not in self._files and not is_within_reach(location, self._folder, self._path):
             raise InvalidGraph(f"External data {location!r} is outside the folder of {self}.")
-        return path
+        return self._pinned(path)
 
     def _pinned(self, path: Path) -> PinnedFile:
         if path not in self._files:
@@ -174,77 +225,3 @@ class Source:
             ) from None
         except OSError as error:
             raise Fail(f"Cannot read {printable(str(path))}: {error.strerror}.") from error
-
-
-class Embedded(Source):
-    """A model inside a saved file or a pickle."""
-
-    def __init__(self, name: str, model: Section, data: Mapping[str, Section]) -> None:
-        super().__init__(b"")
-        self._name, self._section, self._data = name, model, data
-
-    def __str__(self) -> str:
-        return self._name
-
-    def content(self) -> bytes:
-        return bytes(self._section.read())
-
-    def external(self, location: str, offset: int, length: int | None) -> bytes:
-        if location not in self._data:
-            raise NoSuchFile(f"{self} was saved without the external data {location!r}.")
-        return bytes(self._data[location].read(max(offset, 0), length))
-
-    def pieces(self, location: str) -> Iterator[bytes]:
-        return map(bytes, _pieces_of(self._data[location]))
-
-    def digest(self, location: str | None = None) -> bytes | None:
-        if not (section := self._section if location is None else self._data.get(location)):
-            return None
-        total = hashlib.sha256()
-        for piece in _pieces_of(section):
-            total.update(piece)
-        return total.digest()
-
-
-def _pieces_of(section: Section) -> Iterator[memoryview]:
-    return (section.read(offset, _PIECE) for offset in range(0, section.size, _PIECE))
-
-
-class Altered(Source):
-    """Another source with a change to its model, which is made only when the model is read.
-
-    `about` must tell the change from every other, since it stands for it in the cache's key. So a
-    warm start never spends the time to rewrite the model.
-    """
-
-    def __init__(
-        self, original: Source, about: object, change: Callable[[bytes], bytes] = bytes
-    ) -> None:
-        super().__init__(b"")
-        self._original, self._change, self._about = original, change, about
-
-    def __str__(self) -> str:
-        return str(self._original)
-
-    def read_ahead(self) -> None:
-        self._original.read_ahead()
-
-    def content(self) -> bytes:
-        return self._change(self._original.content())
-
-    def pin(self, locations: Iterable[str]) -> None:
-        self._original.pin(locations)
-
-    def external(self, location: str, offset: int, length: int | None) -> bytes:
-        return self._original.external(location, offset, length)
-
-    def pieces(self, location: str) -> Iterator[bytes]:
-        return self._original.pieces(location)
-
-    def digest(self, location: str | None = None) -> bytes | None:
-        if location is None:
-            return hashlib.sha256(repr((self._original.digest(), self._about)).encode()).digest()
-        return self._original.digest(location)
-
-    def reads(self, path: Path) -> bool:
-        return self._original.reads(path)

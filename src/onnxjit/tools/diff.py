@@ -21,7 +21,7 @@ from onnxjit.errors import Fail
 from onnxjit.execution.device_configs import DeviceConfig
 from onnxjit.execution.variants import Variants
 from onnxjit.runtime.run import Run
-from onnxjit.storage.source import Altered
+from onnxjit.storage.source import Change
 from onnxjit.tools.distance import describe_difference, distance, is_half, usual_tolerance
 from onnxjit.tools.peer import PEER, require_peer
 
@@ -63,7 +63,7 @@ class Difference:
 
 def on_devices(session: InferenceSession, configs: Sequence[DeviceConfig]) -> Runner:
     def run(model: bytes, feeds: Values) -> Values:
-        source = Altered(state_of(session).variants.source, "uncached", lambda _: model)
+        source = state_of(session).variants.source.changed(Change("uncached", lambda _: model))
         settings, registered = state_of(session).settings, state_of(session).registered
         return Variants(source, configs, settings, registered, cached=False).run(Run(feeds))[0]
 

@@ -7,8 +7,7 @@ saved files cover it as they cover any other external data.
 from __future__ import annotations
 
 import hashlib
-import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from onnxjit.api.options import Additions
@@ -16,7 +15,8 @@ from onnxjit.api.values import is_sub_byte
 from onnxjit.errors import InvalidArgument, InvalidGraph, also
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, DType
-from onnxjit.storage.source import Altered, Source
+from onnxjit.storage.archive import Section
+from onnxjit.storage.source import Change, Source
 
 if TYPE_CHECKING:
     from onnx import GraphProto, TensorProto
@@ -38,7 +38,7 @@ class Overrides:
     """A copy of the tensors and files in a session's options, which the caller may then change."""
 
     def __init__(self, added: Additions) -> None:
-        self.files = {posixpath.normpath(n): x.tobytes() for n, x in added.files.items()}
+        self.files = {name: x.tobytes() for name, x in added.files.items()}
         self.replacements: dict[str, _Replacement] = {}
         for name, array in {**added.external_initializers, **added.initializers}.items():
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -48,40 +48,11 @@ class Overrides:
             required = name in added.external_initializers
             self.replacements[name] = _Replacement(array.dtype, array.shape, required, location)
 
-
-class Overridden(Altered):
-    """A model source whose initializers or data files are replaced by those in the options."""
-
-    def __init__(self, original: Source, overrides: Overrides) -> None:
-        new = overrides.replacements
+    def apply(self, source: Source) -> Source:
+        new = self.replacements
         about = sorted((n, x.dtype.name, x.shape, x.required, x.location) for n, x in new.items())
-        super().__init__(original, about, lambda model: _rewritten(model, new) if new else model)
-        self._in_memory = overrides.files
-
-    def pin(self, locations: Iterable[str]) -> None:
-        self._original.pin(x for x in locations if self._file(x) is None)
-
-    def external(self, location: str, offset: int, length: int | None) -> bytes:
-        if (file := self._file(location)) is None:
-            return self._original.external(location, offset, length)
-        end = len(file) if length is None else offset + length
-        if not 0 <= offset <= end <= len(file):
-            raise InvalidGraph(
-                f"The model reads bytes {offset} to {end} of {location!r}, but the file in memory "
-                f"has {len(file)}."
-            )
-        return file[offset:end]
-
-    def pieces(self, location: str) -> Iterator[bytes]:
-        file = self._file(location)
-        return self._original.pieces(location) if file is None else iter([file])
-
-    def digest(self, location: str | None = None) -> bytes | None:
-        file = None if location is None else self._file(location)
-        return super().digest(location) if file is None else hashlib.sha256(file).digest()
-
-    def _file(self, location: str) -> bytes | None:
-        return self._in_memory.get(posixpath.normpath(location))
+        source = source.with_data({n: Section.of(memoryview(x)) for n, x in self.files.items()})
+        return source.changed(Change(about, lambda x: _rewritten(x, new))) if new else source
 
 
 def _raw_data(array: Array) -> bytes:

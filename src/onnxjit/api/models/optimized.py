@@ -88,7 +88,7 @@ def _with_data(source: Source) -> onnx.ModelProto:
             fields = {entry.key: entry.value for entry in tensor.external_data}
             size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
             offset = int(fields.get("offset", 0))
-            tensor.raw_data = source.external(fields.get("location", ""), offset, size)
+            tensor.raw_data = bytes(source.external(fields.get("location", ""), offset, size))
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     return model

@@ -180,10 +180,10 @@ class Model:
         bits = _PACKED_BITS.get(tensor.data_type, 8 * element_type(tensor.data_type).itemsize)
         data = self._external(tensor, -(-math.prod(tensor.dims) * bits // 8))
         return TensorProto(
-            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
+            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data)
         )
 
-    def _external(self, tensor: TensorProto, usual: int) -> bytes:
+    def _external(self, tensor: TensorProto, usual: int) -> bytes | memoryview:
         """A tensor's bytes, which are the `usual` number if its `length` is absent or 0."""
         fields = {entry.key: entry.value for entry in tensor.external_data}
         try:
