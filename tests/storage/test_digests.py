@@ -23,7 +23,7 @@ def test_code_is_read_again_only_after_a_change(module, monkeypatch):
     monkeypatch.setattr(digests, "_COARSE_TICK_NS", 0)
     first = of_code()
     with monkeypatch.context() as patch:
-        patch.setattr(digests, "open", lambda *_, **__: pytest.fail("read again"), raising=False)
+        patch.setattr(digests, "of_pieces", lambda _: pytest.fail("read again"))
         assert of_code() == first
     before = module.stat()
     time.sleep(0.05)  # The file system's clock must tick.

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from onnxjit.system import access
-from onnxjit.system.access.acl import read_only_for_others, writers_in
+from onnxjit.system import host
+from onnxjit.system.acl import read_only_for_others, writers_in
 
 ME, OTHER = "S-1-5-21-1-2-3-1001", "S-1-5-21-1-2-3-1002"
 SYSTEM, ADMINISTRATORS, USERS, SIGNED_IN = "S-1-5-18", "S-1-5-32-544", "S-1-5-32-545", "S-1-5-11"
@@ -86,10 +86,10 @@ def let_everyone_write(path):
 
 def test_real_files_and_folders(tmp_path):
     let_everyone_write(tmp_path)
-    assert access.writers_of(tmp_path) == (False, True)
-    access.make_folder(folder := tmp_path / "plans", private=False)
+    assert host.writers_of(tmp_path) == (False, True)
+    host.make_folder(folder := tmp_path / "plans", private=False)
     (path := folder / "file").touch(0o644)
     with path.open("rb") as file:
-        assert access.writers_of(folder) == access.writers_of(file) == (False, False)
+        assert host.writers_of(folder) == host.writers_of(file) == (False, False)
         let_everyone_write(path)
-        assert access.writers_of(file) == (False, True)
+        assert host.writers_of(file) == (False, True)

@@ -29,14 +29,8 @@ def recipe_of(placement: Placement, settings: Settings, registered: Registry) ->
     """A digest of all that makes plans right or wrong, besides the model and the instruction
     sets."""
     sites = [
-        (
-            x.name,
-            traits and traits.portable(),
-            x.queues,
-            sorted(x.excluded),
-        )
+        (x.name, x.traits and x.traits.portable(), x.queues, sorted(x.excluded))
         for x in placement.used
-        for traits in [x.traits]
     ]
     operators = sorted((key, not x.function, not x.outputs) for key, x in registered.items())
     options = sorted(settings.sizes.items()), sorted(settings.dump_nodes)

@@ -12,7 +12,7 @@ from onnxjit.compiler.kernels.engine import EngineCandidates, EngineChoice
 from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.files import replacing
 from onnxjit.storage import cache
-from onnxjit.system import access
+from onnxjit.system import host
 
 FORMAT = 1
 _LARGEST_FILE = 1 << 16
@@ -51,7 +51,7 @@ class StoredTuning:
             except OSError as error:
                 warn(
                     f"The tuning results in {str(self._folder)!r} are ignored: {error.strerror}. "
-                    f"Let this user read them with `{access.LET_READ}`."
+                    f"Let this user read them with `{host.LET_READ}`."
                 )
 
     def __call__(self, menu: EngineCandidates) -> EngineChoice:

@@ -85,10 +85,7 @@ class Section:
 
     @property
     def digest(self) -> bytes:
-        total = hashlib.sha256()
-        for offset in range(0, self.size, _PIECE):
-            total.update(self.read(offset, _PIECE))
-        return total.digest()
+        return digests.of_pieces(self.read(at, _PIECE) for at in range(0, self.size, _PIECE))
 
 
 @frozen()

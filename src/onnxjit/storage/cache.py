@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import stat
 import sys
@@ -13,12 +14,13 @@ from typing import BinaryIO, NamedTuple
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.files import PARTIAL, replacing
-from onnxjit.system import access, host
+from onnxjit.system import host
 
 PLAN = ".plan"
 
 _USUAL_LIMIT_MB = 4096
 _MOST_FILES = 4096
+_CHECKSUM_BYTES = 32
 _ABANDONED_SECONDS = 3600
 """After this many seconds, a partial file is taken to belong to a process that was killed."""
 _LONGEST_WAIT = 60
@@ -36,7 +38,7 @@ def make_folder(path: Path) -> None:
     for other users too, as in an image that root builds. The usual one is private."""
     for folder in reversed([x for x in (path, *path.parents) if not x.is_dir()]):
         with contextlib.suppress(FileExistsError):
-            access.make_folder(folder, private=not os.environ.get("ONNXJIT_CACHE"))
+            host.make_folder(folder, private=not os.environ.get("ONNXJIT_CACHE"))
 
 
 def _usual_home() -> str:
@@ -67,7 +69,7 @@ class Unusable(OSError):
 
 def _require_trust(file: BinaryIO | Path, folder: Path) -> None:
     """A plan is machine code, so only this user and administrators may have written it."""
-    writers = access.writers_of(file)
+    writers = host.writers_of(file)
     where = f"{'' if file is folder else 'a file in '}{str(folder)!r}"
     if writers.owner:
         raise Unusable(
@@ -77,13 +79,17 @@ def _require_trust(file: BinaryIO | Path, folder: Path) -> None:
     if writers.others:
         raise Unusable(
             f"Other users may write to {where}, and could put any code there. Take that right "
-            f"away with `{access.STOP_WRITING}`, or set ONNXJIT_CACHE to another folder."
+            f"away with `{host.STOP_WRITING}`, or set ONNXJIT_CACHE to another folder."
         )
 
 
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def _with_checksum(name: str, content: bytes) -> bytes:
+    return content + hashlib.sha256(name.encode() + content).digest()
 
 
 class Cache:
@@ -118,7 +124,7 @@ class Cache:
         except (FileNotFoundError, Unusable):
             raise
         except OSError as error:
-            cure = f"Let this user read it with `{access.LET_READ}`, or set"
+            cure = f"Let this user read it with `{host.LET_READ}`, or set"
             raise Unusable(
                 f"Cannot read {str(self.folder)!r}: {error.strerror}. "
                 f"{cure if isinstance(error, PermissionError) else 'Set'} ONNXJIT_CACHE to another "
@@ -166,16 +172,18 @@ class Cache:
             yield
 
     def read_note(self, name: str) -> bytes | None:
+        """What was noted under that name, unless the note is missing or damaged."""
         with contextlib.suppress(OSError), self.open(f"{name}.note") as file:
-            content = file.read(1 << 22)
+            found = file.read(1 << 22)
             with contextlib.suppress(OSError):
                 os.utime(self.folder / f"{name}.note")
-            return content
+            if found == _with_checksum(name, content := found[:-_CHECKSUM_BYTES]):
+                return content
         return None
 
     def write_note(self, name: str, content: bytes) -> None:
         with contextlib.suppress(OSError), self.create(f"{name}.note") as file:
-            file.write(content)
+            file.write(_with_checksum(name, content))
 
     def problem(self) -> str | None:
         """Why no plan in the folder can be used, and what would cure that."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import MAGIC_NUMBER
+from pathlib import Path
 from typing import BinaryIO
 
 from onnxjit.files import PACKAGE
@@ -57,34 +59,41 @@ def is_settled(file: BinaryIO) -> bool:
     return True
 
 
-def note(cache: Cache, state: str, content: bytes) -> None:
-    """Keeps what is true in a state, with a checksum."""
-    cache.write_note(state, content + of_text(state, content).encode())
+def remembered(state: Callable[[], str | None], compute: Callable[[], bytes]) -> bytes:
+    """What `compute` gives, which the cache keeps for as long as `state` gives the same digest.
+
+    Nothing is kept without a state, or if it has changed meanwhile.
+    """
+    if not (cache := Cache.current()) or not (before := state()):
+        return compute()
+    if (found := cache.read_note(before)) is None:
+        found = compute()
+        if state() == before:
+            cache.write_note(before, found)
+    return found
 
 
-def recall(cache: Cache, state: str) -> bytes | None:
-    found = cache.read_note(state) or b""
-    content, checksum = found[:-_TEXT_DIGITS], found[-_TEXT_DIGITS:]
-    return content if checksum == of_text(state, content).encode() else None
+def of_pieces(pieces: Iterable[bytes | memoryview]) -> bytes:
+    total = hashlib.sha256()
+    for piece in pieces:
+        total.update(piece)
+    return total.digest()
 
 
 def of_file(file: BinaryIO, length: int) -> bytes:
     """The SHA-256 of the first `length` bytes."""
-    cache, state = Cache.current() if length > _SMALL else None, fingerprint_of(file, length)
-    if cache and (digest := recall(cache, state)):
-        return digest
-    lasting, total = cache and is_settled(file), hashlib.sha256()
-    for offset in range(0, length, _PIECE):
-        total.update(host.read_at(file, offset, min(_PIECE, length - offset)))
-    if cache and lasting and state == fingerprint_of(file, length):
-        note(cache, state, total.digest())
-    return total.digest()
+
+    def state() -> str | None:
+        return fingerprint_of(file, length) if length > _SMALL and is_settled(file) else None
+
+    pieces = (host.read_at(file, at, min(_PIECE, length - at)) for at in range(0, length, _PIECE))
+    return remembered(state, lambda: of_pieces(pieces))
 
 
 def remember(cache: Cache, file: BinaryIO, length: int, digest: bytes) -> None:
     """Records the digest of a file that this process has just written, and that never changes."""
     if length > _SMALL and _boot() and is_settled(file):
-        note(cache, fingerprint_of(file, length), digest)
+        cache.write_note(fingerprint_of(file, length), digest)
 
 
 def _code_files() -> Iterator[str]:
@@ -104,17 +113,9 @@ def _code_fingerprint() -> str | None:
 @functools.cache
 def of_code() -> str:
     """A digest of this package's source and of Python's version, which decide what a plan means."""
-    cache = Cache.current()
-    state = _code_fingerprint() if cache else None
-    if cache and state and (digest := recall(cache, state)):
-        return digest.hex()
-    total = hashlib.sha256(MAGIC_NUMBER)
-    for path in _code_files():
-        with open(path, "rb", buffering=0) as file:
-            total.update(file.read())
-    if cache and state and state == _code_fingerprint():
-        note(cache, state, total.digest())
-    return total.hexdigest()
+    contents = (Path(path).read_bytes() for path in _code_files())
+    pieces = itertools.chain([MAGIC_NUMBER], contents)
+    return remembered(_code_fingerprint, lambda: of_pieces(pieces)).hex()
 
 
 def code_has_changed() -> bool:

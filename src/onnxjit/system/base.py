@@ -39,7 +39,20 @@ class FileState(NamedTuple):
     """The time of the last change of any kind, which copying a file's times does not set back."""
 
 
+class Writers(NamedTuple):
+    """Who can change a file or a folder, besides this user and the system's administrators."""
+
+    owner: bool
+    """Another user owns it, and so can give itself any right."""
+    others: bool
+    """Its permissions let another user or a group write."""
+
+
 class System(ABC):
+    LET_READ: str
+    STOP_WRITING: str
+    """The commands that errors name, to let other users read a folder and to stop them writing."""
+
     # Memory
 
     @abstractmethod
@@ -114,6 +127,13 @@ class System(ABC):
     def replace(self, source: Path, target: Path, spare: Path) -> None:
         """Renames a file over another that may be mapped. That one may be left at `spare`."""
         source.replace(target)
+
+    @abstractmethod
+    def writers_of(self, file: BinaryIO | Path) -> Writers: ...
+
+    @abstractmethod
+    def make_folder(self, path: Path, private: bool) -> None:
+        """Makes a folder that no other user can write to, nor read if it is private."""
 
     def state_of(self, file: BinaryIO) -> FileState:
         x = os.fstat(file.fileno())

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import platform
+import stat
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +16,7 @@ from onnxjit.system.base import (
     Pages,
     Processor,
     System,
+    Writers,
     function_address,
     known_by_design,
     start_of,
@@ -23,6 +25,8 @@ from onnxjit.system.mapping import FileMapping, last_error
 
 
 class Posix(System):
+    LET_READ, STOP_WRITING = "chmod -R a+rX", "chmod -R go-w"
+
     @functools.cached_property
     def libc(self) -> ctypes.CDLL:
         return ctypes.CDLL(None, use_errno=True)
@@ -75,3 +79,12 @@ class Posix(System):
         if trusts_root and os.fstat(file.fileno()).st_uid == 0 != os.geteuid():
             return FileMapping(self.libc, file.fileno(), size).view()
         return None
+
+    def writers_of(self, file: BinaryIO | Path) -> Writers:
+        """The group's bits also bound what a POSIX access control list grants."""
+        status = os.stat(file if isinstance(file, Path) else file.fileno())
+        is_shared = bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+        return Writers(owner=status.st_uid not in (0, os.geteuid()), others=is_shared)
+
+    def make_folder(self, path: Path, private: bool) -> None:
+        path.mkdir(0o700 if private else 0o755)

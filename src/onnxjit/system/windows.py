@@ -19,11 +19,13 @@ import winreg
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from onnxjit.system import acl
 from onnxjit.system.base import (
     FileState,
     Pages,
     Processor,
     System,
+    Writers,
     function_address,
     known_by_design,
 )
@@ -34,6 +36,10 @@ _COMMIT, _RESERVE, _RELEASE = 0x1000, 0x2000, 0x8000
 _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
 _READ, _SHARE_WRITE, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 2, 7, 3
 _THIS_PROCESS, _THIS_THREAD, _SET_AND_QUERY = _WORD(-1), _WORD(-2), 0x60
+_OWNER, _LIST = 1, 4
+_TOKEN_USER, _THIS_TOKEN = 1, _WORD(-4)
+_LARGEST_DESCRIPTOR = (1 << 16) + 256
+"""An access control list has at most 64 KB, and the header and the owner come on top."""
 _GroupAffinity = ctypes.c_uint64 * 2
 _ARM_FEATURES = {"lse": 34, "dotprod": 43, "i8mm": 66, "fullfp16": 67, "bf16": 68}
 _SPREADS_THREADS = 20348
@@ -63,6 +69,25 @@ def _opened(function: str, *arguments: object) -> BinaryIO:
     return open(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb", buffering=0)
 
 
+@functools.cache
+def _user() -> str:
+    record = (ctypes.c_size_t * 32)()  # it starts with the address of the identifier within it
+    sizes = ctypes.sizeof(record), ctypes.byref(_INT())
+    _call("GetTokenInformation", _THIS_TOKEN, _TOKEN_USER, record, *sizes, library="advapi32")
+    return acl.account_at(bytes(record), record[0] - ctypes.addressof(record))
+
+
+def _security_descriptor(file: BinaryIO | Path) -> bytes:
+    content = ctypes.create_string_buffer(_LARGEST_DESCRIPTOR)
+    asked = _OWNER | _LIST, content, len(content), ctypes.byref(_INT())
+    if isinstance(file, Path):
+        _call("GetFileSecurityW", os.fspath(file), *asked, library="advapi32")
+    else:
+        handle = msvcrt.get_osfhandle(file.fileno())
+        _call("GetKernelObjectSecurity", handle, *asked, library="advapi32")
+    return content.raw
+
+
 class _Allocation:
     def __init__(self, size: int, kind: int) -> None:
         self.address = _call("VirtualAlloc", 0, size, kind, _READ_WRITE, result=_WORD)
@@ -70,6 +95,8 @@ class _Allocation:
 
 
 class Windows(System):
+    LET_READ = STOP_WRITING = "icacls"
+
     def __init__(self) -> None:
         self._seeking = threading.Lock()
 
@@ -171,6 +198,16 @@ class Windows(System):
                 raise
             with contextlib.suppress(OSError):
                 spare.unlink()
+
+    def writers_of(self, file: BinaryIO | Path) -> Writers:
+        return acl.writers_in(_security_descriptor(file), _user())
+
+    def make_folder(self, path: Path, private: bool) -> None:
+        """Those who can read the folder above can read this one. For a private one, that is the
+        user's own profile."""
+        path.mkdir()
+        if stricter := acl.read_only_for_others(_security_descriptor(path), _user()):
+            _call("SetFileSecurityW", os.fspath(path), _LIST, stricter, library="advapi32")
 
     def state_of(self, file: BinaryIO) -> FileState:
         """Python's `st_ctime` is the time of creation here."""

@@ -10,7 +10,6 @@ from urllib.parse import unquote
 
 from onnxjit.errors import Error, Fail, InvalidArgument, NoSuchFile, printable
 from onnxjit.storage import digests
-from onnxjit.storage.cache import Cache
 from onnxjit.storage.source import Source
 
 SCHEME = "hf://"
@@ -59,16 +58,17 @@ def download(address: str) -> Path:
 
 def _locations(path: Path) -> list[str]:
     """The model's files of external data. The cache remembers them, since parsing takes `onnx`."""
-    if cache := Cache.current():
-        key = digests.of_text("hub", digests.of_code(), Source(path).digest())
-        if known := digests.recall(cache, key):
-            return list(json.loads(known))
-    from onnxjit.compiler.frontend.loading.model import external_locations
 
-    locations = external_locations(path)
-    if cache:
-        digests.note(cache, key, json.dumps(locations).encode())
-    return list(locations)
+    def state() -> str:
+        return digests.of_text("hub", digests.of_code(), model.digest())
+
+    def parse() -> bytes:
+        from onnxjit.compiler.frontend.loading.model import external_locations
+
+        return json.dumps(external_locations(path)).encode()
+
+    model = Source(path)
+    return list(json.loads(digests.remembered(state, parse)))
 
 
 def _fetch(repository: str, revision: str, name: PurePosixPath) -> Path:

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnxjit.system.access.writers import Writers
+from onnxjit.system.base import Writers
 
 _ADMINISTRATORS = ("S-1-5-18", "S-1-5-32-544")
 """The system's account, and the group that owns what an elevated process makes."""
