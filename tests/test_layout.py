@@ -2,22 +2,33 @@
 
 import ast
 import collections
+import re
 from pathlib import Path
 
 import onnxjit
 
 PACKAGE = Path(onnxjit.__file__).parent
-FOREIGN = {"_cl", "_Program", "_build", "_cfn", "_getframe", "_replace", "_asdict", "_fields"}
-"""Private names of pyopencl, of llvmlite and of Python itself."""
+FOREIGN = {
+    "compiler/render/objects.py": ("llvmlite", {"_cfn"}),
+    "devices/opencl/driver.py": ("pyopencl", {"_cl", "_Program", "_build"}),
+    "ray/ports.py": ("ray", {"_private"}),
+    "system/base.py": ("numpy", {"_core", "_multiarray_umath"}),
+}
+"""For each library whose private names are used, the one module that may, and those names."""
+
+PUBLIC = {"_replace", "_asdict", "_fields"}
+"""Named tuples document these."""
 
 
 def foreign_private_names(source):
     """The private names that a module imports or uses on an object, and does not define."""
-    own, used = set(FOREIGN), set()
+    own, used = set(PUBLIC), set()
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.Name(name, ast.Store()):
                 own.add(name)
+            case ast.Constant(str(name)) if re.fullmatch(r"(?!onnxruntime|_)\w+(\.\w+)+", name):
+                used.update(name.split("."))
             case ast.Attribute(ast.Name("self"), name) | ast.Constant(str(name)):
                 own.add(name)
             case ast.Attribute(_, name):
@@ -29,8 +40,18 @@ def foreign_private_names(source):
 
 def test_no_module_uses_the_private_names_of_another():
     assert foreign_private_names("from a import _b\nx._c, self._d, x._d") == {"_b", "_c"}
-    found = {x: foreign_private_names(x.read_text("utf-8")) for x in PACKAGE.rglob("*.py")}
-    assert not {path: names for path, names in found.items() if names}
+    found = {
+        path.relative_to(PACKAGE).as_posix(): names
+        for path in PACKAGE.rglob("*.py")
+        if (names := foreign_private_names(path.read_text("utf-8")))
+    }
+    assert found == {path: names for path, (_, names) in FOREIGN.items()}
+
+
+def test_a_library_whose_private_names_are_used_has_an_upper_bound():
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8")
+    for library, _ in FOREIGN.values():
+        assert re.search(rf'"{library}(\[[\w,]+\])?>=[\d.]+,<', project), library
 
 
 def test_no_folder_but_that_of_operators_has_over_twenty_modules():

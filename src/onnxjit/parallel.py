@@ -1,4 +1,10 @@
-"""Spreads work that releases the GIL over threads, which have all ended when it returns."""
+"""Spreads work that releases the GIL over threads, which have all ended when it returns.
+
+`concurrent.futures` does not serve here, since a warm start uses this too. Importing its executor
+brings in `logging` and `queue`, which takes 3.6 ms on Zen 4, and a small model opens in less. It
+also refuses work once the main thread has returned, when a server's threads may still open models,
+and fails where the system has no thread to spare.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +19,7 @@ _R = TypeVar("_R")
 
 
 class Workers(Generic[_T, _R]):
-    """Other threads start on the items while the caller still adds them, and then it helps.
-
-    Unlike an executor, it also works where no thread can be started, as when Python is exiting.
-    """
+    """Other threads start on the items while the caller still adds them, and then it helps."""
 
     def __init__(self, function: Callable[[_T], _R], threads: int) -> None:
         self._function, self._threads = function, threads

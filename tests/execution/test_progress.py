@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import signal
 import sys
 import threading
 
@@ -54,12 +55,19 @@ def test_parallel_work_keeps_its_order_passes_errors_on_and_leaves_no_thread():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_compile_leaves_the_interpreter_as_it_was(fails):
+def test_a_compile_and_a_run_change_no_setting_of_the_process_even_for_a_moment(fails):
     def settings():
-        return gc.get_threshold(), sys.getswitchinterval(), threading.active_count()
+        handlers = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
+        collector = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()
+        return handlers, collector, sys.getswitchinterval(), sys.getrecursionlimit()
 
     load(one_node("Relu", normal(3))[0])
-    model, before = one_node("MatMul", normal(2, 3), normal(3 + fails, 5))[0], settings()
-    with pytest.raises(onnxjit.Error) if fails else contextlib.nullcontext():
-        load(model)
-    assert settings() == before
+    model, feed = one_node("MatMul", normal(2, 3), normal(3 + fails, 5))
+    before, threads, seen = settings(), threading.active_count(), []
+    sys.setprofile(lambda _, event, __: event == "call" and seen.append(settings() == before))
+    try:
+        with pytest.raises(onnxjit.Error) if fails else contextlib.nullcontext():
+            load(model).run(None, feed)
+    finally:
+        sys.setprofile(None)
+    assert len(seen) > 100 and all(seen) and threading.active_count() == threads

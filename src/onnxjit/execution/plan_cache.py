@@ -108,7 +108,7 @@ class PlanCache:
         weights = {x.memory: x for _, devices in plans for weights in devices for x in weights}
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in weights.values())
         modules = [device.module for built, _ in plans for device in built.plan.devices]
-        size += sum(len(x.source) + len(x.pool) + sum(map(len, x.objects)) for x in modules)
+        size += sum(len(x.source) + sum(map(len, x.objects + x.pool)) for x in modules)
         self._cache.make_room(size)
         name = self._name(summary.locations)
         about = {"name": name, "model": str(self._source)}

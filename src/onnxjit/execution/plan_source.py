@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -36,22 +34,6 @@ compile_lock = threading.RLock()
 """A compile uses all cores anyway."""
 
 hold_across_fork(compile_lock)
-
-_YOUNG_OBJECTS, _SWITCH_SECONDS = 100_000, 2e-4
-
-
-@contextlib.contextmanager
-def _interpreter_set_for_compiling() -> Iterator[None]:
-    """Nearly all objects of a compile live to its end, so the usual collections only cost time.
-    And LLVM's threads need the GIL between their calls, for which they would wait 5 ms each."""
-    usual, interval = gc.get_threshold(), sys.getswitchinterval()
-    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
-    gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS), *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-        sys.setswitchinterval(interval)
 
 
 class PlanSource:
@@ -109,8 +91,7 @@ class PlanSource:
         limits: dict[str, int] = {}
         while True:
             try:
-                with _interpreter_set_for_compiling():
-                    return compile_and_load()
+                return compile_and_load()
             except GroupTooLarge as error:
                 if not 0 < error.most < limits.get(error.device, error.most + 1):
                     raise

@@ -75,9 +75,10 @@ class Settings:
 
     def warn(self, message: str) -> None:
         if not self.quiet and not _hand_over(WARNING, message):
+            import inspect
             import traceback
 
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
             ours = itertools.takewhile(
                 lambda f: f.f_code.co_filename.startswith(PACKAGE + os.sep), frames
             )

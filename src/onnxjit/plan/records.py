@@ -133,8 +133,9 @@ class ModuleCode:
 
     functions: tuple[Signature, ...]
     objects: tuple[bytes, ...] = ()
-    pool: bytes = b""
-    """The thread pool's object. The first one that a process loads serves all its plans."""
+    pool: tuple[bytes, ...] = ()
+    """The objects of the interpreter with its thread pool, and of the services that Python gives
+    it. The first that a process loads serve all its plans."""
     source: str = ""
 
 

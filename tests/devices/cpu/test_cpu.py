@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from llvmlite.binding import ffi
 from support import Net, Watched, assert_close, check, normal, run
 
 from onnxjit import stopping
@@ -22,6 +23,7 @@ from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.render import llvm, objects
 from onnxjit.devices.cpu import abi, identity, linker, relocations
 from onnxjit.storage.source import Source
+from onnxjit.system.base import known_by_design
 
 
 def every_engine():
@@ -50,7 +52,7 @@ def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, fe
     plan = compile_model(model, CompileOptions([DeviceTarget("cpu", family)]))
     assert tile in next(task.detail[-1] for task in plan.segments[0].tasks if task.engine == "conv")
     module = plan.devices[0].module
-    image, offsets = linker.lay_out([*module.objects, module.pool])
+    image, offsets = linker.lay_out([*module.objects, *module.pool])
     assert all(0 <= offset < len(image) for found in offsets for offset in found.values())
 
 
@@ -70,9 +72,26 @@ def crowded():
 def assembly(triple, cpu):
     chosen = target.describe(triple, cpu, "")
     objects.compile_objects([(source := llvm.render([crowded()], chosen), chosen)])
-    machine = objects._idle_machines[chosen][0]
-    with objects._module(source, machine) as module:
-        return machine.emit_assembly(module)
+    unit = objects._Unit(source, chosen)
+    return objects._idle_machines[chosen][0].emit_assembly(unit.module)
+
+
+def test_llvmlites_private_call_takes_no_lock_and_emits_what_its_public_one_does():
+    source, locks = llvm.render([crowded()], chosen := target.host_target()), []
+    objects.compile_objects([(source, chosen)])
+    unit, other = (objects._Unit(source, chosen) for _ in range(2))
+    expected = objects._idle_machines[chosen][0].emit_object(other.module)
+    ffi.register_lock_callback(*(callbacks := (lambda: locks.append(1), bool)))
+    try:
+        unit.emit()
+    finally:
+        ffi.unregister_lock_callback(*callbacks)
+    assert not locks and unit.code() == expected
+
+
+def test_numpys_private_table_has_the_processors_features():
+    baseline = np.show_config("dicts")["SIMD Extensions"]["baseline"]
+    assert baseline and known_by_design("name", "design").abilities > {"design", *baseline}
 
 
 def test_apples_and_windows_conventions_on_arm():
@@ -138,8 +157,8 @@ def test_workers_take_the_callers_rounding_mode():
 def test_a_long_run_can_be_stopped_between_tasks(monkeypatch):
     monkeypatch.setattr(abi, "EFFORT_PER_PIECE", 1000)
     with stopping.watching(options := Watched()):
-        check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
-    assert options.reads > 10
+        session = check(every_engine(), {"x": normal(1, 3, 20, 20)}, tolerance=1e-3)
+    assert options.reads >= len(session.explain().tasks) > 5
 
 
 def test_the_process_exits_cleanly_while_workers_spin_or_sleep():

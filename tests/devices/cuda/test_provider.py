@@ -344,9 +344,9 @@ def test_a_file_for_a_gpu_moves_to_another_kind_of_host(tmp_path, gpu, compiles,
         load(small(), providers=[CUDA]).save(saved := tmp_path / "m.plan")
     compiles.clear()
     pools = collections.defaultdict(lambda: [b"made here"])
-    monkeypatch.setattr("onnxjit.compiler.families.cpu_module._pools", pools)
+    monkeypatch.setattr("onnxjit.compiler.families.cpu_module._runtimes", pools)
     (stored,) = state_of(onnxjit.load(saved)).variants.loaded
-    assert stored.plan.devices[0].module.pool == b"made here" and not compiles
+    assert stored.plan.devices[0].module.pool == (b"made here",) * 2 and not compiles
 
 
 @pytest.mark.parametrize(

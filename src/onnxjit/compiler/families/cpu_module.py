@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 from onnxjit.compiler.kernels.cpu.interpreter import interpreter
 from onnxjit.compiler.kernels.cpu.python_host import python_host
-from onnxjit.compiler.kernels.cpu.thread_pool import pool_functions
 from onnxjit.compiler.kernels.launch import Launch, Size, Template, value
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.language.code import Code
@@ -19,6 +19,9 @@ from onnxjit.compiler.render.objects import HeadStart, compile_objects, require_
 from onnxjit.compiler.target import Target, describe
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import KernelTask, ModuleCode, Signature
+
+_Job: TypeAlias = tuple[list[bytes], Callable[[], tuple[str, Target]]]
+"""The cache cell for an object, and what renders its source."""
 
 _ENTRY = "onnxjit_kernel"
 
@@ -52,19 +55,28 @@ def _place_of(template: Template, buffers: int, target: Target) -> list[bytes]:
     return []
 
 
-_pools: defaultdict[str, list[bytes]] = defaultdict(list)
-"""For each triple, the cache cell for the thread pool and the interpreter."""
+_RUNTIME: tuple[Callable[[], list[Code]], ...] = (interpreter, python_host)
+"""The objects that every plan needs: the interpreter with its thread pool, and its services."""
+
+_runtimes: defaultdict[tuple[int, str], list[bytes]] = defaultdict(list)
+"""The cache cell for each of those, and each triple."""
 
 
-def _pool_source(target: Target) -> tuple[str, Target]:
-    """Plans for GPUs need the pool too, and may move to another processor, so it has only the
+def _runtime_jobs(target: Target) -> Iterator[_Job]:
+    """Plans for GPUs need the runtime too, and may move to another processor, so it has only the
     instructions that all have."""
     plain = describe(target.triple, "", "")
-    return llvm.render([*pool_functions(), interpreter(), *python_host()], plain), plain
+
+    def source(number: int) -> tuple[str, Target]:
+        return llvm.render(_RUNTIME[number](), plain), plain
+
+    for number in range(len(_RUNTIME)):
+        yield _runtimes[number, target.triple], functools.partial(source, number)
 
 
-def _kernel_source(template: Template, buffers: int, target: Target) -> tuple[str, Target]:
-    return _llvm(template, _ENTRY, buffers, target), target
+def _kernel_job(template: Template, buffers: int, target: Target) -> _Job:
+    cell = _place_of(template, buffers, target)
+    return cell, lambda: (_llvm(template, _ENTRY, buffers, target), target)
 
 
 def _llvm(template: Template, name: str, buffers: int, target: Target) -> str:
@@ -101,31 +113,25 @@ class CpuModule(ModuleBuilder):
     def add(self, template: Template, entry: Signature) -> None:
         super().add(template, entry)
         if self._ahead:
-            key = template, entry.buffers, self._target
-            self._ahead.start(_place_of(*key), functools.partial(_kernel_source, *key))
+            self._ahead.start(*_kernel_job(template, entry.buffers, self._target))
 
     def compile(self, functions: Mapping[Template, Signature]) -> ModuleCode:
         if self._ahead:
             self._ahead.wait()
-        target = self._target
-        places = {x: _place_of(x, entry.buffers, target) for x, entry in functions.items()}
-        missing, pool = [x for x, place in places.items() if not place], _pools[target.triple]
-        empty = [places[x] for x in missing] + [pool] * (not pool)
-
-        def sources() -> Iterator[tuple[str, Target]]:
-            yield from (_kernel_source(x, functions[x].buffers, target) for x in missing)
-            if not pool:
-                yield _pool_source(target)
-
-        for place, code in zip(empty, compile_objects(sources()), strict=True):
-            place.append(code)
-        return ModuleCode(tuple(functions.values()), tuple(x[0] for x in places.values()), pool[0])
+        kernels = [_kernel_job(x, entry.buffers, self._target) for x, entry in functions.items()]
+        runtime = list(_runtime_jobs(self._target))
+        missing = [(cell, source) for cell, source in (*kernels, *runtime) if not cell]
+        for (cell, _), code in zip(missing, compile_objects(x() for _, x in missing), strict=True):
+            cell.append(code)
+        objects, pool = (tuple(cell[0] for cell, _ in jobs) for jobs in (kernels, runtime))
+        return ModuleCode(tuple(functions.values()), objects, pool)
 
 
 @contextlib.contextmanager
 def with_head_start(target: Target, show: Show) -> Iterator[CpuModule]:
-    """A builder for which idle cores compile. They start with the pool, which every plan needs."""
+    """A builder for which idle cores compile. They start with the runtime."""
     require_room()  # ONNX's checker can abort too
     with HeadStart(lambda done, count: show(f"kernel {done} of {count}")) as ahead:
-        ahead.start(_pools[target.triple], functools.partial(_pool_source, target))
+        for job in _runtime_jobs(target):
+            ahead.start(*job)
         yield CpuModule(target, ahead)

@@ -1,4 +1,11 @@
-"""Compiles LLVM IR to relocatable objects."""
+"""Compiles LLVM IR to relocatable objects, on idle cores and as soon as a kernel is known.
+
+Each call into LLVM gives up the GIL, and beside a thread that runs Python, getting it back takes
+the whole switch interval of 5 ms. So the thread that renders also makes the twenty short calls for
+a module, and other threads make only the long one, which emits the code.
+
+This is the one module that uses what is private to llvmlite: see `_Unit.emit`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +13,8 @@ import contextlib
 import ctypes
 import functools
 import itertools
-from collections import defaultdict
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -47,7 +55,8 @@ def _threads() -> int:
 
 def compile_objects(sources: Iterable[tuple[str, Target]]) -> list[bytes]:
     """Compiles the sources on all cores, while the caller renders the later ones."""
-    return parallel_map(lambda job: _compile(*job), sources, _threads())
+    units = parallel_map(_Unit.emit, itertools.starmap(_Unit, sources), _threads())
+    return [unit.code() for unit in units]
 
 
 class HeadStart:
@@ -59,7 +68,8 @@ class HeadStart:
 
     def __init__(self, on_compiled: Callable[[int, int], None]) -> None:
         self._on_compiled, self._started, self._done = on_compiled, 0, itertools.count(1)
-        self._workers = Workers(self._fill, _threads())
+        self._workers = Workers(self._emit, _threads())
+        self._emitted = deque[tuple[list[bytes], _Unit]]()
 
     def __enter__(self) -> Self:
         return self
@@ -68,50 +78,89 @@ class HeadStart:
         self._workers.__exit__(*failure)
 
     def start(self, cell: list[bytes], render: Callable[[], tuple[str, Target]]) -> None:
+        self._collect()
         if not cell:
             with contextlib.suppress(Exception):
-                self._workers.add((cell, *render()))
+                self._workers.add((cell, _Unit(*render())))
                 self._started += 1
 
     def wait(self) -> None:
         self._workers.results()
+        self._collect()
 
-    def _fill(self, job: tuple[list[bytes], str, Target]) -> None:
+    def _emit(self, job: tuple[list[bytes], _Unit]) -> None:
         with contextlib.suppress(Exception):
-            job[0].append(_compile(*job[1:]))
+            job[1].emit()
+            self._emitted.append(job)
         self._on_compiled(next(self._done), self._started)
 
+    def _collect(self) -> None:
+        while self._emitted:
+            cell, unit = self._emitted.popleft()
+            cell.append(unit.code())
 
-def _compile(source: str, target: Target) -> bytes:
-    require_room(_ROOM_PER_CHARACTER * len(source))
+
+class _Unit:
+    """A module on its way to an object, with a context of its own.
+
+    The templates emit the code that they want, so the full optimizer would only cost time. The
+    passes here put variables in registers, and move each loop's test to its end.
+    """
+
+    def __init__(self, source: str, target: Target) -> None:
+        self._target, self._room = target, _ROOM_PER_CHARACTER * len(source)
+        require_room(self._room)
+        # The collector might free the context before its module, so they are closed in order.
+        self._close = weakref.finalize(self, (stack := contextlib.ExitStack()).close)
+        self._close.atexit = False
+        context = stack.enter_context(llvm.create_context())
+        self.module = module = stack.enter_context(llvm.parse_assembly(source, context))
+        with _machine(target) as machine:
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_aggressive_dce_pass()
+            passes.add_loop_rotate_pass()
+            passes.add_simplify_cfg_pass()
+            options = llvm.create_pipeline_tuning_options()
+            passes.run(module, llvm.create_pass_builder(machine, options))
+
+    def emit(self) -> Self:
+        """Does what `emit_object` does, but without the lock that llvmlite takes around every call.
+
+        That would leave all cores but one idle. LLVM needs none, since no other thread has this
+        context or this machine.
+        """
+        require_room(self._room)
+        emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        problem = llvm.ffi.OutputString(owned=False)
+        with _machine(self._target) as machine:
+            self._buffer = emit(machine, self.module, 1, problem)
+        if not self._buffer:
+            raise RuntimeError(str(problem))
+        return self
+
+    def code(self) -> bytes:
+        """Takes the object that has been emitted, and frees all else."""
+        library, buffer = llvm.ffi.lib, self._buffer
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        code = ctypes.string_at(start, size)
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
+        self._close()
+        return code
+
+
+@contextlib.contextmanager
+def _machine(target: Target) -> Iterator[Any]:
     try:
         machine = _idle_machines[target].pop()
     except IndexError:
         machine = llvm.Target.from_triple(target.elf_triple).create_target_machine(
             cpu=target.cpu, features=target.elf_features, opt=2, reloc="pic", codemodel="small"
         )
-    with _module(source, machine) as module:
-        code = _emit(machine, module)
+    yield machine
     _idle_machines[target].append(machine)
-    return code
-
-
-def _emit(machine: Any, module: Any) -> bytes:
-    """Does what `emit_object` does, but without the lock that llvmlite takes around every call.
-
-    LLVM needs none, since the thread has a context and a machine of its own.
-    """
-    library = llvm.ffi.lib
-    with llvm.ffi.OutputString() as problem:
-        if not (
-            buffer := library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, problem)
-        ):
-            raise RuntimeError(str(problem))
-    try:
-        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
-        return ctypes.string_at(start, size)
-    finally:
-        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def require_room(size: int = 0) -> None:
@@ -130,21 +179,3 @@ def _has_room(size: int) -> bool:
     except OSError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def _module(source: str, machine: Any) -> Iterator[Any]:
-    """Parses a module, puts its variables in registers and moves each loop's test to its end.
-
-    The templates emit the code that they want, so the full optimizer would only cost time.
-    """
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_aggressive_dce_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        yield module

@@ -153,7 +153,8 @@ class Python:
         *("PyObject_RichCompareBool", "PyObject_Type", "PyObject_VectorcallMethod"),
         *("PyList_SetItem", "PyObject_Vectorcall", "PyTuple_New", "PyTuple_SetItem"),
     )
-    """The functions of the C API. Their addresses follow the table, and then those of `OBJECTS`."""
+    """The functions of the C API. After the table come the addresses of the interpreter, of
+    these and of `OBJECTS`."""
     OBJECTS = ("ndarray", "empty", "watched", "dtype", "__array_struct__", *SERVICES)
     """Two of NumPy's, `stopping.watched.get`, and names as strings."""
     VALUES, DTYPES, SMALL, THREAD_STATE, SPENT, HOST, ARGUMENTS = range(Job.OWN, Job.OWN + 7)

@@ -10,6 +10,7 @@ import ctypes
 import os
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,17 +43,17 @@ def pointer_to(value: object) -> int:
 
 
 class Pool:
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, code: Sequence[bytes]) -> None:
         services = [f"onnxjit_python_{name}" for name in abi.Python.SERVICES]
-        names = ("onnxjit_worker", "onnxjit_spin", "onnxjit_python_enter", *services)
-        self._image = link([code], [names])
-        (functions,) = self._image.addresses
+        own = "onnxjit_worker", "onnxjit_spin", "onnxjit_interpret"
+        self._image = link(code, [own, ["onnxjit_python_enter", *services]])
+        functions = self._image.addresses[0] | self._image.addresses[1]
         self._worker = functions["onnxjit_worker"]
         self.enter = ctypes.PYFUNCTYPE(ctypes.c_int64)(functions["onnxjit_python_enter"])
         """Takes a job and the first instruction, which `word` has made, and gives an `abi.Exit`."""
         others = {"ndarray": np.ndarray, "empty": np.empty, "watched": stopping.watched.get}
         self._objects = [others.get(name, name) for name in abi.Python.OBJECTS]
-        table = [functions[name] for name in services]
+        table = [functions[name] for name in (*services, "onnxjit_interpret")]
         table += (function_address(ctypes.pythonapi[name]) for name in abi.Python.FUNCTIONS)
         self.services = np.array([*table, *map(pointer_to, self._objects)], np.uintp)
         self._words = words = allocate(8 * abi.LINE * abi.MOST_THREADS).view(np.int64)
@@ -97,7 +98,7 @@ _pool: Pool | None = None
 _lock = threading.Lock()
 
 
-def pool_for(code: bytes) -> Pool:
+def pool_for(code: Sequence[bytes]) -> Pool:
     """The process's pool. The first code that is given serves all plans."""
     global _pool
     with _lock:

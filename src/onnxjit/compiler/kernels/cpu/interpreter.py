@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Mapping
 
 from onnxjit.compiler.dtypes import F64, I32, I64, U64
-from onnxjit.compiler.kernels.cpu.thread_pool import ask, mark, run_items
+from onnxjit.compiler.kernels.cpu.thread_pool import ask, mark, pool_functions, run_items
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Value
 from onnxjit.devices.cpu.abi import LEAST_EFFORT, Exit, Job, Op, Pool, Register, Service, TaskHeader
@@ -47,10 +47,10 @@ _FLOATS: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def interpreter() -> Code:
+def interpreter() -> list[Code]:
     k = Code("onnxjit_interpret", arity=2)
     _Interpreter(k).write()
-    return k
+    return [*pool_functions(), k]
 
 
 def _saturating(a: Value, b: Value, c: Value) -> Value:

@@ -51,7 +51,8 @@ class _Function:
         (self.job + word).store(value)
 
     def constant(self, name: str) -> Value:
-        place = len(Python.SERVICES) + (*Python.FUNCTIONS, *Python.OBJECTS).index(name)
+        names = "onnxjit_interpret", *Python.FUNCTIONS, *Python.OBJECTS
+        place = len(Python.SERVICES) + names.index(name)
         return (self[Job.SERVICES].pointer(I64) + place).load()
 
     def api(self, name: str, *arguments: Index) -> Value:
@@ -121,7 +122,7 @@ def _enter() -> _Function:
     """Takes a job and a first instruction. It starts and ends with the GIL."""
     f = _Function("enter")
     f[Python.SPENT] = 0
-    exit = f.k.call("onnxjit_interpret", f.job.address(), f.argument)
+    exit = f.api("onnxjit_interpret", f.job.address(), f.argument)
     f.take_gil()
     f.k.leave(exit)
     return f
