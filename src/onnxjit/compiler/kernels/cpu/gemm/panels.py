@@ -6,7 +6,7 @@ import functools
 from contextlib import nullcontext
 
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking, Slice
-from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Packing, Panel
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Packing, Panel, opaque
 from onnxjit.compiler.kernels.cpu.transpose import transposed
 from onnxjit.compiler.kernels.launch import Arguments, Local, Size, Strided, value, values
 from onnxjit.compiler.language.code import Code, dot
@@ -74,9 +74,7 @@ class ConstantPanels(_Packed):
 
     def fetch(self, k: Code, block: Block, part: Slice, column: Value) -> Panel:
         kernel, (left, right), at = self.kernel, block.columns, functools.partial(self.offset, k)
-        # By way of an integer, so that LLVM plans the inner loop's addresses without the outer's.
-        stored = (block.b + at(column, part.done)).address().pointer(block.b.dtype)
-        beside = column + kernel.columns
+        stored, beside = opaque(block.b + at(column, part.done)), column + kernel.columns
         # After the block's last panel comes its next slice, or else likely the next block.
         beyond = part.last.select(at(beside, 0), at(left, part.done + part.length))
         upcoming = block.b + (beside < right).select(at(beside, part.done), beyond)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, opaque
 from onnxjit.compiler.kernels.launch import Arguments, Local, Size, value
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Index, Span, Value
@@ -34,8 +34,9 @@ class RowPacker:
         chunks = value(k, self.chunks)
         first = (top // beside * chunks + done // step) * (beside * size)
         start = self.memory.pointer(k) + (first + top % beside * (size // planes))
-        pitch = chunks * size if beside == 1 else size // planes
-        return [start + pitch * row for row in range(count)]
+        if beside == 1:
+            return [opaque(start + chunks * (size * row)) for row in range(count)]
+        return [start + size // planes * row for row in range(count)]
 
     def pack(
         self, k: Code, row: Value, source: Value, depth: Value, tap: Index = 0, ragged: bool = True

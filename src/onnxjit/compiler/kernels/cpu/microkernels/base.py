@@ -269,6 +269,12 @@ class MicroKernel(ABC):
         raise NotImplementedError
 
 
+def opaque(pointer: Value) -> Value:
+    """Hides from LLVM how a pointer was computed. It would otherwise derive one address of the
+    inner loop from another, or from an outer loop's, and spill what that takes."""
+    return pointer.address().pointer(pointer.dtype)
+
+
 def heights_up_to(most: float, heights: Sequence[int]) -> list[int]:
     """Those of the rising heights that a product of at most so many rows has a use for."""
     return [n for n, below in zip(heights, (0, *heights), strict=False) if below < most]

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
 from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
-from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile
+from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile, opaque
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.winograd.guard import Guard, cell_count, cell_size
 from onnxjit.compiler.kernels.cpu.winograd.toom_cook import Transform, nested
@@ -175,12 +175,12 @@ class WinogradKernel:
             start = self.weights.at(k) + (column * points + point * tile.columns) * each
             tiles = (count + (tile.rows - 1)) // tile.rows
             ahead = tile.prefetcher(k, start, start + each * tile.columns, tiles)
-            panel = Panel(start, channels, ahead=ahead)
+            panel = Panel(opaque(start), channels, ahead=ahead)
             for row, height in tile.cover(k, k.const(0), count, finely=True):
                 if self.packer:
                     rows = self.packer.rows(k, row, height, point * chunks * step)
                 else:
-                    rows = [self.inputs.at(k, point, row + i) for i in range(height)]
+                    rows = [opaque(self.inputs.at(k, point, row + i)) for i in range(height)]
                 corner, sums = self.products.at(k, point, row), tile.zeros(k, height)
                 tile.accumulate(k, one := Tile(panel, rows, sums, corner, pitch, row, count))
                 tile.store(one)
