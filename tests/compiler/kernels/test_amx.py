@@ -120,6 +120,16 @@ def test_attention(precision, bar, always):
     assert engines(session) == ["amx_attention"]
 
 
+def test_causal_attention_computes_tiny_sums_again_over_the_keys_that_it_sees(always):
+    net = Net(opset=23)
+    net.Attention(*(net.input(name, [1, 2, "t", 41]) for name in "qkv"), is_causal=1)
+    feed = {name: normal(1, 2, 201, 41, seed=seed) for seed, name in enumerate("qkv")}
+    feed["v"][0, 0] *= 1e-20
+    (got,), (wanted,) = run(session := net.session(), **feed), unfused_result(net.model(), feed)
+    assert error(got[0, 0] * 1e20, wanted[0, 0] * 1e20) < 2e-5 and error(got, wanted) < 2e-5
+    assert engines(session)[-1] == "amx_attention"
+
+
 @pytest.mark.parametrize("stored", [np.uint8, np.int8])
 def test_integers_are_exact(stored, always):
     random, limits = np.random.default_rng(0), np.iinfo(stored)
