@@ -18,33 +18,34 @@ from onnxjit.compiler.problems import (
     Contraction,
     Formula,
     FusedModel,
+    Part,
     Problem,
-    Rows,
-    Stencil,
     Step,
     Work,
     buffers_read,
     buffers_written,
+    device_of,
 )
 from onnxjit.plan.dims import product
 
 
 def split_at_producers(
     program: FusedModel,
-    allows: Callable[[Rows | Contraction | Stencil], bool],
+    allows: Callable[[Part], bool],
     wants_pairs: Callable[[Contraction], bool],
 ) -> FusedModel:
     """`allows` says whether a problem may be changed."""
     readers: dict[Buffer, list[Work]] = defaultdict(list)
-    writers: dict[Buffer, list[Work]] = defaultdict(list)
+    writers: dict[Buffer, list[Problem]] = defaultdict(list)
     for step in program.work:
         for buffer in buffers_read(step):
             readers[buffer].append(step)
-        for buffer in buffers_written(step) if isinstance(step, Problem) else ():
-            writers[buffer].append(step)
+        if isinstance(step, Problem):
+            for buffer in buffers_written(step):
+                writers[buffer].append(step)
 
     def fills(step: Work, buffer: Buffer) -> bool:
-        if not isinstance(step, Rows | Contraction | Stencil):
+        if not isinstance(step, Part):
             return False
         return allows(step) and product(step.body.shape) == buffer.size
 
@@ -58,13 +59,14 @@ def split_at_producers(
         buffer
         for buffer, (writer, *others) in writers.items()
         if buffer.temporary and buffer.dtype == F32 and not others and fills(writer, buffer)
+        if all(isinstance(x, Part) and x.body.device == device_of(writer) for x in readers[buffer])
         if readers[buffer] and all(only_multiplies(step, buffer) for step in readers[buffer])
     }
 
     def changed(step: Work) -> Work:
         if isinstance(step, Contraction) and step.a.buffer in split:
             step = replace(step, takes_pairs=True)
-        if isinstance(step, Rows | Contraction | Stencil) and buffers_written(step) & split:
+        if isinstance(step, Part) and buffers_written(step) & split:
             step = replace(step, body=_storing_pairs(step.body, split))
         return step
 
