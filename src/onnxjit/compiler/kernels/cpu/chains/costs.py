@@ -9,18 +9,20 @@ and the number of threads count with their hints.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxjit.compiler.kernels.cpu.chains import by_columns, layout
-from onnxjit.compiler.kernels.cpu.chains.layout import likely
+from onnxjit.compiler.kernels.cpu.chains.layout import Bands, Run, likely
 from onnxjit.compiler.kernels.launch import merge_axes
 from onnxjit.compiler.problems import (
     Access,
     Chain,
     Contraction,
+    Part,
     Rows,
     Stage,
     buffers_written,
+    parts,
 )
 from onnxjit.compiler.target import Target
 from onnxjit.plan.dims import product
@@ -65,31 +67,51 @@ def _saved(chain: Chain) -> float:
 def _cost_by_rows(chain: Chain) -> float:
     if not chain.products or not all(map(_runs_along_rows, chain.stages)):
         return math.inf
-    *_, last = runs = layout.runs_of(chain)
-    bands = layout.bands_of(chain, 1, {})
-    slabs, count, threads = likely(last.slabs), likely(bands.number), likely(THREADS)
+    runs, bands = layout.runs_of(chain), layout.bands_of(chain, 1, {})
+    layers = sum(not isinstance(x.b, Access) for x in chain.products)
+    return (
+        _LAYER * layers + _read_again(chain, runs[-1], bands) + _computed_twice(chain, runs, bands)
+    )
+
+
+def _read_again(chain: Chain, last: Run, bands: Bands) -> float:
+    """How many more bytes of the right operands are read than by the products themselves."""
+    slabs, threads, sizes = (
+        likely(last.slabs),
+        likely(THREADS),
+        [*map(_right_bytes, chain.products)],
+    )
     tiles = slabs * math.ceil(likely(last.lines) / likely(bands.spans[-1]))
-    cost, sizes = 0.0, [_right_bytes(x) for x in chain.products]
+    cost, stay_in_cache = 0.0, sum(sizes) <= _CACHE
     for part, size in zip(chain.products, sizes, strict=True):
         rows, width = likely(product(part.body.shape[:-1])), likely(part.body.shape[-1])
         copies = slabs if isinstance(part.b, Access) else 1
-        cost += 0 if isinstance(part.b, Access) else _LAYER
+        # Threads share a wide product by its columns, and so each reads a part of the weights.
         alone = max(copies, min(threads, rows // max(width, 24)))
-        if sum(sizes) > _CACHE:
-            cost += size * (max(tiles, threads) - max(alone, rows / _BLOCK_ROWS))
-        else:
+        if stay_in_cache:
             cost += size * (max(copies, threads) - alone)
-    shared = 0  # the lines that two bands have in common
+        else:
+            cost += size * (max(tiles, threads) - max(alone, rows / _BLOCK_ROWS))
+    return cost
+
+
+def _computed_twice(chain: Chain, runs: Sequence[Run], bands: Bands) -> float:
+    """The work on the lines that two bands have in common, and the time of threads without one."""
+    cost, shared, number = 0.0, 0, likely(bands.number)
     for above, below in zip(runs[-2::-1], runs[:0:-1], strict=True):
         windows = layout.windows_of(chain.stages[below.stages[0]])
         assert windows
         shared = max((shared - 1) * windows.sliding.strides[0] + layout.reach_of(windows), 0)
-        flops = sum(likely(layout.flops_of(chain.stages[n].problem)) for n in above.stages)
-        cost += flops * shared * (count - 1) / likely(above.lines) / _FLOPS_PER_BYTE
-    if slabs * count < threads and runs[1:]:
-        flops = sum(likely(layout.flops_of(x.problem)) for x in chain.stages)
-        cost += flops * (threads / (slabs * count) - 1) / _FLOPS_PER_BYTE
-    return cost
+        work = sum(_work(chain.stages[index].problem) for index in above.stages)
+        cost += work * shared * (number - 1) / likely(above.lines)
+    idle = max(likely(THREADS) / (likely(runs[0].slabs) * number) - 1, 0) if runs[1:] else 0
+    return cost + idle * sum(map(_work, parts(chain)))
+
+
+def _work(part: Part) -> float:
+    """The time of a stage's arithmetic, in bytes. Narrower operands are multiplied faster."""
+    size = part.a.memory.dtype.itemsize if isinstance(part, Contraction) else 4
+    return likely(layout.flops_of(part)) * size / 4 / _FLOPS_PER_BYTE
 
 
 def _runs_along_rows(stage: Stage) -> bool:
