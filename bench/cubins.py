@@ -114,11 +114,11 @@ def measure(workload: Workload, architecture: int, tf32: bool) -> Figures:
             large.update([name] * (plan.tiling.height * plan.tiling.width >= _LARGE_TILE))
         return name
 
-    def bind(recording, table, threads, usual=Recording.bind):
+    def bind(recording, table, usual=Recording.bind):
         for kernel, blocks, phase in recording.launches.bind(table, "")[1]:
             if phase == 0:
                 launches.append((recording.tasks[recording.launches.each[kernel].task], blocks))
-        return usual(recording, table, threads)
+        return usual(recording, table)
 
     with (
         mock.patch.object(cubins, "compile_cubins", compile_cubins),

@@ -1,6 +1,7 @@
 """Lays timed tasks out on their queues, and writes them in Chrome's trace format.
 
-Each task is timed by itself, and is drawn from when its queue and its fences let it start.
+Only the durations of tasks are measured. Each is drawn from when its queue and its fences let it
+start.
 """
 
 from __future__ import annotations

@@ -212,10 +212,10 @@ class Recording(ABC):
     """Tasks of one queue, prepared for any shape."""
 
     @abstractmethod
-    def bind(self, table: Array, threads: int) -> Commands:
+    def bind(self, table: Array) -> Commands:
         """Packs the arguments for one shape, given the table's int64 values."""
 
-    def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
+    def bind_rounds(self, table: Array, count: int) -> Commands:
         """Packs the arguments of `count` rounds of a loop whose first three rounds were
         recorded."""
         raise NotImplementedError

@@ -58,7 +58,7 @@ def apply(name: str, *operands: int) -> int:
     dtype = np.dtype(type_name).type
     with np.errstate(all="ignore"):
         if function == "from_int":
-            return encode(dtype(operands[0]))
+            return encode(dtype(float(operands[0])))
         values = [float(dtype(decode(bits))) for bits in operands]
         if function == "to_int":
             (value,) = values

@@ -84,4 +84,4 @@ class Binder:
             sizes = memory[device][2] if extends else memory[device][1]
             sizes[index] = max(sizes.get(index, 0), math.prod(table[factors].tolist()))
         shapes = {index: tuple(table[rows].tolist()) for index, rows in self._shapes.items()}
-        return Bound(tuple(one.bind(table, 1) for one in self._recordings), memory, shapes)
+        return Bound(tuple(one.bind(table) for one in self._recordings), memory, shapes)

@@ -6,6 +6,7 @@ A true result stops the run, and so does an exception, which then comes out of `
 
 from __future__ import annotations
 
+import array
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -98,9 +99,9 @@ class Host(Frame):
         """Takes what is no plain array, such as a device's buffer, if the feed has been checked."""
         r = self.registers
         if self.run and (value := self.values[index := r[tensor]]) is not None:
-            r[tensor + Tensor.RANK] = len(shape := value.shape)
-            for axis, size in enumerate(shape[: r[tensor + Tensor.ROOM]]):
-                r[tensor + Tensor.SIZES + axis] = size
+            shape, first = value.shape, tensor + Tensor.SIZES
+            r[tensor + Tensor.RANK], count = len(shape), min(len(shape), r[tensor + Tensor.ROOM])
+            r[first : first + count] = array.array("q", shape[:count])
             if isinstance(value, np.ndarray):
                 r[Register.EXTERNALS + index] = address_of(value)
         return not self.run

@@ -34,7 +34,7 @@ class _Interpreted(Recording, Commands):
     starts: Sequence[int]
     queue: int
 
-    def bind(self, table: Array, threads: int) -> Commands:
+    def bind(self, table: Array) -> Commands:
         return self
 
     def replay(self, frame: Frame, times: list[float] | None, stream: Stream | None) -> None:
@@ -53,9 +53,8 @@ class _Repeats(Recording):
             for task in tasks
         ]
 
-    def bind(self, table: Array, threads: int) -> Commands:
-        loops = self._loops
-        return _InTurn([one.bind_rounds(table, threads, int(table[count])) for one, count in loops])
+    def bind(self, table: Array) -> Commands:
+        return _InTurn([one.bind_rounds(table, int(table[count])) for one, count in self._loops])
 
 
 @frozen()
@@ -77,7 +76,7 @@ class _Copies(Recording):
         pairs = zip(self.ends, tasks, strict=True)
         self._rows = np.array([(row(near.offset), row(task.size)) for (near, _), task in pairs])
 
-    def bind(self, table: Array, threads: int) -> Commands:
+    def bind(self, table: Array) -> Commands:
         return _BoundCopies(self, table[self._rows].tolist())
 
 

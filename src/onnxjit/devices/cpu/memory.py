@@ -21,6 +21,7 @@ _SMALL = _HUGE_PAGE // 8
 
 
 def address_of(array: Array) -> int:
+    """It takes a microsecond, so runs bind their arrays natively."""
     return array.ctypes.data
 
 

@@ -33,12 +33,13 @@ class KernelParams:
 
     def __init__(self, words: Array) -> None:
         self.words, self._pointers = words, np.zeros(3, np.uint64)
-        self._pointers[1] = address_of(self._pointers) + 16
+        self._start, self._address = address_of(words), address_of(self._pointers)
+        self._pointers[1] = self._address + 16
 
     def of(self, kernel: KernelLaunch) -> int:
         """A kernel's `kernelParams`, which stay valid until the next call."""
-        self._pointers[::2] = address_of(self.words) + 8 * kernel.words.start, kernel.phase
-        return address_of(self._pointers)
+        self._pointers[::2] = self._start + 8 * kernel.words.start, kernel.phase
+        return self._address
 
 
 def launch(

@@ -71,7 +71,7 @@ class Recording(base.Recording):
     def follows(self) -> list[set[int]]:
         return list(fences.predecessors(map(fences.uses, self.tasks)))
 
-    def bind(self, table: Array, threads: int) -> Commands:
+    def bind(self, table: Array) -> Commands:
         words, dispatches = self.launches.bind(table, self.program.driver.name)
         kernels = []
         for position, blocks, phase in dispatches:
@@ -80,8 +80,8 @@ class Recording(base.Recording):
             kernels.append(KernelLaunch(task, self.program.function(entry), *shape, own, phase))
         return Commands(self, kernels, words + self._weights, self._sources, rounds=None)
 
-    def bind_rounds(self, table: Array, threads: int, count: int) -> Commands:
-        three = self.bind(table, threads)
+    def bind_rounds(self, table: Array, count: int) -> Commands:
+        three = self.bind(table)
         words, sources = (x.reshape(3, -1) for x in (three.words, three.sources))
         first = three.kernels[: len(three.kernels) // 3]
         return Commands(self, first, base.rounds_of(words, count), sources[0], count)

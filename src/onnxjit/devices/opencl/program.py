@@ -58,10 +58,10 @@ class Recording(base.Recording):
     program: Program
     launches: Launches
 
-    def bind(self, table: Array, threads: int) -> Commands:
+    def bind(self, table: Array) -> Commands:
         return Commands(self, *self.launches.bind(table, self.program.driver.name))
 
-    def bind_rounds(self, table: Array, threads: int, count: int) -> Rounds:
+    def bind_rounds(self, table: Array, count: int) -> Rounds:
         return Rounds(self, *self.launches.bind(table, self.program.driver.name), count)
 
 
