@@ -28,11 +28,11 @@ from onnxjit.system.base import known_by_design
 
 def every_engine():
     net = Net()
-    y = net.Conv(net.input("x", ["n", 3, 20, 20]), normal(64, 3, 3, 3), pads=[1] * 4)
+    y = first = net.Conv(net.input("x", ["n", 3, 20, 20]), normal(64, 3, 3, 3), pads=[1] * 4)
     y = net.MaxPool(net.Gelu(net.Conv(y, normal(64, 1, 3, 3), group=64)), kernel_shape=[2, 2])
     y = net.Sin(net.Cast(net.Cast(net.Reshape(y, [0, 64, -1]), to=11), to=1))
-    net.MatMul(net.Softmax(net.MatMul(y, net.Transpose(y, perm=[0, 2, 1]))), y)
-    return net.model()
+    y = net.MatMul(net.Softmax(net.MatMul(y, net.Transpose(y, perm=[0, 2, 1]))), y)
+    return net.model(y, first)  # as an output, the first convolution joins no chain
 
 
 @pytest.mark.parametrize(
