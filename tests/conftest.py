@@ -140,6 +140,13 @@ def compiler_bugs_are_errors(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def fmas_on_any_gpu(request, monkeypatch):
+    """The usual tolerances are those of FMAs, which the emulator's first GPU takes for float32."""
+    if not request.node.get_closest_marker("three_products"):
+        monkeypatch.setattr("onnxjit.compiler.kernels.gpu.engines._FAST_PAIRS", ())
+
+
+@pytest.fixture(autouse=True)
 def rules_of_cuda():
     yield
     assert not (findings := emulator and emulator.findings()), findings[:3000]
@@ -193,7 +200,7 @@ def pytest_configure(config):
         onnxjit.devices.get("cuda:0")  # says what is missing
     elif emulator and shutil.which(emulator.COMPILER):
         emulator.install()
-    config.addinivalue_line("filterwarnings", "ignore:.*has not run on hardware")
+    config.addinivalue_line("filterwarnings", "ignore:onnxjit has not run on a GPU")
     config.addinivalue_line("markers", "opencl: needs a driver, though it may not open one itself")
     if NO_OPENCL and config.getoption("--on") in support.SHAPES:
         raise pytest.UsageError(f"--on needs OpenCL, but {SKIPPED_OPENCL}.")

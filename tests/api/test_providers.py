@@ -215,6 +215,7 @@ def test_a_tensor_that_is_too_large_is_an_error(reduced):
 def test_providers_of_other_systems_run_on_an_opencl_gpu(name, shape_opencl):
     net, provider = Net(), f"{name}ExecutionProvider"
     net.Neg(net.input("x", [2]))
+    shape_opencl(serial=True)
     with pytest.warns(RuntimeWarning, match="opencl:0 is a processor.*runs on the CPU"):
         assert net.session(providers=[provider, CPU], strict=False).get_providers() == [CPU]
     shape_opencl(**support.SHAPES["discrete-gpu"])
@@ -237,6 +238,7 @@ def test_tensorrt_runs_on_cuda_unless_that_is_listed_too(emulated, recwarn):
 def test_windows_lists_directml_where_there_is_a_gpu(shape_opencl, monkeypatch):
     assert OPENCL in onnxjit.get_available_providers()
     monkeypatch.setattr("onnxjit.api.providers._USUAL_ON", {sys.platform: "DmlExecutionProvider"})
+    shape_opencl(serial=True)
     assert "DmlExecutionProvider" not in onnxjit.get_available_providers()
     shape_opencl(**support.SHAPES["discrete-gpu"])
     assert onnxjit.get_available_providers()[-2:] == ["DmlExecutionProvider", CPU]

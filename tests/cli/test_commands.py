@@ -198,7 +198,7 @@ def test_a_profile_leads_with_the_ten_slowest_kernels(command):
 )
 def test_a_device_may_be_named_as_a_provider(name, command):
     error, shown = command(f"explain m.onnx -d {name}")
-    assert not error and re.search(f"{'opencl:0' if ',' in name else 'cpu'} +matmul", shown)
+    assert not error and re.search(f"{'opencl:0' if ',' in name else 'cpu'}[ 0-9]+matmul", shown)
 
 
 @pytest.mark.parametrize(

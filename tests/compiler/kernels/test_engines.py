@@ -8,6 +8,7 @@ from support import (
     Net,
     assert_close,
     check,
+    device,
     engines,
     load,
     normal,
@@ -17,6 +18,7 @@ from support import (
 )
 
 from onnxjit.compiler.target import Target
+from onnxjit.devices.device import backend_of
 
 pytestmark = pytest.mark.usefixtures("any_target")
 
@@ -55,7 +57,8 @@ def test_a_fixed_few_rows(dtype, any_target):
     model, feed = one_node("MatMulInteger" if dtype == np.uint8 else "MatMul", a, b, constants=[1])
     session = load(model)
     np.testing.assert_array_equal(run(session, **feed)[0], a.astype(int) @ b.astype(int))
-    assert ("few_rows" in engines(session)) == (any_target in GPUS and any_target != "opencl")
+    is_processor = any_target == "opencl" and backend_of(device("opencl:0")).traits.serial
+    assert ("few_rows" in engines(session)) == (any_target in GPUS and not is_processor)
 
 
 @pytest.mark.parametrize(("bits", "depth", "has_zeros"), [(4, 96, 0), (8, 75, 1), (2, 64, 1)])
