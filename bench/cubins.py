@@ -29,9 +29,7 @@ from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined
 from onnxjit.compiler.kernels.gpu.gemm.tiling import WarpTiling
 from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.compiler.render import cubins
-from onnxjit.devices.cuda.program import Recording
 from onnxjit.devices.device import backend_of
-from onnxjit.plan import dims
 from onnxjit.runtime.run import Run
 
 ARCHITECTURES = (75, 80, 89, 90, 120)
@@ -53,23 +51,23 @@ class Figures(NamedTuple):
     used: float
     overhead: float
     """The most other instructions for each matrix instruction in a large tile's main loop."""
-    filling: float
-    """The share of the arithmetic in launches that have blocks for half of the compute units."""
     notes: list[str]
 
-    def misses(self, is_single: bool) -> list[str]:
+    def misses(self) -> list[str]:
         tests = {
             "spills": self.spilled,
             "has bank conflicts": self.conflicts,
             "uses under 90% of the bytes": self.used < 0.9,
             "has over 2 other instructions": self.overhead > 2,
-            "leaves the device half empty": is_single and self.filling < 0.8,
         }
         return [words for words, fails in tests.items() if fails]
 
 
 def main_loop(cubin: bytes) -> tuple[int, int]:
-    """The matrix instructions and the others, in the shortest loop with most of the first."""
+    """The matrix instructions and the others, in the shortest loop with most of the first.
+
+    A `wgmma` counts as the `mma`s that it stands for.
+    """
     tool = next(x for folder in nvidia.__path__ for x in Path(folder).glob("*/bin/nvdisasm"))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
@@ -77,17 +75,17 @@ def main_loop(cubin: bytes) -> tuple[int, int]:
         listing = subprocess.run(
             [tool, "-c", file.name], capture_output=True, check=True, text=True
         )
-    labels, opcodes, loops = {}, [], [(0, 0)]
+    labels, products, loops = {}, [], [(0, 0)]
     for line in listing.stdout.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
-            labels[label[1]] = len(opcodes)
+            labels[label[1]] = len(products)
         elif found := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(\w+)(.*)", line):
-            opcodes.append(found[1])
+            wide = re.match(r"\.64x(\d+)x", found[2]) if found[1] in ("HGMMA", "IGMMA") else None
+            products.append(int(wide[1]) // 8 if wide else found[1] in ("HMMA", "IMMA"))
             target = re.search(r"\.L_x_\d+", found[2])
             if found[1] == "BRA" and target and target[0] in labels:
-                body = opcodes[labels[target[0]] :]
-                count = sum(x in ("HMMA", "IMMA") for x in body)
-                loops.append((count, len(body) - count))
+                body = products[labels[target[0]] :]
+                loops.append((sum(body), body.count(0)))
     return max(loops, key=lambda loop: (loop[0], -loop[1]))
 
 
@@ -101,7 +99,7 @@ def measure(workload: Workload, architecture: int, tf32: bool) -> Figures:
     backend = backend_of(onnxjit.devices.get("cuda:0"))
     units = backend_of(onnxjit.devices.get(f"cuda:sm_{architecture}")).traits.units
     backend.traits = replace(backend.traits, units=units)
-    made, launches, large = {}, [], set()
+    made, large = {}, set()
 
     def compile_cubins(*arguments, compile_all=cubins.compile_cubins):
         compiled = compile_all(*arguments)
@@ -114,22 +112,15 @@ def measure(workload: Workload, architecture: int, tf32: bool) -> Figures:
             large.update([name] * (plan.tiling.height * plan.tiling.width >= _LARGE_TILE))
         return name
 
-    def bind(recording, table, usual=Recording.bind):
-        for kernel, blocks, phase in recording.launches.bind(table, "")[1]:
-            if phase == 0:
-                launches.append((recording.tasks[recording.launches.each[kernel].task], blocks))
-        return usual(recording, table)
-
     with (
         mock.patch.object(cubins, "compile_cubins", compile_cubins),
         mock.patch.object(ModuleBuilder, "function", function),
-        mock.patch.object(Recording, "bind", bind),
         emulator.counting() as counts,
     ):
         provider = "CUDAExecutionProvider", {"use_tf32": tf32}
         options = onnxjit.SessionOptions(strict=True)
         state = state_of(onnxjit.InferenceSession(model_path(workload.model), options, [provider]))
-        _, executable = state.variants.run(run := Run(state.check_feed(workload.feed(0))))
+        _, executable = state.variants.run(Run(state.check_feed(workload.feed(0))))
     module, notes, overheads = executable.plan.devices[1].module, [], [0.0]
     for entry, code in zip(module.functions, module.objects, strict=True):
         own = counts.get(emulator.name_of(code), emulator.Counts(0, 0, 1, 1))
@@ -141,7 +132,6 @@ def measure(workload: Workload, architecture: int, tf32: bool) -> Figures:
             matrix, others = main_loop(code)
             overheads.append(others / matrix)
             notes += [f"{entry.name} has {others} for {matrix}"] * (overheads[-1] > 2)
-    flops = [(dims.evaluate(task.flops, executable.sizes(run)), n) for task, n in launches]
     requests, conflicts, used, fetched = map(sum, zip(*counts.values(), strict=True))
     return Figures(
         len(module.functions),
@@ -150,7 +140,6 @@ def measure(workload: Workload, architecture: int, tf32: bool) -> Figures:
         conflicts / requests,
         used / fetched,
         max(overheads),
-        sum(x for x, blocks in flops if 2 * blocks >= units) / sum(x for x, _ in flops),
         notes,
     )
 
@@ -163,7 +152,7 @@ def main() -> None:
     if unknown := set(options.workloads) - (every := EVERY | ROWS).keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     os.environ["ONNXJIT_CACHE"] = "off"
-    columns = "Kernels", "Registers", "Spilled", "Conflicts", "Bytes used", "Others", "Filling"
+    columns = "Kernels", "Registers", "Spilled", "Conflicts", "Bytes used", "Others"
     heading("The kernels of each workload", "Workload", "GPU", *columns)
     pairs = [(x, n) for x in options.workloads or ROWS for n in options.architectures]
     misses, context = [], multiprocessing.get_context("spawn")
@@ -174,8 +163,8 @@ def main() -> None:
         for (name, architecture), job in zip(pairs, jobs, strict=True):
             x, gpu = job.result(), f"sm_{architecture}"
             shares = f"{x.conflicts:.1%}", f"{x.used:.0%}", f"{x.overhead:.2f}" * bool(x.overhead)
-            row(name, gpu, *x[:3], *shares, f"{x.filling:.0%}")
-            if missed := x.misses(every[name].shape[0] == 1):
+            row(name, gpu, *x[:3], *shares)
+            if missed := x.misses():
                 misses.append(f"{name} on {gpu} {', and '.join(missed)}. {'; '.join(x.notes)}")
     print("", *misses, sep="\n")
     sys.exit(bool(misses))

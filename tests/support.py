@@ -36,8 +36,8 @@ SHAPES = {
 }
 """Properties that give the kernels of such a device, which any driver can then run."""
 
-GPUS = [*SHAPES, "cuda", "cuda:1"]
-"""The emulator's first GPU is an Ampere, and its second a Turing."""
+GPUS = [*SHAPES, "cuda", "cuda:1", "cuda:2"]
+"""The emulator's first GPU is an Ampere, its second a Turing, and its third a Hopper."""
 
 
 def device(name):

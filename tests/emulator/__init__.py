@@ -109,7 +109,7 @@ def _build_module(cubin, capability, result, room):
     return 0
 
 
-def install(gpus=(86, 75), version=13000):
+def install(gpus=(86, 75, 90), version=13000):
     """Before anything calls into CUDA. `gpus` has the compute capability of each."""
     global _driver
     headers = pathfinder.find_nvidia_header_directory("cudart")

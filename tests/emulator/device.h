@@ -7,6 +7,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 
 enum class Element { f16, bf16, tf32, s8 };
 enum class Collective { mma, ldmatrix, transposed_ldmatrix, shuffle };
+enum class Products { none, begun, committed };
 
 // A thread's part of an instruction that a warp executes together. Operands are given by address.
 struct Fragments {
@@ -29,12 +30,18 @@ extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 void emulated_barrier(int line);
 void emulated_collective(int line, const Fragments &mine);
 // The block's array of that number, which starts as NaN and ends at a forbidden page.
-void *emulated_shared(int number, unsigned long bytes);
-void *emulated_dynamic_shared();
+void *emulated_shared(int number, unsigned long bytes, int alignment);
+void *emulated_dynamic_shared(int alignment);
 // A copy spoils its target at once, and lands only when a wait covers its group.
 void emulated_copy(void *target, const void *source, bool zeros);
 void emulated_commit();
 void emulated_wait(int pending);
+// The address that a descriptor takes, in an array that is aligned no further than it was declared.
+unsigned emulated_matrix_address(const void *place);
+// A thread's words of the right operand of a wgmma, where an mma for those eight columns has them.
+void emulated_read_matrix(unsigned *words, unsigned long descriptor, int fragment, bool transposed);
+void emulated_products(Products from, Products to);
+void emulated_proxy_fence();
 void emulated_main_loop(int change);
 float emulated_widen_half(unsigned short bits);
 unsigned short emulated_round_half(float x);

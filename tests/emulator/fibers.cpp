@@ -26,9 +26,11 @@ struct Fiber {
   const Fragments *fragments;
   std::deque<Copy> copies;
   int commits;
+  Products products;
+  bool unfenced, unfenced_at_barrier;  // whether a copy has landed that wgmma may not see yet
 } fibers[1024], *current;
 
-struct { char *end; long poisoned_in; } arrays[ARRAYS + 1];
+struct { char *end, *origin; long poisoned_in; } arrays[ARRAYS + 1], *described;
 
 jmp_buf scheduler;
 const Kernel *kernel;
@@ -50,7 +52,8 @@ void pause(State state, int line) {
 
 void live() {
   for (;; pause(State::ended, 0)) {
-    current->copies.clear(), kernel->call(arguments);
+    current->copies.clear(), current->products = Products::none, current->unfenced = false;
+    kernel->call(arguments);
     if (!current->copies.empty()) report("a thread ended with a copy in flight");
   }
 }
@@ -126,7 +129,11 @@ bool is_shared(const void *place) {
   return false;
 }
 
-void emulated_barrier(int line) { pause(State::at_barrier, line); }
+void emulated_barrier(int line) {
+  if (current->products != Products::none) report("a thread came to a barrier with a wgmma in flight");
+  current->unfenced_at_barrier = current->unfenced;
+  pause(State::at_barrier, line);
+}
 
 void emulated_collective(int line, const Fragments &mine) {
   if (mine.kind == Collective::ldmatrix || mine.kind == Collective::transposed_ldmatrix)
@@ -150,16 +157,46 @@ void emulated_wait(int pending) {
   for (; !copies.empty() && copies.front().group < current->commits - pending; copies.pop_front()) {
     auto [target, source, _] = copies.front();
     source ? memcpy(target, source, 16) : memset(target, 0, 16);
+    current->unfenced = true;
   }
 }
 
-void *emulated_shared(int number, unsigned long bytes) {
+void emulated_proxy_fence() { current->unfenced = false; }
+
+void emulated_products(Products from, Products to) {
+  bool begins_again = to == Products::begun && current->products == to;
+  if (current->products != from && !begins_again) report("a wgmma lacks its fence, its commit or its wait");
+  current->products = to;
+}
+
+unsigned emulated_matrix_address(const void *place) {
+  for (auto &array : arrays)
+    if (array.end && size_t(array.end - (const char *)place - 1) < SHARED) described = &array;
+  return ((const char *)place - described->origin) >> 4;
+}
+
+// Only swizzled matrices that are one line wide, of "Shared Memory Matrix Layout".
+void emulated_read_matrix(unsigned *words, unsigned long descriptor, int fragment, bool transposed) {
+  if (current->products != Products::begun) report("a wgmma lacks its fence, its commit or its wait");
+  if (current->unfenced_at_barrier) report("a wgmma reads a copy without a proxy fence");
+  unsigned start = (descriptor & 0x3FFF) << 4, apart = (descriptor >> 32 & 0x3FFF) << 4;
+  unsigned pitch = 256 >> (descriptor >> 62), lane = (current - fibers) % WARP;
+  for (int i = 0; i < 4; i++) {
+    unsigned line = 8 * fragment + lane / 4, along = i / 2 * 8 + lane % 4 * 2 + i % 2;
+    if (transposed) std::swap(line, along);
+    unsigned address = start + line / 8 * apart + line % 8 * pitch + 2 * along;
+    memcpy((char *)words + 2 * i, described->origin + (address ^ (address >> 7) % (pitch / 16) << 4), 2);
+  }
+}
+
+void *emulated_shared(int number, unsigned long bytes, int alignment) {
   auto &array = arrays[number];
   if (number > ARRAYS || bytes > SHARED) abort();
   if (!array.end) array.end = guarded(SHARED) + SHARED;
   char *start = array.end - (bytes + 15) / 16 * 16;
   if (array.poisoned_in != blocks) memset(start, 0xFF, bytes), array.poisoned_in = blocks;
+  array.origin = start - alignment;
   return start;
 }
 
-void *emulated_dynamic_shared() { return emulated_shared(ARRAYS, dynamic_shared); }
+void *emulated_dynamic_shared(int alignment) { return emulated_shared(ARRAYS, dynamic_shared, alignment); }

@@ -16,8 +16,9 @@ _FUNCTIONS = {
 }
 _REGISTERS = r"\{([^}]*)\}"
 _MMA = r"mma\.sync\.aligned\.m(8|16)n8k(8|16|32)\.row\.col\.([fs]32)\.(f16|bf16|tf32|s8)\.\4\.\3"
+_WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(8|16|32)\.[fs]32\.(f16|bf16|tf32|s8)\.\3"
 _ASM = r'asm(?: volatile)?\("([^"]*)"\s*:([^:;]*):([^:;]*)(?::\s*"memory")?\);'
-_SHARED = r"(extern\s+)?__shared__\s+(?:__align__\(16\)\s+)?([^;\[]+?)\s*(\w+)((?:\[[^\]]*\])*);"
+_SHARED = r"(extern\s+)?__shared__\s+(?:__align__\((\d+)\)\s+)?([^;\[]+?)\s*(\w+)((?:\[[^\]]*\])*);"
 _MAIN_LOOP = '_Pragma("unroll 1") for (;;)'
 
 
@@ -26,10 +27,10 @@ def to_host(source, ptx, name=""):
     numbers = itertools.count()
 
     def shared(found):
-        dynamic, element, name, sizes = found.groups()
+        dynamic, alignment, element, name, sizes = found.groups()
         if dynamic:
-            return f"auto {name} = ({element} *)emulated_dynamic_shared();"
-        place = f"emulated_shared({next(numbers)}, sizeof({element}{sizes}))"
+            return f"auto {name} = ({element} *)emulated_dynamic_shared({alignment or 16});"
+        place = f"emulated_shared({next(numbers)}, sizeof({element}{sizes}), {alignment or 16})"
         return f"auto &{name} = *({element} (*){sizes}){place};"
 
     text = re.sub(_ASM, _instruction, source).replace(_MAIN_LOOP, "for (MainLoop counted;;)")
@@ -70,6 +71,19 @@ def _mma(rows, depth, _, element, results, a, b, sums):
     return _collective("mma", results, a, b, element, rows, depth)
 
 
+def _wgmma(columns, depth, element, results, a, descriptor, flags):
+    """Each warp's part is a row of `mma`s."""
+    assert results == ", ".join(f"r.x[{i}]" for i in range(int(columns) // 2))
+    sums = ", ".join(f"r.x[4*j+{i}]" for i in range(4))
+    read = f"emulated_read_matrix(w, {descriptor}, j, {int(flags == '1, 1, 1, 1')});"
+    product = _collective("mma", sums, a, "w[0], w[1]", element, 16, depth)
+    return f"for (int j = 0; j < {columns} / 8; j++) {{ unsigned w[2]; {read} {product} }}"
+
+
+def _products(before, after):
+    return f"emulated_products(Products::{before}, Products::{after});".format
+
+
 _MEANINGS = {
     rf"({'|'.join(map(re.escape, _FUNCTIONS))}) (\S+), (.*)": (
         lambda opcode, r, operands: f"{r} = emulated_{_FUNCTIONS[opcode]}({operands});"
@@ -86,6 +100,13 @@ _MEANINGS = {
     r"cp\.async\.cg\.shared\.global \[(.*)\], \[(.*)\], 16, (.*)": (
         "emulated_copy({}, {}, {});".format
     ),
+    rf"{_WGMMA} {_REGISTERS}, {_REGISTERS}, (\w+), (1|1, 1, 1|1, 1, 1, [01])": _wgmma,
+    r"wgmma\.fence\.sync\.aligned": _products("none", "begun"),
+    r"wgmma\.commit_group\.sync\.aligned": _products("begun", "committed"),
+    r"wgmma\.wait_group\.sync\.aligned 0": _products("committed", "none"),
+    r"fence\.proxy\.async\.shared::cta": "emulated_proxy_fence();".format,
+    r"bfe\.u32 (\S+), (\S+), 4, 14": "{} = emulated_matrix_address({});".format,
+    r"mov\.b32 (\S+), (\S+)": "{} = {};".format,
     r"cp\.async\.commit_group": "emulated_commit();".format,
     r"cp\.async\.wait_group (\d)": "emulated_wait({});".format,
 }

@@ -114,7 +114,7 @@ class Case(NamedTuple):
 
 def cases(units: int) -> list[Case]:
     """The cases for a device with so many compute units."""
-    rows, lines, keys = (9, 70, 128 * units + 3), (1, 5, 8 * units + 1), (7, 150)
+    rows, lines, keys = (9, 32 * units + 6, 128 * units + 3), (1, 5, 8 * units + 1), (7, 150)
     long = (7, 1000, 4000 * min(units, 32))
     forms = (
         ("float32", ""),

@@ -14,6 +14,7 @@ FORMS = {
     "tf32": ("cuda:0", F32, 4e-3),
     "pairs": ("cuda:0", F32, 4e-5),
     "turing": ("cuda:1", F16, 2e-3),
+    "hopper": ("cuda:2", F16, 2e-3),
     "fma": ("cuda:0", F32, 1e-5),
     "opencl": ("opencl:0", F32, 1e-5),
 }

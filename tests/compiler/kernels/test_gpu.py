@@ -93,7 +93,7 @@ def test_each_run_takes_the_tile_and_the_split_for_its_size():
         every = tile_rules.tilings(traits, Form.FMA, np.dtype("f4"), sizes)
         rungs = tile_rules.ladder(traits, Form.FMA, every, sizes, 64)
         (tile,) = (x for x, takes in rungs if evaluate(takes, {"rows": count}))
-        parts = tile_rules.usual_parts(traits, sizes.tiles(tile), 64)
+        parts = tile_rules.usual_parts(traits, Form.FMA, sizes.tiles(tile), 64)
         return tile.height, tile.width, evaluate(parts, {"rows": count})
 
     assert [choose(n) for n in (4096, 512, 64, 8)] == [

@@ -7,6 +7,7 @@ import pytest
 import support
 from support import CUDA, Net, assert_close, engines, load, normal, one_node, run
 
+import onnxjit
 from onnxjit import fused_conv
 from onnxjit.api.state import state_of
 from onnxjit.compiler.render import cubins
@@ -15,7 +16,7 @@ from onnxjit.tools.distance import distance
 from onnxjit.tools.profile import profile
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
-KINDS = [("cuda:0", F16), ("cuda:0", BF16), ("cuda:0", F32), ("cuda:1", F16)]
+KINDS = [("cuda:0", F16), ("cuda:0", BF16), ("cuda:0", F32), ("cuda:1", F16), ("cuda:2", F16)]
 
 
 def whole(*shape, dtype=F32, seed=0):
@@ -90,12 +91,44 @@ def test_any_tiling_is_right(tile, more, prefer_engines):
     np.testing.assert_array_equal(run(load(model, providers=on("cuda:0")), **feed)[0], expected)
 
 
+def hopper():
+    """The emulator's, or a real one."""
+    for name in (x for x in onnxjit.devices.available() if x.startswith("cuda")):
+        if backend_of(support.device(name)).traits.architecture == 90:
+            return name
+    pytest.skip("this takes a GPU of sm_90")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "tile", "depth", "error"),
+    [
+        (F16, False, "128x128/8x1w", 192, 4e-4),
+        (BF16, False, "128x32/4x1w", 96, 3e-3),
+        (F32, True, "64x64/4x1w", 64, 5e-4),
+        (F32, False, "64x128/4x1w", 40, 1e-5),
+    ],
+    ids=str,
+)
+def test_warpgroups(dtype, tf32, tile, depth, error, prefer_engines, monkeypatch):
+    prefer_engines("tensor_matmul", tile=tile, split=2)
+    sources, compile_cubins = [], cubins.compile_cubins
+    monkeypatch.setattr(
+        cubins, "compile_cubins", lambda *a: sources.extend(a[0]) or compile_cubins(*a)
+    )
+    a, b = normal(70, depth, dtype=dtype), normal(depth, 136, dtype=dtype)
+    model, feed = one_node("MatMul", a, b, constants=[1])
+    session = load(model, providers=on(hopper(), dtype, use_tf32=tf32))
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    assert support.error(run(session, **feed)[0].astype(F32), exact) < error
+    assert any("wgmma.mma_async" in source for source in sources)
+
+
 def test_one_plan_takes_each_tile_and_a_split():
     net, w = Net(), whole(128, 136, dtype=F16)
     net.MatMul(net.input("x", ["n", 128], F16), w)
     session, details = net.session(providers=on("cuda:0")), set()
     units = backend_of(support.device("cuda:0")).traits.units
-    for rows in (5, 70, 128 * units + 1, 5):
+    for rows in (5, 64 * (units // 4) + 6, 128 * units + 1, 5):
         x = whole(rows, 128, dtype=F16)
         np.testing.assert_array_equal(run(session, x=x)[0], (x.astype(F32) @ w).astype(F16))
         details |= {
@@ -104,7 +137,7 @@ def test_one_plan_takes_each_tile_and_a_split():
     assert len(details) == 3 and len(state_of(session).variants.loaded) == 1
 
 
-@pytest.mark.parametrize("name", ["cuda:0", "cuda:1"])
+@pytest.mark.parametrize("name", ["cuda:0", "cuda:1", "cuda:2"])
 def test_bytes_are_multiplied_exactly(name):
     random, net = np.random.default_rng(0), Net()
     x, w = (
@@ -140,6 +173,7 @@ def test_three_products_are_thirty_times_closer_than_tf32(prefer_engines):
     assert 30 * pairs < tf32 < 1e-3 and 1e-6 < pairs < 1e-5
 
 
+@pytest.mark.three_products
 @pytest.mark.parametrize(
     ("architecture", "engine"), [(80, "tensor_conv"), (89, "conv"), (90, "tensor_conv")]
 )

@@ -6,6 +6,7 @@ import signal
 import emulator
 import numpy as np
 import pytest
+import support
 from cuda.bindings import driver as cu
 from emulator.translate import to_host
 
@@ -68,6 +69,30 @@ def test_an_asynchronous_copy_lands_only_at_its_wait(gpu, pending, right):
     body = COPY.format(pending=pending)
     preamble = Cuda().preamble(backend_of(gpu).traits, body)
     assert (launch(gpu, body, 256, preamble)[::4] == 1).all() == right
+
+
+PRODUCT = """
+__shared__ __align__(1024) unsigned s[1024];
+copy_async(s + 4 * threadIdx.x, (unsigned *)x, true); commit_copies(); wait_for_copies_0();
+show_to_products(); __syncthreads(); begin_products();
+wgmma_float16_32({}, matrix_address(s) + (1ull << 62), {});
+commit_products(); wait_for_products(); __syncthreads();
+"""
+
+
+@pytest.mark.parametrize(
+    ("missing", "words"),
+    [
+        ("show_to_products();", "without a proxy fence"),
+        ("begin_products();", "lacks its fence"),
+        ("wait_for_products();", "in flight"),
+    ],
+)
+def test_a_wgmma_out_of_order_is_reported(missing, words):
+    gpu = support.device("cuda:2")
+    preamble = Cuda().preamble(backend_of(gpu).traits, PRODUCT)
+    launch(gpu, PRODUCT.replace(missing, ""), preamble=preamble)
+    assert words in emulator.findings()
 
 
 @pytest.mark.parametrize(("stride", "conflicts", "used"), [(1, 0, 1), (2, 1, 0.5), (32, 31, 0.125)])

@@ -5,6 +5,7 @@ import ctypes.util
 import gc
 import os
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import emulator
@@ -314,9 +315,10 @@ def test_what_is_missing_is_named_with_its_cure(driver, prelude, words, in_new_p
     assert printed.startswith(f"{CPU} -1.0") and all(x in printed for x in words.split(".*"))
 
 
-def test_the_first_use_says_that_it_has_not_run_on_hardware(in_new_process, emulated):
+def test_the_first_use_of_an_untried_kind_of_gpu_says_so(in_new_process, emulated):
     first, second = in_new_process(FALL_BACK).stdout.splitlines()
-    assert "has not run on hardware" in first and second == f"{CUDA} -1.0"
+    assert "has not run on a GPU of sm_86" in first and second == f"{CUDA} -1.0"
+    assert not backend_of(onnxjit.devices.get("cuda:2")).caveat
 
 
 def test_a_file_for_a_gpu_is_compiled_without_one(tmp_path, gpu, compiles, in_new_process):
@@ -331,7 +333,8 @@ main()
         saved = tmp_path / f"{number}.plan"
         command = script.format(model=str(model), number=number, saved=str(saved))
         in_new_process(command, "gpus=()" if emulator.is_installed() else None)
-        assert saved.read_bytes().count(b"\x7fELF") == 8  # the kernels, and the host's interpreter
+        cubins = re.findall(rb"\x7fELF.{14}\xbe\0", saved.read_bytes(), re.DOTALL)  # EM_CUDA
+        assert len(cubins) == 7
         compiles.clear()
         session = onnxjit.load(saved)
         assert_close(run(session, x=normal(5, 6)), expected(normal(5, 6)))

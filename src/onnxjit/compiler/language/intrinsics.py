@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnxjit.compiler.dtypes import BOOL, F32, I32, U16, U32
+from onnxjit.compiler.dtypes import BOOL, F32, I32, U16, U32, U64
 from onnxjit.compiler.language.ir import Function, Type, Value
 from onnxjit.plan.records import DType
 
 WARP = 32
-MOST_PENDING = 3
+MOST_PENDING = 4
 """The most groups of copies that a wait can leave in flight."""
 
 
@@ -47,6 +47,15 @@ def _mma(shape: str, element: str, sums: DType, words: int, oldest: int) -> Intr
     opcode = f"mma.sync.aligned.{shape}.row.col.{kind}.{element}.{element}.{kind}"
     operands = Type(U32, words), Type(U32, max(words // 2, 1)), total
     return Intrinsic(total, operands, f"{opcode} {{$r}}, {{$a}}, {{$b}}, {{$r}}", oldest)
+
+
+def _wgmma(element: str, depth: int, columns: int, flags: str) -> Intrinsic:
+    """It starts to add `a` times the matrix in shared memory that `b` describes to `c`. Four warps
+    call it together, each with the fragments of its own 16 rows."""
+    sums, kind = (I32, "s32") if element == "s8" else (F32, "f32")
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kind}.{element}.{element}"
+    operands = Type(U32, 4), Type(U64), Type(sums, columns // 2)
+    return Intrinsic(operands[2], operands, f"{opcode} {{$r}}, {{$a}}, $b, {flags}", 90)
 
 
 def _ldmatrix(modifier: str) -> Intrinsic:
@@ -88,6 +97,26 @@ INTRINSICS = {
     "mma_int8": _mma("m16n8k32", "s8", I32, 4, 80),
     "turing_mma_float16": _mma("m16n8k8", "f16", F32, 2, 75),
     "turing_mma_int8": _mma("m8n8k16", "s8", I32, 1, 75),
+    # The flags keep the sums and the signs, and the last of four says that `b` is transposed.
+    **{
+        f"wgmma_{name}_{columns}": _wgmma(element, depth, columns, flags)
+        for name, element, depth, flags in (
+            ("float16", "f16", 16, "1, 1, 1, 0"),
+            ("float16_across", "f16", 16, "1, 1, 1, 1"),
+            ("bfloat16", "bf16", 16, "1, 1, 1, 0"),
+            ("bfloat16_across", "bf16", 16, "1, 1, 1, 1"),
+            ("tf32", "tf32", 8, "1, 1, 1"),
+            ("int8", "s8", 32, "1"),
+        )
+        for columns in (32, 64, 128)
+    },
+    "matrix_address": Intrinsic(_WORD, (_SHARED,), "bfe.u32 $r, $a, 4, 14", 90, is_pure=True),
+    "show_to_products": Intrinsic(None, (), "fence.proxy.async.shared::cta", 90),
+    "begin_products": Intrinsic(None, (), "wgmma.fence.sync.aligned", 90),
+    "commit_products": Intrinsic(None, (), "wgmma.commit_group.sync.aligned", 90),
+    "wait_for_products": Intrinsic(None, (), "wgmma.wait_group.sync.aligned 0", 90),
+    # A copy that keeps its place among the instructions above, which name no registers.
+    "in_order": Intrinsic(_WORD, (_WORD,), "mov.b32 $r, $a"),
 }
 
 

@@ -21,7 +21,6 @@ class Cubin(NamedTuple):
     registers: int
     spilled: int
     """The bytes of registers that the kernel spills to memory."""
-    shared: int
 
 
 @functools.lru_cache(1024)
@@ -34,7 +33,7 @@ def _cubin(source: str, architecture: int) -> Cubin:
 
 def _compile(source: str, architecture: int, options: Sequence[str]) -> Cubin:
     compiled = nvrtc.compile_cuda(source, architecture, options)
-    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores")
     counts = (sum(map(int, re.findall(pattern, compiled.log))) for pattern in patterns)
     return Cubin(compiled.cubin, *counts)
 

@@ -63,7 +63,7 @@ class Cuda:
         return ModuleCode(entries, tuple(cubin.code for cubin in cubins))
 
     def preamble(self, traits: CudaTraits, source: str) -> str:
-        used = [name for name in INTRINSICS if re.search(rf"\b{name}\(", source)]
+        used = sorted(INTRINSICS.keys() & re.findall(r"\b(\w+)\(", source))
         assert all(INTRINSICS[name].oldest <= traits.architecture for name in used)
         return "\n".join([_COMMON, *(ptx.function(name, self.type) for name in used)])
 
@@ -92,9 +92,9 @@ class Cuda:
         return name if type.lanes == 1 else f"Vec<{name}, {type.lanes}>"
 
     def shared(self, name: str, type: Type, count: int) -> str:
-        if self.dynamic_bytes(type, count):
-            return f"extern __shared__ __align__(16) {self.type(type)} {name}[];"
-        return f"__shared__ __align__(16) {self.type(type)} {name}[{count}];"
+        # A tile's swizzle repeats every 1,024 bytes, and `wgmma` takes it from the address.
+        array = f"__shared__ __align__({1024 if count >= 1024 else 16}) {self.type(type)} {name}"
+        return f"extern {array}[];" if self.dynamic_bytes(type, count) else f"{array}[{count}];"
 
     def dynamic_bytes(self, type: Type, count: int) -> int:
         size = count * type.dtype.itemsize

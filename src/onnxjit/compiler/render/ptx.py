@@ -48,6 +48,6 @@ def _bindings(name: str, type: Type, modifier: str) -> list[str]:
         return [f'"r"(shared_address({name}))' if type.shared else f'"l"({name})']
     if type.dtype == BOOL:
         return [f'"r"((int){name})']
-    letter = "f" if type.dtype == F32 else "h" if type.dtype.itemsize == 2 else "r"
+    letter = "f" if type.dtype == F32 else {2: "h", 4: "r", 8: "l"}[type.dtype.itemsize]
     lanes = [name] if type.lanes == 1 else [f"{name}.x[{i}]" for i in range(type.lanes)]
     return [f'"{modifier}{letter}"({lane})' for lane in lanes]

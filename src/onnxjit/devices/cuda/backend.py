@@ -17,16 +17,16 @@ from onnxjit.plan.records import Array, ModuleCode
 
 class Cuda(base.Backend):
     traits: base.CudaTraits
-    caveat = (
-        "onnxjit's CUDA back end has not run on hardware, only on an emulator. Check this GPU with "
-        "`onnxjit devices --check`, and a model with `onnxjit diff MODEL -d cuda:0 -d cpu`."
-    )
 
     def __init__(self, name: str, gpu: gpus.Gpu) -> None:
         self.name, self.description = name, gpu.description
         self._driver = Driver(name, gpu.device)
         self.architectures = gpus.runnable(gpu.capability)
         self.traits = gpus.traits(max(self.architectures), gpu.units, gpu.name)
+        self.caveat = (gpu.capability != 90) * (
+            f"onnxjit has not run on a GPU of sm_{gpu.capability}, only on an H100. Check this one "
+            "with `onnxjit devices --check`, and models with `onnxjit diff MODEL -d cuda:0 -d cpu`."
+        )
 
     def allocate(self, size: int) -> memory.Memory:
         return memory.allocate(self._driver, size)

@@ -42,8 +42,10 @@ def compile_cuda(
     source: str, architecture: int, options: Sequence[str] = (), names: Sequence[str] = ()
 ) -> Compiled:
     """Compiles a source to a cubin. Several threads may compile at the same time."""
+    # Only sm_90a has `wgmma`. Its cubins run on sm_90 alone, but no later GPU runs those of sm_90.
+    target = f"sm_{architecture}{'a' * (architecture == 90)}"
     # NVRTC's own cache would start the driver, and we have one of our own.
-    own = [f"--gpu-architecture=sm_{architecture}", *["--no-cache"] * (version() >= (12, 9))]
+    own = [f"--gpu-architecture={target}", *["--no-cache"] * (version() >= (12, 9))]
     flags = [flag.encode() for flag in (*own, *options)]
     with _program(source) as program:
         for name in names:

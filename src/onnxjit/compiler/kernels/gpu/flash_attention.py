@@ -15,7 +15,7 @@ from onnxjit.compiler.kernels.formula import Evaluation, Place
 from onnxjit.compiler.kernels.gpu.gemm import pipeline
 from onnxjit.compiler.kernels.gpu.gemm.epilogue import Epilogue, TileWriter
 from onnxjit.compiler.kernels.gpu.gemm.operands import transfer
-from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Put, SharedTile, Transfer
+from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Later, SharedTile, Transfer
 from onnxjit.compiler.kernels.gpu.gemm.products import Product, Row, Staged, ThreadProduct
 from onnxjit.compiler.kernels.gpu.gemm.tensor_cores import WarpProduct
 from onnxjit.compiler.kernels.gpu.gemm.tile_rules import is_staged
@@ -100,15 +100,13 @@ class Matrix:
         lines: tuple[Index, Value],
         lanes: tuple[Index, Value],
         present: Value,
-    ) -> Iterator[Put]:
+    ) -> Iterator[Later]:
         """`lines` and `lanes` each have the first, and the end from which on all are zeros."""
         start, (down, along) = self.data.at(k, batch), values(k, self.data.strides[-2:])
         for cell in self.transfer.cells(k, to.tile, group):
             line, lane = cell.line + lines[0], cell.chunk * self.transfer.lanes + lanes[0]
-            source, target = (
-                start + (line * down + lane * along),
-                to.at(cell.first, cell.chunk, cell.below),
-            )
+            source = start + (line * down + lane * along)
+            target = to.at(cell.first, cell.chunk, cell.below)
             inside = present & (line < lines[1])
             yield self.transfer.fetch(k, cell, target, source, along, inside, lanes[1] - lane)
 
@@ -195,7 +193,9 @@ class _Attending:
             seen = (value(k, kernel.horizon) + self._top + blocks.mix.height).max(0).min(seen)
         count = (seen + (blocks.scores.width - 1)) // blocks.scores.width
         is_async = any(x.transfer.is_async for x in (kernel.queries, kernel.keys, kernel.values))
-        pipeline.run(k, _STAGES, is_async, count, self._fetch, self._attend)
+        pipeline.run(
+            k, _STAGES, is_async, count, self._fetch, self._attend, self._mix.has_warpgroups
+        )
         factors = iter(self._factors())
 
         def normalized(row: Row) -> Row:
@@ -212,11 +212,11 @@ class _Attending:
             return ThreadProduct(self._k, tiling, F32)
         return WarpProduct(self._k, tiling, self._kernel.form, self._kernel.architecture)
 
-    def _fetch(self, stage: Index, present: Value) -> list[Put]:
+    def _fetch(self, stage: Index, present: Value) -> list[Later]:
         k, kernel, blocks = self._k, self._kernel, self._kernel.blocks
         keys, terms = (self._fetched.get(), self._length), (0, k.const(kernel.depth))
         self._fetched.set(keys[0] + blocks.scores.width)
-        columns, puts = (0, value(k, kernel.epilogue.width)), list[Put]()
+        columns, puts = (0, value(k, kernel.epilogue.width)), list[Later]()
         for matrix, tile, ends in (
             (kernel.keys, blocks.keys, (terms, keys) if kernel.form is Form.FMA else (keys, terms)),
             (kernel.values, blocks.values, (keys, columns)),
@@ -225,11 +225,11 @@ class _Attending:
             puts += matrix.fetch(k, to, blocks.mix.group, self._batch, ends[0], ends[1], present)
         return puts
 
-    def _attend(self, stage: Value, number: Value) -> None:
+    def _attend(self, stage: Value, number: Value, prefetch: Later) -> None:
         k, kernel, blocks, memory = self._k, self._kernel, self._kernel.blocks, self._memory
         product, first = self._product(blocks.scores), number * blocks.scores.width
         keys, values = Staged(blocks.keys, memory, stage), Staged(blocks.values, memory, stage)
-        product.add(Staged(blocks.queries, memory), keys, kernel.form is Form.FMA)
+        product.add(Staged(blocks.queries, memory), keys, kernel.form is Form.FMA, prefetch)
         rows = product.rows()
         scores = [
             [
@@ -248,7 +248,7 @@ class _Attending:
                 place = exchanged.at(row.number, column // vector.lanes).pointer(F32)
                 place.store(vector, Span(vector.lanes, aligned=True))
         k.barrier()
-        self._mix.add(exchanged, values, True)
+        self._mix.add(exchanged, values, True, lambda: None)
 
     def _scores(self, row: int, first: Value, sums: Value) -> Value:
         """Applies scales, biases and masks to a vector of sums. Keys past the end weigh nothing."""

@@ -207,10 +207,8 @@ class _Row:
             own = here.value(self._steps[step].args[0]).splat(self._lanes)
             running = total = own
             if exists:
-                nothing, fold = (
-                    self._identity(step, self._lanes),
-                    OPERATIONS[str(self._steps[step].detail)],
-                )
+                nothing = self._identity(step, self._lanes)
+                fold = OPERATIONS[str(self._steps[step].detail)]
                 total, before = program.team.scan(k, exists.select(own, nothing), fold, nothing)
                 running = fold(before, own)
             here.values[step] = self._fold(step, carry.get(), running)

@@ -145,7 +145,10 @@ def staged_launch(problem: Contraction, traits: Traits, form: Form, knobs: Knobs
     named, steps = tilings(problem, traits, form), steps_of(problem, form)
     rungs: Sequence[tuple[AnyTiling, Dim]]
     if knobs["tile"] == AUTO:
-        rungs = tile_rules.ladder(traits, form, sorted(named.values(), key=str), sizes, steps)
+        every = sorted(named.values(), key=str)
+        if gemm.architecture == 90 and form is not Form.FMA:  # wgmma reads any packed weights
+            every = [x for x in every if (x.rows == 1 if gemm.is_packed else x.rows * x.across > 1)]
+        rungs = tile_rules.ladder(traits, form, every, sizes, steps)
     else:
         rungs = [(named[knobs["tile"]], 1)]
 
@@ -154,7 +157,7 @@ def staged_launch(problem: Contraction, traits: Traits, form: Form, knobs: Knobs
 
     splits: list[Dim] = [knobs["split"]] * len(rungs)
     if knobs["split"] == AUTO:
-        splits = [tile_rules.usual_parts(traits, sizes.tiles(x), steps) for x, _ in rungs]
+        splits = [tile_rules.usual_parts(traits, form, sizes.tiles(x), steps) for x, _ in rungs]
         if knobs["tile"] == AUTO:  # the largest is taken only where it fills the device
             splits = [1 if x.height >= 128 else n for (x, _), n in zip(rungs, splits, strict=True)]
     parts = dims.maximum(picked(splits), 1)

@@ -113,7 +113,8 @@ class TileWriter:
         )
         height, pitch = tiling.height // tiling.rows * at_once, tiling.width + _PADDING
         sums, end = memory.pointer(epilogue.dtype), self._end() * is_wanted
-        for first in k.range(0, end, height):
+        # Where the compiler sees that one round is all, it frees the registers of the sums.
+        for first in k.range(0, end if at_once < tiling.rows else end.min(1), height):
             for number, strip in enumerate(strips):
                 with k.when(first.eq(start := number // at_once * height)):
                     put(strip, sums, pitch, start)

@@ -65,10 +65,8 @@ class Gemm:
             taps, run, columns = _packed_shape(problem, form)
             size = math.prod(b.shape[: problem.batch_rank]) * taps * run * columns
             make = functools.partial(_pack, b, form, dims.static(depth), (taps, run, columns))
-            packed, b_transfer = (
-                Deferred(b.dtype, size, make),
-                transfer(b.dtype, staged, architecture),
-            )
+            packed = Deferred(b.dtype, size, make)
+            b_transfer = transfer(b.dtype, staged, architecture)
             within = (run * columns, columns, 1) if is_across else (run, 1, taps * run)
         a, right, rows, strides = Operands.plan(args, problem, batch, packed)
         outer = right.strides[: len(batch.sizes)]

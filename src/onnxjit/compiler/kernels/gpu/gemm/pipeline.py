@@ -29,8 +29,8 @@ CHUNK = 16
 STEP = 4 * CHUNK
 """The bytes of depth that a product takes at a time. A slice has a whole number of steps."""
 
-Put: TypeAlias = Callable[[], None]
-"""Writes a vector that has been loaded to local memory."""
+Later: TypeAlias = Callable[[], object]
+"""Emits code that was held back, such as the store of a loaded vector to local memory."""
 
 _CHUNK_WORDS = CHUNK // 4
 _CHUNKS_IN_BANKS = 8
@@ -129,7 +129,7 @@ class Transfer:
         stride: Value,
         present: Value,
         count: Value | None = None,
-    ) -> Put:
+    ) -> Later:
         """Starts to move one chunk, whose elements lie `stride` apart. It becomes zeros unless it
         is `present`, and so do its elements from `count` on."""
         lanes, present = self.lanes, present & cell.exists if cell.exists else present
@@ -158,7 +158,7 @@ class Transfer:
         return lambda: _unless_spare(k, cell, put)
 
 
-def _unless_spare(k: Code, cell: Cell, write: Callable[[], object]) -> None:
+def _unless_spare(k: Code, cell: Cell, write: Later) -> None:
     if cell.exists:
         with k.when(cell.exists):
             write()
@@ -171,16 +171,17 @@ def run(
     stages: int,
     is_async: bool,
     slices: Value,
-    fetch: Callable[[Index, Value], Sequence[Put]],
-    multiply: Callable[[Value, Value], None],
+    fetch: Callable[[Index, Value], Sequence[Later]],
+    multiply: Callable[[Value, Value, Later], None],
+    has_warpgroups: bool,
 ) -> None:
     """The main loop. Afterwards, no thread uses the stages any more.
 
     `fetch` takes a stage and whether a slice is left, and moves on to the next slice. `multiply`
-    takes a stage and the number of its slice.
+    takes a stage, the number of its slice, and what starts the next fetch, which it has to call.
     """
 
-    def begin(stage: Index, present: Value) -> Sequence[Put]:
+    def begin(stage: Index, present: Value) -> Sequence[Later]:
         puts = fetch(stage, present)
         if is_async:
             intrinsics.call(k, "commit_copies")
@@ -189,16 +190,18 @@ def run(
     def wait(pending: int) -> None:
         if is_async:
             intrinsics.call(k, f"wait_for_copies_{pending}")
+        if has_warpgroups:
+            intrinsics.call(k, "show_to_products")
         k.barrier()
 
     for stage in k.range(0, stages - 1):
         for put in begin(stage, stage < slices):
             put()
-    oldest, free = k.var(0), k.var(stages - 1)
+    oldest, free, puts = k.var(0), k.var(stages - 1), list[Later]()
     for number in k.range(0, slices, is_main=True):
         wait(stages - 2)
-        puts, stage = begin(free.get(), number + (stages - 1) < slices), oldest.get()
-        multiply(stage, number)
+        stage, is_left = oldest.get(), number + (stages - 1) < slices
+        multiply(stage, number, lambda: puts.extend(begin(free.get(), is_left)))  # noqa: B023
         for put in puts:
             put()
         free.set(stage)

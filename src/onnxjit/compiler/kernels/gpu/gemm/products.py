@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, SharedTile
+from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, Later, SharedTile
 from onnxjit.compiler.kernels.gpu.gemm.tiling import Tiling
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
@@ -39,11 +39,12 @@ class Product(ABC):
 
     sharing: int
     """How many neighbouring threads have the same rows."""
+    has_warpgroups = False
 
     @abstractmethod
-    def add(self, left: Staged, right: Staged, is_across: bool) -> None:
+    def add(self, left: Staged, right: Staged, is_across: bool, meanwhile: Later) -> None:
         """Adds a slice. The lines of `left` run along the depth, and so do those of `right` unless
-        they run across the columns."""
+        they run across the columns. `meanwhile` is called once, where it delays the sums least."""
 
     @abstractmethod
     def strips(self) -> list[list[Row]]: ...
@@ -75,8 +76,9 @@ class ThreadProduct(Product):
             for y, total in zip(b, totals, strict=True):
                 _add_product(total, repeated, y)
 
-    def add(self, left: Staged, right: Staged, is_across: bool) -> None:
+    def add(self, left: Staged, right: Staged, is_across: bool, meanwhile: Later) -> None:
         assert is_across
+        meanwhile()
         k, tiling, dtype = self._k, self._tiling, self._dtype
         terms, vector = CHUNK // dtype.itemsize, Span(tiling.lanes, aligned=True)
         for chunk in k.range(0, left.tile.chunks):

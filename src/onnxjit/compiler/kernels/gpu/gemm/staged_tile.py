@@ -1,7 +1,8 @@
 """A work-group's tile of a contraction: where its slices lie, and the pipeline that adds them up.
 
 The slices run through the depth under each tap in turn. A convolution's rows are read where they
-lie, so it needs no im2col, and padding is a chunk that is not present.
+lie, so it needs no im2col, and padding is a chunk that is not present. So are the rows and columns
+past the end: if they repeated the last one, all work-groups would queue for its lines of the cache.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from onnxjit.compiler.dtypes import U32
 from onnxjit.compiler.kernels.gpu.gemm import pipeline
 from onnxjit.compiler.kernels.gpu.gemm.epilogue import TileWriter
 from onnxjit.compiler.kernels.gpu.gemm.operands import Gemm
-from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Put, SharedTile
+from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Later, SharedTile
 from onnxjit.compiler.kernels.gpu.gemm.products import Product, Staged, ThreadProduct
 from onnxjit.compiler.kernels.gpu.gemm.tensor_cores import WarpProduct
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
@@ -75,7 +76,7 @@ class StagedTile:
         left: Value,
     ) -> None:
         gemm, group = plan.gemm, plan.tiling.group
-        self._k, self._plan, self._memory, self._left = k, plan, memory, left
+        self._k, self._plan, self._memory, self._top, self._left = k, plan, memory, top, left
         self._a, self._b = gemm.a.at(k, batch), gemm.b.at(k, batch)
         self._depth, self._tiles = value(k, gemm.depth), plan.tiles()
         self._a_cells = gemm.a_transfer.cells(k, self._tiles[0], group)
@@ -102,23 +103,24 @@ class StagedTile:
         else:
             product = WarpProduct(k, plan.tiling, gemm.form, gemm.architecture, gemm.is_packed)
 
-        def multiply(stage: Value, _: Value) -> None:
+        def multiply(stage: Value, _: Value, prefetch: Later) -> None:
             left, right = (Staged(tile, self._memory, stage) for tile in self._tiles)
-            product.add(left, right, gemm.is_across)
+            product.add(left, right, gemm.is_across, prefetch)
 
         is_async = gemm.a_transfer.is_async or gemm.b_transfer.is_async
-        pipeline.run(k, plan.stages, is_async, (end - first) * is_wanted, self._fetch, multiply)
+        count = (end - first) * is_wanted
+        pipeline.run(k, plan.stages, is_async, count, self._fetch, multiply, product.has_warpgroups)
         return product
 
     def _window(self, row: Value) -> tuple[Value, list[Value]]:
-        """The offset of a row's first tap, and its coordinates. Spare rows repeat the last."""
+        """The offset of a row's first tap, and its coordinates. A spare row gets the last one's."""
         k, gemm = self._k, self._plan.gemm
         row = row.min(value(k, gemm.epilogue.height) - 1)
         places = k.unravel(row, [value(k, axis.positions) for axis in gemm.axes])
         corner = [axis.coordinate(k, x, 0) for axis, x in zip(gemm.axes, places, strict=True)]
         return k.const(dot(corner, [value(k, axis.stride) for axis in gemm.axes])), corner
 
-    def _fetch(self, stage: Index, present: Value) -> list[Put]:
+    def _fetch(self, stage: Index, present: Value) -> list[Later]:
         puts = [*self._fetch_left(stage, present), *self._fetch_right(stage, present)]
         k, gemm, start = self._k, self._plan.gemm, self._start.get() + self._plan.slice
         if gemm.taps == 1:
@@ -134,7 +136,7 @@ class StagedTile:
                 counter.set(carry.select(0, tap))
         return puts
 
-    def _fetch_left(self, stage: Index, present: Value) -> list[Put]:
+    def _fetch_left(self, stage: Index, present: Value) -> list[Later]:
         k, gemm, start, puts = self._k, self._plan.gemm, self._start.get(), []
         transfer, axes = gemm.a_transfer, gemm.axes
         moves = [
@@ -142,23 +144,22 @@ class StagedTile:
             for axis, tap in zip(axes, self._taps, strict=True)
         ]
         moved = start + dot(moves, [value(k, axis.stride) for axis in axes])
+        rows = present.select(value(k, gemm.epilogue.height) - self._top, 0)
         for cell, (offset, corner) in zip(self._a_cells, self._rows, strict=True):
             tests = [
                 (x + move).bits(U32) < value(k, axis.limit).bits(U32)
                 for axis, x, move in zip(axes, corner, moves, strict=True)
                 if axis.limit is not None
             ]
-            inside, at = (
-                functools.reduce(Value.__and__, tests, present),
-                cell.chunk * transfer.lanes,
-            )
+            inside = functools.reduce(Value.__and__, tests, rows - cell.first > cell.below)
+            at = cell.chunk * transfer.lanes
             count = None if gemm.whole_steps else self._depth - start - at
             target = self._tiles[0].at(self._memory, stage, cell.first, cell.chunk, cell.below)
             source = self._a + moved + (offset + at)
             puts.append(transfer.fetch(k, cell, target, source, k.const(1), inside, count))
         return puts
 
-    def _fetch_right(self, stage: Index, present: Value) -> list[Put]:
+    def _fetch_right(self, stage: Index, present: Value) -> list[Later]:
         k, gemm, start, puts = self._k, self._plan.gemm, self._start.get(), []
         transfer, width = gemm.b_transfer, value(k, gemm.epilogue.width)
         tap, down, across = values(k, gemm.b.strides[-3:])
@@ -166,7 +167,8 @@ class StagedTile:
         is_ragged = not (gemm.whole_steps or gemm.is_packed)
         for cell in self._b_cells:
             lane, inside = cell.chunk * transfer.lanes, present
-            if not gemm.is_across:  # columns past the end repeat the last
+            if not gemm.is_across:
+                inside = present.select(width - self._left, 0) - cell.first > cell.below
                 term, column, stride = lane, (self._left + cell.line).min(width - 1), down
                 count = self._depth - start - term if is_ragged else None
             else:

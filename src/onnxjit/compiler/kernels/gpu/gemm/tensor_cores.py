@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BF16, F16, F32, I32, U16, U32
-from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP
+from onnxjit.compiler.dtypes import BF16, F16, F32, I32, U16, U32, U64
+from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Later
 from onnxjit.compiler.kernels.gpu.gemm.products import Product, Row, Staged
 from onnxjit.compiler.kernels.gpu.gemm.tiling import (
     FRAGMENT_COLUMNS,
@@ -31,6 +31,9 @@ from onnxjit.plan.records import Array
 _Left: TypeAlias = Sequence[Value]
 """The two operands of a step for 16 rows. Each has the words of a row and of the row 8 further
 down, and then their next words."""
+
+_Rows: TypeAlias = Callable[[int, int], _Left]
+"""Loads the operands of a strip for a step."""
 
 _HALF = FRAGMENT_ROWS // 2
 _CHUNKS = STEP // CHUNK
@@ -52,28 +55,30 @@ class WarpProduct(Product):
     ) -> None:
         self._k, self._tiling, self._form, self._prepared = k, tiling, form, prepared
         self._is_turing = architecture < 80
+        self.has_warpgroups = tiling.has_warpgroups(architecture)
+        self._element = (Form.BFLOAT16 if form is Form.PAIRS else form).value
         self._to_tf32 = "round_tf32" + "_to_even" * (architecture >= 90)  # one instruction, not two
         warp, self._lane = k.member() // WARP, k.member() % WARP
         self._top = warp // tiling.across * FRAGMENT_ROWS
         self._left = warp % tiling.across * (tiling.columns * FRAGMENT_COLUMNS)
         zero = k.const(0, I32 if form is Form.INT8 else F32, 4)
 
-        def zeros() -> list[list[Var]]:
-            return [[k.var(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
+        def zeros() -> list[tuple[Var, ...]]:
+            return [tuple(k.var(zero) for _ in range(tiling.columns)) for _ in range(tiling.rows)]
 
         self._sums = zeros()
         # The small products of pairs have sums of their own. Tensor cores cut a sum short each
         # time that they add to it, and the low part of an infinity is NaN.
         self._small = zeros() if form is Form.PAIRS else []
 
-    def add(self, left: Staged, right: Staged, is_across: bool) -> None:
+    def add(self, left: Staged, right: Staged, is_across: bool, meanwhile: Later) -> None:
         line, strip = self._top + self._lane % FRAGMENT_ROWS, self._tiling.down * FRAGMENT_ROWS
 
         def rows(i: int, step: int) -> _Left:
             chunks = (self._lane // FRAGMENT_ROWS + (_CHUNKS * step + n) for n in (0, 2))
             return [call(self._k, "load_matrices", left.at(line, x, i * strip)) for x in chunks]
 
-        self._add(left.tile.chunks // _CHUNKS, rows, right, is_across)
+        self._add(left.tile.chunks // _CHUNKS, rows, right, is_across, meanwhile)
 
     def add_weights(
         self, weights: Sequence[Sequence[Value]], right: Staged, is_across: bool
@@ -98,7 +103,7 @@ class WarpProduct(Product):
             return [k.join(words[:4]), k.join(words[4:])]
 
         assert is_across or not self._is_wide
-        self._add(len(weights[0]) // count, rows, right, is_across)
+        self._add(len(weights[0]) // count, rows, right, is_across, lambda: None)
 
     @property
     def _is_wide(self) -> bool:
@@ -106,21 +111,65 @@ class WarpProduct(Product):
         return self._form in (Form.TF32, Form.PAIRS)
 
     def _add(
-        self, steps: int, rows: Callable[[int, int], _Left], right: Staged, is_across: bool
+        self, steps: int, rows: _Rows, right: Staged, is_across: bool, meanwhile: Later
     ) -> None:
+        is_as_stored = self._prepared or not self._is_wide
+        has_layout = right.tile.swizzled and right.tile.chunks in (4, 8)  # those that wgmma reads
+        if self.has_warpgroups and is_as_stored and has_layout:
+            self._add_by_warpgroups(steps, rows, right, is_across, meanwhile)
+            return
+        meanwhile()
         for step in range(steps):
             columns = [self._column(right, j, step, is_across) for j in range(self._tiling.columns)]
-            if self._is_wide and not self._prepared:
+            if not is_as_stored:
                 columns = [self._narrowed_column(words) for words in columns]
-            for i, totals in enumerate(self._sums):
-                a = self._narrowed_rows(rows(i, step)) if self._is_wide else rows(i, step)
-                terms = [(totals, 0, 0), (totals, 1, 1)]
-                if self._form is Form.PAIRS:  # a high part comes first, and then a low one
-                    terms[1:] = (self._small[i], 1, 0), (self._small[i], 0, 1)
-                for sums, row_part, column_part in terms:
+            for i in range(self._tiling.rows):
+                a = self._narrowed_rows(rows(i, step))
+                for sums, row_part, column_part in self._terms(i):
                     for total, b in zip(sums, columns, strict=True):
                         words = b.shuffle((2 * column_part, 2 * column_part + 1))
                         total.set(self._multiplied(a[row_part], words, total.get()))
+
+    def _terms(self, strip: int) -> list[tuple[tuple[Var, ...], int, int]]:
+        """The sums of each instruction of a step, and the halves of the operands that it takes."""
+        sums = self._sums[strip]
+        if self._form is Form.PAIRS:  # a high part comes first, and then a low one
+            return [(sums, 0, 0), (self._small[strip], 1, 0), (self._small[strip], 0, 1)]
+        return [(sums, 0, 0), (sums, 1, 1)]
+
+    def _add_by_warpgroups(
+        self, steps: int, rows: _Rows, right: Staged, is_across: bool, meanwhile: Later
+    ) -> None:
+        """One instruction takes all columns, straight from local memory. A step's products run
+        while the next step's rows are loaded."""
+        k, line = self._k, CHUNK * right.tile.chunks
+        name = f"wgmma_{self._element}{'_across' * is_across}_{self._tiling.width}"
+        # A descriptor has the address, twice the distance of eight lines, and the swizzle.
+        layout = line // 2 << 16 | line // 2 << 32 | 128 // line << 62
+        first = call(k, "matrix_address", right.at(k.const(0), 0)).to(U64) + layout
+        half_step = FRAGMENT_ROWS * right.tile.chunks if is_across else _CHUNKS // 2
+
+        def in_order(x: Value) -> Value:
+            return call(k, "in_order", x.bits(U32)).bits(x.dtype)
+
+        running = {
+            sums: in_order(k.join([x.get().lane(n) for x in sums for n in range(4)]))
+            for sums in (*self._sums, *self._small)
+        }
+        for step in range(steps):
+            every = [self._narrowed_rows(rows(i, step)) for i in range(self._tiling.rows)]
+            every = [list(map(in_order, a)) for a in every]
+            call(k, "begin_products")
+            for i, a in enumerate(every):
+                for sums, row_part, column_part in self._terms(i):
+                    b = first + (2 * step + column_part) * half_step
+                    running[sums] = call(k, name, a[row_part], b, running[sums])
+        call(k, "commit_products")
+        meanwhile()
+        call(k, "wait_for_products")
+        for sums, total in zip(running, map(in_order, running.values()), strict=True):
+            for j, fragment in enumerate(sums):
+                fragment.set(total.shuffle(range(4 * j, 4 * j + 4)))
 
     def _column(self, right: Staged, j: int, step: int, is_across: bool) -> Value:
         """The four words of a step, for one fragment of columns."""
@@ -137,6 +186,8 @@ class WarpProduct(Product):
         return k.join([(right.at(line, 0, 16 * step + n) + column).load() for n in (0, 1, 8, 9)])
 
     def _narrowed_rows(self, words: _Left) -> _Left:
+        if not self._is_wide:
+            return words
         if self._form is Form.TF32:
             return [call(self._k, self._to_tf32, x.bits(F32)) for x in words]
         pairs = [self._split(x.lane(row), x.lane(row + 2)) for x in words for row in (0, 1)]
@@ -168,10 +219,7 @@ class WarpProduct(Product):
         return call(self._k, name, second, first)
 
     def _multiplied(self, a: Value, b: Value, total: Value) -> Value:
-        k, name = (
-            self._k,
-            f"mma_{(Form.BFLOAT16 if self._form is Form.PAIRS else self._form).value}",
-        )
+        k, name = self._k, f"mma_{self._element}"
         if not self._is_turing:
             return call(k, name, a, b, total)
         if self._form is Form.FLOAT16:  # Turing takes half of the depth at a time

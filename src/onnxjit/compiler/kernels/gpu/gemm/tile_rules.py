@@ -1,4 +1,5 @@
-"""Picks the tiles, stages and splits of a contraction. These rules are fitted to no GPU."""
+"""Picks the tiles, stages and splits of a contraction. The rules for tensor cores are fitted to the
+times of BERT's, ResNet's and MobileNet's layers on an H100, and those for FMAs to no GPU."""
 
 from __future__ import annotations
 
@@ -15,9 +16,7 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
 
-MOST_STAGES, MOST_PARTS = 4, 16
-STEPS_IN_PART = 2
-"""The fewest steps that a part of a split depth gets."""
+MOST_PARTS = 16
 
 _Tiling = TypeVar("_Tiling", bound=AnyTiling)
 
@@ -27,6 +26,7 @@ _WARPS = (
     *((2, 2, 4, 4), (4, 1, 2, 4), (2, 4, 4, 4), (4, 2, 2, 8), (2, 2, 4, 8)),
 )
 _WIDE_WARPS = (4, 1, 2, 16)
+_WARPGROUPS = tuple((down, 1, 1, columns) for down in (4, 8) for columns in (4, 8, 16))
 _NARROWING = {Form.TF32: 16, Form.PAIRS: 24}
 """The instructions that round or split a step of 16 rows, in each warp that has those rows."""
 
@@ -57,6 +57,7 @@ def tilings(traits: Traits, form: Form, dtype: DType, sizes: Sizes) -> list[AnyT
         # Pairs have two sums for each result, and Turing holds the next stage in registers.
         most = 16 if form is Form.PAIRS or architecture_of(traits) < 80 else 32
         warps = (*_WARPS, *[_WIDE_WARPS] * (form is Form.TF32))
+        warps += _WARPGROUPS * (architecture_of(traits) == 90)
         return [WarpTiling(*x) for x in warps if x[2] * x[3] <= most]
     lanes, staged = lanes_of(traits, dtype, sizes.width), is_staged(traits)
     if traits.serial:
@@ -98,7 +99,8 @@ def _instructions(traits: Traits, tiling: AnyTiling) -> float:
     """A thread's work for some of the depth, with loads and copies weighted by their cost."""
     staging = (tiling.height + tiling.width) / tiling.group
     if isinstance(tiling, WarpTiling):
-        loads = 2 * tiling.rows + tiling.columns
+        columns = 0 if tiling.has_warpgroups(architecture_of(traits)) else tiling.columns
+        loads = 2 * tiling.rows + columns
         return 4 * tiling.rows * tiling.columns + 4 * loads + 48 * staging
     columns = tiling.vectors * tiling.lanes
     own = tiling.rows + columns
@@ -110,14 +112,15 @@ def ladder(
 ) -> list[tuple[AnyTiling, Dim]]:
     """A large, a medium and a small tiling, each with a dim that is 1 in the runs that take it.
 
-    A run takes the largest that its rows half fill, and that has work for most compute units.
+    A run takes the largest that its rows half fill, and that has work for enough compute units.
     Those that no run takes are left out.
     """
     widest = dims.bounds(sizes.width)[1]
     rungs = list[tuple[AnyTiling, Dim]]()
     left: Dim = 1
+    is_flat = form is not Form.FMA or dims.bounds(sizes.height)[1] <= 16
     for side in (128, 64, 32):
-        tall = 16 if side == 32 and dims.bounds(sizes.height)[1] <= 16 else side
+        tall = 16 if side == 32 and is_flat else side
 
         def cost(tiling: AnyTiling, tall: int = tall, side: int = side) -> tuple[int, float]:
             """The instructions for `tall` rows, of the tiles that fit a square of this side."""
@@ -128,8 +131,9 @@ def ladder(
             return excess, across * threads * each
 
         tiling = min(every, key=cost)
-        blocks = sizes.tiles(tiling) * (1 if side == 128 else _most_parts(steps))
-        fills = is_positive(4 * blocks - 3 * traits.units) * is_positive(2 * sizes.height - side)
+        blocks = sizes.tiles(tiling) * (1 if side == 128 else _most_parts(form, steps))
+        enough = traits.units * (96 if form is Form.FMA else side) // 128
+        fills = is_positive(blocks - enough) * is_positive(2 * sizes.height - side)
         takes = left if side == 32 else left * fills
         if rungs and rungs[-1][0] == tiling:
             rungs[-1] = tiling, rungs[-1][1] + takes
@@ -139,25 +143,30 @@ def ladder(
     return rungs
 
 
-def _most_parts(steps: Dim) -> Dim:
-    return dims.minimum(dims.maximum(steps // STEPS_IN_PART, 1), MOST_PARTS)
+def _most_parts(form: Form, steps: Dim) -> Dim:
+    """A part must take longer than the launch that adds the parts up."""
+    return dims.minimum(dims.maximum(steps // (2 if form is Form.FMA else 16), 1), MOST_PARTS)
 
 
-def usual_parts(traits: Traits, tiles: Dim, steps: Dim) -> Dim:
-    """The depth is split where the tiles would leave over half of the compute units idle."""
-    wanted = traits.units // dims.maximum(tiles, 1)
-    return dims.maximum(dims.minimum(wanted, _most_parts(steps)), 1)
+def usual_parts(traits: Traits, form: Form, tiles: Dim, steps: Dim) -> Dim:
+    """The depth is split where the tiles would leave many compute units idle."""
+    wanted = (2 if form is Form.FMA else 3) * traits.units // dims.maximum(2 * tiles, 1)
+    return dims.maximum(dims.minimum(wanted, _most_parts(form, steps)), 1)
 
 
 def pipelined(traits: Traits, gemm: Gemm, tiling: AnyTiling, stages: int = 0) -> Pipelined:
     """A plan with at most these stages. By default, two work-groups fit on a compute unit."""
     is_async = gemm.a_transfer.is_async or gemm.b_transfer.is_async
     is_alone = gemm.form is Form.PAIRS and tiling.group > 128  # its registers fill a compute unit
-    is_small = tiling.height + tiling.width <= 192 and gemm.form is not Form.FMA
-    steps = 2 if is_async and (is_small or is_alone) and gemm.whole_steps == 2 else 1
+    is_long, most = is_alone, 4
+    if isinstance(tiling, WarpTiling):
+        lines = tiling.height + tiling.width
+        is_long |= lines <= 192 or tiling.has_warpgroups(gemm.architecture)
+        most = 6 if lines <= 64 else 4  # a small tile does little but wait for its loads
+    steps = 2 if is_async and is_long and gemm.whole_steps == 2 else 1
     room = traits.shared_bytes
     if not stages and not is_alone:
         room = min(room, _SHARED_PER_UNIT.get(architecture_of(traits), 100 << 10) // 2 - 1024)
-    counts = range((stages or MOST_STAGES) if is_async else 2, 1, -1)
+    counts = range((stages or most) if is_async else 2, 1, -1)
     plans = [Pipelined(gemm, tiling, steps, count) for count in counts]
     return next((plan for plan in plans if 4 * plan.words <= room), plans[-1])

@@ -73,6 +73,10 @@ class WarpTiling:
     def width(self) -> int:
         return FRAGMENT_COLUMNS * self.across * self.columns
 
+    def has_warpgroups(self, architecture: int) -> bool:
+        """Whether each four warps can multiply together, with Hopper's `wgmma`."""
+        return architecture == 90 and self.across == 1 and self.down % 4 == 0
+
     def __str__(self) -> str:
         return f"{self.height}x{self.width}/{self.down}x{self.across}w"
 
