@@ -390,6 +390,12 @@ def test_a_model_saved_with_blocked_channels(tmp_path):
     assert_close(run(load(saved), **feed), onnxruntime_result(model, feed), 1e-4)
 
 
+def test_an_unknown_value_of_an_attribute_is_invalid():
+    model, _ = case("GatedRMSNorm", X, X[0, 0], X, activation="tanh").model(symbolic=False)
+    with pytest.raises(onnxjit.errors.InvalidGraph, match=r"activation 'tanh' is unknown.*'silu'"):
+        load(model)
+
+
 def test_a_form_that_has_no_lowering_is_refused():
     model, _ = case("Attention", X, *cases.QKV, num_heads=2, do_rotary=1).model(symbolic=False)
     with pytest.raises(onnxjit.Error, match=r"'attention0'.*cannot run.*rotary"):

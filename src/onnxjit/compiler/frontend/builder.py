@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -24,12 +25,6 @@ from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Expr, Shape
 from onnxjit.plan.records import Array, DType
-
-Operand: TypeAlias = "Tensor | float | Expr"
-Ints: TypeAlias = "Tensor | Sequence[int]"
-"""A list that older opsets give as an attribute, and newer ones as an input."""
-
-Value: TypeAlias = "Tensor | Composite"
 
 _MOST_READ = 1024
 
@@ -79,7 +74,7 @@ class Builder(Recording):
         self.devices = devices
         self.given_type: DType | None = None
         """The type of the node's first input, before it was widened to float32."""
-        self.inline: Callable[[GraphProto, Sequence[Value]], list[Value]] | None = None
+        self.inline: Callable[[GraphProto, Sequence[Value]], list[Value]]
         """Lowers a subgraph of the node in its place."""
         self.entropy: Node | None = None
         self.quantized: dict[Node, Quantized] = {}
@@ -134,9 +129,8 @@ class Builder(Recording):
     def _read(self, node: Node) -> Array:
         names = self.read_back(node, shape := tuple(map(self.assume.fix, node.shape)))
         values = np.array([self.assume.read(name, 64) for name in names], object).reshape(shape)
-        return (
-            values if any(isinstance(x, Expr) for x in values.flat) else values.astype(node.dtype)
-        )
+        is_symbolic = any(isinstance(x, Expr) for x in values.flat)
+        return values if is_symbolic else values.astype(node.dtype)
 
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
         with np.errstate(over="ignore"):
@@ -147,6 +141,11 @@ class Builder(Recording):
         if isinstance(value, Expr):
             return self.emit(p.Ramp((), value, ())).cast(dtype)
         return value if isinstance(value, Tensor) else self.constant(value, dtype)
+
+    def vector(self, values: Iterable[Dim | Tensor]) -> Tensor:
+        """Sizes or scalars as a vector of int64."""
+        parts = [self.tensor(value, I64).reshape([1]) for value in values]
+        return self.concat(parts, 0) if parts else self.full([0], 0, I64)
 
     def positions(self, size: Dim, axis: int = 0, rank: int = 1) -> Tensor:
         """0, 1, 2 and so on along one axis of a tensor whose other axes have size 1."""
@@ -209,9 +208,7 @@ class Builder(Recording):
         first = kept[0].shape
         if any(part.rank != len(first) for part in kept):
             raise Mismatch("the inputs differ in rank")
-        fitted = [
-            part.conform((*first[:axis], part.shape[axis], *first[axis + 1 :])) for part in kept
-        ]
+        fitted = [part.conform(with_size(first, axis, part.shape[axis])) for part in kept]
         return self.emit(p.Concat(axis), *fitted)
 
 
@@ -230,6 +227,11 @@ def same_type(*tensors: Tensor) -> DType:
     return types[0]
 
 
+def add_up(terms: Iterable[Tensor]) -> Tensor:
+    """The sum of one or more tensors. `sum` would start from a 0, which loses the sign of -0."""
+    return functools.reduce(Tensor.__add__, terms)
+
+
 def normal_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise Mismatch(f"axis {axis} is out of range for rank {rank}")
@@ -241,6 +243,15 @@ def normal_axes(axes: Iterable[int], rank: int) -> list[int]:
     if len(set(result)) < len(result):
         raise Mismatch(f"axes {result} repeat")
     return result
+
+
+def with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """The shape with these sizes in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis:][1:])
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda a, b: a.g.map(name, b, a) if swapped else a.g.map(name, a, b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,44 +273,17 @@ class Tensor:
     def rank(self) -> int:
         return len(self.node.shape)
 
-    def __add__(self, other: Operand) -> Tensor:
-        return self.g.map("add", self, other)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return self.g.map("sub", self, other)
-
-    def __rsub__(self, other: float) -> Tensor:
-        return self.g.map("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return self.g.map("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return self.g.map("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Tensor:
-        return self.g.map("div", other, self)
+    __add__ = _binary("add")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __mul__ = _binary("mul")
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swapped=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swapped=True)
+    __and__ = _binary("and")
+    __or__ = _binary("or")
 
     def __neg__(self) -> Tensor:
         return self.map("neg")
-
-    def __lt__(self, other: Operand) -> Tensor:
-        return self.g.map("lt", self, other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return self.g.map("le", self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return self.g.map("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return self.g.map("le", other, self)
-
-    def __and__(self, other: Operand) -> Tensor:
-        return self.g.map("and", self, other)
-
-    def __or__(self, other: Operand) -> Tensor:
-        return self.g.map("or", self, other)
 
     def __invert__(self) -> Tensor:
         return self.map("not")
@@ -327,9 +311,8 @@ class Tensor:
             return self.g.codec.decode(self).cast(dtype, rounds)
         if dtype in NARROW:
             return self.g.codec.encode(self, dtype)
-        return self.g.emit(
-            p.Cast(dtype, self.dtype == F32 and dtype in HALVES and not rounds), self
-        )
+        deferred = self.dtype == F32 and dtype in HALVES and not rounds
+        return self.g.emit(p.Cast(dtype, deferred), self)
 
     def bits(self, dtype: DType) -> Tensor:
         return self if dtype == self.dtype else self.g.emit(p.BitCast(dtype), self)
@@ -349,6 +332,11 @@ class Tensor:
         if not shape and any(size != 1 for size in self.shape):
             return self.scalar()
         return self if shape == self.shape else self.g.emit(p.Reshape(shape), self)
+
+    def unflatten(self, axis: int, *sizes: Dim) -> Tensor:
+        """Splits an axis into these sizes, which must fill it."""
+        whole = self.conform(with_size(self.shape, axis, dims.product(sizes)))
+        return whole.reshape(with_size(self.shape, axis, *sizes))
 
     def flat(self) -> Tensor:
         return self.reshape([dims.product(self.shape)])
@@ -387,17 +375,25 @@ class Tensor:
         pairs = list(zip(x.shape, shape, strict=False))
         own = tuple(want if have != 1 and assume.equal(have, want) else 1 for have, want in pairs)
         if x.rank != len(shape) or not all(map(assume.equal, x.shape, own)):
-            raise Mismatch(
-                f"shape {assume.show(self.shape)} does not broadcast to {assume.show(shape)}"
-            )
+            have, want = assume.show(self.shape), assume.show(shape)
+            raise Mismatch(f"shape {have} does not broadcast to {want}")
         return x.conform(own) if own == shape else self.g.emit(p.Broadcast(shape), x.conform(own))
 
     def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
-        def on_axis(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
-            return (*others[:axis], value, *others[axis + 1 :])
+        starts = with_size((0,) * self.rank, axis, start)
+        steps = tuple(step if a == axis else 1 for a in range(self.rank))
+        return self.g.emit(p.Slice(with_size(self.shape, axis, count), starts, steps), self)
 
-        starts, steps = on_axis(start, [0] * self.rank), on_axis(step, [1] * self.rank)
-        return self.g.emit(p.Slice(on_axis(count, self.shape), starts, steps), self)
+    def split(self, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+        """Consecutive parts of an axis, which they must fill."""
+        whole, axis = self.conform(with_size(self.shape, axis, sum(sizes))), axis % self.rank
+        return [whole.slice(axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+    def resized(self, axis: int, size: Dim) -> Tensor:
+        """The tensor with an axis cut to that size, or padded to it with zeros."""
+        if self.g.assume.non_negative(self.shape[axis] - size):
+            return self.slice(axis, 0, size)
+        return self.pad(axis, 0, size - self.shape[axis])
 
     def gather(self, follows: Sequence[int | None], shape: Shape, *indices: Tensor) -> Tensor:
         if not self.g.assume.holds_elements(self.shape, shape):
@@ -407,7 +403,7 @@ class Tensor:
 
     def take(self, indices: Tensor, axis: int) -> Tensor:
         """NumPy's `take`."""
-        shape = (*self.shape[:axis], *indices.shape, *self.shape[axis + 1 :])
+        shape = with_size(self.shape, axis, *indices.shape)
         follows = (*range(axis), None, *range(axis + indices.rank, len(shape)))
         return self.gather(follows, shape, indices.along(axis, len(shape)))
 
@@ -454,5 +450,15 @@ class Tensor:
             raise Unsupported(f"it has no kernel for {self.dtype}")
         return self.g.emit(p.Reduce(name, tuple(sorted(axes))), self)
 
+    def fold(self, name: str, *axes: int) -> Tensor:
+        """Reduces axes and drops them."""
+        return self.reduce(name, axes).drop(axes)
+
     def mean(self, axes: Sequence[int]) -> Tensor:
         return self.reduce("add", axes) / dims.product(self.shape[axis] for axis in axes)
+
+
+Operand: TypeAlias = Tensor | float | Expr
+Ints: TypeAlias = Tensor | Sequence[int]
+"""A list that older opsets give as an attribute, and newer ones as an input."""
+Value: TypeAlias = Tensor | Composite

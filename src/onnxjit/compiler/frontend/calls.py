@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -96,9 +97,7 @@ def _result_types(
             cause = printable(f"{type(error).__name__}: {error}")
             raise Mismatch(f"its shape rule raised {cause}") from error
         types = [_checked(g, node, one) for one in _listed(answer)]
-    if len(types) < needed or any(
-        t is None and n for t, n in zip(types, node.output, strict=False)
-    ):
+    if len(types) < needed or not all(itertools.compress(types, node.output)):
         raise InvalidArgument(
             f"{label(node)} has {needed} outputs, but its shape rule does not describe them all."
         )

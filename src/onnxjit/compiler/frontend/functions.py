@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 from onnx import FunctionProto, GraphProto, NodeProto, helper
@@ -26,21 +27,17 @@ def body_of(node: NodeProto, inputs: Sequence[Tensor | None], opset: int) -> tup
 
     The body's inputs and outputs are those of the node.
     """
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    dependent = schema.has_context_dependent_function  # type: ignore[attr-defined]
-    versions = (
-        schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-        if dependent
-        else schema.function_opset_versions  # type: ignore[attr-defined]
-    )
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)  # its stubs lack the functions
+    dependent = schema.context_dependent_function_opset_versions
+    versions = dependent or schema.function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
     try:
         if dependent:
             types = [_type(tensor).SerializeToString() for tensor in inputs]
-            build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+            build = schema.get_context_dependent_function_with_opset_version
             content = build(version, node.SerializeToString(), types)
         else:
-            content = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+            content = schema.get_function_with_opset_version(version)
     except onnx.shape_inference.InferenceError as error:
         raise TypeError(printable(str(error)).rpartition("] ")[2].rstrip(".")) from error
     except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError):
@@ -58,10 +55,8 @@ def body_of(node: NodeProto, inputs: Sequence[Tensor | None], opset: int) -> tup
     nodes, present = instantiate(function, call, local=str), filter(None, call.input)
     wanted = [name for name, own in zip(function.output, node.output, strict=False) if own]
     ports = ([onnx.ValueInfoProto(name=name) for name in names] for names in (present, wanted))
-    own_opset = next(
-        (entry.version for entry in function.opset_import if not entry.domain), version
-    )
-    return helper.make_graph(nodes, node.op_type, *ports), own_opset  # type: ignore[arg-type]
+    opsets = {entry.domain: entry.version for entry in function.opset_import}
+    return helper.make_graph(nodes, node.op_type, *ports), opsets.get("", version)  # type: ignore[arg-type]
 
 
 def _type(tensor: Tensor | None) -> onnx.TypeProto:

@@ -9,7 +9,7 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
-from onnxjit.compiler.frontend.loading.model import Model, element_type
+from onnxjit.compiler.frontend.loading.model import Model, declared_shape, element_type
 from onnxjit.compiler.frontend.loading.nodes import domain_of, opset_of, tensor_type
 from onnxjit.compiler.frontend.signals import NeedsRun, RunsBodies, Unsupported
 from onnxjit.compiler.frontend.values.sequences import Maybe, TensorSequence
@@ -74,10 +74,8 @@ class HostLowering:
         for name, tensor in operands.items():
             op = tensor.node.op
             # A body's plan packs the weights that it reads, so it has to see them.
-            captured = has_bodies and name not in node.input
-            if isinstance(op, p.Constant) and op.value.size <= (
-                _CAPTURED if captured else _INLINED
-            ):
+            most = _CAPTURED if has_bodies and name not in node.input else _INLINED
+            if isinstance(op, p.Constant) and op.value.size <= most:
                 graph.initializer.append(numpy_helper.from_array(op.value, name))
             else:
                 graph.input.add(name=name, type=self._type(tensor, sizes))
@@ -94,15 +92,12 @@ class HostLowering:
         kind = p.ControlFlow if has_bodies else p.Reference
         host = g.emit(kind(operator_name(node), alone.SerializeToString(), str(cause)), *passed)
         results, unseen = {}, False
+        is_loop = has_bodies and node.op_type == "Loop"
+        carried = dict(zip(node.output, node.input[2:], strict=False)) if is_loop else {}
         for position, info in enumerate(inferred):
             name, proto = f"host{g.path}.{position}", info.type
-            if (
-                has_bodies
-                and node.op_type == "Loop"
-                and info.name in node.output[: len(node.input) - 2]
-            ):
-                start = operands[node.input[2 + list(node.output).index(info.name)]]
-                proto = self._type(start, {}, with_sizes=False)
+            if info.name in carried:
+                proto = self._type(operands[carried[info.name]], {}, with_sizes=False)
             unseen |= name not in self._seen and _is_vague(proto)
             results[info.name] = g.emit(self._result(proto, name, position, sizes), host)
             g.effects.append(results[info.name].node)
@@ -135,12 +130,7 @@ class HostLowering:
         if dtype is None or not _has_shape(dtype) or proto.HasField("optional_type"):
             return p.HostResult((), p.OPAQUE, (), position, name)
         # What inference says is a likely size, which a guard checks like any other.
-        expected = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else sizes.get(dim.dim_param)
-            for dim in tensor.shape.dim
-        ]
+        expected = [n if isinstance(n, int) else sizes.get(n or "") for n in declared_shape(proto)]
         symbols = tuple(f"{name}.{axis}" for axis in range(rank))
         likely = expected if len(expected) == rank else [None] * rank
         shape = tuple(map(self._g.assume.arriving, symbols, [128] * rank, likely))
@@ -156,6 +146,5 @@ def _is_vague(proto: TypeProto) -> bool:
     tensor = proto.tensor_type
     if proto.WhichOneof("value") not in (None, "tensor_type"):
         return False
-    return not tensor.elem_type or (
-        _has_shape(element_type(tensor.elem_type)) and not tensor.HasField("shape")
-    )
+    has_rank = tensor.HasField("shape")
+    return not tensor.elem_type or (_has_shape(element_type(tensor.elem_type)) and not has_rank)

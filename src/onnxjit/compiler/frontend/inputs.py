@@ -48,15 +48,12 @@ class Inputs:
         self.witness = witness
         self.fixed: dict[str, Array] = {}
         self.sizes = dict(witness.sizes) if witness else {}
-        self.absent = [
-            x.name for x in model.interface.inputs if witness and x.name not in witness.feeds
-        ]
+        required, overridable = model.interface.inputs, model.interface.overridable
+        self.absent = [x.name for x in required if witness and x.name not in witness.feeds]
         """The optional inputs that the plan does without."""
-        present = (x for x in model.interface.inputs if x.name not in self.absent)
+        present = (x for x in required if x.name not in self.absent)
         self.ports = [x.element if x.is_optional and x.element else x for x in present]
-        self.ports += [
-            i for i in model.interface.overridable if witness and i.name in witness.feeds
-        ]
+        self.ports += [x for x in overridable if witness and x.name in witness.feeds]
         self.symbols: dict[str, tuple[str, ...]] = {}
         self.expected: dict[str, Dim] = {}
         self.hints: dict[str, int] = {}
@@ -80,10 +77,9 @@ class Inputs:
             raise NeedsFeed
         names = tuple(f"in{len(self.symbols)}.{axis}" for axis in range(len(declared)))
         self.symbols[port.name] = names
+        likely = 256 if len(names) == 4 else 128
         for axis, (name, size) in enumerate(zip(names, declared, strict=True)):
-            self.hints[name] = (
-                2 if axis == 0 and len(names) > 1 else 256 if len(names) == 4 else 128
-            )
+            self.hints[name] = 2 if axis == 0 and len(names) > 1 else likely
             if actual:
                 self.sizes[name] = actual[axis]
             if grows := (port.name, axis) in self._growing_axes:

@@ -102,10 +102,8 @@ def lower(
 ) -> Lowered:
     """Lowers a model. It raises `NeedsFeed` if there is no witness and the model needs one."""
     extensions, opset = extensions or Extensions(), model.opsets.get("", 0)
-    every = list(all_nodes(model.nodes))
-    nodes = [
-        node for node in every if key_of(node.domain, node.op_type) not in extensions.operators
-    ]
+    custom = extensions.operators
+    nodes = [x for x in all_nodes(model.nodes) if key_of(x.domain, x.op_type) not in custom]
     refuse_unknown([node for node in nodes if not has_lowering(node, opset)], model.opsets)
     check_nodes((node for node in nodes if has_lowering(node, opset)), model.opsets)
     if missing := sorted(extensions.dumps - {node.name for node in model.nodes}):
@@ -114,9 +112,10 @@ def lower(
             "explain() shows the names of nodes."
         )
     inputs, fallbacks = Inputs(model, witness), fallbacks or Fallbacks(allowed=False)
-    usual, attempts = witness.usual if witness else {}, itertools.count()
+    usual, rounds = (witness.usual, witness.rounds) if witness else ({}, {})
+    attempts = itertools.count()
     while True:
-        restarts, rounds = next(attempts) < _EARLY_RESTARTS, witness.rounds if witness else {}
+        restarts = next(attempts) < _EARLY_RESTARTS
         assume = Assumptions(inputs.sizes, inputs.hints, usual, restarts, rounds)
         builder = Builder(assume, opset, devices or DeviceKinds(), low_precision.CODEC)
         builder.probes = bool(on_hosted and not witness)
@@ -171,6 +170,7 @@ class _Lowering:
         self._certain = len(g.assume.guards)
         shared = self._inputs.witness.shared if self._inputs.witness else ()
         self._values.update(open_states(g, shared, self._values))
+        g.inline = functools.partial(self._inline, scope)
         try:
             for port in self._inputs.ports:
                 self._pack(port)
@@ -182,7 +182,7 @@ class _Lowering:
             if not self._inputs.witness:
                 raise NeedsFeed from None
         finally:
-            g.inline = None  # it refers back to this, and a cycle would keep the weights alive
+            del g.inline  # it refers back to this, and a cycle would keep the weights alive
         if g.entropy:
             inputs[ENTROPY] = g.entropy
         graph = PrimitiveGraph(inputs, outputs, tuple(g.effects))
@@ -200,9 +200,8 @@ class _Lowering:
                 g.assume.arriving(n, inputs.hints[n], inputs.expected.get(n), n in inputs.growing)
                 for n in names
             ]
-            tensor = g.emit(
-                p.Input(tuple(shape), port.dtype, names, port.name, is_text=port.dtype.hasobject)
-            )
+            is_text = port.dtype.hasobject
+            tensor = g.emit(p.Input(tuple(shape), port.dtype, names, port.name, is_text=is_text))
         fixed = inputs.fixed.get(port.name)
         self._values[port.name] = as_value(tensor if fixed is None else g.constant(fixed))
         return tensor
@@ -238,10 +237,8 @@ class _Lowering:
                 own = key_of(node.domain, node.op_type) in self._extensions.operators
                 g.assume.indifferent = not own and operator_name(node) in TAKE_EMPTY_SIZES
                 # The nodes within a definition or a branch see to empty operands themselves.
-                inlined = not own and (
-                    node.op_type in _OWN_BODIES or operator_name(node) not in OPERATORS
-                )
-                if not g.assume.indifferent and not inlined:
+                inlined = node.op_type in _OWN_BODIES or operator_name(node) not in OPERATORS
+                if own or not (g.assume.indifferent or inlined):
                     caches = () if own else past_inputs(node)
                     operands = {n: x if n in caches else _guarded(x) for n, x in operands.items()}
                 try:
@@ -278,9 +275,8 @@ class _Lowering:
         g, scope = self._g, outer.new_child()
         if len(inputs) != len(graph.input):
             raise TypeError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
-        scope.update(
-            {x.name: as_value(g.constant(numpy_helper.to_array(x))) for x in graph.initializer}
-        )
+        for tensor in graph.initializer:
+            scope[tensor.name] = as_value(g.constant(numpy_helper.to_array(tensor)))
         scope.update(zip((info.name for info in graph.input), inputs, strict=True))
         self._nodes(sorted_nodes(graph, scope, f"{g.origin.name}/"), scope)
         return [self._value(info.name, scope) for info in graph.output]
@@ -368,10 +364,8 @@ class _Lowering:
                 upstream.update(reads(earlier))
         for name, feed in witness.feeds.items():
             if name in upstream:
-                shape = (
-                    f" of shape {list(feed.shape)}" if isinstance(feed, np.ndarray | Buffer) else ""
-                )
-                wanted.append(f"input {name!r}{shape}")
+                shape = list(feed.shape) if isinstance(feed, np.ndarray | Buffer) else None
+                wanted.append(f"input {name!r}" + ("" if shape is None else f" of shape {shape}"))
         return RejectedInput(
             f"{self._too_long(sizes, upstream)}"
             f"{label(node)} cannot take {' and '.join(wanted) or 'its operands'}: {why}."

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, get_args, get_origin
 
 from onnxjit.compiler.dtypes import F32, HALVES
 from onnxjit.compiler.frontend.builder import Builder, Composite, Tensor, Value
@@ -16,33 +17,68 @@ Function: TypeAlias = Callable[..., Tensor | Composite | Sequence[Value]]
 F = TypeVar("F", bound=Function)
 
 
-def refuse_attributes(unknown: set[str]) -> None:
-    if unknown:
+T = TypeVar("T")
+Refused: TypeAlias = Annotated[T, "refused"]
+"""Marks an input or an attribute that has a lowering only while it is left at its default."""
+
+
+@functools.cache
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    return inspect.signature(function, eval_str=True)
+
+
+def _call(function: Callable[..., T], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> T:
+    """Calls a function, once the arguments have been held to its signature."""
+    formals = (signature := _signature(function)).parameters
+    takes_any = any(formal.kind is formal.VAR_KEYWORD for formal in formals.values())
+    if not takes_any and (unknown := attributes.keys() - formals.keys()):
         raise Unsupported(f"its attribute {min(unknown)!r} has no lowering")
+    for name, value in signature.bind_partial(*inputs, **attributes).arguments.items():
+        kind = get_origin(hint := formals[name].annotation)
+        if kind is Annotated:
+            refuse(**{name: value != formals[name].default})
+        if kind is Literal and value not in get_args(hint):
+            raise TypeError(f"its {name} {value!r} is unknown: it must be one of {get_args(hint)}")
+    return function(*inputs, **attributes)
+
+
+def refuse(**given: object) -> None:
+    """Each argument is named after an input or attribute, and is true if the node uses that."""
+    for name, used in given.items():
+        if used:
+            raise Unsupported(f"its {name} has no lowering")
+
+
+class Attributes:
+    """A dataclass of what several operators take alike. Its fields are checked as theirs are."""
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any], *inputs: Tensor | None) -> Self:
+        return _call(cls, inputs, attributes)
 
 
 @dataclass(frozen=True)
 class Operator:
-    """A function of the builder, the node's inputs in order, and its attributes by name."""
+    """A function of the builder, the node's inputs in order, and its attributes by name.
+
+    Its signature is its schema: an attribute that is a `Literal` may have only those values, and
+    one that it does not name is refused, unless it hands the rest on as `**attributes`.
+    """
 
     function: Function
     widens: bool
     composite: bool
-    parameters: frozenset[str] | None
-    """The names of the function's parameters, or None if it takes any attribute."""
 
     def lower(
         self, g: Builder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> list[Value]:
-        if self.parameters is not None:
-            refuse_attributes(attributes.keys() - self.parameters)
         first = inputs[0] if inputs and isinstance(inputs[0], Tensor) else None
         g.given_type = first.dtype if first else None
         if first and first.dtype in HALVES:
             g.origin = dataclasses.replace(g.origin, half=first.dtype)
         if self.widens:
             inputs = [x.widen() if isinstance(x, Tensor) else x for x in inputs]
-        result = self.function(g, *inputs, **attributes)
+        result = _call(self.function, (g, *inputs), attributes)
         outputs = [result] if isinstance(result, Tensor | Composite) else list(result)
         if len(outputs) < g.output_count:
             raise Unsupported("its optional outputs have no lowering")
@@ -66,9 +102,7 @@ def operator(*names: str, widens: bool = True, composite: bool = False) -> Calla
     """
 
     def register(function: F) -> F:
-        own = inspect.signature(function).parameters
-        parameters = None if any(x.kind is x.VAR_KEYWORD for x in own.values()) else frozenset(own)
-        OPERATORS.update(dict.fromkeys(names, Operator(function, widens, composite, parameters)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, widens, composite)))
         return function
 
     return register

@@ -363,9 +363,8 @@ class Scan(Primitive):
     name: str = "add"
 
     def compute(self, size: Size, *inputs: Array) -> Array:
-        return (np.cumsum if self.name == "add" else np.cumprod)(
-            inputs[0], self.axis, inputs[0].dtype
-        )
+        accumulate = np.cumsum if self.name == "add" else np.cumprod
+        return accumulate(inputs[0], self.axis, inputs[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -439,12 +438,9 @@ class Conv(Primitive):
 
     def compute(self, size: Size, *inputs: Array) -> Any:
         x, w = (x.astype(sum_type(x.dtype), copy=False) for x in inputs)
+        by_group, by_tap = (w.shape[0], w.shape[-2]), np.moveaxis(w, 0, -3)
         return sum(
-            np.einsum(
-                "...gk,gkn->...gn",
-                patch.reshape(*patch.shape[:-1], w.shape[0], w.shape[-2]),
-                np.moveaxis(w, 0, -3)[tap],
-            )
+            np.einsum("...gk,gkn->...gn", patch.reshape(*patch.shape[:-1], *by_group), by_tap[tap])
             for tap, patch in self.sliding.patches(size, x, 0)
         )
 

@@ -84,9 +84,8 @@ def _causal_attention(mix: Node) -> _Attention | None:
         return None
     if not (attention := _from_product(softmax)):
         return None
-    masks = [
-        x for step, at in attention.steps.items() for x in step.inputs[:at] + step.inputs[at + 1 :]
-    ]
+    steps = attention.steps.items()
+    masks = [x for step, at in steps for x in step.inputs[:at] + step.inputs[at + 1 :]]
     # A reduction of the scores' size could join the softmax's kernel, and would miss skipped keys.
     for node in postorder([*masks, *softmax.conditions], _fusible_operands):
         reduced = node.inputs[0].shape if isinstance(node.op, p.Reduce | p.Scan) else ()

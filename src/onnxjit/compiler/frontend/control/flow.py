@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import I64
+from onnxjit.compiler.dtypes import BOOL, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.control.forms import (
     Form,
@@ -47,22 +47,27 @@ Step: TypeAlias = Callable[[Dim, Sequence[Value]], Round]
 """A loop's body. It takes the counter and the states."""
 
 
+def known_size(x: Tensor) -> Dim | None:
+    """A scalar as a dim, if it depends on sizes alone and that takes no guard in a body."""
+    g = x.g
+    if not g.known.sources(x.node):
+        with contextlib.suppress(Unsupported), g.attempt() as undo:
+            before = g.assume.local_guards()
+            (size,) = g.sizes(x.scalar().cast(I64))
+            if g.assume.local_guards() == before:
+                return size
+            undo()
+    return None
+
+
 def truth(g: Builder, condition: Tensor) -> Dim:
     """A condition as a dim that is 0 or 1.
 
     One that only the model's sizes decide is a guard. Any other is computed and read back.
     """
     scalar = condition.scalar()
-    if not g.known.sources(scalar.node):
-        try:
-            with g.attempt() as undo:
-                before = g.assume.local_guards()
-                value = bool(g.array(scalar))
-                if g.assume.local_guards() == before:
-                    return int(value)
-                undo()
-        except Unsupported:
-            pass
+    if (value := known_size(scalar.cast(BOOL))) is not None:
+        return value
     return dims.symbol(g.read_back(scalar.node, ())[0], 1, low=0, high=1)
 
 
@@ -78,27 +83,29 @@ def number(g: Builder, x: Tensor) -> Dim:
 class _Draft:
     """A body that has been lowered, but whose results are not yet taken apart."""
 
-    first_epoch: int
+    first_epoch: int = 0
     origin: Origin = field(default_factory=Origin)
     """The origin of the body's last nodes."""
     effects: Sequence[Node] = ()
     values: Sequence[Value] = ()
     rejection: Text = ()
     guards: tuple[Guard, ...] = ()
+    goes_on: Dim = 1
+    collections: Sequence[Tensor] = ()
+    """What a loop has collected, with this round's values appended."""
 
-    @staticmethod
-    def of(g: Builder, lower: Callable[[], Sequence[Value]]) -> _Draft:
+    def lower(self, g: Builder, function: Callable[[], Sequence[Value]]) -> _Draft:
         with g.body():
-            draft, named = _Draft(g.origin.epoch), g.origin
+            self.first_epoch, named = g.origin.epoch, g.origin
             try:
-                draft.values = lower()
+                self.values = function()
             except Rejected as rejected:
-                draft.rejection = g.assume.as_text(str(rejected))
+                self.rejection = g.assume.as_text(str(rejected))
             except Mismatch as cause:
                 label = f"Node {named.name!r} ({printable(named.operator)})"
-                draft.rejection = g.assume.as_text(f"{label} cannot take its operands: {cause}.")
-            draft.origin, draft.effects = g.origin, g.effects
-        return draft
+                self.rejection = g.assume.as_text(f"{label} cannot take its operands: {cause}.")
+            self.origin, self.effects = g.origin, g.effects
+        return self
 
     def parts(self, g: Builder, forms: Sequence[Form]) -> list[Tensor]:
         with g.at(self.origin):
@@ -130,7 +137,7 @@ def _counts(g: Builder, name: str, count: int) -> tuple[tuple[str, ...], list[Di
 
 def branch(g: Builder, condition: Dim, *arms: Callable[[], Sequence[Value]]) -> list[Value]:
     """The results of the first function if the condition is positive, and else of the second."""
-    origin, drafts = g.origin, [_Draft.of(g, arm) for arm in arms]
+    origin, drafts = g.origin, [_Draft().lower(g, arm) for arm in arms]
     if not (sound := [draft for draft in drafts if not draft.rejection]):
         raise Unsupported("both of its branches are rejected")
     if len({len(draft.values) for draft in sound}) > 1:
@@ -170,21 +177,13 @@ def while_loop(
         forms = wider
 
 
-@dataclass
-class _Version:
-    draft: _Draft
-    goes_on: Dim = 1
-    collections: Sequence[Tensor] = ()
-    """What has been collected, with this round's values appended."""
-
-
 class _Loop:
     """One attempt at lowering a loop, for states of these forms."""
 
     def __init__(self, g: Builder, forms: Sequence[Form], step: Step) -> None:
         self._g, self._forms, self._step, self._name = g, forms, step, g.name("loop")
         self._counter = dims.symbol(f"{self._name}.i", _LIKELY_SIZE, low=0)
-        self._versions: list[_Version] = []
+        self._versions: list[_Draft] = []
         self._owned = {f"{self._name}.i", f"{self._name}.go"}
         self._parts = sum(len(form.layout()) for form in forms)
 
@@ -195,19 +194,19 @@ class _Loop:
         """
         g, forms = self._g, list(self._forms)
         for witness in ({}, *g.assume.rounds.get(self._name, ())):
-            if any(not breaks(witness, x.draft.guards) for x in self._versions):
+            if any(not breaks(witness, x.guards) for x in self._versions):
                 continue
             if len(self._versions) == _MOST_VERSIONS:
                 raise Unsupported(
                     f"its rounds need more than {_MOST_VERSIONS} versions of its body"
                 )
             self._versions.append(version := self._version(witness))
-            for index, value in enumerate(version.draft.values):
+            for index, value in enumerate(version.values):
                 forms[index] = forms[index].join(Form.of(value).without(g.assume.is_out_of_scope))
         return forms
 
-    def _version(self, witness: Mapping[str, int]) -> _Version:
-        g, version = self._g, _Version(_Draft(0))
+    def _version(self, witness: Mapping[str, int]) -> _Draft:
+        g, version = self._g, _Draft()
 
         def lower() -> Sequence[Value]:
             counter = g.assume.count(f"{self._name}.i", _LIKELY_SIZE)
@@ -215,14 +214,14 @@ class _Loop:
             _, sizes = _counts(g, self._name, variable_count(self._forms))
             types = enumerate(part_types(self._forms, sizes))
             parts = iter([g.emit(LoopOperand(*type, index)) for index, type in types])
-            version.goes_on, states, collected = self._step(
-                counter, [form.build(g, parts) for form in self._forms]
-            )
+            now = [form.build(g, parts) for form in self._forms]
+            version.goes_on, states, collected = self._step(counter, now)
             version.collections = list(itertools.starmap(self._collect, enumerate(collected)))
             return states
 
         with g.assume.version(witness) as scope:
-            version.draft = dataclasses.replace(_Draft.of(g, lower), guards=tuple(scope.guards))
+            version.lower(g, lower)
+        version.guards = tuple(scope.guards)
         self._owned |= scope.symbols
         return version
 
@@ -232,15 +231,13 @@ class _Loop:
         later = dims.minimum(self._counter, 1)
         for before, now in zip(earlier, y.shape, strict=True):
             if not g.assume.equal(later * (before - now), 0):
-                shapes = g.assume.show(earlier), g.assume.show(y.shape)
-                raise Mismatch(
-                    "it collects shape {} in one round, and {} in another".format(*shapes)
-                )
+                first, other = g.assume.show(earlier), g.assume.show(y.shape)
+                raise Mismatch(f"it collects shape {first} in one round, and {other} in another")
         collected = g.emit(LoopOperand((self._counter, *y.shape), y.dtype, self._parts + index))
         return g.emit(p.Concat(0), collected, y.insert(0))
 
     def _collected_forms(self) -> list[Form]:
-        sound = [x for x in self._versions if not x.draft.rejection]
+        sound = [x for x in self._versions if not x.rejection]
         forms = []
         for collections in zip(*(version.collections for version in sound), strict=True):
             each = (Form("tensor", x.dtype, (None, *x.shape[1:])) for x in collections)
@@ -255,11 +252,11 @@ class _Loop:
         with g.at(origin):
             operands += (g.constant(np.zeros(0, form.dtype)).node for form in outputs)
         for version in self._versions:
-            parts, sizes = version.draft.parts(g, self._forms), tuple[Dim, ...]()
-            if not version.draft.rejection:
+            parts, sizes = version.parts(g, self._forms), tuple[Dim, ...]()
+            if not version.rejection:
                 sizes = (counter + 1, version.goes_on, *variable_sizes(self._forms, parts))
                 sizes += tuple(n for x in version.collections for n in x.shape[1:])
-            body, own = version.draft.body([*parts, *version.collections], sizes)
+            body, own = version.body([*parts, *version.collections], sizes)
             bodies.append(body)
             operands += own
 
@@ -273,11 +270,9 @@ class _Loop:
             variables += (axes := [variable(f"out{index}.{axis}") for axis in range(len(shape))])
             final += (x for x, size in zip(axes, shape, strict=True) if size is None)
         initial = (0, goes_on, *variable_sizes(self._forms, first))
-        stop = (
-            1 - variable("go")
-            if most is None
-            else dims.maximum(1 - variable("go"), counter + 1 - most)
-        )
+        stop = 1 - variable("go")
+        if most is not None:
+            stop = dims.maximum(stop, counter + 1 - most)
         symbols, (rounds, *ends) = _counts(g, f"{name}.end", 1 + len(final))
         to_the_end = goes_on == 1 and all(x.goes_on == 1 for x in self._versions)
         if to_the_end and most is not None and 0 < dims.bounds(most)[0] < dims.LARGEST:
@@ -293,9 +288,7 @@ class _Loop:
             (counter, *final),
             frozenset(self._owned),
         )
-        counted = (
-            dataclasses.replace(x, pattern=(rounds, *(x.pattern or ())[1:])) for x in outputs
-        )
+        counted = (Form(x.kind, x.dtype, (rounds, *(x.pattern or ())[1:])) for x in outputs)
         forms = [*self._forms, *counted]
         results = iter(_results(g, op, operands, origin, part_types(forms, ends)))
         return [form.build(g, results) for form in forms]

@@ -66,9 +66,8 @@ class Form:
         """The form outside a body, in which the body's own sizes are variables."""
         if self.pattern is None:
             return self
-        return replace(
-            self, pattern=tuple(None if n is None or is_local(n) else n for n in self.pattern)
-        )
+        pattern = tuple(None if n is None or is_local(n) else n for n in self.pattern)
+        return replace(self, pattern=pattern)
 
     def layout(self) -> list[tuple[Pattern, DType]]:
         """The shapes and types of the tensors that hold a value."""
@@ -100,11 +99,8 @@ class Form:
             return Nothing(g) if self.kind == "optional" else Listed(g, (), self.dtype)
         if self.kind == "tensor":
             return next(parts)
-        items: InRows = (
-            Ragged(g, next(parts), next(parts), self.pattern)
-            if None in self.pattern
-            else Stacked(g, next(parts))
-        )
+        rows, is_ragged = next(parts), None in self.pattern
+        items = Ragged(g, rows, next(parts), self.pattern) if is_ragged else Stacked(g, rows)
         if self.skips:
             items = items.with_rows(items.rows, items.count - next(parts).shape[0])
         return Maybe(items) if self.kind == "optional" else items

@@ -25,9 +25,8 @@ def repeat(
         raise Unsupported("it lies in a loop")
     count = sliced[0].shape[0]
     sliced = [x.conform((count, *x.shape[1:])) for x in sliced]
-    now, items = (
-        [g.emit(LoopVariable(side is sliced), x) for x in side] for side in (states, sliced)
-    )
+    now = [g.emit(LoopVariable(sliced=False), x) for x in states]
+    items = [g.emit(LoopVariable(sliced=True), x) for x in sliced]
     g.in_loop = True
     try:
         results = list(step(now, items))
@@ -36,9 +35,8 @@ def repeat(
     if any((x.rank, x.dtype) != (y.rank, y.dtype) for x, y in zip(now, results, strict=False)):
         raise Unsupported("its state changes in rank or type")
     results[: len(now)] = (y.conform(x.shape) for x, y in zip(now, results, strict=False))
-    types = [(x.shape, x.dtype) for x in now] + [
-        ((count, *y.shape), y.dtype) for y in results[len(now) :]
-    ]
+    types = [(x.shape, x.dtype) for x in now]
+    types += [((count, *y.shape), y.dtype) for y in results[len(now) :]]
     if count == 0:
         return [*states, *(g.full(shape, 0, dtype) for shape, dtype in types[len(now) :])]
     ends = g.emit(LoopEnd(count, len(now), len(items)), *now, *items, *results)

@@ -41,12 +41,18 @@ def past_inputs(node: NodeProto) -> list[str]:
     return [name for position, name in enumerate(node.input) if position in positions]
 
 
-def states_of(model: Model) -> tuple[State, ...]:
-    """The inputs that one node turns into an output, by overwriting a part or by appending."""
-    readers: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in all_nodes(model.nodes):
+def _readers(nodes: Sequence[NodeProto]) -> dict[str, list[NodeProto]]:
+    """For each value, the nodes that read more of it than its shape."""
+    readers = defaultdict(list)
+    for node in all_nodes(nodes):
         for name in node.input if node.op_type != "Shape" else ():
             readers[name].append(node)
+    return readers
+
+
+def states_of(model: Model) -> tuple[State, ...]:
+    """The inputs that one node turns into an output, by overwriting a part or by appending."""
+    readers = _readers(model.nodes)
     outputs = {port.name: port.name for port in model.interface.outputs}
     for node in reversed(model.nodes):
         if node.op_type == "Identity" and node.output[0] in outputs:
@@ -78,10 +84,7 @@ def growing_axes(nodes: Sequence[NodeProto], ports: Sequence[Port]) -> set[tuple
 
     This only saves compiles. An operator that cannot take an empty operand still guards it.
     """
-    readers: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in all_nodes(nodes):
-        for name in node.input:
-            readers[name].append(node)
+    readers = _readers(nodes)
     axes = {
         (port.name, axis)
         for port in ports
@@ -105,6 +108,6 @@ def _appended_axes(source: str, rank: int, readers: dict[str, list[NodeProto]]) 
                 axes.update(x.i % rank for x in node.attribute if x.name == "axis")
             elif node.op_type == "Concat" or name in past_inputs(node):
                 axes.update(range(rank > 1, rank))  # the first axis is the batch
-            elif node.op_type != "Shape":
+            else:
                 return set()
     return axes

@@ -6,7 +6,6 @@ ONNX's own inliner drops default attributes, and skips a function of another ops
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
@@ -33,9 +32,7 @@ def instantiate(
 
     `local` gives the name for each of the function's other values.
     """
-    passed = dict(
-        zip(function.input, itertools.chain(call.input, itertools.repeat("")), strict=False)
-    )
+    passed = dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
     copies = []
     for formal, actual in zip(function.output, call.output, strict=False):
         if actual and formal in passed:  # it is an input, or an earlier output
@@ -89,11 +86,10 @@ def inline_functions(model: ModelProto, opsets: dict[str, int]) -> None:
 class _Inliner:
     def __init__(self, model: ModelProto, opsets: Mapping[str, int]) -> None:
         self.functions = {
-            (domain, function.name, function.overload): function
+            (domain_of(function.domain), function.name, function.overload): function
             for function in model.functions
-            for domain in [domain_of(function.domain)]
             # As in ONNX Runtime, a function does not replace one of ONNX's operators.
-            if domain or not onnx.defs.has(function.name, opsets[""])
+            if domain_of(function.domain) or not onnx.defs.has(function.name, opsets[""])
         }
         inner = (graph for node in all_nodes(model.graph.node) for graph in subgraphs(node))
         self._taken = {name for graph in (model.graph, *inner) for name in _defined(graph)}

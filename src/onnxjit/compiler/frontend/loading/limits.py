@@ -61,9 +61,8 @@ class _NodeCounter:
         for sparse in graph.sparse_initializer:
             check_shape(f"Initializer {sparse.values.name!r}", sparse.dims)
         for info in graph.input:
-            check_shape(
-                f"Input {info.name!r}", [x.dim_value for x in info.type.tensor_type.shape.dim]
-            )
+            sizes = [x.dim_value for x in info.type.tensor_type.shape.dim]
+            check_shape(f"Input {info.name!r}", sizes)
         return self._nodes(graph.node, depth)
 
     def _nodes(self, nodes: Sequence[NodeProto], depth: int) -> int:

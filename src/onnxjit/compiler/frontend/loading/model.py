@@ -272,9 +272,8 @@ def _settle_initializers(node: NodeProto, opset: int) -> None:
         graph.initializer.extend(map(_dense_initializer, graph.sparse_initializer))
         del graph.sparse_initializer[:]
         both = {x.name for x in graph.input} & {x.name for x in graph.initializer}
-        losers: Any = (
-            graph.initializer if len(graph.input) == fed.get(node.op_type) else graph.input
-        )
+        all_are_fed = len(graph.input) == fed.get(node.op_type)
+        losers: Any = graph.initializer if all_are_fed else graph.input
         for index in reversed(range(len(losers))):
             if losers[index].name in both:
                 del losers[index]
@@ -310,16 +309,19 @@ def _type_name(proto: TypeProto) -> str:
     return f"tensor({element_name(proto.tensor_type.elem_type)})"
 
 
+def declared_shape(proto: TypeProto) -> tuple[int | str | None, ...]:
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in proto.tensor_type.shape.dim
+    )
+
+
 def port_of(info: onnx.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
-    shape = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    )
     dtype = element_type(tensor.elem_type) if tensor.elem_type else None
     element = None
     if (kind := info.type.WhichOneof("value")) in ("sequence_type", "optional_type"):
         inner = getattr(info.type, kind).elem_type
         element = port_of(onnx.ValueInfoProto(name=info.name, type=inner))
-    known = shape if tensor.HasField("shape") else None
+    known = declared_shape(info.type) if tensor.HasField("shape") else None
     return Port(info.name, _type_name(info.type), dtype, known, element)

@@ -152,9 +152,8 @@ def sorted_nodes(graph: GraphProto, given: Container[str], prefix: str = "") -> 
         return producers(reads(nodes[index]))
 
     wanted = [output.name for output in graph.output]
-    ordered = [
-        nodes[i] for i in postorder(sorted(postorder(producers(wanted), operands)), operands)
-    ]
+    needed = sorted(postorder(producers(wanted), operands))
+    ordered = [nodes[index] for index in postorder(needed, operands)]
     defined: set[str] = set()
     for node in ordered:
         for name in reads(node):

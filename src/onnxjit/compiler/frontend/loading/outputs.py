@@ -53,10 +53,8 @@ def _planned(model: Model, plan: Plan, name: str) -> Port | None:
         return None
     fixed = all(map(_is_complete, interface.inputs)) and not interface.overridable
     shape = [size if isinstance(size, int) else None for size in output.shape]
-    certain = fixed and len(plan.segments) == 1
-    return port_of(
-        helper.make_value_info(name, tensor_type(output.dtype, shape if certain else None))
-    )
+    planned = tensor_type(output.dtype, shape if fixed and len(plan.segments) == 1 else None)
+    return port_of(helper.make_value_info(name, planned))
 
 
 def _merged(declared: Port, found: Port | None) -> Port:

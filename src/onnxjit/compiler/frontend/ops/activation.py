@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor
 from onnxjit.compiler.frontend.registry import operator
 
 
@@ -13,14 +13,9 @@ def relu(g: Builder, x: Tensor) -> Tensor:
     return x.map("max", 0)
 
 
-@operator("LeakyRelu")
-def leaky_relu(g: Builder, x: Tensor, alpha: float = 0.01) -> Tensor:
+@operator("LeakyRelu", "PRelu")
+def leaky_relu(g: Builder, x: Tensor, alpha: Operand = 0.01) -> Tensor:
     return g.where(x < 0, x * alpha, x)
-
-
-@operator("PRelu")
-def prelu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
-    return g.where(x < 0, x * slope, x)
 
 
 @operator("ThresholdedRelu")

@@ -36,7 +36,7 @@ def _arranged(x: Tensor, labels: Sequence[str], *groups: Sequence[str]) -> Tenso
 
 def _summed(x: Tensor, labels: list[str], kept: Collection[str]) -> tuple[Tensor, list[str]]:
     gone = [axis for axis, label in enumerate(labels) if label not in kept]
-    return x.reduce("add", gone).drop(gone), [label for label in labels if label in kept]
+    return x.fold("add", *gone), [label for label in labels if label in kept]
 
 
 @operator("Einsum")
@@ -74,11 +74,9 @@ def einsum(g: Builder, *inputs: Tensor, equation: str) -> Tensor:
             [c for c in first if c in second and (c in later) == kept] for kept in (True, False)
         )
         rows, columns = [c for c in first if c not in second], [c for c in second if c not in first]
-        y = matmul(
-            g, _arranged(a, first, batch, rows, depth), _arranged(b, second, batch, depth, columns)
-        )
+        a, b = _arranged(a, first, batch, rows, depth), _arranged(b, second, batch, depth, columns)
         first = batch + rows + columns
-        a = y.reshape([sizes[label][0] for label in first])
+        a = matmul(g, a, b).reshape([sizes[label][0] for label in first])
     return a.transpose(*map(first.index, wanted))
 
 

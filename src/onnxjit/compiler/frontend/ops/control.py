@@ -32,14 +32,12 @@ def if_(
 ) -> list[Value]:
     """A condition on sizes or on a switch picks a variant, in which the branch fuses with the nodes
     around it. So does any other, if the branches' results have no common form."""
-    inline = g.inline
-    assert inline
     with _or_from_python(g):
         (condition,) = numbers(condition)
 
     def arm(taken: bool) -> list[Value]:
         with g.below("then" if taken else "else"):
-            return inline(then_branch if taken else else_branch, [])
+            return g.inline(then_branch if taken else else_branch, [])
 
     then, otherwise = (functools.partial(arm, taken) for taken in (True, False))
     if _is_switch(g, condition) and not g.assume.in_body:
@@ -87,8 +85,7 @@ def loop(
     body: GraphProto,
 ) -> list[Value]:
     """As in ONNX Runtime, the body's condition counts even where the node has none."""
-    inline, count, unchanged = g.inline, len(states), _unchanged_states(body)
-    assert inline
+    count, unchanged = len(states), _unchanged_states(body)
     if len(body.input) != 2 + count or len(body.output) < max(1 + count, 1 + g.output_count):
         raise TypeError(f"its body does not fit its {count} states and {g.output_count} outputs")
     ranks = [len(x.type.tensor_type.shape.dim) for x in body.input[:2]]
@@ -102,7 +99,7 @@ def loop(
 
     def step(counter: Dim, now: Sequence[Value]) -> Round:
         given = g.tensor(counter, I64).with_rank(ranks[0]), g.full([1] * ranks[1], True, BOOL)
-        goes_on, *results = inline(body, [*given, *with_unchanged(now)])
+        goes_on, *results = g.inline(body, [*given, *with_unchanged(now)])
         return Round(truth(g, *numbers(goes_on)), changing(results), numbers(*results[count:]))
 
     with _or_from_python(g):
@@ -128,11 +125,10 @@ def _scan_rows(
     g: Builder, states: Sequence[Tensor], sliced: Sequence[Tensor], body: GraphProto
 ) -> list[Tensor]:
     """Scans along the first axis: as one task if that can be, and otherwise as a loop."""
-    inline, count = g.inline, sliced[0].shape[0]
-    assert inline
+    count = sliced[0].shape[0]
 
     def fixed_step(now: list[Tensor], items: list[Tensor]) -> list[Tensor]:
-        results = numbers(*inline(body, [*now, *items]))
+        results = numbers(*g.inline(body, [*now, *items]))
         if any(map(_scatters_into, results, now)):
             raise Unsupported("one task would copy its state in each round")
         return results
@@ -145,7 +141,7 @@ def _scan_rows(
         items = (
             x.at(0, counter) if count != 0 else g.full(x.shape[1:], 0, x.dtype) for x in sliced
         )
-        results = inline(body, [*now, *items])
+        results = g.inline(body, [*now, *items])
         return Round(1, results[: len(now)], numbers(*results[len(now) :]))
 
     return numbers(*_complete(g, while_loop(g, count, 1, states, step)))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
-from onnxjit.compiler.frontend.ops.windows import Geometry, channels_first, channels_last
+from onnxjit.compiler.frontend.ops.windows import Geometry
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Conv, Sliding
@@ -71,8 +71,7 @@ def conv_transpose(
             w = w.insert(axis + 1).pad(axis + 1, 0, dilations[a] - 1)
             w = w.reshape((*w.shape[:axis], taps[a] * dilations[a], *w.shape[axis + 2 :]))
         lags = -(-span // stride)
-        w = w.slice(axis, 0, span).pad(axis, 0, lags * stride - span)
-        w = w.reshape((*w.shape[:axis], lags, stride, *w.shape[axis + 1 :]))
+        w = w.slice(axis, 0, span).pad(axis, 0, lags * stride - span).unflatten(axis, lags, stride)
         whole = (size - 1) * stride + span + extra[a]
         start: Dim = 0 if auto_pad == "VALID" else pads[a]
         length = whole if auto_pad == "VALID" else whole - pads[a] - pads[rank + a]
@@ -86,7 +85,7 @@ def conv_transpose(
 
     w = w.reshape((group, channels // group, *w.shape[1:]))
     w = w.transpose(0, *range(3, w.rank, 2), 1, *range(4, w.rank, 2), 2)
-    x = channels_last(x.conform((batch, channels, *x.shape[2:])))
+    x = x.conform((batch, channels, *x.shape[2:])).move(1, -1)
     bias = bias and bias.conform((group * each,)).reshape((group, *[1] * rank, each))
     positions = tuple(dims.ceil_div(a + n, s) for (a, n), s in zip(spans, strides, strict=True))
     along = list(map(_phases, taps, strides, dilations))
@@ -100,7 +99,7 @@ def conv_transpose(
     y = joined().reshape((batch, *sizes, group * each))
     for a, (start, length) in enumerate(spans):
         y = y.slice(1 + a, start, length)
-    return channels_first(y)
+    return y.move(-1, 1)
 
 
 def _convolve(
@@ -116,10 +115,8 @@ def _convolve(
             w = w.slice(rank + 2 + a, one.first, one.length)
         w = w.reshape((*w.shape[: rank + 2], dims.product(w.shape[rank + 2 :])))
         gaps = tuple(n.step if len(n) > 1 else 1 for n in lags)
-        sliding = Sliding(
-            tuple(map(len, lags)), (1,) * rank, gaps, tuple(n[-1] for n in lags), positions
-        )
-        y = g.emit(Conv(sliding), x, w).reshape(shape)
+        taps, before = tuple(map(len, lags)), tuple(n[-1] for n in lags)
+        y = g.emit(Conv(Sliding(taps, (1,) * rank, gaps, before, positions)), x, w).reshape(shape)
     else:
         y = g.full(shape, 0, x.dtype)
     pairs = (axis for a in range(rank) for axis in (1 + a, rank + 2 + a))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,25 +20,17 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import Array
 
+_CONSTANT_TYPES = {"float": F32, "int": I64, "string": OPAQUE}
+
 
 @operator("Constant", widens=False)
-def constant(
-    g: Builder,
-    value: Array | None = None,
-    sparse_value: Array | None = None,
-    value_float: float | None = None,
-    value_floats: list[float] | None = None,
-    value_int: int | None = None,
-    value_ints: list[int] | None = None,
-    value_string: str | None = None,
-    value_strings: list[bytes] | None = None,
-) -> Tensor:
-    forms = [(value, None), (sparse_value, None), (value_float, F32), (value_floats, F32)]
-    words = value_string if value_strings is None else decoded(value_strings)
-    for content, dtype in (*forms, (value_int, I64), (value_ints, I64), (words, OPAQUE)):
-        if content is not None:
-            return g.constant(content, dtype)
-    raise TypeError("it has no value")
+def constant(g: Builder, **attributes: Any) -> Tensor:
+    """A tensor has its own type. Any other value's is in its name, as in `value_floats`."""
+    if not attributes:
+        raise TypeError("it has no value")
+    name, value = next(iter(attributes.items()))
+    dtype = _CONSTANT_TYPES.get(name.removeprefix("value_").removesuffix("s"))
+    return g.constant(decoded(value) if name == "value_strings" else value, dtype)
 
 
 def extents(g: Builder, sizes: Sequence[Dim]) -> Shape:
@@ -58,7 +51,7 @@ def shape_of(g: Builder, x: Tensor, start: int = 0, end: int | None = None) -> T
     sizes = x.shape[start:end]
     if all(isinstance(size, int) for size in sizes):
         return g.constant(sizes, I64)
-    return g.concat([g.tensor(size, I64).reshape([1]) for size in sizes], 0)
+    return g.vector(sizes)
 
 
 @operator("Size", widens=False)
@@ -117,7 +110,7 @@ def eye_like(g: Builder, x: Tensor, dtype: int | None = None, k: int = 0) -> Ten
 def one_hot(g: Builder, indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> Tensor:
     (classes,) = extents(g, g.sizes(depth.cast(I64)))
     axis = normal_axis(axis, indices.rank + 1)
-    index = indices.cast(I64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    index = indices.cast(I64).insert(axis)
     index = g.where(index < 0, index + classes, index)
     off, on = (values.conform((2,)).slice(0, i, 1).reshape(()) for i in (0, 1))
     return g.where(index.map("eq", g.positions(classes, axis, index.rank)), on, off)

@@ -6,7 +6,7 @@ import functools
 import math
 
 from onnxjit.compiler.dtypes import BOOL, COMPILED, F32, F64, NARROW
-from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor, Value, numbers
+from onnxjit.compiler.frontend.builder import Builder, Operand, Tensor, Value, add_up, numbers
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops import strings
 from onnxjit.compiler.frontend.registry import operator
@@ -46,8 +46,8 @@ def greater_or_equal(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Mean")
-def mean(g: Builder, first: Tensor, *rest: Tensor) -> Tensor:
-    return sum(rest, first) / (1 + len(rest))
+def mean(g: Builder, *terms: Tensor) -> Tensor:
+    return add_up(terms) / len(terms)
 
 
 @operator("Reciprocal")

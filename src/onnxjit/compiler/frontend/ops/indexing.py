@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from onnxjit.compiler.frontend.builder import (
     Builder,
     Ints,
@@ -10,6 +12,7 @@ from onnxjit.compiler.frontend.builder import (
     normal_axes,
     normal_axis,
     same_type,
+    with_size,
 )
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
@@ -71,7 +74,7 @@ def gather(g: Builder, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     if not g.assume.non_negative(size + index if index < 0 else size - index - 1):
         raise Mismatch(f"index {index} is out of range for an axis of {g.assume.show(size)}")
     picked = x.slice(axis, size + index if index < 0 else index, 1)
-    return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return picked.reshape(with_size(x.shape, axis, *indices.shape))
 
 
 def elementwise_follows(x: Tensor, indices: Tensor, axis: int) -> list[int | None]:
@@ -116,7 +119,7 @@ def pad(
     pads: Ints,
     value: Operand | None = None,
     axes: Ints | None = None,
-    mode: str = "constant",
+    mode: Literal["constant", "edge", "wrap", "reflect"] = "constant",
 ) -> Tensor:
     chosen = normal_axes(range(x.rank) if axes is None else g.ints(axes), x.rank)
     amounts = g.sizes(pads)
@@ -138,8 +141,7 @@ def pad(
         same_type(x, fill)
         if 0 in x.shape:
             before, after = ([g.assume.extent(n) for n in side] for side in (before, after))
-        fill = fill.conform((1,) * fill.rank).reshape(())
-        return g.emit(Pad(tuple(before), tuple(after)), x, fill)
+        return g.emit(Pad(tuple(before), tuple(after)), x, fill.scalar())
     for axis in chosen:
         if before[axis] != 0 or after[axis] != 0:
             size = x.shape[axis]
@@ -154,7 +156,5 @@ def _inside(g: Builder, place: Tensor, size: Dim, mode: str) -> Tensor:
         return place.clamp(0, size - 1)
     if mode == "wrap":
         return place.map("rem", size)  # a negative index counts from the end
-    if mode == "reflect":
-        phase = place.map("abs").map("rem", 2 * (size - 1))
-        return phase.map("min", -phase + 2 * (size - 1))
-    raise TypeError(f"mode {mode!r} is unknown")
+    phase = place.map("abs").map("rem", 2 * (size - 1))
+    return phase.map("min", -phase + 2 * (size - 1))

@@ -22,11 +22,8 @@ def quantized(x: Tensor, axes: Sequence[int], depth: Dim) -> tuple[Tensor, Tenso
         return None
     integers, scale = (Tensor(x.g, node).transpose(*order or range(x.rank)) for node in source[:2])
     free = {axis % x.rank for axis in axes}
-    return (
-        None
-        if any(n != 1 for a, n in enumerate(scale.shape) if a not in free)
-        else (integers, scale)
-    )
+    varies = any(n != 1 for a, n in enumerate(scale.shape) if a not in free)
+    return None if varies else (integers, scale)
 
 
 @operator("MatMul")
@@ -50,11 +47,8 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     own = right.with_rank(len(batch) + 2).shape[:-2]
     varying = max((axis + 1 for axis, size in enumerate(own) if size != 1), default=0)
     right = right.reshape((*own[:varying], depth, columns))
-    y = g.emit(
-        MatMul(),
-        left.conform((*left.shape[:-1], depth)).expand((*batch, left.shape[-2], depth)),
-        right.expand((*batch[:varying], depth, columns)),
-    )
+    left = left.conform((*left.shape[:-1], depth)).expand((*batch, left.shape[-2], depth))
+    y = g.emit(MatMul(), left, right.expand((*batch[:varying], depth, columns)))
     return y.drop([y.rank - 2] * (a.rank == 1) + [y.rank - 1] * (b.rank == 1))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axes, normal_axis
 from onnxjit.compiler.frontend.loading.model import element_type
@@ -135,8 +136,6 @@ def local_response_normalization(
 
 
 @operator("LpNormalization")
-def lp_normalization(g: Builder, x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
-    if p not in (1, 2):
-        raise TypeError(f"p must be 1 or 2, not {p}")
+def lp_normalization(g: Builder, x: Tensor, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     total = (x.map("abs") if p == 1 else x * x).reduce("add", [normal_axis(axis, x.rank)])
     return g.where(total.map("eq", 0), 0, x / (total if p == 1 else total.map("sqrt")))

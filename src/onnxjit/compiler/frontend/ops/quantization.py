@@ -5,19 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from onnxjit.compiler.dtypes import F32, I32, NARROW, U8
-from onnxjit.compiler.frontend.builder import Builder, Quantized, Tensor, normal_axis
+from onnxjit.compiler.frontend.builder import Builder, Quantized, Tensor, normal_axis, with_size
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.linear import matmul_integer
 from onnxjit.compiler.frontend.ops.windows import conv
 from onnxjit.compiler.frontend.registry import operator
-from onnxjit.compiler.frontend.values import low_precision
+from onnxjit.compiler.frontend.values.low_precision import encode, is_integer
 from onnxjit.compiler.frontend.values.requantize import requantized, saturated
 from onnxjit.plan import dims
-from onnxjit.plan.records import DType
-
-
-def _is_integer(dtype: DType) -> bool:
-    return low_precision.is_integer(dtype) if dtype in NARROW else dtype.kind in "iu"
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -25,7 +20,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if block_size:
         axis = normal_axis(axis, x.rank)
         count = dims.ceil_div(x.shape[axis], block_size)
-        parameter = parameter.conform((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+        parameter = parameter.conform(with_size(x.shape, axis, count))
         return parameter.take(x.g.positions(x.shape[axis]) / block_size, axis)
     if x.g.assume.equal(dims.product(parameter.shape), 1, likely=False):
         return parameter.scalar().with_rank(x.rank)
@@ -53,11 +48,11 @@ def quantize_linear(
         return requantized(x, scale, zero and _spread(zero, x, axis, block_size), dtype)
     ratio = (x.cast(working).widen() / scale).cast(working).widen()
     zero = zero and _spread(zero.widen(), x, axis, block_size)
-    if _is_integer(dtype):
+    if is_integer(dtype):
         return saturated(ratio, zero, dtype)
     if zero:  # adding 0 would lose the sign of a zero
         ratio = g.where(zero.map("eq", 0), ratio, ratio + zero.cast(ratio.dtype))
-    return low_precision.encode(ratio, dtype, bool(saturate))
+    return encode(ratio, dtype, bool(saturate))
 
 
 @operator("DequantizeLinear", widens=False)
@@ -72,15 +67,14 @@ def dequantize_linear(
 ) -> Tensor:
     usual = F32 if scale.dtype in NARROW else scale.dtype
     dtype = element_type(output_dtype) if output_dtype else usual
-    centred = x.cast(I32 if _is_integer(x.dtype) else F32)
+    centred = x.cast(I32 if is_integer(x.dtype) else F32)
     if zero:
         centred = centred - _spread(zero.cast(centred.dtype), x, axis, block_size)
     scale = _spread(scale.widen(), x, axis, block_size)
     y = (centred.cast(scale.dtype) * scale).cast(dtype)
-    if _is_integer(x.dtype) and x.dtype.itemsize == 1 and dtype == F32:
-        g.quantized[y.node] = Quantized(
-            centred.node, scale.node, x.node, zero.node if zero else None
-        )
+    if is_integer(x.dtype) and x.dtype.itemsize == 1 and dtype == F32:
+        offset = zero.node if zero else None
+        g.quantized[y.node] = Quantized(centred.node, scale.node, x.node, offset)
     return y
 
 
@@ -93,7 +87,7 @@ def dynamic_quantize_linear(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _rescaled(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
-    if not _is_integer(zero.dtype):
+    if not is_integer(zero.dtype):
         return (sums.cast(F32) * factor + zero.cast(F32)).cast(zero.dtype)
     return saturated(sums.cast(F32) * factor, zero, zero.dtype)
 
@@ -149,6 +143,5 @@ def qlinear_conv(
 ) -> Tensor:
     sums = conv_integer(g, x, w, x_zero, w_zero, **attributes)
     sums = sums + _spread(bias, sums, 1) if bias else sums
-    return _rescaled(
-        sums, x_scale.scalar() * _spread(w_scale, sums, 1) / scale.scalar(), zero.scalar()
-    )
+    factor = x_scale.scalar() * _spread(w_scale, sums, 1) / scale.scalar()
+    return _rescaled(sums, factor, zero.scalar())

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -63,38 +63,24 @@ def _like(x: Tensor, dtype: int | None) -> DType:
     return x.dtype if dtype is None else element_type(dtype)
 
 
-def _uniform(
-    g: Builder,
-    shape: Shape,
-    dtype: DType,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    return (_fraction(_bits(g, shape, seed), dtype) * (high - low) + low).cast(dtype)
+def _uniform(bits: Tensor, dtype: DType, low: float = 0.0, high: float = 1.0) -> Tensor:
+    return (_fraction(bits, dtype) * (high - low) + low).cast(dtype)
 
 
-def _normal(
-    g: Builder,
-    shape: Shape,
-    dtype: DType,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Tensor:
-    bits = _bits(g, shape, seed)
+def _normal(bits: Tensor, dtype: DType, mean: float = 0.0, scale: float = 1.0) -> Tensor:
     radius = ((1 - _fraction(bits, F32)).map("log") * -2).map("sqrt")
-    return (radius * (_fraction(bits, F32, skip=24) * math.tau).map("cos") * scale + mean).cast(
-        dtype
-    )
+    angle = _fraction(bits, F32, skip=24) * math.tau
+    return (radius * angle.map("cos") * scale + mean).cast(dtype)
 
 
-def _of_shape(draw: Draw, g: Builder, shape: Sequence[int], dtype: int = 1, **how: float) -> Tensor:
-    return draw(g, extents(g, shape), element_type(dtype), **how)
+def _of_shape(draw: Draw, g: Builder, shape: Shape, dtype: int = 1, **attributes: Any) -> Tensor:
+    bits = _bits(g, extents(g, shape), attributes.pop("seed", None))
+    return draw(bits, element_type(dtype), **attributes)
 
 
-def _of_like(draw: Draw, g: Builder, x: Tensor, dtype: int | None = None, **how: float) -> Tensor:
-    return draw(g, x.shape, _like(x, dtype), **how)
+def _of_like(draw: Draw, g: Builder, x: Tensor, **attributes: Any) -> Tensor:
+    bits = _bits(g, x.shape, attributes.pop("seed", None))
+    return draw(bits, _like(x, attributes.pop("dtype", None)), **attributes)
 
 
 for _name, _draw in (("RandomUniform", _uniform), ("RandomNormal", _normal)):
@@ -105,7 +91,7 @@ for _name, _draw in (("RandomUniform", _uniform), ("RandomNormal", _normal)):
 @operator("Bernoulli", widens=False)
 def bernoulli(g: Builder, x: Tensor, dtype: int | None = None, seed: float | None = None) -> Tensor:
     chance = x.widen()
-    return (_uniform(g, x.shape, chance.dtype, seed=seed) < chance).cast(_like(x, dtype))
+    return (_uniform(_bits(g, x.shape, seed), chance.dtype) < chance).cast(_like(x, dtype))
 
 
 @operator("Multinomial")
@@ -114,11 +100,9 @@ def multinomial(
 ) -> Tensor:
     batch, classes = x.shape
     sums = g.emit(Scan(1), (x - x.reduce("max", [1])).map("exp")).insert(1)
-    draws = _uniform(g, (batch, *extents(g, [sample_size]), 1), x.dtype, seed=seed) * sums.slice(
-        2, classes - 1, 1
-    )
-    passed = (sums <= draws) & (sums < sums.slice(2, classes - 1, 1))
-    return passed.cast(I32).reduce("add", [2]).drop([2]).cast(element_type(dtype))
+    total, shape = sums.slice(2, classes - 1, 1), (batch, *extents(g, [sample_size]), 1)
+    passed = (sums <= _uniform(_bits(g, shape, seed), x.dtype) * total) & (sums < total)
+    return passed.cast(I32).fold("add", 2).cast(element_type(dtype))
 
 
 @operator("Dropout", widens=False)
@@ -132,5 +116,5 @@ def dropout(
     if not training_mode or not np.any(g.array(training_mode)):
         return x, g.full(x.shape, 1, BOOL if g.opset >= 10 else x.dtype)
     dropped = g.tensor(0.5 if ratio is None else ratio, F32).cast(F32).scalar()
-    kept, wide = _uniform(g, x.shape, F32, seed=seed) >= dropped, x.widen()
+    kept, wide = _uniform(_bits(g, x.shape, seed), F32) >= dropped, x.widen()
     return g.where(kept, wide / (1 - dropped).cast(wide.dtype), 0).cast(x.dtype), kept

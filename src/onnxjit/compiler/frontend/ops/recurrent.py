@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
 
 from onnxjit.compiler.dtypes import I64
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Tensor, add_up
 from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import activation
 from onnxjit.compiler.frontend.ops.linear import matmul
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import Attributes, operator
+from onnxjit.plan.dims import Dim
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 Project: TypeAlias = Callable[[Tensor, int], Tensor]
 """A function that multiplies by the weights of one direction."""
+Cell: TypeAlias = Callable[[int, Tensor, list[Tensor]], list[Tensor]]
+"""A function that takes the direction, the projected input and the states, and gives the next."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (activation.relu, ()),
@@ -33,23 +36,35 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 """The activations of recurrent layers, each with the defaults of its alpha and beta."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    """The attributes that all three operators have."""
+@dataclass(frozen=True)
+class Layer(Attributes):
+    """The optional inputs and the attributes of the three operators."""
+
+    bias: Tensor | None = None
+    lengths: Tensor | None = None
+    initial: Tensor | None = None
+    initial_cell: Tensor | None = None
+    peepholes: Tensor | None = None
+    _: KW_ONLY
 
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
     activations: Sequence[bytes] = ()
     clip: float | None = None
-    direction: str = "forward"
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
     hidden_size: int | None = None
+    input_forget: int = 0
     layout: int = 0
+    linear_before_reset: int = 0
 
     @property
     def backwards(self) -> Sequence[bool]:
-        return {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[
-            self.direction
-        ]
+        return [False, True] if self.direction == "bidirectional" else [self.direction == "reverse"]
+
+    @property
+    def summed_bias(self) -> Tensor | None:
+        """The input's bias plus the state's, for a cell that has no use for them apart."""
+        return self.bias and add_up(_gates(self.bias, 2))
 
     def functions(self, g: Builder, *defaults: str) -> list[list[Function]]:
         """The activation functions of each direction."""
@@ -70,28 +85,20 @@ class Layer:
         return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
     def run(
-        self,
-        x: Tensor,
-        project: Project,
-        lengths: Tensor | None,
-        firsts: Sequence[Tensor | None],
-        hidden: Any,
-        cell: Callable[[int, Tensor, list[Tensor]], list[Tensor]],
+        self, x: Tensor, project: Project, hidden: Dim, cell: Cell, *firsts: Tensor | None
     ) -> list[Tensor]:
-        """`cell` takes the direction, the projected input and the states, and gives the next."""
-        g = x.g
-        x = x.transpose(1, 0, 2) if self.layout else x
+        """Runs the cell over each direction, from these first states."""
+        g, x = x.g, x.transpose(1, 0, 2) if self.layout else x
         (steps, batch, _), count, outputs = x.shape, len(self.backwards), []
         given = [
             s and (s.transpose(1, 0, 2) if self.layout else s).conform((count, batch, hidden))
             for s in firsts
         ]
+        lengths = self.lengths and self.lengths.conform((batch,))
         for d, backwards in enumerate(self.backwards):
             sliced = [project(x, d)]
             if lengths:
-                sliced.append(
-                    g.positions(steps, 0, 3) < lengths.conform((batch,)).cast(I64).along(1, 3)
-                )
+                sliced.append(g.positions(steps, 0, 3) < lengths.cast(I64).along(1, 3))
 
             def step(states: list[Tensor], items: list[Tensor], d: int = d) -> list[Tensor]:
                 new = cell(d, items[0], states)
@@ -103,14 +110,11 @@ class Layer:
             states = [s.at(0, d) if s else g.full((batch, hidden), 0, x.dtype) for s in given]
             *last, y = repeat(g, states, [s.flip(0) if backwards else s for s in sliced], step)
             if lengths:  # as in ONNX Runtime, an empty sequence ends in zeros
-                last = [g.where(lengths.conform((batch,)).along(0, 2) > 0, s, 0) for s in last]
+                last = [g.where(lengths.along(0, 2) > 0, s, 0) for s in last]
             outputs.append([y.flip(0) if backwards else y, *last])
         ys, *finals = zip(*outputs, strict=True)
-        y = g.stack(ys, 1)
-        return [
-            y.transpose(2, 0, 1, 3) if self.layout else y,
-            *(g.stack(s, self.layout) for s in finals),
-        ]
+        y, ends = g.stack(ys, 1), [g.stack(s, self.layout) for s in finals]
+        return [y.transpose(2, 0, 1, 3) if self.layout else y, *ends]
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
@@ -123,47 +127,25 @@ def _times(weights: Tensor) -> Project:
 
 
 def _with_bias(project: Project, bias: Tensor | None) -> Project:
-    if bias is None:
-        return project
-    first, second = _gates(bias, 2)
-    return lambda x, d: project(x, d) + (first + second).at(0, d)
+    return (lambda x, d: project(x, d) + bias.at(0, d)) if bias else project
 
 
 @operator("RNN")
-def rnn(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial: Tensor | None = None,
-    **attributes: Any,
-) -> list[Tensor]:
-    layer = Layer(**attributes)
+def rnn(g: Builder, x: Tensor, w: Tensor, r: Tensor, *rest: Any, **attributes: Any) -> list[Tensor]:
+    layer = Layer.of(attributes, *rest)
     functions = layer.functions(g, "tanh")
 
     def cell(d: int, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         return [functions[d][0](layer.clipped(_times(r)(states[0], d) + projected))]
 
-    return layer.run(x, _with_bias(_times(w), bias), lengths, [initial], r.shape[-1], cell)
+    return layer.run(x, _with_bias(_times(w), layer.summed_bias), r.shape[-1], cell, layer.initial)
 
 
 @operator("GRU")
-def gru(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial: Tensor | None = None,
-    linear_before_reset: int = 0,
-    **attributes: Any,
-) -> list[Tensor]:
-    layer, hidden = Layer(**attributes), r.shape[-1]
-    functions = layer.functions(g, "sigmoid", "tanh")
-    on_input, on_state = _gates(bias or g.full((r.shape[0], 6 * hidden), 0, x.dtype), 2)
+def gru(g: Builder, x: Tensor, w: Tensor, r: Tensor, *rest: Any, **attributes: Any) -> list[Tensor]:
+    layer, hidden = Layer.of(attributes, *rest), r.shape[-1]
+    functions, resets_late = layer.functions(g, "sigmoid", "tanh"), layer.linear_before_reset
+    on_input, on_state = _gates(layer.bias or g.full((r.shape[0], 6 * hidden), 0, x.dtype), 2)
 
     def cell(d: int, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         (h,), (gate, squash) = states, functions[d]
@@ -172,56 +154,39 @@ def gru(
             part = first * hidden, count * hidden
             return _times(r.slice(1, *part))(x, d) + on_state.slice(1, *part).at(0, d)
 
-        own = _gates(recur(h, 0, 2 + linear_before_reset), 2 + linear_before_reset)
+        own = _gates(recur(h, 0, 2 + resets_late), 2 + resets_late)
         *inputs, new = _gates(projected, 3)
         update, reset = (gate(layer.clipped(a + b)) for a, b in zip(inputs, own, strict=False))
-        new = new + (reset * own[2] if linear_before_reset else recur(reset * h, 2, 1))
+        new = new + (reset * own[2] if resets_late else recur(reset * h, 2, 1))
         return [(1 - update) * squash(layer.clipped(new)) + update * h]
 
-    return layer.run(
-        x, lambda x, d: _times(w)(x, d) + on_input.at(0, d), lengths, [initial], hidden, cell
-    )
+    return layer.run(x, _with_bias(_times(w), on_input), hidden, cell, layer.initial)
 
 
 @operator("LSTM")
 def lstm(
     g: Builder, x: Tensor, w: Tensor, r: Tensor, *rest: Any, **attributes: Any
 ) -> list[Tensor]:
-    return lstm_with(x, _times(w), _times(r), r.shape[-1], *rest, **attributes)
+    return lstm_with(x, _times(w), _times(r), r.shape[-1], Layer.of(attributes, *rest))
 
 
-def lstm_with(
-    x: Tensor,
-    project: Project,
-    recur: Project,
-    hidden: Any,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial: Tensor | None = None,
-    initial_cell: Tensor | None = None,
-    peepholes: Tensor | None = None,
-    input_forget: int = 0,
-    **attributes: Any,
-) -> list[Tensor]:
-    layer = Layer(**attributes)
+def lstm_with(x: Tensor, w: Project, r: Project, hidden: Dim, layer: Layer) -> list[Tensor]:
     functions = layer.functions(x.g, "sigmoid", "tanh", "tanh")
 
     def cell(d: int, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         (h, c), (sigmoid, squash, squash_cell) = states, functions[d]
-        sums = _gates(recur(h, d) + projected, 4)
+        sums = _gates(r(h, d) + projected, 4)
 
         def gate(index: int, seen: Tensor) -> Tensor:
-            peeped = (
-                sums[index] + _gates(peepholes.at(0, d), 3)[index] * seen
-                if peepholes
-                else sums[index]
-            )
-            return sigmoid(layer.clipped(peeped))
+            total = sums[index]
+            if layer.peepholes:
+                total = total + _gates(layer.peepholes.at(0, d), 3)[index] * seen
+            return sigmoid(layer.clipped(total))
 
         let_in = gate(0, c)
-        c = (1 - let_in if input_forget else gate(2, c)) * c + let_in * squash(
-            layer.clipped(sums[3])
-        )
+        kept = 1 - let_in if layer.input_forget else gate(2, c)
+        c = kept * c + let_in * squash(layer.clipped(sums[3]))
         return [gate(1, c) * squash_cell(c), c]
 
-    return layer.run(x, _with_bias(project, bias), lengths, [initial, initial_cell], hidden, cell)
+    firsts = layer.initial, layer.initial_cell
+    return layer.run(x, _with_bias(w, layer.summed_bias), hidden, cell, *firsts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from onnxjit.compiler.dtypes import I64
@@ -87,9 +88,8 @@ def roi_align(
             inside.append((place >= -1) & (place <= size))
             taps.append(linear_taps(g.where(inside[-1], place, 0).clamp(0, size - 1)))
         shape = (*images.shape, *zeros.shape[1:], *window)
-        total, *others = weighted_corners(x, (images.along(0, 6), 1), shape, taps)
-        for term in others:
-            total = total.map(fold, term)
+        terms = weighted_corners(x, (images.along(0, 6), 1), shape, taps)
+        total = functools.reduce(functools.partial(g.map, fold), terms)
         total = g.where(inside[0] & inside[1], total, 0).reduce(fold, [4, 5])
         count = counts[0] * counts[1]
         return g.where(count > 0, total / count if mode == "avg" else total, 0).drop([4, 5])

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axes
+from onnxjit.compiler.frontend.builder import Builder, Tensor, add_up, normal_axes
 from onnxjit.compiler.frontend.ops.resize_scales import by_scales, by_sizes
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import Attributes, operator
 from onnxjit.compiler.frontend.signals import Unsupported
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -25,17 +26,21 @@ _HALF_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
-class _Method:
-    mode: str
-    coordinates: str
-    rounding: str
-    cubic_a: float = -0.75
-    exclude_outside: bool = False
-    antialias: bool = False
-    policy: str = "stretch"
+class _Method(Attributes):
+    """The attributes of Resize, after the part of the input that it crops, if it does."""
+
     crop: Tensor | None = None
-    outside: float = 0.0
-    """The value of what a crop takes from beyond the edge."""
+    antialias: int = 0
+    coordinate_transformation_mode: str = "half_pixel"
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+    keep_aspect_ratio_policy: str = "stretch"
+    mode: str = "nearest"
+    nearest_mode: str = "round_prefer_floor"
+
+
+_UPSAMPLE = _Method(coordinate_transformation_mode="asymmetric", nearest_mode="by_direction")
 
 
 @operator("Upsample")
@@ -43,9 +48,7 @@ def upsample(
     g: Builder, x: Tensor, scales: Tensor | Sequence[float], mode: str = "nearest"
 ) -> Tensor:
     factors = scales if isinstance(scales, Tensor) else g.constant(scales, F32)
-    return _interpolate(
-        x, range(x.rank), factors, None, _Method(mode, "asymmetric", "by_direction")
-    )
+    return _interpolate(x, range(x.rank), factors, None, replace(_UPSAMPLE, mode=mode))
 
 
 @operator("Resize")
@@ -55,35 +58,18 @@ def resize(
     roi: Tensor | None = None,
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
-    antialias: int = 0,
     axes: Sequence[int] | None = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    **attributes: Any,
 ) -> Tensor:
     if g.opset < 11 and roi:  # the second input was the scales
-        return upsample(g, x, roi, mode)
+        return upsample(g, x, roi, attributes.get("mode", "nearest"))
     chosen = normal_axes(range(x.rank) if axes is None else axes, x.rank)
     scales, sizes = (t if t and t.shape != (0,) else None for t in (scales, sizes))
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    crops = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if crops and not roi:
         raise TypeError("tf_crop_and_resize needs a roi")
-    method = _Method(
-        mode,
-        coordinate_transformation_mode,
-        nearest_mode,
-        cubic_coeff_a,
-        bool(exclude_outside),
-        bool(antialias),
-        keep_aspect_ratio_policy,
-        roi.conform((2 * len(chosen),)).cast(F32) if roi and crops else None,
-        extrapolation_value,
-    )
-    return _interpolate(x, chosen, scales, sizes, method)
+    crop = roi.conform((2 * len(chosen),)).cast(F32) if roi and crops else None
+    return _interpolate(x, chosen, scales, sizes, _Method.of(attributes, crop))
 
 
 def _interpolate(
@@ -98,7 +84,7 @@ def _interpolate(
     if scales and not sizes:
         plans = by_scales(olds, scales.conform((len(axes),)).cast(F32))
     elif sizes and not scales:
-        plans = by_sizes(olds, sizes.conform((len(axes),)), method.policy)
+        plans = by_sizes(olds, sizes.conform((len(axes),)), method.keep_aspect_ratio_policy)
     else:
         raise TypeError("it needs either scales or sizes")
     masks, picks = [], {}
@@ -108,18 +94,17 @@ def _interpolate(
             continue
         if method.crop:
             start, end = (method.crop.at(0, i + side) for side in (0, len(axes)))
-            spread = index * (end - start) * (size - 1) / g.tensor(count - 1, F32) + start * (
-                size - 1
-            )
+            stride = index * (end - start) * (size - 1) / g.tensor(count - 1, F32)
+            spread = stride + start * (size - 1)
             place = g.where(g.tensor(count, I64) > 1, spread, (start + end) * 0.5 * (size - 1))
             masks.append(((place >= 0) & (place <= size - 1)).along(axis, x.rank))
-        elif mode == "nearest" and method.rounding in _TIED and ratio:
+        elif mode == "nearest" and method.nearest_mode in _TIED and ratio:
             picks[axis] = _rounded_exactly(g, size, count, ratio, method).clamp(0, size - 1)
             continue
         else:
-            place = _source(index, size, count, scale, method.coordinates)
+            place = _source(index, size, count, scale, method.coordinate_transformation_mode)
         if mode == "nearest":
-            picks[axis] = _nearest(place, scale, method.rounding).cast(I64).clamp(0, size - 1)
+            picks[axis] = _nearest(place, scale, method.nearest_mode).cast(I64).clamp(0, size - 1)
             continue
         terms = []
         for near, weight in _neighbours(place, size, method, scale):
@@ -127,13 +112,13 @@ def _interpolate(
             term = x.take(near.cast(I64).clamp(0, size - 1), axis) * weight
             # A stretched filter is filled up with zeros, which must not pass on a NaN.
             terms.append(g.where(weight.map("eq", 0), 0, term) if method.antialias else term)
-        x = sum(terms[1:], terms[0])
+        x = add_up(terms)
     if picks:  # one gather for all axes, which then fuses with what reads it
         shape = tuple(picks[a].shape[0] if a in picks else n for a, n in enumerate(x.shape))
         follows = [None if a in picks else a for a in range(x.rank)]
         x = x.gather(follows, shape, *(picks[a].along(a, x.rank) for a in sorted(picks)))
     for inside in masks:
-        x = g.where(inside, x, method.outside)
+        x = g.where(inside, x, method.extrapolation_value)
     return x
 
 
@@ -175,15 +160,14 @@ def _neighbours(
     for offset in range(1 - reach, reach + 1):
         indices.append(index := place.map("floor") + offset)
         distance = (place - index) / stretch if reach > radius else place - index
-        weight = (
-            (1 - distance.map("abs")).map("max", 0)
-            if is_linear
-            else cubic_weight(distance, method.cubic_a)
-        )
+        if is_linear:
+            weight = (1 - distance.map("abs")).map("max", 0)
+        else:
+            weight = cubic_weight(distance, method.cubic_coeff_a)
         inside = (index >= 0) & (index < size)
         weights.append(g.where(inside, weight, 0) if method.exclude_outside else weight)
     if method.exclude_outside or reach > radius:
-        total = sum(weights[1:], weights[0])
+        total = add_up(weights)
         weights = [weight / total for weight in weights]
     return list(zip(indices, weights, strict=True))
 
@@ -216,23 +200,19 @@ def _rounded_exactly(
     The input coordinate of output `i`, plus a half, is `(2 * i * old + offset) / (2 * new)`.
     """
     new, old = scale
-    match method.coordinates:
-        case "half_pixel":
-            offset = old
-        case "half_pixel_symmetric":
-            offset = size * new - (count - 1) * old
-        case "pytorch_half_pixel":
-            offset = old * dims.minimum(count - 1, 1)
-        case "align_corners":
-            offset = new = dims.maximum(count - 1, 1)
-            old = size - 1
-        case "asymmetric":
-            offset = new
-        case "tf_half_pixel_for_nn":
-            offset = old + new
-        case unknown:
-            raise Unsupported(f"coordinate mode {unknown!r} has no lowering")
-    tie_goes_down = method.rounding == "round_prefer_floor"
+    if (mode := method.coordinate_transformation_mode) == "align_corners":
+        new, old = dims.maximum(count - 1, 1), size - 1
+    offsets = {
+        "half_pixel": old,
+        "half_pixel_symmetric": size * new - (count - 1) * old,
+        "pytorch_half_pixel": old * dims.minimum(count - 1, 1),
+        "align_corners": new,
+        "asymmetric": new,
+        "tf_half_pixel_for_nn": old + new,
+    }
+    if (offset := offsets.get(mode)) is None:
+        raise Unsupported(f"coordinate mode {mode!r} has no lowering")
+    tie_goes_down = method.nearest_mode == "round_prefer_floor"
     return (g.positions(count) * (2 * old) + (offset - int(tie_goes_down))) / (2 * new)
 
 

@@ -71,9 +71,8 @@ def by_sizes(olds: Sequence[Dim], sizes: Tensor, policy: str) -> list[ResizedAxi
             if not g.assume.non_negative(sign * (new * bottom - top * old)):
                 top, bottom = new, old
         ratios = [(top, bottom)] * len(olds)
-        counts = extents(
-            g, [top if n == bottom else (2 * top * n + bottom) // (2 * bottom) for n in olds]
-        )
+        rounded = [top if n == bottom else (2 * top * n + bottom) // (2 * bottom) for n in olds]
+        counts = extents(g, rounded)
     return [
         ResizedAxis(count, g.tensor(new, F32) / old, (new, old), new == old)
         for count, (new, old) in zip(counts, ratios, strict=True)

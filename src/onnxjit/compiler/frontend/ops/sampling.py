@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from onnxjit.compiler.dtypes import F32
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Tensor, add_up
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.resize import cubic_weight
@@ -38,17 +38,12 @@ def weighted_corners(
     g, terms = x.g, []
     follows = [*(a if isinstance(a, int) else None for a in leading), *[None] * len(taps)]
     for corner in itertools.product(*taps):
-        clamped = [
-            tap.place.clamp(0, size - 1)
-            for tap, size in zip(corner, x.shape[len(leading) :], strict=True)
-        ]
+        sizes = zip(corner, x.shape[len(leading) :], strict=True)
+        clamped = [tap.place.clamp(0, size - 1) for tap, size in sizes]
         term = x.gather(follows, shape, *(a for a in leading if isinstance(a, Tensor)), *clamped)
         for tap, near in zip(corner, clamped, strict=True):
-            term = g.where(
-                near.map("eq", tap.place),
-                term * tap.weight.cast(x.dtype) if tap.weight else term,
-                0,
-            )
+            term = term * tap.weight.cast(x.dtype) if tap.weight else term
+            term = g.where(near.map("eq", tap.place), term, 0)
         terms.append(term)
     return terms
 
@@ -66,15 +61,11 @@ def grid_sample(
     x: Tensor,
     grid: Tensor,
     align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:
     (batch, channels, *spatial), grid = x.shape, grid.widen()
     grid = grid.conform((batch, *grid.shape[1 : 1 + len(spatial)], len(spatial))).insert(1)
-    mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
-    is_known = mode in ("nearest", "linear", "cubic")
-    if not is_known or padding_mode not in ("zeros", "border", "reflection"):
-        raise TypeError(f"mode {mode!r} or padding_mode {padding_mode!r} is unknown")
 
     def mirrored(place: Tensor, size: Dim) -> Tensor:
         reflects = padding_mode == "reflection"
@@ -87,7 +78,7 @@ def grid_sample(
     for axis, size in enumerate(spatial):
         unit = grid.at(-1, len(spatial) - 1 - axis) + 1
         place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if mode == "cubic":
+        if mode in ("cubic", "bicubic"):
             near = [place.map("floor") + offset for offset in (-1, 0, 1, 2)]
             taps.append([_Tap(padded(n, size), cubic_weight(place - n, -0.75)) for n in near])
         elif mode == "nearest":
@@ -98,8 +89,8 @@ def grid_sample(
                 high = high._replace(place=g.where(mirrored(place, size) < 0, -1, high.place))
             taps.append([low, high])
     values = x.widen() if x.widen().dtype.kind == "f" or mode == "nearest" else x.cast(F32)
-    first, *others = weighted_corners(values, (0, 1), (batch, channels, *grid.shape[2:-1]), taps)
-    return sum(others, first).cast(x.dtype)
+    shape = (batch, channels, *grid.shape[2:-1])
+    return add_up(weighted_corners(values, (0, 1), shape, taps)).cast(x.dtype)
 
 
 @operator("DeformConv")
@@ -119,22 +110,19 @@ def deform_conv(
     rank, channels, count = len(spatial), depth * group, dims.product(window)
     strides, dilations, pads = Geometry.of(attributes).steps(rank)
     shape = (batch, offset_group, channels // offset_group, *window, *positions)
-    x = x.conform((batch, shape[2] * offset_group, *spatial)).reshape((*shape[:3], *spatial))
+    x = x.unflatten(1, *shape[1:3])
     offsets = offsets.conform((batch, offset_group * count * rank, *positions))
     offsets, taps = offsets.reshape((batch, offset_group, 1, *window, rank, *positions)), []
     for a in range(rank):
         tap, position = (g.positions(shape[i], i, len(shape)) for i in (3 + a, 3 + rank + a))
         regular = tap * dilations[a] + position * strides[a] - pads[a]
         taps.append(linear_taps(regular.cast(x.dtype) + offsets.at(3 + rank, a)))
-    first, *others = weighted_corners(x, (0, 1, 2), shape, taps)
-    patches = sum(others, first)
+    patches = add_up(weighted_corners(x, (0, 1, 2), shape, taps))
     if mask:
-        patches = patches * mask.conform((batch, offset_group * count, *positions)).reshape(
-            (*shape[:2], 1, *shape[3:])
-        )
-    weights = w.conform((filters // group * group, depth, *window)).reshape(
-        (group, filters // group, depth * count)
-    )
+        mask = mask.conform((batch, offset_group * count, *positions))
+        patches = patches * mask.reshape((*shape[:2], 1, *shape[3:]))
+    w = w.conform((filters // group * group, depth, *window))
+    weights = w.reshape((group, filters // group, depth * count))
     y = matmul(g, weights, patches.reshape((batch, group, depth * count, dims.product(positions))))
     y = y.reshape((batch, filters, *positions))
     return y + bias.conform((filters,)).along(1, y.rank) if bias else y

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxjit.compiler.dtypes import F64, I64
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, with_size
 from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.indexing import elementwise_follows
@@ -45,11 +45,8 @@ def _scatter(
     if reduction == "mean" and x.dtype.kind in "iu":
         if x.dtype.itemsize == 8:
             raise Unsupported("the sums for its mean may overflow")
-        return (
-            _scatter(x.cast(F64), follows, updates.cast(F64), indices, "mean")
-            .map("floor")
-            .cast(x.dtype)
-        )
+        mean = _scatter(x.cast(F64), follows, updates.cast(F64), indices, "mean")
+        return mean.map("floor").cast(x.dtype)
     total = x.widen().scatter(follows, updates.widen(), *indices, fold=fold)
     if reduction == "mean":
         ones = (x.g.full(t.shape, 1, total.dtype) for t in (x, updates))
@@ -87,7 +84,7 @@ def tensor_scatter(
     mode: str = "linear",
 ) -> Tensor:
     axis = normal_axis(axis, cache.rank)
-    update = update.conform((*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
+    update = update.conform(with_size(cache.shape, axis, update.shape[axis]))
     if state.stored(cache):
         state.specialize(g, update.shape[0], update.shape[axis])
     update = as_stored(update, cache) if g.counters else state.rounded_for(cache, update)
@@ -120,9 +117,8 @@ def col2im(
     rank, (batch, depth, _) = len(block), x.shape
     strides, dilations, pads = Geometry.of(attributes).steps(rank)
     padded = [size + pads[a] + pads[rank + a] for a, size in enumerate(image)]
-    counts = extents(
-        g, [(padded[a] - (block[a] - 1) * dilations[a] - 1) // strides[a] + 1 for a in range(rank)]
-    )
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(block, dilations, strict=True)]
+    counts = extents(g, [(padded[a] - spans[a]) // strides[a] + 1 for a in range(rank)])
     channels = depth // dims.product(block)
     x = x.conform((batch, channels * dims.product(block), dims.product(counts)))
     x = x.reshape((batch, channels, *block, *counts))
@@ -131,9 +127,8 @@ def col2im(
         + g.positions(counts[a], 2 + rank + a, x.rank) * strides[a]
         for a in range(rank)
     ]
-    y = g.full((batch, channels, *padded), 0, x.dtype).scatter(
-        (0, 1, *[None] * rank), x, *places, fold="add"
-    )
+    zeros = g.full((batch, channels, *padded), 0, x.dtype)
+    y = zeros.scatter((0, 1, *[None] * rank), x, *places, fold="add")
     for a, size in enumerate(image):
         y = y.slice(2 + a, pads[a], size)
     return y

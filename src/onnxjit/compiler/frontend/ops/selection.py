@@ -50,18 +50,15 @@ def run_lengths(starts: Tensor, end: Dim) -> Tensor:
 
 
 def _coordinates(places: Tensor, shape: Shape) -> list[Tensor]:
-    return [
-        (places / dims.product(shape[axis + 1 :])).map("rem", size)
-        for axis, size in enumerate(shape)
-    ]
+    return [(places / dims.product(shape[a + 1 :])).map("rem", n) for a, n in enumerate(shape)]
 
 
 @operator("NonZero")
 def non_zero(g: Builder, x: Tensor) -> Tensor:
     places = true_places(x)
-    return (
-        g.stack(_coordinates(places, x.shape), 0) if x.rank else g.full((0, *places.shape), 0, I64)
-    )
+    if not x.rank:
+        return g.full((0, *places.shape), 0, I64)
+    return g.stack(_coordinates(places, x.shape), 0)
 
 
 @operator("Compress", widens=False)
@@ -76,10 +73,8 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     axis = normal_axis(axis, x.rank)
     (count,) = extents(g, g.sizes(k) if isinstance(k, Tensor) else [k])
-    if not g.assume.non_negative(x.shape[axis] - count):
-        raise Mismatch(
-            f"it takes {g.assume.show(count)} of {g.assume.show(x.shape[axis])} elements"
-        )
+    if not g.assume.non_negative((size := x.shape[axis]) - count):
+        raise Mismatch(f"it takes {g.assume.show(count)} of {g.assume.show(size)} elements")
     rows = x.move(axis, -1)
     indices = _order(rows, count, bool(largest))
     return _along_last(rows, indices).move(-1, axis), indices.move(-1, axis)
@@ -114,7 +109,7 @@ def _sorted_groups(g: Builder, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         order = order.take(_order(rows.at(1, column).take(order, 0), size), 0)
     here, before = (rows.take(order.take((places - n).map("max", 0), 0), 0) for n in (0, 1))
     same = here.map("eq", before) | ~(here.map("eq", here) | before.map("eq", before))
-    opens = ~same.reduce("min", [1]).drop([1]) | places.map("eq", 0)
+    opens = ~same.fold("min", 1) | places.map("eq", 0)
     starts = guard_empty_sizes(true_places(opens))
     groups = places.scatter([None], g.emit(Scan(0), opens.cast(I64)) - 1, order)
     return order.take(starts, 0), groups, run_lengths(starts, size)
@@ -124,8 +119,8 @@ def _groups_of_bytes(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same, by looking for each value in turn. A sort would take eight times their memory."""
     (least, values), (size,) = _BYTES[x.dtype], x.shape
     matches = (g.positions(values, 0, 2) + least).cast(x.dtype).map("eq", x.insert(0))
-    firsts = g.where(matches, g.positions(size, 1, 2), size).reduce("min", [1]).drop([1])
-    counts = matches.cast(I64).reduce("add", [1]).drop([1])
+    firsts = g.where(matches, g.positions(size, 1, 2), size).fold("min", 1)
+    counts = matches.cast(I64).fold("add", 1)
     present = guard_empty_sizes(true_places(occurs := firsts < size))
     groups = (g.emit(Scan(0), occurs.cast(I64)) - 1).take(x.cast(I64) - least, 0)
     return firsts.take(present, 0), groups, counts.take(present, 0)
@@ -151,12 +146,8 @@ def non_max_suppression(
     passes = scores > least_score.scalar() if least_score else scores.map("eq", scores)
     candidates = passes.cast(I64).reduce("add", [2]).reshape([rows])
     order = _order(g.where(passes, scores, -math.inf), count, largest=True)
-    ranked = boxes.gather([0, None, 3], (*scores.shape, 4), order.insert(3)).reshape(
-        (rows, count, 4)
-    )
-    limits = (
-        x.scalar().expand((rows,)) if x else g.full([rows], 0, t)
-        for x, t in ((most, I64), (overlap, F32))
-    )
-    places = true_places(g.emit(Suppress(), ranked, candidates, *limits))
+    ranked = boxes.gather([0, None, 3], (*scores.shape, 4), order.insert(3))
+    given = most or g.constant(0, I64), overlap or g.constant(0, F32)
+    limits = (x.scalar().expand((rows,)) for x in given)
+    places = true_places(g.emit(Suppress(), ranked.reshape((rows, count, 4)), candidates, *limits))
     return g.stack([*_coordinates(places, scores.shape)[:2], order.flat().take(places, 0)], 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +16,9 @@ from onnxjit.compiler.frontend.builder import (
     normal_axis,
     numbers,
     same_type,
+    with_size,
 )
-from onnxjit.compiler.frontend.control.flow import Round, while_loop
+from onnxjit.compiler.frontend.control.flow import Round, known_size, while_loop
 from onnxjit.compiler.frontend.control.forms import Form
 from onnxjit.compiler.frontend.loading.model import element_type
 from onnxjit.compiler.frontend.ops.scatter import as_stored
@@ -26,7 +26,7 @@ from onnxjit.compiler.frontend.ops.shape import split_up
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
 from onnxjit.compiler.frontend.values.empties import guard_empty_sizes
-from onnxjit.compiler.frontend.values.lookup import required
+from onnxjit.compiler.frontend.values.lookup import require, required
 from onnxjit.compiler.frontend.values.sequences import (
     Erasure,
     InRows,
@@ -36,7 +36,6 @@ from onnxjit.compiler.frontend.values.sequences import (
     Ragged,
     Stacked,
     TensorSequence,
-    row_of,
 )
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.plan import dims
@@ -59,18 +58,6 @@ def _packed(sequence: TensorSequence) -> Stacked | Ragged:
     return sequence.packed(pattern, sequence.dtype)
 
 
-def _size_in(g: Builder, position: Tensor) -> Dim | None:
-    """A position as a dim, if it depends on sizes alone and that takes no guard in a body."""
-    if not g.known.sources(position.node):
-        with contextlib.suppress(Unsupported), g.attempt() as undo:
-            before = g.assume.local_guards()
-            (size,) = g.sizes(position.scalar().cast(I64))
-            if g.assume.local_guards() == before:
-                return size
-            undo()
-    return None
-
-
 def _place(g: Builder, index: Tensor, count: Dim, spare: int = 0) -> Dim | Tensor:
     """A position from the front, checked. `spare` is 1 where it may be the end."""
     if isinstance(index.node.op, p.Constant) and isinstance(count, int):
@@ -78,12 +65,12 @@ def _place(g: Builder, index: Tensor, count: Dim, spare: int = 0) -> Dim | Tenso
         if not -count <= at < count + spare:
             raise Mismatch(f"position {at} is out of range for a sequence of {count}")
         return at + count * (at < 0)
-    if spare and _size_in(g, index) == count:
+    if spare and known_size(index) == count:
         return count
     index = index.scalar().cast(I64)
     place = g.where(index < 0, index + g.tensor(count, I64), index)
     valid = (place >= 0) & (place < g.tensor(count + spare, I64))
-    return g.where(valid, place, 0) + required(valid, "its position lies outside the sequence")
+    return require(g.where(valid, place, 0), valid, "its position lies outside the sequence")
 
 
 @operator("SequenceEmpty", widens=False, composite=True)
@@ -146,7 +133,7 @@ def insert(g: Builder, value: Value, element: Value, position: Value | None = No
     held = (erasure.longer if erasure else sequence).stored(pattern, x.dtype)
     row = single.packed(pattern, x.dtype).rows
     if isinstance(held, Ragged):
-        row = row_of(g, (*held.data.shape, *x.shape)).insert(0)
+        row = g.vector((*held.data.shape, *x.shape)).insert(0)
         held = dataclasses.replace(held, data=g.concat([held.data, x.flat()], 0))
     elif g.counters:
         row = as_stored(row, held.rows)
@@ -160,7 +147,7 @@ def insert(g: Builder, value: Value, element: Value, position: Value | None = No
 
 
 def _is_same_position(a: Tensor, b: Tensor) -> bool:
-    return a.node is b.node or ((size := _size_in(a.g, a)) is not None and size == _size_in(b.g, b))
+    return a.node is b.node or ((size := known_size(a)) is not None and size == known_size(b))
 
 
 def _moved(
@@ -192,7 +179,7 @@ def erase(g: Builder, value: Value, position: Value | None = None) -> Value:
     if isinstance(sequence, Listed) and isinstance(place, int):
         return Listed(g, sequence.items[:place] + sequence.items[place + 1 :], sequence.dtype)
     held = sequence if isinstance(sequence, Stacked | Ragged) else _packed(sequence)
-    left, at = g.assume.extent(count - 1), _size_in(g, index) if index and g.counters else None
+    left, at = g.assume.extent(count - 1), known_size(index) if index and g.counters else None
     if index is None or at in (-1, count - 1):
         shorter = held.with_rows(held.rows.slice(0, 0, held.skipped + left), held.skipped)
     elif at == 0:
@@ -218,9 +205,8 @@ def _places_in_data(offsets: Tensor, lengths: Tensor, shape: Shape, axis: int) -
     """Where the elements of a ragged sequence lie, if it is joined along an axis to this shape."""
     g, total, inner = offsets.g, shape[axis], dims.product(shape[axis + 1 :])
     starts = g.emit(p.Scan(0), lengths) - lengths
-    marks = g.full([total + 1], 0, I64).scatter(
-        [None], g.full(starts.shape, 1, I64), starts, fold="add"
-    )
+    ones = g.full(starts.shape, 1, I64)
+    marks = g.full([total + 1], 0, I64).scatter([None], ones, starts, fold="add")
     owners = g.emit(p.Scan(0), marks).slice(0, 0, total) - 1
     offset, length, start = (x.take(owners, 0).along(1, 3) for x in (offsets, lengths, starts))
     line = g.positions(dims.product(shape[:axis]), 0, 3) * length + g.positions(total, 1, 3) - start
@@ -270,8 +256,7 @@ def split_to_sequence(
             raise Mismatch("its split is not positive")
         if g.assume.equal(size % chunk, 0):
             count = g.assume.extent(size // chunk)
-            parts = x.reshape((*x.shape[:axis], count, chunk, *x.shape[axis + 1 :]))
-            return Stacked(g, parts.move(axis, 0))
+            return Stacked(g, x.reshape(with_size(x.shape, axis, count, chunk)).move(axis, 0))
         starts = g.positions(dims.ceil_div(size, chunk)) * g.tensor(chunk, I64)
         split = (g.tensor(size, I64) - starts).map("min", g.tensor(chunk, I64))
     if isinstance(count := split.shape[0], int) and 0 < count <= _MOST_UNROLLED**2:
@@ -285,29 +270,25 @@ def _split_unevenly(g: Builder, x: Tensor, lengths: Tensor, axis: int) -> Value:
         return Listed(g, (), x.dtype)
     size, others = g.tensor(x.shape[axis], I64), dims.product(x.shape[:axis] + x.shape[axis + 1 :])
     fits = lengths.reduce("add", [0]).map("eq", size) & (lengths.reduce("min", [0]) >= 0)
-    lengths = lengths + required(fits, "its split does not add up to the axis")
+    lengths = require(lengths, fits, "its split does not add up to the axis")
     offsets = (g.emit(p.Scan(0), lengths) - lengths) * g.tensor(others, I64)
     data, places = x.flat(), _places_in_data(offsets, lengths, x.shape, axis).flat()
-    sizes = (
-        lengths if a == axis else g.tensor(n, I64).expand((count,)) for a, n in enumerate(x.shape)
-    )
+    sizes = [g.tensor(n, I64).expand((count,)) for n in x.shape]
+    sizes[axis] = lengths
     pattern = tuple(None if a == axis else n for a, n in enumerate(x.shape))
     return Ragged(g, g.stack([offsets, *sizes], 1), data.scatter([None], data, places), pattern)
 
 
 @operator("SequenceMap", widens=False, composite=True)
-def sequence_map(g: Builder, first: Value, *others: Value, body: GraphProto) -> Sequence[Value]:
-    inline, count = g.inline, _sequence(first).count
-    assert inline
-    for other in others:
+def sequence_map(g: Builder, *inputs: Value, body: GraphProto) -> Sequence[Value]:
+    count = _sequence(inputs[0]).count
+    for other in inputs[1:]:
         if isinstance(other, TensorSequence):
             g.assume.require_equal(other.count, count, "the lengths of its sequences")
 
     def step(index: Dim, results: Sequence[Value]) -> Round:
-        given = (
-            _element(x, index) if isinstance(x, TensorSequence) else x for x in (first, *others)
-        )
-        pairs = zip(results, inline(body, list(given)), strict=True)
+        given = [_element(x, index) if isinstance(x, TensorSequence) else x for x in inputs]
+        pairs = zip(results, g.inline(body, given), strict=True)
         return Round(1, [insert(g, *pair) for pair in pairs], [])
 
     results: Sequence[Value] = [Listed(g, (), F32)] * len(body.output)

@@ -52,12 +52,7 @@ def _fitted(x: Tensor, length: int) -> Tensor:
     """The tensor cut or padded with zeros along the axis before the last."""
     if length < 1 or x.g.assume.fix(x.shape[-1]) not in (1, 2):
         raise Mismatch(f"it cannot transform shape {x.g.assume.show(x.shape)} at length {length}")
-    axis, size = x.rank - 2, x.shape[-2]
-    return (
-        x.slice(axis, 0, length)
-        if x.g.assume.non_negative(size - length)
-        else x.pad(axis, 0, length - size)
-    )
+    return x.resized(x.rank - 2, length)
 
 
 @operator("DFT")
@@ -80,9 +75,8 @@ def dft(
         x = _fitted(x, half) * g.constant(weights, x.dtype).along(0, 2)
         y = _transform(_fitted(x, length), length, length, 1).slice(x.rank - 1, 0, 1)
     else:
-        y = _transform(
-            _fitted(x, length), length, half if onesided else length, 1 if inverse else -1
-        )
+        kept = half if onesided else length
+        y = _transform(_fitted(x, length), length, kept, 1 if inverse else -1)
     return (y / length if inverse else y).move(-2, along)
 
 
@@ -96,11 +90,8 @@ def stft(
     onesided: int = 1,
 ) -> Tensor:
     x, (step,) = x.insert(2) if x.rank == 2 else x, g.ints(frame_step)
-    length = (
-        g.ints(frame_length)[0]
-        if frame_length
-        else g.assume.fix((window or x).shape[0 if window else 1])
-    )
+    usual = window.shape[0] if window else x.shape[1]
+    length = g.ints(frame_length)[0] if frame_length else g.assume.fix(usual)
     if step < 1 or not g.assume.non_negative(x.shape[1] - length):
         raise Mismatch(f"frames of {length} at steps of {step} do not fit {g.assume.show(x.shape)}")
     places = g.positions((x.shape[1] - length) // step + 1, 0, 2) * step + g.positions(length)
@@ -121,9 +112,8 @@ def mel_weight_matrix(
 ) -> Tensor:
     (count,), (length,) = (extents(g, g.sizes(x)) for x in (bands, dft_length))
     low, high = ((x.scalar().cast(F32) / 700).map("log1p") for x in (lowest, highest))
-    hertz = (g.positions(count + 2).cast(F32) * ((high - low) / (count + 2)) + low).map(
-        "expm1"
-    ) * 700
+    mels = g.positions(count + 2).cast(F32) * ((high - low) / (count + 2)) + low
+    hertz = mels.map("expm1") * 700
     edges = (hertz * (length + 1) / rate.scalar().cast(F32)).map("floor")
     start, peak, end = (edges.slice(0, i, count) for i in range(3))
     bins = g.positions(length // 2 + 1, 0, 2).cast(F32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -97,7 +97,7 @@ def split(g: Builder, x: Value, delimiter: str = "", maxsplit: int = -1) -> list
 def normalize(
     g: Builder,
     x: Value,
-    case_change_action: str = "NONE",
+    case_change_action: Literal["NONE", "LOWER", "UPPER"] = "NONE",
     is_case_sensitive: int = 0,
     locale: str = "",
     stopwords: Sequence[bytes] = (),
@@ -105,8 +105,6 @@ def normalize(
     shape = text(x).shape
     if len(shape) not in (1, 2) or not all(g.assume.equal(n, 1) for n in shape[:-1]):
         raise Mismatch(f"it takes one row of strings, not shape {g.assume.show(shape)}")
-    if case_change_action not in ("NONE", "LOWER", "UPPER"):
-        raise TypeError(f"its case_change_action {case_change_action!r} is unknown")
     words = frozenset(decoded(stopwords))
     function = strings.Normalize(case_change_action, words, bool(is_case_sensitive))
     return _call(function, [text(x)], ((*shape[:-1], None) if words else shape, OPAQUE))
@@ -153,7 +151,7 @@ def _find_ngrams(tokens: Tensor, grams: Array, first: int, skips: range) -> Iter
 def count_ngrams(
     g: Builder,
     x: Value,
-    mode: str,
+    mode: Literal["TF", "IDF", "TFIDF"],
     min_gram_length: int,
     max_gram_length: int,
     max_skip_count: int,
@@ -165,16 +163,14 @@ def count_ngrams(
 ) -> Tensor:
     pool = codes_of(g, decoded(pool_strings)) if pool_strings else np.array(pool_int64s, I64)
     ends, columns = [*ngram_counts[1:], len(pool)], np.array(ngram_indexes, I64)
-    lengths = [
-        (end - start, n) for n, (start, end) in enumerate(zip(ngram_counts, ends, strict=True), 1)
-    ]
-    if ngram_counts[0] < 0 or any(size < 0 or size % n for size, n in lengths):
+    sizes = [end - start for start, end in zip(ngram_counts, ends, strict=True)]
+    if ngram_counts[0] < 0 or any(size < 0 or size % n for n, size in enumerate(sizes, 1)):
         raise TypeError(f"its ngram_counts do not fit its pool of {len(pool)}")
-    counts = [size // n for size, n in lengths]
+    counts = [size // n for n, size in enumerate(sizes, 1)]
     if sum(counts) > len(columns) or columns.min() < 0:
         raise TypeError("its ngram_indexes do not give each n-gram a place")
-    if mode not in ("TF", "IDF", "TFIDF") or not 0 < min_gram_length <= max_gram_length:
-        raise TypeError("its mode or its lengths of n-grams are invalid")
+    if not 0 < min_gram_length <= max_gram_length:
+        raise TypeError("its lengths of n-grams are invalid")
     if not 0 < (max_skip_count + 1) * min(max_gram_length, len(counts)) <= _MOST_WINDOWS:
         raise TypeError(f"its skips times its lengths must be from 1 to {_MOST_WINDOWS}")
     codes, width = text(x).codes() if pool_strings else numbers(x)[0], int(columns.max()) + 1

@@ -3,42 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor, same_type
 from onnxjit.compiler.frontend.ops.linear import quantized
 from onnxjit.compiler.frontend.ops.reduction import position_of
-from onnxjit.compiler.frontend.registry import operator, refuse_attributes
+from onnxjit.compiler.frontend.registry import Attributes, operator
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Conv, Sliding, Window
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
 
-def channels_last(x: Tensor) -> Tensor:
-    return x.transpose(0, *range(2, x.rank), 1)
-
-
-def channels_first(x: Tensor) -> Tensor:
-    return x.transpose(0, x.rank - 1, *range(1, x.rank - 1))
-
-
 @dataclass(frozen=True, kw_only=True)
-class Geometry:
+class Geometry(Attributes):
     """The attributes that place the windows of a convolution or a pooling."""
 
-    auto_pad: str = "NOTSET"
+    auto_pad: Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
     dilations: Sequence[int] = ()
     kernel_shape: Sequence[int] = ()
     pads: Sequence[int] = ()
     strides: Sequence[int] = ()
-
-    @staticmethod
-    def of(attributes: Mapping[str, Any]) -> Geometry:
-        refuse_attributes(attributes.keys() - vars(Geometry()))
-        return Geometry(**attributes)
 
     def steps(self, rank: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
         """The strides, the dilations and the pads, which have defaults for so many axes."""
@@ -56,8 +43,6 @@ def _sliding(
         raise Mismatch(f"a window of {list(taps)} does not fit shape {assume.show(x.shape)}")
     if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
         raise TypeError("its window, strides and dilations must be positive, and no pad negative")
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise TypeError(f"auto_pad {auto_pad!r} is unknown")
     axes: list[tuple[Dim, Dim, Dim]] = []
     overhangs, too_small = False, 0 in x.shape[2:]
     for axis, size in enumerate(x.shape[2:]):
@@ -102,7 +87,7 @@ def conv(
     sliding, *_ = _sliding(x, replace(window, kernel_shape=taps))
     g.assume.require_equal(x.shape[1], group * depth, "the input's channels and the weights'")
     batch, _, *spatial = x.shape
-    x = channels_last(x.conform((batch, group * depth, *spatial)))
+    x = x.conform((batch, group * depth, *spatial)).move(1, -1)
     w, each = w.conform(tuple(shape)), filters // group
     if depth == 1 and group > 1:
         repeated = x.reshape((*x.shape, 1)).expand((*x.shape, each))
@@ -112,7 +97,11 @@ def conv(
         weights = w.reshape((group, each, depth, *taps))
         y = g.emit(Conv(sliding), x, weights.transpose(0, *range(3, weights.rank), 2, 1))
         y = y.reshape((batch, *sliding.positions, filters))
-    return channels_first(y + bias.conform((filters,)) if bias else y)
+    return (y + bias.conform((filters,)) if bias else y).move(-1, 1)
+
+
+def _pooled(name: str, x: Tensor, sliding: Sliding) -> Tensor:
+    return x.g.emit(Window(name, sliding), x.move(1, -1)).move(-1, 1)
 
 
 @operator("MaxPool")
@@ -120,7 +109,7 @@ def max_pool(
     g: Builder, x: Tensor, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any
 ) -> list[Tensor]:
     sliding, *_ = _sliding(x, Geometry.of(attributes), ceil_mode)
-    y = channels_first(g.emit(Window("max", sliding), channels_last(x)))
+    y = _pooled("max", x, sliding)
     return [y, _max_indices(x, y, sliding, bool(storage_order))] if g.output_count > 1 else [y]
 
 
@@ -130,27 +119,24 @@ def _max_indices(x: Tensor, y: Tensor, sliding: Sliding, column_major: bool) -> 
     tap, places = g.positions(math.prod(sliding.taps), y.rank, rank), []
     for a, count in enumerate(sliding.taps):
         own = (tap / math.prod(sliding.taps[a + 1 :])).map("rem", count) * sliding.dilations[a]
-        places.append(
-            g.positions(y.shape[2 + a], 2 + a, rank) * sliding.strides[a] + own - sliding.before[a]
-        )
+        start = g.positions(y.shape[2 + a], 2 + a, rank) * sliding.strides[a]
+        places.append(start + own - sliding.before[a])
     clamped = [place.clamp(0, size - 1) for place, size in zip(places, spatial, strict=True)]
     under = x.gather([0, 1, *[None] * len(spatial)], (*y.shape, *tap.shape[-1:]), *clamped)
     wins = under.map("eq", y.insert(-1)) | ~under.map("eq", under)
-    flat = (
-        g.positions(x.shape[0], 0, rank) * x.shape[1] + g.positions(x.shape[1], 1, rank)
-    ) * dims.product(spatial)
+    plane = g.positions(x.shape[0], 0, rank) * x.shape[1] + g.positions(x.shape[1], 1, rank)
+    flat = plane * dims.product(spatial)
     for a, (place, near) in enumerate(zip(places, clamped, strict=True)):
         wins = wins & place.map("eq", near)
         flat = flat + near * dims.product(spatial[:a] if column_major else spatial[a + 1 :])
     first = position_of("max", wins, y.rank, last=False)
-    return g.where(tap.map("eq", first), flat, 0).reduce("add", [y.rank]).drop([y.rank])
+    return g.where(tap.map("eq", first), flat, 0).fold("add", y.rank)
 
 
 @operator("LpPool")
 def lp_pool(g: Builder, x: Tensor, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Tensor:
     sliding, *_ = _sliding(x, Geometry.of(attributes), ceil_mode)
-    powers = channels_last(x.map("abs").map("pow", p))
-    return channels_first(g.emit(Window("add", sliding), powers)).map("pow", 1 / p)
+    return _pooled("add", x.map("abs").map("pow", p), sliding).map("pow", 1 / p)
 
 
 @operator("GlobalLpPool")
@@ -164,7 +150,7 @@ def average_pool(
 ) -> Tensor:
     sliding, after, overhangs = _sliding(x, Geometry.of(attributes), ceil_mode)
     integers, scale = quantized(x, (), math.prod(sliding.taps)) or (x, None)
-    total = channels_first(g.emit(Window("add", sliding), channels_last(integers)))
+    total = _pooled("add", integers, sliding)
     total = total.cast(x.dtype) * scale if scale else total
     counted = g.constant(1, x.dtype)
     for axis, size in enumerate(x.shape[2:]):

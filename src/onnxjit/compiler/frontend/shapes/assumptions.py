@@ -217,11 +217,8 @@ class Assumptions:
         """An integer that a run reads back. Only what can be a size stays symbolic."""
         actual = dims.symbol(name, hint, -(1 << 63), 1 << 63)
         if self.in_body and self.non_negative(actual):
-            return (
-                self.count(name, hint)
-                if self.non_negative(dims.LARGEST - actual)
-                else self.fix(actual)
-            )
+            is_size = self.non_negative(dims.LARGEST - actual)
+            return self.count(name, hint) if is_size else self.fix(actual)
         if self.in_body and self.non_negative(dims.LARGEST + actual):
             return dims.symbol(name, -1, -dims.LARGEST, -1)
         if self.non_negative(actual - 1) and self.non_negative(dims.LARGEST - actual):

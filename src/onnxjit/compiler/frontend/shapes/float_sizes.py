@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
+from onnxjit.compiler.graph.scalars import SCALAR_OPS
 from onnxjit.plan import dims, floats
 from onnxjit.plan.dims import Dim, Expr
 from onnxjit.plan.records import DType
@@ -31,20 +32,9 @@ class Rounded:
 
 Float: TypeAlias = float | Ratio | Rounded
 
-FUNCTIONS = {
-    "add": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "rem": "fmod",
-    "pow": "power",
-    "max": "maximum",
-    "min": "minimum",
-    "neg": "negative",
-    "abs": "absolute",
-    "round": "rint",
-    **{name: name for name in ("sqrt", "floor", "ceil", "exp", "log", "tanh", "sin", "cos")},
-}
+_UFUNCS = "add sub mul rem max min neg abs round sqrt floor ceil exp log tanh sin cos"
+FUNCTIONS = {name: SCALAR_OPS[name].compute.__name__ for name in _UFUNCS.split()}
+FUNCTIONS |= {"div": "divide", "pow": "power"}
 """NumPy's name for each scalar operation that binding can evaluate."""
 
 COMPARISONS = {"lt": "less", "le": "less_equal", "eq": "equal"}

@@ -38,9 +38,8 @@ def edge(
             for axis, size in enumerate(sizes)
         )
         is_text = bool(result) and dtype == p.OPAQUE
-        tensors.append(
-            g.emit(p.HostResult(shape, dtype, symbols, index, "", is_text=is_text), call)
-        )
+        op = p.HostResult(shape, dtype, symbols, index, "", is_text=is_text)
+        tensors.append(g.emit(op, call))
     g.effects += (tensor.node for tensor in tensors)
     if any(result and None in result[0] for result in results):
         g.next_epoch()

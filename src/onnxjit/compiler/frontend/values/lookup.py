@@ -24,6 +24,16 @@ def required(holds: Tensor, complaint: str, dtype: DType = I64) -> Tensor:
     return g.emit(p.Gather((None,), complaint), g.constant([0], dtype), (~holds).cast(I64))
 
 
+def require(x: Tensor, holds: Tensor, complaint: str) -> Tensor:
+    """The integers `x`. A run that uses them fails with `complaint` where `holds` is false."""
+    return x + required(holds, complaint, x.dtype)
+
+
+def unsigned(indices: Tensor, name: str) -> Tensor:
+    """Indices of which none may count from the end, as they do in ONNX's Gather."""
+    return require(indices, indices >= 0, f"{name} holds a negative index")
+
+
 def _as_integers(x: Tensor, keys: Array) -> tuple[Tensor, Array]:
     """Integers that are equal where the floats are, or where both are NaN."""
     kind = I32 if x.dtype.itemsize == 4 else I64

@@ -7,6 +7,7 @@ where only a run decides, a sequence of up to one element.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple, Self
@@ -30,11 +31,6 @@ def common_pattern(a: Pattern, b: Pattern) -> Pattern:
     if len(a) != len(b):
         raise Unsupported("its tensors differ in rank")
     return tuple(m if m == n else None for m, n in zip(a, b, strict=True))
-
-
-def row_of(g: Builder, values: Sequence[Dim | Tensor]) -> Tensor:
-    parts = [g.tensor(value, I64).reshape([1]) for value in values]
-    return g.concat(parts, 0) if parts else g.full([0], 0, I64)
 
 
 class TensorSequence(Composite):
@@ -77,10 +73,8 @@ class Listed(TensorSequence):
         return len(self.items)
 
     def pattern(self) -> Pattern | None:
-        pattern: Pattern | None = None
-        for item in self.items:
-            pattern = item.shape if pattern is None else common_pattern(pattern, item.shape)
-        return pattern
+        shapes: list[Pattern] = [item.shape for item in self.items]
+        return functools.reduce(common_pattern, shapes) if shapes else None
 
     def stored(self, pattern: Pattern, dtype: DType) -> Stacked | Ragged:
         g, items, shape = self.g, self.items, [n for n in pattern if n is not None]
@@ -89,7 +83,7 @@ class Listed(TensorSequence):
         if not items:
             return Ragged(g, g.full([0, 1 + len(pattern)], 0, I64), g.full([0], 0, dtype), pattern)
         offsets = dims.running_sums(dims.product(x.shape) for x in items)
-        rows = [row_of(g, (at, *x.shape)) for at, x in zip(offsets, items, strict=False)]
+        rows = [g.vector((at, *x.shape)) for at, x in zip(offsets, items, strict=False)]
         return Ragged(g, g.stack(rows, 0), g.concat(list(map(Tensor.flat, items)), 0), pattern)
 
     def export(self) -> Tensor:
@@ -144,7 +138,7 @@ class Stacked(InRows):
             return self
         g, (count, *shape) = self.g, self.rows.shape
         offsets = g.positions(count, 0, 2) * g.tensor(dims.product(shape), I64)
-        table = g.concat([offsets, row_of(g, shape).expand((count, len(shape)))], 1)
+        table = g.concat([offsets, g.vector(shape).expand((count, len(shape)))], 1)
         return Ragged(g, table, self.rows.flat(), pattern, skipped=self.skipped)
 
     def export(self) -> Tensor:

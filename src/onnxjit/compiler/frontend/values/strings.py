@@ -52,10 +52,6 @@ class Strings(Composite):
     """Each element's position in that list, unless the elements are the whole list in order."""
 
     @staticmethod
-    def of(source: Tensor) -> Strings:
-        return Strings((source,), _shape_of(source))
-
-    @staticmethod
     def among(words: Sequence[str], positions: Tensor) -> Strings:
         pool = positions.g.constant(host.array_of(words, [len(words)]))
         return Strings((pool,), positions.shape, positions.cast(I64))
@@ -103,15 +99,13 @@ class Strings(Composite):
 
 def as_value(value: Value) -> Value:
     """Wraps an array of strings, and leaves any other value as it is."""
-    match op := isinstance(value, Tensor) and value.node.op:
-        case p.Constant() if op.value.dtype.hasobject:
-            pass
-        case p.RuntimeValue() if op.is_text:
-            pass
-        case _:
-            return value
-    assert isinstance(value, Tensor)
-    return Strings.of(value)
+    if not isinstance(value, Tensor):
+        return value
+    op = value.node.op
+    is_constant = isinstance(op, p.Constant) and op.value.dtype.hasobject
+    if is_constant or (isinstance(op, p.RuntimeValue) and op.is_text):
+        return Strings((value,), _shape_of(value))
+    return value
 
 
 def move_strings(

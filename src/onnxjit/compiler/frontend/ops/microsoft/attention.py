@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +13,17 @@ from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
 from onnxjit.compiler.frontend.ops.linear import matmul
-from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require
 from onnxjit.compiler.frontend.ops.microsoft.heads import (
     Attended,
     attend,
     merge_heads,
     split_heads,
-    split_last,
 )
 from onnxjit.compiler.frontend.ops.microsoft.quantized import matmul_integer_to_float
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import Attributes, Refused, operator
 from onnxjit.compiler.frontend.signals import Mismatch, Unsupported
+from onnxjit.compiler.frontend.values.lookup import require
 from onnxjit.plan.dims import Dim
-
-_FILTER = -10000.0
 
 
 def _unpadded(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
@@ -49,54 +48,46 @@ def _unpadded(mask: Tensor, batch: Dim, length: Dim, total: Dim) -> Tensor:
     return keys < bounds.conform((3 * batch + 2, 1, 1, 1)).slice(0, 0, batch)
 
 
-def _masked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    past: Dim,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    scale: float,
-    penalty: float,
-    causal: int,
-) -> Attended:
-    """The first `past` keys come from the cache. A causal query sees those, and the new keys up to
-    its own position. As in ONNX Runtime, the last query sees every key."""
-    g, (batch, _, length, _), total = q.g, q.shape, k.shape[2]
-    penalties = mask and g.where(
-        _unpadded(mask, batch, length, total), g.constant(0, q.dtype), penalty
-    )
-    bias = bias and bias.conform((*bias.shape[:2], length, total))
-    keys, queries = g.positions(total, 3, 4), g.positions(length, 2, 4)
-    visible = keys <= queries + past
-    if total != past + length:
-        visible = visible | queries.map("eq", length - 1)
-    return attend(q, k, v, scale, [bias, penalties], visible if causal else None)
+@dataclass(frozen=True, kw_only=True)
+class _Heads(Attributes):
+    """The attributes that all these operators have."""
 
+    num_heads: int
+    mask_filter_value: float = -10000.0
+    scale: float = 0.0
+    unidirectional: int = 0
 
-def _self_attention(
-    parts: Sequence[Tensor],
-    mask: Tensor | None,
-    past: Tensor | None,
-    bias: Tensor | None,
-    heads: int,
-    scale: float,
-    penalty: float,
-    causal: int,
-) -> list[Tensor]:
-    """Past and present hold the keys and then the values."""
-    q, k, v = (split_heads(part, heads) for part in parts)
-    g, (batch, _, length, _) = q.g, q.shape
-    present = g.stack([k, v], 0) if past or g.output_count > 1 else None
-    if past and present:
-        present = g.concat([past.conform((2, *past.shape[1:])), present], 3)
-        k, v = present.at(0, 0), present.at(0, 1)
-    # A mask of one column adds the same to every score, so ONNX Runtime leaves it out.
-    if mask and mask.rank == 2 and not g.assume.equal(mask.shape[1], k.shape[2]):
-        mask.expand((batch, 1))
-        mask = None
-    y = _masked(q, k, v, k.shape[2] - length, mask, bias, scale, penalty, causal).output
-    return [y, present] if present else [y]
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, past: Dim, mask: Tensor | None, bias: Tensor | None
+    ) -> Attended:
+        """The first `past` keys come from the cache. A causal query sees those, and the new keys
+        up to its own position. As in ONNX Runtime, the last query sees every key."""
+        g, (batch, _, length, _), total = q.g, q.shape, k.shape[2]
+        unpadded = mask and _unpadded(mask, batch, length, total)
+        penalties = unpadded and g.where(unpadded, g.constant(0, q.dtype), self.mask_filter_value)
+        biases = [bias and bias.conform((*bias.shape[:2], length, total)), penalties]
+        keys, queries = g.positions(total, 3, 4), g.positions(length, 2, 4)
+        visible = keys <= queries + past
+        if total != past + length:
+            visible = visible | queries.map("eq", length - 1)
+        return attend(q, k, v, self.scale, biases, visible if self.unidirectional else None)
+
+    def self_attention(
+        self, parts: Sequence[Tensor], mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+    ) -> list[Tensor]:
+        """Past and present hold the keys and then the values."""
+        q, k, v = (split_heads(part, self.num_heads) for part in parts)
+        g, (batch, _, length, _) = q.g, q.shape
+        present = g.stack([k, v], 0) if past or g.output_count > 1 else None
+        if past and present:
+            present = g.concat([past.conform((2, *past.shape[1:])), present], 3)
+            k, v = present.at(0, 0), present.at(0, 1)
+        # A mask of one column adds the same to every score, so ONNX Runtime leaves it out.
+        if mask and mask.rank == 2 and not g.assume.equal(mask.shape[1], k.shape[2]):
+            mask.expand((batch, 1))
+            mask = None
+        y = self.attend(q, k, v, k.shape[2] - length, mask, bias).output
+        return [y, present] if present else [y]
 
 
 @operator("com.microsoft.Attention")
@@ -110,23 +101,17 @@ def attention(
     attention_bias: Tensor | None = None,
     past_sequence_length: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = _FILTER,
-    past_present_share_buffer: int = 0,
+    do_rotary: Refused[int] = 0,
+    past_present_share_buffer: Refused[int] = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     """`past_sequence_length` and `rotary_embedding_dim` only serve the two refused forms."""
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = matmul(g, x, weights)
     projected = projected + bias.conform(weights.shape[1:]) if bias else projected
-    parts = split_last(projected, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
-    return _self_attention(
-        parts, mask, past, attention_bias, num_heads, scale, mask_filter_value, unidirectional
-    )
+    parts = projected.split(-1, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    return _Heads.of(attributes).self_attention(parts, mask, past, attention_bias)
 
 
 @operator("com.microsoft.QAttention", widens=False)
@@ -142,21 +127,15 @@ def quantized_attention(
     weight_zero: Tensor | None = None,
     past: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = _FILTER,
-    past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    do_rotary: Refused[int] = 0,
+    past_present_share_buffer: Refused[int] = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
-    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = matmul_integer_to_float(
         g, x, weights, x_scale.scalar(), weight_scale, x_zero and x_zero.scalar(), weight_zero, bias
     )
-    parts, past = split_last(projected.widen(), [weights.shape[1] // 3] * 3), past and past.widen()
-    results = _self_attention(
-        parts, mask, past, None, num_heads, scale, mask_filter_value, unidirectional
-    )
+    parts, past = projected.widen().split(-1, [weights.shape[1] // 3] * 3), past and past.widen()
+    results = _Heads.of(attributes).self_attention(parts, mask, past, None)
     return [y.cast(bias.dtype) for y in results]
 
 
@@ -166,9 +145,8 @@ def _filled_length(past_length: Tensor, added: Dim, capacity: Dim) -> Dim:
     # Only the sum is read back, so that a past of 0 is no special case.
     (total,) = extents(g, g.sizes((past_length.scalar().cast(I64) + added).map("max", 0)))
     if not (g.assume.non_negative(total - added) and g.assume.non_negative(capacity - total)):
-        raise Mismatch(
-            f"its past_sequence_length does not fit a cache of {g.assume.show(capacity)}"
-        )
+        shown = g.assume.show(capacity)
+        raise Mismatch(f"its past_sequence_length does not fit a cache of {shown}")
     return total
 
 
@@ -179,11 +157,10 @@ def _through_beams(cache: Tensor, indirection: Tensor, past: Dim, length: Dim) -
         raise Mismatch("its cache_indirection is shorter than its sequence")
     g.assume.require_equal(indirection.shape[0] * beams, rows, "the beams and the batch")
     row, places = g.positions(rows, 0, 4), g.positions(total, 2, 4)
-    beam = indirection.gather(
-        [None] * 3, (rows, 1, total, 1), row / beams, row.map("rem", beams), places
-    )
+    own = row.map("rem", beams)
+    beam = indirection.gather([None] * 3, (rows, 1, total, 1), row / beams, own, places)
     earlier = (places < past) & g.tensor(length, I64).map("eq", 1)
-    beam = g.where(earlier, beam.cast(I64), row.map("rem", beams))
+    beam = g.where(earlier, beam.cast(I64), own)
     beam = require(beam, (beam >= 0) & (beam < beams), "its cache_indirection names no beam")
     return cache.gather([None, 1, 2, 3], cache.shape, row / beams * beams + beam)
 
@@ -201,15 +178,12 @@ def multi_head_attention(
     past_value: Tensor | None = None,
     past_length: Tensor | None = None,
     indirection: Tensor | None = None,
-    *,
-    num_heads: int,
-    mask_filter_value: float = _FILTER,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     """With `past_length`, the cache has a fixed capacity, and the new keys are written into it."""
+    num_heads = (heads := _Heads.of(attributes)).num_heads
     if k is None and q.rank == 3:
-        q, k, v = split_last(q, [q.shape[2] // 3] * 3)
+        q, k, v = q.split(-1, [q.shape[2] // 3] * 3)
     elif k is None:
         q = q.conform((*q.shape[:2], num_heads, 3, q.shape[-1]))
         q, k, v = (merge_heads(q.at(3, i).move(2, 1)) for i in range(3))
@@ -217,7 +191,7 @@ def multi_head_attention(
         k = k.conform((*k.shape[:2], num_heads, 2, k.shape[-1]))
         k, v = (merge_heads(k.at(3, i).move(2, 1)) for i in range(2))
     if bias:  # keys and values that come as heads have had theirs
-        biases = split_last(bias, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
+        biases = bias.split(-1, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
         q, k, v = (x + b if x.rank == 3 else x for x, b in zip((q, k, v), biases, strict=True))
     q, k, v = (split_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
     g.assume.require_equal(k.shape[1], num_heads, "the keys' heads and num_heads")
@@ -233,9 +207,7 @@ def multi_head_attention(
             k, v = (_through_beams(x, indirection, total - added, q.shape[2]) for x in (k, v))
     elif past_key and past_value:
         present = k, v = [state.append(past_key, k), state.append(past_value, v)]
-    y = _masked(
-        q, k, v, k.shape[2] - added, mask, attention_bias, scale, mask_filter_value, unidirectional
-    )
+    y = heads.attend(q, k, v, k.shape[2] - added, mask, attention_bias)
     return [y.output, *present, y.scores.map("max", float(np.finfo(F32).min))]
 
 
@@ -254,11 +226,9 @@ def decoder_masked_multi_head_attention(
     indirection: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = _FILTER,
     output_qk: int = 0,
     past_present_share_buffer: int = 0,
-    scale: float = 0.0,
+    **attributes: Any,
 ) -> list[Tensor]:
     """MultiHeadAttention for one token, with its inputs in another order."""
     g.assume.require_equal(q.shape[1], 1, "its queries and the one that it takes")
@@ -268,7 +238,5 @@ def decoder_masked_multi_head_attention(
         agree = beam_width.scalar().map("eq", indirection.shape[1])
         indirection = require(indirection, agree, "its beam_width does not fit cache_indirection")
     inputs = q, k, v, bias, mask, attention_bias, past_key, past_value, past_length, indirection
-    results = multi_head_attention(
-        g, *inputs, num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale
-    )
+    results = multi_head_attention(g, *inputs, **attributes)
     return results if output_qk else results[:3]

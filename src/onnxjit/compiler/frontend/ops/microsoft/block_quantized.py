@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I32, I64, U8
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis, with_size
 from onnxjit.compiler.frontend.ops.linear import matmul
-from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, rows_of
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import Refused, operator
 from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.frontend.values.lookup import unsigned
 from onnxjit.compiler.graph.primitives import (
     BlockQuantizedConstant,
     BlockScales,
@@ -56,6 +57,19 @@ def reshaped(x: Tensor, shape: Shape, name: str) -> Tensor:
     return x.reshape(shape)
 
 
+class _Weights(NamedTuple):
+    """The weights of MatMulNBits, in whatever shapes the model gives them."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    groups: Tensor | None
+    """For each element of the depth, its block."""
+    width: int
+    bits: int
+    block: int
+
+
 @operator("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     g: Builder,
@@ -71,30 +85,24 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    weight_prepacked: Refused[int] = 0,
 ) -> Tensor:
     """The weights stay packed. An `accuracy_level` of 4 lets `a` be rounded to int8."""
-    refuse(weight_prepacked=weight_prepacked)
     if bits not in (2, 4, 8) or block_size < 8 or block_size % 8 or min(K, N) < 1:
         raise Mismatch(f"it cannot have blocks of {block_size} in {bits} bits for {K}×{N}")
     blocks, a = -(-K // block_size), a.conform((*a.shape[:-1], K))
     if 0 in b.shape:  # stands for a projection that is left out
         y = g.full((*a.shape[:-1], N), 0, a.dtype)
     else:
-        row_bytes = blocks * block_size * bits // 8
-        zero_count = -(-blocks * bits // 8) if zeros and zeros.dtype == U8 else blocks
-        for x, name, count in (
-            (b, "weights", row_bytes),
-            (scales, "scales", blocks),
-            (zeros, "zero points", zero_count),
-        ):
-            if x:
-                reshaped(x, (N, count), name)
+        reshaped(b, (N, blocks * block_size * bits // 8), "weights")
+        reshaped(scales, (N, blocks), "scales")
+        if zeros:
+            count = -(-blocks * bits // 8) if zeros.dtype == U8 else blocks
+            reshaped(zeros, (N, count), "zero points")
         if groups and not g.assume.equal(groups.shape[0], blocks * block_size):
             groups = groups.conform((K,))
-        given = b, scales, zeros, groups and groups.slice(0, 0, K)
-        packed = _with_constants(a, *given, N, bits, block_size, accuracy_level == 4)
-        y = packed or _dequantizing(a, *given, N, bits, block_size)
+        weights = _Weights(b, scales, zeros, groups and groups.slice(0, 0, K), N, bits, block_size)
+        y = _with_constants(a, weights, accuracy_level == 4) or _dequantizing(a, weights)
     return y + bias.conform((N,)) if bias else y
 
 
@@ -102,41 +110,23 @@ def _by_rows(x: Tensor, rows: int) -> Tensor:
     return x.reshape((rows, dims.product(x.shape) // rows))
 
 
-def _dequantizing(
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    groups: Tensor | None,
-    width: int,
-    bits: int,
-    block: int,
-) -> Tensor:
+def _dequantizing(a: Tensor, given: _Weights) -> Tensor:
     """The product for weights that are not constant. Each run dequantizes them first."""
-    g, depth, scales = a.g, a.shape[-1], _by_rows(scales, width)
-    groups = groups or g.positions(depth) / block
-    weights = (
-        unpack(_by_rows(kept_packed(b), width), bits).slice(1, 0, depth).move(0, 1).cast(a.dtype)
-    )
+    b, scales, zeros, groups, width, bits, block = given
+    g, depth = a.g, a.shape[-1]
+    b, scales = _by_rows(kept_packed(b), width), _by_rows(scales, width)
+    groups = unsigned(groups or g.positions(depth) / block, "g_idx")
+    weights = unpack(b, bits).slice(1, 0, depth).move(0, 1).cast(a.dtype)
     if zeros:
         zeros = _by_rows(zeros, width)
         zeros = unpack(zeros, bits).slice(1, 0, scales.shape[1]) if zeros.dtype == U8 else zeros
-    weights -= rows_of(zeros.cast(a.dtype).move(0, 1), groups, "g_idx") if zeros else 1 << bits - 1
-    return matmul(g, a, weights * rows_of(scales.move(0, 1), groups, "g_idx"))
+    weights -= zeros.cast(a.dtype).move(0, 1).take(groups, 0) if zeros else 1 << bits - 1
+    return matmul(g, a, weights * scales.move(0, 1).take(groups, 0))
 
 
-def _with_constants(
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    groups: Tensor | None,
-    width: int,
-    bits: int,
-    block: int,
-    takes_int8: bool,
-) -> Tensor | None:
+def _with_constants(a: Tensor, weights: _Weights, takes_int8: bool) -> Tensor | None:
     """The product for constant weights whose groups are whole blocks, once the depth is sorted."""
+    b, scales, zeros, groups, width, bits, block = weights
     g, depth = a.g, dims.static(a.shape[-1])
     if any(x and g.known.sources(x.node) for x in (b, scales, zeros, groups)):
         return None
@@ -196,7 +186,7 @@ def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, b
     if not g.assume.non_negative(_FEW_ROWS - dims.product(rows), likely=False):
         return matmul(g, a, weights.reshape((width, depth)).move(1, 0))
     axes = range(len(rows) + 1, len(rows) + 4)
-    return (weights * a.reshape((*rows, 1, *codes.shape[1:]))).reduce("add", axes).drop(axes)
+    return (weights * a.reshape((*rows, 1, *codes.shape[1:]))).fold("add", *axes)
 
 
 @operator("com.microsoft.MatMulBnb4")
@@ -218,12 +208,10 @@ def matmul_bnb4(
     if quant_type not in _BNB4 or block_size < 2 or block_size % 2 or min(K, N) < 1:
         raise TypeError(f"it cannot have quant_type {quant_type} in blocks of {block_size}")
     blocks, count = -(-N * K // block_size), -(-N * K // 2)
-    packed = reshaped(kept_packed(b), (count,), "weights").pad(
-        0, 0, blocks * block_size // 2 - count
-    )
-    halves = (
-        packed.reshape((blocks, block_size // 2, 1)).cast(I32).map("shr", g.constant([4, 0], I32))
-    )
+    packed = reshaped(kept_packed(b), (count,), "weights")
+    packed = packed.pad(0, 0, blocks * block_size // 2 - count)
+    pairs = packed.reshape((blocks, block_size // 2, 1)).cast(I32)
+    halves = pairs.map("shr", g.constant([4, 0], I32))
     weights = g.constant(_BNB4[quant_type], a.dtype).take(halves & 15, 0)
     weights = weights * reshaped(scales, (blocks, 1, 1), "absmax")
     weights = weights.reshape([blocks * block_size]).slice(0, 0, N * K).reshape((N, K))
@@ -245,13 +233,12 @@ def gather_block_quantized(
     """Only the gathered slices are unpacked. An index out of range gives zeros."""
     picked, blocked = (normal_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
     in_bytes = data.dtype == U8
-    if block_size < 0 or (
-        in_bytes and (bits not in (2, 4, 8) or picked or (bits < 8 and not blocked))
-    ):
+    is_unpackable = bits in (2, 4, 8) and not picked and (bits == 8 or blocked)
+    if block_size < 0 or (in_bytes and not is_unpackable):
         raise TypeError("its bits, block_size and axes do not fit its data")
     shape = (*data.shape[:-1], data.shape[-1] * (8 // bits if in_bytes else 1))
     block: Dim = block_size or shape[blocked]
-    blocks = (*shape[:blocked], dims.ceil_div(shape[blocked], block), *shape[blocked + 1 :])
+    blocks = with_size(shape, blocked, dims.ceil_div(shape[blocked], block))
     index = indices.cast(I64)
     index = g.where(index < 0, index + shape[picked], index)
     inside = (index >= 0) & (index < shape[picked])

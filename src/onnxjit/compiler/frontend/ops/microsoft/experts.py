@@ -13,10 +13,9 @@ from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import activation
 from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.microsoft.block_quantized import reshaped, unpack
-from onnxjit.compiler.frontend.ops.microsoft.checks import refuse
 from onnxjit.compiler.frontend.ops.reduction import softmax
 from onnxjit.compiler.frontend.ops.selection import top_k
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import Attributes, Refused, operator, refuse
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.graph.primitives import Scan
 from onnxjit.plan import dims
@@ -24,6 +23,7 @@ from onnxjit.plan.dims import Dim
 
 Projection: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """Multiplies rows by the weights of the expert that a scalar names, and adds its bias."""
+Projections: TypeAlias = tuple[Projection, Projection, Projection | None]
 
 _ACTIVATIONS: dict[str, Callable[[Builder, Tensor], Tensor]] = {
     "identity": lambda g, x: x,
@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture:
+class Mixture(Attributes):
     """The attributes that both operators have.
 
     ONNX Runtime's CPU routes the same way with `use_sparse_mixer` as without.
@@ -47,7 +47,7 @@ class Mixture:
     normalize_routing_weights: int = 0
     swiglu_fusion: int = 0
     swiglu_limit: float = math.inf
-    swiglu_limit_after_activation: int = 0
+    swiglu_limit_after_activation: Refused[int] = 0
     use_sparse_mixer: int = 0
 
     @property
@@ -59,7 +59,6 @@ class Mixture:
         """`linear` is the third projection, if there is one."""
         g, limit = x.g, self.swiglu_limit
         refuse(
-            swiglu_limit_after_activation=self.swiglu_limit_after_activation,
             use_sparse_mixer=self.use_sparse_mixer and linear,
             activation_type=self.activation_type not in ("swiglu", *_ACTIVATIONS),
         )
@@ -72,10 +71,8 @@ class Mixture:
             )
         if linear is None:
             half = x.shape[1] // 2
-            x, linear = (
-                x.slice(1, i, half, 2) if self.swiglu_fusion == 1 else x.slice(1, i * half, half)
-                for i in (0, 1)
-            )
+            second, step = (1, 2) if self.swiglu_fusion == 1 else (half, 1)
+            x, linear = x.slice(1, 0, half, step), x.slice(1, second, half, step)
         gate = activation.swish(g, x.map("min", limit), self.activation_alpha)
         return gate * (linear.clamp(-limit, limit) + self.activation_beta)
 
@@ -86,16 +83,10 @@ class Mixture:
         return shares.g.where(total.map("eq", 0), 0, shares / total)
 
     def run(
-        self,
-        x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
-        experts: Dim,
-        up: Projection,
-        down: Projection,
-        gate: Projection | None,
+        self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Dim, projections: Projections
     ) -> Tensor:
         """`chosen` has each token's experts, and `shares` what each of them counts."""
+        up, down, gate = projections
         g, tokens = x.g, reshaped(x, (chosen.shape[0], x.shape[-1]), "an input")
         if chosen.shape[0] == 0:
             return x
@@ -131,7 +122,7 @@ class _Blocks:
         g, (tokens, k) = chosen.g, chosen.shape
         size, count = dims.ceil_div(tokens * k, experts), dims.minimum(tokens * k, 2 * experts)
         picks = chosen.insert(2).map("eq", g.positions(experts, 2, 3)).cast(I64)
-        arrived = g.emit(Scan(0), picks.reduce("add", [1]).drop([1]))
+        arrived = g.emit(Scan(0), picks.fold("add", 1))
         needed = (arrived.at(0, tokens - 1) + (size - 1)) / size
         ends = g.emit(Scan(0), needed)
         place = arrived.gather([0, None], chosen.shape, chosen) - 1
@@ -163,7 +154,7 @@ def mixture_of_experts(
     bias3: Tensor | None = None,
     **attributes: Any,
 ) -> Tensor:
-    mixture, (_, experts), hidden = Mixture(**attributes), logits.shape, x.shape[-1]
+    mixture, (_, experts), hidden = Mixture.of(attributes), logits.shape, x.shape[-1]
     inner = dims.product(w2.shape[1:]) // hidden
 
     def dense(w: Tensor, bias: Tensor | None, width: Dim, depth: Dim) -> Projection:
@@ -173,7 +164,7 @@ def mixture_of_experts(
     shares, chosen = top_k(g, softmax(g, logits, 1), mixture.k)
     up, down = dense(w1, bias1, inner * mixture.fused, hidden), dense(w2, bias2, hidden, inner)
     gate = dense(w3, bias3, inner, hidden) if w3 else None
-    return mixture.run(x, chosen, mixture.normalized(shares), experts, up, down, gate)
+    return mixture.run(x, chosen, mixture.normalized(shares), experts, (up, down, gate))
 
 
 def _dequantizer(
@@ -191,13 +182,10 @@ def _dequantizer(
     elif zeros:
         zeros = reshaped(zeros, (experts, dims.ceil_div(width, fields)), "zero points")
         zeros = unpack(zeros, bits).slice(1, 0, width)
-    factors, offsets = (
-        x and reshaped(x, (experts, width, blocks, 1, 1), "scales").move(1, -1)
-        for x in (scales, zeros)
-    )
+    factors = reshaped(scales, (experts, width, blocks, 1, 1), "scales").move(1, -1)
+    offsets = zeros and zeros.reshape((experts, width, blocks, 1, 1)).move(1, -1)
 
     def weights(expert: Tensor) -> Tensor:
-        assert factors
         shifts = g.constant(range(0, 8, bits), I32).along(2, 4)
         codes = packed.take(expert, 0).cast(I32).map("shr", shifts) & (1 << bits) - 1
         codes = codes - (offsets.take(expert, 0) if offsets else 1 << bits - 1)
@@ -243,7 +231,7 @@ def quantized_mixture_of_experts(
         weights_prepacked=weights_prepacked == 1,
         expert_weight_bits=not set(bits) <= {2, 4, 8},
     )
-    mixture, (_, experts), hidden = Mixture(**attributes), logits.shape, x.shape[-1]
+    mixture, (_, experts), hidden = Mixture.of(attributes), logits.shape, x.shape[-1]
     inner = dims.product(w2.shape[1:]) * (8 // bits[1]) // hidden
     g.assume.require_equal(w1.shape[0], experts, "the experts of its weights and of its router")
 
@@ -252,11 +240,8 @@ def quantized_mixture_of_experts(
     ) -> Projection:
         if not scales:
             raise TypeError("its weights need scales")
-        if (
-            block_size > 0
-            and scales.rank == 3
-            and not g.assume.equal(scales.shape[2] * block_size, sizes[2])
-        ):
+        is_blocked = block_size > 0 and scales.rank == 3
+        if is_blocked and not g.assume.equal(scales.shape[2] * block_size, sizes[2]):
             raise Mismatch(f"its scales do not fit blocks of {block_size}")
         return _projection(_dequantizer(w, scales, zeros, *sizes), bias)
 
@@ -268,14 +253,14 @@ def quantized_mixture_of_experts(
     up = quantized(w1, scales1, zeros1, bias1, bits[0], inner * mixture.fused, hidden)
     down = quantized(w2, scales2, zeros2, bias2, bits[1], hidden, inner)
     gate = quantized(w3, scales3, zeros3, bias3, bits[2], inner, hidden) if w3 else None
-    return mixture.run(x, chosen, shares, experts, up, down, gate)
+    return mixture.run(x, chosen, shares, experts, (up, down, gate))
 
 
 def _among_best(x: Tensor, count: int) -> Tensor:
     """Whether each element is one of the `count` greatest of its last axis."""
     g, chosen = x.g, top_k(x.g, x, count)[1].insert(-1)
     found = chosen.map("eq", g.positions(x.shape[-1], x.rank, x.rank + 1))
-    return found.reduce("max", [x.rank - 1]).drop([x.rank - 1])
+    return found.fold("max", x.rank - 1)
 
 
 @operator("com.microsoft.MoEGroupRouter", widens=False)

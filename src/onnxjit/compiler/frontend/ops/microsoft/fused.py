@@ -8,9 +8,8 @@ from typing import Any
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.ops import activation
 from onnxjit.compiler.frontend.ops.linear import gemm, matmul
-from onnxjit.compiler.frontend.ops.microsoft.checks import refuse
 from onnxjit.compiler.frontend.ops.windows import conv, max_pool
-from onnxjit.compiler.frontend.registry import OPERATORS, operator
+from onnxjit.compiler.frontend.registry import OPERATORS, Refused, operator
 from onnxjit.compiler.frontend.signals import Unsupported
 
 _ACTIVATIONS = """Clip Elu HardSigmoid HardSwish Identity LeakyRelu ParametricSoftplus Relu
@@ -49,9 +48,8 @@ def bias_add(g: Builder, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
 
 @operator("com.microsoft.GatedAdd")
 def gated_add(
-    g: Builder, x: Tensor, y: Tensor, gate: Tensor, gate_weight: Tensor | None = None
+    g: Builder, x: Tensor, y: Tensor, gate: Tensor, gate_weight: Refused[Tensor | None] = None
 ) -> Tensor:
-    refuse(gate_weight=gate_weight)
     return x + y.conform(x.shape) * gate.conform((*x.shape[:-1], 1))
 
 
@@ -81,7 +79,7 @@ def fused_matmul(
 
 
 def _activated(x: Tensor, name: str, *parameters: float, **named: float) -> Tensor:
-    if name not in _ACTIVATIONS.split() or name not in OPERATORS:
+    if name not in _ACTIVATIONS.split():
         raise Unsupported(f"its activation {name!r} has no lowering")
     y = OPERATORS[name].function(x.g, x, *parameters, **named)
     assert isinstance(y, Tensor)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import cast
+from typing import Literal, cast
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.decoders import state
 from onnxjit.compiler.frontend.ops.creation import extents
-from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require, rows_of
-from onnxjit.compiler.frontend.ops.microsoft.heads import attend, split_heads, split_last
+from onnxjit.compiler.frontend.ops.microsoft.heads import attend, split_heads
 from onnxjit.compiler.frontend.ops.microsoft.kv_cache import CacheFormat, SlidingWindow, append
 from onnxjit.compiler.frontend.ops.microsoft.rotary import rotate
 from onnxjit.compiler.frontend.ops.normalization import rms_normalization
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.registry import operator, refuse
 from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.frontend.values.lookup import require, unsigned
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
@@ -29,7 +29,7 @@ def _heads(
         raise TypeError("it needs both key and value, or neither")
     if k is None or v is None:
         size = q.shape[2] // (heads + 2 * shared)
-        q, k, v = split_last(q, [size * count for count in (heads, shared, shared)])
+        q, k, v = q.split(-1, [size * count for count in (heads, shared, shared)])
     q = split_heads(q, heads)
     shape = (q.shape[0], k.shape[1] and q.shape[2], shared * q.shape[3])
     return q, split_heads(k.conform(shape), shared), split_heads(v.conform(shape), shared)
@@ -93,7 +93,8 @@ def _rotary(
 ) -> list[Tensor]:
     if not cosines or not sines:
         raise TypeError("do_rotary needs both caches")
-    c, s = (rows_of(x.conform(cosines.shape), positions, "position_ids") for x in (cosines, sines))
+    positions = unsigned(positions, "position_ids")
+    c, s = (x.conform(cosines.shape).take(positions, 0) for x in (cosines, sines))
     return [x if x.shape[2] == 0 else rotate(x, c, s, interleaved) for x in heads]
 
 
@@ -141,7 +142,7 @@ def group_query_attention(
     local_window_size: int = -1,
     q_norm_epsilon: float = 0.0,
     qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
+    qk_output: Literal[0, 1, 2] = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
     sliding_window_cache: int = 0,
@@ -196,9 +197,8 @@ def group_query_attention(
         if local_window_size < 1 or not g.assume.non_negative(had - local_window_size):
             raise Mismatch("its sliding_window_cache cannot hold its local_window_size")
         window = SlidingWindow(had, local_window_size)
-        k, v = (
-            g.concat([past, new.conform((*shape[:2], length, shape[3]))], 2) for past, new in caches
-        )
+        added = (*shape[:2], length, shape[3])
+        k, v = (g.concat([past, new.conform(added)], 2) for past, new in caches)
         present = [window.present(x, start, end) for x in (k, v)]
         keys = window.positions(start, length)
         k, v = (g.where(keys >= 0, x, 0) for x in (k, v))
@@ -236,8 +236,6 @@ def group_query_attention(
     k, v = k_format.decode(k), v_format.decode(v)
     y = attend(q, k, v, scale, [bias], visible, softcap, sink)
     extra = {0: [], 1: [g.where(visible, y.scores, 0)], 2: [y.probabilities]}
-    if qk_output not in extra:
-        raise TypeError(f"its qk_output must be 0, 1 or 2, not {qk_output}")
     return [y.output, *present, *extra[qk_output]]
 
 
@@ -247,15 +245,11 @@ def _block_mask(row_starts: Tensor, columns: Tensor) -> Tensor:
     columns = columns.conform((layouts, columns.shape[-1])).cast(I64)
     entries = g.positions(columns.shape[1], 1, 3)
     ends = row_starts.slice(1, 1, blocks).cast(I64).insert(1)
-    rows = (entries >= ends).cast(I64).reduce("add", [2]).drop([2])  # padding gets a spare row
+    rows = (entries >= ends).cast(I64).fold("add", 2)  # padding gets a spare row
     marks = g.full(columns.shape, 1, I64)
     table = g.full((layouts, blocks + 1, blocks), 0, I64)
-    return (
-        table.scatter([0, None, None], marks, rows, g.where(rows < blocks, columns, 0)).slice(
-            1, 0, blocks
-        )
-        > 0
-    )
+    table = table.scatter([0, None, None], marks, rows, g.where(rows < blocks, columns, 0))
+    return table.slice(1, 0, blocks) > 0
 
 
 @operator("com.microsoft.SparseAttention")
@@ -287,21 +281,13 @@ def sparse_attention(
     places, keys = start + g.positions(length, 2, 4), g.positions(total, 3, 4)
     if do_rotary:
         q, k = _rotary((q, k), places.reshape((batch, length)), cosines, sines, rotary_interleaved)
-    had = past_key.shape[2]
-    present = [
-        append(
-            x.conform((batch, kv_num_heads, had, size)),
-            new,
-            start,
-            _capacity(g, had, length, total),
-        )
-        for x, new in ((past_key, k), (past_value, v))
-    ]
+    shape = (batch, kv_num_heads, past_key.shape[2], size)
+    capacity, caches = _capacity(g, shape[2], length, total), ((past_key, k), (past_value, v))
+    present = [append(past.conform(shape), new, start, capacity) for past, new in caches]
     layout = g.positions(num_heads, 1, 4).map("rem", row_starts.shape[0])
     blocks = layout, places / sparse_block_size, keys / sparse_block_size
-    inside = _block_mask(row_starts, columns).gather(
-        [None] * 3, (batch, num_heads, length, total), *blocks
-    )
+    mask = _block_mask(row_starts, columns)
+    inside = mask.gather([None] * 3, (batch, num_heads, length, total), *blocks)
     penalty = g.where(inside, g.constant(0, q.dtype), -math.inf)
     k, v = (x.slice(2, 0, total) for x in present)
     return [attend(q, k, v, scale, [penalty], keys <= places.map("min", end - 1)).output, *present]

@@ -16,20 +16,13 @@ from onnxjit.plan.dims import Dim
 
 
 def split_heads(x: Tensor, count: Dim) -> Tensor:
-    batch, length, width = x.shape
-    size = x.g.assume.fix(width) // count
-    return x.conform((batch, length, count * size)).reshape((batch, length, count, size)).move(2, 1)
+    _, _, width = x.shape
+    return x.unflatten(2, count, x.g.assume.fix(width) // count).move(2, 1)
 
 
 def merge_heads(x: Tensor) -> Tensor:
     batch, count, length, size = x.shape
     return x.move(1, 2).reshape((batch, length, count * size))
-
-
-def split_last(x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
-    """Consecutive parts of the last axis, which they must fill."""
-    x = x.conform((*x.shape[:-1], sum(sizes)))
-    return [x.slice(x.rank - 1, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
 class Attended(NamedTuple):
@@ -67,11 +60,9 @@ def attend(
     def factor(x: Tensor) -> Tensor:
         """Tensor cores multiply 16-bit floats, as the model's author has allowed."""
         half = g.given_type
-        return (
-            x.cast(half, rounds=True).widen()
-            if g.devices.tensor_cores and half is not None and half in HALVES
-            else x
-        )
+        if g.devices.tensor_cores and half is not None and half in HALVES:
+            return x.cast(half, rounds=True).widen()
+        return x
 
     q, k, v = map(factor, (q, k, v))
     scores = matmul(g, grouped(q), k.move(3, 2).insert(2)) * (scale or g.assume.fix(size) ** -0.5)

@@ -37,8 +37,7 @@ def pre_mix(
     g: Builder, x: Tensor, mix: Tensor, num_branches: int = 0, reduction_scale: float = 1.0
 ) -> Tensor:
     streams = _branches(x, num_branches)
-    axes = [streams.rank - 2]
-    return (streams * _gates(mix, streams)).reduce("add", axes).drop(axes) * reduction_scale
+    return (streams * _gates(mix, streams)).fold("add", streams.rank - 2) * reduction_scale
 
 
 @operator("com.microsoft.HyperConnectionPostMix")
@@ -54,7 +53,7 @@ def post_mix(
     *lead, count, size = streams.shape
     if stream_mix:
         terms = stream_mix.conform((*lead, count, count)).insert(-1) * streams.insert(-2)
-        streams = terms.reduce("add", [len(lead)]).drop([len(lead)])
+        streams = terms.fold("add", len(lead))
     y = streams + _gates(mix, streams) * update.conform((*lead, size)).insert(-2)
     return y.reshape(x.shape)
 

@@ -56,9 +56,8 @@ def append(past: Tensor, new: Tensor, start: Tensor, capacity: Dim) -> Tensor:
         shape, index = (batch, heads, count, size), g.positions(count, 2, 4) + first - start
         if length == 0:
             return g.full(shape, 0, new.dtype)
-        return g.where(
-            index < length, new.gather([0, 1, None, 3], shape, index.clamp(0, length - 1)), 0
-        )
+        picked = new.gather([0, 1, None, 3], shape, index.clamp(0, length - 1))
+        return g.where(index < length, picked, 0)
 
     kept = g.where(g.positions(had, 2, 4) < start, past, arriving(0, had))
     return g.concat([kept, arriving(had, capacity - had)], 2)
@@ -81,10 +80,8 @@ class SlidingWindow:
         """For the rows of the past and then the new ones, their positions. Unused rows get -1."""
         g = start.g
         rows = g.positions(self.capacity + length, 2, 4)
-        old = rows + self.evicted(start)
-        return g.where(
-            rows < self.capacity, g.where(old < start, old, -1), rows - self.capacity + start
-        )
+        old, new = rows + self.evicted(start), rows - self.capacity + start
+        return g.where(rows < self.capacity, g.where(old < start, old, -1), new)
 
     def present(self, joined: Tensor, start: Tensor, end: Tensor) -> Tensor:
         """The cache after the step, from the rows of the past followed by the new ones."""

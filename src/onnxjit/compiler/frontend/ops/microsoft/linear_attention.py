@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
 from onnxjit.compiler.dtypes import F32, I64
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Tensor, add_up
 from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import activation as activations
-from onnxjit.compiler.frontend.ops.microsoft.checks import refuse, require
-from onnxjit.compiler.frontend.ops.microsoft.heads import merge_heads, split_heads, split_last
-from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.ops.microsoft.heads import merge_heads, split_heads
+from onnxjit.compiler.frontend.registry import Refused, operator
+from onnxjit.compiler.frontend.values.lookup import require
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
-_RULES = {"linear": (0, 0), "gated": (1, 0), "delta": (0, 1), "gated_delta": (1, 1)}
-"""Whether each update rule has a decay, and whether it corrects what the state already holds."""
+Activation: TypeAlias = Literal["none", "silu", "swish"]
+Rule: TypeAlias = Literal["linear", "gated", "delta", "gated_delta"]
+"""How a state is updated. A gated rule has a decay, and a delta rule corrects what it holds."""
 
 
 def _gated(x: Tensor, bias: Tensor | None, name: str) -> Tensor:
     """A causal convolution's bias and activation, with the channels last."""
-    if name not in ("none", "silu", "swish"):
-        raise TypeError(f"its activation {name!r} is unknown")
     x = x + bias.conform(x.shape[-1:]) if bias else x
     return x if name == "none" else activations.swish(x.g, x)
 
@@ -40,38 +42,27 @@ def causal_conv_with_state(
     weights: Tensor,
     bias: Tensor | None = None,
     state: Tensor | None = None,
-    activation: str = "none",
+    activation: Activation = "none",
     channels_last: int = 0,
     dilation: int = 1,
-    input_channel_offset: int = 0,
-    input_channels: int = 0,
-    ndim: int = 1,
-    state_channels_last: int = -1,
-    state_length: int = 0,
-    state_update_capacity: int = 0,
-    state_window: int = 0,
+    input_channel_offset: Refused[int] = 0,
+    input_channels: Refused[int] = 0,
+    ndim: Refused[int] = 1,
+    state_channels_last: Refused[int] = -1,
+    state_length: Refused[int] = 0,
+    state_update_capacity: Refused[int] = 0,
+    state_window: Refused[int] = 0,
 ) -> list[Tensor]:
-    refuse(
-        input_channel_offset=input_channel_offset,
-        input_channels=input_channels,
-        ndim=ndim != 1,
-        state_channels_last=state_channels_last != -1,
-        state_length=state_length,
-        state_update_capacity=state_update_capacity,
-        state_window=state_window,
-    )
     x, state = (x, state) if channels_last else (x.transpose(0, 2, 1), state and state.move(1, -1))
     batch, length, *channels = x.shape
     taps, reach = _taps(weights, dims.product(channels), dilation)
     shape = (batch, reach, *channels)
     joined = g.concat([state.conform(shape) if state else g.full(shape, 0, x.dtype), x], 1)
     rows = joined.reshape((batch, reach + length, dims.product(channels)))
-    first, *rest = (rows.slice(1, i * dilation, length) * tap for i, tap in enumerate(taps))
-    results = [
-        _gated(sum(rest, first), bias, activation).reshape(x.shape),
-        joined.slice(1, length, reach),
-    ]
-    return results if channels_last else [y.move(1, 2) for y in results]
+    y = add_up(rows.slice(1, i * dilation, length) * tap for i, tap in enumerate(taps))
+    y = _gated(y, bias, activation).reshape(x.shape)
+    last = joined.slice(1, length, reach)
+    return [y, last] if channels_last else [y.move(1, 2), last.move(1, 2)]
 
 
 def _ragged(offsets: Tensor, total: Dim) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +71,7 @@ def _ragged(offsets: Tensor, total: Dim) -> tuple[Tensor, Tensor, Tensor]:
     starts, ends = (offsets.cast(I64).slice(0, i, batch) for i in (0, 1))
     whole = starts.at(0, 0).map("eq", 0) & ends.at(0, batch - 1).map("eq", total)
     ends = require(ends, whole & (starts <= ends), "its offsets do not rise from 0 to its tokens")
-    return starts, ends, (g.positions(total, 0, 2) >= ends).cast(I64).reduce("add", [1]).drop([1])
+    return starts, ends, (g.positions(total, 0, 2) >= ends).cast(I64).fold("add", 1)
 
 
 @operator("com.microsoft.VarlenCausalConvWithState")
@@ -91,23 +82,15 @@ def packed_causal_conv_with_state(
     offsets: Tensor,
     bias: Tensor | None,
     state: Tensor,
-    capture_count: Tensor | None = None,
-    kernel_delta: Tensor | None = None,
-    previous_mask: Tensor | None = None,
-    activation: str = "none",
-    delta_offset: int = 0,
+    capture_count: Refused[Tensor | None] = None,
+    kernel_delta: Refused[Tensor | None] = None,
+    previous_mask: Refused[Tensor | None] = None,
+    activation: Activation = "none",
+    delta_offset: Refused[int] = 0,
     dilation: int = 1,
-    group_size: int = 1,
-    state_update_capacity: int = 0,
+    group_size: Refused[int] = 1,
+    state_update_capacity: Refused[int] = 0,
 ) -> list[Tensor]:
-    refuse(
-        capture_count=capture_count,
-        kernel_delta=kernel_delta,
-        previous_mask=previous_mask,
-        delta_offset=delta_offset,
-        group_size=group_size != 1,
-        state_update_capacity=state_update_capacity,
-    )
     (total, channels), batch = x.shape, offsets.shape[0] - 1
     starts, ends, owners = _ragged(offsets, total)
     taps, reach = _taps(weights, channels, dilation)
@@ -120,9 +103,13 @@ def packed_causal_conv_with_state(
         return joined.take(g.where(local < 0, (sequence + 1) * reach + local + total, places), 0)
 
     tokens = g.positions(total) - reach
-    first, *rest = (read(tokens + i * dilation, owners) * tap for i, tap in enumerate(taps))
+    y = add_up(read(tokens + i * dilation, owners) * tap for i, tap in enumerate(taps))
     last = read(ends.insert(1) - reach + g.positions(reach, 1, 2), g.positions(batch, 0, 2))
-    return [_gated(sum(rest, first), bias, activation), last.move(1, 2)]
+    return [_gated(y, bias, activation), last.move(1, 2)]
+
+
+Gates: TypeAlias = tuple[Tensor | None, Tensor | None]
+"""The decay and the beta."""
 
 
 def _repeated(x: Tensor, heads: Dim) -> Tensor:
@@ -133,21 +120,13 @@ def _repeated(x: Tensor, heads: Dim) -> Tensor:
 
 
 def _recur(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    state: Tensor | None,
-    decay: Tensor | None,
-    beta: Tensor | None,
-    rule: str,
-    scale: float,
+    qkv: Iterable[Tensor], state: Tensor | None, gates: Gates, rule: Rule, scale: float
 ) -> list[Tensor]:
     """The output and the last state, which lies as `[batch, head, key size, value size]`. The rest
     lie as `[batch, head, position, size]`, and the decay is a logarithm."""
+    (q, k, v), (decay, beta) = qkv, gates
     g, (batch, heads, length, width), size = q.g, v.shape, q.shape[3]
-    if rule not in _RULES:
-        raise TypeError(f"its update_rule {rule!r} is unknown")
-    decays, corrects = _RULES[rule]
+    decays, corrects = "gated" in rule, "delta" in rule
     if (decays and not decay) or (corrects and not beta):
         raise TypeError(f"its update_rule {rule!r} lacks its decay or its beta")
     readers, shape = dims.maximum(q.shape[1], heads), (batch, heads, size, width)
@@ -155,11 +134,10 @@ def _recur(
     queries = _repeated(q.conform((batch, q.shape[1], length, size)), readers)
     queries = queries.reshape((batch, heads, readers // heads, length, size, 1)).move(3, 0)
     keys = _repeated(k.conform((batch, k.shape[1], length, size)), heads)
-    gates = [
-        x for x, used in ((decay and decay.map("exp"), decays), (beta, corrects)) if x and used
-    ]
-    gates = [x.expand((batch, heads, length, x.shape[3])) for x in gates]
-    sliced = [queries, v.move(2, 0).insert(3), *(x.move(2, 0).insert(4) for x in (keys, *gates))]
+    used = [decay.map("exp")] if decay and decays else []
+    used += [beta] if beta and corrects else []
+    factors = [x.expand((batch, heads, length, x.shape[3])) for x in used]
+    sliced = [queries, v.move(2, 0).insert(3), *(x.move(2, 0).insert(4) for x in (keys, *factors))]
 
     def step(states: list[Tensor], items: list[Tensor]) -> list[Tensor]:
         query, value, key, *gates = items
@@ -187,22 +165,17 @@ def linear_attention(
     q_num_heads: int,
     chunk_size: int = 64,
     scale: float = 0.0,
-    state_window: int = 0,
-    update_rule: str = "gated_delta",
+    state_window: Refused[int] = 0,
+    update_rule: Rule = "gated_delta",
 ) -> list[Tensor]:
     """`chunk_size` only tunes ONNX Runtime's kernels."""
-    refuse(state_window=state_window)
     queries = split_heads(q.widen(), q_num_heads)
-    y, last = _recur(
-        queries,
-        split_heads(k.widen(), k.shape[2] // queries.shape[3]),
-        split_heads(v.widen(), kv_num_heads),
-        state and state.widen(),
-        decay and split_heads(decay.widen(), kv_num_heads),
-        beta and split_heads(beta.widen(), beta.shape[2]),
-        update_rule,
-        scale,
-    )
+    keys = split_heads(k.widen(), k.shape[2] // queries.shape[3])
+    values = split_heads(v.widen(), kv_num_heads)
+    decay = decay and split_heads(decay.widen(), kv_num_heads)
+    beta = beta and split_heads(beta.widen(), beta.shape[2])
+    first = state and state.widen()
+    y, last = _recur((queries, keys, values), first, (decay, beta), update_rule, scale)
     return [merge_heads(y).cast(q.dtype), last.cast((state or q).dtype)]
 
 
@@ -242,24 +215,19 @@ def gated_delta_net(
     state: Tensor | None = None,
     a_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
-    capture_count: Tensor | None = None,
-    state_update_active: Tensor | None = None,
-    beta_activation: str = "none",
+    capture_count: Refused[Tensor | None] = None,
+    state_update_active: Refused[Tensor | None] = None,
+    beta_activation: Literal["none", "sigmoid"] = "none",
     chunk_size: int = 64,
     gate_activation: str = "none",
     gate_lower_bound: float = -5.0,
     qk_l2_norm: int = 0,
     scale: float = 0.0,
-    state_update_capacity: int = 0,
-    update_rule: str = "gated_delta",
+    state_update_capacity: Refused[int] = 0,
+    update_rule: Rule = "gated_delta",
 ) -> list[Tensor]:
     """LinearAttention on tokens that may be packed, with its gates' activations, and with a state
     whose last two axes are swapped. `chunk_size` only tunes ONNX Runtime's kernels."""
-    refuse(
-        capture_count=capture_count,
-        state_update_active=state_update_active,
-        state_update_capacity=state_update_capacity,
-    )
     dtype = q.dtype
     if k is None or v is None:
         if k or v or not state:
@@ -267,7 +235,7 @@ def gated_delta_net(
         _, heads, width, size = state.shape
         shared = (q.shape[-1] - heads * width) // (2 * size)
         shapes = [(shared, size), (shared, size), (heads, width)]
-        parts = split_last(q, [count * each for count, each in shapes])
+        parts = q.split(-1, [count * each for count, each in shapes])
         q, k, v = (x.reshape((*x.shape[:-1], *s)) for x, s in zip(parts, shapes, strict=True))
     q, k, v, lead = q.widen(), k.widen(), v.widen(), q.shape[:-2]
     if qk_l2_norm:
@@ -275,8 +243,6 @@ def gated_delta_net(
     if decay:
         decay = decay.widen() if decay.rank == v.rank else decay.widen().insert(-1)
         decay = _log_decay(decay, gate_activation, a_log, dt_bias, gate_lower_bound)
-    if beta_activation not in ("none", "sigmoid"):
-        raise TypeError(f"its beta_activation {beta_activation!r} is unknown")
     if beta:
         beta = beta.widen().insert(-1)
         beta = activations.sigmoid(g, beta) if beta_activation == "sigmoid" else beta
@@ -294,25 +260,14 @@ def gated_delta_net(
             own = places < ends.insert(1)
             x = g.where(own.along(0, 4), x.take(g.where(own, places, 0), 0), 0)
         elif len(lead) == 1 and state:
-            sizes = (state.shape[0], total // state.shape[0])
-            x = x.conform((dims.product(sizes), *x.shape[1:])).reshape((*sizes, *x.shape[1:]))
+            x = x.unflatten(0, state.shape[0], total // state.shape[0])
         return x.move(1, 2)
 
     gates = decay and batched(decay), beta and batched(beta)
-    y, last = _recur(
-        batched(q),
-        batched(k),
-        batched(v),
-        state and state.move(2, 3),
-        gates[0],
-        gates[1],
-        update_rule,
-        scale,
-    )
+    y, last = _recur(map(batched, (q, k, v)), state and state.move(2, 3), gates, update_rule, scale)
     y = y.move(1, 2)
     if offsets:
         steps = g.positions(total) - starts.take(owners, 0)
-        y = y.gather(
-            [None, None, 1, 2], (total, *y.shape[2:]), owners.along(0, 3), steps.along(0, 3)
-        )
+        at = owners.along(0, 3), steps.along(0, 3)
+        y = y.gather([None, None, 1, 2], (total, *y.shape[2:]), *at)
     return [y.reshape((*lead, *y.shape[-2:])).cast(dtype), last.move(2, 3)]

@@ -105,6 +105,5 @@ def upsample(
 ) -> Tensor:
     how = {"coordinate_transformation_mode": coordinate_transformation_mode, "mode": mode}
     inputs = _plain(x), None, g.constant(scales, F32)
-    return _blocked(
-        *numbers(*OPERATORS["Resize"].lower(g, inputs, how | {"nearest_mode": "floor"}))
-    )
+    (y,) = numbers(*OPERATORS["Resize"].lower(g, inputs, how | {"nearest_mode": "floor"}))
+    return _blocked(y)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any, Literal
+
 from onnxjit.compiler.dtypes import F32, I32
-from onnxjit.compiler.frontend.builder import Builder, Tensor
+from onnxjit.compiler.frontend.builder import Builder, Tensor, add_up
 from onnxjit.compiler.frontend.ops import activation as activations
-from onnxjit.compiler.frontend.ops.microsoft.checks import rows_of
 from onnxjit.compiler.frontend.ops.normalization import (
     inverse_rms,
     layer_normalization,
@@ -14,6 +15,7 @@ from onnxjit.compiler.frontend.ops.normalization import (
 )
 from onnxjit.compiler.frontend.ops.quantization import dequantize_linear
 from onnxjit.compiler.frontend.registry import operator
+from onnxjit.compiler.frontend.values.lookup import unsigned
 from onnxjit.plan.dims import Dim
 
 
@@ -64,21 +66,21 @@ def _looked_up(
     g, (_, length), width = ids.g, ids.shape, words.shape[1]
     if (segments is None) != (segment_ids is None):
         raise TypeError("it needs both segment_ids and their embedding, or neither")
-    rows = [rows_of(words, ids, "input_ids")]
+    rows = [words.take(unsigned(ids, "input_ids"), 0)]
     if position_ids:
         position_ids = position_ids.conform((position_ids.shape[0], length))
-        rows.append(rows_of(positions, position_ids, "position_ids"))
+        rows.append(positions.take(unsigned(position_ids, "position_ids"), 0))
     else:
         rows.append(positions.take(g.positions(length), 0))
     if segments and segment_ids:
-        rows.append(rows_of(segments, segment_ids.conform(ids.shape), "segment_ids"))
+        rows.append(segments.take(unsigned(segment_ids.conform(ids.shape), "segment_ids"), 0))
     return [x.conform((*x.shape[:-1], width)) for x in rows]
 
 
 def _lengths(ids: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return ids.g.full(ids.shape[:1], 0, I32)
-    return mask.conform(ids.shape).map("eq", 1).cast(I32).reduce("add", [1]).drop([1])
+    return mask.conform(ids.shape).map("eq", 1).cast(I32).fold("add", 1)
 
 
 @operator("com.microsoft.EmbedLayerNormalization", widens=False)
@@ -128,15 +130,14 @@ def quantized_embed_layer_normalization(
         return dequantize_linear(g, x, step.scalar(), zero.scalar())
 
     rows = _looked_up(ids, segment_ids, None, words, positions, segments)
-    first, *rest = (real(x, index) for index, x in enumerate(rows))
-    y = layer_normalization(g, sum(rest, first), real(scale, 3), real(shift, 4), epsilon=epsilon)
+    total = add_up(real(x, index) for index, x in enumerate(rows))
+    y = layer_normalization(g, total, real(scale, 3), real(shift, 4), epsilon=epsilon)
     return [y[0], _lengths(ids, mask)]
 
 
 def split_groups(x: Tensor, size: Dim) -> Tensor:
     """Splits the last axis into groups of `size`."""
-    count = x.shape[-1] // size
-    return x.conform((*x.shape[:-1], count * size)).reshape((*x.shape[:-1], count, size))
+    return x.unflatten(-1, x.shape[-1] // size, size)
 
 
 @operator("com.microsoft.GatedRMSNorm")
@@ -145,16 +146,12 @@ def gated_rms_norm(
     x: Tensor,
     scale: Tensor,
     gate: Tensor,
-    activation: str = "silu",
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
     epsilon: float = 1e-5,
 ) -> Tensor:
-    if activation not in ("silu", "swish", "sigmoid"):
-        raise TypeError(f"its activation {activation!r} is unknown")
     (size,) = scale.shape
     rows, gate = split_groups(x, size), split_groups(gate.conform(x.shape), size)
-    opening = (
-        activations.sigmoid(g, gate) if activation == "sigmoid" else activations.swish(g, gate)
-    )
+    opening = (activations.sigmoid if activation == "sigmoid" else activations.swish)(g, gate)
     return (rows * inverse_rms(rows, [x.rank], epsilon) * scale * opening).reshape(x.shape)
 
 
@@ -188,14 +185,11 @@ def skip_group_norm(
     shift: Tensor,
     skip: Tensor,
     bias: Tensor | None = None,
-    *,
-    activation: int,
-    groups: int,
     channels_last: int = 1,
-    epsilon: float = 1e-5,
+    **attributes: Any,
 ) -> list[Tensor]:
     if not channels_last:
         x, skip = x.move(1, -1), skip.move(1, -1)
     total = _skipped(x, skip.insert(1).insert(1) if skip.rank == 2 else skip, bias)
-    y = group_norm(g, total, scale, shift, activation=activation, groups=groups, epsilon=epsilon)
+    y = group_norm(g, total, scale, shift, **attributes)
     return [y, total] if channels_last else [y.move(-1, 1), total.move(-1, 1)]

@@ -10,7 +10,7 @@ from onnxjit.compiler.dtypes import F32, I32
 from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
 from onnxjit.compiler.frontend.ops import quantization as q
 from onnxjit.compiler.frontend.ops.linear import gemm, matmul_integer
-from onnxjit.compiler.frontend.ops.recurrent import Project, lstm_with
+from onnxjit.compiler.frontend.ops.recurrent import Layer, Project, lstm_with
 from onnxjit.compiler.frontend.ops.windows import average_pool
 from onnxjit.compiler.frontend.registry import OPERATORS, operator
 from onnxjit.compiler.frontend.values.requantize import requantized, saturated
@@ -57,9 +57,8 @@ def dynamic_quantize_lstm(
     def times(*parts: Tensor) -> Project:
         return lambda x, d: dynamic_quantize_matmul(g, x, *(part.at(0, d) for part in parts))
 
-    return lstm_with(
-        x, times(w, w_scale, w_zero), times(r, r_scale, r_zero), r.shape[1], *usual, **attributes
-    )
+    layer = Layer.of(attributes, *usual)
+    return lstm_with(x, times(w, w_scale, w_zero), times(r, r_scale, r_zero), r.shape[1], layer)
 
 
 @operator("com.microsoft.QGemm")
@@ -105,9 +104,9 @@ def _average_pool(g: Builder, x: Tensor, **attributes: Any) -> Tensor:
     y = average_pool(g, x, **attributes)
     if not (attributes.get("ceil_mode") and attributes.get("count_include_pad")):
         return y
-    rank, taps = x.rank - 2, attributes["kernel_shape"]
     if attributes.get("auto_pad", "NOTSET").startswith("SAME"):
         return y
+    rank, taps = x.rank - 2, attributes["kernel_shape"]
     pads = [*attributes.get("pads", [0] * rank)[:rank], *taps]
     attributes.update(auto_pad="NOTSET", ceil_mode=0, pads=pads)
     wider = average_pool(g, x, **attributes)

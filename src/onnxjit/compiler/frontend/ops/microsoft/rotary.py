@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
-from onnxjit.compiler.frontend.ops.microsoft.checks import require, rows_of
 from onnxjit.compiler.frontend.ops.microsoft.heads import merge_heads, split_heads
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.frontend.values.lookup import unsigned
 from onnxjit.plan.dims import Dim
 
 
@@ -29,9 +30,8 @@ def rotate(x: Tensor, cosines: Tensor, sines: Tensor, interleaved: int) -> Tenso
         pairs = x.slice(3, 0, 2 * half).reshape((*x.shape[:3], 2, half))
         signed = s.insert(3) * g.constant([[-1], [1]], x.dtype)
         turned = pairs * c.insert(3) + pairs.flip(3) * signed
-    return g.concat(
-        [turned.reshape((*x.shape[:3], 2 * half)), x.slice(3, 2 * half, x.shape[3] - 2 * half)], 3
-    )
+    rest = x.slice(3, 2 * half, x.shape[3] - 2 * half)
+    return g.concat([turned.reshape((*x.shape[:3], 2 * half)), rest], 3)
 
 
 def _heads(x: Tensor, count: int, cosines: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def rotary_embedding(
     else:
         positions = positions.conform((batch, length))
     tables = _tables(cosines, sines, rotary_embedding_dim or g.assume.fix(size))
-    c, s = (rows_of(table, positions, "position_ids") for table in tables)
+    c, s = (table.take(unsigned(positions, "position_ids"), 0) for table in tables)
     y = rotate(heads, c, s, interleaved)
     return y if x.rank == 4 else merge_heads(y)
 
@@ -86,7 +86,7 @@ def multimodal_rotary_embedding(
     mrope_section: Sequence[int],
     interleaved: int = 0,
     is_packed_batching: int = 0,
-    mrope_layout: int = 0,
+    mrope_layout: Literal[0, 1] = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
@@ -97,14 +97,12 @@ def multimodal_rotary_embedding(
     width = rotary_embedding_dim or g.assume.fix(size)
     if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != width // 2:
         raise Mismatch(f"its mrope_section does not divide {width // 2} pairs in three")
-    if mrope_layout not in (0, 1):
-        raise TypeError(f"its mrope_layout must be 0 or 1, not {mrope_layout}")
     streams = np.repeat(range(3), mrope_section)
     if mrope_layout:
         streams[:] = 0
         for stream in (1, 2):
             streams[stream : 3 * mrope_section[stream] : 3] = stream
-    positions = require(positions, positions >= 0, "position_ids holds a negative index")
+    positions = unsigned(positions, "position_ids")
     places = positions.conform((3, batch, length)).move(0, 2).take(g.constant(streams, I64), 2)
     tables = _tables(cosines, sines, width)
     c, s = (table.gather([None, 2], places.shape, places) * scale for table in tables)

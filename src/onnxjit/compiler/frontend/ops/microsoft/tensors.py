@@ -6,14 +6,14 @@ import math
 from typing import Any
 
 from onnxjit.compiler.dtypes import I32, I64, U32, U64
-from onnxjit.compiler.frontend.builder import Builder, Tensor, normal_axis
+from onnxjit.compiler.frontend.builder import Builder, Tensor, add_up, normal_axis
 from onnxjit.compiler.frontend.control.repeat import repeat
 from onnxjit.compiler.frontend.ops import creation, elementwise, indexing, sampling, selection
 from onnxjit.compiler.frontend.ops.conv_transpose import conv_transpose
-from onnxjit.compiler.frontend.ops.microsoft.checks import require
 from onnxjit.compiler.frontend.ops.reduction import position_of
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.compiler.frontend.signals import Mismatch
+from onnxjit.compiler.frontend.values.lookup import unsigned
 
 operator("com.microsoft.GatherND", widens=False)(indexing.gather_nd)
 operator("com.microsoft.GridSample", widens=False)(sampling.grid_sample)
@@ -60,7 +60,7 @@ def pairwise_distances(g: Builder, a: Tensor, b: Tensor, metric: str = "sqeuclid
         raise TypeError(f"its metric must be euclidean or sqeuclidean, not {metric!r}")
     (_, width), (count, _) = a.shape, b.shape
     difference = a.insert(1) - b.conform((count, width))
-    squares = (difference * difference).reduce("add", [2]).drop([2])
+    squares = (difference * difference).fold("add", 2)
     return squares.map("sqrt") if metric == "euclidean" else squares
 
 
@@ -100,7 +100,7 @@ def crop_and_resize(
     if mode.lower() not in ("bilinear", "nearest") or min(crop) < 1:
         raise Mismatch(f"it cannot make crops of {crop} in mode {mode!r}")
     boxes, shape = boxes.conform((count, 4)), (count, x.shape[1], *crop)
-    images = require(images, images >= 0, "batch_indices holds a negative index").along(0, 4)
+    images = unsigned(images, "batch_indices").along(0, 4)
     inside, taps = g.constant(True), []
     for axis, (steps, size) in enumerate(zip(crop, x.shape[2:], strict=True)):
         first, last = (boxes.at(1, axis + i).along(0, 4) * (size - 1) for i in (0, 2))
@@ -114,12 +114,12 @@ def crop_and_resize(
         if mode.lower() == "nearest":
             pixels = [((place + 0.5).map("floor"), g.constant(1, x.dtype))]
         taps.append([(pixel.cast(I64).clamp(0, size - 1), share) for pixel, share in pixels])
-    y, *rest = (
+    y = add_up(
         x.gather([None, 1, None, None], shape, images, row, column) * (tall * wide)
         for row, tall in taps[0]
         for column, wide in taps[1]
     )
-    return g.where(inside, sum(rest, y), extrapolation_value)
+    return g.where(inside, y, extrapolation_value)
 
 
 @operator("com.microsoft.MurmurHash3")
@@ -152,8 +152,8 @@ def block_repeated_ngrams(g: Builder, ids: Tensor, scores: Tensor, ngram_size: i
         return scores
     count, offsets = length - context, g.positions(context, 2, 3).drop([0])
     earlier = ids.take(g.positions(count, 0, 2) + offsets, 1)
-    repeats = earlier.map("eq", ids.take(offsets + count, 1)).reduce("min", [2]).drop([2])
+    repeats = earlier.map("eq", ids.take(offsets + count, 1)).fold("min", 2)
     limits = g.where(repeats, g.constant(-math.inf, scores.dtype), math.inf)
     banned = g.where(repeats, ids.slice(1, context, count), 0)
-    banned = require(banned, banned >= 0, "input_ids holds a negative index")
+    banned = unsigned(banned, "input_ids")
     return scores.conform((batch, scores.shape[1])).scatter([0, None], limits, banned, fold="min")

@@ -41,16 +41,13 @@ def _encoded(g: Builder, x: Value, keys: Array, values: Array, default: Any) -> 
 
 
 def _one_of(attributes: dict[str, Any], side: str) -> Array:
-    forms = {"floats": F32, "int64s": I64, "tensor": None}
-    given = [
-        np.asarray(x, t)
-        for n, t in forms.items()
-        if (x := attributes.get(f"{side}_{n}")) is not None
-    ]
-    given += [_words(attributes[name]) for name in [f"{side}_strings"] if name in attributes]
+    forms = ("floats", "int64s", "strings", "tensor")
+    given = [form for form in forms if f"{side}_{form}" in attributes]
     if len(given) != 1:
         raise TypeError(f"it needs one attribute for its {side}, but has {len(given)}")
-    return given[0].ravel()
+    values = attributes[f"{side}_{given[0]}"]
+    dtype = {"floats": F32, "int64s": I64}.get(given[0])
+    return _words(values) if given == ["strings"] else np.asarray(values, dtype).ravel()
 
 
 @operator("ai.onnx.ml.LabelEncoder", composite=True)
@@ -62,16 +59,15 @@ def label_encoder(
     default_int64: int = -1,
     default_string: str = _UNUSED,
     default_tensor: Array | None = None,
-    **table: Any,
+    **attributes: Any,
 ) -> Value:
     if classes_strings is not None:  # the first version
         positions = range(len(classes_strings))
         return category_mapper(g, x, positions, classes_strings, default_int64, default_string)
-    keys, values = _one_of(table, "keys"), _one_of(table, "values")
+    keys, values = _one_of(attributes, "keys"), _one_of(attributes, "values")
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
-    return _encoded(
-        g, x, keys, values, default if default_tensor is None else default_tensor.flat[0]
-    )
+    default = default if default_tensor is None else default_tensor.flat[0]
+    return _encoded(g, x, keys, values, default)
 
 
 @operator("ai.onnx.ml.CategoryMapper", composite=True)
@@ -100,9 +96,8 @@ def one_hot_encoder(
 ) -> Tensor:
     if bool(cats_int64s) == bool(cats_strings):
         raise TypeError("it needs either integers or strings as its categories")
-    found, keys = _as_numbers(
-        g, x, _words(cats_strings) if cats_strings else np.array(cats_int64s, I64)
-    )
+    categories = _words(cats_strings) if cats_strings else np.array(cats_int64s, I64)
+    found, keys = _as_numbers(g, x, categories)
     is_number = found.map("eq", found)  # a NaN is no category, though a cast makes it 0
     found = found.cast(keys.dtype)
     hot = found.insert(-1).map("eq", g.constant(keys)) & is_number.insert(-1)

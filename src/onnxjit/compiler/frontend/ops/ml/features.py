@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from onnxjit.compiler.dtypes import F32, F64
 from onnxjit.compiler.frontend.builder import Builder, Tensor
@@ -18,9 +19,8 @@ from onnxjit.plan.records import DType
 def _per_feature(x: Tensor, values: Sequence[float], dtype: DType) -> Tensor:
     """Constants that meet each row: one for all features, or one for each."""
     if len(values) != 1 and x.rank:
-        x.g.assume.require_equal(
-            x.shape[min(x.rank - 1, 1)], len(values), "its features and values"
-        )
+        features = x.shape[min(x.rank - 1, 1)]
+        x.g.assume.require_equal(features, len(values), "its features and values")
     return x.g.constant(values[0] if len(values) == 1 else values, dtype)
 
 
@@ -56,7 +56,7 @@ def binarizer(g: Builder, x: Tensor, threshold: float = 0.0) -> Tensor:
 
 
 @operator("ai.onnx.ml.Normalizer")
-def normalizer(g: Builder, x: Tensor, norm: str = "MAX") -> Tensor:
+def normalizer(g: Builder, x: Tensor, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Tensor:
     """A row whose norm is 0 stays as it is. `MAX` is the greatest element, with its sign."""
     rows = rows_of(x).cast(F32)
     match norm:
@@ -66,8 +66,6 @@ def normalizer(g: Builder, x: Tensor, norm: str = "MAX") -> Tensor:
             size = rows.map("abs").reduce("add", [1])
         case "L2":
             size = (rows * rows).reduce("add", [1]).map("sqrt")
-        case _:
-            raise TypeError(f"its norm {norm!r} is unknown")
     return (rows / g.where(size.map("eq", 0), 1, size)).reshape(x.shape)
 
 
@@ -93,10 +91,5 @@ def join(g: Builder, *inputs: Tensor, inputdimensions: Sequence[int] = ()) -> Te
     parts = []
     for x, width in zip(inputs, inputdimensions, strict=True):
         x = x.with_rank(max(x.rank, 2))
-        x = x.reshape((x.shape[0], size := dims.product(x.shape[1:]))).cast(F32)
-        parts.append(
-            x.slice(1, 0, width)
-            if g.assume.non_negative(size - width)
-            else x.pad(1, 0, width - size)
-        )
+        parts.append(x.reshape((x.shape[0], dims.product(x.shape[1:]))).cast(F32).resized(1, width))
     return g.concat(parts, 1)

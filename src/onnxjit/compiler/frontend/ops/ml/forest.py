@@ -27,9 +27,7 @@ class Votes:
     weights: Array
 
 
-def levels_of(
-    is_leaf: Array, low: Array, high: Array, on_cycle: Callable[[int], Exception]
-) -> list[Array]:
+def levels_of(is_leaf: Array, low: Array, high: Array, name: Callable[[int], str]) -> list[Array]:
     """The inner nodes in groups, each node in a later group than all its parents."""
     inner = ~is_leaf
     waiting = np.bincount(np.append(low[inner], high[inner]), minlength=len(inner))
@@ -40,14 +38,13 @@ def levels_of(
         waiting[children] -= counts
         ready = children[(waiting[children] == 0) & inner[children]]
     if len(stuck := np.flatnonzero(inner & (waiting > 0))):
-        parents = dict(
-            zip(np.append(low[stuck], high[stuck]).tolist(), 2 * stuck.tolist(), strict=True)
-        )
+        below = np.append(low[stuck], high[stuck]).tolist()
+        parents = dict(zip(below, 2 * stuck.tolist(), strict=True))
         node, seen = int(stuck[0]), set()
         while node not in seen:
             seen.add(node)
             node = parents[node]
-        raise on_cycle(node)
+        raise TypeError(f"{name(node)} is part of a cycle")
     return levels
 
 
@@ -56,7 +53,7 @@ class Layout:
 
     def __init__(self, splits: Splits, roots: Array) -> None:
         self._splits, count = splits, len(splits.low)
-        levels = levels_of(splits.is_leaf, splits.low, splits.high, AssertionError)
+        levels = levels_of(splits.is_leaf, splits.low, splits.high, "split {}".format)
         self._owners, heights = np.full(count, -1), np.zeros(count, I64)
         """The last tree that reaches each node, or -1."""
         np.maximum.at(self._owners, roots, np.arange(len(roots)))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from onnxjit.compiler.dtypes import F32, F64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
-from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.ml import scores as s
 from onnxjit.compiler.frontend.registry import operator
 
@@ -14,11 +13,10 @@ from onnxjit.compiler.frontend.registry import operator
 def _affine(
     x: Tensor, coefficients: Sequence[float], intercepts: Sequence[float], count: int
 ) -> Tensor:
-    g, weights = x.g, s.matrix(x.g, coefficients, count, "coefficients")
-    y = matmul(g, s.rows_of(x), weights.cast(x.dtype).transpose(1, 0))
+    y = s.weighted(s.rows_of(x), coefficients, count)
     if intercepts and len(intercepts) != count:
         raise TypeError(f"it has {len(intercepts)} intercepts for {count} results")
-    return y + g.constant(intercepts, x.dtype) if intercepts else y
+    return y + x.g.constant(intercepts, x.dtype) if intercepts else y
 
 
 @operator("ai.onnx.ml.LinearRegressor")
@@ -27,7 +25,7 @@ def regress(
     x: Tensor,
     coefficients: Sequence[float] = (),
     intercepts: Sequence[float] = (),
-    post_transform: str = "NONE",
+    post_transform: s.Transform = "NONE",
     targets: int = 1,
 ) -> Tensor:
     y = _affine(x if x.dtype == F64 else x.cast(F32), coefficients, intercepts, targets)
@@ -43,7 +41,7 @@ def classify(
     classlabels_strings: Sequence[bytes] = (),
     intercepts: Sequence[float] = (),
     multi_class: int = 0,
-    post_transform: str = "NONE",
+    post_transform: s.Transform = "NONE",
 ) -> tuple[Value, Tensor]:
     labels = s.labels_of(classlabels_ints, classlabels_strings)
     count = len(intercepts) or len(coefficients) // max(g.assume.fix(s.rows_of(x).shape[1]), 1)

@@ -66,6 +66,5 @@ def cast_map(
         return edge(g, maps.ValuesByKey(OPAQUE, width, "0.f"), [given], ((1, width), OPAQUE))[0]
     wanted = F32 if cast_to == "TO_FLOAT" else I64
     (row,) = edge(g, maps.ValuesByKey(dtype, width, "0"), [given], ((1, width), dtype))
-    return (parsed(words, wanted) if isinstance(words := as_value(row), Strings) else row).cast(
-        wanted
-    )
+    words = as_value(row)
+    return (parsed(words, wanted) if isinstance(words, Strings) else row).cast(wanted)

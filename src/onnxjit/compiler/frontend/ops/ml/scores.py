@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.builder import Builder, Tensor, Value
 from onnxjit.compiler.frontend.ops.activation import sigmoid
+from onnxjit.compiler.frontend.ops.linear import matmul
 from onnxjit.compiler.frontend.ops.strings import decoded
 from onnxjit.compiler.frontend.signals import Mismatch
 from onnxjit.compiler.frontend.values.lookup import look_up
 from onnxjit.compiler.frontend.values.strings import Strings
-from onnxjit.errors import InvalidGraph, printable
 
+Transform: TypeAlias = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
+"""The values of `post_transform`, in the order in which TreeEnsemble numbers them."""
 _FEW_COLUMNS = 8
 """Up to this many, each column is a value of its own, so that vectors run along the rows."""
-
-
-def invalid(g: Builder, cause: str) -> InvalidGraph:
-    return InvalidGraph(
-        f"Node {g.origin.name!r} ({printable(g.origin.operator)}) is invalid: {cause}."
-    )
 
 
 def rows_of(x: Tensor) -> Tensor:
@@ -32,6 +29,12 @@ def rows_of(x: Tensor) -> Tensor:
     if x.rank not in (1, 2):
         raise Mismatch(f"it takes a matrix or a vector, not shape {x.g.assume.show(x.shape)}")
     return x.with_rank(2)
+
+
+def weighted(x: Tensor, coefficients: Sequence[float], count: int) -> Tensor:
+    """The product of each row with each of `count` rows of coefficients."""
+    weights = matrix(x.g, coefficients, count, "coefficients")
+    return matmul(x.g, x, weights.cast(x.dtype).transpose(1, 0))
 
 
 def matrix(g: Builder, values: Sequence[float], rows: int, name: str) -> Tensor:
@@ -55,9 +58,9 @@ def label_at(labels: Sequence[Any], index: Tensor) -> Value:
 
 
 def _columns(x: Tensor) -> list[Tensor] | None:
-    count = x.shape[1]
-    few = isinstance(count, int) and count <= _FEW_COLUMNS
-    return [x.at(1, column) for column in range(count)] if few and isinstance(count, int) else None
+    if isinstance(count := x.shape[1], int) and count <= _FEW_COLUMNS:
+        return [x.at(1, column) for column in range(count)]
+    return None
 
 
 def best(scores: Tensor) -> Tensor:
@@ -69,9 +72,8 @@ def best(scores: Tensor) -> Tensor:
             top, index = g.where(column > top, column, top), g.where(column > top, number, index)
         return index
     count = g.tensor(scores.shape[1], I64)
-    places = g.where(
-        scores.map("eq", scores.reduce("max", [1])), g.positions(scores.shape[1]), count
-    )
+    is_top = scores.map("eq", scores.reduce("max", [1]))
+    places = g.where(is_top, g.positions(scores.shape[1]), count)
     return places.reduce("min", [1]).map("rem", count).drop([1])
 
 
@@ -89,10 +91,8 @@ def _softmax(scores: Tensor, skips_zeros: bool) -> Tensor:
     parts = columns or [scores]
 
     def folded(name: str, values: Sequence[Tensor]) -> Tensor:
-        total = values[0] if columns else values[0].reduce(name, [1])
-        for value in values[1:]:
-            total = total.map(name, value)
-        return total
+        total = functools.reduce(functools.partial(g.map, name), values)
+        return total if columns else total.reduce(name, [1])
 
     top = folded("max", parts)
     powers = [(x - top).map("exp_nonpositive") for x in parts]
@@ -103,7 +103,7 @@ def _softmax(scores: Tensor, skips_zeros: bool) -> Tensor:
     return g.stack([x / total for x in powers], 1) if columns else powers[0] / total
 
 
-def transformed(scores: Tensor, name: str) -> Tensor:
+def transformed(scores: Tensor, name: Transform) -> Tensor:
     """Applies a `post_transform` to each row of scores."""
     match name:
         case "NONE":
@@ -114,10 +114,9 @@ def transformed(scores: Tensor, name: str) -> Tensor:
             return _probit(scores)
         case "SOFTMAX" | "SOFTMAX_ZERO":
             return _softmax(scores, skips_zeros=name == "SOFTMAX_ZERO")
-    raise TypeError(f"its post_transform {name!r} is unknown")
 
 
-def regressed(values: Tensor, name: str) -> Tensor:
+def regressed(values: Tensor, name: Transform) -> Tensor:
     """Applies a regressor's `post_transform`. A single target takes none but the probit."""
     result = transformed(values, name)
     return result if values.shape[1] != 1 or name == "PROBIT" else values

@@ -101,15 +101,13 @@ class _Searches:
         self.tops: dict[int, int] = {}
         """For each such test, the first split of its search."""
         inner, count = nodes.modes != LEAF, len(nodes.modes)
-        parents = np.bincount(
-            np.append(nodes.if_true[inner], nodes.if_false[inner]), minlength=count
-        )
+        children = np.append(nodes.if_true[inner], nodes.if_false[inner])
+        parents = np.bincount(children, minlength=count)
         # Converters write a set of categories as a chain of tests with one outcome.
         onward = np.where(inner, nodes.if_false, 0)
         links = (nodes.modes == EQ) & (nodes.modes[onward] == EQ) & (parents[onward] == 1)
-        links &= (nodes.features == nodes.features[onward]) & (
-            nodes.if_true == nodes.if_true[onward]
-        )
+        links &= nodes.features == nodes.features[onward]
+        links &= nodes.if_true == nodes.if_true[onward]
         absorbed = set(onward[links].tolist())
         for node in np.flatnonzero(np.isin(nodes.modes, (EQ, NEQ, MEMBER))).tolist():
             chain = [node]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -17,27 +18,24 @@ from onnxjit.compiler.frontend.ops.ml import scores as s
 from onnxjit.compiler.frontend.registry import operator
 from onnxjit.plan.dims import Dim
 
+Kernel: TypeAlias = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 _MOST_CLASSES = 1024
 _MOST_SWEEPS = 100
 _LEAST_PROBABILITY = 1e-7
 
 
-def _kernel(x: Tensor, vectors: Tensor, kind: str, parameters: Sequence[float]) -> Tensor:
+def _kernel(x: Tensor, vectors: Tensor, kind: Kernel, parameters: Sequence[float]) -> Tensor:
     """The kernel of each row with each support vector."""
     g, (gamma, offset, degree) = x.g, (*parameters, 0.0, 0.0, 0.0)[:3]
     if kind == "RBF":  # from differences, since an expanded square cancels
         columns = x.conform((x.shape[0], vectors.shape[1])).insert(1)
         differences = columns - vectors
-        squares = (differences * differences).reduce("add", [2]).drop([2])
+        squares = (differences * differences).fold("add", 2)
         return (squares * -gamma).map("exp")
     products = matmul(g, x, vectors.transpose(1, 0))
     if kind == "POLY":
         return (products * gamma + offset).map("pow", degree)
-    if kind == "SIGMOID":
-        return (products * gamma + offset).map("tanh")
-    if kind != "LINEAR":
-        raise TypeError(f"its kernel_type {kind!r} is unknown")
-    return products
+    return (products * gamma + offset).map("tanh") if kind == "SIGMOID" else products
 
 
 @operator("ai.onnx.ml.SVMRegressor")
@@ -46,7 +44,7 @@ def regress(
     x: Tensor,
     coefficients: Sequence[float] = (),
     kernel_params: Sequence[float] = (),
-    kernel_type: str = "LINEAR",
+    kernel_type: Kernel = "LINEAR",
     n_supports: int = 0,
     one_class: int = 0,
     post_transform: str = "NONE",
@@ -56,14 +54,10 @@ def regress(
     """ONNX Runtime applies no `post_transform` here."""
     x = s.rows_of(x).cast(F32)
     if n_supports > 0:
-        x = _kernel(
-            x,
-            s.matrix(g, support_vectors, n_supports, "support_vectors"),
-            kernel_type,
-            kernel_params,
-        )
+        vectors = s.matrix(g, support_vectors, n_supports, "support_vectors")
+        x = _kernel(x, vectors, kernel_type, kernel_params)
         coefficients = coefficients[:n_supports]
-    y = matmul(g, x, s.matrix(g, coefficients, 1, "coefficients").transpose(1, 0)) + rho[0]
+    y = s.weighted(x, coefficients, 1) + rho[0]
     return g.where(y > 0, g.constant(1, F32), -1) if one_class else y
 
 
@@ -108,23 +102,19 @@ def _coupled(wins: Tensor) -> Tensor:
         step = (pqp - qp_own) / q_own
         scale = 1.0 / (step + 1.0)
         p = g.where(g.positions(classes, 0, 2).map("eq", index), p + step, p)
-        return [
-            p * scale,
-            (qp + step * line) * scale,
-            (pqp + step * (step * q_own + qp_own * 2.0)) * scale * scale,
-        ]
+        pqp = pqp + step * (step * q_own + qp_own * 2.0)
+        return [p * scale, (qp + step * line) * scale, pqp * scale * scale]
 
     def sweep(_: Dim, states: Sequence[Value]) -> Round:
         (p,) = numbers(*states)
-        qp = (q * p).reduce("add", [1]).drop([1])
+        qp = (q * p).fold("add", 1)
         pqp = (p * qp).reduce("add", [0])
         is_open = (qp - pqp).map("abs").reduce("max", [0]) >= 0.005 / classes
         better, *_rest = repeat(g, [p, qp, pqp], [q, own, g.positions(classes)], update)
         return Round(truth(g, is_open.reduce("max", [1])), [g.where(is_open, better, p)], [])
 
-    return numbers(
-        *while_loop(g, _MOST_SWEEPS, 1, [g.full((classes, rows), 1 / classes, F32)], sweep)
-    )[0]
+    uniform = g.full((classes, rows), 1 / classes, F32)
+    return numbers(*while_loop(g, _MOST_SWEEPS, 1, [uniform], sweep))[0]
 
 
 @operator("ai.onnx.ml.SVMClassifier")
@@ -135,8 +125,8 @@ def classify(
     classlabels_strings: Sequence[bytes] = (),
     coefficients: Sequence[float] = (),
     kernel_params: Sequence[float] = (),
-    kernel_type: str = "LINEAR",
-    post_transform: str = "NONE",
+    kernel_type: Kernel = "LINEAR",
+    post_transform: s.Transform = "NONE",
     prob_a: Sequence[float] = (),
     prob_b: Sequence[float] = (),
     rho: Sequence[float] = (0.0,),
@@ -146,13 +136,10 @@ def classify(
     labels, x = s.labels_of(classlabels_ints, classlabels_strings), s.rows_of(x).cast(F32)
     classes, pairs = len(labels), len(labels) * (len(labels) - 1) // 2
     if not sum(vectors_per_class):
-        y = (
-            matmul(g, x, s.matrix(g, coefficients, classes, "coefficients").transpose(1, 0))
-            + rho[0]
-        )
+        y = s.weighted(x, coefficients, classes) + rho[0]
         index = s.best(y)
         if classes == 2:
-            top = y.reduce("max", [1]).drop([1])
+            top = y.fold("max", 1)
             index = g.where(top >= 0.5 if min(coefficients) >= 0 else top > 0, 1, index)
         return s.label_at(labels, index), s.regressed(y, post_transform)
     if not 1 < classes == len(vectors_per_class) <= _MOST_CLASSES:
@@ -161,11 +148,10 @@ def classify(
         raise TypeError(f"its rho, prob_a or prob_b do not cover its {pairs} pairs of classes")
     weights = g.constant(_pair_weights(coefficients, vectors_per_class))
     vectors = s.matrix(g, support_vectors, sum(vectors_per_class), "support_vectors")
-    y = matmul(g, _kernel(x, vectors, kernel_type, kernel_params), weights) + g.constant(
-        rho[:pairs], F32
-    )
+    kernels = _kernel(x, vectors, kernel_type, kernel_params)
+    y = matmul(g, kernels, weights) + g.constant(rho[:pairs], F32)
     first_wins = (y > 0).cast(F32).transpose(1, 0)
-    votes = _as_square(first_wins, 1.0 - first_wins, classes).reduce("add", [1]).drop([1])
+    votes = _as_square(first_wins, 1.0 - first_wins, classes).fold("add", 1)
     label = s.label_at(labels, s.best(votes.transpose(1, 0)))
     if prob_a and y.shape[0] != 0:
         slope, offset = (g.constant(values[:pairs], F32) for values in (prob_a, prob_b))
