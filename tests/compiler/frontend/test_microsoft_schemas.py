@@ -12,6 +12,7 @@ from support import assert_close, unfused_result
 
 import onnxjit
 from onnxjit.compiler.frontend.lower import OPERATORS
+from onnxjit.compiler.frontend.ops.microsoft import attention, experts
 
 KERNELS = {
     f"{kernel.domain}.{kernel.op_name}"
@@ -67,11 +68,22 @@ def test_each_attribute_input_and_output_is_tested_or_listed_in_the_manual(name)
     assert not declared - tested - listed - set(COMPARED_OTHERWISE.get(schema.name, "").split())
 
 
+HANDED_ON = {
+    **dict.fromkeys(["Attention", "QAttention", "MultiHeadAttention"], attention._Heads),
+    "DecoderMaskedMultiHeadAttention": attention._Heads,
+    **dict.fromkeys(["MoE", "QMoE"], experts.Mixture),
+    "SkipGroupNorm": OPERATORS["com.microsoft.GroupNorm"].function,
+}
+"""What takes the attributes that a lowering does not name."""
+
+
 @pytest.mark.parametrize("name", sorted(x for x in OPERATORS if x.startswith("com.microsoft")))
 def test_a_lowering_takes_all_that_its_schema_has(name):
     schema, function = SCHEMAS[name], OPERATORS[name].function
     inspect.signature(function).bind_partial(None, *[None] * len(schema.inputs))
-    inspect.signature(function).bind_partial(**dict.fromkeys(schema.attributes))
+    given = inspect.signature(function).bind_partial(**dict.fromkeys(schema.attributes))
+    if taker := HANDED_ON.get(name.removeprefix("com.microsoft.")):
+        inspect.signature(taker).bind_partial(**given.arguments["attributes"])
 
 
 def defaults_of(name):
