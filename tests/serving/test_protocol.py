@@ -10,8 +10,8 @@ import pytest
 import tritonclient.http as triton
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from support import Net, assert_close, normal
 from tritonclient.utils import np_to_triton_dtype
 
@@ -44,8 +44,9 @@ def test_what_tritonclient_sends_comes_back_to_it(dtype, in_binary):
     body, length = triton.InferenceServerClient.generate_request_body([given], wanted, "7")
     asked = protocol.read_request(body, length and str(length))
     assert_close([asked.feed["x"]], [array], 0)
-    body, length = responses.write("m", "1", asked, asked.feed)
-    result = triton.InferenceServerClient.parse_response_body(body, header_length=length)
+    answer = responses.write("m", "1", asked, asked.feed)
+    length = answer.headers.get(protocol.HEADER_LENGTH)
+    result = triton.InferenceServerClient.parse_response_body(answer.body, header_length=length)
     assert (length is not None) == in_binary and result.get_response()["id"] == "7"
     expected = np.vectorize(str.encode, "O")(array) if dtype == "O" and in_binary else array
     assert_close([result.as_numpy("x")], [expected], 0)
@@ -59,8 +60,8 @@ def strict_json(body):
 def test_numbers_that_json_lacks_go_both_ways(dtype):
     array = np.resize(np.array([1.5, 0.1], dtype), 70_000)
     array[-3:] = np.nan, np.inf, -np.inf
-    body, _ = responses.write("m", "1", protocol.read_request(request(), None), {"x": array})
-    (output,) = strict_json(body)["outputs"]
+    answer = responses.write("m", "1", protocol.read_request(request(), None), {"x": array})
+    (output,) = strict_json(answer.body)["outputs"]
     assert output["data"][-3:] == ["NaN", "Infinity", "-Infinity"]
     assert protocol.read_request(request(**output), None).feed["x"].tobytes() == array.tobytes()
     bare = protocol.read_request(request(datatype="FP32", data=[np.nan, -np.inf]), None)
@@ -70,8 +71,8 @@ def test_numbers_that_json_lacks_go_both_ways(dtype):
 def test_outputs_that_are_no_tensors():
     maps, ragged = [{"a": 0.25, "b": 0.75}, {"a": 1.0, "b": 0.0}], [np.ones((1, 2)), np.zeros(1)]
     results = {"maps": maps, "ragged": ragged, "nothing": None}
-    body, _ = responses.write("m", "1", protocol.read_request(request(), None), results)
-    matrix, texts, nothing = strict_json(body)["outputs"]
+    answer = responses.write("m", "1", protocol.read_request(request(), None), results)
+    matrix, texts, nothing = strict_json(answer.body)["outputs"]
     assert (matrix["shape"], matrix["data"]) == ([2, 2], [0.25, 0.75, 1, 0])
     assert json.loads(matrix["parameters"]["labels"]) == ["a", "b"] and nothing["shape"] == [0]
     assert json.loads(texts["data"][0]) == {"shape": [1, 2], "data": [1, 1]}
@@ -130,7 +131,7 @@ def test_all_of_a_compressed_body_counts():
 
 
 def test_a_repeated_header_is_not_taken_for_its_last_value():
-    asked = Request({"type": "http", "headers": [(b"length", b"1"), (b"length", b"2")]})
+    asked = Headers(raw=[(b"length", b"1"), (b"length", b"2")])
     with pytest.raises(onnxjit.Error, match="must be a number"):
         protocol.read_request(request(), http.header(asked, "Length"))
 

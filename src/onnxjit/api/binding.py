@@ -106,7 +106,7 @@ class IOBinding:
     def _iobinding(self) -> SessionIOBinding:
         """This is private in ONNX Runtime, but programs use it."""
         native = SessionIOBinding.__new__(SessionIOBinding)
-        native._binding = self
+        native.__dict__ = vars(self)  # the two share their state
         return native
 
     def copy_outputs_to_cpu(self) -> list[Any]:
@@ -142,45 +142,25 @@ class IOBinding:
         self._outputs = list(map(OrtValue, results))
 
 
-def _delegated(name: str) -> Any:
-    return lambda self, *arguments: getattr(self._binding, name)(*arguments)
-
-
-class SessionIOBinding:
+class SessionIOBinding(IOBinding):
     """The native form of ONNX Runtime's binding, which names a device by an `OrtDevice`."""
 
-    def __init__(self, session: Any) -> None:
-        self._binding = IOBinding(session)
-
-    def bind_input(self, name: str, array_or_device: Any, *tensor: Any) -> None:
+    def bind_input(self, name: str, array_or_device: Any, *tensor: Any) -> None:  # type: ignore[override]
         """Takes an array, or a device with an element type, a shape and an address."""
         from onnxjit.api.memory_info import place_of
 
         if tensor:
-            self._binding.bind_input(name, *place_of(array_or_device), *tensor)
+            super().bind_input(name, *place_of(array_or_device), *tensor)
         else:
-            self._binding.bind_cpu_input(name, array_or_device)
+            self.bind_cpu_input(name, array_or_device)
 
-    def bind_output(self, name: str, device: OrtDevice, *tensor: Any) -> None:
+    def bind_output(self, name: str, device: OrtDevice, *tensor: Any) -> None:  # type: ignore[override]
         from onnxjit.api.memory_info import place_of
 
-        self._binding.bind_output(name, *place_of(device), *tensor)
-
-    bind_ortvalue_input = _delegated("bind_ortvalue_input")
-    bind_ortvalue_output = _delegated("bind_ortvalue_output")
-    clear_binding_inputs = _delegated("clear_binding_inputs")
-    clear_binding_outputs = _delegated("clear_binding_outputs")
-    copy_outputs_to_cpu = _delegated("copy_outputs_to_cpu")
-    get_outputs = _delegated("get_outputs")
-    synchronize_inputs = _delegated("synchronize_inputs")
-    synchronize_outputs = _delegated("synchronize_outputs")
+        super().bind_output(name, *place_of(device), *tensor)
 
 
-def run_binding(
-    session: SessionState, binding: IOBinding | SessionIOBinding, run_options: object
-) -> None:
-    if isinstance(binding, SessionIOBinding):
-        binding = binding._binding
+def run_binding(session: SessionState, binding: IOBinding, run_options: object) -> None:
     if not isinstance(binding, IOBinding) or binding._session is not session:
         kind = also(WrongType, AttributeError)
         raise (InvalidArgument if isinstance(binding, IOBinding) else kind)(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from onnxjit import stopping
 from onnxjit.api import pickling, refusals
 from onnxjit.api.arguments import checked_path
-from onnxjit.api.binding import IOBinding, SessionIOBinding, run_binding, run_bound
+from onnxjit.api.binding import IOBinding, run_binding, run_bound
 from onnxjit.api.feeds import names_in
 from onnxjit.api.models.locating import ModelBuilder, locate
 from onnxjit.api.options import DEFAULT_PRECISION, SessionOptions, additions_to, settings_of
@@ -150,9 +150,7 @@ class InferenceSession:
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
-    def run_with_iobinding(
-        self, iobinding: IOBinding | SessionIOBinding, run_options: object = None
-    ) -> None:
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         """Returns when the bound outputs are complete."""
         run_binding(self._onnxjit, iobinding, run_options)
 
@@ -320,14 +318,16 @@ _OWN = {"_onnxjit", "_model_path", "_model_bytes"} | {
 }
 
 
-def with_options(
-    session: InferenceSession, options: SessionOptions, providers: Any, provider_options: Any
+def session_of(
+    model: Any, options: SessionOptions | None, providers: Any, provider_options: Any = None
 ) -> InferenceSession:
-    """A session of the same class, model and operators, with other options and providers."""
-    other = copy.copy(session)
-    packed = other._onnxjit.packed
-    other._onnxjit = SessionState(options, providers, provider_options)
-    other._onnxjit.packed = packed
+    """Opens a model. A session opens again with its class and its operators, and with its own
+    options or providers where none are given."""
+    if not isinstance(model, InferenceSession):
+        return InferenceSession(model, options, providers, provider_options)
+    chosen = (providers, provider_options) if providers else model._onnxjit.requested
+    other, state = copy.copy(model), SessionState(options or model.get_session_options(), *chosen)
+    state.packed, other._onnxjit = other._onnxjit.packed, state
     return other
 
 

@@ -108,7 +108,7 @@ class Subject:
         options = onnxjit.SessionOptions(**option_fields(self.threads, self.strict, self.precision))
         file, providers = self.file, providers_named(self.on)
         with working("Loading and compiling"):
-            return file.session(options, providers)
+            return file.open(options, providers)
 
     @property
     def variants(self) -> Variants:

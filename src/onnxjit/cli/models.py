@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,12 +36,11 @@ class ModelFile:
             )
         return ModelFile(path, is_saved)
 
-    def session(
-        self, options: onnxjit.SessionOptions, providers: Sequence[Provider]
-    ) -> onnxjit.InferenceSession:
-        if self.is_saved:
-            return onnxjit.load(self.path, options, providers)
-        return onnxjit.InferenceSession(self.path, options, providers)
+    @property
+    def open(self) -> Callable[..., onnxjit.InferenceSession]:
+        """A function from options and providers to a session. It pickles without this module."""
+        opener = onnxjit.load if self.is_saved else onnxjit.InferenceSession
+        return functools.partial(opener, self.path)
 
     def files(self, session: onnxjit.InferenceSession) -> list[Path]:
         """The model's file, and those of its external data."""

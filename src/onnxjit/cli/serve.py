@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from onnxjit.api.options import SessionOptions
 from onnxjit.cli.common import Devices, PrecisionOrSaved, Strict, Trust, option_fields
 from onnxjit.cli.models import ModelFile, providers_named
 from onnxjit.cli.repository import models_in
@@ -40,7 +42,8 @@ def serve(
     trust: Trust = False,
 ) -> None:
     """Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
-    from onnxjit.serving import opening, replica, rules, supervisor
+    from onnxjit.serving import opening, supervisor
+    from onnxjit.serving.rules import Rules
 
     found = [one for given in models for one in _named(given, trust)]
     if name and len(found) > 1:
@@ -50,27 +53,22 @@ def serve(
             f"Two models have the name {twice[0]!r}. Rename a file, or use Triton's layout."
         )
     limits = max_batch, batch_wait_ms, max_queue, max_request_mb, stuck_after_s
-    files = [
-        replica.ServedFile(
-            x.path.absolute(), x.is_saved, rules.Rules(name or own, *limits, version)
-        )
-        for own, version, x in found
-    ]
+    every = [Rules(name or own, *limits, version) for own, version, _ in found]
     opening.require("uvicorn")
     threads = threads or max(default_threads() // replicas, 1)
-    options = option_fields(threads, strict, precision)
-    settings = replica.Settings(files, options, providers_named(on))
+    how = SessionOptions(**option_fields(threads, strict, precision)), providers_named(on)
+    openers = [functools.partial(file.open, *how) for _, _, file in found]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
         supervisor.bind(host, port) as listener,
-        supervisor.Supervisor(settings, listener, tell) as running,
+        supervisor.Supervisor(list(zip(openers, every, strict=True)), listener, tell) as running,
     ):
         running.start(replicas)
         address = f"[{host}]" if ":" in host else host
-        for file in files:
-            print(f"Serving http://{address}:{port}/v2/models/{file.rules.name}", flush=True)
+        for rules in every:
+            print(f"Serving http://{address}:{port}/v2/models/{rules.name}", flush=True)
         running.keep_alive()
 
 

@@ -17,15 +17,6 @@ _HEADROOM = 64
 answer. As many again may wait in each proxy, which answers 503 to the rest."""
 
 
-def import_serve() -> Any:
-    try:
-        return importlib.import_module("ray.serve")
-    except ImportError as error:
-        raise Unavailable(
-            f'Ray Serve is missing ({error}). Install the extra: pip install "onnxjit[ray]".'
-        ) from None
-
-
 def application(
     model: Any,
     sess_options: SessionOptions | None = None,
@@ -43,7 +34,12 @@ def application(
 
     `deployment` has options of `ray.serve.deployment`, such as `num_replicas`.
     """
-    serve = import_serve()
+    try:
+        serve = importlib.import_module("ray.serve")
+    except ImportError as error:
+        raise Unavailable(
+            f'Ray Serve is missing ({error}). Install the extra: pip install "onnxjit[ray]".'
+        ) from None
     rules = Rules(name, max_batch, batch_wait_ms, max_queue, max_request_mb, stuck_after_s)
     require()
     from onnxjit.ray.replica import Endpoint

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnxjit.api.options import SessionOptions, settings_of
 from onnxjit.api.providers import PROVIDERS
-from onnxjit.api.session import InferenceSession, with_options
+from onnxjit.api.session import InferenceSession, session_of
 from onnxjit.api.state import state_of
 from onnxjit.devices.cpu.cores import default_threads
 from onnxjit.execution.device_configs import CPU_PROVIDER, Provider
@@ -26,24 +26,19 @@ def open_session(
     """Opens a session. The user's own options win over the actor's resources."""
     if isinstance(model, InferenceSession):
         options = options or model.get_session_options()
-        if not providers:
-            providers, provider_options = state_of(model).requested
     settings_of(options)  # refuses what is no options
     options = copy.copy(options) or SessionOptions()
     threads, gpus = _resources()
     options.intra_op_num_threads = max(options.intra_op_num_threads, 0) or threads
-    if gpus and not providers and not options.has_providers():
+    kept = isinstance(model, InferenceSession) and state_of(model).requested[0]
+    if gpus and not (providers or kept or options.has_providers()):
         providers = [(PROVIDERS["cuda"], {"device_id": _ordinal(gpus[0])}), CPU_PROVIDER]
-
-    def start() -> InferenceSession:
-        if isinstance(model, InferenceSession):
-            return with_options(model, options, providers, provider_options)
-        return InferenceSession(model, options, providers, provider_options)
-
     # Whoever compiles has weights of its own. From the cache, it shares them with the others.
-    session = start()
+    session = session_of(model, options, providers, provider_options)
     cache = state_of(session).variants.plan_source.cache
-    return start() if cache and cache.has_stored else session
+    if cache and cache.has_stored:
+        return session_of(model, options, providers, provider_options)
+    return session
 
 
 def _resources() -> tuple[int, list[str]]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -34,12 +33,6 @@ Handing a run to the model's thread and back takes about 0.4 ms, and a core from
 
 async def _off_the_loop(is_quick: bool, work: Callable[[], _T]) -> _T:
     return work() if is_quick else await asyncio.to_thread(work)
-
-
-class _Success(NamedTuple):
-    answer: Response
-    batch_size: int
-    stages: Stages
 
 
 class Endpoint:
@@ -83,13 +76,15 @@ class Endpoint:
             cause = f"The queue is full, at {self._admitted} requests. Try again."
             await http.deliver(http.error_response(HTTPException(503, cause)), send)
             return
-        start, status, success = time.monotonic(), 408, None
+        start, status = time.monotonic(), 408
         self._admitted += 1
         self._metrics.held.inc()
         try:
             try:
-                success = await self._respond(Request(scope, receive), start)
-                answer = success.answer
+                asked, decoding = await self._request(Headers(scope=scope), receive)
+                job = Job(asked.feed, time.monotonic())
+                outcome = await self._outcome(job, asked.timeout, receive, start)
+                answer, encoding = await self._answer(asked, outcome)
             except (HTTPException, Error, MemoryError) as error:
                 answer = http.error_response(error)
             except Exception:
@@ -100,33 +95,21 @@ class Endpoint:
         finally:
             self._admitted -= 1
             self._metrics.held.dec()
-            if success and status == 200:
-                self._metrics.succeeded(
-                    time.monotonic() - start, success.batch_size, success.stages
-                )
+            if status == 200:
+                stages = Stages(job.started - job.arrival, decoding, job.seconds, encoding)
+                self._metrics.succeeded(time.monotonic() - start, job.batch_size, stages)
             else:
                 self._metrics.failed(status, time.monotonic() - start)
 
-    async def _respond(self, request: Request, start: float) -> _Success:
-        asked, decoding = await self._request(request)
-        job = Job(asked.feed, time.monotonic())
-        outcome = await self._outcome(job, asked.timeout, request.receive, start)
-        if isinstance(outcome, Exception):
-            raise outcome
-        ran = time.monotonic()
-        answer = await self._answer(asked, outcome)
-        stages = Stages(job.started - job.arrival, decoding, job.seconds, time.monotonic() - ran)
-        return _Success(answer, job.batch_size, stages)
-
-    async def _request(self, request: Request) -> tuple[protocol.Request, float]:
+    async def _request(self, headers: Headers, receive: Receive) -> tuple[protocol.Request, float]:
         """The request, and the seconds of decoding it. Bad headers are refused before the body."""
-        most, length = self.rules.most_bytes, http.header(request, protocol.HEADER_LENGTH)
-        encoding = (http.header(request, "content-encoding") or "identity").lower()
+        most, length = self.rules.most_bytes, http.header(headers, protocol.HEADER_LENGTH)
+        encoding = (http.header(headers, "content-encoding") or "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise HTTPException(
                 415, f"The encoding {encoding!r} is not supported. Use gzip or deflate."
             )
-        body = await http.read_body(request, most)
+        body = await http.read_body(headers, receive, most)
 
         def decoded() -> tuple[protocol.Request, float]:
             start = time.monotonic()
@@ -179,21 +162,15 @@ class Endpoint:
             if timer:
                 timer.cancel()
 
-    async def _answer(self, asked: protocol.Request, outcome: list[Any]) -> Response:
-        every = dict(zip(self._names, outcome, strict=True))
-        results = {name: every[name] for name in asked.outputs or every}
-        is_quick = (
-            sum(
-                getattr(x, "nbytes", _QUICK_BINARY)
-                / (_QUICK_BINARY if asked.in_binary(name) else _QUICK_JSON)
-                for name, x in results.items()
-            )
-            < 1
-        )
-        write = functools.partial(
-            responses.write, self.rules.name, self.rules.version, asked, results
-        )
-        body, head = await _off_the_loop(is_quick, write)
-        if head is None:
-            return Response(body, media_type="application/json")
-        return Response(body, 200, {protocol.HEADER_LENGTH: str(head)}, "application/octet-stream")
+    async def _answer(self, asked: protocol.Request, outcome: Outcome) -> tuple[Response, float]:
+        """The answer, and the seconds of encoding it."""
+        if isinstance(outcome, Exception):
+            raise outcome
+        start, every = time.monotonic(), dict(zip(self._names, outcome, strict=True))
+        results, effort = {name: every[name] for name in asked.outputs or every}, 0.0
+        for name, result in results.items():
+            quick = _QUICK_BINARY if asked.in_binary(name) else _QUICK_JSON
+            effort += getattr(result, "nbytes", quick) / quick
+        message = self.rules.name, self.rules.version, asked, results
+        answer = await _off_the_loop(effort < 1, lambda: responses.write(*message))
+        return answer, time.monotonic() - start

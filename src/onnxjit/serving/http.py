@@ -8,10 +8,10 @@ import io
 import zlib
 
 import orjson
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Send
+from starlette.types import Receive, Send
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.serving.rules import STALL_SECONDS
@@ -64,9 +64,9 @@ async def deliver(response: Response, send: Send) -> bool:
     return True
 
 
-def header(request: Request, name: str) -> str | None:
+def header(headers: Headers, name: str) -> str | None:
     """A header that is repeated stands for the list of its values."""
-    return ", ".join(values) if (values := request.headers.getlist(name)) else None
+    return ", ".join(values) if (values := headers.getlist(name)) else None
 
 
 def check_size(size: int, most: int) -> None:
@@ -74,16 +74,17 @@ def check_size(size: int, most: int) -> None:
         raise HTTPException(413, f"The request is too large. The limit is {most:,} bytes.")
 
 
-async def read_body(request: Request, most: int) -> bytes:
-    check_size(int(request.headers.get("content-length", "0").partition(",")[0]), most)
-    parts, size = [], 0
+async def read_body(headers: Headers, receive: Receive, most: int) -> bytes:
+    check_size(int(headers.get("content-length", "0").partition(",")[0]), most)
+    parts, size, has_more = [], 0, True
     try:
         async with asyncio.timeout(_UPLOAD_SECONDS):
-            async for part in request.stream():
-                check_size(size := size + len(part), most)
-                parts.append(part)
-    except ClientDisconnect:
-        raise HTTPException(408, "The client left before its request had arrived.") from None
+            while has_more:
+                if (message := await receive())["type"] == "http.disconnect":
+                    raise HTTPException(408, "The client left before its request had arrived.")
+                parts.append(message.get("body", b""))
+                check_size(size := size + len(parts[-1]), most)
+                has_more = message.get("more_body", False)
     except TimeoutError:
         raise HTTPException(408, f"The request did not arrive in {_UPLOAD_SECONDS} s.") from None
     return b"".join(parts)

@@ -30,24 +30,16 @@ class Stages(NamedTuple):
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "onnxjit", "registry": self._registry}
-        self.requests = Counter("requests", "Requests to infer", ["model", "status"], **own)
-        sized = ["model", "batch_size"]
-        self.sized_runs = Summary("batch_seconds", "The model's time by batch size", sized, **own)
-        self.stages = Counter("stage_seconds", "The time of good answers", [*sized, "stage"], **own)
-        own["labelnames"] = ["model"]
-        self.failures = Counter("failure_seconds", "From arrival to an error", **own)
-        self.last = Gauge(
-            "last_request_timestamp_seconds", "The last good answer", multiprocess_mode="max", **own
-        )
-        self.held = Gauge(
-            "queue_length", "Requests that are held", multiprocess_mode="livesum", **own
-        )
-        self.batches = Histogram("batch_size", "Requests in each batch", buckets=_REQUESTS, **own)
-        own["buckets"] = _SECONDS
-        self.latency = Histogram("request_seconds", "From arrival to a good answer", **own)
-        self.waits = Histogram("queue_seconds", "A request's time in the queue", **own)
-        self.runs = Histogram("run_seconds", "The model's time for each batch", **own)
+        self._families: dict[str, Any] = {}
+
+    def declare(self, model: str, kind: type, name: str, about: str, *by: str, **more: Any) -> Any:
+        """A model's part of a metric, or with labels to go `by`, a function from their values to
+        that. Each part is looked up once, since that is slow."""
+        if name not in self._families:
+            more |= {"namespace": "onnxjit", "registry": self._registry}
+            self._families[name] = kind(name, about, ["model", *by], **more)
+        part = functools.cache(functools.partial(self._families[name].labels, model))
+        return part if by else part()
 
     def _of_all_replicas(self) -> CollectorRegistry:
         if SHARED_FOLDER not in os.environ:
@@ -103,17 +95,21 @@ class Metrics:
 
 
 class ModelMetrics:
-    """One model's part of the metrics. Labels are looked up once, since that is slow."""
-
     def __init__(self, metrics: Metrics, name: str) -> None:
-        def labelled(metric: Any) -> Any:
-            return functools.cache(functools.partial(metric.labels, name))
-
-        self.held, self._failures = metrics.held.labels(name), metrics.failures.labels(name)
-        self._requests, self._stages = labelled(metrics.requests), labelled(metrics.stages)
-        self._sized_runs, self._last = labelled(metrics.sized_runs), metrics.last.labels(name)
-        self._batches, self._runs = metrics.batches.labels(name), metrics.runs.labels(name)
-        self._latency, self._waits = metrics.latency.labels(name), metrics.waits.labels(name)
+        own, size = functools.partial(metrics.declare, name), "batch_size"
+        timed = functools.partial(own, Histogram, buckets=_SECONDS)
+        self.held = own(Gauge, "queue_length", "Requests being held", multiprocess_mode="livesum")
+        self._requests = own(Counter, "requests", "Requests to infer", "status")
+        self._failures = own(Counter, "failure_seconds", "From arrival to an error")
+        self._stages = own(Counter, "stage_seconds", "The time of good answers", size, "stage")
+        self._sized_runs = own(Summary, "batch_seconds", "The model's time by batch size", size)
+        self._batches = own(Histogram, size, "Requests in each batch", buckets=_REQUESTS)
+        self._latency = timed("request_seconds", "From arrival to a good answer")
+        self._waits = timed("queue_seconds", "A request's time in the queue")
+        self._runs = timed("run_seconds", "The model's time for each batch")
+        self._last = own(
+            Gauge, "last_request_timestamp_seconds", "The last good answer", multiprocess_mode="max"
+        )
 
     def ran(self, batch_size: int, seconds: float) -> None:
         self._batches.observe(batch_size)

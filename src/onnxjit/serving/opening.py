@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxjit.api.options import SessionOptions
-from onnxjit.api.session import InferenceSession, with_options
-from onnxjit.api.state import state_of
+from onnxjit.api.session import InferenceSession, session_of
 from onnxjit.errors import Unavailable
 from onnxjit.execution.device_configs import Provider
 from onnxjit.serving.rules import Rules
@@ -42,9 +41,6 @@ def application(
     require()
     from onnxjit.serving.routes import Service
 
-    if not isinstance(model, InferenceSession):
-        model = InferenceSession(model, sess_options, providers)
-    elif sess_options or providers:
-        chosen, options = (providers, None) if providers else state_of(model).requested
-        model = with_options(model, sess_options or model.get_session_options(), chosen, options)
+    if sess_options or providers or not isinstance(model, InferenceSession):
+        model = session_of(model, sess_options, providers)
     return Service([(model, rules)])

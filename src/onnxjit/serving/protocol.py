@@ -119,11 +119,16 @@ def _parsed(text: bytes) -> Any:
     return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
 
 
-def _keys_in(value: Any) -> int:
+def _keys_in(message: Any) -> int:
     """The keys of a message. It leaves out the tensors' data, where none belong."""
-    if type(value) is dict:
-        return len(value) + sum(_keys_in(x) for key, x in value.items() if key not in _NUMBERS)
-    return sum(map(_keys_in, value)) if type(value) is list else 0
+    count, values = 0, [message]
+    for value in values:
+        if type(value) is dict:
+            count += len(value)
+            values += [x for key, x in value.items() if key not in _NUMBERS]
+        elif type(value) is list:
+            values += value
+    return count
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -225,7 +230,8 @@ def _from_json(data: list[Any], dtype: DType, owner: str) -> Array:
                 return np.array(data, dtype)
             with np.errstate(all="ignore"):
                 typed = (wide := np.array(data, np.float64)).astype(dtype)
-            if np.count_nonzero(np.isinf(typed)) == np.count_nonzero(np.isinf(wide)):
+            infinities = np.count_nonzero(np.isinf(typed))
+            if not infinities or infinities == np.count_nonzero(np.isinf(wide)):
                 return typed
     raise InvalidArgument(f"{owner} has values that are no {NAMES[dtype]}.")
 

@@ -1,6 +1,6 @@
 """One process of `onnxjit serve`: it loads the models, and answers on the socket that it is given.
 
-Its standard input brings the settings, and ends when it should stop. Its first line of output is
+Its standard input brings the models, and ends when it should stop. Its first line of output is
 empty when it is ready, and otherwise says why it cannot start.
 """
 
@@ -14,31 +14,19 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-from onnxjit.api.options import SessionOptions
-from onnxjit.api.session import InferenceSession, load
+from onnxjit.api.session import InferenceSession
 from onnxjit.errors import Error, printable
-from onnxjit.execution.device_configs import Provider
 from onnxjit.serving.rules import Rules
 
 _PARTING_SECONDS = 30
 """How long the requests under way may take once the replica has been told to stop."""
 
 
-class ServedFile(NamedTuple):
-    path: Path
-    is_saved: bool
-    rules: Rules
-
-
-class Settings(NamedTuple):
-    models: Sequence[ServedFile]
-    options: dict[str, Any]
-    """The arguments of `SessionOptions`."""
-    providers: Sequence[Provider]
+Models: TypeAlias = Sequence[tuple[Callable[[], InferenceSession], Rules]]
+"""The function that opens each model, which must pickle, and the model's rules."""
 
 
 def main() -> None:
@@ -46,7 +34,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     status = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
     os.dup2(2, 1)  # what an operator prints must not be taken for the status
-    settings, handle = pickle.load(sys.stdin.buffer)
+    models, handle = pickle.load(sys.stdin.buffer)
     if sys.platform == "win32":
         listener = socket.fromshare(handle)
     else:
@@ -57,7 +45,7 @@ def main() -> None:
 
     with status:
         try:
-            service = Service([(_open(x, settings), x.rules) for x in settings.models])
+            service = Service([(opener(), rules) for opener, rules in models])
         except Error as error:
             print(" ".join(str(error).split()), file=status)
             return
@@ -77,10 +65,3 @@ def main() -> None:
     threading.Thread(target=stop_with_the_input, daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
         server.run([listener])
-
-
-def _open(model: ServedFile, settings: Settings) -> InferenceSession:
-    options = SessionOptions(**settings.options)
-    if model.is_saved:
-        return load(model.path, options, settings.providers)
-    return InferenceSession(model.path, options, settings.providers)

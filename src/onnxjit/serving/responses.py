@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 import orjson
+from starlette.responses import Response
 
 from onnxjit.errors import Fail
 from onnxjit.plan.records import Array
-from onnxjit.serving.protocol import NAMES, NOT_FINITE, Request
+from onnxjit.serving.protocol import HEADER_LENGTH, NAMES, NOT_FINITE, Request
 
 _PIECE = 1 << 15
 """The values that are encoded at a time. Other threads can run only in between."""
 
 
-def write(
-    model: str, version: str, request: Request, results: Mapping[str, Any]
-) -> tuple[bytes, int | None]:
-    """The body, and if binary tensors follow its JSON, the length of that."""
+def write(model: str, version: str, request: Request, results: Mapping[str, Any]) -> Response:
+    """If binary tensors follow the JSON, a header has the length of that."""
     message = {"model_name": model, "model_version": version}
     message |= {"id": request.id} if request.id else {}
     head, tails = [orjson.dumps(message)[:-1], b',"outputs":['], list[Any]()
@@ -33,7 +32,10 @@ def write(
         data = [] if request.in_binary(name) else [b',"data":[', *_to_json(array.ravel()), b"]"]
         head += [b"," * bool(position), text[:-1], *data, b"}"]
     head.append(b"]}")
-    return b"".join([*head, *tails]), sum(map(len, head)) if tails else None
+    if not tails:
+        return Response(b"".join(head), media_type="application/json")
+    length = {HEADER_LENGTH: str(sum(map(len, head)))}
+    return Response(b"".join([*head, *tails]), 200, length, "application/octet-stream")
 
 
 def _as_tensor(name: str, result: Any) -> tuple[Array, dict[str, Any]]:
@@ -59,14 +61,14 @@ def _json_text(item: Any) -> str:
 def _to_json(flat: Array) -> Iterator[bytes]:
     for start in range(0, flat.size, _PIECE):
         piece: Any = flat[start : start + _PIECE]
-        piece = (
-            piece.astype(np.float32) if piece.dtype.kind in "fV" and piece.itemsize < 4 else piece
-        )
-        if piece.dtype.hasobject:
+        if flat.dtype.hasobject:
             piece = [_utf8(x).decode(errors="replace") for x in piece]
-        elif piece.dtype.kind == "f" and not np.isfinite(piece).all():
-            piece = [NOT_FINITE.get(repr(x), x) for x in piece.tolist()]
-        yield b"," * bool(start) + orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+        elif flat.dtype.kind in "fV" and flat.itemsize < 4:
+            piece = piece.astype(np.float32)
+        text = orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)
+        if b"n" in text and not flat.dtype.hasobject:  # orjson writes null for what is not finite
+            text = orjson.dumps([NOT_FINITE.get(repr(x), x) for x in piece.tolist()])
+        yield b"," * bool(start) + text[1:-1]
 
 
 def _utf8(text: str | bytes) -> bytes:

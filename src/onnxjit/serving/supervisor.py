@@ -5,21 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import queue
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 
 from onnxjit.errors import Fail
-from onnxjit.serving.replica import Settings
+from onnxjit.serving.replica import Models
 from onnxjit.serving.rules import STALL_SECONDS
 
 _BACKLOG = 2048
-_RETRY_SECONDS = 1
+_POLL_SECONDS, _RETRY_SECONDS = 0.1, 1
 _START = "from onnxjit.serving.replica import main; main()"
 
 _SILENT_CLIENTS = {
@@ -49,13 +47,12 @@ class Supervisor:
     """Connections wait at the socket while no replica is ready. Leaving `with` stops them all."""
 
     def __init__(
-        self, settings: Settings, listener: socket.socket, tell: Callable[[str], None]
+        self, models: Models, listener: socket.socket, tell: Callable[[str], None]
     ) -> None:
-        self._settings, self._listener, self._tell = settings, listener, tell
+        self._models, self._listener, self._tell = models, listener, tell
         self._metrics = tempfile.TemporaryDirectory(prefix="onnxjit-", ignore_cleanup_errors=True)
         self._replicas: dict[subprocess.Popen[bytes], bool] = {}
         """Each replica, and whether it has become ready."""
-        self._ended: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
 
     def __enter__(self) -> Supervisor:
         return self
@@ -82,8 +79,8 @@ class Supervisor:
     def keep_alive(self) -> None:
         """It returns only through an exception, such as that of Ctrl-C."""
         while True:
-            with contextlib.suppress(queue.Empty):  # on Windows, Ctrl-C cannot end a wait
-                replica = self._ended.get(timeout=1)
+            time.sleep(_POLL_SECONDS)
+            for replica in [x for x in self._replicas if x.poll() is not None]:
                 from prometheus_client.multiprocess import mark_process_dead
 
                 mark_process_dead(replica.pid, self._metrics.name)  # type: ignore[no-untyped-call]
@@ -110,14 +107,8 @@ class Supervisor:
                 handle = self._listener.share(replica.pid)
             else:
                 handle = self._listener.fileno()
-            pickle.dump((self._settings, handle), replica.stdin)
+            pickle.dump((self._models, handle), replica.stdin)
             replica.stdin.flush()
-
-        def watch() -> None:
-            replica.wait()
-            self._ended.put(replica)
-
-        threading.Thread(target=watch, daemon=True).start()
         return replica
 
     def _await(self, replica: subprocess.Popen[bytes]) -> str:
