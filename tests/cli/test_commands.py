@@ -51,7 +51,7 @@ def test_bench_and_profile(command):
 def test_a_hub_path_fetches_the_model_and_its_data(command, monkeypatch, tmp_path):
     fetched = []
 
-    def download(repository, name):
+    def download(repository, name, revision):
         fetched.append((repository, name))
         return tmp_path / name.removeprefix("onnx/")
 

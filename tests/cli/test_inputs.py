@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxjit.cli.feeds.inputs import build_feed
+from onnxjit.cli.feeds.inputs import Feed
 from onnxjit.errors import InvalidArgument
 from onnxjit.plan.interface import Interface, Port
 
@@ -27,7 +27,7 @@ def port(name="x", shape=("n", 3), dtype=np.float32):
 
 
 def feed(*ports, files=(), shapes=(), dims=()):
-    return build_feed(Interface(ports, (), (), frozenset(), None), files, shapes, dims)
+    return Feed(Interface(ports, (), (), frozenset(), None), files, shapes, dims)
 
 
 def read(name, content, **declared):

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from support import Net
 
-from onnxjit.cli.feeds.inputs import build_feed
+from onnxjit.cli.feeds.inputs import Feed
 from onnxjit.cli.outputs import OutputFile, save
 from onnxjit.errors import Fail
 from onnxjit.plan.interface import Interface, Port
@@ -76,7 +76,7 @@ def test_types_that_a_format_lacks(tmp_path):
 def test_what_is_written_reads_back(array, suffix, tmp_path):
     save(OutputFile(path := tmp_path / f"y{suffix}", ["y"]), {"y": array})
     port = Port("y", "tensor", array.dtype, ("n", "m")[: array.ndim])
-    found = build_feed(Interface((port,), (), (), frozenset(), None), [str(path)], (), ())
+    found = Feed(Interface((port,), (), (), frozenset(), None), [str(path)], (), ())
     np.testing.assert_array_equal(found.arrays["y"], array, strict=True)
 
 

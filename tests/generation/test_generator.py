@@ -125,7 +125,7 @@ def test_a_merged_model_on_the_hub(folder_of, monkeypatch):
     onnx.save(model, folder / "onnx/decoder_model_merged.onnx")
     (folder / "model.onnx").unlink()
 
-    def download(repository, name):
+    def download(repository, name, revision):
         if repository != "owner/repo" or not (folder / name).exists():
             raise huggingface_hub.errors.EntryNotFoundError(name)
         return folder / name

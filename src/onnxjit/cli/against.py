@@ -10,17 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from onnxjit.api.feeds import FeedChecker
-from onnxjit.cli import engine_process
+from onnxjit.cli import data, engine_process
 from onnxjit.cli.common import Subject, option_fields
-from onnxjit.cli.data import plain
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import working
 from onnxjit.compiler.frontend.loading.model import Model
@@ -38,6 +34,8 @@ from onnxjit.tools.peer import PEER
 
 OWN = "onnxjit"
 
+_Call: TypeAlias = Callable[..., Any]
+
 _TURN_SECONDS = 0.5
 """The engines take turns, so that a slow spell of the machine meets both."""
 
@@ -45,84 +43,27 @@ _PAUSE_SECONDS = 0.25
 """The pause in which one engine's spinning threads go to sleep, before the other's turn."""
 
 
-@dataclass(frozen=True)
-class Figures:
-    """What was measured of one engine."""
+@contextlib.contextmanager
+def _engine(module: str, cache: Path, quiet: bool) -> Iterator[_Call]:
+    """Starts an `engine_process`, and yields the function that calls its methods."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", *["-W", "ignore"] * quiet, engine_process.__file__, *sys.path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "ONNXJIT_CACHE": str(cache)},
+    )
 
-    version: str
-    providers: Sequence[str]
-    median: float
-    fastest: float
-    slow: float
-    """The 90th percentile."""
-    runs: int
-    first_start: float
-    later_start: float
-    """The seconds from the import to the first result. Only the first start has an empty cache."""
-    first_memory: int | None
-    later_memory: int | None
-    """The peak resident bytes of the processes of those two starts."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    distance: float
-    tolerance: float
-    detail: str
-
-
-@dataclass(frozen=True)
-class Comparison:
-    agree: bool
-    outputs: Mapping[str, Agreement]
-    threads: int
-    engines: Mapping[str, Figures]
-
-    def for_json(self) -> dict[str, Any]:
-        described: dict[str, Any] = plain(self)
-        for figures in described["engines"].values():
-            figures["90th_percentile"] = figures.pop("slow")
-        return described
-
-
-class _Process:
-    """A running `engine_process`."""
-
-    def __init__(self, module: str, cache: Path, quiet: bool) -> None:
-        self._module = module
-        environment = {"ORT_DISABLE_TELEMETRY": "1", "ONNXJIT_CACHE": str(cache)}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", *["-W", "ignore"] * quiet, engine_process.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | environment,
-        )
-        self._send(sys.path)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        with contextlib.suppress(OSError):
-            self._process.communicate()
-
-    def _send(self, message: object) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):  # reading its answer finds out that it has died
-            pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
-
-    def call(self, method: str, *arguments: object) -> Any:
-        assert self._process.stdout
-        self._send((method, arguments))
+    def call(method: str, *arguments: object) -> Any:
+        assert process.stdin and process.stdout
         try:
-            result, problem = pickle.load(self._process.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            result, problem = None, f"its process ended with the status {self._process.wait()}."
+            pickle.dump((method, arguments), process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            result, problem = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            result, problem = None, f"its process ended with the status {process.wait()}."
         if problem is None:
             return result
-        if self._module == OWN:
+        if module == OWN:
             raise Fail(f"onnxjit cannot run this model: {problem}")
         if problem == engine_process.IS_ALIAS:
             raise Unavailable(peer.IS_ALIAS)
@@ -131,9 +72,17 @@ class _Process:
             "Without --against, onnxjit is measured alone."
         )
 
+    try:
+        yield call
+    finally:
+        process.kill()
+        with contextlib.suppress(OSError):
+            process.communicate()
 
-def compare(subject: Subject, seconds: float) -> Comparison:
-    """Each engine starts twice, and the second process is timed for `seconds`."""
+
+def compare(subject: Subject, seconds: float) -> dict[str, Any]:
+    """Each engine starts twice, and the second process is timed for `seconds`. Only the first
+    start has an empty cache. A start's memory is the peak resident bytes of its process."""
     model, providers = subject.file, providers_named(subject.on)
     peer.require_peer()
     threads = subject.threads or default_threads()
@@ -153,36 +102,24 @@ def compare(subject: Subject, seconds: float) -> Comparison:
             PEER: (str(path), False, {"intra_op_num_threads": threads, "log_severity_level": 4}),
             OWN: (str(model.path), model.is_saved, own),
         }
-        first, later, processes = {}, {}, {}
+        engines: dict[str, dict[str, Any]] = {OWN: {}, PEER: {}}
+        calls = {}
         for name, request in requests.items():
-            with working(f"Starting {name}"), _Process(name, cache, quiet=False) as process:
-                start, _ = process.call("start", name, *request, sizes, chosen, feed)
-                first[name] = start, process.call("peak_memory")
+            with working(f"Starting {name}"), _engine(name, cache, quiet=False) as call:
+                engines[name]["first_start"] = call("start", name, *request, sizes, chosen, feed)
+                engines[name]["first_memory"] = call("peak_memory")
         with working("Measuring"):
             for name, request in requests.items():
-                processes[name] = stack.enter_context(_Process(name, cache, quiet=True))
-                later[name] = processes[name].call("start", name, *request, sizes, chosen, feed)
+                calls[name] = call = stack.enter_context(_engine(name, cache, quiet=True))
+                engines[name]["later_start"] = call("start", name, *request, sizes, chosen, feed)
                 time.sleep(_PAUSE_SECONDS)
-            times = _take_turns(processes, seconds)
-        engines = {
-            name: Figures(
-                version=processes[name].call("version"),
-                providers=later[name][1],
-                median=float(np.median(times[name])),
-                fastest=min(times[name]),
-                slow=float(np.percentile(times[name], 90)),
-                runs=len(times[name]),
-                first_start=first[name][0],
-                later_start=later[name][0],
-                first_memory=first[name][1],
-                later_memory=processes[name].call("peak_memory"),
-            )
-            for name in (OWN, PEER)
-        }
-        ours, theirs = (processes[name].call("outputs") for name in (OWN, PEER))
+            for name, times in _take_turns(calls, seconds).items():
+                engines[name]["later_memory"] = calls[name]("peak_memory")
+                engines[name] |= calls[name]("about") | data.spread(times)
+        ours, theirs = calls[OWN]("outputs"), calls[PEER]("outputs")
     outputs = {name: _agreement(ours[name], theirs[name]) for name in ours}
-    agree = all(x.distance <= x.tolerance for x in outputs.values())
-    return Comparison(agree, outputs, threads, engines)
+    agree = all(x["distance"] <= x["tolerance"] for x in outputs.values())
+    return {"agree": agree, "outputs": outputs, "threads": threads, "engines": engines}
 
 
 def _outline(source: Source, sizes: Mapping[str, int]) -> tuple[Interface, Sequence[str]]:
@@ -205,22 +142,22 @@ def _empty_cache() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _take_turns(processes: Mapping[str, _Process], seconds: float) -> dict[str, list[float]]:
+def _take_turns(calls: Mapping[str, _Call], seconds: float) -> dict[str, list[float]]:
     """Times the engines in turns.
 
     A slow model gets fewer turns, since each has at least three runs.
     """
-    times: dict[str, list[float]] = {name: [] for name in processes}
+    times: dict[str, list[float]] = {name: [] for name in calls}
     spent = 0.0
-    while not spent or spent < seconds * len(processes):
-        for name, process in processes.items():
+    while not spent or spent < seconds * len(calls):
+        for name, call in calls.items():
             start = time.perf_counter()
-            times[name] += process.call("measure", min(seconds, _TURN_SECONDS))
+            times[name] += call("measure", min(seconds, _TURN_SECONDS))
             spent += time.perf_counter() - start
             time.sleep(_PAUSE_SECONDS)
     return times
 
 
-def _agreement(ours: Any, theirs: Any) -> Agreement:
-    apart = distance(ours, theirs)
-    return Agreement(apart, usual_tolerance([theirs]), describe_difference(ours, theirs, apart))
+def _agreement(ours: Any, theirs: Any) -> dict[str, Any]:
+    detail = describe_difference(ours, theirs, apart := distance(ours, theirs))
+    return {"distance": apart, "tolerance": usual_tolerance([theirs]), "detail": detail}

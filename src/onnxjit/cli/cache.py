@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from onnxjit.api.explain import table
-from onnxjit.cli import data
 from onnxjit.cli.common import Json, report
 from onnxjit.cli.terminal import tell
 from onnxjit.errors import Fail, printable
@@ -38,8 +37,9 @@ def cache(
         tell(f"Warning: {problem}")
     files = listing(kept) if kept else []
     unused = [{"size": x.size, "reason": x.unused} for x in files if x.unused]
-    found = data.cache(kept, [(x.used, x.size, x.model) for x in files if not x.unused])
-    report(as_json, found | {"unused": unused, "problem": problem}, lambda: _text(kept, files))
+    plans = [{"last_used": x.used, "size": x.size, "model": x.model} for x in files if not x.unused]
+    found = {"folder": kept and kept.folder, "limit": limit(), "plans": plans, "unused": unused}
+    report(as_json, found | {"problem": problem}, lambda: _text(kept, files))
 
 
 def _megabytes(*files: Listed) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ _RUNS = 3
 """The first launches each kernel, and later ones replay a graph. All must give the same bits."""
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
     case: str
     type: str
     engines: str
@@ -34,12 +36,19 @@ class Finding(NamedTuple):
     problem: str
 
 
-def check(device: onnxjit.devices.Device) -> Iterator[Finding]:
+def check(device: onnxjit.devices.Device) -> dict[str, Any]:
     traits = backend_of(device).traits
     assert traits
-    for case in cases(traits.units):
-        if not case.rounding or "tf32" in traits.tensor_types:
-            yield from _Trial(device, case).findings()
+    fitting = (x for x in cases(traits.units) if not x.rounding or "tf32" in traits.tensor_types)
+    findings = [finding for case in fitting for finding in _Trial(device, case).findings()]
+    system = f"{platform.platform()}, Python {platform.python_version()}"
+    return {
+        "device": device.name,
+        "description": device.description,
+        "software": f"onnxjit {onnxjit.__version__} on {system}",
+        "failures": sum(bool(x.problem) for x in findings),
+        "findings": findings,
+    }
 
 
 class _Trial:
@@ -68,7 +77,7 @@ class _Trial:
             return EngineChoice(wanted if wanted in names else None)
 
         case, state, engines = self._case, self._state, {wanted: None} if wanted else {}
-        error, problem = 0.0, ""
+        errors, problem = [], ""
         try:
             parts = state.variants.source, [self._config], state.settings, state.registered
             variants = Variants(*parts, choose)
@@ -76,39 +85,20 @@ class _Trial:
                 (first, executable), *later = (variants.run(Run(feed)) for _ in range(_RUNS))
                 tasks = (x for x in tasks_of(executable.plan) if isinstance(x, KernelTask))
                 engines |= dict.fromkeys(task.engine for task in tasks)
-                error = max(error, apart := distance(first["y"], expected))
-                if not apart <= case.tolerance:
+                errors.append(distance(first["y"], expected))
+                if not errors[-1] <= case.tolerance:
                     problem = problem or f"wrong at size {size}"
                 if not all(np.array_equal(first["y"], x["y"]) for x, _ in later):
                     problem = problem or f"differs from run to run at size {size}"
+            error = max(errors)
         except Error as failure:
-            problem = printable(" ".join(str(failure).split()))
-            return Finding(
-                case.name, case.rounding or case.dtype, ", ".join(engines), None, problem
-            )
+            error, problem = None, printable(" ".join(str(failure).split()))
         return Finding(case.name, case.rounding or case.dtype, ", ".join(engines), error, problem)
-
-
-def summary(device: onnxjit.devices.Device, findings: Sequence[Finding]) -> dict[str, Any]:
-    system = f"{platform.platform()}, Python {platform.python_version()}"
-    return {
-        "device": device.name,
-        "description": device.description,
-        "software": f"onnxjit {onnxjit.__version__} on {system}",
-        "failures": sum(bool(x.problem) for x in findings),
-        "findings": [x._asdict() for x in findings],
-    }
 
 
 def report(found: Mapping[str, Any]) -> str:
     rows = [
-        (
-            x["case"],
-            x["type"],
-            x["engines"],
-            "" if x["error"] is None else f"{x['error']:.0e}",
-            x["problem"] or "ok",
-        )
+        (x.case, x.type, x.engines, "" if x.error is None else f"{x.error:.0e}", x.problem or "ok")
         for x in found["findings"]
     ]
     verdict = f"{len(rows) - found['failures']} of {len(rows)} checks agree with the CPU."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ import onnxjit
 from onnxjit.api.explain import summary
 from onnxjit.api.state import state_of
 from onnxjit.cli import data
-from onnxjit.cli.feeds.inputs import Feed, build_feed
+from onnxjit.cli.feeds.inputs import Feed
 from onnxjit.cli.models import ModelFile, providers_named
 from onnxjit.cli.outputs import check_writable
 from onnxjit.cli.terminal import tell, working
@@ -76,7 +77,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
 def report(as_json: bool, found: object, text: Callable[[], object]) -> None:
-    print(data.text(found) if as_json else text())
+    print(json.dumps(data.plain(found), indent=2) if as_json else text())
 
 
 def option_fields(threads: int, strict: bool, precision: PrecisionName | None) -> dict[str, Any]:
@@ -124,7 +125,7 @@ class Subject:
 
     def feed_for(self, interface: Interface) -> Feed:
         """Builds the feed, and tells the user what was made up or changed."""
-        feed = build_feed(interface, self.files or (), self.shapes or (), self.dims or ())
+        feed = Feed(interface, self.files or (), self.shapes or (), self.dims or ())
         for note in feed.notes:
             tell(note)
         by_shape = defaultdict(list)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,15 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxjit.storage.cache import Cache, limit
-
 if TYPE_CHECKING:
     from onnxjit.tools.profile import Profile
     from onnxjit.tools.tuner import Tuner
-
-
-def text(data: Any) -> str:
-    return json.dumps(plain(data), indent=2)
 
 
 def plain(x: Any) -> Any:
@@ -45,10 +38,9 @@ def outputs(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"outputs": [{"name": name, **describe(x)} for name, x in values.items()]}
 
 
-def latency(load: float, first: float, times: Sequence[float], threads: int) -> dict[str, Any]:
+def spread(times: Sequence[float]) -> dict[str, Any]:
     median, slow = np.percentile(times, (50, 90))
-    figures = {"load": load, "first_run": first, "fastest": min(times), "median": median}
-    return figures | {"90th_percentile": slow, "runs": len(times), "threads": threads}
+    return {"fastest": min(times), "median": median, "90th_percentile": slow, "runs": len(times)}
 
 
 def profile(found: Profile) -> dict[str, Any]:
@@ -69,8 +61,3 @@ def tuning(tuner: Tuner, folder: Path) -> dict[str, Any]:
         for x in tuner.problems.values()
     ]
     return {"finished": tuner.finished, "folder": folder, "problems": problems}
-
-
-def cache(kept: Cache | None, models: Sequence[tuple[float, int, str]]) -> dict[str, Any]:
-    plans = [{"last_used": used, "size": size, "model": model} for used, size, model in models]
-    return {"folder": kept and kept.folder, "limit": limit(), "plans": plans}

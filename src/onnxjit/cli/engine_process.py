@@ -1,8 +1,8 @@
 """The program in which `onnxjit bench --against` measures one engine.
 
 It is run as a script and imports nothing of onnxjit by itself, so that neither engine's time or
-memory includes the other's. Standard input has pickled pairs of a method's name and its arguments.
-Each gets a pickled pair in answer: the result, and the text of an error.
+memory includes the other's. Its arguments are Python's path. Standard input has pickled pairs of a
+method's name and its arguments. Each gets a pickled answer: the result, and the text of an error.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ class Engine:
         sizes: dict[str, int],
         providers: list[tuple[str, dict[str, Any]]],
         feed: dict[str, Any],
-    ) -> tuple[float, list[str]]:
-        """The seconds from the import to the first result, and the providers that started."""
+    ) -> float:
+        """The seconds from the import to the first result."""
         start = time.perf_counter()
         engine = importlib.import_module(module)
         if hasattr(engine, "__onnxjit__"):
@@ -41,17 +41,16 @@ class Engine:
             settings.add_free_dimension_override_by_name(name, size)
         if module != "onnxjit":
             available = engine.get_available_providers()
-            providers = [x for x in providers if x[0] in available] or [
-                ("CPUExecutionProvider", {})
-            ]
+            providers = [x for x in providers if x[0] in available]
+            providers = providers or [("CPUExecutionProvider", {})]
         opener = engine.load if is_saved else engine.InferenceSession
         self._engine, self._feed = engine, feed
         self._session = opener(path, settings, providers)
         self._session.run(None, feed)
-        return time.perf_counter() - start, self._session.get_providers()
+        return time.perf_counter() - start
 
-    def version(self) -> str:
-        return str(self._engine.__version__)
+    def about(self) -> dict[str, Any]:
+        return {"version": self._engine.__version__, "providers": self._session.get_providers()}
 
     def measure(self, seconds: float) -> list[float]:
         """The times of at least three runs, after one that wakes the threads."""
@@ -79,7 +78,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an engine prints must not mix with the answers
-    sys.path[:], engine = pickle.load(sys.stdin.buffer), Engine()
+    sys.path[:], engine = sys.argv[1:], Engine()
     with contextlib.suppress(EOFError):
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)

@@ -80,7 +80,7 @@ def bench(
         from onnxjit.cli.against import compare
 
         found = compare(subject, seconds)
-        report(as_json, found.for_json(), lambda: reports.comparison_report(found))
+        report(as_json, found, lambda: reports.comparison_report(found))
         return
     subject.file  # noqa: B018 (a download is no part of loading)
     start = time.perf_counter()
@@ -93,9 +93,8 @@ def bench(
         session.run(None, feed)
         return time.perf_counter() - start
 
-    first = timed()
-    times = [timed() for _ in rounds(seconds)]
-    figures = data.latency(load, first, times, subject.variants.settings.threads)
+    figures = {"load": load, "first_run": timed()} | data.spread([timed() for _ in rounds(seconds)])
+    figures["threads"] = subject.variants.settings.threads
     report(as_json, figures, lambda: reports.latency_report(figures))
 
 
@@ -265,7 +264,7 @@ def devices(
     results = []
     for device in gpus:
         with working(f"Checking {device.name}"):
-            results.append(checks.summary(device, list(checks.check(device))))
+            results.append(checks.check(device))
     report(as_json, {"devices": results}, lambda: "\n\n".join(map(checks.report, results)))
     raise typer.Exit(any(x["failures"] for x in results))
 

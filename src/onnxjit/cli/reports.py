@@ -17,7 +17,6 @@ from onnxjit.devices.device import backend_of
 from onnxjit.errors import Error, printable
 
 if TYPE_CHECKING:
-    from onnxjit.cli.against import Comparison
     from onnxjit.tools.diff import Difference, Finding
     from onnxjit.tools.profile import Profile, Timing
     from onnxjit.tools.tuner import Tuner
@@ -170,37 +169,33 @@ def diff_report(found: Difference) -> str:
     return "\n".join([*lines, "", table(("output", "distance"), rows, right=(1,))])
 
 
-def comparison_report(found: Comparison) -> str:
-    (own, ours), (peer, theirs) = found.engines.items()
+def comparison_report(found: Mapping[str, Any]) -> str:
+    (own, ours), (peer, theirs) = found["engines"].items()
 
-    def row(label: str, field: str, unit: float, digits: int) -> tuple[str, ...]:
-        a, b = getattr(ours, field), getattr(theirs, field)
-        if not (a and b):
+    def row(label: str, key: str, unit: float, digits: int) -> tuple[str, ...]:
+        if not ((a := ours[key]) and (b := theirs[key])):
             return label, "unknown", "unknown", ""
         return label, f"{a / unit:.{digits}f}", f"{b / unit:.{digits}f}", f"{a / b:.2f}"
 
+    providers = (x["providers"][0].removesuffix("ExecutionProvider") for x in (ours, theirs))
     rows = [
-        ("version", ours.version, theirs.version, ""),
-        (
-            "provider",
-            *(x.providers[0].removesuffix("ExecutionProvider") for x in (ours, theirs)),
-            "",
-        ),
+        ("version", ours["version"], theirs["version"], ""),
+        ("provider", *providers, ""),
         row("median latency, ms", "median", 1e-3, 3),
         row("fastest run, ms", "fastest", 1e-3, 3),
-        row("90th percentile, ms", "slow", 1e-3, 3),
+        row("90th percentile, ms", "90th_percentile", 1e-3, 3),
         row("first start, s", "first_start", 1, 2),
         row("later start, s", "later_start", 1, 2),
         row("peak memory of the first start, MB", "first_memory", 2**20, 0),
         row("peak memory later, MB", "later_memory", 2**20, 0),
-        ("runs", str(ours.runs), str(theirs.runs), ""),
+        ("runs", str(ours["runs"]), str(theirs["runs"]), ""),
     ]
-    speedup = theirs.median / ours.median
+    speedup = theirs["median"] / ours["median"]
     speed = f"{max(speedup, 1 / speedup):.2f} times as {'fast' if speedup >= 1 else 'slow'} as"
     return "\n".join(
         [
-            *_agreement(found),
-            f"A run on {own} is {speed} on {peer}, with threads: {found.threads}.",
+            *_agreement(found["outputs"]),
+            f"A run on {own} is {speed} on {peer}, with threads: {found['threads']}.",
             "",
             table(("", own, peer, "ratio"), rows, right=(1, 2, 3)),
             "",
@@ -209,15 +204,15 @@ def comparison_report(found: Comparison) -> str:
     )
 
 
-def _agreement(found: Comparison) -> list[str]:
-    worst = sorted(found.outputs.items(), key=lambda pair: -pair[1].distance / pair[1].tolerance)
-    if found.agree:
-        apart = max((x.distance for _, x in worst), default=0)
+def _agreement(outputs: Mapping[str, Any]) -> list[str]:
+    excess = {name: x["distance"] / x["tolerance"] for name, x in outputs.items()}
+    differing = sorted((name for name in outputs if excess[name] > 1), key=lambda x: -excess[x])
+    if not differing:
+        apart = max((x["distance"] for x in outputs.values()), default=0)
         return [f"The outputs agree: their relative L2 distance is at most {apart:.1e}."]
-    differing = [(name, x) for name, x in worst if x.distance > x.tolerance]
     return [
-        f"The outputs DIFFER, {len(differing)} of {len(worst)}:",
-        *(printable(f"  {name}: {x.detail}") for name, x in differing[:5]),
+        f"The outputs DIFFER, {len(differing)} of {len(outputs)}:",
+        *(printable(f"  {name}: {outputs[name]['detail']}") for name in differing[:5]),
         "Quantized activations and random operators do that between right engines too. "
         "`onnxjit diff` shows where it starts.",
     ]

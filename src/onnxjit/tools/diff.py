@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,6 +26,7 @@ from onnxjit.tools.distance import describe_difference, distance, is_half, usual
 from onnxjit.tools.peer import PEER, require_peer
 
 Values: TypeAlias = Mapping[str, Any]
+_Given: TypeAlias = Callable[[str], tuple[str, Any]]
 Runner: TypeAlias = Callable[[bytes, Values], Values]
 
 
@@ -109,12 +110,19 @@ def compare(
     exposed = {side: run(model.SerializeToString(), feeds) for side, run in sides.items()}
     (one, ours), (other, theirs) = exposed.items()
     tolerance = usual_tolerance(theirs.values()) if tolerance is None else tolerance
-    given = _Given(feeds, interface.weights, functools.cache(lambda: Model(source)))
+    loaded = functools.cache(lambda: Model(source))
+
+    def given(name: str) -> tuple[str, Any]:
+        """A value that no node computes. Weights are read only when they are asked for."""
+        if name in feeds or name not in interface.weights:
+            return "the input ", feeds.get(name)
+        return "the initializer ", loaded().array(name)
+
     return Difference(
         sides=(one, other),
         compared=len(values),
         tolerance=tolerance,
-        first=next(_partings(values, ours, theirs, tolerance), None),
+        first=_parting(values, ours, theirs, tolerance),
         jump=_largest_jump(values, ours, theirs),
         nans={side: _first(np.isnan, values, x, given) for side, x in exposed.items()},
         infinities={side: _first(np.isinf, values, x, given) for side, x in exposed.items()},
@@ -131,13 +139,12 @@ _Results: TypeAlias = Sequence[tuple[onnx.NodeProto, str]]
 """Each value that a node gives, in the order of running."""
 
 
-def _partings(
-    results: _Results, ours: Values, theirs: Values, tolerance: float
-) -> Iterator[Finding]:
+def _parting(results: _Results, ours: Values, theirs: Values, tolerance: float) -> Finding | None:
     for node, name in results:
         if (apart := distance(ours[name], theirs[name])) > tolerance:
             detail = describe_difference(ours[name], theirs[name], apart)
-            yield Finding(node.name, node.op_type, name, detail)
+            return Finding(node.name, node.op_type, name, detail)
+    return None
 
 
 def _largest_jump(results: _Results, ours: Values, theirs: Values) -> Finding | None:
@@ -158,20 +165,6 @@ def _largest_jump(results: _Results, ours: Values, theirs: Values) -> Finding | 
     return found
 
 
-@dataclass(frozen=True)
-class _Given:
-    """The values that no node computes. Weights are read only when they are asked for."""
-
-    feeds: Values
-    weights: frozenset[str]
-    model: Callable[[], Model]
-
-    def get(self, name: str) -> tuple[str, Any]:
-        if name in self.feeds or name not in self.weights:
-            return "the input ", self.feeds.get(name)
-        return "the initializer ", self.model().array(name)
-
-
 def _has(test: np.ufunc, value: Any) -> bool:
     if isinstance(value, list):
         return any(_has(test, item) for item in value)
@@ -185,7 +178,7 @@ def _first(test: np.ufunc, results: _Results, values: Values, given: _Given) -> 
     for node, name in results:
         if not _has(test, values[name]):
             continue
-        operands = {x: ("", values[x]) if x in values else given.get(x) for x in reads(node)}
+        operands = {x: ("", values[x]) if x in values else given(x) for x in reads(node)}
         origins = [f"{kind}{x!r}" for x, (kind, value) in operands.items() if _has(test, value)]
         if node.op_type in ("Constant", "ConstantOfShape"):
             origins = ["its attribute"]

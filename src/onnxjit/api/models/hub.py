@@ -20,7 +20,7 @@ _ADDRESS = r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)"
 _TOKEN = "set HF_TOKEN to a token that may read it"
 
 
-def _parsed(address: str) -> tuple[str, str, PurePosixPath]:
+def _parsed(address: str) -> tuple[str, str | None, PurePosixPath]:
     """The repository, the revision and the file."""
     parts = re.fullmatch(_ADDRESS, text := address.removeprefix(SCHEME))
     if not parts or {"", ".", ".."}.intersection(text.split("/")):
@@ -28,7 +28,7 @@ def _parsed(address: str) -> tuple[str, str, PurePosixPath]:
             f"{address!r} should look like hf://owner/repo/path/to/model.onnx, or with a branch, "
             "tag or commit, hf://owner/repo@revision/path/to/model.onnx."
         )
-    return parts[1], unquote(parts[2] or ""), PurePosixPath(parts[3])
+    return parts[1], parts[2] and unquote(parts[2]), PurePosixPath(parts[3])
 
 
 class _NotInRepository(NoSuchFile):
@@ -71,18 +71,16 @@ def _locations(path: Path) -> list[str]:
     return list(json.loads(digests.remembered(state, parse)))
 
 
-def _fetch(repository: str, revision: str, name: PurePosixPath) -> Path:
+def _fetch(repository: str, revision: str | None, name: PurePosixPath) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise Fail("hf:// paths need a further package: pip install huggingface_hub") from None
     try:
-        if revision:
-            return Path(hf_hub_download(repository, str(name), revision=revision))
-        return Path(hf_hub_download(repository, str(name)))
+        return Path(hf_hub_download(repository, str(name), revision=revision))
     except Exception as error:  # network, disk and validation errors have no common base
-        kind, why = _diagnosis(error, repository, revision or None, str(name))
-        address = f"{SCHEME}{repository}{'@' * bool(revision)}{revision}/{name}"
+        kind, why = _diagnosis(error, repository, revision, str(name))
+        address = f"{SCHEME}{repository}{f'@{revision}' if revision else ''}/{name}"
         raise kind(printable(f"Cannot download {address}: {why}")) from error
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,61 +17,46 @@ from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import Array, DType
 
 
-@dataclass(frozen=True)
-class Feed:
-    """The arrays for a model's inputs, and where they came from."""
-
-    arrays: dict[str, Array]
-    made_up: list[str]
-    """The names of the arrays that no file gave."""
-    files: list[Path]
-    notes: list[str]
-    """What was converted or left out, for the user to check."""
-
-
-def build_feed(
-    interface: Interface, files: Sequence[str], shapes: Sequence[str], dims: Sequence[str]
-) -> Feed:
-    loader = _Loader(interface)
-    ports, required = loader.ports, loader.required
-    given = [pair for entry in files for pair in loader.load(entry)]
-    asked = [read_shape(entry, required) for entry in shapes]
-    names = [name for name, _ in (*given, *asked)]
-    for name in names:
-        loader.check_name(name)
-        if names.count(name) > 1:
-            raise InvalidArgument(f"Input {name!r} is given more than once.")
-    loader.check_spelling([name for name in required if name not in names])
-    arrays = dict(given)
-    known = dict(asked) | {name: array.shape for name, array in given}
-    made_up = [name for name in dict.fromkeys((*required, *known)) if name not in arrays]
-    arrays |= make_up(made_up, ports, known, read_dims(dims, ports.values()), interface.implied)
-    return Feed(arrays, made_up, loader.files, loader.notes)
-
-
 def split_name(entry: str, names: Sequence[str]) -> tuple[str | None, Path]:
     """`NAME=FILE` or `FILE`. A name and a path may both have `=` in them."""
     name = next((name for name in names if entry.startswith(f"{name}=")), None)
     return name, Path(entry if name is None else entry[len(name) + 1 :]).expanduser()
 
 
-class _Loader:
-    """Matches the tensors of files with the model's inputs."""
+class Feed:
+    """The arrays for a model's inputs, and where they came from."""
 
-    def __init__(self, interface: Interface) -> None:
-        self.ports = {port.name: port for port in (*interface.inputs, *interface.overridable)}
-        self.required = [port.name for port in interface.inputs]
+    def __init__(
+        self, interface: Interface, files: Sequence[str], shapes: Sequence[str], dims: Sequence[str]
+    ) -> None:
+        self._ports = ports = {x.name: x for x in (*interface.inputs, *interface.overridable)}
+        self._required = [port.name for port in interface.inputs]
         self.files: list[Path] = []
         self.notes: list[str] = []
+        """What was converted or left out, for the user to check."""
         self._unused: list[tuple[Path, str]] = []
+        given = [pair for entry in files for pair in self._load(entry)]
+        asked = [read_shape(entry, self._required) for entry in shapes]
+        names = [name for name, _ in (*given, *asked)]
+        for name in names:
+            self._check_name(name)
+            if names.count(name) > 1:
+                raise InvalidArgument(f"Input {name!r} is given more than once.")
+        self._check_spelling([name for name in self._required if name not in names])
+        self.arrays = dict(given)
+        known = dict(asked) | {name: array.shape for name, array in given}
+        self.made_up = [x for x in dict.fromkeys((*self._required, *known)) if x not in self.arrays]
+        """The names of the arrays that no file gave."""
+        sizes = read_dims(dims, ports.values())
+        self.arrays |= make_up(self.made_up, ports, known, sizes, interface.implied)
 
-    def check_name(self, name: str) -> None:
-        if name not in self.ports:
+    def _check_name(self, name: str) -> None:
+        if name not in self._ports:
             raise InvalidArgument(
-                f"The model has no input {name!r}. Its inputs are {self.required}."
+                f"The model has no input {name!r}. Its inputs are {self._required}."
             )
 
-    def check_spelling(self, missing: Sequence[str]) -> None:
+    def _check_spelling(self, missing: Sequence[str]) -> None:
         """An array that is left out must not be the one meant for an input that is made up."""
         for path, key in self._unused:
             if meant := difflib.get_close_matches(key.lower(), map(str.lower, missing), 1, 0.8):
@@ -82,11 +66,11 @@ class _Loader:
                     f"{name!r}, rename it."
                 )
 
-    def load(self, entry: str) -> list[tuple[str, Array]]:
-        name, path = split_name(entry, list(self.ports))
+    def _load(self, entry: str) -> list[tuple[str, Array]]:
+        name, path = split_name(entry, list(self._ports))
         try:
             if name is None and "=" in entry and not path.exists():
-                self.check_name(entry.partition("=")[0])
+                self._check_name(entry.partition("=")[0])
             paths = sorted(path.glob("input_*.pb")) if name is None and path.is_dir() else []
         except OSError:  # reading it says why
             paths = []
@@ -98,12 +82,12 @@ class _Loader:
 
         self.files.append(path)
         try:
-            with readers.opened(path, list(self.ports.values()), name, note) as tensors:
+            with readers.opened(path, list(self._ports.values()), name, note) as tensors:
                 keys = self._match(path, list(tensors), name)
                 if name is None and (unused := [x for x in tensors if x not in keys.values()]):
                     self._unused += [(path, key) for key in unused]
                     note(f"no input takes {', '.join(map(repr, unused))}")
-                return list(_read(tensors, keys, self.ports, note))
+                return [(x, _read(tensors[key], self._ports[x], note)) for x, key in keys.items()]
         except FileNotFoundError:
             raise NoSuchFile(f"{str(path)!r} does not exist.") from None
         except OSError as error:
@@ -121,36 +105,28 @@ class _Loader:
             if len(keys) > 1 and name not in keys:
                 raise InvalidArgument(f"it has no array named {name!r}, only {keys}.")
             return {name: name if name in keys else keys[0]}
-        if named := {key: key for key in keys if key in self.ports}:
+        if named := {key: key for key in keys if key in self._ports}:
             return named
-        if len(keys) == 1 and path.stem in self.ports:
+        if len(keys) == 1 and path.stem in self._ports:
             return {path.stem: keys[0]}
-        if len(keys) == len(self.required) == 1:
-            return {self.required[0]: keys[0]}
+        if len(keys) == len(self._required) == 1:
+            return {self._required[0]: keys[0]}
         numbered = {readers.position_of(path, key): key for key in keys}
-        by_position = {x: numbered[i] for i, x in enumerate(self.required) if i in numbered}
+        by_position = {x: numbered[i] for i, x in enumerate(self._required) if i in numbered}
         # One array of an .npz does not say which of several inputs it is, as input_1.pb does.
-        is_whole = len(keys) == len(self.required) or keys[0][:4] != "arr_"
+        is_whole = len(keys) == len(self._required) or keys[0][:4] != "arr_"
         if is_whole and len(by_position) == len(keys):
             return by_position
         if len(keys) == 1:
-            raise InvalidArgument(f"say which of {self.required} it is for: --input NAME={path}")
-        raise InvalidArgument(f"it has {keys}, but the model's inputs are {self.required}.")
+            raise InvalidArgument(f"say which of {self._required} it is for: --input NAME={path}")
+        raise InvalidArgument(f"it has {keys}, but the model's inputs are {self._required}.")
 
 
-def _read(
-    tensors: readers.Tensors,
-    keys: Mapping[str, str],
-    ports: Mapping[str, Port],
-    note: Callable[[str], None],
-) -> Iterator[tuple[str, Array]]:
-    for name, key in keys.items():
-        port = ports[name]
-        array = tensors[key](port)
-        if _lacks_batch(array, port):
-            note(f"{name!r} has no batch axis, and is taken as a batch of 1")
-            array = array[np.newaxis]
-        yield name, array if port.dtype is None else _converted(array, port, port.dtype)
+def _read(tensor: Callable[[Port], Array], port: Port, note: Callable[[str], None]) -> Array:
+    if _lacks_batch(array := tensor(port), port):
+        note(f"{port.name!r} has no batch axis, and is taken as a batch of 1")
+        array = array[np.newaxis]
+    return array if port.dtype is None else _converted(array, port, port.dtype)
 
 
 def _lacks_batch(array: Array, port: Port) -> bool:
