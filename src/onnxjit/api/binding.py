@@ -14,7 +14,7 @@ from onnxjit import stopping
 from onnxjit.api import values
 from onnxjit.api.memory.overlap import is_same_tensor, overlaps
 from onnxjit.api.state import SessionState, state_of
-from onnxjit.api.values import OrtValue
+from onnxjit.api.values import OrtValue, alike
 from onnxjit.devices import Buffer, Device, usage
 from onnxjit.devices.device import usage_of
 from onnxjit.devices.timeline import Timeline
@@ -145,7 +145,7 @@ class IOBinding:
 class SessionIOBinding(IOBinding):
     """The native form of ONNX Runtime's binding, which names a device by an `OrtDevice`."""
 
-    def bind_input(self, name: str, array_or_device: Any, *tensor: Any) -> None:  # type: ignore[override]
+    def bind_input(self, name: str, array_or_device: Any, *tensor: Any) -> None:
         """Takes an array, or a device with an element type, a shape and an address."""
         from onnxjit.api.memory_info import place_of
 
@@ -216,17 +216,13 @@ def run_bound(
     if failure:
         raise failure.pop()
     for name, target in targets.items():
-        if isinstance(target, np.ndarray | Buffer) and not _fits(outputs[name], target):
-            result = outputs[name]
-            given = values.describe(result) if OrtValue(result).is_tensor() else "no tensor"
+        is_tensor = isinstance(result := outputs[name], np.ndarray | Buffer)
+        if isinstance(target, np.ndarray | Buffer) and not (is_tensor and alike(result, target)):
+            given = values.describe(result) if is_tensor else "no tensor"
             raise InvalidArgument(
                 f"Output {name!r} is {given}, but it is bound to {values.describe(target)}."
             )
     return [_delivered(outputs[name], target) for name, target in targets.items()]
-
-
-def _fits(result: Any, target: Array | Buffer) -> bool:
-    return isinstance(result, np.ndarray | Buffer) and values.alike(result, target)
 
 
 def _delivered(result: Any, target: OutputTarget) -> Any:

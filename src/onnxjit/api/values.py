@@ -200,7 +200,8 @@ class OrtValue:
         own, new = self._tensor(), unwrapped(data if np_arr is None else np_arr)
         if not isinstance(new, np.ndarray | devices.Buffer):
             raise WrongType(f"The new contents must be an array of {describe(own)}.")
-        if isinstance(new, np.ndarray) and _squeezed(new) in (_squeezed(own), [_size(own)]):
+        flat = [math.prod(own.shape)]
+        if isinstance(new, np.ndarray) and _squeezed(new) in (_squeezed(own), flat):
             new = new.reshape(own.shape)
         if not alike(new, own):
             raise InvalidCall(f"The new contents must be {describe(own)}, not {describe(new)}.")
@@ -272,10 +273,6 @@ def _array(given: Any) -> Array:
 
 def _squeezed(tensor: Array | devices.Buffer) -> list[int]:
     return [size for size in tensor.shape if size != 1]
-
-
-def _size(tensor: Array | devices.Buffer) -> int:
-    return math.prod(tensor.shape)
 
 
 def describe(tensor: Array | devices.Buffer) -> str:

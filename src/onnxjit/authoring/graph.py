@@ -13,12 +13,14 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 import onnx_ir as ir
+from onnx.defs import OpSchema
 
 from onnxjit.api.models.locating import ModelBuilder
 from onnxjit.api.options import SessionOptions
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.values import OrtValue, dtype_of
 from onnxjit.authoring.node_check import infer
+from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.loading.model import OLDEST_OPSET
 from onnxjit.errors import Fail, InvalidArgument
 from onnxjit.execution.device_configs import Provider
@@ -26,6 +28,7 @@ from onnxjit.files import replacing
 from onnxjit.plan.records import DType
 
 _OPSET = 23
+_FIXED_TYPES = {"tensor(float)": F32, "tensor(int64)": I64}
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[GraphValue, Any], Any]:
@@ -130,12 +133,7 @@ class Graph(ModelBuilder):
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidArgument(f"{value!r} is no tensor: {error}") from error
         name = self._claim(name) if name else self._fresh("constant")
-        result = ir.Value(
-            name=name,
-            shape=ir.Shape(array.shape),
-            type=ir.TensorType(tensor.dtype),
-            const_value=tensor,
-        )
+        result = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(result)
         return GraphValue(self, result)
 
@@ -158,12 +156,11 @@ class Graph(ModelBuilder):
         opsets = {domain: 1} | self._graph.opset_imports
         known = onnx.defs.has(operator, opsets[domain], domain)
         schema = onnx.defs.get_schema(operator, opsets[domain], domain) if known else None
+        inputs = tuple(np.asarray(x) if isinstance(x, OrtValue) else x for x in inputs)
         operands = [self._operand(inputs, position, schema) for position in range(len(inputs))]
         while operands and operands[-1] is None:
             operands.pop()
-        count = (
-            outputs or attributes.get("num_outputs") or max(schema.min_output if schema else 1, 1)
-        )
+        count = outputs or attributes.get("num_outputs") or (schema and schema.min_output) or 1
         name = name or f"{operator}_{len(self._graph)}"
         results = [ir.Value(name=self._fresh(name)) for _ in range(count)]
         try:
@@ -181,11 +178,8 @@ class Graph(ModelBuilder):
             raise
         self._graph.opset_imports.update(opsets)
         self._graph.append(node)
-        return (
-            GraphValue(self, results[0])
-            if count == 1
-            else tuple(GraphValue(self, x) for x in results)
-        )
+        values = tuple(GraphValue(self, x) for x in results)
+        return values[0] if count == 1 else values
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
         if not operator[:1].isupper():
@@ -249,34 +243,29 @@ class Graph(ModelBuilder):
         return self._claim(f"{stem}:{number}")
 
     def _operand(
-        self, inputs: Sequence[Any], position: int, schema: onnx.defs.OpSchema | None
+        self, inputs: Sequence[Any], position: int, schema: OpSchema | None
     ) -> ir.Value | None:
-        inputs = [np.asarray(x) if isinstance(x, OrtValue) else x for x in inputs]
-        given = inputs[position]
-        if isinstance(given, GraphValue) and given._graph is not self:
-            raise InvalidArgument(f"{given!r} belongs to another graph.")
-        if given is None or isinstance(given, GraphValue):
-            return None if given is None else given._value
-        dtype: Any = None
-        if schema and schema.inputs and not hasattr(given, "dtype"):
-            kinds = [
-                schema.inputs[min(i, len(schema.inputs) - 1)].type_str for i in range(len(inputs))
-            ]
-            alike = (x for x, kind in zip(inputs, kinds, strict=True) if kind == kinds[position])
-            fixed = {"tensor(float)": np.dtype(np.float32), "tensor(int64)": np.dtype(np.int64)}
-            dtype = next(
-                (x.dtype for x in alike if hasattr(x, "dtype")), fixed.get(kinds[position])
-            )
+        if (given := inputs[position]) is None:
+            return None
+        if isinstance(given, GraphValue):
+            if given._graph is not self:
+                raise InvalidArgument(f"{given!r} belongs to another graph.")
+            return given._value
+        dtype = None if hasattr(given, "dtype") else _type_asked(inputs, position, schema)
         constant = self.constant(given, dtype)._value
-        if (
-            dtype is not None
-            and dtype.kind in "biu"
-            and not np.array_equal(np.array(given, dtype), given)
-        ):
-            raise InvalidArgument(
-                f"{given!r} does not fit {dtype}, which the operator needs there."
-            )
+        is_whole = dtype is not None and dtype.kind in "biu"
+        if is_whole and not np.array_equal(np.array(given, dtype), given):
+            raise InvalidArgument(f"{given!r} does not fit {dtype}, as the operator needs there.")
         return constant
+
+
+def _type_asked(inputs: Sequence[Any], position: int, schema: OpSchema | None) -> DType | None:
+    """The type of another input that must have the same, or else the one that the schema fixes."""
+    if not schema or not schema.inputs:
+        return None
+    kinds = [schema.inputs[min(i, len(schema.inputs) - 1)].type_str for i in range(len(inputs))]
+    alike = (x for x, kind in zip(inputs, kinds, strict=True) if kind == kinds[position])
+    return next((x.dtype for x in alike if hasattr(x, "dtype")), _FIXED_TYPES.get(kinds[position]))
 
 
 def _size(size: int | str | None) -> int | str | None:
@@ -285,29 +274,20 @@ def _size(size: int | str | None) -> int | str | None:
     return None if index(size) < 0 else index(size)
 
 
-def _attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
+def _attribute(name: str, value: Any, schema: OpSchema | None) -> ir.Attr:
     """The schema tells whether 1 means a float. A NumPy type stands for ONNX's number for it."""
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         value = int(ir.DataType.from_numpy(np.dtype(value)))
-    wanted = (
-        ir.AttributeType(
-            int(schema.attributes[name].type)  # type: ignore[call-overload]
-        )
-        if schema and name in schema.attributes
-        else None
-    )
-    if isinstance(value, Graph):
-        return ir.AttrGraph(name, ir.serde.deserialize_graph(value.to_onnx().graph))
+    declared: Any = schema.attributes.get(name) if schema else None
+    wanted = ir.AttributeType(int(declared.type)) if declared else None
+    value = value.to_onnx().graph if isinstance(value, Graph) else value
     if isinstance(value, onnx.GraphProto):
         return ir.AttrGraph(name, ir.serde.deserialize_graph(value))
     if isinstance(value, np.ndarray | np.generic):
-        value = (
-            ir.tensor(np.array(value))
-            if wanted in (None, ir.AttributeType.TENSOR)
-            else value.tolist()
-        )
+        is_tensor = wanted in (None, ir.AttributeType.TENSOR)
+        value = ir.tensor(np.array(value)) if is_tensor else value.tolist()
     if wanted is ir.AttributeType.FLOATS:
         value = list(map(float, value))
-    return ir.convenience.convert_attribute(
-        name, float(value) if wanted is ir.AttributeType.FLOAT else value, wanted
-    )
+    elif wanted is ir.AttributeType.FLOAT:
+        value = float(value)
+    return ir.convenience.convert_attribute(name, value, wanted)

@@ -39,12 +39,9 @@ RunFor: TypeAlias = Callable[[Sequence[Job], Feed], list[Any]]
 
 def check_can_batch(interface: Interface) -> None:
     for port in (*interface.inputs, *interface.outputs):
-        is_tensor = port.type.startswith("tensor")
-        if (
-            is_tensor
-            and port.shape is not None
-            and (not port.shape or isinstance(port.shape[0], int))
-        ):
+        if not port.type.startswith("tensor") or port.shape is None:
+            continue
+        if not port.shape or isinstance(port.shape[0], int):
             raise InvalidArgument(
                 f"Requests cannot be batched, because {port.name!r} has the shape "
                 f"{list(port.shape)}. Every input and output needs an open first axis."

@@ -65,9 +65,7 @@ def describe(port: Port) -> dict[str, Any]:
         return {"name": port.name, "datatype": "FP32", "shape": [-1, -1]}
     if port.type.startswith(("seq", "map", "optional(seq")):
         return {"name": port.name, "datatype": "BYTES", "shape": [-1]}
-    shape = [
-        n if isinstance(n, int) else -1 for n in ((None,) if port.shape is None else port.shape)
-    ]
+    shape = [-1] if port.shape is None else [n if isinstance(n, int) else -1 for n in port.shape]
     datatype = "INVALID" if port.dtype is None else NAMES.get(port.dtype, "INVALID")
     return {"name": port.name, "datatype": datatype, "shape": shape}
 
@@ -164,7 +162,7 @@ def _raw_feed(body: bytes, inputs: Sequence[Port]) -> dict[str, Array]:
 def _field(holder: Any, key: str, kind: type[_T], owner: str, default: _T | None = None) -> _T:
     if not isinstance(holder, dict):
         raise InvalidArgument(f"{owner} must be a JSON object.")
-    value = default if holder.get(key) is None else holder[key]
+    value = default if (given := holder.get(key)) is None else given
     if type(value) is not kind:
         names = {list: "an array", str: "a string", dict: "an object", bool: "true or false"}
         raise InvalidArgument(f"{owner} needs {key!r} as {names.get(kind, 'a whole number')}.")
@@ -188,9 +186,8 @@ def _read_tensor(tensor: Any, owner: str, rest: memoryview) -> tuple[Array, memo
     parameters = _parameters(tensor, owner)
     size = _field(parameters, "binary_data_size", int, owner, 0)
     if parameters.get("binary_data_size") is None:
-        flat = _from_json(
-            _flattened(_field(tensor, "data", list, owner), shape, owner), dtype, owner
-        )
+        data = _flattened(_field(tensor, "data", list, owner), shape, owner)
+        flat = _from_json(data, dtype, owner)
     elif tensor.get("data"):
         raise InvalidArgument(f"{owner} has both 'data' and 'binary_data_size'. Give one of them.")
     elif 0 <= size <= len(rest):

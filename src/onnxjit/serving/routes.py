@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from http import HTTPStatus
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -12,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from onnxjit.api.environment import get_version_string
 from onnxjit.api.session import InferenceSession
@@ -25,12 +26,31 @@ _MODEL_PATHS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "statistics"]
 
 
+class _Models(dict[str, Endpoint]):
+    """The models by name. As an ASGI application, it has the model that the path names infer and
+    answer by itself, since that must know when its answer has been sent."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.named_in(scope).infer(scope, receive, send)
+
+    def named_in(self, request: Mapping[str, Any]) -> Endpoint:
+        model = self.get((path := request["path_params"])["name"])
+        if not model or path.get("version") not in (None, model.rules.version):
+            each = (f"{x!r} in version {one.rules.version}" for x, one in self.items())
+            raise HTTPException(404, f"There is only the model {', and '.join(each)}.")
+        return model
+
+    def meant_by(self, request: Request) -> Iterable[Endpoint]:
+        """The model that the path names, or else all."""
+        return [self.named_in(request)] if "name" in request.path_params else self.values()
+
+
 class Service(Starlette):
     def __init__(self, models: Sequence[tuple[InferenceSession, Rules]]) -> None:
         self._metrics = Metrics()
-        self._models = {rules.name: Endpoint(x, rules, self._metrics) for x, rules in models}
+        self._models = _Models((x.name, Endpoint(one, x, self._metrics)) for one, x in models)
         about = {"name": "onnxjit", "version": get_version_string(), "extensions": _EXTENSIONS}
-        routes = [Route(f"{path}/infer", self._infer, methods=["POST"]) for path in _MODEL_PATHS]
+        routes = [Route(f"{path}/infer", self._models, methods=["POST"]) for path in _MODEL_PATHS]
         routes += [
             Route("/v2", Json(about), methods=["GET"]),
             Route("/v2/health/live", Json({"live": True}), methods=["GET"]),
@@ -66,30 +86,16 @@ class Service(Starlette):
             error.detail = f"This route takes {allowed}, not {request.method}."
         return error_response(error)
 
-    def _model(self, request: Request) -> Endpoint:
-        model = self._models.get(request.path_params["name"])
-        if not model or request.path_params.get("version") not in (None, model.rules.version):
-            each = (f"{x!r} in version {one.rules.version}" for x, one in self._models.items())
-            raise HTTPException(404, f"There is only the model {', and '.join(each)}.")
-        return model
-
-    def _meant(self, request: Request) -> Iterable[Endpoint]:
-        """The model that the path names, or else all."""
-        return [self._model(request)] if "name" in request.path_params else self._models.values()
-
-    async def _infer(self, request: Request) -> ASGIApp:
-        """The model answers by itself, since it must know when its answer has been sent."""
-        return self._model(request).infer
-
     async def _metadata(self, request: Request) -> Response:
-        return Json(self._model(request).metadata())
+        return Json(self._models.named_in(request).metadata())
 
     async def _configuration(self, request: Request) -> Response:
-        return Json(self._model(request).configuration())
+        return Json(self._models.named_in(request).configuration())
 
     async def _ready(self, request: Request) -> Response:
         about = {key: x for key, x in request.path_params.items() if key == "name"}
-        if causes := " ".join(filter(None, (x.why_unready() for x in self._meant(request)))):
+        each = (model.why_unready() for model in self._models.meant_by(request))
+        if causes := " ".join(filter(None, each)):
             return Json(about | {"ready": False, "error": causes}, 503)
         return Json(about | {"ready": True})
 
@@ -97,7 +103,7 @@ class Service(Starlette):
         return Json(list(map(_listed, self._models.values())))
 
     async def _statistics(self, request: Request) -> Response:
-        rules = [model.rules for model in self._meant(request)]
+        rules = [model.rules for model in self._models.meant_by(request)]
         each = (self._metrics.statistics(x.name, x.version) for x in rules)
         return Json({"model_stats": await asyncio.to_thread(lambda: list(each))})
 

@@ -174,15 +174,10 @@ def warm_up(session: InferenceSession) -> None:
     variants, flag = state_of(session).variants, stopping.Flag(None)
     if not (executable := variants.latest) or ENTROPY in executable.plan.inputs:
         return  # a seeded model's first answer would no longer be its first
-    inputs = {name: executable.plan.externals[i] for name, i in executable.plan.inputs.items()}
-    feed = {
-        name: np.full(
-            tuple(map(dims.hint, x.shape)),
-            0 if x.dtype and x.dtype != object else "",
-            x.dtype or object,
-        )
-        for name, x in inputs.items()
-    }
+    feed = {}
+    for name, index in executable.plan.inputs.items():
+        dtype = (tensor := executable.plan.externals[index]).dtype or np.dtype(object)
+        feed[name] = np.full(tuple(map(dims.hint, tensor.shape)), "" if dtype == "O" else 0, dtype)
     (timer := threading.Timer(_WARM_UP_SECONDS, setattr, (flag, "cancelled", True))).start()
     resources = variants.pool.take()
     try:

@@ -34,12 +34,15 @@ def make_up(
     shapes = {name: shape_of(ports[name], sizes) for name in names} | {
         name: list(shape) for name, shape in known.items()
     }
-    past, derived = _cached_tokens(ports, shapes), set()
-    if _MASK in names and _MASK not in known and _mask_spans_cache(ports):
+    cache, axis = _cache_axis(ports) or ("", 0)
+    past, derived = shapes[cache][axis] if axis < len(shapes.get(cache, ())) else None, set()
+    mask = (ports[_MASK].shape or ()) if _MASK in names and _MASK not in known else ()
+    # The mask covers the cached tokens and the new ones. Exporters name that sum in many ways, and
+    # Optimum's `past_sequence_length + 1` is right only for one new token.
+    if cache and len(mask) == 2 and not isinstance(mask[1], int):
         derived.add(_MASK)
         new = next((shapes[x][1] for x in _TOKENS if len(shapes.get(x, ())) > 1), None)
-        is_given = (ports[_MASK].shape or ())[1] in dims
-        if past is not None and new is not None and not is_given:
+        if past is not None and new is not None and mask[1] not in dims:
             shapes[_MASK][1] = past + new
     unsettled = [
         name
@@ -70,20 +73,6 @@ def _cache_axis(ports: Mapping[str, Port]) -> tuple[str, int] | None:
     shapes = {x.name: x.shape for x in ports.values() if x.shape and len(x.shape) > 2}
     name = min((x for x in shapes if x.startswith(_CACHE)), key=rank, default=None)
     return (name, len(shapes[name]) - 2) if name else None
-
-
-def _cached_tokens(
-    ports: Mapping[str, Port], shapes: Mapping[str, Sequence[int | None]]
-) -> int | None:
-    name, axis = _cache_axis(ports) or ("", 0)
-    return shapes[name][axis] if axis < len(shapes.get(name, ())) else None
-
-
-def _mask_spans_cache(ports: Mapping[str, Port]) -> bool:
-    """Whether it covers the cached tokens and the new ones. Exporters name that sum in many ways,
-    and Optimum's `past_sequence_length + 1` is right only for one new token."""
-    shape = ports[_MASK].shape or ()
-    return len(shape) == 2 and not isinstance(shape[1], int) and _cache_axis(ports) is not None
 
 
 def _values(name: str, shape: Shape, dtype: DType, past: int, random: np.random.Generator) -> Array:
