@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from onnxjit.errors import Fail
 from onnxjit.system import host
 
 PARTIAL = ".partial"
@@ -27,3 +28,14 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     finally:
         if partial.is_file():
             partial.unlink()
+
+
+@contextmanager
+def saving(what: str, path: Path) -> Iterator[BinaryIO]:
+    """`replacing`, for a file that the user has named, with an error that says what is lost."""
+    try:
+        with replacing(path) as file:
+            yield file
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Fail(f"Cannot save {what} to {str(path)!r}: {cause}.") from error

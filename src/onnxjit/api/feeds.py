@@ -21,14 +21,11 @@ class FeedChecker:
     def __init__(self, interface: Interface) -> None:
         self._required = {port.name for port in interface.inputs if not port.is_optional}
         self._weights = interface.weights
-        ports = (*interface.inputs, *interface.overridable)
-        self._ports = {
-            port.name: (
-                port,
-                [(a, n) for a, n in enumerate(port.shape or ()) if isinstance(n, int)],
-            )
-            for port in (x.element if x.is_optional and x.element else x for x in ports)
-        }
+        self._ports: dict[str, tuple[Port, list[tuple[int, int]]]] = {}
+        for given in (*interface.inputs, *interface.overridable):
+            port = given.element if given.is_optional and given.element else given
+            fixed = [(axis, n) for axis, n in enumerate(port.shape or ()) if isinstance(n, int)]
+            self._ports[port.name] = port, fixed
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feed, Mapping):
@@ -143,9 +140,8 @@ def _converted(port: Port, dtype: DType, value: Any) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidCall(f"{needs}, but is no array: {error}") from error
     if np.can_cast(array.dtype, dtype, "equiv") or (dtype.hasobject and array.dtype.kind in "UST"):
-        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(
-            dtype, copy=False
-        )
+        array = np.char.decode(array) if array.dtype.kind == "S" else array
+        return array.astype(dtype, copy=False)
     if isinstance(value, np.ndarray | np.generic):
         raise InvalidCall(f"{needs}, but is {array.dtype}. Convert it with .astype('{dtype}').")
     if isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf":

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxjit.api.explain import Task, describe, tasks_of
-from onnxjit.errors import Fail
-from onnxjit.files import replacing
+from onnxjit.files import saving
 from onnxjit.runtime.executable import Executable
 from onnxjit.runtime.run import Run
 
@@ -79,12 +78,8 @@ def write(path: Path, runs: Sequence[Sequence[TimedTask]]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(text.encode(errors="replace"))
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise Fail(f"Cannot write the profile to {str(path)!r}: {reason}.") from error
+    with saving("the profile", path) as file:
+        file.write(text.encode(errors="replace"))
 
 
 class Recorder:

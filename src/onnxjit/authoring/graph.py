@@ -22,9 +22,9 @@ from onnxjit.api.values import OrtValue, dtype_of
 from onnxjit.authoring.node_check import infer
 from onnxjit.compiler.dtypes import F32, I64
 from onnxjit.compiler.frontend.loading.model import OLDEST_OPSET
-from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.errors import InvalidArgument
 from onnxjit.execution.device_configs import Provider
-from onnxjit.files import replacing
+from onnxjit.files import saving
 from onnxjit.plan.records import DType
 
 _OPSET = 23
@@ -209,13 +209,8 @@ class Graph(ModelBuilder):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves the graph as an ONNX file."""
         content = self.to_onnx().SerializeToString()
-        try:
-            with replacing(Path(path)) as file:
-                file.write(content)
-        except OSError as error:
-            raise Fail(
-                f"Cannot save the graph to {os.fspath(path)!r}: {error.strerror}."
-            ) from error
+        with saving("the graph", Path(path)) as file:
+            file.write(content)
 
     def session(
         self,

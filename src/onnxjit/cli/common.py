@@ -56,17 +56,12 @@ class PrecisionName(enum.StrEnum):
     float32, fma, half = PRECISIONS
 
 
-Precision = Annotated[
-    PrecisionName,
-    typer.Option(case_sensitive=False, help="Of float32 products. half rounds them to 16 bits."),
-]
+_precision = functools.partial(
+    typer.Option, case_sensitive=False, help="Of float32 products. half rounds them to 16 bits."
+)
+Precision = Annotated[PrecisionName, _precision()]
 PrecisionOrSaved = Annotated[
-    PrecisionName | None,
-    typer.Option(
-        case_sensitive=False,
-        help="Of float32 products. half rounds them to 16 bits.",
-        show_default="float32, or a saved plan's",
-    ),
+    PrecisionName | None, _precision(show_default="float32, or a saved plan's")
 ]
 Devices = Annotated[
     list[str] | None,

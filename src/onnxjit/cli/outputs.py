@@ -20,8 +20,8 @@ import numpy as np
 from onnxjit.cli import data
 from onnxjit.cli.feeds.inputs import split_name
 from onnxjit.cli.feeds.tables import SEPARATORS
-from onnxjit.errors import Fail, InvalidArgument
-from onnxjit.files import replacing
+from onnxjit.errors import InvalidArgument
+from onnxjit.files import saving
 from onnxjit.plan.records import Array
 
 _SINGLE = (".npy", ".pb", *SEPARATORS)
@@ -80,17 +80,13 @@ def target_of(entry: str, outputs: Sequence[str]) -> OutputFile:
 def save(target: OutputFile, outputs: Mapping[str, Any]) -> None:
     """Writes outputs to a file. An existing file is replaced only on success."""
     chosen, suffix = {name: outputs[name] for name in target.names}, target.path.suffix.lower()
-    try:
-        with replacing(target.path) as file:
-            if suffix == ".json":
-                file.write(json.dumps(data.plain(chosen)).encode() + b"\n")
-            elif suffix in _SINGLE:
-                _write_one(file, suffix, *next(iter(chosen.items())))
-            else:
-                _write_npz(file, chosen)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise Fail(f"Cannot save the outputs to {str(target.path)!r}: {cause}.") from error
+    with saving("the outputs", target.path) as file:
+        if suffix == ".json":
+            file.write(json.dumps(data.plain(chosen)).encode() + b"\n")
+        elif suffix in _SINGLE:
+            _write_one(file, suffix, *next(iter(chosen.items())))
+        else:
+            _write_npz(file, chosen)
 
 
 def _write_npz(whole: BinaryIO, outputs: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from onnxjit.devices.base import Binary, Parameter
 from onnxjit.errors import Fail, InvalidArgument, NoSuchFile, Unimplemented
-from onnxjit.files import replacing
+from onnxjit.files import saving
 
 _FORMAT, _VERSION = "onnxjit-module", 1
 _LANGUAGES = {".cl": "opencl", ".cu": "cuda"}
@@ -74,11 +74,8 @@ def write_binary(path: Path, contents: Contents) -> None:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(content)
-    except OSError as error:
-        raise Fail(f"Cannot save the module to {str(path)!r}: {error.strerror}.") from error
+    with saving("the module", path) as file:
+        file.write(content)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

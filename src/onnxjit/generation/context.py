@@ -79,10 +79,8 @@ class Context:
             decoder.mask: np.ones((1, total), types[decoder.mask]),
         }
         if POSITIONS in types:
-            feeds[POSITIONS] = np.empty(
-                (*self._layout.position_rows, len(tokens)), types[POSITIONS]
-            )
-            feeds[POSITIONS][...] = np.arange(had, total)
+            shape = (*self._layout.position_rows, len(tokens))
+            feeds[POSITIONS] = np.full(shape, np.arange(had, total), types[POSITIONS])
         if BRANCH in types:
             feeds[BRANCH] = np.array([had > 0])
         outputs = self._run(feeds)

@@ -108,10 +108,9 @@ class Folder:
 
     def short_context(self) -> int | None:
         """The length up to which a model with LongRoPE uses its short factors."""
-        rope = self.section(self._config, "rope_scaling") | self.section(
-            self._config, "rope_parameters"
-        )
-        return self.number("original_max_position_embeddings") if "long_factor" in rope else None
+        ropes = [self.section(self._config, key) for key in ("rope_scaling", "rope_parameters")]
+        is_long = any("long_factor" in rope for rope in ropes)
+        return self.number("original_max_position_embeddings") if is_long else None
 
     def stop_tokens(self) -> frozenset[int]:
         """Those of `generation_config.json`, or else of `config.json`, as transformers has it. The

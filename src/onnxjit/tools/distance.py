@@ -53,11 +53,9 @@ def describe_difference(got: Any, expected: Any, apart: float) -> str:
     if got.shape != expected.shape:
         return f"shape {list(got.shape)} against {list(expected.shape)}"
     differs = (got != expected) & ((got == got) | (expected == expected))
-    if (
-        got.dtype.kind in "fV"
-        and (odd := differs & ~(np.isfinite(got) & np.isfinite(expected))).any()
-    ):
-        differs = odd
+    if got.dtype.kind in "fV":
+        odd = differs & ~(np.isfinite(got) & np.isfinite(expected))
+        differs = odd if odd.any() else differs
     place, count = tuple(np.argwhere(differs)[0].tolist()), int(differs.sum())
     others = f", and {count - 1} more of {got.size} differ" * (count > 1)
     return f"{got[place]} against {expected[place]} at {list(place)}{others}"

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import Message
 from onnx import TensorProto
 
 from onnxjit.api.arguments import checked_path
@@ -21,6 +19,7 @@ from onnxjit.api.options import (
     SessionOptions,
     additions_to,
 )
+from onnxjit.compiler.frontend.loading.model import all_tensors
 from onnxjit.errors import Fail, InvalidArgument, also
 from onnxjit.execution.onnx_passes import simplify
 from onnxjit.execution.saved import SavedFile
@@ -83,7 +82,7 @@ def _holds(path: Path, origin: bytes | Path | SavedFile) -> bool:
 def _with_data(source: Source) -> onnx.ModelProto:
     """The model with its external data read in."""
     model = onnx.ModelProto.FromString(source.content())
-    for tensor in _tensors(model):
+    for tensor in all_tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL:
             fields = {entry.key: entry.value for entry in tensor.external_data}
             size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
@@ -92,17 +91,6 @@ def _with_data(source: Source) -> onnx.ModelProto:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     return model
-
-
-def _tensors(message: Message) -> Iterator[TensorProto]:
-    """Every tensor in a protobuf message, including those in attributes and functions."""
-    if isinstance(message, TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for inner in [value] if isinstance(value, Message) else value:
-                yield from _tensors(inner)
 
 
 def _data_location(model: ir.Model, path: Path, given: object) -> str | None:
@@ -132,7 +120,7 @@ def _save(model: onnx.ModelProto, path: Path, location: str | None, threshold: i
     with replacing(path) as file, contextlib.ExitStack() as stack:
         if location:
             data = stack.enter_context(replacing(path.parent / location))
-            for tensor in _tensors(model):
+            for tensor in all_tensors(model):
                 if content := _raw_data(tensor, threshold):
                     data.write(bytes(-data.tell() % 64))  # so that a mapping of it is aligned
                     onnx.external_data_helper.set_external_data(

@@ -206,12 +206,16 @@ def external_locations(path: Path) -> list[str]:
     return list(_locations(proto))
 
 
-def _locations(proto: onnx.ModelProto) -> tuple[str, ...]:
+def all_tensors(proto: onnx.ModelProto) -> list[TensorProto]:
     tensors = [*proto.graph.initializer, *_tensors(proto.graph)]
     for function in proto.functions:
         for attributes in (function.attribute_proto, *(node.attribute for node in function.node)):
             tensors += _attribute_tensors(attributes)
-    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return tensors
+
+
+def _locations(proto: onnx.ModelProto) -> tuple[str, ...]:
+    entries = (entry for tensor in all_tensors(proto) for entry in tensor.external_data)
     named = {e.value for e in entries if e.key == "location" and isinstance(e.value, str)}
     return tuple(sorted(filter(stays_inside, named)))
 
