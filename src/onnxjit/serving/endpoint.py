@@ -81,10 +81,7 @@ class Endpoint:
         self._metrics.held.inc()
         try:
             try:
-                asked, decoding = await self._request(Headers(scope=scope), receive)
-                job = Job(asked.feed, time.monotonic())
-                outcome = await self._outcome(job, asked.timeout, receive, start)
-                answer, encoding = await self._answer(asked, outcome)
+                answer, batch_size, stages = await self._respond(scope, receive, start)
             except (HTTPException, Error, MemoryError) as error:
                 answer = http.error_response(error)
             except Exception:
@@ -96,10 +93,22 @@ class Endpoint:
             self._admitted -= 1
             self._metrics.held.dec()
             if status == 200:
-                stages = Stages(job.started - job.arrival, decoding, job.seconds, encoding)
-                self._metrics.succeeded(time.monotonic() - start, job.batch_size, stages)
+                self._metrics.succeeded(time.monotonic() - start, batch_size, stages)
             else:
                 self._metrics.failed(status, time.monotonic() - start)
+
+    async def _respond(
+        self, scope: Scope, receive: Receive, start: float
+    ) -> tuple[Response, int, Stages]:
+        """The answer, its batch's size and its times. The tensors are freed before it is sent."""
+        asked, decoding = await self._request(Headers(scope=scope), receive)
+        job = Job(asked.feed, time.monotonic())
+        outcome = await self._outcome(job, asked.timeout, receive, start)
+        if isinstance(outcome, Exception):
+            raise outcome
+        ran, answer = time.monotonic(), await self._answer(asked, outcome)
+        stages = Stages(job.started - job.arrival, decoding, job.seconds, time.monotonic() - ran)
+        return answer, job.batch_size, stages
 
     async def _request(self, headers: Headers, receive: Receive) -> tuple[protocol.Request, float]:
         """The request, and the seconds of decoding it. Bad headers are refused before the body."""
@@ -117,7 +126,8 @@ class Endpoint:
             asked = protocol.read_request(plain, length, self._state.interface.inputs)
             if unknown := [name for name in asked.outputs if name not in self._names]:
                 raise InvalidArgument(f"There is no output {unknown[0]!r}, only {self._names}.")
-            return asked._replace(feed=self._state.check_feed(asked.feed)), time.monotonic() - start
+            asked.feed.update(self._state.check_feed(asked.feed))
+            return asked, time.monotonic() - start
 
         return await _off_the_loop(encoding == "identity" and len(body) <= _QUICK_JSON, decoded)
 
@@ -162,15 +172,11 @@ class Endpoint:
             if timer:
                 timer.cancel()
 
-    async def _answer(self, asked: protocol.Request, outcome: Outcome) -> tuple[Response, float]:
-        """The answer, and the seconds of encoding it."""
-        if isinstance(outcome, Exception):
-            raise outcome
-        start, every = time.monotonic(), dict(zip(self._names, outcome, strict=True))
+    async def _answer(self, asked: protocol.Request, outcome: list[Any]) -> Response:
+        every = dict(zip(self._names, outcome, strict=True))
         results, effort = {name: every[name] for name in asked.outputs or every}, 0.0
         for name, result in results.items():
             quick = _QUICK_BINARY if asked.in_binary(name) else _QUICK_JSON
             effort += getattr(result, "nbytes", quick) / quick
         message = self.rules.name, self.rules.version, asked, results
-        answer = await _off_the_loop(effort < 1, lambda: responses.write(*message))
-        return answer, time.monotonic() - start
+        return await _off_the_loop(effort < 1, lambda: responses.write(*message))
