@@ -101,6 +101,7 @@ def test_tritonclient(compression):
         (("POST", INFER, gzip.compress(b" " * 10**7), {"Content-Encoding": "gzip"}), 413, "large"),
         (("POST", INFER, b"{}", {"Content-Encoding": "gzip"}), 400, "not gzip"),
         (("POST", INFER, b"{}", {"Content-Encoding": "br"}), 415, "'br'"),
+        (("POST", "/v2/models/other/infer", message(1)), 404, "only the model 'table'"),
         (("GET", INFER), 405, "takes POST"),
         (("GET", "/v2/models/table/versions/2"), 404, "version 1"),
         (("GET", "/"), 404, "/v2/models/table"),

@@ -139,7 +139,9 @@ class Subject:
 
     def check_writable(self, *paths: Path | None) -> None:
         inputs = self.feed.files if self.has_inputs else []
-        check_writable(paths, [*self.file.files(self.session), *inputs])
+        locations = () if self.file.is_saved else self.variants.summary.locations
+        weights = (self.file.path.parent / location for location in locations)
+        check_writable(paths, [self.file.path, *weights, *inputs])
 
 
 def with_subject(*without: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -12,7 +12,6 @@ from pathlib import Path
 import onnxjit
 from onnxjit.api.models import hub
 from onnxjit.api.providers import PROVIDERS, provider_for
-from onnxjit.api.state import state_of
 from onnxjit.errors import InvalidArgument, printable
 from onnxjit.execution.device_configs import Provider
 from onnxjit.storage.archive import MAGIC
@@ -41,11 +40,6 @@ class ModelFile:
         """A function from options and providers to a session. It pickles without this module."""
         opener = onnxjit.load if self.is_saved else onnxjit.InferenceSession
         return functools.partial(opener, self.path)
-
-    def files(self, session: onnxjit.InferenceSession) -> list[Path]:
-        """The model's file, and those of its external data."""
-        locations = () if self.is_saved else state_of(session).variants.summary.locations
-        return [self.path, *(self.path.parent / location for location in locations)]
 
 
 def _is_saved(path: Path) -> bool:
