@@ -8,16 +8,20 @@ CLIENTS := tests/slow/clients
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint test-converted test-exported test-clients test-lowest test-arm test-windows
+# Many tests start a process, which would otherwise compile every module that it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test pytest lint test-converted test-exported test-clients test-lowest test-arm test-windows
 .PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
 
-# Many tests start a process, which would compile the source anew under PYTHONDONTWRITEBYTECODE.
-test: lint $(VENV)/has-driver
-	$(BIN)/python -m compileall -q src
+# With two jobs, the linters run beside the rest of the set-up and the first tests.
+test: lint pytest
+
+pytest: $(VENV)/has-driver
 	$(LOOPBACK) $(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/has-dev
@@ -57,7 +61,6 @@ $(VENV)/clients/ready: pyproject.toml $(CLIENTS)/requirements.txt
 CUDA_EXTRA ?= cuda
 LOWEST := $(VENV)/lowest-$(CUDA_EXTRA)
 test-lowest: $(LOWEST)/ready
-	$(LOWEST)/bin/python -m compileall -q src
 	$(LOWEST)/bin/python tests/loopback.py $(LOWEST)/bin/pytest -q $(or $(ARGS),@$(CLIENTS)/lowest-tests.txt)
 
 $(LOWEST)/ready: pyproject.toml
@@ -202,5 +205,8 @@ $(BIN)/python:
 
 # Installs the project with the extra of that name.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[$*]"
 	touch $@
+
+# The tests import few of these packages' modules, and Python compiles those as it goes.
+$(VENV)/has-dev: PIP_FLAGS := --no-compile
