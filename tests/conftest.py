@@ -2,16 +2,20 @@
 
 import collections
 import dataclasses
+import functools
+import gc
 import importlib.util
 import os
 import shutil
 import signal
 import sys
+import types
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ONNXJIT_CACHE"] = "off"  # so that the user's tuning changes no test
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads of NumPy and of the trainers spin
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
 if "OCLGRIND_LOG" in os.environ:
     os.environ["OCLGRIND_LOG"] += f".{os.getpid()}"
@@ -20,6 +24,7 @@ import hypothesis
 import numpy as np
 import opencl_driver
 import pytest
+import shared_code
 import support
 from support import Fenced
 
@@ -27,13 +32,15 @@ import onnxjit
 from onnxjit.api.providers import provider_for
 from onnxjit.compiler import driver, faults, target
 from onnxjit.compiler.kernels.engine import EngineChoice
+from onnxjit.compiler.render import objects
 from onnxjit.devices import discovery
 from onnxjit.devices.base import Backend
-from onnxjit.devices.cpu import arrays, memory
+from onnxjit.devices.cpu import arrays, cores, memory
 from onnxjit.devices.device import backend_of
 from onnxjit.devices.gpu.slots import Slots
 from onnxjit.execution.tuning_results import StoredTuning
 from onnxjit.plan.records import Space
+from onnxjit.system import host as system
 
 HAS_EXTRAS = sys.platform == "linux" and all(map(importlib.util.find_spec, ("cuda", "pyopencl")))
 """Whether this is the environment of `make test`. The portable tests run in others too."""
@@ -49,11 +56,15 @@ NO_OPENCL = (opencl_driver.RECORD.exists() or not HAS_EXTRAS) and any(
 """With the extras and without the set-up's record, a missing driver is a failure like any other."""
 SKIPPED_OPENCL = "no OpenCL driver works here"
 
+ONCE_COUNTED = types.SimpleNamespace(cores=functools.cache(system.cores))
+
 DEVICE_FIXTURES = {
     "any_device": ["cpu", "opencl", "cuda"],
     "cpu_and_gpu": ["cpu", "discrete-gpu"],
     "any_target": ["cpu", "16-lanes", "4-lanes", "discrete-gpu"],
 }
+
+gc.set_threshold(50_000)  # most of a compile's objects live to its end, so collections find little
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -118,6 +129,27 @@ def fenced_memory(request, monkeypatch):
     for block in guarded:
         block.read(content := np.empty(block.size, np.uint8))
         assert (content[block.size - GUARD :] == 0xFF).all(), "a kernel wrote past a buffer"
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    return shared_code.Store((own if worker_id == "master" else own.parent) / "compiled")
+
+
+@pytest.fixture(autouse=True)
+def shared_work(request, monkeypatch, store):
+    """Trimming the heap takes as long as a small compile in this old process, and counting the
+    cores reads a dozen files."""
+    if any(map(request.node.get_closest_marker, ("real_memory", "unshared"))):
+        return
+    monkeypatch.setattr(system, "trim_heap", lambda: None)
+    monkeypatch.setattr(cores, "host", ONCE_COUNTED)
+    if HAS_EXTRAS:
+        from onnxjit.compiler.render import cubins
+
+        monkeypatch.setattr(objects, "_Unit", store.llvm())
+        monkeypatch.setattr(cubins, "_compile", store.nvrtc(cubins._compile))
 
 
 @pytest.fixture(autouse=True)
@@ -228,6 +260,7 @@ LEFT_TO_OTHER_TARGETS = {
 """The tests that PoCL compiles longest for. They take such a device only under `--on`."""
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     def is_left(item):
         given = getattr(item, "callspec", None)
@@ -238,6 +271,9 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--on"):
         config.hook.pytest_deselected(items=list(filter(is_left, items)))
         items[:] = [item for item in items if not is_left(item)]
+        for item in items:
+            if item.path.name == "test_onnx_cases.py":  # a worker takes 9 s to make the cases
+                item.add_marker(pytest.mark.xdist_group("cases"))
 
 
 def pytest_runtest_setup(item):

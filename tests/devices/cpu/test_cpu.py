@@ -76,6 +76,7 @@ def assembly(triple, cpu):
     return objects._idle_machines[chosen][0].emit_assembly(unit.module)
 
 
+@pytest.mark.unshared
 def test_llvmlites_private_call_takes_no_lock_and_emits_what_its_public_one_does():
     source, locks = llvm.render([crowded()], chosen := target.host_target()), []
     objects.compile_objects([(source, chosen)])
@@ -94,6 +95,7 @@ def test_numpys_private_table_has_the_processors_features():
     assert baseline and known_by_design("name", "design").abilities > {"design", *baseline}
 
 
+@pytest.mark.unshared
 def test_apples_and_windows_conventions_on_arm():
     assert "x18" in assembly("aarch64-unknown-linux-gnu", "generic")
     for triple in ("arm64-apple-darwin23.1.0", "aarch64-pc-windows-msvc"):
@@ -102,6 +104,7 @@ def test_apples_and_windows_conventions_on_arm():
     assert re.search(r"#1, lsl #12.*\n\s+(str|ldr)\s+xzr, \[sp\]", code)  # a probe of each page
 
 
+@pytest.mark.unshared
 def test_the_convention_of_windows_on_x86():
     code = assembly("x86_64-pc-windows-msvc", "x86-64")
     prologue = code.partition("(%rcx)")[0]
