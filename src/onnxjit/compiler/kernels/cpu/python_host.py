@@ -27,6 +27,9 @@ _RANK, _FLAGS, _SHAPE, _DATA = 1, 4, 3, 5
 _DENSE = 0x101
 """Its flags for C order and for alignment."""
 
+_CALLS_PER_PIECE = 256
+"""So many calls of Python count as a piece of work, so a loop that is mostly those stops too."""
+
 _EQUAL = 2
 """`Py_EQ`."""
 
@@ -81,6 +84,10 @@ class _Function:
         given = self.job.address(), self.argument, self.constant(method)
         return self.k.call("onnxjit_python_forward", *given)
 
+    def budget(self) -> Value:
+        """The effort after which the flags are read."""
+        return (self[Job.REGISTERS].pointer(I64) + Register.EFFORT_PER_PIECE).load()
+
     def take_gil(self) -> None:
         with self.k.when((state := self[Python.THREAD_STATE]).ne(0)):
             self.api("PyEval_RestoreThread", state)
@@ -132,6 +139,7 @@ def _forward() -> _Function:
     """Takes a job, a number and a method's name. A true result stops the run, as an error does."""
     f = _Function("forward", 3)
     f.resume_python()
+    f[Python.SPENT] = f[Python.SPENT] + f.budget() // _CALLS_PER_PIECE
     with f.new("PyLong_FromLongLong", f.argument) as number:
         name = f.k.argument(2)
         result = f.call_with_two("PyObject_VectorcallMethod", name, f[Python.HOST], number)
@@ -202,8 +210,7 @@ def _step() -> _Function:
 def _proceed() -> _Function:
     """Reads the flags once for each piece's worth of effort, since that takes the GIL."""
     f = _Function("proceed")
-    budget = (f[Job.REGISTERS].pointer(I64) + Register.EFFORT_PER_PIECE).load()
-    with f.k.when(f[Python.SPENT] >= budget):
+    with f.k.when(f[Python.SPENT] >= f.budget()):
         f[Python.SPENT] = 0
         f.read_flags()
     f[Python.SPENT] = f[Python.SPENT] + f.argument
