@@ -29,6 +29,8 @@ from onnxjit.execution import custom_ops
 
 ROOT = Path(__file__).parents[1]
 PAGES = {x.name: x for x in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SECONDS = {"bench": "0.05", "profile": "0.05", "tune": "1"}
+"""The time that these commands get, whatever a page gives them."""
 IDS, TABLE, X = np.array([[101, 7, 102]]), normal(8000, 16), normal(1, 3, 8, 8)
 
 
@@ -95,7 +97,8 @@ def follow(page, **scope):
             exec(code, scope)
         else:
             for words in commands(code):
-                assert not app(words, standalone_mode=False), words
+                briefly = ["--seconds", SECONDS[words[0]]] if words[0] in SECONDS else []
+                assert not app(words + briefly, standalone_mode=False), words
     return scope
 
 

@@ -49,7 +49,7 @@ def recovered(model=None, feed=FEED):
         session = load(model, strict=False)
         results = run(session, **feed)
     assert_close(results, onnxruntime_result(model, feed), 1e-4)
-    (warning,) = (str(one.message) for one in caught if "hardware" not in str(one.message))
+    (warning,) = (str(one.message) for one in caught if "not run on" not in str(one.message))
     assert "a planted bug" in warning
     return engines(session), warning
 

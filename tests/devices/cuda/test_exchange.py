@@ -91,6 +91,14 @@ class Tensor:
         return new_capsule(ctypes.addressof(self.managed), b"dltensor", None)
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A collection then looks only at what this test has made."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
 def library(gpu):
     yield (made := Library(gpu))
