@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.kernels.cpu import stencil
 from onnxjit.compiler.kernels.cpu.chains import layout
 from onnxjit.compiler.kernels.cpu.chains.row_kernel import (
@@ -86,6 +87,7 @@ def launch(
         args.size(bands.number),
         bands.unit,
         args.size(bands.spans[-1]),
+        args.local(len(runs), I64) if runs[1:] else None,
         args.size(horizon) if horizon else None,
     )
     flops = sum(map(layout.flops_of, parts(chain)))

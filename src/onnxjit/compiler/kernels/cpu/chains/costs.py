@@ -103,7 +103,7 @@ def _computed_twice(chain: Chain, runs: Sequence[Run], bands: Bands) -> float:
         assert windows
         shared = max((shared - 1) * windows.sliding.strides[0] + layout.reach_of(windows), 0)
         work = sum(_work(chain.stages[index].problem) for index in above.stages)
-        cost += work * shared * (number - 1) / likely(above.lines)
+        cost += work * shared * (min(number, likely(THREADS)) - 1) / likely(above.lines)
     idle = max(likely(THREADS) / (likely(runs[0].slabs) * number) - 1, 0) if runs[1:] else 0
     return cost + idle * sum(map(_work, parts(chain)))
 

@@ -36,7 +36,7 @@ from onnxjit.plan.records import THREADS
 TILE_KB = (192, 32, 512)
 """A tile's held results should stay in the second-level cache."""
 
-BANDS_PER_THREAD = (2, 1, 4)
+BANDS_PER_THREAD = (4, 1, 2)
 
 _FEWEST_ROWS = 48
 """Each tile reads all of every right operand, which takes this many rows to pay for."""
@@ -44,8 +44,9 @@ _FEWEST_ROWS = 48
 _CAUSAL_ROWS = 66
 """A tile computes the masked scores beside its own rows, so under a causal mask it is low."""
 
-_FEWEST_LINES = 7
-"""Neighbouring bands both compute the lines that their windows share."""
+_FEWEST_LINES, _MOST_LINES = 7, 32
+"""A lower band is not worth stealing, since the lines that it shares are then computed again. A
+higher one keeps a run from being stopped."""
 
 
 class Run(NamedTuple):
@@ -180,8 +181,10 @@ def bands_of(chain: Chain, tile_rows: int, knobs: Knobs) -> Bands:
             windows = windows_of(chain.stages[run.stages[0]])
             assert windows
             spans.insert(0, (spans[0] - 1) * windows.sliding.strides[0] + reach_of(windows))
-        wanted = ceil_div(knobs.get("bands_per_thread", 1) * THREADS, last.slabs)
-        return Bands(minimum(wanted, maximum(last.lines // _FEWEST_LINES, 1)), 1, spans)
+        plenty = maximum(last.slabs * last.lines // (THREADS * _FEWEST_LINES), 1)
+        wanted = ceil_div(THREADS * minimum(plenty, knobs.get("bands_per_thread", 1)), last.slabs)
+        number = minimum(maximum(wanted, last.lines // _MOST_LINES), ceil_div(last.lines, 2))
+        return Bands(number, 1, spans)
     widest: Dim = 1
     for stage in chain.stages[:-1]:
         widest = maximum(

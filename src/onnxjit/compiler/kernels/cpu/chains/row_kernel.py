@@ -6,7 +6,8 @@
                 for each stage of the run
 
 Between the stages of a run, a tile lies in scratch memory. Between runs, a ring there holds the few
-lines that the next window covers.
+lines that the next window covers. A thread that goes on with the next band finds those there, so
+lines are computed twice only where two threads meet.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from onnxjit.compiler.kernels.launch import (
     values,
 )
 from onnxjit.compiler.kernels.windows import KernelAxis
-from onnxjit.compiler.language.code import Code, Var
+from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.frozen import frozen
 
@@ -73,6 +74,8 @@ class ChainKernel:
     unit: int
     step: Size
     """The lines of a tile in the last run."""
+    progress: Local | None
+    """The thread's last item, and then the end of the lines in each ring."""
     horizon: Size | None
     """Under a causal mask, the last key that the first row sees."""
 
@@ -81,27 +84,41 @@ class ChainKernel:
         lines, step = values(k, (self.runs[-1].lines, self.step))
         units = (lines + (self.unit - 1)) // self.unit
         writers = [[self._writer(k, x, onward.get) for x in run.stages] for run in self.runs]
+        if self.progress:
+            with k.when(~k.resumed()):
+                self.progress.pointer(k).store(-1)
         for item in k.range(first, end):
             slab, band = k.unravel(item, [0, bands])
             onward.set((item + 1).min(end - 1) // bands)
             if self.horizon is not None:  # the last rows see the most keys, and pack for the others
                 band = bands - 1 - band
             top, bottom = ((n * units // bands * self.unit).min(lines) for n in (band, band + 1))
-            ready = [k.var(0) for _ in self.runs[1:]]
+            ready = self._ready(k, item, band)
             for line in k.range(top, bottom, step):
                 spans = self._spans(k, (line, (line + step).min(bottom)), ready)
                 for run, own, span in zip(self.runs, writers, spans, strict=True):
                     self._write_run(k, run, own, slab, span)
 
-    def _spans(self, k: Code, last: Lines, ready: Sequence[Var]) -> list[Lines]:
-        """The lines that each run must compute. `ready` has the end of those in each ring."""
+    def _ready(self, k: Code, item: Value, band: Value) -> list[Value]:
+        """Where the end of each ring's lines is kept. They stay if the band follows the last."""
+        if not self.progress:
+            return []
+        last, *ends = (self.progress.pointer(k) + index for index in range(len(self.runs)))
+        with k.when(band.eq(0) | last.load().ne(item - 1)):
+            for end in ends:
+                end.store(0)
+        last.store(item)
+        return ends
+
+    def _spans(self, k: Code, last: Lines, ready: Sequence[Value]) -> list[Lines]:
+        """The lines that each run must compute."""
         spans = [last]
         for run, done in zip(self.runs[-2::-1], ready, strict=True):
             assert run.ring
             (top, bottom), window = spans[0], run.ring.window
             end = (window.coordinate(k, bottom - 1, 0) + run.ring.reach).min(value(k, run.lines))
-            spans.insert(0, (window.coordinate(k, top, 0).max(done.get()), end))
-            done.set(end.max(0))
+            spans.insert(0, (window.coordinate(k, top, 0).max(done.load()), end))
+            done.store(end.max(0))
         return spans
 
     def _writer(self, k: Code, stage: AnyStage, onward: Callable[[], Value]) -> Writer:
