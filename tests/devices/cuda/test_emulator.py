@@ -98,8 +98,10 @@ def test_a_wgmma_out_of_order_is_reported(missing, words):
 @pytest.mark.parametrize(("stride", "conflicts", "used"), [(1, 0, 1), (2, 1, 0.5), (32, 31, 0.125)])
 def test_conflicts_and_sectors_are_counted(gpu, stride, conflicts, used):
     access = f"s[threadIdx.x * {stride}] = x[threadIdx.x * {stride}];"
+    # NVRTC drops the access, and the emulator finds a source by its cubin, so those must differ.
+    own = f"if (blockIdx.x == 100) x[0] = {stride};"
     with emulator.counting() as counts:
-        launch(gpu, f"__shared__ float s[2048]; {Cuda.main_loop} {{ {access} break; }}", 2048)
+        launch(gpu, f"__shared__ float s[2048]; {own} {Cuda.main_loop} {{ {access} break; }}", 2048)
     (found,) = counts.values()
     assert (found.conflicts / found.requests, found.used / found.fetched) == (conflicts, used)
 

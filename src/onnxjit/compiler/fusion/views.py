@@ -134,7 +134,12 @@ def _reshape(strides: Shape, source: Shape, result: Shape) -> Shape | None:
 def axis_order(shape: Shape, accesses: Iterable[Access]) -> list[int]:
     """The layout, outermost axis first, that best follows the fullest of `accesses`."""
     axes = list(range(len(shape)))
-    main = max(accesses, key=lambda a: sum(s != 0 for s in a.strides), default=None)
+
+    def fullness(access: Access) -> tuple[int, bool]:
+        """On a tie, a gather's rows decide, and not its indices."""
+        return sum(stride != 0 for stride in access.strides), access.strides[-1:] == (1,)
+
+    main = max(accesses, key=fullness, default=None)
     if main is None:
         return axes
     steps = [abs(dims.hint(stride)) for stride in main.strides]

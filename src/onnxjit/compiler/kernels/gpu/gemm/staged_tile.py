@@ -14,7 +14,7 @@ from onnxjit.compiler.dtypes import U32
 from onnxjit.compiler.kernels.gpu.gemm import pipeline
 from onnxjit.compiler.kernels.gpu.gemm.epilogue import TileWriter
 from onnxjit.compiler.kernels.gpu.gemm.operands import Gemm
-from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Later, SharedTile
+from onnxjit.compiler.kernels.gpu.gemm.pipeline import CHUNK, STEP, Cell, Later, SharedTile
 from onnxjit.compiler.kernels.gpu.gemm.products import Product, Staged, ThreadProduct
 from onnxjit.compiler.kernels.gpu.gemm.tensor_cores import WarpProduct
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
@@ -136,6 +136,13 @@ class StagedTile:
                 counter.set(carry.select(0, tap))
         return puts
 
+    def _exists(self, cell: Cell, lines: Value, present: Value) -> Value:
+        """Whether a chunk is fetched. Without CUDA, lines past the end repeat the last instead,
+        since PoCL 6 vectorizes this test to wrong results."""
+        if not self._plan.gemm.architecture:
+            return present
+        return present.select(lines, 0) - cell.first > cell.below
+
     def _fetch_left(self, stage: Index, present: Value) -> list[Later]:
         k, gemm, start, puts = self._k, self._plan.gemm, self._start.get(), []
         transfer, axes = gemm.a_transfer, gemm.axes
@@ -144,14 +151,14 @@ class StagedTile:
             for axis, tap in zip(axes, self._taps, strict=True)
         ]
         moved = start + dot(moves, [value(k, axis.stride) for axis in axes])
-        rows = present.select(value(k, gemm.epilogue.height) - self._top, 0)
+        rows = value(k, gemm.epilogue.height) - self._top
         for cell, (offset, corner) in zip(self._a_cells, self._rows, strict=True):
             tests = [
                 (x + move).bits(U32) < value(k, axis.limit).bits(U32)
                 for axis, x, move in zip(axes, corner, moves, strict=True)
                 if axis.limit is not None
             ]
-            inside = functools.reduce(Value.__and__, tests, rows - cell.first > cell.below)
+            inside = functools.reduce(Value.__and__, tests, self._exists(cell, rows, present))
             at = cell.chunk * transfer.lanes
             count = None if gemm.whole_steps else self._depth - start - at
             target = self._tiles[0].at(self._memory, stage, cell.first, cell.chunk, cell.below)
@@ -168,7 +175,7 @@ class StagedTile:
         for cell in self._b_cells:
             lane, inside = cell.chunk * transfer.lanes, present
             if not gemm.is_across:
-                inside = present.select(width - self._left, 0) - cell.first > cell.below
+                inside = self._exists(cell, width - self._left, present)
                 term, column, stride = lane, (self._left + cell.line).min(width - 1), down
                 count = self._depth - start - term if is_ragged else None
             else:
