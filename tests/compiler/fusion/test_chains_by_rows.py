@@ -105,6 +105,16 @@ def test_an_mlp_is_a_chain_where_that_saves_more_than_its_weights_cost(rows, wid
     assert (engines(net.session()) == ["chain"]) == is_chain
 
 
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 9, 8), (1, 1, 300, 64), (1, 6, 1500, 64), (2, 8, 8192, 128), (1, 1, 4096, 512)]
+)
+def test_attention_never_stores_its_scores(shape):
+    net = Net()
+    q, k, v = (net.input(name, shape) for name in "qkv")
+    net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))), v)
+    assert engines(net.session()) == ["attention"]
+
+
 def random_layer(net, x, channels, random):
     """A layer that keeps at least one line and one column of any image, and its channels."""
     taps, dilation = random.choice([1, 2, 3, 5]), random.choice([1, 1, 2])

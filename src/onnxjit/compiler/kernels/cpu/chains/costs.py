@@ -28,8 +28,8 @@ from onnxjit.compiler.target import Target
 from onnxjit.plan.dims import product
 from onnxjit.plan.records import THREADS
 
-_CACHE = 1 << 19
-"""The bytes that a second-level cache is sure to keep."""
+_CACHE, _LAST_CACHE = 1 << 19, 1 << 24
+"""The bytes that the second and the last level of cache are likely to keep."""
 
 _WAIT = 1 << 15
 """The threads' wait between two kernels takes about as long as reading this many bytes."""
@@ -60,8 +60,14 @@ def gain(chain: Chain, target: Target, is_direct: Callable[[Contraction], bool])
 def _saved(chain: Chain) -> float:
     passed = {buffer for stage in chain.stages for buffer in stage.needs}
     sizes = ((likely(x.size) * x.dtype.itemsize, x in chain.held) for x in passed)
-    traffic = sum(size * (0.5 + held * (0.5 + (size > _CACHE))) for size, held in sizes)
+    traffic = sum(size * (_passes(size) if is_held else 0.5) for size, is_held in sizes)
     return traffic + _WAIT * (len(chain.stages) - 1)
+
+
+def _passes(size: int) -> int:
+    """What it costs to write a whole tensor and to read it, in multiples of its size. Main memory
+    is slower than a cache, and the scores of long attention would also take much of it."""
+    return 1 if size <= _CACHE else 2 if size <= _LAST_CACHE else 8
 
 
 def _cost_by_rows(chain: Chain) -> float:
@@ -75,24 +81,26 @@ def _cost_by_rows(chain: Chain) -> float:
 
 
 def _read_again(chain: Chain, last: Run, bands: Bands) -> float:
-    """How many more bytes of the right operands are read than by the products themselves."""
+    """How many more bytes of the right operands are read than by the products themselves.
+
+    Each thread reads them, and each tile reads the share that the cache has lost.
+    """
     slabs, threads, sizes = (
         likely(last.slabs),
         likely(THREADS),
         [*map(_right_bytes, chain.products)],
     )
     tiles = slabs * math.ceil(likely(last.lines) / likely(bands.spans[-1]))
-    cost, stay_in_cache = 0.0, sum(sizes) <= _CACHE
+    cost, lost = 0.0, max(1 - _CACHE / sum(sizes), 0)
     for part, size in zip(chain.products, sizes, strict=True):
         rows, width = likely(product(part.body.shape[:-1])), likely(part.body.shape[-1])
         copies = slabs if isinstance(part.b, Access) else 1
         # Threads share a wide product by its columns, and so each reads a part of the weights.
         alone = max(copies, min(threads, rows // max(width, 24)))
-        if stay_in_cache:
-            cost += size * (max(copies, threads) - alone)
-        else:
-            cost += size * (max(tiles, threads) - max(alone, rows / _BLOCK_ROWS))
-    return cost
+        each_thread = max(copies, threads) - alone
+        each_tile = max(tiles - max(copies, threads, rows / _BLOCK_ROWS), 0)
+        cost += size * (each_thread + lost * each_tile)
+    return cost / 2  # since they are prefetched
 
 
 def _computed_twice(chain: Chain, runs: Sequence[Run], bands: Bands) -> float:
