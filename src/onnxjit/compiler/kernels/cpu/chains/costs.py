@@ -83,7 +83,8 @@ def _cost_by_rows(chain: Chain) -> float:
 def _read_again(chain: Chain, last: Run, bands: Bands) -> float:
     """How many more bytes of the right operands are read than by the products themselves.
 
-    Each thread reads them, and each tile reads the share that the cache has lost.
+    Each thread reads them, and each tile reads the share that the cache has lost. Measured, such a
+    byte costs half as much as one of a result, but weights that the cache has lost cost as much.
     """
     slabs, threads, sizes = (
         likely(last.slabs),
@@ -99,8 +100,8 @@ def _read_again(chain: Chain, last: Run, bands: Bands) -> float:
         alone = max(copies, min(threads, rows // max(width, 24)))
         each_thread = max(copies, threads) - alone
         each_tile = max(tiles - max(copies, threads, rows / _BLOCK_ROWS), 0)
-        cost += size * (each_thread + lost * each_tile)
-    return cost / 2  # since they are prefetched
+        cost += size * (each_thread + lost * each_tile * (1 if isinstance(part.b, Access) else 2))
+    return cost / 2
 
 
 def _computed_twice(chain: Chain, runs: Sequence[Run], bands: Bands) -> float:

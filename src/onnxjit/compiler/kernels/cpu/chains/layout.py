@@ -197,7 +197,7 @@ def bands_of(chain: Chain, tile_rows: int, knobs: Knobs) -> Bands:
     rows, unit = last.lines * last.length, tile_rows if last.length == 1 else 1
     wanted = minimum(ceil_div(4 * THREADS, last.slabs), rows // _FEWEST_ROWS)
     units = ceil_div(last.lines, unit)
-    count = maximum(ceil_div(rows, tallest), wanted)
+    count = maximum(ceil_div(units, ceil_div(tallest, unit * last.length)), wanted)
     if not is_batched(chain):  # so that every thread gets as many
         count = ceil_div(dims.round_up(count * last.slabs, THREADS), last.slabs)
     count = minimum(count, units)
