@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import BinaryIO
@@ -96,15 +96,20 @@ def remember(cache: Cache, file: BinaryIO, length: int, digest: bytes) -> None:
         cache.write_note(fingerprint_of(file, length), digest)
 
 
-def _code_files() -> Iterator[str]:
-    for folder, folders, names in os.walk(PACKAGE):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        yield from (os.path.join(folder, x) for x in sorted(names) if x.endswith((".py", ".pyc")))
+def _code_files(folder: str) -> list[str]:
+    """Every warm start lists them, and `os.walk` takes twice as long."""
+    found = []
+    for entry in os.scandir(folder):
+        if entry.name.endswith((".py", ".pyc")):
+            found.append(entry.path)
+        elif entry.name != "__pycache__" and entry.is_dir():
+            found += _code_files(entry.path)
+    return sorted(found)
 
 
 def _code_fingerprint() -> str | None:
     """A digest of the source files' identities, sizes and times, unless one has just changed."""
-    stats = [os.stat(path) for path in _code_files()]
+    stats = [os.stat(path) for path in _code_files(PACKAGE)]
     if time.time_ns() - max(map(_last_change, stats), default=0) < _COARSE_TICK_NS:
         return None
     return of_text(_boot(), MAGIC_NUMBER, list(map(_identity, stats)))
@@ -113,7 +118,7 @@ def _code_fingerprint() -> str | None:
 @functools.cache
 def of_code() -> str:
     """A digest of this package's source and of Python's version, which decide what a plan means."""
-    contents = (Path(path).read_bytes() for path in _code_files())
+    contents = (Path(path).read_bytes() for path in _code_files(PACKAGE))
     pieces = itertools.chain([MAGIC_NUMBER], contents)
     return remembered(_code_fingerprint, lambda: of_pieces(pieces)).hex()
 
@@ -122,6 +127,8 @@ def code_has_changed() -> bool:
     """Whether the package was upgraded or edited under this process. Modules are imported on
     demand, so the code that runs may then be a mix that no digest describes."""
     try:
-        return any(_IMPORTED_NS < _last_change(os.stat(x)) <= time.time_ns() for x in _code_files())
+        return any(
+            _IMPORTED_NS < _last_change(os.stat(x)) <= time.time_ns() for x in _code_files(PACKAGE)
+        )
     except OSError:
         return True

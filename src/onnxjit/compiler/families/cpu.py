@@ -39,11 +39,11 @@ class CpuFamily(Family):
         return costs.gain(chain, self.target, self._is_direct)
 
     def _is_direct(self, product: Contraction) -> bool:
+        """Only windows and weights of a few bits have other engines. Asking those takes time."""
+        if isinstance(product.b, Access) or (product.is_pointwise and not product.scaling):
+            return True
         names = {x.prefix + noun for x in serving(Use.CHAIN) for noun in ("conv", "matmul")}
-        return (
-            isinstance(product.b, Access)
-            or self.menu(product).resolve(EngineChoice())[0].name in names
-        )
+        return self.menu(product).resolve(EngineChoice())[0].name in names
 
     def half_type(self, problem: Contraction, is_exact: Callable[[DType], bool]) -> DType | None:
         may_round = Format.BFLOAT16 in problem.formats and not isinstance(problem.b, Access)
