@@ -199,6 +199,6 @@ def bands_of(chain: Chain, tile_rows: int, knobs: Knobs) -> Bands:
     units = ceil_div(last.lines, unit)
     count = maximum(ceil_div(units, ceil_div(tallest, unit * last.length)), wanted)
     if not is_batched(chain):  # so that every thread gets as many
-        count = ceil_div(dims.round_up(count * last.slabs, THREADS), last.slabs)
+        count = ceil_div(ceil_div(count * last.slabs, THREADS) * THREADS, last.slabs)
     count = minimum(count, units)
     return Bands(count, unit, [ceil_div(units, count) * unit])
