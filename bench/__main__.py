@@ -121,7 +121,7 @@ def starts(names: list[str], threads: int) -> None:
         row(name, *(f"{x:.2f}" for x in times), *(f"{x:.0f}" for x in sizes), f"{smaller:.2f}")
     for label, summarize in (("geometric mean", geometric_mean), ("worst", min)):
         *quicker, less = (f"{summarize(ratios):.2f}" for ratios in zip(*gains, strict=True))
-        row(label, *[""] * 6, *quicker, *[""] * 3, less)
+        row(label, *[""] * 5, *quicker, *[""] * 3, less)
 
 
 def new_shapes(names: list[str], threads: int) -> None:

@@ -24,7 +24,7 @@ class Cuda(base.Backend):
         self.architectures = gpus.runnable(gpu.capability)
         self.traits = gpus.traits(max(self.architectures), gpu.units, gpu.name)
         self.caveat = (gpu.capability != 90) * (
-            f"onnxjit has not run on a GPU of sm_{gpu.capability}, only on an H100. Check this one "
+            f"onnxjit has not run on a GPU of sm_{gpu.capability}, only on sm_90. Check this one "
             "with `onnxjit devices --check`, and models with `onnxjit diff MODEL -d cuda:0 -d cpu`."
         )
 

@@ -18,6 +18,7 @@ from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, sca
 from onnxjit.compiler.kernels.gpu.scores import Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, power_of_two
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Axes,
@@ -30,7 +31,6 @@ from onnxjit.compiler.kernels.launch import (
     values,
 )
 from onnxjit.compiler.kernels.operands import batch_strides
-from onnxjit.compiler.kernels.workgroups import architecture_of, power_of_two
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.problems import Contraction
 from onnxjit.devices.base import Traits

@@ -23,9 +23,9 @@ from onnxjit.compiler.kernels.gpu.gemm import contraction, few_rows, tile_rules
 from onnxjit.compiler.kernels.gpu.gemm.panels import in_panels
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
 from onnxjit.compiler.kernels.gpu.scores import Attention
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.kernels.weights import allows_pairs
-from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.problems import (
     Chain,
     Contraction,

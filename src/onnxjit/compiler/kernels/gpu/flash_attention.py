@@ -23,6 +23,7 @@ from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, Wa
 from onnxjit.compiler.kernels.gpu.online_softmax import Softmax, recognize
 from onnxjit.compiler.kernels.gpu.scores import SCORES, Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -34,7 +35,6 @@ from onnxjit.compiler.kernels.launch import (
     value,
     values,
 )
-from onnxjit.compiler.kernels.workgroups import architecture_of, group_size
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.intrinsics import call

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, can_have_parts, scans
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, power_of_two
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -16,7 +17,6 @@ from onnxjit.compiler.kernels.launch import (
     values,
 )
 from onnxjit.compiler.kernels.loop_order import operands_over, row_axes
-from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, power_of_two
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
 from onnxjit.compiler.problems import Rows

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from onnxjit.compiler.dtypes import identity, window_type
 from onnxjit.compiler.kernels.gpu import maps
 from onnxjit.compiler.kernels.gpu.threads import ThreadGrid
+from onnxjit.compiler.kernels.gpu.workgroups import group_size, lanes_of, power_of_two
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, Strided, divides, show, value
 from onnxjit.compiler.kernels.windows import KernelAxis, stencil_flops, window_axes
-from onnxjit.compiler.kernels.workgroups import group_size, lanes_of, power_of_two
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Index, Span, Value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from onnxjit.compiler.kernels.gpu.workgroups import group_size, lanes_of
 from onnxjit.compiler.kernels.launch import Arguments, Size, divides, value, values
-from onnxjit.compiler.kernels.workgroups import group_size, lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Formula

@@ -18,6 +18,7 @@ from onnxjit.compiler.kernels.gpu.gemm.panels import height_of, terms_of
 from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined, StagedTile
 from onnxjit.compiler.kernels.gpu.gemm.tile_rules import Sizes
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -30,7 +31,6 @@ from onnxjit.compiler.kernels.launch import (
     values,
 )
 from onnxjit.compiler.kernels.operands import batch_strides
-from onnxjit.compiler.kernels.workgroups import architecture_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.language.ir import Span, Value

@@ -11,9 +11,9 @@ from onnxjit.compiler.kernels.gpu.gemm.direct_tile import Direct, DirectTile
 from onnxjit.compiler.kernels.gpu.gemm.panels import height_of
 from onnxjit.compiler.kernels.gpu.gemm.tiling import Tiling
 from onnxjit.compiler.kernels.gpu.teams import Team
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, values
 from onnxjit.compiler.kernels.operands import batch_strides
-from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import OPERATIONS
 from onnxjit.compiler.problems import Access, Contraction

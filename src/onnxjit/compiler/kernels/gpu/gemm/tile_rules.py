@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 from onnxjit.compiler.kernels.gpu.gemm.operands import Gemm
 from onnxjit.compiler.kernels.gpu.gemm.staged_tile import Pipelined
 from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, WarpTiling
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.compiler.kernels.launch import is_positive
-from onnxjit.compiler.kernels.workgroups import architecture_of, group_size, lanes_of
 from onnxjit.devices.base import Traits
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
