@@ -184,6 +184,11 @@ def hint(dim: Dim) -> int:
     return sum(scale * math.prod(atom.hint for atom in factors) for factors, scale in dim.terms)
 
 
+def likely(size: Dim) -> int:
+    """The hint of a size, but at least 1, so that a heuristic can divide by it."""
+    return max(hint(size), 1)
+
+
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """`dividend / divisor` where polynomial long division leaves no remainder."""
     if divisor == 0:

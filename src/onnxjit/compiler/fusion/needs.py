@@ -21,6 +21,7 @@ from onnxjit.compiler.problems import (
     Rows,
     Stage,
     Stencil,
+    buffers_read,
 )
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
@@ -37,7 +38,9 @@ class _Result(NamedTuple):
 def stage_after(earlier: Sequence[Stage], part: Part) -> Stage | None:
     """The problem as the next stage, unless a tile of it needs more than a tile of the others."""
     body, needs = part.body, dict[Buffer, Need | Columns]()
-    results = {x.memory: _result(one, x) for one in earlier for x in one.problem.body.written()}
+    read = set(buffers_read(part))
+    written = ((one, x) for one in earlier for x in one.problem.body.written())
+    results = {x.memory: _result(one, x) for one, x in written if x.buffer in read}
     loads = [(x, body.operands[x.operand or 0]) for x in body.formula.steps if x.op == "load"]
     loads = [(step, access) for step, access in loads if access.buffer in results]
     row_axes = tuple(range(len(body.shape) - 1))

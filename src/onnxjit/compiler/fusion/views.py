@@ -87,7 +87,7 @@ def roughly(access: Access, chain: Chain) -> Access:
         for flat in map(dims.hint, dense(None, view.result).strides):
             steps.append(0)
             for size, stride in zip(view.source[::-1], access.strides[::-1], strict=True):
-                flat, index = divmod(flat, max(dims.hint(size), 1))
+                flat, index = divmod(flat, dims.likely(size))
                 steps[-1] += index * dims.hint(stride)
         access = Access(access.buffer, 0, tuple(steps))
     return access

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from onnxjit.compiler.kernels.cpu.chains import by_columns, layout
-from onnxjit.compiler.kernels.cpu.chains.layout import Bands, Run, likely
+from onnxjit.compiler.kernels.cpu.chains.layout import Bands, Run
 from onnxjit.compiler.kernels.launch import merge_axes
 from onnxjit.compiler.problems import (
     Access,
@@ -25,7 +25,7 @@ from onnxjit.compiler.problems import (
     parts,
 )
 from onnxjit.compiler.target import Target
-from onnxjit.plan.dims import product
+from onnxjit.plan.dims import likely, product
 from onnxjit.plan.records import THREADS
 
 _CACHE, _LAST_CACHE = 1 << 19, 1 << 24
@@ -86,11 +86,8 @@ def _read_again(chain: Chain, last: Run, bands: Bands) -> float:
     Each thread reads them, and each tile reads the share that the cache has lost. Measured, such a
     byte costs half as much as one of a result, but weights that the cache has lost cost as much.
     """
-    slabs, threads, sizes = (
-        likely(last.slabs),
-        likely(THREADS),
-        [*map(_right_bytes, chain.products)],
-    )
+    slabs, threads = likely(last.slabs), likely(THREADS)
+    sizes = list(map(_right_bytes, chain.products))
     tiles = slabs * math.ceil(likely(last.lines) / likely(bands.spans[-1]))
     cost, lost = 0.0, max(1 - _CACHE / sum(sizes), 0)
     for part, size in zip(chain.products, sizes, strict=True):
@@ -108,9 +105,7 @@ def _computed_twice(chain: Chain, runs: Sequence[Run], bands: Bands) -> float:
     """The work on the lines that two bands have in common, and the time of threads without one."""
     cost, shared, number = 0.0, 0, likely(bands.number)
     for above, below in zip(runs[-2::-1], runs[:0:-1], strict=True):
-        windows = layout.windows_of(chain.stages[below.stages[0]])
-        assert windows
-        shared = max((shared - 1) * windows.sliding.strides[0] + layout.reach_of(windows), 0)
+        shared = max(layout.lines_under(chain, below, shared), 0)
         work = sum(_work(chain.stages[index].problem) for index in above.stages)
         cost += work * shared * (min(number, likely(THREADS)) - 1) / likely(above.lines)
     idle = max(likely(THREADS) / (likely(runs[0].slabs) * number) - 1, 0) if runs[1:] else 0

@@ -58,10 +58,6 @@ class Run(NamedTuple):
     length: Dim
 
 
-def likely(size: Dim) -> int:
-    return max(dims.hint(size), 1)
-
-
 def windows_of(stage: Stage) -> Windows | None:
     part = stage.problem
     if isinstance(part, Rows) or (isinstance(part, Contraction) and part.is_pointwise):
@@ -72,6 +68,13 @@ def windows_of(stage: Stage) -> Windows | None:
 def reach_of(windows: Windows) -> int:
     """How many lines of the input one line of the result reads."""
     return (windows.sliding.taps[0] - 1) * windows.sliding.dilations[0] + 1
+
+
+def lines_under(chain: Chain, run: Run, lines: int) -> int:
+    """How many lines of the run above are read for so many of this run's."""
+    windows = windows_of(chain.stages[run.stages[0]])
+    assert windows
+    return (lines - 1) * windows.sliding.strides[0] + reach_of(windows)
 
 
 def depth_of(product: Contraction) -> Dim:
@@ -176,11 +179,9 @@ def bands_of(chain: Chain, tile_rows: int, knobs: Knobs) -> Bands:
     """`tile_rows` is the height of the products' register tiles."""
     *_, last = runs = runs_of(chain)
     if runs[1:]:
-        spans: list[Dim] = [-(-_FEWEST_ROWS // likely(last.length))]
+        spans: list[Dim] = [-(-_FEWEST_ROWS // dims.likely(last.length))]
         for run in runs[:0:-1]:
-            windows = windows_of(chain.stages[run.stages[0]])
-            assert windows
-            spans.insert(0, (spans[0] - 1) * windows.sliding.strides[0] + reach_of(windows))
+            spans.insert(0, lines_under(chain, run, dims.static(spans[0])))
         plenty = maximum(last.slabs * last.lines // (THREADS * _FEWEST_LINES), 1)
         wanted = ceil_div(THREADS * minimum(plenty, knobs.get("bands_per_thread", 1)), last.slabs)
         number = minimum(maximum(wanted, last.lines // _MOST_LINES), ceil_div(last.lines, 2))

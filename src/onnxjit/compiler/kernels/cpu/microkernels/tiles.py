@@ -285,7 +285,7 @@ def best_tiles(
     With 16 registers of 8 lanes that is 4x24 or 6x16: twelve sums, the panel's vectors and a
     broadcast. `shape` has the rows, the depth and the columns. A group of floats must divide `run`.
     """
-    height, depth, width = (max(dims.hint(size), 1) for size in shape)
+    height, depth, width = map(dims.likely, shape)
     dtype = sum_type(left)
     full, dot = target.lanes(dtype), dtype.itemsize // left.itemsize
     spreads = [n for n in (1, 2, 4, 8, 16) if full % n == 0 and run % n == 0]

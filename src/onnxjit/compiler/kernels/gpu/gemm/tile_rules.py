@@ -86,8 +86,8 @@ def ranked(
 
     def cost(tiling: AnyTiling) -> float:
         """The instructions for one step of the depth, on the busiest compute unit."""
-        down = -(-max(dims.hint(sizes.height), 1) // tiling.height)
-        across = -(-max(dims.hint(sizes.width), 1) // tiling.width)
+        down = -(-dims.likely(sizes.height) // tiling.height)
+        across = -(-dims.likely(sizes.width) // tiling.width)
         groups, rounds = (down, across) if whole_rows else (down * across, 1)
         threads = -(-groups * dims.hint(sizes.batches) // traits.units) * max(tiling.group, 32)
         return rounds * max(threads, _BUSY_THREADS) * _instructions(traits, tiling)
