@@ -26,6 +26,7 @@ from onnxjit.compiler.passes.causal import skip_masked_keys
 from onnxjit.compiler.passes.fallbacks import apply_fallbacks
 from onnxjit.compiler.passes.flow import enclose_flow, enclose_loops
 from onnxjit.compiler.passes.integer_gemm import integer_gemm_rules
+from onnxjit.compiler.passes.known_zeros import KNOWN_ZERO_RULES
 from onnxjit.compiler.passes.layout import lay_out_convolutions
 from onnxjit.compiler.passes.narrow_products import narrow_product_rules
 from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
@@ -114,7 +115,8 @@ def _compile(
     is_general = all(x.multiplies_any_bytes for x in families)
     integers = integer_gemm_rules(families[setup.preference[0]], is_general)
     graph = apply_fallbacks(encode_tokens_at_once(lowered.graph), fallbacks)
-    graph = simplify(graph, [*integers, *ONE_QUERY_RULES, *narrow_product_rules(taker)])
+    rules = [*integers, *KNOWN_ZERO_RULES, *ONE_QUERY_RULES, *narrow_product_rules(taker)]
+    graph = simplify(graph, rules)
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = push_down_slices(avoid_subnormals(multiply_ahead(graph)))
         graph = lay_out_convolutions(graph, setup.formats, taker)

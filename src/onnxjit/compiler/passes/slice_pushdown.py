@@ -6,6 +6,7 @@ A classifier reads one token of its encoder's last layer, and a language model t
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from typing import NamedTuple
 
 from onnxjit.compiler.faults import FallbackLevel
@@ -13,6 +14,9 @@ from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
+
+_MOST_KEPT = 7 / 8
+"""A slice that keeps more of an axis saves less than rows with gaps between them may cost."""
 
 
 class _Rows(NamedTuple):
@@ -28,8 +32,11 @@ def push_down_slices(graph: PrimitiveGraph) -> PrimitiveGraph:
     nodes = graph.nodes()
     wanted: dict[Node, _Rows | None] = dict.fromkeys((*graph.outputs.values(), *graph.effects))
     asked: dict[Node, list[_Rows | None]] = {}
+    readers = Counter(operand for node in nodes for operand in node.inputs)
     for node in reversed(nodes):
         rows = wanted.get(node) if node.origin.level < FallbackLevel.UNFUSED else None
+        if isinstance(node.op, p.Slice) and readers[node.inputs[0]] == 1:
+            rows = None  # its own cut goes on, which the parts of a split would not agree on
         if not (needs := rows and _needs(node, rows)):
             wanted[node], needs = None, [_cut(node)] * len(node.inputs)
         asked[node] = needs
@@ -42,8 +49,11 @@ def push_down_slices(graph: PrimitiveGraph) -> PrimitiveGraph:
     for node in nodes:
         op, operands = node.op, [new[operand] for operand in node.inputs]
         if rows := wanted[node]:
-            if isinstance(op, p.Reshape | p.Broadcast):
+            if isinstance(op, p.Reshape | p.Broadcast | p.Slice):
                 op = dataclasses.replace(op, shape=rows.of(node.shape))
+            elif isinstance(op, p.Conv):
+                fewer = dataclasses.replace(op.sliding, positions=rows.of(node.shape)[1:-2])
+                op = dataclasses.replace(op, sliding=fewer)
             for i, (operand, need) in enumerate(zip(node.inputs, asked[node], strict=True)):
                 if need and not wanted[operand]:
                     operands[i] = Node.of(_slice(need, operand.shape), [operands[i]], node.origin)
@@ -60,14 +70,14 @@ def _slice(rows: _Rows, shape: Shape) -> Primitive:
 
 
 def _cut(node: Node) -> _Rows | None:
-    """The part that a slice takes, if it is a small part of one axis."""
+    """The part that a slice takes, if it leaves out enough of one axis."""
     if not isinstance(op := node.op, p.Slice) or set(op.steps) != {1}:
         return None
     if node.origin.level >= FallbackLevel.UNFUSED:
         return None
     source = node.inputs[0].shape
     axes = [axis for axis, size in enumerate(source) if size != op.shape[axis]]
-    if len(axes) != 1 or 2 * dims.hint(op.shape[axes[0]]) > dims.hint(source[axes[0]]):
+    if len(axes) != 1 or dims.hint(op.shape[axes[0]]) > _MOST_KEPT * dims.hint(source[axes[0]]):
         return None
     rows = _Rows(axes[0], op.starts[axes[0]], op.shape[axes[0]])
     known = dims.symbols(rows.start, rows.length) <= dims.symbols(source[rows.axis])
@@ -87,6 +97,14 @@ def _needs(node: Node, rows: _Rows) -> list[_Rows | None] | None:
             return [rows]
         case p.MatMul() if len(node.inputs[1].shape) - 2 <= rows.axis < len(node.shape) - 1:
             return [rows, None]
+        case p.Slice() if op.shape[rows.axis] == node.inputs[0].shape[rows.axis]:
+            return [rows] if op.steps[rows.axis] == 1 else None
+        case p.Conv() if 0 <= (axis := rows.axis - 1) < len(op.sliding.taps):
+            sliding, stride = op.sliding, op.sliding.strides[axis]
+            if sliding.padded(node.inputs[0].shape[1:-1])[axis]:
+                return None
+            reach = (rows.length - 1) * stride + (sliding.taps[axis] - 1) * sliding.dilations[axis]
+            return [_Rows(rows.axis, rows.start * stride, reach + 1), None]
         case p.Reshape():
             found = axis_after_reshape(node.shape, rows.axis, node.inputs[0].shape)
             return None if found is None else [rows._replace(axis=found)]
