@@ -118,7 +118,7 @@ def _compile(
     rules = [*integers, *KNOWN_ZERO_RULES, *ONE_QUERY_RULES, *narrow_product_rules(taker)]
     graph = simplify(graph, rules)
     if fallbacks.floor < FallbackLevel.UNFUSED:
-        graph = push_down_slices(avoid_subnormals(multiply_ahead(graph)))
+        graph = push_down_slices(avoid_subnormals(multiply_ahead(graph, bool(setup.formats))))
         graph = lay_out_convolutions(graph, setup.formats, taker)
     graph = enclose_loops(graph)
     if Format.BFLOAT16 in setup.formats or any(x.has_tensor_cores for x in families):

@@ -54,15 +54,44 @@ def test_a_feature_pyramid_stays_channels_last():
     assert not any("a copy" in task.detail for task in tasks[1:])
 
 
-@pytest.mark.parametrize("order", ["coarse fine", "fine coarse", "coarse"])
-def test_a_coarse_image_is_multiplied_before_its_pixels_repeat(order):
-    net = Net()
-    coarse = net.Resize(net.input("coarse", [2, 32, 3, 4]), "", np.float32([1, 1, 2, 3]))
-    images = {"coarse": coarse, "fine": net.input("fine", [2, 5, 6, 12])}
-    weights = normal(7, 32 + 5 * ("fine" in order), 1, 1)
+@pytest.mark.parametrize("order", ["nearest", "fine cubic", "linear fine pooled fine nearest"])
+def test_a_coarse_image_is_multiplied_before_it_is_enlarged(order):
+    net, scales = Net(), np.float32([1, 1, 2, 3])
+    coarse, fine = net.input("coarse", [2, 32, 3, 4]), net.input("fine", [2, 5, 6, 12])
+    images = {x: net.Resize(coarse, "", scales, mode=x) for x in ("nearest", "linear", "cubic")}
+    images |= {
+        "fine": fine,
+        "pooled": net.Resize(net.GlobalMaxPool(coarse), "", "", [2, 32, 6, 12]),
+    }
+    weights = normal(7, sum(5 if x == "fine" else 32 for x in order.split()), 1, 1)
     net.Relu(net.Conv(net.Concat(*map(images.get, order.split()), axis=1), weights, normal(7)))
     session = check(net.model(), {"coarse": normal(2, 32, 3, 4), "fine": normal(2, 5, 6, 12)})
-    assert any("24×32×7" in task.detail for task in session.explain().tasks)
+    depths = {
+        task.detail.split("×")[1] for task in session.explain().tasks if "tile" in task.detail
+    }
+    assert depths <= {"32", "5", "10"} and "24×32×7" in str(session.explain())
+
+
+def two_layers(first, is_read=False):
+    """A projection of tokens, and a 1×1 convolution of the image that they make."""
+    net = Net()
+    hidden = net.Add(normal(96, seed=1), net.MatMul(net.input("x", ["n", 144, 24]), first))
+    image = net.Reshape(net.Transpose(hidden, perm=[0, 2, 1]), [0, 96, 12, 12])
+    y = net.Conv(image, normal(64, 96, 1, 1), normal(64))
+    return net.model(y, *[hidden] * is_read)
+
+
+def test_two_layers_with_only_a_bias_between_them_are_one():
+    session = check(two_layers(normal(24, 96)), {"x": normal(2, 144, 24)})
+    assert engines(session) == ["matmul"] and "×24×64" in str(session.explain())
+
+
+@pytest.mark.parametrize("reason", ["whole numbers", "another reader", "fma"])
+def test_two_layers_stay_apart(reason):
+    first = np.rint(normal(24, 96) * 9) if reason == "whole numbers" else normal(24, 96)
+    precision = "fma" if reason == "fma" else "float32"
+    session = load(two_layers(first, reason == "another reader"), precision=precision)
+    assert "×24×64" not in str(session.explain())
 
 
 def test_rows_that_are_gathered_many_times_are_multiplied_once(compiles):

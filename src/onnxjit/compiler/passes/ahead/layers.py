@@ -1,0 +1,134 @@
+"""Makes one layer of two that have nothing but a bias between them, where that is less work.
+
+The product of their weights is rounded once. So the error stays that of the two sums, unless the
+first would have been exact, as a difference of two inputs is.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, F64
+from onnxjit.compiler.faults import FallbackLevel
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node, PrimitiveGraph
+from onnxjit.compiler.kernels.weights import are_ordinary, sizes_of
+from onnxjit.compiler.passes.ahead.resizes import is_pointwise
+from onnxjit.compiler.passes.rewrite import Emit
+from onnxjit.compiler.passes.simplify import simplify
+from onnxjit.compiler.passes.slice_pushdown import axis_after_reshape
+from onnxjit.plan import dims
+from onnxjit.plan.records import Array
+
+_MOST_PRODUCTS = 1 << 28
+"""Multiplying larger weights would stall loading."""
+
+_FEWEST_SAVED = 1 << 20
+"""The multiplications that a run must be spared."""
+
+
+class _Link(NamedTuple):
+    """The way from one layer to the next."""
+
+    first: Node
+    views: list[tuple[Node, int]]
+    """Each view, with the axis of its channels."""
+    bias: Array
+
+
+def merge_layers(graph: PrimitiveGraph) -> PrimitiveGraph:
+    nodes, links = graph.nodes(), dict[Node, _Link]()
+    readers = Counter([*(x for node in nodes for x in node.inputs), *graph.outputs.values()])
+    for node in nodes:
+        if (link := _link(node, readers)) and link.first not in links and _pays(link.first, node):
+            links[node] = link
+    if not links:
+        return graph
+    emit, new = Emit((), ()), dict[Node, Node]()
+    for node in nodes:
+        emit.origin = node.origin
+        if link := links.get(node):
+            new[node] = _merged(emit, new[link.first.inputs[0]], link, node)
+        else:
+            new[node] = Node.of(node.op, (new[x] for x in node.inputs), node.origin)
+    return simplify(graph.replaced(new))
+
+
+def _weights(layer: Node) -> Array | None:
+    """The `[..., depth, filters]` of a float32 matmul or convolution, if all rows share them."""
+    is_layer = isinstance(layer.op, p.MatMul | p.Conv) and not layer.origin.half
+    if not is_layer or layer.origin.level >= FallbackLevel.UNFUSED:
+        return None
+    w = layer.inputs[1]
+    is_shared = w.shape[0] == 1 if isinstance(layer.op, p.Conv) else len(w.shape) == 2
+    if type(w.op) is not p.Constant or w.op.frozen or w.dtype != F32 or not is_shared:
+        return None
+    return w.op.value
+
+
+def _bias(node: Node, axis: int) -> Array | None:
+    """The numbers of a constant that changes along this axis alone."""
+    small = node.inputs[0] if isinstance(node.op, p.Broadcast) else node
+    if type(small.op) is not p.Constant or small.op.value.size != small.shape[axis]:
+        return None
+    return small.op.value.ravel()
+
+
+def _link(second: Node, readers: Counter[Node]) -> _Link | None:
+    if _weights(second) is None or not (isinstance(second.op, p.MatMul) or is_pointwise(second)):
+        return None
+    x, views, bias = second.inputs[0], list[tuple[Node, int]](), np.zeros(1)
+    axis: int | None = len(x.shape) - 1
+    while axis is not None and readers[x] == 1 and x.origin.epoch == second.origin.epoch:
+        if _weights(x) is not None:
+            return _Link(x, views, bias) if axis == len(x.shape) - 1 else None
+        if isinstance(x.op, p.Transpose):
+            views.insert(0, (x, axis))
+            axis, x = x.op.order[axis], x.inputs[0]
+        elif isinstance(x.op, p.Reshape):
+            views.insert(0, (x, axis))
+            axis, x = axis_after_reshape(x.shape, axis, x.inputs[0].shape), x.inputs[0]
+        elif x.op == p.Map("add") and (term := _bias(x.inputs[1], axis)) is not None:
+            bias, x = bias + term, x.inputs[0]
+        elif x.op == p.Map("add") and (term := _bias(x.inputs[0], axis)) is not None:
+            bias, x = bias + term, x.inputs[1]
+        else:
+            break
+    return None
+
+
+def _pays(first: Node, second: Node) -> bool:
+    before, after = _weights(first), _weights(second)
+    assert before is not None and after is not None
+    merged = before.size // before.shape[-1] * after.shape[-1]
+    saved = before.size + after.size - merged
+    return (
+        4 * saved >= merged
+        and saved * dims.hint(dims.product(second.shape[:-1])) >= _FEWEST_SAVED
+        and before.size * after.shape[-1] <= _MOST_PRODUCTS
+        and are_ordinary(sizes_of(before))
+        and are_ordinary(sizes_of(after))
+    )
+
+
+def _merged(emit: Emit, x: Node, link: _Link, second: Node) -> Node:
+    before, after = _weights(link.first), _weights(second)
+    assert before is not None and after is not None
+    matrix, width = after.reshape(after.shape[-2:]).astype(F64, order="C"), after.shape[-1]
+
+    def times_second(rows: Array) -> Node:
+        """By einsum's own loops, since folded constants must not come out of a BLAS."""
+        return emit.constant(np.einsum("...k,kn->...n", rows.astype(F64, order="C"), matrix), F32)
+
+    bias = times_second(np.broadcast_to(link.bias, matrix.shape[:1]))
+    y = emit.map("add", emit(link.first.op, x, times_second(before)), bias)
+    for view, axis in link.views:
+        op = view.op
+        if isinstance(op, p.Reshape):
+            op = dataclasses.replace(op, shape=(*op.shape[:axis], width, *op.shape[axis + 1 :]))
+        y = emit(op, y)
+    return emit.reshape(y, second.shape)
