@@ -111,6 +111,7 @@ class Target:
         """The instructions that other processors have to spell out."""
         halves = self.has("f16c") or self.is_arm
         offered = {"widen_half": halves, "round_half": halves, "scale": self.has("avx512f")}
+        offered["permute"] = self.has("avx512f")
         offered["round_bfloat16"] = self.has("avx512bf16")
         return frozenset(name for name, is_there in offered.items() if is_there)
 

@@ -16,6 +16,7 @@ from onnxjit.compiler.dtypes import F32, F64, I32, I64
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.language.shuffles import by_registers
+from onnxjit.compiler.language.tables import has_tables, saturating
 
 _EXP_TAIL = {  # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
     F32: (0.499999934, 0.166665203, 0.0416683918, 0.00836875603, 0.00138145177),
@@ -167,6 +168,8 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
+    if has_tables(x):
+        return saturating(x, math.erf, 1 / 8, 4)
     if x.dtype == F32:
         return _odd_ratio(x, *_ERF)
     # A series whose terms are all positive, so that nothing cancels. It has converged by |x| = 6.
