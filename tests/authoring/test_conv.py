@@ -92,13 +92,17 @@ def test_every_engine_at_every_knob(name, dtype, device, request):
 
 
 @pytest.mark.parametrize(
-    ("taps", "outputs"),
-    [((2,), 3), ((3,), 6), ((4,), 4), ((5,), 6), ((7,), 4), ((9,), 2), ((1, 7), 3), ((5, 3), 2)],
+    ("taps", "outputs", "stride"),
+    [
+        *[((2,), 3, 1), ((3,), 6, 1), ((4,), 4, 1), ((5,), 6, 1), ((7,), 4, 1), ((9,), 2, 1)],
+        *[((1, 7), 3, 1), ((5, 3), 2, 1), ((3, 3), "1x7", 1), ((3, 3), "3x4", 1)],
+        *[((3,), 4, 2), ((10,), 3, 4), ((3, 3), 2, (2, 1)), ((2, 3), 2, (3, 2))],
+    ],
 )
-def test_winograd_sizes(taps, outputs):
+def test_winograd_sizes(taps, outputs, stride):
     x, w = channels_last(normal(1, 64, *[29] * len(taps))), normal(16, 64, *taps)
-    plan = fused_conv(x, w, padding=1, engine="winograd", knobs={"outputs": outputs})
-    assert_near(plan(x), convolve(x, w, padding=1))
+    plan = fused_conv(x, w, padding=1, stride=stride, engine="winograd", knobs={"outputs": outputs})
+    assert_near(plan(x), convolve(x, w, padding=1, stride=stride))
 
 
 def test_winograd_keeps_nan_and_infinity_within_their_windows():
@@ -227,10 +231,10 @@ X, W = normal(1, 8, 6, 6), normal(4, 8, 3, 3)
 @pytest.mark.parametrize(
     ("changed", "words"),
     [
-        ({"engine": "winograd", "stride": 2}, "stride of 1"),
+        ({"engine": "winograd", "stride": 3}, "do not overlap"),
         ({"engine": "winograd", "device": "opencl:0"}, "none of that name"),
         ({"engine": "conv", "knobs": {"speed": 11}}, "no knob 'speed'"),
-        ({"engine": "winograd", "knobs": {"outputs": 6}}, r"cannot be 6.*\[\d"),
+        ({"engine": "winograd", "knobs": {"outputs": 6}}, r"cannot be 6.*\[.*2"),
         ({"knobs": 3}, "knobs"),
         ({"x": X[0, 0]}, "spatial dims"),
         ({"x": [1.0]}, "NumPy array"),

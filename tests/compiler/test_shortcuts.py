@@ -100,6 +100,7 @@ PRODUCTS = {
     "few rows": matmul(3),
     "joined": matmul(2)._replace(w=(64, 80), build=joined),
     "3x3": conv(IMAGE, (24, 32, 3, 3), pads=1),
+    "3x3 by 2": conv(IMAGE, (16, 32, 3, 3), pads=1, strides=2),
     "2x2": conv(IMAGE, (16, 32, 2, 2)),
     "5x5": conv((1, 20, 12, 13), (16, 20, 5, 5), pads=2),
     "line of 3": conv((2, 32, 70), (32, 32, 3), pads=1),
@@ -183,7 +184,7 @@ def test_products(device, name, every_engine, pytestconfig):
 
 
 REACHED = {
-    **{("cpu", x): {"winograd", "conv"} for x in ("3x3", "2x2", "5x5", "line of 3")},
+    **{("cpu", x): {"winograd", "conv"} for x in ("3x3", "3x3 by 2", "2x2", "5x5", "line of 3")},
     **{("cpu", x): {x} for x in ("grouped", "depthwise", "band")},
     ("cpu", "joined"): {"joined_matmul"},
     ("amx", "matmul"): {"amx_matmul"},

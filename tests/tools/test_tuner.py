@@ -70,11 +70,11 @@ def test_no_trial_starts_after_the_budget(model, folder):
 
 
 def test_a_fast_candidate_with_a_wrong_result_is_left_out(model, folder, monkeypatch):
-    def spoiled(weights, form):
-        return transformed(weights * np.float32(1.01), form)
+    def spoiled(weights, *form):
+        return transformed(weights * np.float32(1.01), *form)
 
-    transformed = winograd._transformed
-    monkeypatch.setattr(winograd, "_transformed", spoiled)
+    transformed = winograd.transformed_weights
+    monkeypatch.setattr(winograd, "transformed_weights", spoiled)
     tried = [x for one in tune_once(model, folder).problems.values() for x in one.tried]
     assert {pick.engine: share for pick, share in tried} == {"winograd": None, "matmul": 1}
     assert "winograd" not in engines(check(model, FEED))

@@ -100,6 +100,11 @@ class Target:
         """Whether loading each lane beats the gather instruction, which AMD runs in microcode."""
         return self.cpu.startswith("znver")
 
+    @property
+    def fmas_per_cycle(self) -> int:
+        """Zen 4 takes a vector of 512 bits through its two units in halves."""
+        return 1 if self.cpu == "znver4" and self.vector_bytes == 64 else 2
+
     def multiplies_matrices(self, left: DType) -> bool:
         """Whether a vector instruction takes two rows of that type by two columns, as Arm's do."""
         return self.is_arm and (

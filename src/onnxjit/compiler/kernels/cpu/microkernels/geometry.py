@@ -6,6 +6,7 @@ import math
 
 from onnxjit.compiler.kernels.windows import WindowAxis, rows_and_depth
 from onnxjit.compiler.problems import Contraction
+from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
@@ -15,8 +16,8 @@ FEW_ROWS = 4
 
 _BATCH, _MANY_COLUMNS = 2, 768
 
-_STREAMED_BYTES = 2.5
-"""The weights that come from memory in the time of one vector FMA."""
+_STREAMED_BYTES = 5
+"""The weights that come from memory in a cycle."""
 
 
 @frozen()
@@ -60,7 +61,7 @@ def likely_width(width: Dim) -> int:
     return _MANY_COLUMNS if is_open else dims.likely(width)
 
 
-def overlapped(work: float, weight_bytes: int) -> float:
+def overlapped(work: float, weight_bytes: float, target: Target) -> float:
     """The time of computing while fetching the weights, in vector FMAs: a little more than the
     longer of the two."""
-    return math.cbrt(work**3 + (weight_bytes / _STREAMED_BYTES) ** 3)
+    return math.cbrt(work**3 + (weight_bytes / _STREAMED_BYTES * target.fmas_per_cycle) ** 3)

@@ -1,4 +1,4 @@
-"""The engine `winograd`: a convolution of stride 1 in one or two dimensions, with fewer products.
+"""The engine `winograd`: a convolution in one or two dimensions, with fewer products.
 
 F(4,3) in two dimensions takes a quarter of them, and four times the memory for weights.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,7 +21,12 @@ from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry, geometr
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.winograd import guard as winograd_guard
 from onnxjit.compiler.kernels.cpu.winograd.kernel import Planes, Repair, WinogradKernel
-from onnxjit.compiler.kernels.cpu.winograd.toom_cook import MOST_POINTS, Transform
+from onnxjit.compiler.kernels.cpu.winograd.toom_cook import (
+    MOST_POINTS,
+    Transform,
+    factors_of_points,
+    transformed_weights,
+)
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Strided, divides, show
 from onnxjit.compiler.kernels.operands import pack_constant, packed_size
@@ -44,8 +49,21 @@ from onnxjit.plan.records import THREADS, Array, Deferred, DType
 _MOST_POINTS_IN_A_PLANE = 6
 """The most points along each of two axes. Their errors multiply, and more would pass 1e-5."""
 
+_LARGEST_PATCH = 36
+"""The most inputs. A larger patch loses more to the caches than it saves."""
+
+_OUTPUTS = 2, 3, 4, 6
+
+_OBLONG = (1, 4), (1, 7), (2, 4), (3, 4)
+"""Patches that fit a small image better, or whose weights take less memory."""
+
+_MOST_OFFERED = 4
+
 _BLOCK_KB = (128, 64, 256, 512)
 """A block's transformed inputs, which each panel of filters reads again."""
+
+_CACHED_WEIGHTS, _FEWEST_PATCHES = 1 << 20, 64
+"""Each block reads all weights. If they are larger than this, it needs so many patches to pay."""
 
 _WORTHWHILE = 0.85
 
@@ -66,20 +84,26 @@ class _Form:
     transforms: tuple[Transform, ...]
 
     @staticmethod
-    def of(problem: Contraction, outputs: int) -> _Form:
+    def of(problem: Contraction, outputs: Sequence[int]) -> _Form:
         assert problem.windows
         axes = window_axes(problem.windows, problem.a.strides[2:-1])
         # A last patch may overhang the result, and then reads past the input.
         limits = zip(axes, problem.windows.spatial, strict=True)
         padded = tuple(dataclasses.replace(axis, limit=size) for axis, size in limits)
-        transforms = (
-            Transform(outputs if x.taps > 1 else 1, x.taps, problem.dtype == I32) for x in axes
-        )
-        return _Form(problem, padded, tuple(transforms))
+        return _Form(problem, padded, _transforms(problem, outputs))
 
     @property
     def points(self) -> int:
         return math.prod(transform.points for transform in self.transforms)
+
+    @property
+    def factors(self) -> int:
+        return math.prod(transform.factors for transform in self.transforms)
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """The channels and the filters."""
+        return dims.static(self.problem.depth), dims.static(self.problem.body.shape[-1])
 
     @property
     def patches(self) -> tuple[Dim, ...]:
@@ -104,17 +128,14 @@ class _Form:
 
     def cost(self, target: Target) -> float:
         """The cost of one image, in the time of vector FMAs."""
-        depth, width = dims.static(self.problem.depth), dims.static(self.problem.body.shape[-1])
+        depth, width = self.matrix
         dtype, patches = self.dtype, dims.hint(dims.product(self.patches[1:]))
-        lanes, streamed = target.lanes(dtype), self.points * depth * width
-        moves = 5 + sum(transform.points for transform in self.transforms) / 3
-        vectors = ceil_div(depth, lanes) + ceil_div(width, lanes)
-        work = (
-            streamed * _product_time(dtype, target)
-            + self.points * moves * dims.static(vectors)
-            + 150
-        )
-        return overlapped(patches * work, streamed * dtype.itemsize)
+        lanes, matrix = target.lanes(dtype), depth * width
+        moves = 5 + sum(x.points for x in self.transforms if not x.is_direct) / 3
+        vectors = dims.static(ceil_div(depth, lanes) + ceil_div(width, lanes))
+        products = (patches + 1) * matrix * _product_time(dtype, target)  # a last tile is not full
+        work = self.points * (products + patches * moves * vectors) + patches * 150
+        return overlapped(work, self.factors * matrix * dtype.itemsize, target)
 
 
 def _product_time(left: DType, target: Target) -> float:
@@ -130,37 +151,58 @@ def _largest_sum(weights: Array) -> int:
     return 255 * int(sizes.sum(tuple(range(sizes.ndim - 1)), I32).max())
 
 
-def _sizes(problem: Contraction) -> list[int]:
-    """The outputs along an axis that a patch may have."""
+def _sizes(problem: Contraction) -> dict[int | str, tuple[int, ...]]:
+    """The outputs along each axis that a patch may have, by the value of the knob."""
     assert problem.windows
-    taps = problem.windows.sliding.taps
+    sliding = problem.windows.sliding
     if problem.dtype == I32:
-        fits = taps == (3, 3) and not isinstance(problem.b, Access)
-        return [n for n, bound in _WHOLE_SIZES.items() if fits and _largest_sum(problem.b) < bound]
-    most = MOST_POINTS if sum(n > 1 for n in taps) == 1 else _MOST_POINTS_IN_A_PLANE
-    return [outputs for outputs in (2, 3, 4, 6) if outputs + max(taps) - 1 <= most]
+        fits = sliding.taps == (3, 3) and not isinstance(problem.b, Access)
+        bounds = _WHOLE_SIZES.items()
+        return {n: (n, n) for n, bound in bounds if fits and _largest_sum(problem.b) < bound}
+    gains = [taps > step for taps, step in zip(sliding.taps, sliding.strides, strict=True)]
+    sizes: dict[int | str, tuple[int, ...]] = {
+        n: tuple(n if gain else 1 for gain in gains) for n in _OUTPUTS
+    }
+    if gains == [True, True]:
+        sizes |= {f"{down}x{across}": (down, across) for down, across in _OBLONG}
+
+    def is_allowed(outputs: Sequence[int]) -> bool:
+        transforms = _transforms(problem, outputs)
+        mixed = [x.phases[0].points for x in transforms if not x.is_direct]
+        is_accurate = max(mixed) <= (_MOST_POINTS_IN_A_PLANE if mixed[1:] else MOST_POINTS)
+        return is_accurate and math.prod(x.points for x in transforms) <= _LARGEST_PATCH
+
+    return {name: outputs for name, outputs in sizes.items() if is_allowed(outputs)}
+
+
+def _transforms(problem: Contraction, outputs: Sequence[int]) -> tuple[Transform, ...]:
+    assert problem.windows
+    axes = zip(outputs, problem.windows.sliding.taps, problem.windows.sliding.strides, strict=True)
+    return tuple(Transform(n, taps, problem.dtype == I32, step) for n, taps, step in axes)
 
 
 def _objection(problem: Contraction, target: Target) -> str:
     assert problem.windows
     sliding, left = problem.windows.sliding, problem.a.memory.dtype
     is_whole = left in (U8, I16) and target.is_x86
+    axes = list(zip(sliding.taps, sliding.strides, sliding.dilations, strict=True))
     faults = {
         "the precision allows direct sums alone": Format.WINOGRAD not in problem.formats,
         "it takes floats, or bytes on x86": left.kind != "f" and not is_whole,
         "it takes bytes under a window of 3×3 only": is_whole and sliding.taps != (3, 3),
         "it takes constant weights only": isinstance(problem.b, Access),
         "it takes no groups": problem.body.shape[0] != 1,
-        "it takes a stride of 1 only": set(sliding.strides) != {1},
+        "it takes bytes with a stride of 1 only": is_whole and max(sliding.strides) > 1,
+        "it takes no stride beside a dilation": any(step > 1 < gap for _, step, gap in axes),
         "it takes one or two spatial dims only": len(sliding.taps) > 2,
-        "a window of one tap leaves nothing to save": max(sliding.taps) == 1,
+        "windows that do not overlap leave nothing to save": all(n <= step for n, step, _ in axes),
     }
     fault = next((fault for fault, found in faults.items() if found), "")
     return fault or ("" if _sizes(problem) else "so large a window would lose accuracy")
 
 
-def _forms(problem: Contraction, target: Target) -> dict[int, _Form]:
-    forms = ((outputs, _Form.of(problem, outputs)) for outputs in _sizes(problem))
+def _forms(problem: Contraction, target: Target) -> dict[int | str, _Form]:
+    forms = ((name, _Form.of(problem, outputs)) for name, outputs in _sizes(problem).items())
     return dict(sorted(forms, key=lambda pair: pair[1].cost(target)))
 
 
@@ -174,7 +216,7 @@ def _relative_cost(problem: Contraction, target: Target) -> float:
     positions = dims.hint(dims.product(problem.body.shape[2:-1]))
     work = positions * problem.b.size * _product_time(problem.a.memory.dtype, target)
     best = _best(problem, target)
-    share = best.cost(target) / overlapped(work, problem.b.nbytes)
+    share = best.cost(target) / overlapped(work, problem.b.nbytes, target)
     is_safe = share >= 1 or problem.dtype == I32 or winograd_guard.suits(problem.b, best.transforms)
     return share if is_safe else 1 + share
 
@@ -192,41 +234,36 @@ def _best(problem: Contraction, target: Target) -> _Form:
 
 def _options(kind: type[MicroKernel], problem: Contraction, target: Target) -> Options:
     own = kind.options(_best(problem, target).inner, target)
-    return {"outputs": tuple(_forms(problem, target)), **own, "block_kb": _BLOCK_KB}
-
-
-def _transformed(b: Array, form: _Form) -> Array:
-    """Transforms `[*taps, depth, filters]` to `[*points, depth, filters]`, with one rounding."""
-    result = np.empty((*(x.points for x in form.transforms), *b.shape[-2:]), form.dtype)
-    matrices = [transform.for_weights() for transform in form.transforms]
-    step = max((1 << 17) // (form.points * b.shape[-1]), 1)  # a part that stays in cache
-    for first in range(0, b.shape[-2], step):
-        part = b[..., first : first + step, :].astype(np.float64, order="C")
-        for axis, matrix in enumerate(matrices):
-            spec = "pt,t...->p..." if axis == 0 else "pt,at...->ap..."
-            with np.errstate(all="ignore"):
-                part = np.einsum(spec, matrix, part)
-        with np.errstate(over="ignore"):
-            result[..., first : first + step, :] = part
-    return result
+    return {"outputs": tuple(_forms(problem, target))[:_MOST_OFFERED], **own, "block_kb": _BLOCK_KB}
 
 
 def _axis(args: Arguments, axis: WindowAxis, rank: int) -> KernelAxis:
     """Audio models have the same layer at many dilations, which then share their transforms."""
-    planned = dataclasses.replace(KernelAxis.plan(args, axis), step=1)
+    planned = dataclasses.replace(KernelAxis.plan(args, axis), step=axis.step)
     return dataclasses.replace(planned, dilation=args.size(axis.dilation)) if rank == 1 else planned
+
+
+def _block_height(form: _Form, tile: MicroKernel, kilobytes: int) -> Dim:
+    """The patches of a block. Threads that share one by its filters each transform its inputs."""
+    total, (depth, width) = dims.product(form.patches), form.matrix
+    is_streamed = form.factors * depth * width * form.dtype.itemsize > _CACHED_WEIGHTS
+    fewest = _FEWEST_PATCHES if is_streamed else 4 * tile.rows
+    tallest = max(kilobytes * 1024 // (form.points * depth * form.dtype.itemsize), fewest)
+    shares = ceil_div(THREADS, ceil_div(width, tile.columns)) if is_streamed else THREADS
+    height = ceil_div(total, ceil_div(total, tallest * shares) * shares)
+    return round_up(height, tile.rows)
 
 
 def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs: Knobs) -> Launch:
     assert not isinstance(problem.b, Access)
-    args, body, form = Arguments(), problem.body, _Form.of(problem, knobs["outputs"])
+    args, body = Arguments(), problem.body
+    form = _Form.of(problem, _sizes(problem)[knobs["outputs"]])
     tile, (b,) = kind.of(_best(problem, target).inner, target, knobs).planned(args), problem.b
     (depth, width), dtype, lanes = b.shape[-2:], form.dtype, target.lanes(form.dtype)
     across_channels = target.vector_bytes // dtype.itemsize
     total, pitch = dims.product(form.patches), dims.static(round_up(depth, across_channels))
 
-    tallest = max(knobs["block_kb"] * 1024 // (form.points * pitch * dtype.itemsize), 4 * tile.rows)
-    tall = round_up(ceil_div(total, ceil_div(total, tallest)), tile.rows)
+    tall = _block_height(form, tile, knobs["block_kb"])
     down, panels = ceil_div(total, tall), dims.static(ceil_div(width, tile.columns))
     wide = ceil_div(panels, minimum(ceil_div(4 * THREADS, down), panels))
     across, stored = ceil_div(panels, wide), tile.panel_format
@@ -237,7 +274,7 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
         return args.strided(Access(Buffer(dtype, size, Deferred(dtype, size, make)), 0, ()), ())
 
     def transformed() -> Array:
-        return tile.pack_weights(_transformed(b, form)[None], form.inner)
+        return tile.pack_weights(transformed_weights(b, form.transforms, dtype)[None], form.inner)
 
     def repair(weights: Array) -> Repair:
         group = tile.spread if isinstance(tile, RegisterTile) else 1
@@ -267,8 +304,9 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
         axes=tuple(_axis(args, axis, len(form.axes)) for axis in form.axes),
         x=args.strided(problem.a, problem.a.strides[1:2]),
         weights=constant(
-            panels * form.points * chunks * stored.size, transformed, storage(stored.dtype)
+            panels * form.factors * chunks * stored.size, transformed, storage(stored.dtype)
         ),
+        factors=args.table(np.array([*factors_of_points(form.transforms), form.factors], I64)),
         epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
         channels=args.size(depth),
@@ -279,14 +317,15 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
         ragged_channels=not divides(across_channels, depth),
         inputs=planes(pitch + across_channels * divides(256, pitch), dtype),
         products=planes(columns, problem.dtype),
+        ready=args.local(1, I64),
         origins=args.local(tall * len(form.patches), I64),
-        table=args.local(MOST_POINTS * 2 * TABLE_LANES, I64),
+        table=args.local(form.points + form.transforms[0].points * TABLE_LANES, I64),
         outputs=args.local(form.points * columns + lanes, problem.dtype),
         padding=args.local(depth + TABLE_LANES, problem.a.memory.dtype),
         fill=fill_of(args, problem),
     )
     direct = geometry(problem)
-    name = " ".join(f"F({x.outputs},{x.taps})" for x in form.transforms if x.taps > 1)
+    name = " ".join(f"F({x.outputs},{x.taps})" for x in form.transforms if not x.is_direct)
     sizes = show((direct.height, b.size // width, width))
     detail = (*sizes, f", {name}, {tile}")
     return Launch(f"{kind.prefix}winograd", kernel, args, down * across, direct.flops, detail)
@@ -301,4 +340,6 @@ def engine(kind: type[MicroKernel]) -> Engine:
         return _objection(problem, target) or kind.objection(problem, target)
 
     own = functools.partial(_launch, kind), functools.partial(_options, kind)
-    return Engine(f"{kind.prefix}winograd", *own, objection, pays)
+    return Engine(
+        f"{kind.prefix}winograd", *own, objection, pays, lambda x, _: {"outputs": tuple(_sizes(x))}
+    )

@@ -75,7 +75,7 @@ def suits(weights: Array, transforms: Sequence[Transform]) -> bool:
 
 
 def _own_share(transforms: Sequence[Transform]) -> float:
-    return _OWN_SHARES[sum(x.taps > 1 for x in transforms)]
+    return _OWN_SHARES[sum(not x.is_direct for x in transforms)]
 
 
 def cell_size(transform: Transform) -> int:
@@ -84,13 +84,14 @@ def cell_size(transform: Transform) -> int:
 
 
 def cell_count(transform: Transform) -> int:
-    return -(-transform.outputs // max(transform.taps - 1, 1))
+    return -(-transform.outputs // (max(transform.taps - 2, 0) // transform.step + 1))
 
 
 def cell_inputs(transform: Transform, cell: int) -> range:
     """The inputs that a cell's windows share. The last cell may overlap the one before."""
     first = min(cell * cell_size(transform), transform.outputs - cell_size(transform))
-    return range(first + cell_size(transform) - 1, first + transform.taps)
+    last = first + cell_size(transform) - 1
+    return range(last * transform.step, first * transform.step + transform.taps)
 
 
 class Guard:

@@ -22,7 +22,12 @@ from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile, opaque
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.winograd.guard import Guard, cell_count, cell_size
-from onnxjit.compiler.kernels.cpu.winograd.toom_cook import Transform, divided, nested
+from onnxjit.compiler.kernels.cpu.winograd.toom_cook import (
+    Transform,
+    divided,
+    transform_inputs,
+    transform_products,
+)
 from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
 from onnxjit.compiler.kernels.routines import routine, routine_without
 from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, OffsetVector, fill_padding
@@ -73,7 +78,9 @@ class WinogradKernel:
     axes: tuple[KernelAxis, ...]
     x: Strided
     weights: Strided
-    """The transformed weights, as `[panels, points, chunks]`."""
+    """The transformed weights, as `[panels, factors, chunks]`."""
+    factors: Strided
+    """For each point, its place within a panel's weights, and last the next panel's."""
     epilogue: Epilogue
     patches: tuple[Size, ...]
     """The number of images, and the number of patches along each axis."""
@@ -85,6 +92,8 @@ class WinogradKernel:
     ragged_filters: bool
     inputs: Planes
     products: Planes
+    ready: Local
+    """The number of the block whose inputs the thread has transformed last."""
     origins: Local
     """For each patch of the block, the coordinates of its first output."""
     table: Local
@@ -98,21 +107,23 @@ class WinogradKernel:
 
     def write(self, k: Code) -> None:
         counts, (tall, wide) = values(k, self.patches), values(k, self.block)
-        fill = value(k, self.fill).to(self.x.dtype)
-        fill_padding(k, self.padding, value(k, self.channels), fill)
-        ready = k.var(-1)
+        fill, ready = value(k, self.fill).to(self.x.dtype), self.ready.pointer(k)
+        with k.when(~k.resumed()):
+            fill_padding(k, self.padding, value(k, self.channels), fill)
+            ready.store(-1)
         for item in k.range(*k.items()):
             down, across = k.unravel(item, [0, value(k, self.blocks_across)])
             count = (math.prod(counts, start=k.const(1)) - down * tall).min(tall)
-            with k.when(ready.get().ne(down)):
+            with k.when(ready.load().ne(down)):
                 self._transform_all(k, down * tall, count)
-            ready.set(down)
+            ready.store(down)
             end = ((across + 1) * wide).min(value(k, self.filters))
             for column in k.range(across * wide, end, self.tile.columns):
                 with self.tile.running(k, count):
                     sizes = value(k, self.point_count), count, value(k, self.channels), column
-                    planes, panels = (self.inputs, self.products), self.weights.at(k)
-                    _multiply(k, self.tile, self.packer, planes, panels, sizes)
+                    planes = self.inputs, self.products
+                    weights = self.weights.at(k), self.factors.at(k)
+                    _multiply(k, self.tile, self.packer, planes, weights, sizes)
                 self._finish_all(k, count, column)
 
     def _prefetch_distance(self, k: Code) -> Value:
@@ -159,7 +170,8 @@ class WinogradKernel:
         for place, coordinate in zip(self._origin(k, patch), origin, strict=True):
             place.store(coordinate)
         self._find_inputs(k, origin)
-        prefetch_distance = value(k, self.axes[-1].stride) * self._prefetch_distance(k)
+        last = self.transforms[-1]
+        prefetch_distance = value(k, self.axes[-1].stride) * last.step * self._prefetch_distance(k)
         channels, dtype, repair = value(k, self.channels), self.inputs.start.dtype, self.repair
         lanes = self.lanes * self.outputs.dtype.itemsize // dtype.itemsize
         guard = repair and Guard(k, self.transforms, dtype, lanes)
@@ -170,18 +182,18 @@ class WinogradKernel:
             def load(index: int, channel: Value = channel, span: Span = span) -> Value:
                 line, place = divmod(index, self.points[-1])
                 source = self._input(k, line, place) + channel
-                if place >= self.transforms[-1].taps - 1:
+                if place >= last.taps - last.step:
                     (source + prefetch_distance).prefetch()
                 x = source.load(span).to(dtype)
                 if guard:
                     guard.add(index, x)
                 return x
 
-            def store(_: int, x: Value, cursor: Var = cursor) -> None:
+            def store(x: Value, cursor: Var = cursor) -> None:
                 cursor.get().store(x)
                 cursor.set(cursor.get() + value(k, self.inputs.plane))
 
-            nested([x.forward for x in self.transforms], self.points, load, store)
+            transform_inputs(self.transforms, load, store)
             if repair and guard:
                 scales = repair.scales.at(k) + channel
                 guard.weigh(scales.load(span), (scales + channels).load(span))
@@ -207,12 +219,10 @@ class WinogradKernel:
             def load(index: int, first: Value = first) -> Value:
                 return (first + value(k, self.products.plane) * index).load(span)
 
-            def store(index: int, y: Value, start: Value = start) -> None:
+            for index, y in enumerate(transform_products(self.transforms, load)):
                 (self.outputs.pointer(k) + (start + index * pitch)).store(
                     y if scale == 1 else divided(y, scale)
                 )
-
-            nested([x.backward for x in self.transforms], self.points, load, store)
         if self.repair:
             with k.when((failed := (self.repair.failed.pointer(k) + patch).load()).ne(0)):
                 self._compute_directly(k, origin, failed, column, pitch)
@@ -270,7 +280,10 @@ class WinogradKernel:
                 outputs = [list(map(Value.__add__, corner, member)) for member in members]
                 sums = tile.zeros(k, len(outputs))
                 for tap in k.grid(taps):
-                    inputs = (list(map(Value.__add__, places, tap)) for places in outputs)
+                    inputs = (
+                        [at * x.step + i for at, x, i in zip(places, transforms, tap, strict=True)]
+                        for places in outputs
+                    )
                     rows = [self._input(k, sum(line, 0), place) for *line, place in inputs]
                     weights = panel + _flat(tap, taps) * channels * tile.columns
                     tile.accumulate(k, Tile(Panel(weights, channels), rows, sums))
@@ -286,7 +299,7 @@ def _multiply(
     tile: MicroKernel,
     packer: RowPacker | None,
     planes: tuple[Planes, Planes],
-    panels: Value,
+    weights: tuple[Value, Value],
     sizes: Sequence[Value],
 ) -> None:
     """Multiplies the patches of each point by its weights."""
@@ -294,11 +307,12 @@ def _multiply(
     (inputs, products), (points, count, channels, column) = planes, sizes
     _, step, size, *_ = tile.panel_format
     chunks, pitch = (channels + (step - 1)) // step, value(k, products.pitch)
-    each = chunks * (size // tile.columns)
+    (panels, factors), each = weights, chunks * size
+    first = panels + column // tile.columns * (factors + points).load() * each
     for point in k.range(0, points):
-        start = panels + (column * points + point * tile.columns) * each
+        start, upcoming = (first + (factors + (point + n)).load() * each for n in (0, 1))
         tiles = (count + (tile.rows - 1)) // tile.rows
-        ahead = tile.prefetcher(k, start, start + each * tile.columns, tiles)
+        ahead = tile.prefetcher(k, start, upcoming, tiles)
         panel = Panel(opaque(start), channels, ahead=ahead)
         for row, height in tile.cover(k, k.const(0), count, finely=True):
             if packer:

@@ -272,7 +272,7 @@ def _vector_cycles(shape: Geometry, target: Target) -> float:
     weights = dims.hint(shape.depth * shape.taps * shape.width)
     work = dims.hint(shape.height) * weights / (target.lanes(F32) * (4 if size == 1 else 1))
     fetched = 0 if isinstance(shape.problem.b, Access) else weights * size
-    return overlapped(work, fetched) / _VECTOR_FMAS
+    return overlapped(work, fetched, target) / _VECTOR_FMAS
 
 
 def _in_range(x: Value) -> Value:
