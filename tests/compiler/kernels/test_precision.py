@@ -191,6 +191,21 @@ def test_dead_channels_are_cleared_only_where_nothing_can_tell(outgoing, exposed
         np.testing.assert_allclose(got, wanted, rtol=2e-4, atol=1e-44)
 
 
+def test_pruned_channels_are_dropped_and_still_hand_on_nan():
+    net, x = Net(), normal(2, 8, 5, 5)
+    weights = [normal(48, 8, 1, 1), normal(40, 48, 3, 3) / 8, normal(5, 40, 1, 1)]
+    weights[0][::2], weights[1][3:33], y = 0, 0, net.input("x", ["n", 8, 5, 5])
+    bias = -np.abs(normal(48))
+    bias[[2, 4]] = 1  # these two are constant, but not 0
+    y = net.Mul(net.Relu(net.Conv(y, weights[0], bias)), normal(48, 1, 1))
+    net.Conv(net.Tanh(net.Conv(y, weights[1])), weights[2])
+    x[1, 3, 0, 0] = np.inf
+    session = load(net.model())
+    assert_close(run(session, x=x), unfused_result(net.model(), {"x": x}))
+    plan = str(session.explain())
+    assert "×8×32" in plan and "×288×16" in plan and "×16×5" in plan
+
+
 def test_the_greatest_of_a_window_is_exact():
     model, feed = one_node("MaxPool", np.full((1, 1, 4, 4), TINY), kernel_shape=[2, 2])
     assert (run(load(model), **feed)[0] == TINY).all()

@@ -1,8 +1,8 @@
-"""Keeps subnormal numbers out of layers whose channels have died in training.
+"""Drops the channels that have died in training or pruning, and keeps their subnormal numbers out.
 
 Weight decay leaves such channels with subnormal weights and biases, and Intel's cores take over a
 hundred cycles for each product of one. Kernels never flush, since a later node could show it.
-These two rewrites avoid the products instead, and lose nothing.
+These rewrites avoid the products instead, and lose nothing.
 """
 
 from __future__ import annotations
@@ -30,6 +30,9 @@ _NEARLY_SUBNORMAL = 2.0**-100
 _NOTHING = 2.0**-150
 """Adding a smaller product changes no float32."""
 
+_WHOLE_VECTORS = 16
+"""Fewer channels than a multiple of this would save nothing."""
+
 
 def avoid_subnormals(graph: PrimitiveGraph) -> PrimitiveGraph:
     nodes = graph.nodes()
@@ -41,20 +44,47 @@ def avoid_subnormals(graph: PrimitiveGraph) -> PrimitiveGraph:
         for operand in node.inputs:
             readers[operand].append(number)
     exposed, cleared = {*graph.outputs.values(), *graph.effects}, dict[tuple[Node, int], Array]()
+    cuts: dict[Node, list[_Cut]] = defaultdict(list)
     for layer in faint:
         axes = _reach(layer, nodes, readers)
         if axes and not any(x in exposed for x, axis in axes.items() if axis is not None):
-            cleared |= _cleared(layer, axes)
+            changed, kept = _cleared(layer, axes)
+            cleared |= changed
+            if kept is None:
+                continue
+            for node, axis in axes.items():
+                cuts[node].append(_Cut(-2 if axis is None else -1 if node is layer else axis, kept))
     new: dict[Node, Node] = {}
     for node in nodes:
-        operands = [new[x] for x in node.inputs]
-        for place, old in enumerate(operands):
-            if (node, place) in cleared:
-                operands[place] = Node.of(p.Constant(cleared[node, place]), (), node.origin)
-                if operands[place].shape != old.shape:
-                    operands[place] = Node.of(old.op, [operands[place]], node.origin)
-        new[node] = Node.of(node.op, operands, node.origin)
+        new[node] = _remade(node, [new[x] for x in node.inputs], cleared, cuts.get(node, ()))
     return rewrite(graph.replaced(new), [(p.ANCHORS, _scale_faint_filters)])
+
+
+class _Cut(NamedTuple):
+    """The channels that a node keeps, and their axis in its constants."""
+
+    axis: int
+    kept: Array
+
+
+def _remade(
+    node: Node,
+    operands: list[Node],
+    cleared: Mapping[tuple[Node, int], Array],
+    cuts: Sequence[_Cut],
+) -> Node:
+    op, sizes = node.op, {cut.axis: len(cut.kept) for cut in cuts}
+    shape = tuple(sizes.get(axis, size) for axis, size in enumerate(node.shape))
+    for place, old in enumerate(operands):
+        is_cut = cuts and (place == 1 or not isinstance(op, p.ANCHORS))
+        if (is_cut or (node, place) in cleared) and (value := _constant(old)) is not None:
+            value = cleared.get((node, place), value)
+            for axis, kept in cuts:
+                value = value.take(kept, axis) if value.shape[axis] > 1 else value
+            operands[place] = Node.of(p.Constant(value), (), node.origin)
+            if isinstance(old.op, p.Broadcast):
+                operands[place] = Node.of(p.Broadcast(shape), [operands[place]], node.origin)
+    return Node.of(p.Reshape(shape) if isinstance(op, p.Reshape) else op, operands, node.origin)
 
 
 def _constant(node: Node) -> Array | None:
@@ -147,12 +177,15 @@ class _Term(NamedTuple):
     is_nothing: Array
 
 
-def _cleared(layer: Node, axes: Mapping[Node, int | None]) -> dict[tuple[Node, int], Array]:
-    """New constants, by their reader and their place among its operands.
+def _cleared(
+    layer: Node, axes: Mapping[Node, int | None]
+) -> tuple[dict[tuple[Node, int], Array], Array | None]:
+    """New constants, by their reader and their place among its operands, and the channels to keep
+    if some can go.
 
     A filter of zeros gives 0, or NaN where its input is not finite, so all that follows from it is
     known. Where it adds nothing to the next layers, with or without its vanishing constants, those
-    become 0.
+    become 0. One such channel is then enough to hand on a NaN.
     """
     dead = _columns_under(layer, 0)
     constants = {
@@ -194,7 +227,18 @@ def _cleared(layer: Node, axes: Mapping[Node, int | None]) -> dict[tuple[Node, i
         return found
 
     if not dead.any():
-        return {}
-    for old, new in zip(terms({}), terms(without_vanishing(dead)), strict=True):
+        return {}, None
+    for old, new in zip(before := terms({}), terms(without_vanishing(dead)), strict=True):
         dead &= ((old.is_nan & new.is_nan) | (old.is_nothing & new.is_nothing)).all(0)
-    return without_vanishing(dead)
+    is_depthwise = any(isinstance(node.op, p.Window) for node in axes)
+    can_cut = dead.any() and before and not is_depthwise
+    return without_vanishing(dead), _kept(dead, before) if can_cut else None
+
+
+def _kept(dead: Array, terms: Sequence[_Term]) -> Array | None:
+    """The live channels, and enough dead ones to hand on every NaN and to fill whole vectors."""
+    nans = np.concatenate([term.is_nan for term in terms]) & dead
+    needed = ~dead
+    needed[nans.argmax(1)[nans.any(1)]] = True
+    count = -(-max(needed.sum(), 1) // _WHOLE_VECTORS) * _WHOLE_VECTORS
+    return np.sort(np.argsort(~needed, kind="stable")[:count]) if count < len(dead) else None
