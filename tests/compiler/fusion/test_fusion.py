@@ -94,6 +94,14 @@ def test_two_layers_stay_apart(reason):
     assert "×24×64" not in str(session.explain())
 
 
+@pytest.mark.parametrize(("pads", "rows"), [(0, 32), (1, 162)])
+def test_an_average_pool_moves_ahead_of_a_pointwise_layer(pads, rows):
+    net = Net()
+    y = net.Conv(net.input("x", [2, 24, 9, 9]), normal(40, 24, 1, 1), normal(40))
+    net.AveragePool(y, kernel_shape=[3, 3], strides=[2, 2], pads=[pads] * 4, count_include_pad=1)
+    assert f"{rows}×24×40" in str(check(net.model(), {"x": normal(2, 24, 9, 9)}).explain())
+
+
 def test_rows_that_are_gathered_many_times_are_multiplied_once(compiles):
     net = Net()
     edges = net.Gather(net.input("x", ["nodes", 128]), net.input("at", ["edges"], np.int64))

@@ -2,11 +2,14 @@
 
 The product of their weights is rounded once. So the error stays that of the two sums, unless the
 first would have been exact, as a difference of two inputs is.
+
+An average pool after a 1×1 convolution moves ahead of it in the same way.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -44,7 +47,8 @@ def merge_layers(graph: PrimitiveGraph) -> PrimitiveGraph:
     nodes, links = graph.nodes(), dict[Node, _Link]()
     readers = Counter([*(x for node in nodes for x in node.inputs), *graph.outputs.values()])
     for node in nodes:
-        if (link := _link(node, readers)) and link.first not in links and _pays(link.first, node):
+        link, pays = _link(node, readers), _pool_pays if _is_summed(node) else _pays
+        if link and link.first not in links and pays(link, node):
             links[node] = link
     if not links:
         return graph
@@ -52,7 +56,8 @@ def merge_layers(graph: PrimitiveGraph) -> PrimitiveGraph:
     for node in nodes:
         emit.origin = node.origin
         if link := links.get(node):
-            new[node] = _merged(emit, new[link.first.inputs[0]], link, node)
+            make = _pooled_first if _is_summed(node) else _merged
+            new[node] = make(emit, new[link.first.inputs[0]], link, node)
         else:
             new[node] = Node.of(node.op, (new[x] for x in node.inputs), node.origin)
     return simplify(graph.replaced(new))
@@ -79,7 +84,8 @@ def _bias(node: Node, axis: int) -> Array | None:
 
 
 def _link(second: Node, readers: Counter[Node]) -> _Link | None:
-    if _weights(second) is None or not (isinstance(second.op, p.MatMul) or is_pointwise(second)):
+    is_linear = isinstance(second.op, p.MatMul) or is_pointwise(second)
+    if not _is_summed(second) and (not is_linear or _weights(second) is None):
         return None
     x, views, bias = second.inputs[0], list[tuple[Node, int]](), np.zeros(1)
     axis: int | None = len(x.shape) - 1
@@ -101,8 +107,36 @@ def _link(second: Node, readers: Counter[Node]) -> _Link | None:
     return None
 
 
-def _pays(first: Node, second: Node) -> bool:
-    before, after = _weights(first), _weights(second)
+def _is_summed(node: Node) -> bool:
+    """Whether the node adds up windows that cover no padding."""
+    if not isinstance(op := node.op, p.Window) or node.origin.level >= FallbackLevel.UNFUSED:
+        return False
+    is_padded = any(op.sliding.padded(node.inputs[0].shape[1:-1]))
+    return op.name == "add" and len(node.inputs) == 1 and not is_padded
+
+
+def _pool_pays(link: _Link, pool: Node) -> bool:
+    first, image = link.first, pool.inputs[0]
+    is_reshaped = all(isinstance(view.op, p.Reshape) for view, _ in link.views)
+    if not (is_pointwise(first) and is_reshaped and first.shape[:-2] == image.shape[:-1]):
+        return False
+    before, after = (dims.hint(dims.product(x.shape)) for x in (image, pool))
+    weights = _weights(first)
+    assert weights is not None
+    return before >= 2 * after and are_ordinary(sizes_of(weights))
+
+
+def _pooled_first(emit: Emit, x: Node, link: _Link, pool: Node) -> Node:
+    conv, window = link.first.op, pool.op
+    assert isinstance(conv, p.Conv) and isinstance(window, p.Window)
+    smaller = p.Conv(dataclasses.replace(conv.sliding, positions=window.sliding.positions))
+    y = emit.reshape(emit(smaller, emit(window, x), link.first.inputs[1]), pool.shape)
+    bias = emit.constant(link.bias * math.prod(window.sliding.taps), F32)
+    return emit.map("add", y, bias) if link.bias.any() else y
+
+
+def _pays(link: _Link, second: Node) -> bool:
+    before, after = _weights(link.first), _weights(second)
     assert before is not None and after is not None
     merged = before.size // before.shape[-1] * after.shape[-1]
     saved = before.size + after.size - merged
