@@ -240,11 +240,11 @@ def test_recurrent_layers(operator, attributes, any_device, compiles):
 
 
 def test_the_directions_of_a_layer_agree_on_their_own_threads_and_on_shared_ones():
-    """Short rounds run as strands, 256 at a time. Three threads share the rounds of a batch."""
+    """Short rounds run as strands, 256 at a time. Three threads share a batch's, 8 at a time."""
     net, weights = Net(), [normal(2, 512, 3), normal(2, 512, 128) / 12]
     net.LSTM(net.input("x", ["t", "n", 3]), *weights, hidden_size=128, direction="bidirectional")
     sessions = [load(net.model(), threads=threads) for threads in (1, 2, 3)]
-    for steps, batch in ((515, 1), (256, 1), (3, 9)):
+    for steps, batch in ((515, 1), (256, 1), (3, 9), (17, 9)):
         feed = {"x": normal(steps, batch, 3)}
         first, *others = (run(session, **feed) for session in sessions)
         assert_close(first, onnxruntime_result(net.model(), feed), 1e-4, floor=1)

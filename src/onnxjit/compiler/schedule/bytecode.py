@@ -293,8 +293,8 @@ class _Translation:
             a.jump(end)
         a.place(shared)
         if most > 0:
-            with self._rounds(task.count):
-                self._run(list(task.round(ROUND)), scratch, None)
+            with self._rounds(dims.ceil_div(task.count, strands.SHARED_ROUNDS)):
+                self._run(list(strands.shared_rounds(task)), scratch, None)
         a.place(end)
 
     @contextlib.contextmanager

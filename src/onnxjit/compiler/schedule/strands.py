@@ -1,14 +1,16 @@
 """Finds the strands of a `repeat`, and lays out the task that runs each on a thread of its own.
 
 A short round gains nothing from being shared among threads, which would wait for each other after
-every kernel. `kernels/cpu/strands.py` has the task's kernel.
+every kernel. `kernels/cpu/strands.py` has the task's kernel. Longer rounds are ordinary tasks.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from onnxjit.compiler.kernels.launch import is_positive
 from onnxjit.compiler.problems import Problem, Work, buffers_read, buffers_written
 from onnxjit.compiler.schedule.task_table import arguments_of, header
 from onnxjit.compiler.walk import postorder
@@ -21,8 +23,12 @@ from onnxjit.plan.records import ROUND, THREADS, KernelTask, RepeatTask
 ROUNDS = 256
 """The rounds of one such task, after which a run can be stopped. The number must be even."""
 
-_SHORT = 4 * LEAST_EFFORT
-"""The effort of a strand's round below which sharing it saves less than the waits cost."""
+SHARED_ROUNDS = 8
+"""The rounds in one table of tasks that threads share. Workers join and leave once for each."""
+
+_SHORT = 4 * LEAST_EFFORT // 3
+"""The effort of a round below which sharing it saves less than the waits cost. Several strands
+wait in turn."""
 
 
 def strands_of(steps: Sequence[Work]) -> list[int]:
@@ -49,8 +55,16 @@ def excess(task: RepeatTask) -> Dim:
     """A dim that is positive where threads should share each round, and not each take a strand."""
     efforts = [sum(x.effort for x in strand) for strand in _by_strand(task, 0)]
     longest = functools.reduce(dims.maximum, efforts)
-    idle = dims.minimum(longest - _SHORT, THREADS - len(efforts))
+    idle = dims.minimum(longest - _SHORT * len(efforts), THREADS - len(efforts))
     return dims.maximum(idle, longest - EFFORT_PER_PIECE // ROUNDS)
+
+
+def shared_rounds(task: RepeatTask) -> Iterator[KernelTask]:
+    """The kernels of the rounds from `ROUND * SHARED_ROUNDS` on. Past the last they are empty."""
+    for number in range(SHARED_ROUNDS):
+        is_due = is_positive(task.count - (own := ROUND * SHARED_ROUNDS + number))
+        for kernel in task.round(own):
+            yield replace(kernel, items=kernel.items * is_due)
 
 
 def strands_table(task: RepeatTask, slots: BaseSlots) -> tuple[list[Dim], dict[int, str]]:

@@ -84,8 +84,8 @@ class Job:
 
     SERVICES, POOL, REGISTERS, TIMED = range(4)
     """The host sets these."""
-    TABLE, TASKS, SCRATCH, SCRATCH_STRIDE, FLOAT_MODE = range(4, 9)
-    PIECE = 9
+    TABLE, TASKS, THREADS, SCRATCH, SCRATCH_STRIDE, FLOAT_MODE = range(4, 10)
+    PIECE = 10
     """Room for the header of a piece of a task."""
     OWN = 2 * LINE
     """A line for the host's own use."""

@@ -147,17 +147,17 @@ class _Interpreter:
         threads = self[Register.THREADS]
         budget = self[Register.EFFORT_PER_PIECE] * threads
         with k.loop():
-            start, tasks, effort, shared = first.get(), k.var(0), k.var(0), k.var(0)
+            start, tasks, effort, parts = first.get(), k.var(0), k.var(0), k.var(0)
             k.break_if(start >= count)
             for index in k.range(start, count):
                 own, items, phases = _extent(table + index * TaskHeader.WORDS)
                 k.break_if((own > _LONG_TASK * budget) | (phases > 1) | (effort.get() > budget))
                 tasks.set(tasks.get() + 1)
                 effort.set(effort.get() + own + _CALL_EFFORT)
-                shared.set(shared.get() | ((own > LEAST_EFFORT) & (items > 1)).to(I64))
+                parts.set(parts.get().max(items.min((own + (LEAST_EFFORT - 1)) // LEAST_EFFORT)))
             task = table + start * TaskHeader.WORDS
             with k.when(tasks.get() > 0):
-                self._launch(task, tasks.get(), effort.get(), shared.get().ne(0))
+                self._launch(task, tasks.get(), effort.get(), parts.get())
             with k.otherwise():
                 self._run_in_pieces(task, _LONG_TASK * budget)
             first.set(start + tasks.get().max(1))
@@ -177,18 +177,20 @@ class _Interpreter:
         for number in k.range(0, pieces):
             (piece + TaskHeader.FIRST_ITEM).store(number * each + number.min(spare))
             (piece + TaskHeader.ITEMS).store(each + (number < spare).to(I64))
-            self._launch(piece, k.const(1), effort, each > 1)
+            self._launch(piece, k.const(1), effort, each)
 
-    def _launch(self, table: Value, count: Value, effort: Value, shared: Value) -> None:
-        """Runs tasks on the pool if one is worth being `shared`, and otherwise on this thread."""
+    def _launch(self, table: Value, count: Value, effort: Value, parts: Value) -> None:
+        """Runs tasks, none of which is worth cutting into more than so many `parts`. Further
+        threads would only make each wait longer."""
         k, job = self.k, self.job
-        threads = shared.select(self[Register.THREADS], 1)
+        threads = parts.min(self[Register.THREADS])
         with k.when(threads > 1):
             with k.when(((job + Job.POOL).load().pointer(I64) + Pool.WANTED).load() < threads):
                 self._ask(Service.START_WORKERS, threads)
             self._ask(Service.PROCEED, effort // threads)
             (job + Job.TABLE).store(table.address())
             (job + Job.TASKS).store(count)
+            (job + Job.THREADS).store(threads)
             k.call("onnxjit_replay", job.address())
         with k.otherwise():
             self._ask(Service.PROCEED, effort)

@@ -90,7 +90,7 @@ def _take_part() -> Code:
     k = Code("onnxjit_take_part", arity=2)
     job, slot = k.argument(0).pointer(I64), k.argument(1)
     pool, table = ((job + word).load().pointer(I64) for word in (Job.POOL, Job.TABLE))
-    threads, tasks = (_registers(job) + Register.THREADS).load(), (job + Job.TASKS).load()
+    threads, tasks = (job + Job.THREADS).load(), (job + Job.TASKS).load()
     scratch = (job + Job.SCRATCH).load() + slot * (job + Job.SCRATCH_STRIDE).load()
     done, target = job + Job.DONE, k.var(0)
     for index in k.range(0, tasks):
@@ -132,7 +132,7 @@ def _replay() -> Code:
     k = Code("onnxjit_replay", arity=1)
     job = k.argument(0).pointer(I64)
     pool = (job + Job.POOL).load().pointer(I64)
-    threads = (_registers(job) + Register.THREADS).load()
+    threads = (job + Job.THREADS).load()
     (job + Job.FLOAT_MODE).store(k.machine("get_float_mode"))
     (job + Job.DONE).store(0)
     (job + Job.LEFT).store(0)

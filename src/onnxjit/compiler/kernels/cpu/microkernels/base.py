@@ -61,6 +61,7 @@ class Prefetch(NamedTuple):
     step: Value
     reach: int
     """The bytes that each round asks for, which are at least a step."""
+    spacing: int = CACHE_LINE
 
     @staticmethod
     def shared(k: Code, start: Value, tiles: Value, size: int, reach: int) -> Prefetch:
@@ -69,7 +70,7 @@ class Prefetch(NamedTuple):
 
     def advance(self) -> None:
         cursor = self.cursor.get()
-        for offset in range(0, self.reach, CACHE_LINE):
+        for offset in range(0, self.reach, self.spacing):
             (cursor + offset).prefetch()
         self.cursor.set(cursor + self.step)
 

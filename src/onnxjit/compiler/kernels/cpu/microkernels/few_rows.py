@@ -27,7 +27,10 @@ from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.plan import dims
 
-_AHEAD_BYTES = 4096
+_AHEAD_BYTES, _SPACING = 4096, 256
+"""A few lines of the next page set the hardware's prefetcher going. Asking for every line makes
+weights that are in a cache 15% slower, and four rows 30% slower from memory."""
+
 _HEIGHTS = (1, 2, FEW_ROWS)
 
 
@@ -71,7 +74,7 @@ class StreamingTile(RegisterTile):
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
         """It stays ahead in the panel itself."""
         cursor = k.var(panel.pointer(U8) + _AHEAD_BYTES)
-        return Prefetch(cursor, k.const(self.round_bytes), self.round_bytes)
+        return Prefetch(cursor, k.const(self.round_bytes), self.round_bytes, _SPACING)
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         if not (codes := self.codes):
