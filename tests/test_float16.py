@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
-from support import Net, assert_close, engines, normal, onnxruntime_result, run
+from support import Net, assert_close, engines, normal, onnxruntime_result, run, unfused_result
+
+from onnxjit.runtime.weights import WeightStore
 
 F16 = np.float16
 
@@ -82,3 +84,24 @@ def test_a_converted_model_gets_the_kernels_of_its_source():
     session = half.session()
     assert_close(run(session, **feed), onnxruntime_result(half.model(), feed), 2e-3)
     assert engines(session) == engines(model(np.float32).session())
+
+
+@pytest.mark.parametrize("declared", [F16, np.float32])
+def test_weights_of_16_bits_stay_so_in_memory(declared, monkeypatch):
+    """A float32 model gets them through a Cast."""
+    net, given, held, upload = Net(), [], [], WeightStore.upload
+    monkeypatch.setattr(WeightStore, "upload", lambda *x: held.extend(y := upload(*x)) or y)
+
+    def weights(*shape):
+        given.append(normal(*shape, seed=len(given), dtype=F16) / F16(16))
+        return given[-1] if declared is F16 else net.Cast(given[-1], to=TensorProto.FLOAT)
+
+    rows = net.Gather(weights(512, 256), net.input("x", [3, 1], np.int64))
+    rows = net.LSTM(rows, weights(1, 768, 256), weights(1, 768, 192), hidden_size=192)
+    rows = net.MatMul(net.Reshape(rows, [3, 192]), weights(192, 384))
+    columns = net.MatMul(weights(384, 384), net.Transpose(rows))
+    net.Conv(net.Reshape(columns, [1, 384, 3]), weights(384, 384, 1))
+    feed = {"x": np.array([[0], [511], [-2]])}
+    result = run(net.session(providers=["CPUExecutionProvider"]), **feed)
+    assert_close(result, unfused_result(net.model(), feed), 2e-3, floor=0.01)
+    assert 1 <= sum(x.memory.size for x in held) / sum(x.nbytes for x in given) < 1.1

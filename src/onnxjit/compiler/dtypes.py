@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from onnxjit.plan.records import DType
+from onnxjit.plan.records import Array, DType
 
 BOOL: DType = np.dtype(np.bool_)
 U8: DType = np.dtype(np.uint8)
@@ -65,3 +65,15 @@ def sum_type(operand: DType) -> DType:
 def window_type(fold: str, operand: DType) -> DType:
     """The type of a window's result. Bytes are added up in int32."""
     return I32 if fold == "add" and operand in (U8, I8) else operand
+
+
+def holds(half: DType, values: Array) -> bool:
+    """Whether a float type of 16 bits has all these float32 numbers. A sample refutes most."""
+
+    def has(x: Array) -> bool:
+        if half == BF16:
+            return not np.bitwise_or.reduce(x.view(U32), None) & 0xFFFF
+        with np.errstate(over="ignore"):
+            return np.array_equal(x.astype(half), x)
+
+    return has(values.flat[:: max(values.size // 61, 1)]) and has(values)

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import BF16, F16, F32, U32
+from onnxjit.compiler.dtypes import BF16, F16, F32, holds
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
@@ -60,16 +60,8 @@ def exact_types(b: Array, target: Target) -> list[DType]:
     come from 16-bit ones."""
     if b.dtype != F32:
         return [b.dtype]
-
-    def holds(dtype: DType, x: Array) -> bool:
-        if dtype == BF16:
-            return not np.bitwise_or.reduce(x.view(U32), None) & 0xFFFF
-        with np.errstate(over="ignore"):
-            return np.array_equal(x.astype(F16), x)
-
     halves = [BF16, F16] if target.is_arm or target.has("f16c") else [BF16]
-    sample = b.flat[:: max(b.size // 61, 1)]
-    return [*next(([t] for t in halves if holds(t, sample) and holds(t, b)), []), F32]
+    return [*next(([t] for t in halves if holds(t, b)), []), F32]
 
 
 def allows_pairs(problem: Contraction) -> bool:

@@ -16,13 +16,14 @@ from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
 _TINY, _SHORT, _MANY_ROWS = 4, 16, 256
+_LARGE = 256
 _DEEP, _NARROW, _PARTS, _WHOLE = 8192, 128, 8, 16
 """A product so deep and narrow is cut into so many parts, each a multiple of `_WHOLE` deep."""
 
 
 def narrow_product_rules(family_of: Callable[[Node], Family]) -> Rules:
     split = functools.partial(_split_depth, family_of)
-    return [(p.MatMul, rule) for rule in (_as_map, _as_reduction, split)]
+    return [(p.MatMul, rule) for rule in (_as_map, _weights_to_the_right, _as_reduction, split)]
 
 
 def _part(emit: Emit, x: Node, axis: int, start: Dim, count: Dim) -> Node:
@@ -52,6 +53,21 @@ def _as_map(emit: Emit, op: p.MatMul, node: Node) -> Node | None:
         for i in range(dims.static(depth))
     )
     return functools.reduce(functools.partial(emit.map, "add"), terms)
+
+
+def _weights_to_the_right(emit: Emit, op: p.MatMul, node: Node) -> Node | None:
+    """Only a right operand is packed, and kept in 16 bits if it fits. Beside a large one, the two
+    transposes cost little."""
+    a, b, *_ = node.inputs
+    stored, rank = a.inputs[0] if isinstance(a.op, p.Broadcast) else a, len(a.shape)
+    if type(stored.op) is not p.Constant or isinstance(b.op, p.Constant) or not _is_plain(node):
+        return None
+    *batch, height, depth = stored.op.value.shape
+    if len(b.shape) != rank or set(batch) - {1} or min(height, depth) < _LARGE:
+        return None
+    swap = p.Transpose((*range(rank - 2), rank - 1, rank - 2))
+    weights = emit(p.Transpose((1, 0)), emit.reshape(stored, (height, depth)))
+    return emit(swap, emit(op, emit(swap, b), weights))
 
 
 def _as_reduction(emit: Emit, op: p.MatMul, node: Node) -> Node | None:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32
+from onnxjit.compiler.dtypes import BF16, F16, F32, holds
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
 from onnxjit.compiler.passes.fold import fold_constant, fold_empty, scalar_value, under_views
@@ -15,7 +15,7 @@ from onnxjit.compiler.passes.rewrite import Emit, Rules, rewrite
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
-_LONG_REDUCTION = 1 << 15
+_LONG_REDUCTION, _LARGE_TABLE = 1 << 15, 1 << 17
 
 
 def simplify(graph: PrimitiveGraph, more: Rules = ()) -> PrimitiveGraph:
@@ -105,6 +105,18 @@ def _gather_before_widening(emit: Emit, op: p.Gather, node: Node) -> Node | None
     if dims.hint(dims.product(node.shape)) > dims.hint(dims.product(data.shape)):
         return None
     return emit(data.op, emit(op, *data.inputs, *indices))
+
+
+def _narrow_table(emit: Emit, op: p.Gather, node: Node) -> Node | None:
+    """Keeps an embedding in 16 bits if it fits them, as one that the model widens does."""
+    table, *indices = node.inputs
+    if type(table.op) is not p.Constant or table.dtype != F32 or op.follows[-1:] == (None,):
+        return None
+    if (values := table.op.value).size < _LARGE_TABLE:
+        return None
+    if (half := next((x for x in (BF16, F16) if holds(x, values)), None)) is None:
+        return None
+    return emit(p.Cast(F32), emit(op, emit.constant(values.astype(half)), *indices))
 
 
 def _integer_zeros(emit: Emit, op: p.Map, node: Node) -> Node | None:
@@ -206,6 +218,7 @@ _RULES: Rules = [
     (p.Transpose, _transpose_before_merge),
     (p.Slice, _slice_of_concat),
     (p.Gather, _gather_before_widening),
+    (p.Gather, _narrow_table),
     (p.Reduce, _reduce_in_two_steps),
     (p.Map, _cheaper_arithmetic),
     (p.Map, _reciprocal_before_curve),
