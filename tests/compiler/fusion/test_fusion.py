@@ -72,6 +72,25 @@ def test_a_coarse_image_is_multiplied_before_it_is_enlarged(order):
     assert depths <= {"32", "5", "10"} and "24×32×7" in str(session.explain())
 
 
+def test_a_tensor_that_is_split_and_joined_again_is_not_copied():
+    net, w = Net(), normal(16, 16, 1, 1) / 4
+    x = net.Relu(net.Conv(net.input("x", ["n", 8, 5, 6]), normal(48, 8, 1, 1)))
+    a, b, c = net.Split(x, [16] * 3, axis=1, outputs=3)
+    net.Conv(net.Concat(a, b, c, net.Conv(c, w), axis=1), normal(16, 64, 1, 1))
+    net.Concat(c, a, b, a, axis=1)
+    tasks = check(net.model(), {"x": normal(2, 8, 5, 6)}).explain().tasks
+    assert sum("already in memory" in task.detail for task in tasks) == 3
+
+
+def test_enlarged_images_are_joined_channels_last():
+    net = Net()
+    x = net.Conv(net.input("x", [1, 16, 5, 6]), normal(24, 16, 1, 1))
+    parts = (net.Resize(y, "", np.float32([1, 1, 2, 2])) for y in (x, net.Relu(x)))
+    net.Conv(net.Concat(*parts, axis=1), normal(32, 48, 3, 3))
+    tasks = check(net.model(), {"x": normal(1, 16, 5, 6)}, floor=20).explain().tasks
+    assert not any("into the layout" in task.detail for task in tasks[1:])
+
+
 def two_layers(first, is_read=False):
     """A projection of tokens, and a 1×1 convolution of the image that they make."""
     net = Net()

@@ -128,7 +128,7 @@ class ConcatLayout:
         value = self._groups.values[part]
         if not (value.group and value.group.anchor):
             accesses = (views.roughly(x, value.chain) for x in terms.loads([value.term]))
-            return views.axis_order(part.shape, accesses)
+            return views.axis_order(part.shape, accesses, part in self._groups.before_windows)
         # An axis of size 1 may be longer in the whole, and must not come between a tile's columns.
         steps = list(views.roughly(views.dense(None, value.base), value.chain).strides)
         for axis in reversed(range(len(steps) - 1)):

@@ -92,7 +92,7 @@ class Groups:
         self._readers = Counter(operand for node in nodes for operand in node.inputs)
         self._is_body = any(isinstance(node.op, LoopOperand) for node in nodes)
         self._one_device = len({devices[node] for node in nodes if node.inputs}) == 1
-        self._before_windows = _before_windows(nodes)
+        self.before_windows = _before_windows(nodes)
 
     def external(self, node: Node) -> Buffer:
         """The buffer that Python holds the node's value in."""
@@ -348,7 +348,7 @@ class Groups:
         if group.anchor:
             order = views.innermost(group.along, len(first.base))
         else:
-            for_windows = not self._before_windows.isdisjoint(users)
+            for_windows = not self.before_windows.isdisjoint(users)
             order = views.axis_order(first.base, terms.loads([first.term]), for_windows)
         natural = views.dense(buffer, first.base, order)
 

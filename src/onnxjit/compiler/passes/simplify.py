@@ -84,6 +84,23 @@ def _slice_of_concat(emit: Emit, op: p.Slice, node: Node) -> Node | None:
     return None
 
 
+def _rejoin_slices(emit: Emit, op: p.Concat, node: Node) -> Node | None:
+    """Neighbours that a Split has parted are one part again, which its kernel writes in place."""
+    parts, axis = [node.inputs[0]], op.axis
+    for part in node.inputs[1:]:
+        first, second = parts[-1].op, part.op
+        if isinstance(first, p.Slice) and isinstance(second, p.Slice):
+            starts, shape = list(first.starts), list(first.shape)
+            starts[axis] += shape[axis]
+            shape[axis] += second.shape[axis]
+            is_dense = first.steps == second.steps and first.steps[axis] == 1
+            if is_dense and parts[-1].inputs == part.inputs and tuple(starts) == second.starts:
+                parts[-1] = emit(p.Slice(tuple(shape), first.starts, first.steps), *part.inputs)
+                continue
+        parts.append(part)
+    return emit(op, *parts) if len(parts) < len(node.inputs) else None
+
+
 def _map_before_broadcast(emit: Emit, op: Primitive, node: Node) -> Node | None:
     if not all(isinstance(operand.op, p.Broadcast) for operand in node.inputs):
         return None
@@ -217,6 +234,7 @@ _RULES: Rules = [
     (Primitive, fold_constant),
     (p.Transpose, _transpose_before_merge),
     (p.Slice, _slice_of_concat),
+    (p.Concat, _rejoin_slices),
     (p.Gather, _gather_before_widening),
     (p.Gather, _narrow_table),
     (p.Reduce, _reduce_in_two_steps),
