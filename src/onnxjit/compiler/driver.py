@@ -32,6 +32,7 @@ from onnxjit.compiler.passes.narrow_products import narrow_product_rules
 from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
 from onnxjit.compiler.passes.operand_formats import narrow_operands
 from onnxjit.compiler.passes.placement import Refusal, family_of, place
+from onnxjit.compiler.passes.row_tables import gather_moved_rows
 from onnxjit.compiler.passes.simplify import simplify
 from onnxjit.compiler.passes.slice_pushdown import push_down_slices
 from onnxjit.compiler.passes.tokens import encode_tokens_at_once
@@ -119,7 +120,7 @@ def _compile(
     graph = simplify(graph, rules)
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = push_down_slices(avoid_subnormals(multiply_ahead(graph, bool(setup.formats))))
-        graph = lay_out_convolutions(graph, setup.formats, taker)
+        graph = lay_out_convolutions(gather_moved_rows(graph), setup.formats, taker)
     graph = enclose_loops(graph)
     if Format.BFLOAT16 in setup.formats or any(x.has_tensor_cores for x in families):
         graph = narrow_operands(graph, setup.formats, taker)

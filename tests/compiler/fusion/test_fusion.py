@@ -91,6 +91,27 @@ def test_enlarged_images_are_joined_channels_last():
     assert not any("into the layout" in task.detail for task in tasks[1:])
 
 
+@pytest.mark.parametrize("batch", ["n", 2])
+def test_a_roll_and_a_cut_into_windows_are_one_copy(batch, cpu_and_gpu):
+    net = Net()
+    y = net.input("x", [batch, 6, 4, 16])
+    for axis, shift in ((1, 2), (2, 1)):
+        parts = (net.Slice(y, [start], [end], [axis]) for start, end in ((shift, 9), (0, shift)))
+        y = net.Concat(*parts, axis=axis)
+    y = net.Transpose(net.Reshape(y, [0, 2, 3, 2, 2, 16]), perm=[0, 1, 3, 2, 4, 5])
+    net.Reshape(y, [-1, 6, 16])
+    assert engines(check(net.model(), {"x": normal(2, 6, 4, 16)})) == ["map"]
+
+
+def test_an_image_is_cut_into_patches_by_one_copy():
+    net = Net()
+    y = net.Conv(net.input("x", ["n", 1, 8, 12]), normal(24, 1, 1, 1))
+    y = net.Transpose(net.Reshape(y, [-1, 2, 6, 2]), perm=[0, 2, 1, 3])
+    y = net.Transpose(net.Reshape(y, [-1, 24, 24, 4]), perm=[0, 3, 2, 1])
+    net.MatMul(net.Reshape(y, [-1, 24, 24]), normal(24, 8))
+    assert len(engines(check(net.model(), {"x": normal(2, 1, 8, 12)}))) <= 3
+
+
 def two_layers(first, is_read=False):
     """A projection of tokens, and a 1×1 convolution of the image that they make."""
     net = Net()

@@ -57,15 +57,38 @@ def _merged_axes(fine: Shape, coarse: Shape) -> list[list[int]] | None:
     return groups if axis == len(fine) else None
 
 
+def _common_factors(source: Shape, result: Shape) -> Shape | None:
+    """A shape of which both merge some neighbouring axes, if there is one."""
+    factors: list[Dim] = []
+    left, right = ([n for n in shape if n != 1] for shape in (source, result))
+    while left and right:
+        if (rest := dims.exact_quotient(left[-1], right[-1])) is None:
+            left, right = right, left
+            if (rest := dims.exact_quotient(left[-1], right[-1])) is None:
+                return None
+        factors.append(right.pop())
+        left[-1:] = [rest] * (rest != 1)
+    return None if left or right else tuple(reversed(factors))
+
+
 def _transpose_before_merge(emit: Emit, op: p.Transpose, node: Node) -> Node | None:
-    """Moves a merging reshape after a transpose, so that a later split can cancel it."""
+    """Moves a merging reshape after a transpose, so that a later split can cancel it.
+
+    Between two transposes, a reshape that splits as well is taken apart. Cutting an image into
+    patches is then one copy.
+    """
     merge = node.inputs[0]
     if not isinstance(merge.op, p.Reshape):
         return None
     (x,) = merge.inputs
     groups = _merged_axes(x.shape, merge.shape)
     if groups is None:
-        return None
+        fine = _common_factors(x.shape, merge.shape) if isinstance(x.op, p.Transpose) else None
+        if not fine or not (groups := _merged_axes(fine, merge.shape)):
+            return None
+        if max(map(len, groups)) < 2:
+            return None
+        x = emit.reshape(x, fine)
     order = tuple(axis for group in op.order for axis in groups[group])
     return emit(p.Reshape(node.shape), emit(p.Transpose(order), x))
 
