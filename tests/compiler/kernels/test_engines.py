@@ -124,6 +124,13 @@ def test_convolution(image, weights, attributes, symbolic):
     check(model, feed, floor=np.prod(weights[1:]) ** 0.5)  # Winograd's error follows a typical sum
 
 
+def test_few_filters_are_stored_channels_first_across_images():
+    net = Net()
+    x = net.Transpose(net.input("x", ["n", "h", "w", 16]), perm=[0, 3, 1, 2])
+    net.Conv(x, normal(3, 16, 1, 1), normal(3))
+    assert engines(check(net.model(), {"x": normal(5, 7, 9, 16)})) == ["conv"]
+
+
 @pytest.mark.parametrize(("groups", "each"), [(11, 2), (9, 4), (5, 8)])
 @pytest.mark.parametrize(
     "attributes", [{"pads": [1] * 4}, {"strides": [2, 2], "dilations": [1, 2]}]

@@ -116,9 +116,9 @@ class Gemm:
         a, b, rows, strides = Operands.plan(args, problem, batch, weights)
         padded, kept = any(slide.limit is not None for slide in blocking.rows), args.simple(keeps)
         on_registers = kernel.fuses_epilogue and not kernel.is_checked and len(rows) == 1
-        is_narrow = len(rows) == 1 and dims.bounds(blocking.width)[
-            1
-        ] <= kernel.columns <= target.lanes(problem.dtype)
+        lanes = target.lanes(problem.dtype)
+        is_narrow = dims.bounds(blocking.width)[1] <= kernel.columns <= lanes
+        is_narrow &= len(rows) == 1 or dims.hint(rows[-1]) >= lanes
         epilogue = Epilogue.plan(args, target, problem, strides, on_registers, is_narrow)
         pitch = kernel.columns if epilogue.columns else pitch
         tap_slice = 1 if blocking.taps == 1 else args.size(blocking.tap_slice)
@@ -274,8 +274,11 @@ class Gemm:
         starts = self._starts(k, block, [k.const(0)] * len(self.result_rows), left)
         sums, pitch = self._sums_at(k, block, first, left), value(k, self.pitch)
         if self.epilogue.columns:
-            corner = self._starts(k, block, [top], left)
-            self.epilogue.on_columns(k, corner, sums, kernel.columns, block.height)
+            cursor = k.var(sums)
+            for line, start, end in k.lines(top, bottom, values(k, self.result_rows)):
+                corner = self._starts(k, block, [*line, start], left)
+                self.epilogue.on_columns(k, corner, cursor.get(), kernel.columns, end - start)
+                cursor.set(cursor.get() + (end - start) * kernel.columns)
             return
         with k.when(first < bottom):
             rest = first, whole_rows, bottom, whole_columns - left, right - left
