@@ -15,6 +15,7 @@ import numpy as np
 from onnxjit.compiler.kernels.cpu import stencil
 from onnxjit.compiler.kernels.engine import Engine, Knobs, Options
 from onnxjit.compiler.kernels.launch import Arguments, Launch, show, value
+from onnxjit.compiler.kernels.operands import pack_constant
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Buffer, Contraction, Stencil
@@ -35,12 +36,13 @@ class GroupedKernel(stencil.StencilKernel):
         assert self.weights
         dtype, strip, turns = self.x.dtype, range(len(self.columns)), range(self.group)
         totals = [[k.var(k.const(0, dtype, self.lanes)) for _ in turns] for _ in strip]
-        for tap in k.range(0, value(k, self.looped_taps)):
+        taps = value(k, self.looped_taps)
+        panel = self.weights.at(k) + channel * taps * self.group
+        for tap in k.range(0, taps):
             entries = (self.table.pointer(k) + (tap * len(strip) + i) for i in strip)
             inputs = [(entry.load().pointer(dtype) + channel).load(span) for entry in entries]
             for turn in turns:
-                start = value(k, self.channels) * (tap * self.group + turn) + channel
-                weights = (self.weights.at(k) + start).load(span)
+                weights = (panel + (tap * self.group + turn) * self.lanes).load(Span(self.lanes))
                 for x, sums in zip(inputs, totals, strict=True):
                     sums[turn].set(x.fma(weights, sums[turn].get()))
 
@@ -93,12 +95,13 @@ def _pays(problem: Contraction, target: Target) -> bool:
     return (target.registers - 1) // (dims.static(problem.depth) + 1) > 1
 
 
-def _rotations(b: Array) -> Array:
-    """`[groups, *taps, channels, filters]` as `[*taps, turns, groups, channels]`, in which a
+def _rotations(b: Array, lanes: int) -> Array:
+    """`[groups, *taps, channels, filters]` as `[vectors, *taps, turns, lanes]`, in which a
     channel has the weight of the filter that lies so many turns further on in its group."""
     channels = np.arange(b.shape[-1])
     turned = b[..., channels, (channels + channels[:, None]) % len(channels)]
-    return np.moveaxis(turned, 0, -2)
+    lines = np.moveaxis(turned, 0, -2)
+    return pack_constant(lines.reshape(*lines.shape[:-2], -1), 0, lanes)
 
 
 def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
@@ -109,7 +112,8 @@ def _launch(problem: Contraction, target: Target, knobs: Knobs) -> Launch:
         problem.body, shape=(*outer, width, groups * group), operands=operands
     )
     x = dataclasses.replace(problem.a, strides=problem.a.strides[1:])
-    weights = Access(Buffer(b.dtype, b.size, _rotations(b)), 0, ())
+    packed = _rotations(b, target.lanes(b.dtype))
+    weights = Access(Buffer(b.dtype, packed.size, packed), 0, ())
     window = Stencil(body, "add", x, weights, problem.windows)
     plain = stencil.plan(args := Arguments(), target, window, {**knobs, "strips_ahead": 0}, False)
     kernel = GroupedKernel(**vars(plain), group=dims.static(group))
