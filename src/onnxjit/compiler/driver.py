@@ -111,6 +111,8 @@ def _compile(
     lowered: Lowered, setup: CompileOptions, fallbacks: Fallbacks, modules: Sequence[ModuleBuilder]
 ) -> Plan:
     setup.show("fusing")
+    if lowered.shared:  # a decoder's plan for a prompt shares the weights of that for a token
+        setup = dataclasses.replace(setup, formats=setup.formats - {Format.PAIRED})
     families = [site.family for site in setup.sites]
     taker = functools.partial(family_of, setup.sites, setup.preference)
     is_general = all(x.multiplies_any_bytes for x in families)

@@ -105,6 +105,11 @@ class Target:
         """Zen 4 takes a vector of 512 bits through its two units in halves."""
         return 1 if self.cpu == "znver4" and self.vector_bytes == 64 else 2
 
+    @property
+    def adds_beside_fma(self) -> bool:
+        """Whether additions have pipes of their own, as on AMD's cores from Zen 3 on."""
+        return self.cpu.startswith("znver") and self.cpu not in ("znver1", "znver2")
+
     def multiplies_matrices(self, left: DType) -> bool:
         """Whether a vector instruction takes two rows of that type by two columns, as Arm's do."""
         return self.is_arm and (

@@ -39,7 +39,7 @@ class Toy(MicroKernel):
     def panel_format(self):
         return Packing(F32, STEP, STEP * self.columns)
 
-    def pack_row(self, k, to, source, span):
+    def pack_row(self, k, to, source, span, table):
         x = source.load(span)
         scale = x.apply("abs").fold(Value.max).max(1e-9)
         to.store(x / scale)

@@ -106,7 +106,7 @@ def test_half_leaves_a_convolution_to_winograd_where_that_is_faster(monkeypatch,
 def test_winograd_is_taken_for_trained_weights_alone(weights, precision, engine, wide_vectors):
     w = draw(WEIGHTS, weights, (64, 64, 3, 3))
     model, _ = one_node("Conv", normal(1, 64, 56, 56), w, constants=[1])
-    assert engine in engines(load(model, precision=precision))
+    assert any(x.endswith(engine) for x in engines(load(model, precision=precision)))
 
 
 def test_half_takes_tensor_cores_and_fma_does_not(use_device):

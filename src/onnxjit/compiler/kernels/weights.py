@@ -73,13 +73,23 @@ def allows_pairs(problem: Contraction) -> bool:
 
 @once_per_object
 def _fit_pairs(weights: Array, batch_rank: int) -> bool:
-    sizes, (least, most) = np.abs(weights), PAIR_RANGE
-    # Each group, or matrix of a batch, has filters of its own.
-    sizes = sizes.reshape(math.prod(sizes.shape[:batch_rank]), -1, *sizes.shape[-2:])
-    sizes = np.moveaxis(sizes, 0, 2).reshape(*sizes.shape[1:3], -1)
+    sizes, (least, most) = _filters(weights, batch_rank), PAIR_RANGE
     peaks = sizes.max((0, 1))
     in_range = 0 < peaks.min() <= peaks.max() <= most and not sizes[sizes < least].any()
     return bool(in_range) and are_ordinary(sizes)
+
+
+@once_per_object
+def look_trained(weights: Array, batch_rank: int, most_zeros: float = _MOST_ZEROS) -> bool:
+    return are_ordinary(_filters(weights, batch_rank), most_zeros)
+
+
+def _filters(weights: Array, batch_rank: int) -> Array:
+    """The `sizes_of` all filters. Each group, or matrix of a batch, has filters of its own."""
+    sizes = sizes_of(weights).reshape(
+        math.prod(weights.shape[:batch_rank]), -1, *weights.shape[-2:]
+    )
+    return np.moveaxis(sizes, 0, 2).reshape(*sizes.shape[1:3], -1)
 
 
 def sizes_of(weights: Array) -> Array:
@@ -92,14 +102,14 @@ def sizes_of(weights: Array) -> Array:
     return sizes_of(weights.swapaxes(-1, -2)).swapaxes(-1, -2)
 
 
-def are_ordinary(sizes: Array) -> bool:
+def are_ordinary(sizes: Array, most_zeros: float = _MOST_ZEROS) -> bool:
     """Whether no filter of `[taps, depth, filters]` is sparse, whole numbers, or a few sizes
     repeated. Filters and input channels that are 0 throughout do not count."""
     if not sizes.max() < _LARGEST:
         return False
     if not sizes.min():
         sizes = sizes[:, sizes.any((0, 2))][..., sizes.any((0, 1))]
-        if not sizes.size or ((sizes == 0).mean((0, 1)) > _MOST_ZEROS).any():
+        if not sizes.size or ((sizes == 0).mean((0, 1)) > most_zeros).any():
             return False
     taps, depth, filters = sizes.shape
     # What holds of a whole filter holds of its first weights, so these can clear it.

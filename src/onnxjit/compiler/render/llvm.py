@@ -483,6 +483,17 @@ class _Renderer:
         bits = self._let(f"bitcast {self._typed(x)} to i{x.lanes}")
         return bits if x.lanes == 64 else self._let(f"zext i{x.lanes} {bits} to i64")
 
+    def _op_compress(self, value: Value, *operands: Value) -> str:
+        kind, name = _name(value.type), f"experimental.vector.compress.{_suffix(value.type)}"
+        given = ((_name(x.type), self._use(x)) for x in operands)
+        return self._intrinsic(kind, name, *given, (kind, "poison"))
+
+    def _op_pinned(self, value: Value, *operands: Value) -> str:
+        empty = f'asm sideeffect "", "=v,0{",v" * len(operands[1:])}"'
+        return self._let(
+            f"call {_name(value.type)} {empty}({', '.join(map(self._typed, operands))})"
+        )
+
     def _op_join(self, value: Value, *lanes: Value) -> str:
         vector, kind = "poison", _name(value.type)
         for index, lane in enumerate(lanes):

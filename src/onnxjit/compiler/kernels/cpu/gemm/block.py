@@ -60,6 +60,8 @@ class Gemm:
 
     kernel: MicroKernel
     packer: RowPacker | None
+    packs_slices: bool
+    """Whether each slice of the rows is packed just before its use, for each block of columns."""
     panels: Panels
     a: Strided
     b: Strided
@@ -111,7 +113,9 @@ class Gemm:
             weights = Deferred(storage(form.dtype), dims.static(size), make)
         elif form and form.step > 1 and not kernel.slice_kb:
             keeps = 1  # converting them again would cost more than the memory does
-        if kernel.packs_rows and not packer:
+        if packs_slices := not packer and blocking.packs_slices:
+            packer = RowPacker.plan(args, kernel, blocking.depth_slice, height, blocking.tap_slice)
+        elif kernel.packs_rows and not packer:
             packer = RowPacker.plan(args, kernel, blocking.depth, height, blocking.taps)
         a, b, rows, strides = Operands.plan(args, problem, batch, weights)
         padded, kept = any(slide.limit is not None for slide in blocking.rows), args.simple(keeps)
@@ -128,6 +132,7 @@ class Gemm:
         return Gemm(
             kernel=kernel,
             packer=packer,
+            packs_slices=packs_slices,
             panels=Panels.plan(args, blocking, b, width, kept),
             a=a,
             b=b,
@@ -147,7 +152,7 @@ class Gemm:
             ),
             pitch=args.size(pitch),
             keeps=kept,
-            is_shallow=dims.bounds(blocking.depth * blocking.taps)[1] <= shallowest,
+            is_shallow=dims.bounds(blocking.depth * blocking.taps)[1] <= shallowest and not packer,
             ragged_width=not divides(kernel.columns, blocking.width),
             ends_thin=0 < rest <= (kernel.thin[1] if kernel.thin else 0),
         )
@@ -179,14 +184,19 @@ class Gemm:
         fill = value(k, self.fill).to(self.a.dtype)
         top, bottom = map(k.unknown, block.rows)
         self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, fill))
-        if self.packer:
-            ragged = self.ragged_depth or bool(block.reach)
-            self.sweep.pack(k, block.height, block.reach or depth, ragged)
+        if self.packer and not self.packs_slices:
+            self._pack(k, block, self._whole(k, block))
+
+    def _pack(self, k: Code, block: Block, part: Slice) -> None:
+        tables = self.panels.tables(k, block, value(k, self.width), part.done)
+        self.sweep.pack(k, block.height, part, self.ragged_depth or bool(block.reach), tables)
 
     def multiply(self, k: Code, block: Block) -> None:
         """Computes a block whose rows have been taken."""
         with self.kernel.running(k, block.height):
             for part in self._slices(k, block):
+                if self.packs_slices:
+                    self._pack(k, block, part)
                 for column in k.range(*block.columns, self.kernel.columns):
                     self._sweep(k, block, part, column)
         if self.kernel.is_checked:
@@ -196,15 +206,19 @@ class Gemm:
     @property
     def sweep(self) -> Sweep:
         table, sizes = replace(self.table, axes=()), (self.taps, self.depth, self.prefetch_distance)
-        return Sweep(self.kernel, self.packer, table, self.a.dtype, *sizes)
+        return Sweep(self.kernel, self.packer, table, self.a.dtype, *sizes, self.packs_slices)
+
+    def _whole(self, k: Code, block: Block) -> Slice:
+        taps, reach, zero = value(k, self.taps), block.reach or value(k, self.depth), k.const(0)
+        length = (taps - 1) * self.sweep.run(k) + reach
+        return Slice((zero, taps), zero, reach, zero, zero, length, k.const(1, BOOL))
 
     def _slices(self, k: Code, block: Block) -> Iterator[Slice]:
-        depth, taps, run, zero = *values(k, (self.depth, self.taps)), self.sweep.run(k), k.const(0)
-        reach, (tap_slice, depth_slice) = block.reach or depth, values(k, self.slices)
         if not self.kernel.slice_kb:
-            length = (taps - 1) * run + reach
-            yield Slice((zero, taps), zero, reach, zero, zero, length, k.const(1, BOOL))
+            yield self._whole(k, block)
             return
+        depth, taps, run = *values(k, (self.depth, self.taps)), self.sweep.run(k)
+        reach, (tap_slice, depth_slice) = block.reach or depth, values(k, self.slices)
         for tap in k.range(0, taps, tap_slice):
             for start in k.range(0, reach, depth_slice):
                 end, count = (tap + tap_slice).min(taps), (reach - start).min(depth_slice)

@@ -25,6 +25,10 @@ A tile reads too little of each row for the hardware prefetcher. Attention's row
 any size.
 """
 
+_DEEP = 1024
+WIDE = 1024
+"""The most columns of a block whose rows are packed by slices."""
+
 
 def options(kind: type[MicroKernel], problem: Contraction, target: Target) -> Options:
     streamed = _STREAMED_KB[::-1] if isinstance(problem.b, Access) else _STREAMED_KB
@@ -83,6 +87,14 @@ class Blocking(Geometry):
         return 2 * self.kernel.rows * last.stride * last.step * dims.minimum(streamed, 1)
 
     @property
+    def packs_slices(self) -> bool:
+        """Whether to pack a slice of the rows at a time. All of them would leave the second-level
+        cache, or serve just one block of columns."""
+        if not (self.kernel.packs_rows and self.kernel.slice_kb):
+            return False
+        return dims.hint(self.depth * self.taps) > _DEEP or dims.hint(self.width) <= WIDE
+
+    @property
     def corner(self) -> tuple[int, int]:
         """The rows and columns that are computed at once."""
         return self.kernel.rows, self.kernel.columns
@@ -91,7 +103,7 @@ class Blocking(Geometry):
     def weights_size(self) -> Dim:
         """The elements of one batch's panels."""
         form, panels = self.kernel.panel_format, ceil_div(self.width, self.kernel.columns)
-        return panels * self.chunks(form.step) * form.size if form else 0
+        return self.chunks(form.step) * (panels * form.size + form.table) if form else 0
 
     def batch_strides(self) -> list[Shape]:
         return batch_strides(self.problem, self.kernel.columns, self.weights_size)

@@ -96,11 +96,14 @@ def _packed_block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[
     """Each block of rows fetches the weights again, and a block of columns may pack the rows."""
     (rows, columns), form = blocking.corner, blocking.kernel.row_format
     row_bytes = blocking.chunks(form.step) * form.size * form.dtype.itemsize
+    widest = slicing.WIDE if blocking.packs_slices else _MOST_COLUMNS
+    if blocking.packs_slices:
+        row_bytes = 4 * minimum(blocking.width, widest)
     tallest = minimum(maximum(knobs["rows_kb"] * 1024 // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
     tall = round_up(ceil_div(blocking.height, ceil_div(blocking.height, tallest)), rows)
     down, panels = ceil_div(blocking.height, tall), ceil_div(blocking.width, columns)
     wanted = ceil_div(knobs["items_per_thread"] * THREADS, batches * down)
-    across = maximum(ceil_div(panels, _MOST_COLUMNS // columns), wanted)
+    across = maximum(ceil_div(panels, ceil_div(widest, columns)), wanted)
     return tall, ceil_div(panels, across) * columns
 
 

@@ -54,6 +54,10 @@ class Panels:
         start, width = block.b + dot((part.line, column), strides), block.columns[1] - column
         return Panel(start, part.depth, strides=strides, width=width)
 
+    def tables(self, k: Code, block: Block, width: Value, done: Value) -> Value | None:
+        """What constant weights of that width give the packer of rows, after `done` steps."""
+        return None
+
     def vector(self, k: Code, block: Block, line: Value, step: Value, column: Value) -> Value:
         """Weights for a direct sum, from that row of `b`, which is that step of a panel."""
         lanes, (down, across) = self.kernel.lanes, values(k, self.b.strides[-2:])
@@ -92,6 +96,11 @@ class ConstantPanels(_Packed):
         with k.when(block.height > kernel.expansion[1]):
             routine(type(kernel).expand)(kernel, k, self.room.pointer(k), stored, part.length)
         return Panel(stored, part.depth, self.room.pointer(k), ahead)
+
+    def tables(self, k: Code, block: Block, width: Value, done: Value) -> Value | None:
+        end = self.offset(k, width + (self.kernel.columns - 1), 0)
+        before = done // self.format.step * self.format.table
+        return block.b + (end + before) if self.format.table else None
 
     def vector(self, k: Code, block: Block, line: Value, step: Value, column: Value) -> Value:
         within = column % self.kernel.columns

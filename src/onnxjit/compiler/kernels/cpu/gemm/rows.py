@@ -30,7 +30,7 @@ class RowPacker:
 
     def rows(self, k: Code, top: Value, count: int, done: Index = 0) -> list[Value]:
         """Where so many rows are, after `done` steps of the depth. They lie within one tile."""
-        _, step, size, beside, planes, _ = self.kernel.row_format
+        _, step, size, beside, planes, *_ = self.kernel.row_format
         chunks = value(k, self.chunks)
         first = (top // beside * chunks + done // step) * (beside * size)
         start = self.memory.pointer(k) + (first + top % beside * (size // planes))
@@ -39,15 +39,32 @@ class RowPacker:
         return [start + size // planes * row for row in range(count)]
 
     def pack(
-        self, k: Code, row: Value, source: Value, depth: Value, tap: Index = 0, ragged: bool = True
+        self,
+        k: Code,
+        row: Value,
+        source: Value,
+        depth: Value,
+        tap: Index = 0,
+        ragged: bool = True,
+        tables: Value | None = None,
     ) -> None:
-        """Packs one run of a row. `ragged` is whether its depth may not be whole chunks."""
+        """Packs one run of a row. `ragged` is whether its depth may not be whole chunks. `tables`
+        are those of the weights, if their format has any."""
         _, step, size, beside, *_ = self.kernel.row_format
-        whole = depth // step * step if ragged else depth
-        cursor = k.var(self.rows(k, row, 1, (depth + (step - 1)) // step * step * tap)[0])
+        whole, before = (
+            depth // step * step if ragged else depth,
+            (depth + (step - 1)) // step * tap,
+        )
+        cursor = k.var(self.rows(k, row, 1, before * step)[0])
+
+        def pack_chunk(start: Value, span: Span) -> None:
+            form = self.kernel.panel_format
+            table = tables + (before + start // step) * form.table if tables and form else None
+            self.kernel.pack_row(k, cursor.get(), source + start, span, table)
+
         for start in k.range(0, whole, step):
-            self.kernel.pack_row(k, cursor.get(), source + start, Span(step))
+            pack_chunk(start, Span(step))
             cursor.set(cursor.get() + beside * size)
         if ragged:
             with k.when(whole < depth):
-                self.kernel.pack_row(k, cursor.get(), source + whole, Span(step, depth - whole))
+                pack_chunk(whole, Span(step, depth - whole))

@@ -21,6 +21,8 @@ from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import DType
 
+_ROWS_AHEAD = 4
+
 
 class Strip(NamedTuple):
     """The sums of a block under one panel, and what a sweep adds to them."""
@@ -63,6 +65,7 @@ class Sweep:
     taps: Size | Value
     depth: Size
     prefetch_distance: Size | Value
+    packs_slices: bool
 
     def in_place(self, k: Code, tap: Value, row: Value, count: int) -> list[Value]:
         return [address.pointer(self.left) for address in self.table.rows(k, tap, row, count)]
@@ -82,12 +85,16 @@ class Sweep:
         return replace(self, taps=taps, prefetch_distance=distance), strip._replace(part=part)
 
     @routine
-    def pack(self, k: Code, height: Value, reach: Value, ragged: bool) -> None:
+    def pack(self, k: Code, height: Value, part: Slice, ragged: bool, tables: Value | None) -> None:
+        """Packs a slice of the rows, or all of them, at the start of the packer's memory."""
         assert self.packer
         for row in k.range(0, height):
-            for tap in k.range(0, value(k, self.taps)):
-                (source,) = self.in_place(k, tap, row, 1)
-                self.packer.pack(k, row, source, reach, tap, ragged)
+            for tap in k.range(*part.taps):
+                if self.packs_slices:  # a slice of a row is too short for the hardware to prefetch
+                    upcoming = self.in_place(k, tap, (row + _ROWS_AHEAD).min(height - 1), 1)
+                    _prefetch(k, upcoming, part.start, part.depth)
+                source = self.in_place(k, tap, row, 1)[0] + part.start
+                self.packer.pack(k, row, source, part.depth, tap - part.taps[0], ragged, tables)
 
     @routine
     def store(self, k: Code, strip: Strip, top: Value, bottom: Value, to: Value) -> None:
@@ -138,12 +145,15 @@ class Sweep:
         if strip.panel.upcoming:
             strip.panel.upcoming.prefetch(k, row // kernel.rows)
         if kernel.slice_kb and corner:
-            with k.when(strip.part.done > 0):
-                earlier = tile._replace(corner=strip.sums + row * strip.pitch)
-                for total, place in kernel.places(earlier):
+            tile = tile._replace(
+                earlier=strip.sums + row * strip.pitch, resumes=strip.part.done > 0
+            )
+        if tile.resumes and sums:
+            with k.when(tile.resumes):
+                for total, place in kernel.places(tile._replace(corner=tile.earlier)):
                     total.set(kernel.resumed(place.load(Span(kernel.lanes))))
         for run, rows in self._runs(k, strip.part, strip.panel, row, height):
-            if height == kernel.rows and self.prefetch_distance != 0:
+            if height == kernel.rows and self.prefetch_distance != 0 and not self.packer:
                 with k.when(strip.is_first & (distance > 0)):
                     _prefetch(k, rows, distance, run.depth)
             kernel.accumulate(k, tile._replace(panel=run, rows=rows))
@@ -154,7 +164,8 @@ class Sweep:
     ) -> Iterator[tuple[Panel, list[Value]]]:
         """The panel and the rows of each contiguous part of a tile's slice."""
         if self.packer:
-            yield panel._replace(depth=part.length), self.packer.rows(k, row, height, part.done)
+            done = 0 if self.packs_slices else part.done
+            yield panel._replace(depth=part.length), self.packer.rows(k, row, height, done)
             return
         form = self.kernel.panel_format if self.taps != 1 else None
         for tap in k.range(*part.taps) if form else [k.const(0)]:

@@ -52,6 +52,9 @@ class Packing(NamedTuple):
     """A chunk of a row has so many equal parts. Each lies with those of the rows beside it."""
     content: str = ""
     """What tells it from other formats of these sizes. Products share only rows of one format."""
+    table: int = 0
+    """The elements that constant weights give the packer of rows for each chunk. These tables lie
+    after the last panel."""
 
 
 class Prefetch(NamedTuple):
@@ -117,6 +120,9 @@ class Tile(NamedTuple):
     row: Index = 0
     """The first of its rows among the `height` rows of the block."""
     height: Index = 0
+    earlier: Value | None = None
+    resumes: Value | None = None
+    """Whether other slices have left sums at `earlier`. It is for one that adds in memory."""
 
     def place(self, row: Index, column: Index) -> Value:
         assert self.corner
@@ -150,8 +156,8 @@ class MicroKernel(ABC):
     def objection(problem: Contraction, target: Target) -> str:
         return ""
 
-    @staticmethod
-    def pays(shapes: Sequence[Geometry], target: Target, share: float) -> bool:
+    @classmethod
+    def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         """Whether it is likely faster than `share` of the time of direct FMA, for all of these."""
         return True
 
@@ -160,8 +166,8 @@ class MicroKernel(ABC):
         """The format in which it wants the producer of float32 rows to write them."""
         return None
 
-    @staticmethod
-    def options(shape: Geometry, target: Target) -> Options:
+    @classmethod
+    def options(cls, shape: Geometry, target: Target) -> Options:
         return {}
 
     @classmethod
@@ -189,8 +195,8 @@ class MicroKernel(ABC):
         """The format that it has constant panels converted to, in blocks of over so many rows."""
         return None
 
-    def pack_row(self, k: Code, to: Value, source: Value, span: Span) -> None:
-        """Writes one chunk of a row."""
+    def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
+        """Writes one chunk of a row. `table` is the chunk's, if the panels' format has one."""
         to.store(source.load(span))
 
     def pack_weights(self, b: Array, shape: Geometry) -> Array:

@@ -85,7 +85,7 @@ class BlockDots(MicroKernel):
     def pack_weights(self, b: Array, shape: Geometry) -> Array:
         return self.codes.pack(b, shape.problem.scaling)
 
-    def pack_row(self, k: Code, to: Value, source: Value, span: Span) -> None:
+    def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         x, ends = source.load(span), to + BLOCK
         largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
         largest = largest.eq(0).select(0, largest.max(_LEAST_PEAK))

@@ -9,6 +9,8 @@ from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BlockDots
 from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingTile
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import geometry
 from onnxjit.compiler.kernels.cpu.microkernels.rounding import RoundingTile
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired import PairedTile
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.problems import Contraction
 from onnxjit.compiler.target import Target
@@ -18,6 +20,8 @@ MICRO_KERNELS: tuple[type[MicroKernel], ...] = (
     BlockDots,
     TileProducts,
     RoundingTile,
+    ShortTile,
+    PairedTile,
     StreamingTile,
     RegisterTile,
 )

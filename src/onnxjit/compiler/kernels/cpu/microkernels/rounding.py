@@ -40,8 +40,8 @@ class RoundingTile(RegisterTile):
             return "the precision does not allow bfloat16"
         return "" if target.multiplies_bfloat16 else "the processor has no bfloat16 products"
 
-    @staticmethod
-    def pays(shapes: Sequence[Geometry], target: Target, share: float) -> bool:
+    @classmethod
+    def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         rows, depth = dims.hint(shapes[0].problem.body.shape[-2]), dims.hint(shapes[0].depth)
         return rows >= _FEWEST_ROWS and depth >= _SHALLOWEST
 
@@ -59,7 +59,7 @@ class RoundingTile(RegisterTile):
         """A chunk is `[pairs of depth, columns, 2]`."""
         return Packing(U16, _CHUNK, _CHUNK * self.columns)
 
-    def pack_row(self, k: Code, to: Value, source: Value, span: Span) -> None:
+    def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         to.store(in_bfloat16(source.load(span)))
 
     def pack_columns(self, k: Code, to: Value, staged: Value) -> None:

@@ -94,11 +94,11 @@ class RegisterTile(MicroKernel):
 
     @staticmethod
     def from_producer(shape: Geometry, target: Target, share: float) -> Format | None:
-        gains = target.multiplies_bfloat16 and share > _DOT_SHARE
+        gains = target.multiplies_bfloat16 and not target.is_x86 and share > _DOT_SHARE
         return Format.BFLOAT16 if gains and may_round(shape.problem) else None
 
-    @staticmethod
-    def options(shape: Geometry, target: Target) -> Options:
+    @classmethod
+    def options(cls, shape: Geometry, target: Target) -> Options:
         b = shape.problem.b
         types = [
             (
@@ -163,7 +163,7 @@ class RegisterTile(MicroKernel):
         for start in k.range(0, depth * self.columns, self.vectors * span.lanes):
             for offset in range(0, self.vectors * span.lanes, span.lanes):
                 vector = (stored + (start + offset)).load(span)
-                (to + (start + offset)).store(self._widened(vector, self.dtype))
+                (to + (start + offset)).store(widened(vector, self.weights, self.dtype))
 
     @property
     def widens(self) -> bool:
@@ -226,14 +226,6 @@ class RegisterTile(MicroKernel):
         zero = k.const(0, self.dtype, self.lanes * self.spread)
         return [[k.var(zero) for _ in range(self.vectors - self.unused)] for _ in range(height)]
 
-    def _widened(self, stored: Value, left: DType) -> Value:
-        """Converts stored weights to the type that they are multiplied in."""
-        if stored.dtype.itemsize >= left.itemsize:
-            return stored
-        if self.weights == F16:
-            return stored.widen_half()
-        return cast(stored, BF16, F32) if self.weights == BF16 else stored.to(left)
-
     def total(self, sums: Value) -> Value:
         while sums.lanes > self.lanes:
             if self.dtype == F32:
@@ -279,7 +271,7 @@ class RegisterTile(MicroKernel):
         lefts, right = [row + first for row in tile.rows], panel + first * self.columns
         for step in range(0, length, self.group):
             starts = (step * self.columns + i * span.lanes for i in range(len(totals[0])))
-            b = [self._widened((right + x).load(span), lefts[0].dtype) for x in starts]
+            b = [widened((right + x).load(span), self.weights, lefts[0].dtype) for x in starts]
             if self.in_pairs:
                 totals = _multiply_pairs([x + step for x in lefts], b, totals)
             else:
@@ -310,6 +302,15 @@ class RegisterTile(MicroKernel):
         stored = ", bfloat16 products" if self.left == BF16 else stored
         stored += f", {self.codes.bits}-bit weights" if self.codes else ""
         return f"tile {self.name}{stored}"
+
+
+def widened(stored: Value, weights: DType, left: DType) -> Value:
+    """Converts stored weights of that type to the type that they are multiplied in."""
+    if stored.dtype.itemsize >= left.itemsize:
+        return stored
+    if weights == F16:
+        return stored.widen_half()
+    return cast(stored, BF16, F32) if weights == BF16 else stored.to(left)
 
 
 def may_round(problem: Contraction) -> bool:

@@ -102,8 +102,8 @@ class TileProducts(MicroKernel):
         }
         return next((fault for fault, found in faults.items() if found), "")
 
-    @staticmethod
-    def pays(shapes: Sequence[Geometry], target: Target, share: float) -> bool:
+    @classmethod
+    def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         tiles = sum(TileProducts.of(shape, target, {})._cycles(shape) for shape in shapes)
         return tiles < _WORTHWHILE * share * sum(_vector_cycles(shape, target) for shape in shapes)
 
@@ -158,7 +158,7 @@ class TileProducts(MicroKernel):
         """A chunk is `[parts, 2, 16 words of depth, 16 columns, word]`."""
         return Packing(U8, self.round, self.right * _PART_BYTES)
 
-    def pack_row(self, k: Code, to: Value, source: Value, span: Span) -> None:
+    def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         x = source.load(span)
         if self.takes_pairs:
             halves = x.bits(U16)

@@ -1,0 +1,192 @@
+"""The micro-kernel of `"half"` on x86, which rounds both operands to int16.
+
+One instruction multiplies twice as many of those as of floats. A chunk is scaled by its L2 norm, so
+that no sum of 32 bits can overflow. A row with an infinity or a NaN keeps just those elements, and
+multiplies them as floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, I16, I32, U8, U16, U32
+from onnxjit.compiler.formats import Format
+from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Prefetch, Use
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import Balanced, inverse
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
+    HEADER,
+    KIND,
+    SCALE,
+    Places,
+    ScaledTile,
+    even_chunk,
+    summed,
+)
+from onnxjit.compiler.kernels.engine import Knobs
+from onnxjit.compiler.kernels.weights import look_trained
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.problems import Access, Contraction
+from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+from onnxjit.plan.records import Array
+
+_ROW_NORM, _COLUMN_NORM, _LARGEST = 32750, 65500, 32767
+"""The norms' product is under 2³¹, with room for what rounding adds. No element of a row can pass
+its norm, and a column with a large element gets a smaller one."""
+
+_LONGEST_CHUNK = 256
+"""The error grows with its root, and is then 1.6e-4."""
+
+_SQUARES, _RESCUES = (2.0**-100, 2.0**120), (2.0**90, 2.0**-70)
+"""A row whose sum of squares is outside that range is first scaled by one of these."""
+
+_ROUNDS = 1.5 * 2**23
+"""Added to a float, it leaves the nearest integer in the low bits."""
+
+_MOST_ZEROS = 0.9
+"""Pruned weights are rounded like others, and a selection is not."""
+
+
+@frozen()
+class ShortTile(ScaledTile):
+    """A round takes two neighbouring elements of the chunk."""
+
+    prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.CHAIN
+
+    @staticmethod
+    def objection(problem: Contraction, target: Target) -> str:
+        if problem.a.memory.dtype != F32 or isinstance(problem.b, Access) or problem.scaling:
+            return "it takes float32 with constant weights"
+        if not (target.has("avx2") and target.has("fma")):
+            return "it takes x86 with AVX2"
+        if Format.INT16_BLOCKS not in problem.formats:
+            return "the precision does not allow int16"
+        is_fit = look_trained(problem.b, problem.batch_rank, _MOST_ZEROS)
+        return "" if is_fit else "these weights get direct sums"
+
+    @staticmethod
+    def tiles(target: Target) -> dict[tuple[int, int], float]:
+        has_dots = target.has("avx512vnni") or target.has("avxvnni")
+        gain = 1.95 if has_dots else 1.6 if target.adds_beside_fma else 1.3
+        if target.registers < 32:
+            return {(4, 3): gain, (6, 2): gain} if has_dots else {(6, 2): gain}
+        return {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain}
+
+    @staticmethod
+    def chunk_of(shape: Geometry, columns: int) -> int:
+        return 2 * even_chunk(-(-dims.static(shape.depth) // 2), _LONGEST_CHUNK // 2)
+
+    @classmethod
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
+        return cls(*cls.sizes(shape, target, knobs))
+
+    # Formats
+
+    @property
+    def rounds(self) -> int:
+        return self.chunk // 2
+
+    @property
+    def _padded(self) -> int:
+        """The chunk, as whole vectors."""
+        return -(-self.chunk // self.lanes) * self.lanes
+
+    @property
+    def record_words(self) -> int:
+        return HEADER + -(-self._padded // (2 * HEADER)) * HEADER
+
+    @property
+    def panel_format(self) -> Packing:
+        return Packing(U8, self.chunk, 4 * self.columns * (1 + self.rounds), table=4 * self._padded)
+
+    def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
+        factors, rest, sizes, norms = weights
+        peaks = np.maximum(rest.max(1), -rest.min(1))
+        steps = np.maximum(norms / _COLUMN_NORM, peaks / _LARGEST)
+        rest *= inverse(steps)[:, None]
+        whole = np.rint(rest)
+        np.sign(rest, out=whole, where=whole == 0)  # or else an infinity would give NaN there
+        pairs = np.empty((len(rest), self.rounds, rest.shape[2], 2), I16)
+        pairs[..., 0], pairs[..., 1] = whole[:, ::2], whole[:, 1::2]
+        table = np.pad(factors, [(0, 0), (0, self._padded - self.chunk)])
+        return ((steps * sizes)[:, None], pairs), table
+
+    def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
+        lanes, codes = self.lanes, (to + HEADER).pointer(U16)
+
+        def vectors(growth: Value | None = None) -> Iterator[tuple[int, Value]]:
+            """Each pass loads the chunk again, since the registers cannot hold it."""
+            for at in range(0, self.chunk, lanes):
+                x = self._loaded(source, span, at, self.chunk - at)
+                x = x * (table.pointer(F32) + at).load(Span(lanes)) if table else x
+                yield at, x * growth if growth else x
+
+        def sum_of_squares(growth: Value | None = None) -> Value:
+            sums = [k.const(0, F32, lanes)] * 3
+            for _, x in vectors(growth):
+                sums.append(x.fma(x, sums.pop(0)))
+            return summed(sums)
+
+        squares, rescue = k.var(sum_of_squares()), k.var(k.const(1, F32))
+        with k.when((is_small := squares.get() < _SQUARES[0]) | ~(squares.get() < _SQUARES[1])):
+            rescue.set(is_small.select(k.const(_RESCUES[0], F32), _RESCUES[1]))
+            squares.set(sum_of_squares(rescue.get()))
+        with k.when(squares.get() < np.inf):
+            step = squares.get().apply("sqrt") * (1 / _ROW_NORM) / rescue.get()
+            step = step.max(np.finfo(F32).smallest_normal)
+            growth = 1 / step
+            for at, x in vectors():
+                (codes + at).store(x.fma(growth, _ROUNDS).bits(U32).to(U16))
+            (to + SCALE).store(step)
+            (to + KIND).pointer(I32).store(-1)
+        with k.otherwise():
+            for at, x in vectors():
+                (codes + at).store((x.apply("abs") < np.inf).select(0, x.bits(U32) >> 16).to(U16))
+            (to + SCALE).store(1)
+            (to + KIND).pointer(I32).store(0)
+
+    # The product
+
+    def _together(
+        self,
+        k: Code,
+        records: Sequence[Value],
+        panel: Panel,
+        places: Places,
+        ahead: Prefetch | None,
+    ) -> None:
+        zero = k.const(0, I32, self.lanes)
+        sums = [[k.var(zero) for _ in self.used] for _ in records]
+        a, b = k.var(records[0].pointer(I32) + HEADER), k.var(panel.start.pointer(I32))
+        for _ in k.range(0, (panel.depth + 1) // 2):
+            b.set(b.get() + self.columns)
+            pairs = [(b.get() + at).pointer(I16).load(Span(2 * self.lanes)) for at in self.used]
+            for row, line in enumerate(sums):
+                words = (a.get() + row * self.record_words).load().splat(self.lanes)
+                for total, pair in zip(line, pairs, strict=True):
+                    total.set(total.get().dot(words, pair, I16).pinned())
+            a.set(a.get() + 1)
+            if ahead:
+                ahead.advance()
+        for row, (record, line) in enumerate(zip(records, sums, strict=True)):
+            self._add(record, panel.start, (x.get().to(F32) for x in line), places.of_row(row))
+
+    def _apart(self, k: Code, record: Value, panel: Value, places: Places) -> None:
+        sums = [k.var(k.const(0, F32, self.lanes)) for _ in self.used]
+        for step in k.range(0, self.chunk):
+            x = ((record + HEADER).pointer(U16) + step).load().to(U32) << 16
+            with k.when(x.ne(0)):
+                line = panel.pointer(I32) + (step // 2 + 1) * self.columns
+                for total, at in zip(sums, self.used, strict=True):
+                    pairs = (line + at).load(Span(self.lanes))
+                    weights = (pairs << ((1 - step % 2) * 16).to(I32) >> 16).to(F32)
+                    total.set(weights.fma(x.bits(F32), total.get()))
+        self._add(record, panel, (x.get() for x in sums), places)
+
+    def __str__(self) -> str:
+        return f"tile {self.rows}x{self.columns}, int16 products"

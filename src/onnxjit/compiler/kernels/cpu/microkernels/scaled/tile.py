@@ -1,0 +1,281 @@
+"""What the micro-kernels with scaled chunks share: their formats, and the loop over chunks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, I32, U8
+from onnxjit.compiler.kernels.cpu.microkernels.base import (
+    MicroKernel,
+    Packing,
+    Panel,
+    Prefetch,
+    Sums,
+    Tile,
+)
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry, likely_width
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import Balanced, balanced, in_chunks
+from onnxjit.compiler.kernels.engine import Knobs, Options
+from onnxjit.compiler.kernels.launch import CACHE_LINE
+from onnxjit.compiler.kernels.routines import routine
+from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+from onnxjit.plan.records import Array
+
+SCALE, KIND, HEADER = 0, 1, CACHE_LINE // 4
+"""The words of a row's record: its scale, and an integer that is negative unless the row needs a
+loop of its own. The elements come after the header."""
+
+_PREFETCHED_LINES = 3
+
+_FINISH, _PACKED_RECORD, _PACKED_VECTOR = 5, 30, 7
+"""In the time of vector FMAs: adding a vector of a chunk's sums, and packing a row's chunk."""
+
+_THIN = 0.4
+"""What a vector of columns takes in addition, in a tile of its own."""
+
+_WORTHWHILE = 0.92
+
+
+class Places(NamedTuple):
+    """Where a tile's sums come from and go to, each with its elements from row to row."""
+
+    source: Value
+    source_pitch: Value
+    kept: Value
+    """The lanes of each vector that count in `source`, which are all or none."""
+    to: Value
+    pitch: Value
+
+    def of_row(self, row: Value | int) -> Places:
+        source, to = self.source + self.source_pitch * row, self.to + self.pitch * row
+        return self._replace(source=source, to=to)
+
+
+@frozen()
+class ScaledTile(MicroKernel):
+    """A chunk of a panel starts with each column's scale. A chunk of a row is a *record*."""
+
+    packs_rows, dtype, slice_kb = True, F32, (56, 28, 112)
+
+    rows: int
+    vectors: int
+    lanes: int
+    chunk: int
+    unused: int
+    """The last vectors of a panel, which it leaves out."""
+
+    # What a kind of product says
+
+    @staticmethod
+    @abstractmethod
+    def tiles(target: Target) -> dict[tuple[int, int], float]:
+        """The rows and vectors of each, and how many times as fast as FMA its inner loop is."""
+
+    @staticmethod
+    @abstractmethod
+    def chunk_of(shape: Geometry, columns: int) -> int: ...
+
+    @property
+    @abstractmethod
+    def record_words(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def rounds(self) -> int:
+        """The iterations of the inner loop for one chunk."""
+
+    @abstractmethod
+    def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
+        """The parts of each chunk, as `[chunks, lines, columns, ...]`, and its table of factors."""
+
+    @abstractmethod
+    def _together(
+        self,
+        k: Code,
+        records: Sequence[Value],
+        panel: Panel,
+        places: Places,
+        ahead: Prefetch | None,
+    ) -> None:
+        """Adds one chunk of ordinary rows to the sums."""
+
+    @abstractmethod
+    def _apart(self, k: Code, record: Value, panel: Value, places: Places) -> None:
+        """Adds one chunk of a row that needs a loop of its own."""
+
+    # Which products it takes
+
+    @classmethod
+    def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
+        return all(
+            dims.likely(x.height) > FEW_ROWS
+            and min(cls.costs(x, target).values()) < _WORTHWHILE * share
+            for x in shapes
+        )
+
+    @classmethod
+    def costs(cls, shape: Geometry, target: Target) -> dict[str, float]:
+        """The likely time with each tile, as a part of that of FMA."""
+        lanes, costs = target.lanes(F32), {}
+        width, depth = -(-likely_width(shape.width) // lanes), dims.likely(shape.depth)
+        for (rows, vectors), gain in cls.tiles(target).items():
+            chunk = cls.chunk_of(shape, vectors * lanes)
+            products = (chunk / gain + _FINISH) * (width + _THIN * (width % vectors))
+            packing = _PACKED_RECORD + _PACKED_VECTOR * chunk / lanes
+            costs[f"{rows}x{vectors * lanes}"] = (
+                (products + packing) * -(-depth // chunk) / (depth * width)
+            )
+        return costs
+
+    @classmethod
+    def options(cls, shape: Geometry, target: Target) -> Options:
+        costs = cls.costs(shape, target)
+        return {"tile": tuple(sorted(costs, key=costs.__getitem__))}
+
+    @classmethod
+    def sizes(cls, shape: Geometry, target: Target, knobs: Knobs) -> tuple[int, int, int, int, int]:
+        """The fields that all kinds have."""
+        (rows, columns), lanes = map(int, knobs["tile"].split("x")), target.lanes(F32)
+        return rows, columns // lanes, lanes, cls.chunk_of(shape, columns), 0
+
+    # Formats
+
+    @property
+    def row_format(self) -> Packing:
+        return Packing(F32, self.chunk, self.record_words, self.rows, content=self.prefix)
+
+    @property
+    @abstractmethod
+    def panel_format(self) -> Packing: ...
+
+    def pack_weights(self, b: Array, shape: Geometry) -> Array:
+        batches, width = math.prod(b.shape[: shape.problem.batch_rank]), b.shape[-1]
+        panels, form = -(-width // self.columns), self.panel_format
+        runs = b.reshape(batches, -1, dims.static(shape.depth), width)
+        chunks = runs.shape[1] * -(-runs.shape[2] // self.chunk)
+        packed = np.empty((batches, chunks * (panels * form.size + form.table)), U8)
+        for own, to in zip(runs, packed, strict=True):
+            body, tables = np.split(to, [panels * chunks * form.size])
+            for numbers, piece in in_chunks(own, self.chunk, panels * self.columns):
+                parts, table = self._packed(balanced(piece))
+                tables.view(F32).reshape(chunks, -1)[numbers] = table
+                left = body.reshape(panels, chunks, -1)[:, numbers]
+                for part in parts:
+                    cut = part.reshape(*part.shape[:2], panels, -1).transpose(2, 0, 1, 3)
+                    room, left = np.split(left, [cut[0, 0].nbytes], -1)
+                    room.view(part.dtype).reshape(cut.shape)[...] = cut
+        return packed
+
+    # The product
+
+    @property
+    def round(self) -> int:
+        return self.chunk
+
+    @property
+    def used(self) -> range:
+        """The first column of each vector of sums."""
+        return range(0, (self.vectors - self.unused) * self.lanes, self.lanes)
+
+    @property
+    def thin(self) -> tuple[MicroKernel, int, int] | None:
+        narrow = replace(self, unused=self.vectors - 1)
+        return (narrow, (self.vectors - 1) * self.lanes, 4) if self.vectors > 1 else None
+
+    def zeros(self, k: Code, height: int) -> Sums:
+        return ()
+
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
+        size = -(-self.panel_format.size // self.rounds)
+        return Prefetch.shared(k, upcoming, tiles, size, min(size, _PREFETCHED_LINES * CACHE_LINE))
+
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        assert tile.corner
+        panel, count = tile.panel, (k.const(tile.height) - tile.row).min(self.rows)
+        depth, pitch = k.const(self.chunk), k.const(tile.pitch)
+        for chunk in k.range(0, (panel.depth + (self.chunk - 1)) // self.chunk):
+            first = tile.rows[0] + chunk * (self.rows * self.record_words)
+            records = [first + row * self.record_words for row in range(self.rows)]
+            stored = panel.start + chunk * self.panel_format.size
+            wide = self.expansion and panel.expanded
+            expanded = wide + chunk * self.expansion[0].size if wide and self.expansion else None
+            adds = (chunk > 0) | tile.resumes if tile.resumes else chunk > 0
+            # A load of no lanes is slow too, if its page has never been touched.
+            earlier = (chunk > 0).select(tile.corner, tile.earlier or tile.corner)
+            source = adds.select(earlier, stored.pointer(F32)), adds.select(pitch, 0)
+            places = Places(*source, adds.select(self.lanes, 0), tile.corner, pitch)
+            # The records past a block's last row hold anything, and count as ordinary.
+            kinds = ((count > n).select(kind_of(x), -1) for n, x in enumerate(records))
+            are_ordinary = functools.reduce(Value.__and__, kinds) < 0
+            with k.when(are_ordinary & (count > self.rows // 2)):
+                self._together(k, records, Panel(stored, depth, expanded), places, panel.ahead)
+            with k.otherwise():
+                self._each_row(k, first, count, stored, places, panel.ahead)
+
+    @routine
+    def _each_row(
+        self,
+        k: Code,
+        first: Value,
+        count: Value,
+        panel: Value,
+        places: Places,
+        ahead: Prefetch | None,
+    ) -> None:
+        """An ordinary row gets the same bits here as in a whole tile."""
+        share = ahead and (ahead.step * self.rounds + count - 1) // count
+        for row in k.range(0, count):
+            record, own = first + row * self.record_words, places.of_row(row)
+            if ahead and share:
+                for offset in k.range(0, share, CACHE_LINE):
+                    (ahead.cursor.get() + offset).prefetch()
+                ahead.cursor.set(ahead.cursor.get() + share)
+            with k.when(kind_of(record) < 0):
+                self._together(k, [record], Panel(panel, k.const(self.chunk)), own, None)
+            with k.otherwise():
+                self._apart(k, record, panel, own)
+
+    def _add(self, record: Value, panel: Value, sums: Iterable[Value], places: Places) -> None:
+        """Adds one row's sums of a chunk, at their scales."""
+        scale = (record + SCALE).load()
+        for column, total in zip(self.used, sums, strict=True):
+            total *= (panel.pointer(F32) + column).load(Span(self.lanes))
+            earlier = (places.source + column).load(Span(self.lanes, places.kept))
+            (places.to + column).store(total.fma(scale, earlier))
+
+    def _loaded(self, source: Value, span: Span, start: int, count: int) -> Value:
+        """A vector of a row's chunk, with so many of its elements from `start` on."""
+        k, active = source.function, None
+        if span.active or count < self.lanes:
+            active = (span.active - start).max(0).min(count) if span.active else k.const(count)
+        return (source + start).load(Span(self.lanes, active))
+
+
+def kind_of(record: Value) -> Value:
+    return (record + KIND).pointer(I32).load()
+
+
+def summed(vectors: Sequence[Value]) -> Value:
+    """The sum of all lanes of all vectors."""
+    while len(vectors) > 1:
+        half = len(vectors) // 2
+        vectors = [*map(Value.__add__, vectors[:half], vectors[half:]), *vectors[2 * half :]]
+    return vectors[0].fold(Value.__add__)
+
+
+def even_chunk(depth: int, most: int) -> int:
+    """The length of a few equal chunks, which divides the depth where that takes few more."""
+    fewest = -(-depth // most)
+    count = next((n for n in range(fewest, fewest * 3 // 2 + 1) if depth % n == 0), fewest)
+    return -(-depth // count)
