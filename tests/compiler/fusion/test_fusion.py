@@ -7,6 +7,7 @@ from support import Net, assert_close, check, engines, load, normal, run, unfuse
 
 from onnxjit.api.state import state_of
 from onnxjit.compiler.fusion import fuse, terms
+from onnxjit.compiler.language import elements
 from onnxjit.plan import dims
 from onnxjit.tools.profile import profile
 
@@ -110,6 +111,15 @@ def test_an_image_is_cut_into_patches_by_one_copy():
     y = net.Transpose(net.Reshape(y, [-1, 24, 24, 4]), perm=[0, 3, 2, 1])
     net.MatMul(net.Reshape(y, [-1, 24, 24]), normal(24, 8))
     assert len(engines(check(net.model(), {"x": normal(2, 1, 8, 12)}))) <= 3
+
+
+def test_scores_are_scaled_by_a_product_before_their_softmax(monkeypatch):
+    divided, divide = [], elements.OPERATIONS["div"]
+    monkeypatch.setitem(elements.OPERATIONS, "div", lambda a, b: divided.append(b) or divide(a, b))
+    net = Net()
+    net.Softmax(net.Add(net.Div(net.input("x", ["n", 37]), 6.0), normal(37)))
+    check(net.model(), {"x": normal(3, 37) * 20})
+    assert divided and not any(x.op == "const" for x in divided)
 
 
 def two_layers(first, is_read=False):

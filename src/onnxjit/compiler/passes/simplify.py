@@ -12,6 +12,7 @@ from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, Primitive, PrimitiveGraph
 from onnxjit.compiler.passes.fold import fold_constant, fold_empty, scalar_value, under_views
 from onnxjit.compiler.passes.rewrite import Emit, Rules, rewrite
+from onnxjit.compiler.passes.softmax import softmax_of
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
@@ -188,14 +189,39 @@ def _cheaper_arithmetic(emit: Emit, op: p.Map, node: Node) -> Node | None:
     return None
 
 
+def _by_reciprocal(emit: Emit, node: Node, masks: int = 0) -> Node:
+    """The node with a product in place of a division by a number, before up to so many masks."""
+    if masks and node.op in (p.Map("add"), p.Map("select")):
+        operands = tuple(_by_reciprocal(emit, x, masks - 1) for x in node.inputs)
+        return node if operands == node.inputs else emit(node.op, *operands)
+    value = scalar_value(node.inputs[1]) if node.op == p.Map("div") else None
+    if node.dtype.kind != "f" or value is None or not 1e-30 < abs(value) < 1e30:
+        return node
+    return emit.map("mul", node.inputs[0], 1 / value)
+
+
 def _reciprocal_before_curve(emit: Emit, op: p.Map, node: Node) -> Node | None:
     """Divides by multiplying with a reciprocal, before functions that are approximations anyway."""
-    if op.name not in ("erf", "tanh") or (quotient := node.inputs[0]).op != p.Map("div"):
+    if op.name not in ("erf", "tanh"):
         return None
-    x, divisor = quotient.inputs
-    if (value := scalar_value(divisor)) is None or not 1e-30 < abs(value) < 1e30:
+    x = _by_reciprocal(emit, node.inputs[0])
+    return None if x is node.inputs[0] else emit(op, x)
+
+
+def _reciprocal_before_softmax(emit: Emit, op: p.Map, node: Node) -> Node | None:
+    """Likewise for the scale of attention's scores, since a division takes six FMAs' time."""
+    if op.name != "mul" or not (softmax := softmax_of(node)):
         return None
-    return emit(op, emit.map("mul", x, 1 / value))
+    if (scores := _by_reciprocal(emit, softmax.scores, masks=2)) is softmax.scores:
+        return None
+
+    def factors(x: Node) -> tuple[Node, Node]:
+        last = (len(x.shape) - 1,)
+        shifted = emit.map("sub", x, emit(p.Reduce("max_unordered", last), x))
+        powers = emit.map("exp_nonpositive", shifted)
+        return powers, emit.spread(emit.map("div", 1, emit(p.Reduce("add", last), powers)), x.shape)
+
+    return emit(op, *factors(scores)) if factors(softmax.scores) == node.inputs else None
 
 
 def _reciprocal_after_gate(emit: Emit, op: p.Map, node: Node) -> Node | None:
@@ -263,6 +289,7 @@ _RULES: Rules = [
     (p.Reduce, _reduce_in_two_steps),
     (p.Map, _cheaper_arithmetic),
     (p.Map, _reciprocal_before_curve),
+    (p.Map, _reciprocal_before_softmax),
     (p.Map, _reciprocal_after_gate),
     ((p.Conv, p.Window), _absorb_padding),
 ]
