@@ -202,12 +202,12 @@ def test_the_bits_do_not_depend_on_the_threads(always):
         (128, 768, 768, "fma", "matmul"),
         (1, 768, 768, "float32", "matmul"),
         (4096, 4, 64, "float32", "matmul"),
-        (4096, 256, 2, "half", "chain"),
+        (4096, 256, 2, "half", "matmul"),
     ],
 )
 def test_fma_stays_where_the_unit_would_lose(rows, depth, columns, precision, engine, wide_vectors):
     model, _ = one_node("MatMul", normal(rows, depth), normal(depth, columns), constants=[1])
-    assert engines(load(model, precision=precision))[-1] in (engine, "int16_" + engine)
+    assert engines(load(model, precision=precision))[-1] == engine
 
 
 def test_it_is_off_by_default_and_a_wrong_switch_is_an_error(monkeypatch):
