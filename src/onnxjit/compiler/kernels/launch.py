@@ -221,6 +221,9 @@ class Launch:
     choice: Dim = 0
     """The kernel that runs: 0 for `template`, and otherwise an alternative, counted from 1."""
     style: Style = Style.SHARED
+    last_stores: tuple[tuple[int, int], ...] = ()
+    """The stores of the formula that write each element once, after all loads for that element.
+    Such a result may take the place of an operand."""
 
 
 def is_positive(dim: Dim) -> Dim:

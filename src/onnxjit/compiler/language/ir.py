@@ -303,9 +303,10 @@ class Value:
         op = "scatter" if offsets else "store"
         self.function.emit(op, self.type, self, stored.splat(lanes), *args, detail=aligned)
 
-    def prefetch(self) -> None:
-        """Asks for the cache line. The address need not be valid."""
-        self.function.emit("prefetch", self.type, self)
+    def prefetch(self, to_write: bool = False) -> None:
+        """Asks for the cache line. The address need not be valid. `to_write` also takes the line
+        from other cores, which a store would otherwise wait for."""
+        self.function.emit("prefetch", self.type, self, detail=to_write)
 
     def atomic(self, op: str, *operands: Index) -> Value:
         """A sequentially consistent `load`, `add`, `exchange` or `compare`. Gives the old value."""

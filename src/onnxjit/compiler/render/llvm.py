@@ -614,7 +614,7 @@ class _Renderer:
         self._write(pointer, x, at, count)
 
     def _op_prefetch(self, value: Value, pointer: Value) -> None:
-        to_second_level = (("i32", "0"), ("i32", "2"), ("i32", "1"))
+        to_second_level = (("i32", str(int(bool(value.detail)))), ("i32", "2"), ("i32", "1"))
         self._intrinsic("void", "prefetch.p0", ("ptr", self._use(pointer)), *to_second_level)
 
     # Threads

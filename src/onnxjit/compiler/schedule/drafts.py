@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxjit.compiler.problems import Buffer
@@ -33,6 +33,8 @@ class Draft:
     task: Task
     """The task, whose bindings are still empty."""
     uses: list[BufferUse | None]
+    overwrites: dict[Buffer, Buffer] = field(default_factory=dict)
+    """For some results, an operand whose place they may take if nothing reads it later."""
 
     @property
     def present(self) -> list[BufferUse]:

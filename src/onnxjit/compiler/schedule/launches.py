@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,15 +11,20 @@ from onnxjit.compiler.faults import FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.formula import length
+from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.kernels.module import ModuleBuilder
 from onnxjit.compiler.problems import (
+    Access,
+    Buffer,
     CallWork,
     Chain,
     Contraction,
+    Part,
     Problem,
     RepeatedWork,
     StoredTensor,
     Work,
+    buffers_read,
     buffers_written,
     device_of,
     nodes_of,
@@ -78,7 +84,30 @@ def _kernels(work: Problem, codegen: Codegen, in_loop: bool) -> Iterator[Draft]:
         )
         args = launch.arguments
         written = buffers_written(problem) | args.temporaries
-        yield Draft(task, [BufferUse(x, device, at, x in written) for x, at in args.buffers])
+        uses: list[BufferUse | None] = [
+            BufferUse(x, device, at, x in written) for x, at in args.buffers
+        ]
+        yield Draft(task, uses, _overwrites(problem, launch))
+
+
+def _overwrites(problem: Problem, launch: Launch) -> dict[Buffer, Buffer]:
+    """Pairs results with operands that are read only where those are written."""
+    if not (launch.last_stores and isinstance(problem, Part)):
+        return {}
+    body, reads, sources = problem.body, Counter(buffers_read(problem)), dict[Buffer, Buffer]()
+    steps = (x for x in body.formula.steps if x.op == "load" and not x.args)
+    loads = Counter(body.operands[x.operand or 0] for x in steps)
+    stores = Counter(x.memory for x in body.written())
+    for to in (body.operands[operand] for _, operand in launch.last_stores):
+        for load, count in loads.items() if stores[to.memory] == 1 else ():
+            if _layout(load) == _layout(to) and reads[load.memory] == count:
+                sources[to.memory], reads[load.memory] = load.memory, 0
+                break
+    return sources
+
+
+def _layout(access: Access) -> tuple[object, ...]:
+    return access.memory.size, access.memory.dtype.itemsize, access.offset, access.strides
 
 
 def _repeat(rounds: RepeatedWork, codegen: Codegen) -> Draft:

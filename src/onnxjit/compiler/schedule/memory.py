@@ -44,7 +44,11 @@ class Arena:
     lifetimes: tuple[Lifetime, ...]
 
 
-def place(uses: Sequence[tuple[int, Sequence[Buffer]]], contiguous: bool) -> Arena:
+def place(
+    uses: Sequence[tuple[int, Sequence[Buffer]]],
+    overwrites: Sequence[Mapping[Buffer, Buffer]],
+    contiguous: bool,
+) -> Arena:
     """Assigns temporaries to slots, given the branch and the temporaries of each task.
 
     A slot serves one branch, since reusing it on another would make that one wait.
@@ -54,9 +58,12 @@ def place(uses: Sequence[tuple[int, Sequence[Buffer]]], contiguous: bool) -> Are
         for x in buffers:
             life = lives.get(x) or _Lifetime(index, index, branch, x.size * x.dtype.itemsize)
             lives[x] = life._replace(last=index)
-    homes = _in_order(lives)
-    if _total(tighter := _by_size(lives)) < _WORTH_PACKING * _total(homes):
+    origins = _origins(lives, overwrites)
+    joined = {origins[x]: lives[origins[x]]._replace(last=life.last) for x, life in lives.items()}
+    homes = _in_order(joined)
+    if _total(tighter := _by_size(joined)) < _WORTH_PACKING * _total(homes):
         homes = tighter
+    homes = {buffer: homes[origin] for buffer, origin in origins.items()}
     places: dict[_Slot, tuple[int, Dim]] = {}
     end: Dim = 0
     for slot in dict.fromkeys(homes.values()):
@@ -69,6 +76,24 @@ def place(uses: Sequence[tuple[int, Sequence[Buffer]]], contiguous: bool) -> Are
         for x, slot in homes.items()
     )
     return Arena({buffer: places[slot] for buffer, slot in homes.items()}, sizes, lifetimes)
+
+
+def _origins(
+    lives: Mapping[Buffer, _Lifetime], overwrites: Sequence[Mapping[Buffer, Buffer]]
+) -> dict[Buffer, Buffer]:
+    """For each temporary, the first of those that overwrite each other in turn.
+
+    A core has just read the lines that it then writes. Those of any other slot may be in another
+    core's cache, and writing them takes up to ten times as long.
+    """
+    origins: dict[Buffer, Buffer] = {}
+    for buffer, life in lives.items():
+        source = overwrites[life.first].get(buffer, buffer)
+        ends = source in origins and lives[source].last == life.first
+        origins[buffer] = (
+            origins[source] if ends and lives[source].branch == life.branch else buffer
+        )
+    return origins
 
 
 def _total(homes: Mapping[Buffer, _Slot]) -> int:

@@ -172,7 +172,8 @@ class _Scheduler:
             )
             for draft in drafts
         ]
-        return memory.place(uses, contiguous=device == HOST)
+        overwrites = [draft.overwrites for draft in drafts]
+        return memory.place(uses, overwrites, contiguous=device == HOST)
 
     def _region(self, use: BufferUse, arenas: Sequence[memory.Arena]) -> Region:
         buffer, device = use.home

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnxjit.compiler.kernels.cpu import transpose
 from onnxjit.compiler.kernels.cpu.byte_formulas import shortened
@@ -108,7 +109,9 @@ def _map(problem: Rows, target: Target, knobs: Knobs) -> Launch:
         dims.static(width) if is_baked else args.size(width),
     )
     launch = Launch("map", kernel, args, dims.product(outer) * pieces, 0, show(body.shape))
-    return strips.with_strips(launch, target, body, axes)
+    if (other := strips.with_strips(launch, target, body, axes)) is not launch:
+        return other
+    return replace(launch, last_stores=kernel.program.last_stores)
 
 
 MAP = Engine("map", _map)

@@ -104,12 +104,13 @@ class Epilogue:
 
         They lie too far apart for the hardware prefetcher. The tile is `skip` rows down.
         """
+        written = {operand for _, operand in self.program.formula.stores}
         for index in self.prefetched:
             down = value(k, (operand := self.operands[index]).strides[-2])
             start = corner[index] + down * skip
             for row in range(rows):
                 for column in range(0, columns, CACHE_LINE // operand.dtype.itemsize):
-                    (start + (down * row + column)).prefetch()
+                    (start + (down * row + column)).prefetch(index in written)
 
     def on_registers(
         self, k: Code, corner: Sequence[Value], rows: Sequence[Sequence[Value]], span: Span

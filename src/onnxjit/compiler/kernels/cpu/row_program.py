@@ -100,6 +100,11 @@ class RowProgram:
         looped = {store for one in self.passes for store in one.stores}
         return [store for store in self.formula.stores if store not in looped]
 
+    @property
+    def last_stores(self) -> tuple[tuple[int, int], ...]:
+        """The stores of the last pass over the row."""
+        return next((x.stores for x in self.passes[::-1] if x.stores or x.reductions), ())
+
     def write(
         self,
         k: Code,
@@ -245,7 +250,7 @@ class RowWriter:
             if later.type.pointer and strides[-1].known == 1:
                 first = (start if operand in written else later) + dot(where, strides)
                 for lane in range(0, lanes, CACHE_LINE // first.dtype.itemsize):
-                    (first + lane).prefetch()
+                    (first + lane).prefetch(operand in written)
 
     def _evaluation(
         self,

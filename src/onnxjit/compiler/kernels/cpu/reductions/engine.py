@@ -111,8 +111,8 @@ def _launch(problem: Rows, target: Target, knobs: Knobs) -> Launch:
     grid = tuple(map(args.size, counts))
     if not side_by_side and not is_long:
         groups = RowGroups.plan(args, target, body.formula, inner.sizes, inner.strides)
-        sizes = row_sizes(args, inner.sizes)
-        return Launch("rows", GroupsKernel(groups, operands, grid, sizes), args, items, 0, detail)
+        usual = GroupsKernel(groups, operands, grid, row_sizes(args, inner.sizes))
+        return Launch("rows", usual, args, items, 0, detail, last_stores=groups.program.last_stores)
     program = RowProgram.plan(args, target, body.formula, inner.sizes, inner.strides, lanes)
     sizes = tuple(map(args.size, inner.sizes))
     phases: Dim = 1
