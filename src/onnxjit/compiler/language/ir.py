@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from onnxjit.compiler.dtypes import BOOL, F32, I32, I64, U16
+from onnxjit.compiler.dtypes import BOOL, F32, I64, U16
 from onnxjit.plan.records import DType
 
 Operand: TypeAlias = "Value | float"
@@ -265,9 +265,8 @@ class Value:
         return value
 
     def compress(self, mask: Value) -> Value:
-        """The lanes where the mask is true, in order, and then anything. For words on the CPU."""
-        words = self.bits(I32)  # LLVM aborts on floats where it has no instruction
-        return self.function.emit("compress", words.type, words, mask).bits(self.dtype)
+        """The integers where the mask is true, in order, and then anything. For the CPU."""
+        return self.function.emit("compress", self.type, self, mask)
 
     def pinned(self, *kept: Value) -> Value:
         """The same vector, which the back end computes before all that is written later, and not in

@@ -16,7 +16,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -26,7 +25,6 @@ from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Packing,
     Panel,
-    Prefetch,
     Use,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
@@ -35,7 +33,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
     KIND,
     SCALE,
-    Places,
+    Row,
     ScaledTile,
     even_chunk,
     kind_of,
@@ -53,9 +51,6 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array, DType
 
-_Vectors: TypeAlias = Iterator[tuple[int, int, Value, Value]]
-"""A row's chunk: each vector's place in its third, that third, its elements and their factors."""
-
 _TERM = 2
 """The word of a record that has the row's term."""
 
@@ -69,13 +64,12 @@ mean of |a·b| that keeps the error under 1e-5 of their sum. Ordinary data has 0
 _SQUARES, _RESCUE = (2.0**-100, 2.0**120), 2.0**32
 """A row whose sum of squares is outside that range is listed, and scaled by this on the way."""
 
-_SPARSE = 0.6
+_SPARSE = 0.65
 """Up to this share of elements that are not 0, a list is faster."""
 
 _LISTED_AT_ONCE = 4
 
-_LONGEST_CHUNK = 256
-"""Wide panels take less, so that the offsets of a list fit 16 bits."""
+_LONGEST_CHUNK, _CHUNK_BYTES = 256, 48 << 10
 
 
 @frozen()
@@ -116,7 +110,9 @@ class PairedTile(ScaledTile):
 
     @staticmethod
     def chunk_of(shape: Geometry, columns: int) -> int:
-        return even_chunk(dims.static(shape.depth), _LONGEST_CHUNK if columns < 64 else 192)
+        return even_chunk(
+            dims.static(shape.depth), min(_LONGEST_CHUNK, _CHUNK_BYTES // (4 * columns))
+        )
 
     @classmethod
     def options(cls, shape: Geometry, target: Target) -> Options:
@@ -135,24 +131,24 @@ class PairedTile(ScaledTile):
         return -(-self.chunk // 3)
 
     @property
-    def _third(self) -> int:
-        """The words of a record from one third to the next."""
-        return -(-self.rounds // self.lanes) * self.lanes
+    def _lines(self) -> int:
+        """The lines of a panel's chunk. A list is filled up with the first line past the chunk."""
+        return max(3 * self.rounds, self.chunk + 1)
 
     @property
-    def _offsets(self) -> int:
-        """Where a listed row has the place of each element's weights, after the elements."""
-        return HEADER + 3 * self._third + HEADER
+    def _padded(self) -> int:
+        """The elements of a record, which end with zeros. A list of their numbers follows."""
+        return -(-self._lines // self.lanes) * self.lanes
 
     @property
     def record_words(self) -> int:
-        return -(-(self._offsets + (self._offsets - HEADER) // 2) // HEADER) * HEADER
+        return HEADER + -(-(self._padded * 3 // 2 + 2 * self.lanes) // HEADER) * HEADER
 
     @property
     def panel_format(self) -> Packing:
-        """The scales and the terms come before the rounds. A table ends with the least bound."""
-        size = self.columns * (8 + 3 * self.rounds * self.weights.itemsize)
-        return Packing(U8, self.chunk, size, table=4 * (3 * self._third + self.lanes))
+        """The scales and the terms come before the lines. A table ends with the least bound."""
+        size = self.columns * (8 + self._lines * self.weights.itemsize)
+        return Packing(U8, self.chunk, size, table=4 * (self._padded + self.lanes))
 
     @property
     def expansion(self) -> tuple[Packing, int] | None:
@@ -172,13 +168,9 @@ class PairedTile(ScaledTile):
         signs = np.random.default_rng(0).choice(F32.type([-1, 1]), rounds)
         rest[:, :rounds] *= signs[:, None]
         factors[:, :rounds] *= signs
-        lines = np.zeros((count, rounds, 3, width), self.weights)
+        lines = np.zeros((count, self._lines, width), self.weights)
         table = np.zeros((count, self.panel_format.table // 4), F32)
-        for third in range(3):
-            own = slice(third * rounds, (third + 1) * rounds)
-            length = factors[:, own].shape[1]
-            lines[:, :length, third] = rest[:, own]
-            table[:, third * self._third :][:, :length] = factors[:, own]
+        lines[:, : self.chunk], table[:, : self.chunk] = rest, factors
         second = rest[:, rounds : 2 * rounds]
         terms = -np.einsum("cfn,cfn->cn", rest[:, : second.shape[1]], second)
         # With clips r and w, Σ|a·b| ≥ w·Σ min(|a|, r) − r·Σ (w − min(|b|, w)) over live features.
@@ -186,11 +178,9 @@ class PairedTile(ScaledTile):
         reached = np.einsum("cfn->cn", np.minimum(np.abs(rest, out=rest), clip, out=rest))
         lacking = np.count_nonzero(factors, 1)[:, None] * clip - reached
         worst = np.where(scales > 0, lacking, 0).max(1)
-        table[:, 3 * self._third] = (
-            (_LEAST_SUM * self.chunk * unit + _ROW_CLIP * worst) * unit / clip
-        )
+        table[:, self._padded] = (_LEAST_SUM * self.chunk * unit + _ROW_CLIP * worst) * unit / clip
         header = np.stack([scales * sizes, terms], 1)
-        return (header, lines.reshape(count, -1, width).view(storage(self.weights))), table
+        return (header, lines.view(storage(self.weights))), table
 
     @property
     def _unit(self) -> float:
@@ -206,132 +196,124 @@ class PairedTile(ScaledTile):
             for at in range(0, 2 * self.columns, self.lanes):
                 (wide + at).store((source.pointer(F32) + at).load(span))
             lines = (source + header).pointer(storage(self.weights))
-            for line in k.range(0, 3 * self.rounds * self.columns, 3 * self.columns):
-                for at in range(0, 3 * self.columns, self.lanes):
+            for line in k.range(0, self._lines * self.columns, self.columns):
+                for at in range(0, self.columns, self.lanes):
                     vector = widened((lines + (line + at)).load(span), self.weights, F32)
                     (wide + (line + (header // 4 + at))).store(vector)
 
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         assert table
-        factors = table.pointer(F32)
+        factors, elements, whole = table.pointer(F32), to + HEADER, Span(self.lanes)
+        zero, starts = k.const(0, F32, self.lanes), range(0, self.chunk, self.lanes)
 
-        def vectors() -> _Vectors:
-            """Each pass loads the chunk again, since the registers cannot hold it."""
-            for at, third in itertools.product(range(0, self.rounds, self.lanes), range(3)):
-                start = third * self.rounds + at
-                count = max(min(self.rounds - at, self.chunk - start), 0)
-                factor = (factors + (third * self._third + at)).load(Span(self.lanes))
-                yield at, third, self._loaded(source, span, start, count), factor
+        def given(at: int, end: int = self.chunk, growth: Value | None = None) -> Value:
+            factor = (factors + at).load(whole)
+            return self._loaded(source, span, at, end - at) * (
+                factor * growth if growth else factor
+            )
 
-        sums, filled = [k.const(0, F32, self.lanes)] * 3, k.const(0)
-        for _, third, x, factor in vectors():
-            x *= factor
-            sums[third] = x.fma(x, sums[third])
+        sums, filled = [zero] * 3, k.const(0)
+        for at in starts:
+            (elements + at).store(x := given(at))
+            sums.append(x.fma(x, sums.pop(0)))
             filled += x.ne(0).bit_mask().apply("popcount")
+        for at in range(len(starts) * self.lanes, self._padded, self.lanes):
+            (elements + at).store(zero)
         squares = summed(sums)
         is_small, is_finite = squares < _SQUARES[0], squares < _SQUARES[1]
         is_listed = k.var(is_small | ~is_finite | (filled <= int(_SPARSE * self.chunk)))
+        (to + SCALE).store(1)
+        with k.when(is_small | ~is_finite):
+            growth = is_small.select(k.const(_RESCUE, F32), 1 / _RESCUE)
+            for at in starts:
+                (elements + at).store(given(at, growth=growth))
+            (to + SCALE).store(1 / growth)
         with k.when(~is_listed.get()):
-            is_listed.set(
-                self._scale(k, to, vectors(), squares) < (factors + 3 * self._third).load()
-            )
+            exponent = (((squares.bits(U32) >> 23) + 128) >> 1) - _NORM_BITS
+            growth, clip = ((254 - exponent) << 23).bits(F32), k.const(_ROW_CLIP * self._unit, F32)
+            sums, term, rounds = [zero] * 3, zero, self.rounds
+            for at in starts:
+                (elements + at).store(x := (elements + at).load(whole) * growth)
+                sums.append(sums.pop(0) + clip.min(x.apply("abs")))
+            # These loads lie across those stores, and would wait for them.
+            for at in range(0, min(rounds, self.chunk - rounds), self.lanes):
+                term = given(at, rounds).fma(given(rounds + at, min(2 * rounds, self.chunk)), term)
+            (to + SCALE).store((exponent << 23).bits(F32))
+            (to + KIND).pointer(I32).store(-1)
+            (to + _TERM).store(summed([term]) * growth * growth)
+            is_listed.set(summed(sums) < (factors + self._padded).load())
         with k.when(is_listed.get()):
-            growth = is_small.select(_RESCUE, is_finite.select(k.const(1, F32), 1 / _RESCUE))
-            self._list(k, to, vectors(), growth)
+            self._list(k, to)
 
-    def _scale(self, k: Code, to: Value, vectors: _Vectors, squares: Value) -> Value:
-        """Writes an ordinary record, and gives the sum of its elements' clipped sizes."""
-        exponent = (((squares.bits(U32) >> 23) + 128) >> 1) - _NORM_BITS
-        growth = ((254 - exponent) << 23).bits(F32).splat(self.lanes)
-        term = before = k.const(0, F32, self.lanes)
-        sizes, clip = [term] * 3, k.const(_ROW_CLIP * self._unit, F32)
-        for at, third, x, factor in vectors:
-            x = x * factor * growth
-            (to + (HEADER + third * self._third + at)).store(x)
-            sizes[third] += clip.min(x.apply("abs"))
-            term, before = before.fma(x, term) if third == 1 else term, x
-        (to + SCALE).store((exponent << 23).bits(F32))
-        (to + KIND).pointer(I32).store(-1)
-        (to + _TERM).store(summed([term]))
-        return summed(sizes)
+    def _list(self, k: Code, record: Value) -> None:
+        """Writes the numbers of the elements that are not 0, and how many there are."""
+        count, numbers, step = k.var(0), self._numbers(record), 2 * self.lanes
+        for at in k.range(0, self.chunk, step):
+            are_there = (record + HEADER + at).load(Span(step)).ne(0)
+            own = k.lane_numbers(step).to(U16) + at.to(U16)
+            are_there &= own < self.chunk
+            (numbers + count.get()).store(own.compress(are_there))
+            count.set(count.get() + are_there.bit_mask().apply("popcount"))
+        (numbers + count.get()).store(self.chunk, Span(_LISTED_AT_ONCE))
+        (record + KIND).pointer(I32).store(count.get().to(I32))
 
-    def _list(self, k: Code, to: Value, vectors: _Vectors, growth: Value) -> None:
-        """Writes the elements that are not 0, the offsets of their weights, and their number."""
-        count, line = k.const(0), self.columns * self.weights.itemsize
-        elements, places = to + HEADER, (to + self._offsets).pointer(U16)
-        for at, third, x, factor in vectors:
-            x *= factor * growth
-            offsets = k.lane_numbers(self.lanes).to(I32) * (3 * line) + (3 * at + third) * line
-            (elements + count).store(x.compress(is_there := x.ne(0)))
-            (places + count).store(offsets.compress(is_there).to(U16))
-            count += is_there.bit_mask().apply("popcount")
-        for start in (elements, places):
-            (start + count).store(0, Span(_LISTED_AT_ONCE))
-        (to + SCALE).store(1 / growth)
-        (to + KIND).pointer(I32).store(count.to(I32))
+    def _numbers(self, record: Value) -> Value:
+        return (record + (HEADER + self._padded)).pointer(U16)
 
     # The product
 
-    def _lines(self, panel: Value, weights: DType) -> Value:
+    def _first_line(self, panel: Value, weights: DType) -> Value:
         return (panel + 8 * self.columns).pointer(storage(weights))
 
     def _line(self, start: Value, weights: DType) -> list[Value]:
         return [widened((start + at).load(Span(self.lanes)), weights, F32) for at in self.used]
 
-    def _together(
-        self,
-        k: Code,
-        records: Sequence[Value],
-        panel: Panel,
-        places: Places,
-        ahead: Prefetch | None,
-    ) -> None:
+    def _together(self, k: Code, rows: Sequence[Row], panel: Panel) -> None:
         """The order of the instructions decides whether both kinds of pipe are busy."""
         start, weights = (panel.expanded, F32) if panel.expanded else (panel.start, self.weights)
         terms = self._line(start.pointer(F32) + self.columns, F32)
-        sums = [[k.var(x) for x in terms] for _ in records]
-        a, b = k.var(records[0] + HEADER), k.var(self._lines(start, weights))
-        # Folding all would leave no load to spare.
-        folded = (
-            [len(sums), len(sums), 4 * (self.vectors < 4)] if self.folds and sums[1:] else [0] * 3
-        )
+        sums, b = [[k.var(x) for x in terms] for _ in rows], k.var(self._first_line(start, weights))
+        # To fold all would leave no load to spare.
+        folded = [len(rows), len(rows), 4 * (self.vectors < 4)]
 
-        def elements(row: int, third: int) -> Iterator[Value]:
-            place = a.get() + (row * self.record_words + third * self._third)
-            if row < folded[third]:
+        def elements(row: int, third: int, step: Value) -> Iterator[Value]:
+            place = rows[row].record + step + (HEADER + third * self.rounds)
+            if self.folds and len(rows) > 2 and row < folded[third]:
                 return (place.load() for _ in self.used)
             return itertools.repeat(place.load().splat(self.lanes), len(self.used))
 
-        for _ in k.range(0, self.rounds):
-            first, second = (self._line(b.get() + n * self.columns, weights) for n in (0, 1))
+        def line_of(third: int) -> list[Value]:
+            return self._line(b.get() + third * self.rounds * self.columns, weights)
+
+        for step in k.range(0, self.rounds):
+            first, second = line_of(0), line_of(1)
             for row, line in enumerate(sums):
-                parts = zip(line, elements(row, 0), elements(row, 1), first, second, strict=True)
-                for total, a0, a1, b0, b1 in parts:
+                pairs = elements(row, 0, step), elements(row, 1, step), first, second
+                for total, a0, a1, b0, b1 in zip(line, *pairs, strict=True):
                     x, y = b1 + a0, b0 + a1
                     total.set(x.fma(y, total.get()).pinned(x, y))
-            last = self._line(b.get() + 2 * self.columns, weights)
+            last = line_of(2)
             for row, line in enumerate(sums):
-                for total, a2, b2 in zip(line, elements(row, 2), last, strict=True):
+                for total, a2, b2 in zip(line, elements(row, 2, step), last, strict=True):
                     total.set(b2.fma(a2, total.get()).pinned(b2, *[a2] * (a2.lanes > 1)))
-            a.set(a.get() + 1)
-            b.set(b.get() + 3 * self.columns)
-            if ahead:
-                ahead.advance()
-        for row, (record, line) in enumerate(zip(records, sums, strict=True)):
-            term = (record + _TERM).load()
-            self._add(record, start, (x.get() - term for x in line), places.of_row(row))
+            b.set(b.get() + self.columns)
+            if panel.ahead:
+                panel.ahead.advance()
+        for own, line in zip(rows, sums, strict=True):
+            term = (own.record + _TERM).load()
+            self._add(own, start, (x.get() - term for x in line))
 
-    def _apart(self, k: Code, record: Value, panel: Value, places: Places) -> None:
-        zero, lines = k.const(0, F32, self.lanes), self._lines(panel, self.weights).pointer(U8)
+    def _apart(self, k: Code, row: Row, panel: Value) -> None:
+        zero, lines = k.const(0, F32, self.lanes), self._first_line(panel, self.weights)
         sums = [[k.var(zero) for _ in self.used] for _ in range(2)]
-        for first in k.range(0, kind_of(record).to(I64), _LISTED_AT_ONCE):
+        for first in k.range(0, kind_of(row.record).to(I64), _LISTED_AT_ONCE):
             for n in range(_LISTED_AT_ONCE):
-                offset = ((record + self._offsets).pointer(U16) + first + n).load().to(I64)
-                x = (record + first + (HEADER + n)).load().splat(self.lanes)
-                line = self._line((lines + offset).pointer(storage(self.weights)), self.weights)
+                number = (self._numbers(row.record) + first + n).load().to(I64)
+                x = (row.record + number + HEADER).load().splat(self.lanes)
+                line = self._line(lines + number * self.columns, self.weights)
                 for total, weight in zip(sums[n % 2], line, strict=True):
                     total.set(weight.fma(x, total.get()))
-        self._add(record, panel, (x.get() + y.get() for x, y in zip(*sums, strict=True)), places)
+        self._add(row, panel, (x.get() + y.get() for x, y in zip(*sums, strict=True)))
 
     def __str__(self) -> str:
         stored = f", {self.weights} weights" * (self.weights != F32)

@@ -13,14 +13,14 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I16, I32, U8, U16, U32
 from onnxjit.compiler.formats import Format
-from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Prefetch, Use
+from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import Balanced, inverse
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
     KIND,
     SCALE,
-    Places,
+    Row,
     ScaledTile,
     even_chunk,
     summed,
@@ -152,41 +152,32 @@ class ShortTile(ScaledTile):
 
     # The product
 
-    def _together(
-        self,
-        k: Code,
-        records: Sequence[Value],
-        panel: Panel,
-        places: Places,
-        ahead: Prefetch | None,
-    ) -> None:
+    def _together(self, k: Code, rows: Sequence[Row], panel: Panel) -> None:
         zero = k.const(0, I32, self.lanes)
-        sums = [[k.var(zero) for _ in self.used] for _ in records]
-        a, b = k.var(records[0].pointer(I32) + HEADER), k.var(panel.start.pointer(I32))
-        for _ in k.range(0, (panel.depth + 1) // 2):
+        sums, b = [[k.var(zero) for _ in self.used] for _ in rows], k.var(panel.start.pointer(I32))
+        for step in k.range(0, (panel.depth + 1) // 2):
             b.set(b.get() + self.columns)
             pairs = [(b.get() + at).pointer(I16).load(Span(2 * self.lanes)) for at in self.used]
-            for row, line in enumerate(sums):
-                words = (a.get() + row * self.record_words).load().splat(self.lanes)
+            for row, line in zip(rows, sums, strict=True):
+                words = (row.record.pointer(I32) + step + HEADER).load().splat(self.lanes)
                 for total, pair in zip(line, pairs, strict=True):
                     total.set(total.get().dot(words, pair, I16).pinned())
-            a.set(a.get() + 1)
-            if ahead:
-                ahead.advance()
-        for row, (record, line) in enumerate(zip(records, sums, strict=True)):
-            self._add(record, panel.start, (x.get().to(F32) for x in line), places.of_row(row))
+            if panel.ahead:
+                panel.ahead.advance()
+        for row, line in zip(rows, sums, strict=True):
+            self._add(row, panel.start, (x.get().to(F32) for x in line))
 
-    def _apart(self, k: Code, record: Value, panel: Value, places: Places) -> None:
+    def _apart(self, k: Code, row: Row, panel: Value) -> None:
         sums = [k.var(k.const(0, F32, self.lanes)) for _ in self.used]
         for step in k.range(0, self.chunk):
-            x = ((record + HEADER).pointer(U16) + step).load().to(U32) << 16
+            x = ((row.record + HEADER).pointer(U16) + step).load().to(U32) << 16
             with k.when(x.ne(0)):
                 line = panel.pointer(I32) + (step // 2 + 1) * self.columns
                 for total, at in zip(sums, self.used, strict=True):
                     pairs = (line + at).load(Span(self.lanes))
                     weights = (pairs << ((1 - step % 2) * 16).to(I32) >> 16).to(F32)
                     total.set(weights.fma(x.bits(F32), total.get()))
-        self._add(record, panel, (x.get() for x in sums), places)
+        self._add(row, panel, (x.get() for x in sums))
 
     def __str__(self) -> str:
         return f"tile {self.rows}x{self.columns}, int16 products"

@@ -47,19 +47,25 @@ _THIN = 0.4
 _WORTHWHILE = 0.92
 
 
-class Places(NamedTuple):
-    """Where a tile's sums come from and go to, each with its elements from row to row."""
+class Row(NamedTuple):
+    """One chunk of a row, and where its sums come from and go to."""
 
+    record: Value
     source: Value
-    source_pitch: Value
     kept: Value
     """The lanes of each vector that count in `source`, which are all or none."""
     to: Value
-    pitch: Value
 
-    def of_row(self, row: Value | int) -> Places:
-        source, to = self.source + self.source_pitch * row, self.to + self.pitch * row
-        return self._replace(source=source, to=to)
+
+class Rows(NamedTuple):
+    """The first row of a tile, and the elements from each row to the next."""
+
+    first: Row
+    pitches: tuple[int, Value, Value]
+
+    def at(self, row: Value | int) -> Row:
+        (record, source, kept, to), (words, from_pitch, pitch) = self
+        return Row(record + words * row, source + from_pitch * row, kept, to + pitch * row)
 
 
 @frozen()
@@ -100,18 +106,11 @@ class ScaledTile(MicroKernel):
         """The parts of each chunk, as `[chunks, lines, columns, ...]`, and its table of factors."""
 
     @abstractmethod
-    def _together(
-        self,
-        k: Code,
-        records: Sequence[Value],
-        panel: Panel,
-        places: Places,
-        ahead: Prefetch | None,
-    ) -> None:
+    def _together(self, k: Code, rows: Sequence[Row], panel: Panel) -> None:
         """Adds one chunk of ordinary rows to the sums."""
 
     @abstractmethod
-    def _apart(self, k: Code, record: Value, panel: Value, places: Places) -> None:
+    def _apart(self, k: Code, row: Row, panel: Value) -> None:
         """Adds one chunk of a row that needs a loop of its own."""
 
     # Which products it takes
@@ -205,54 +204,54 @@ class ScaledTile(MicroKernel):
         panel, count = tile.panel, (k.const(tile.height) - tile.row).min(self.rows)
         depth, pitch = k.const(self.chunk), k.const(tile.pitch)
         for chunk in k.range(0, (panel.depth + (self.chunk - 1)) // self.chunk):
-            first = tile.rows[0] + chunk * (self.rows * self.record_words)
-            records = [first + row * self.record_words for row in range(self.rows)]
-            stored = panel.start + chunk * self.panel_format.size
-            wide = self.expansion and panel.expanded
-            expanded = wide + chunk * self.expansion[0].size if wide and self.expansion else None
+            record = tile.rows[0] + chunk * (self.rows * self.record_words)
+            stored, expanded = panel.start + chunk * self.panel_format.size, panel.expanded
+            if expanded and self.expansion:
+                expanded += chunk * self.expansion[0].size
             adds = (chunk > 0) | tile.resumes if tile.resumes else chunk > 0
             # A load of no lanes is slow too, if its page has never been touched.
             earlier = (chunk > 0).select(tile.corner, tile.earlier or tile.corner)
-            source = adds.select(earlier, stored.pointer(F32)), adds.select(pitch, 0)
-            places = Places(*source, adds.select(self.lanes, 0), tile.corner, pitch)
+            source = adds.select(earlier, stored.pointer(F32))
+            first = Row(record, source, adds.select(self.lanes, 0), tile.corner)
+            rows = Rows(first, (self.record_words, adds.select(pitch, 0), pitch))
             # The records past a block's last row hold anything, and count as ordinary.
+            records = (record + n * self.record_words for n in range(self.rows))
             kinds = ((count > n).select(kind_of(x), -1) for n, x in enumerate(records))
             are_ordinary = functools.reduce(Value.__and__, kinds) < 0
-            with k.when(are_ordinary & (count > self.rows // 2)):
-                self._together(k, records, Panel(stored, depth, expanded), places, panel.ahead)
+            with k.when(are_ordinary & (count > self.rows * 2 // 3)):
+                whole = Panel(stored, depth, expanded, panel.ahead)
+                self._together(k, list(map(rows.at, range(self.rows))), whole)
             with k.otherwise():
-                self._each_row(k, first, count, stored, places, panel.ahead)
+                self._in_twos(k, rows, count, stored, panel.ahead)
 
     @routine
-    def _each_row(
-        self,
-        k: Code,
-        first: Value,
-        count: Value,
-        panel: Value,
-        places: Places,
-        ahead: Prefetch | None,
+    def _in_twos(
+        self, k: Code, rows: Rows, count: Value, start: Value, ahead: Prefetch | None
     ) -> None:
-        """An ordinary row gets the same bits here as in a whole tile."""
+        """Takes the ordinary rows two at a time. They get the same bits as in a whole tile."""
         share = ahead and (ahead.step * self.rounds + count - 1) // count
-        for row in k.range(0, count):
-            record, own = first + row * self.record_words, places.of_row(row)
+        panel, waiting = Panel(start, k.const(self.chunk)), k.var(-1)
+        for number in k.range(0, count):
             if ahead and share:
                 for offset in k.range(0, share, CACHE_LINE):
                     (ahead.cursor.get() + offset).prefetch()
                 ahead.cursor.set(ahead.cursor.get() + share)
-            with k.when(kind_of(record) < 0):
-                self._together(k, [record], Panel(panel, k.const(self.chunk)), own, None)
+            with k.when(kind_of((row := rows.at(number)).record) >= 0):
+                self._apart(k, row, start)
             with k.otherwise():
-                self._apart(k, record, panel, own)
+                with k.when((other := waiting.get()) >= 0):
+                    self._together(k, [rows.at(other), row], panel)
+                waiting.set((other >= 0).select(-1, number))
+        with k.when(waiting.get() >= 0):
+            self._together(k, [rows.at(waiting.get())], panel)
 
-    def _add(self, record: Value, panel: Value, sums: Iterable[Value], places: Places) -> None:
+    def _add(self, row: Row, panel: Value, sums: Iterable[Value]) -> None:
         """Adds one row's sums of a chunk, at their scales."""
-        scale = (record + SCALE).load()
+        scale = (row.record + SCALE).load()
         for column, total in zip(self.used, sums, strict=True):
             total *= (panel.pointer(F32) + column).load(Span(self.lanes))
-            earlier = (places.source + column).load(Span(self.lanes, places.kept))
-            (places.to + column).store(total.fma(scale, earlier))
+            earlier = (row.source + column).load(Span(self.lanes, row.kept))
+            (row.to + column).store(total.fma(scale, earlier))
 
     def _loaded(self, source: Value, span: Span, start: int, count: int) -> Value:
         """A vector of a row's chunk, with so many of its elements from `start` on."""
