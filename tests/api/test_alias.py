@@ -128,6 +128,13 @@ def test_a_program_without_the_alias_is_reported_and_keeps_its_status_and_files(
     assert UNUSED in done.stderr and "'sh'" in done.stderr and not os.listdir(tmp_path)
 
 
+def test_defaults_reach_the_sessions_of_child_processes(tmp_path):
+    child = "import onnxruntime as r; o = r.SessionOptions(); print(o.precision, o.skip_padding)"
+    script = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    done = execute("--precision", "half", "--skip-padding", "-c", script, cwd=tmp_path)
+    assert done.stdout.split() == ["half", "True"]
+
+
 def test_strict_reaches_a_session_that_silences_its_warnings(tmp_path):
     net = Net(7)
     x = net.input("x", [1, 2])

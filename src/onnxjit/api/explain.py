@@ -46,6 +46,8 @@ class Explanation:
     """A plan's tasks, in an order in which they can run. It prints as a table."""
 
     tasks: tuple[Task, ...]
+    notes: tuple[str, ...] = ()
+    """Sentences on the work that the plan leaves out, and on the options that would save more."""
 
     def __repr__(self) -> str:
         fenced = any(task.waits for task in self.tasks)
@@ -64,7 +66,8 @@ class Explanation:
         hosts = sum(task.device == "host" for task in self.tasks)
         copies = sum(task.engine in ("upload", "download") for task in self.tasks)
         totals = f"Kernels: {len(self.tasks) - hosts - copies}. Host tasks: {hosts}."
-        return f"{table(head, rows, right=(0,))}\n{totals}{f' Copies: {copies}.' * bool(copies)}"
+        totals += f" Copies: {copies}." * bool(copies)
+        return "\n".join((table(head, rows, right=(0,)), totals, *map(printable, self.notes)))
 
 
 def explanation_of(plan: Plan, names: Sequence[str], notices: Iterable[Notice] = ()) -> Explanation:
@@ -76,7 +79,7 @@ def explanation_of(plan: Plan, names: Sequence[str], notices: Iterable[Notice] =
         for x in notices
         if x.node not in listed
     )
-    return Explanation(tuple(tasks))
+    return Explanation(tuple(tasks), plan.notes)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:

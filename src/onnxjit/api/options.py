@@ -38,6 +38,8 @@ THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 ALL_STRICT = "ONNXJIT_STRICT"
 """The variable that makes every session strict, for programs whose options cannot be changed."""
+PRECISION, SKIP_PADDING = "ONNXJIT_PRECISION", "ONNXJIT_SKIP_PADDING"
+"""The variables that give such programs other defaults of those options."""
 
 # The process's defaults, which a session reads when it is created.
 default_severity = WARNING
@@ -65,7 +67,19 @@ class _Default(str):
         return str, (str(self),)
 
 
-DEFAULT_PRECISION = _Default(PRECISIONS[0])
+def is_default(option: object) -> bool:
+    return isinstance(option, _Default)
+
+
+def _variable(name: str, choices: Sequence[str]) -> str:
+    """An environment variable's value, which is the first choice if it is not set."""
+    if (given := os.environ.get(name, "").strip() or choices[0]) not in choices:
+        raise InvalidArgument(f"{name} must be {' or '.join(choices)}, not {given!r}.")
+    return given
+
+
+def _is_set(name: str) -> bool:
+    return _variable(name, ("0", "1")) == "1"
 
 
 def _entry(entries: dict[str, str], key: str) -> str:
@@ -86,8 +100,10 @@ class SessionOptions:
     """At 0 or 1, stderr shows why a run compiles. At 3 and above, warnings are not shown."""
     strict: bool = False
     """Makes errors of host tasks, of a provider that cannot start, and of using an unlisted CPU."""
-    precision: str = DEFAULT_PRECISION
+    precision: str = field(default_factory=lambda: _Default(_variable(PRECISION, PRECISIONS)))
     """How float32 products are computed: "fma" is the most exact, and "half" rounds to 16 bits."""
+    skip_padding: bool = field(default_factory=lambda: _is_set(SKIP_PADDING))
+    """Makes zeros of the outputs at a batch's padded positions, which are then not computed."""
     dump_nodes: Sequence[str] = ()
     """Names of nodes whose inputs and outputs each run writes to .npy files."""
     dump_dir: str | os.PathLike[str] = "."
@@ -125,7 +141,7 @@ class SessionOptions:
     _files: dict[str, Array] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if not isinstance(x, _Default)}
+        return {name: x for name, x in vars(self).items() if not is_default(x)}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """A pickle lacks what the user has not named, and the fields of later releases."""
@@ -228,12 +244,6 @@ class RunOptions:
     add_active_adapter = refusals.refusing("adapters", refusals.NO_ADAPTERS)
 
 
-def _all_strict() -> bool:
-    if (given := os.environ.get(ALL_STRICT, "").strip()) not in ("", "0", "1"):
-        raise InvalidArgument(f"{ALL_STRICT} must be 0 or 1, not {given!r}.")
-    return given == "1"
-
-
 def settings_of(options: SessionOptions | None) -> Settings:
     """Checks the options, and fills in the process's defaults."""
     options = SessionOptions() if options is None else options
@@ -247,9 +257,11 @@ def settings_of(options: SessionOptions | None) -> Settings:
     nodes, folder = _node_names(options.dump_nodes), checked_path("dump_dir", options.dump_dir)
     if not isinstance(precision := options.precision, str) or precision not in PRECISIONS:
         raise InvalidArgument(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
+    if options.skip_padding not in (False, True):
+        raise InvalidArgument(f"skip_padding must be True or False, not {options.skip_padding!r}.")
     return Settings(
         min(threads, MOST_THREADS) or default_threads(),
-        _all_strict() or bool(options.strict) or not cpu_fallback,
+        _is_set(ALL_STRICT) or bool(options.strict) or not cpu_fallback,
         severity > WARNING,
         nodes,
         folder.absolute() if nodes else folder,
@@ -260,6 +272,7 @@ def settings_of(options: SessionOptions | None) -> Settings:
         str(precision),
         options._entries.get(DENORMAL_AS_ZERO) in ("1", True),
         matrix_unit(by_default=precision == "half"),
+        bool(options.skip_padding),
     )
 
 

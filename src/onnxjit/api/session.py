@@ -17,7 +17,7 @@ from onnxjit.api.arguments import checked_path
 from onnxjit.api.binding import IOBinding, run_binding, run_bound
 from onnxjit.api.feeds import names_in
 from onnxjit.api.models.locating import ModelBuilder, locate
-from onnxjit.api.options import DEFAULT_PRECISION, SessionOptions, additions_to, settings_of
+from onnxjit.api.options import SessionOptions, additions_to, is_default, settings_of
 from onnxjit.api.providers import as_list
 from onnxjit.api.state import SessionState
 from onnxjit.api.values import OrtValue
@@ -340,13 +340,14 @@ def load(
     """Opens a saved session. The file holds machine code, so it must be one that you trust.
 
     Without `providers`, it has those that it was saved with. So it has its precision, unless the
-    options name one.
+    options name one. If it was saved with `skip_padding`, that stays on.
     """
     saved = SavedFile.open(checked_path("path", path))
     settings_of(sess_options)  # refuses what is no options
     options = copy.deepcopy(sess_options) or SessionOptions()
-    if options.precision is DEFAULT_PRECISION:
+    if is_default(options.precision):
         options.precision = saved.precision
+    options.skip_padding = options.skip_padding or saved.skip_padding
     for name, size in {**saved.sizes, **additions_to(options).sizes}.items():
         options.add_free_dimension_override_by_name(name, size)
     providers = as_list(providers) or additions_to(options).providers or saved.providers

@@ -97,7 +97,7 @@ def compare(subject: Subject, seconds: float) -> dict[str, Any]:
             (x, {}) if isinstance(x, str) else tuple(x)
             for x in providers or (saved.providers if saved else ())
         ]
-        own = option_fields(threads, subject.strict, subject.precision)
+        own = option_fields(threads, subject.strict, subject.precision, subject.skip_padding)
         requests = {
             PEER: (str(path), False, {"intra_op_num_threads": threads, "log_severity_level": 4}),
             OWN: (str(model.path), model.is_saved, own),

@@ -50,6 +50,9 @@ Dims = Annotated[
 ]
 Threads = Annotated[int, typer.Option(min=0, help="0 means one for each core.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse operators that are not compiled.")]
+SkipPadding = Annotated[
+    bool, typer.Option("--skip-padding", help="Give zeros at padded tokens, and spare their work.")
+]
 
 
 class PrecisionName(enum.StrEnum):
@@ -75,9 +78,12 @@ def report(as_json: bool, found: object, text: Callable[[], object]) -> None:
     print(json.dumps(data.plain(found), indent=2) if as_json else text())
 
 
-def option_fields(threads: int, strict: bool, precision: PrecisionName | None) -> dict[str, Any]:
+def option_fields(
+    threads: int, strict: bool, precision: PrecisionName | None, skip_padding: bool
+) -> dict[str, Any]:
     """The arguments of `SessionOptions`. Without a precision, a saved plan keeps its own."""
-    named = {"precision": precision.value} if precision else {}
+    named: dict[str, Any] = {"precision": precision.value} if precision else {}
+    named |= {"skip_padding": True} if skip_padding else {}
     return {"intra_op_num_threads": threads, "strict": strict, **named}
 
 
@@ -92,6 +98,7 @@ class Subject:
     threads: Threads = 0
     strict: Strict = False
     precision: PrecisionOrSaved = None
+    skip_padding: SkipPadding = False
     on: Devices = None
     trust: Trust = False
 
@@ -101,7 +108,8 @@ class Subject:
 
     @functools.cached_property
     def session(self) -> onnxjit.InferenceSession:
-        options = onnxjit.SessionOptions(**option_fields(self.threads, self.strict, self.precision))
+        fields = option_fields(self.threads, self.strict, self.precision, self.skip_padding)
+        options = onnxjit.SessionOptions(**fields)
         file, providers = self.file, providers_named(self.on)
         with working("Loading and compiling"):
             return file.open(options, providers)

@@ -11,6 +11,7 @@ import typer
 
 from onnxjit.api import alias, options
 from onnxjit.cli import launcher
+from onnxjit.cli.common import PrecisionName, SkipPadding
 
 SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 """All that follows the program's name is the program's."""
@@ -23,6 +24,11 @@ def execute(
     strict: Annotated[
         bool, typer.Option("--strict", help="Make every fallback in its sessions an error.")
     ] = False,
+    precision: Annotated[
+        PrecisionName | None,
+        typer.Option(case_sensitive=False, help="That of the sessions which name none."),
+    ] = None,
+    skip_padding: SkipPadding = False,
 ) -> None:
     """Run a program with onnxjit in place of onnxruntime, in the Pythons that it starts too."""
     is_python = command[0].startswith("-") or command[0].endswith(".py")
@@ -32,6 +38,10 @@ def execute(
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     if strict:
         os.environ[options.ALL_STRICT] = "1"
+    if precision:
+        os.environ[options.PRECISION] = precision.value
+    if skip_padding:
+        os.environ[options.SKIP_PADDING] = "1"
     arguments = alias.MARKERS, " ".join(command[: 1 + (command[0] == "-m")]), *line
     if os.name == "posix":  # a new Python holds a fraction of the memory that this one does
         os.execv(sys.executable, [sys.executable, "-S", "-P", launcher.__file__, *arguments])

@@ -12,7 +12,15 @@ from typing import Annotated, Any
 import typer
 
 import onnxjit
-from onnxjit.cli.common import Devices, Precision, PrecisionName, Strict, Threads, option_fields
+from onnxjit.cli.common import (
+    Devices,
+    Precision,
+    PrecisionName,
+    SkipPadding,
+    Strict,
+    Threads,
+    option_fields,
+)
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import tell
 from onnxjit.errors import printable
@@ -38,11 +46,12 @@ def generate(
     threads: Threads = 0,
     strict: Strict = False,
     precision: Precision = PrecisionName.float32,
+    skip_padding: SkipPadding = False,
     on: Devices = None,
 ) -> None:
     """Continue a prompt with a language model, or chat with it."""
     Sampler(temperature, top_k, top_p, seed)  # refuses bad options before the model loads
-    options = onnxjit.SessionOptions(**option_fields(threads, strict, precision))
+    options = onnxjit.SessionOptions(**option_fields(threads, strict, precision, skip_padding))
     generator = Generator(model, options, providers_named(on))
     loaded = model_of(generator)
     tokenizer = loaded.tokenizer

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from onnxjit.api.options import SessionOptions
-from onnxjit.cli.common import Devices, PrecisionOrSaved, Strict, Trust, option_fields
+from onnxjit.cli.common import Devices, PrecisionOrSaved, SkipPadding, Strict, Trust, option_fields
 from onnxjit.cli.models import ModelFile, providers_named
 from onnxjit.cli.repository import models_in
 from onnxjit.cli.terminal import tell
@@ -38,6 +38,7 @@ def serve(
     stuck_after_s: Annotated[float, typer.Option(min=0, help="A longer run fails /ready.")] = 60,
     strict: Strict = False,
     precision: PrecisionOrSaved = None,
+    skip_padding: SkipPadding = False,
     on: Devices = None,
     trust: Trust = False,
 ) -> None:
@@ -56,7 +57,8 @@ def serve(
     every = [Rules(name or own, *limits, version) for own, version, _ in found]
     opening.require("uvicorn")
     threads = threads or max(default_threads() // replicas, 1)
-    how = SessionOptions(**option_fields(threads, strict, precision)), providers_named(on)
+    options = SessionOptions(**option_fields(threads, strict, precision, skip_padding))
+    how = options, providers_named(on)
     openers = [functools.partial(file.open, *how) for _, _, file in found]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

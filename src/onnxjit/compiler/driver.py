@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import field
 
+from onnxjit.compiler.advice import advice_on_half
 from onnxjit.compiler.family import DeviceTarget, Family
 from onnxjit.compiler.faults import CompilerBug, FallbackLevel, Fallbacks, blaming
 from onnxjit.compiler.formats import FORMATS, Format
@@ -31,6 +32,7 @@ from onnxjit.compiler.passes.layout import lay_out_convolutions
 from onnxjit.compiler.passes.narrow_products import narrow_product_rules
 from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
 from onnxjit.compiler.passes.operand_formats import narrow_operands
+from onnxjit.compiler.passes.padding.skip import skip_padding
 from onnxjit.compiler.passes.placement import Refusal, family_of, place
 from onnxjit.compiler.passes.row_tables import gather_moved_rows
 from onnxjit.compiler.passes.simplify import simplify
@@ -67,6 +69,8 @@ class CompileOptions:
     show: Show = lambda _: None
     formats: frozenset[Format] = FORMATS["float32"]
     """What the operands of float32 contractions may become."""
+    skips_padding: bool = False
+    """Whether the padded positions of outputs are zeros."""
 
 
 def compile_model(model: Model, setup: CompileOptions, witness: Witness | None = None) -> Plan:
@@ -82,7 +86,7 @@ def compile_model(model: Model, setup: CompileOptions, witness: Witness | None =
             try:
                 lowered = lower(model, witness, setup.extensions, kinds, fallbacks, setup.on_hosted)
                 with blaming():
-                    plan = _compile(lowered, setup, fallbacks, modules)
+                    plan = _compile(lowered, setup, fallbacks, modules, witness)
             except CompilerBug as bug:
                 fallbacks.demote(bug)
             else:
@@ -107,8 +111,19 @@ def _join(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> F
     )
 
 
+def _objection_to_skipping(setup: CompileOptions, fallbacks: Fallbacks) -> str:
+    if fallbacks.cause:
+        return "the model was compiled in a plainer way"
+    busy = (x.name for x in setup.sites if not x.family.reads_sizes_at_once)
+    return next((f"{name} would have to wait for each text's length" for name in busy), "")
+
+
 def _compile(
-    lowered: Lowered, setup: CompileOptions, fallbacks: Fallbacks, modules: Sequence[ModuleBuilder]
+    lowered: Lowered,
+    setup: CompileOptions,
+    fallbacks: Fallbacks,
+    modules: Sequence[ModuleBuilder],
+    witness: Witness | None,
 ) -> Plan:
     setup.show("fusing")
     if lowered.shared:  # a decoder's plan for a prompt shares the weights of that for a token
@@ -122,6 +137,10 @@ def _compile(
     graph = simplify(graph, rules)
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = push_down_slices(avoid_subnormals(multiply_ahead(graph, bool(setup.formats))))
+    objection = _objection_to_skipping(setup, fallbacks)
+    seen = witness.sizes if witness else {}
+    graph, note, guards = skip_padding(graph, setup.skips_padding, objection, seen)
+    if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = lay_out_convolutions(gather_moved_rows(graph), setup.formats, taker)
     graph = enclose_loops(graph)
     if Format.BFLOAT16 in setup.formats or any(x.has_tensor_cores for x in families):
@@ -133,7 +152,9 @@ def _compile(
     # A step of a decoder is one chain, which further queues would only cut into pieces.
     sites = [dataclasses.replace(x, queues=1) if lowered.shared else x for x in setup.sites]
     codegen = Codegen(sites, modules, setup.choose, fallbacks, setup.formats, Shares(program))
-    plan = schedule(program, lowered.guards, lowered.fixed, codegen)
+    plan = schedule(program, (*lowered.guards, *guards), lowered.fixed, codegen)
+    notes = filter(None, (note, advice_on_half(program, sites, setup.formats)))
+    plan = dataclasses.replace(plan, notes=tuple(notes))
     plan = with_bytecode(dataclasses.replace(plan, rounds=lowered.rounds, shared=lowered.shared))
     pairs = zip(plan.devices, modules, strict=True)
     coded = tuple(dataclasses.replace(device, module=module.finish()) for device, module in pairs)

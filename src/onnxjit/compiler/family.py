@@ -35,6 +35,8 @@ class Family(ABC):
     """Whether its engines share the depth of a narrow product among threads."""
     has_planar: bool = False
     """Whether it can run a convolution with vectors along lines."""
+    reads_sizes_at_once: bool = False
+    """Whether a size that depends on data costs no wait, so that a loop may read one each round."""
     multiplies_any_bytes: bool = False
     """Whether integer products also take a computed right operand, and padding other than 0."""
 

@@ -167,6 +167,7 @@ class Contraction:
     """What float32 operands may become."""
     horizon: Access | None = None
     """Where an earlier kernel has left the primitive's horizon. `Arguments.size` takes it."""
+    key_counts: StoredTensor | None = None
     takes_pairs: bool = False
     """Whether `a` holds the results of `PAIR`."""
     along_lines: bool = False
@@ -441,7 +442,8 @@ def buffers_read(work: Work) -> Iterator[Buffer]:
         case HostCall():
             yield from work.inputs
         case Contraction():
-            operands = work.a, work.b, work.horizon, work.picks
+            counts = work.key_counts and work.key_counts.access
+            operands = work.a, work.b, work.horizon, counts, work.picks
             yield from (x.memory for x in operands if isinstance(x, Access))
         case Stencil():
             yield from (x.memory for x in (work.x, work.weights) if x)

@@ -90,6 +90,7 @@ class Compiler:
             recovers=not settings.strict,
             show=show,
             formats=FORMATS[settings.precision],
+            skips_padding=settings.skip_padding,
         )
         self._kept: Model | None = None
 

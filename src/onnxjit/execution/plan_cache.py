@@ -50,7 +50,7 @@ def options_of(placement: Placement, settings: Settings, registered: Registry) -
     ]
     operators = sorted((key, not x.function, not x.outputs) for key, x in registered.items())
     options = sorted(settings.sizes.items()), sorted(settings.dump_nodes)
-    arithmetic = settings.precision, settings.flushes, settings.matrix_unit
+    arithmetic = settings.precision, settings.flushes, settings.matrix_unit, settings.skip_padding
     return digests.of_text(sites, placement.preference, options, arithmetic, operators)
 
 

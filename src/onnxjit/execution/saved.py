@@ -54,6 +54,7 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], path: Path) -> Non
     providers = list(map(_provider, configs))
     about: dict[str, Any] = {"providers": providers, "sizes": dict(variants.settings.sizes)}
     about["precision"] = variants.settings.precision
+    about["skip_padding"] = variants.settings.skip_padding
     try:
         with replacing(path) as file:
             writer = archive.Writer(file)
@@ -112,6 +113,10 @@ class SavedFile:
     def precision(self) -> Any:
         """Files of earlier releases name none."""
         return self.contents.about.get("precision", "float32")
+
+    @property
+    def skip_padding(self) -> bool:
+        return bool(self.contents.about.get("skip_padding"))
 
     def plans(self, recipe: str, placement: Placement) -> bundle.Bundle | None:
         about = self.contents.about

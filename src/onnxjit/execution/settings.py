@@ -55,6 +55,7 @@ class Settings:
     flushes: bool = False
     """Whether elementwise operators on the CPU treat subnormal numbers as 0."""
     matrix_unit: str = ""
+    skip_padding: bool = False
     waits_for_a_run: bool = False
     """Whether to do without a general plan, as a caller can whose runs all share their states."""
 

@@ -51,7 +51,9 @@ class Variants:
         cached: bool = True,
     ) -> None:
         """`choose` picks engines in place of the tuning results, and turns the cache off."""
-        inner = dataclasses.replace(settings, dump_nodes=(), sizes={}, waits_for_a_run=False)
+        inner = dataclasses.replace(
+            settings, dump_nodes=(), sizes={}, skip_padding=False, waits_for_a_run=False
+        )
         open_body = functools.partial(_open_body, configs, inner, registered)
         self.settings, self._callbacks = settings, Callbacks(settings, registered, open_body)
         self.source, self.placement, self._registered = source, Placement.of(configs), registered

@@ -404,6 +404,8 @@ class Plan:
     bytecode: Bytecode | None = None
     shared: tuple[State, ...] = ()
     """The plan serves the runs that have one buffer for each of these states, and no other."""
+    notes: tuple[str, ...] = ()
+    """Sentences for `explain`, on work that the plan leaves out or that an option would."""
 
     @functools.cached_property
     def made(self) -> frozenset[int]:

@@ -30,7 +30,7 @@ from onnxjit.plan.records import Array, DType
 class CpuFamily(Family):
     target: Target
     most_fused = 160  # which bounds the time that a kernel takes to compile
-    has_planar = multiplies_any_bytes = True
+    has_planar = multiplies_any_bytes = reads_sizes_at_once = True
     splits_depth = False
 
     def __init__(self, target: Target, store: Store | None = None) -> None:

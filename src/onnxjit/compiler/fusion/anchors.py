@@ -9,7 +9,15 @@ from onnxjit.compiler.fusion import views
 from onnxjit.compiler.fusion.groups import Group, Groups
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node
-from onnxjit.compiler.problems import Access, Body, Contraction, Problem, Stencil, Windows
+from onnxjit.compiler.problems import (
+    Access,
+    Body,
+    Contraction,
+    Problem,
+    Stencil,
+    StoredTensor,
+    Windows,
+)
 from onnxjit.plan.records import Array
 
 
@@ -47,7 +55,11 @@ def _contraction(groups: Groups, node: Node, a: Access) -> Callable[[Body], Prob
         return lambda body: Contraction(
             body, 0, *known, scaling=scaling, picks=third, matrices=w.shape[0]
         )
-    return lambda body: Contraction(body, len(w.shape) - 2, *known, scaling=scaling, horizon=third)
+    rank = len(w.shape) - 2
+    if third and others[0].shape:
+        counts = StoredTensor(third, others[0].shape)
+        return lambda body: Contraction(body, rank, *known, key_counts=counts)
+    return lambda body: Contraction(body, rank, *known, scaling=scaling, horizon=third)
 
 
 def _weights(groups: Groups, node: Node, along_lines: bool) -> Access | Array:

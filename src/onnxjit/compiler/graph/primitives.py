@@ -413,7 +413,9 @@ class MatMul(Primitive):
     and as wide as the left. Floats of 16 bits give float32.
 
     A third operand, an int64 scalar, is the *horizon*. It promises that leaving out the terms after
-    `horizon + i` in row `i` changes nothing, and that they are the masked keys of a softmax.
+    `horizon + i` in row `i` changes nothing, and that they are the masked keys of a softmax. A
+    vector in its place has *key counts*, one for each of so many equal parts of the batch. It
+    promises the same of all terms in a part after its count.
     """
 
     def infer(self, *inputs: Node) -> tuple[Shape, DType]:

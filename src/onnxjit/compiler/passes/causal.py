@@ -86,15 +86,20 @@ def _causal_attention(mix: Node) -> _Attention | None:
         return None
     steps = attention.steps.items()
     masks = [x for step, at in steps for x in step.inputs[:at] + step.inputs[at + 1 :]]
-    # A reduction of the scores' size could join the softmax's kernel, and would miss skipped keys.
-    for node in postorder([*masks, *softmax.conditions], _fusible_operands):
-        reduced = node.inputs[0].shape if isinstance(node.op, p.Reduce | p.Scan) else ()
-        if node is attention.product or dims.product(reduced) == dims.product(weights.shape):
-            return None
+    beside = postorder([*masks, *softmax.conditions], fusible_operands)
+    if attention.product in beside or any(may_join_softmax(x, weights) for x in beside):
+        return None
     return attention if _looks_triangular(masks) else None
 
 
-def _fusible_operands(node: Node) -> Sequence[Node]:
+def may_join_softmax(node: Node, weights: Node) -> bool:
+    """Whether it is a reduction of the scores' size, which in the softmax's kernel would miss the
+    skipped keys."""
+    is_fold = isinstance(node.op, p.Reduce | p.Scan)
+    return is_fold and dims.product(node.inputs[0].shape) == dims.product(weights.shape)
+
+
+def fusible_operands(node: Node) -> Sequence[Node]:
     return () if isinstance(node.op, p.ANCHORS) else node.inputs
 
 
@@ -123,7 +128,7 @@ def _looks_triangular(masks: Iterable[Node]) -> bool:
 
     def operands(node: Node) -> Sequence[Node]:
         """Positions that index a table, as those of a relative bias do, hide nothing."""
-        return node.inputs[:1] if isinstance(node.op, p.Gather) else _fusible_operands(node)
+        return node.inputs[:1] if isinstance(node.op, p.Gather) else fusible_operands(node)
 
     crossed: set[Node] = set()
     for node in postorder(masks, operands):

@@ -34,7 +34,7 @@ def narrow_operands(
 
 def likely_problem(node: Node, formats: frozenset[Format]) -> Contraction:
     """The problem that fusion is going to make of the node, without its epilogue."""
-    (x, w), shape, windows = node.inputs, node.shape, None
+    (x, w, *_), shape, windows = node.inputs, node.shape, None
     b = w.op.value if type(w.op) is p.Constant else Access(Buffer(F32, 0), 0, ())
     rank = len(w.shape) - 2
     strides = tuple(dims.product(x.shape[axis + 1 :]) for axis in range(len(x.shape)))
@@ -53,9 +53,10 @@ def _narrow(
     op: p.MatMul | p.Conv,
     node: Node,
 ) -> Node | None:
-    if {x.dtype for x in node.inputs} != {F32} or (isinstance(op, p.Conv) and op.along_lines):
+    factors = node.inputs[:2]
+    if {x.dtype for x in factors} != {F32} or (isinstance(op, p.Conv) and op.along_lines):
         return None
-    upstream = postorder(node.inputs, lambda x: x.inputs if isinstance(x.op, _MOVES) else ())
+    upstream = postorder(factors, lambda x: x.inputs if isinstance(x.op, _MOVES) else ())
     sources = [x for x in upstream if not isinstance(x.op, _MOVES)]
     sources.sort(key=lambda x: isinstance(x.op, p.Constant))  # these take long to check
     if any(isinstance(x.op, p.BlockQuantizedConstant) for x in sources):
@@ -77,7 +78,7 @@ def _narrow(
             stored[x] = Node.of(x.op, map(stored.__getitem__, x.inputs), origin)
         else:
             stored[x] = x.inputs[0] if _holds(half, x) else emit(p.Cast(half), x)
-    return emit(op, *map(stored.__getitem__, node.inputs))
+    return emit(op, *map(stored.__getitem__, factors), *node.inputs[2:])
 
 
 def _holds(half: DType, x: Node) -> bool:

@@ -23,6 +23,11 @@ def simplify(graph: PrimitiveGraph, more: Rules = ()) -> PrimitiveGraph:
     return rewrite(graph, [*_RULES, *more], _REQUIRED)
 
 
+def simplifying() -> Emit:
+    """Makes nodes for a later pass, which are simplified as they are made."""
+    return Emit(_RULES, _REQUIRED)
+
+
 def _identity(emit: Emit, op: Primitive, node: Node) -> Node | None:
     x = node.inputs[0]
     if isinstance(op, p.Transpose) and op.order != tuple(sorted(op.order)):
@@ -200,6 +205,18 @@ def _by_reciprocal(emit: Emit, node: Node, masks: int = 0) -> Node:
     return emit.map("mul", node.inputs[0], 1 / value)
 
 
+def _evident_flags(emit: Emit, op: p.Map, node: Node) -> Node | None:
+    """Exporters spell a mask without a pattern as `0 <= query's position`, and join it to that of
+    the keys. This leaves one row of it for all queries."""
+    if op.name == "le" and isinstance(ramp := under_views(node.inputs[1]).op, p.Ramp):
+        is_natural = all(dims.bounds(x)[0] >= 0 for x in (ramp.start, *ramp.steps))
+        if is_natural and scalar_value(node.inputs[0]) == 0:
+            return emit.filled(node, True)
+    if op.name == "and" and node.dtype.kind == "b":
+        return next((b for a, b in (node.inputs, node.inputs[::-1]) if scalar_value(a)), None)
+    return None
+
+
 def _reciprocal_before_curve(emit: Emit, op: p.Map, node: Node) -> Node | None:
     """Divides by multiplying with a reciprocal, before functions that are approximations anyway."""
     if op.name not in ("erf", "tanh"):
@@ -288,6 +305,7 @@ _RULES: Rules = [
     (p.Gather, _narrow_table),
     (p.Reduce, _reduce_in_two_steps),
     (p.Map, _cheaper_arithmetic),
+    (p.Map, _evident_flags),
     (p.Map, _reciprocal_before_curve),
     (p.Map, _reciprocal_before_softmax),
     (p.Map, _reciprocal_after_gate),

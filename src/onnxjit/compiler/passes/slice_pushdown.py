@@ -105,6 +105,9 @@ def _needs(node: Node, rows: _Rows) -> list[_Rows | None] | None:
                 return None
             reach = (rows.length - 1) * stride + (sliding.taps[axis] - 1) * sliding.dilations[axis]
             return [_Rows(rows.axis, rows.start * stride, reach + 1), None]
+        case p.Gather() if not p.sources(*node.inputs[1:]):  # indices from data are all checked
+            follows = (rows._replace(axis=a) for a, to in enumerate(op.follows) if to == rows.axis)
+            return [next(follows, None), *[rows] * len(node.inputs[1:])]
         case p.Reshape():
             found = axis_after_reshape(node.shape, rows.axis, node.inputs[0].shape)
             return None if found is None else [rows._replace(axis=found)]

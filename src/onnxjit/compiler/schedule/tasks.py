@@ -13,6 +13,7 @@ from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.problems import Buffer, Cell, FusedModel, HostCall, ReadWork
 from onnxjit.compiler.schedule import memory
+from onnxjit.compiler.schedule.cells import shared_cells
 from onnxjit.compiler.schedule.drafts import BufferUse, Draft
 from onnxjit.compiler.schedule.launches import Codegen
 from onnxjit.compiler.schedule.queues import assign_queues
@@ -59,6 +60,7 @@ class _Scheduler:
         """For each segment, the position of its first task in `explain()`."""
         self._tables: dict[tuple[Space, int], dict[Buffer, int]] = defaultdict(dict)
         self._externals: dict[Buffer | Cell, int] = {}
+        self._shared = shared_cells(drafts) if drafts[1:] else {}
         self._allocated: dict[tuple[int, int], None] = {}
         self._reserved: dict[tuple[Buffer, int], Reservation] = {}
         # The arena is laid out anew for each segment, so what outlives one is held in a cell.
@@ -75,7 +77,7 @@ class _Scheduler:
 
     def _external(self, value: Buffer | Cell) -> int:
         owner = (value.cell or value) if isinstance(value, Buffer) else value
-        return self._externals.setdefault(owner, len(self._externals))
+        return self._externals.setdefault(self._shared.get(owner, owner), len(self._externals))
 
     def plan(self, program: FusedModel, fixed: Mapping[str, Array]) -> Plan:
         segments = tuple(map(self._segment, self._numbers))

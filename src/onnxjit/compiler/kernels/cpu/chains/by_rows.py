@@ -15,6 +15,7 @@ from onnxjit.compiler.kernels.cpu.chains.row_kernel import (
     AnyStage,
     ChainKernel,
     Held,
+    KeyCounts,
     Ring,
     RunCode,
 )
@@ -81,14 +82,15 @@ def launch(
 ) -> Launch:
     """Without a kind of micro-kernel, each product takes its own likely best."""
     plan, runs = _Planner(kind, chain, target, knobs), layout.runs_of(chain)
-    args, bands, horizon = plan.args, plan.bands, _horizon(chain)
+    args, bands, mix = plan.args, plan.bands, _skipping_mix(chain)
     kernel = ChainKernel(
         tuple(map(plan.run, runs, bands.spans)),
         args.size(bands.number),
         bands.unit,
         args.size(bands.spans[-1]),
         args.local(len(runs), I64) if runs[1:] else None,
-        args.size(horizon) if horizon else None,
+        args.size(mix.horizon) if mix and mix.horizon else None,
+        KeyCounts.plan(args, mix, runs[0].slabs) if mix and mix.key_counts else None,
     )
     flops = sum(map(layout.flops_of, parts(chain)))
     return Launch(engine, kernel, args, runs[0].slabs * bands.number, flops, plan.detail())
@@ -170,7 +172,8 @@ class _Planner:
         keeps = minimum(tiles // 4, minimum(_MOST_KEPT_BYTES // panels, 1))
         tall, wide = map(round_up, (rows, blocking.width), blocking.corner)
         gemm = Gemm.plan(args, self._target, blocking, batch, tall, wide, keeps)
-        return BatchStage(gemm, tuple(map(args.size, batch.sizes)), part.horizon is not None)
+        is_mix = bool(part.horizon or part.key_counts)
+        return BatchStage(gemm, tuple(map(args.size, batch.sizes)), is_mix)
 
     def detail(self) -> Text:
         chain, first = self._chain, self._first
@@ -187,8 +190,8 @@ class _Planner:
         return tuple(text)
 
 
-def _horizon(chain: Chain) -> Access | None:
-    """The last product's horizon, if the two stages before it may leave out the same keys."""
+def _skipping_mix(chain: Chain) -> Contraction | None:
+    """The last product, if the two stages before it may leave out the same keys."""
     match parts(chain):
         case [Contraction() as scores, Rows(body) as softmax, Contraction() as mix]:
             results = buffers_written(scores) | buffers_written(softmax)
@@ -199,7 +202,7 @@ def _horizon(chain: Chain) -> Access | None:
             alike = (
                 scores.body.shape[-1] == body.shape[-1] == width_of(chain.stages[1]) == mix.depth
             )
-            return mix.horizon if in_order and is_hidden and alike else None
+            return mix if in_order and is_hidden and alike else None
     return None
 
 

@@ -23,15 +23,19 @@ from onnxjit.compiler.kernels.cpu.chains.stages import (
     Writer,
 )
 from onnxjit.compiler.kernels.launch import (
+    Arguments,
     Local,
     Size,
+    Strided,
     value,
     values,
 )
 from onnxjit.compiler.kernels.windows import KernelAxis
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
+from onnxjit.compiler.problems import Contraction
 from onnxjit.frozen import frozen
+from onnxjit.plan.dims import Dim
 
 _KEYS_PER_ROUND = 64
 
@@ -67,6 +71,28 @@ class RunCode:
 
 
 @frozen()
+class KeyCounts:
+    """How many keys each text has before its padding."""
+
+    counts: Strided
+    slabs: Size
+    """The slabs of one text."""
+    unit: int
+    """Code for a fixed number of keys may take whole rounds for granted."""
+
+    @staticmethod
+    def plan(args: Arguments, mix: Contraction, slabs: Dim) -> KeyCounts:
+        assert mix.key_counts
+        access, (texts,) = mix.key_counts
+        unit = _KEYS_PER_ROUND if isinstance(mix.depth, int) else _KEYS_PER_ROUND // 4
+        return KeyCounts(args.strided(access), args.size(slabs // texts), unit)
+
+    def of(self, k: Code, slab: Value) -> Value:
+        count = self.counts.at(k, [slab // value(k, self.slabs)]).load().to(slab.dtype)
+        return (count + (self.unit - 1)) // self.unit * self.unit
+
+
+@frozen()
 class ChainKernel:
     """Each item is a band of a slab."""
 
@@ -79,6 +105,7 @@ class ChainKernel:
     """The thread's last item, and then the end of the lines in each ring."""
     horizon: Size | None
     """Under a causal mask, the last key that the first row sees."""
+    key_counts: KeyCounts | None
 
     def write(self, k: Code) -> None:
         (first, end), bands, onward = k.items(), value(k, self.bands), k.var(0)
@@ -145,7 +172,7 @@ class ChainKernel:
             if ring := run.ring:
                 row = (top & (ring.lines - 1)) * length - first
                 k.locate(ring.name, ring.memory.pointer(k) + row * value(k, ring.pitch))
-            tile = Tile(slab, (top, bottom), (first, end), self._seen(k, bottom))
+            tile = Tile(slab, (top, bottom), (first, end), self._seen(k, slab, bottom))
             for write in writers:
                 write(tile)
 
@@ -158,11 +185,15 @@ class ChainKernel:
                 compute(top.max(lap), bottom.min(lap + size))
         k.locate(run.ring.name, run.ring.memory.pointer(k))
 
-    def _seen(self, k: Code, bottom: Value) -> Value | None:
+    def _seen(self, k: Code, slab: Value, bottom: Value) -> Value | None:
         """The keys that a tile needs. Whole rounds of the softmax keep the order of its sums."""
-        if self.horizon is None:
+        if self.key_counts:
+            keys = self.key_counts.of(k, slab)
+        elif self.horizon is not None:
+            last = (value(k, self.horizon) + bottom).max(1) - 1
+            keys = (last // _KEYS_PER_ROUND + 1) * _KEYS_PER_ROUND
+        else:
             return None
         scores = self.runs[0].stages[0]
         assert isinstance(scores, BatchStage)
-        rounds = ((value(k, self.horizon) + bottom).max(1) - 1) // _KEYS_PER_ROUND + 1
-        return (rounds * _KEYS_PER_ROUND).min(value(k, scores.product.width))
+        return keys.min(value(k, scores.product.width))

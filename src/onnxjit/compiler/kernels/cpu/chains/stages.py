@@ -42,7 +42,7 @@ class Tile(NamedTuple):
     """The range of the image's lines, or of the matrix's rows."""
     rows: tuple[Value, Value]
     seen: Value | None = None
-    """Under a causal mask, how many keys these rows need."""
+    """Under a mask, how many keys these rows need."""
 
 
 class Upcoming(NamedTuple):
@@ -176,7 +176,7 @@ class BatchStage:
 
     product: Gemm
     batch: tuple[Size, ...]
-    is_causal: bool
+    is_mix: bool
     """Whether the keys that a tile sees are its depth. Otherwise they are its columns."""
 
     def writer(self, k: Code) -> Writer:
@@ -189,7 +189,7 @@ class BatchStage:
             packed &= keys <= packed_keys.get()
             packed_from.set(address)
             packed_keys.set(packed.select(packed_keys.get(), keys))
-            reach, end = (tile.seen, width) if self.is_causal else (None, tile.seen or width)
+            reach, end = (tile.seen, width) if self.is_mix else (None, tile.seen or width)
             block = product.block(k, batch, tile.lines, (k.const(0), end), packed)
             product.write(k, replace(block, reach=reach))
 
