@@ -33,15 +33,13 @@ _watcher = 0
 class _Leased(FileMapping):
     """A mapping with a descriptor that has a lease. The lease lasts until both are gone."""
 
-    is_brief = False
-
-    def __init__(self, libc: ctypes.CDLL, descriptor: int, size: int) -> None:
+    def __init__(self, libc: ctypes.CDLL, descriptor: int, size: int, is_brief: bool) -> None:
         self._descriptor = os.dup(descriptor)
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._close.atexit = False
         descriptors.holders.add(self)
         _lease(self._descriptor)
-        super().__init__(libc, self._descriptor, size)
+        super().__init__(libc, self._descriptor, size, is_brief)
 
     def is_wanted_by_a_writer(self) -> bool:
         return fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK
@@ -72,10 +70,9 @@ def map_leased(
         mapping = _leased.get(key := (status.st_dev, status.st_ino, size))
         if mapping is None and descriptors.has_spare():
             try:
-                mapping = _leased[key] = _Leased(libc, descriptor, size)
+                mapping = _leased[key] = _Leased(libc, descriptor, size, is_brief)
             except OSError:
                 return None
-            mapping.is_brief = is_brief
         return mapping.view() if mapping else None
 
 

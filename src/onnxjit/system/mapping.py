@@ -26,9 +26,11 @@ def _checked(address: int) -> ctypes.c_void_p:
 class FileMapping:
     """A file's first bytes, read-only, for as long as any view of them lives."""
 
-    def __init__(self, libc: ctypes.CDLL, descriptor: int, size: int) -> None:
-        self._libc, self._size = libc, ctypes.c_size_t(size)
-        self._start = self._map(None, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
+    def __init__(
+        self, libc: ctypes.CDLL, descriptor: int, size: int, is_brief: bool = False
+    ) -> None:
+        self._libc, self._size, self.is_brief = libc, ctypes.c_size_t(size), is_brief
+        self._start = self._map_file(None, mmap.MAP_SHARED, descriptor)
         weakref.finalize(self, libc.munmap, self._start, self._size).atexit = False
         self.__array_interface__ = {
             "data": (self._start.value, True),
@@ -44,9 +46,17 @@ class FileMapping:
         self._libc.mmap.restype = ctypes.c_ssize_t
         return _checked(self._libc.mmap(start, self._size, *how, ctypes.c_int64(0)))
 
+    def _map_file(self, at: ctypes.c_void_p | None, flags: int, descriptor: int) -> ctypes.c_void_p:
+        """What has left the system's cache would come back in small pages, from which weights
+        stream up to a fifth slower. A refusal of the advice does no other harm."""
+        start = self._map(at, mmap.PROT_READ, flags, descriptor)
+        if hasattr(mmap, "MADV_HUGEPAGE") and not self.is_brief:
+            self._libc.madvise(start, self._size, mmap.MADV_HUGEPAGE)
+        return start
+
     def move_to(self, descriptor: int) -> None:
         """Maps the same file, opened anew, at the same addresses."""
-        self._map(self._start, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+        self._map_file(self._start, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
 
     def drop_pages(self) -> None:
         """They stay in the system's cache, and come back when they are read. After `detach` they
