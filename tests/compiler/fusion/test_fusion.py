@@ -122,6 +122,18 @@ def test_scores_are_scaled_by_a_product_before_their_softmax(monkeypatch):
     assert divided and not any(x.op == "const" for x in divided)
 
 
+def test_a_bias_of_several_layers_is_transposed_once():
+    net = Net()
+    x, at = net.input("x", ["n", 4, 40, 8]), net.input("at", [40, 40], np.int64)
+    bias = net.Transpose(net.Gather(normal(9, 4), at), perm=[2, 0, 1])
+    for _ in range(2):
+        scores = net.Add(net.MatMul(x, net.Transpose(x, perm=[0, 1, 3, 2])), bias)
+        x = net.MatMul(net.Softmax(scores), x)
+    feed = {"x": normal(2, 4, 40, 8) / 2, "at": np.arange(1600).reshape(40, 40) % 9}
+    details = [task.detail for task in check(net.model(), feed, floor=0.1).explain().tasks]
+    assert sum(x.startswith("1×4×40×40; a copy") for x in details) == 1
+
+
 def two_layers(first, is_read=False):
     """A projection of tokens, and a 1×1 convolution of the image that they make."""
     net = Net()

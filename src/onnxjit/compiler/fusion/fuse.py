@@ -318,6 +318,8 @@ class _Fuser:
                 term = groups.expression(operand, node, group)
                 if owner.chain:
                     term = terms.remap(term, lambda access: views.backward(access, owner.chain))
+                elif group.anchor and group.along == -1:
+                    term = groups.with_whole_rows(operand, node) or term
             if term is None:
                 return None
             args.append(term)

@@ -209,14 +209,28 @@ class Groups:
         term = self.values[node].term
         if term.op == "load" and term.access and fits(term.access):
             return term.access
-        return self.move(
-            node, reader, "a copy, into the layout that the node's kernel reads", order
-        )
+        return self.move(node, reader, _LAYOUT_COPY, order)
 
     def rows(self, node: Node, reader: Node) -> Access:
         """Stores `node` with the elements of its last axis side by side, sizes of 1 aside."""
         moving = [axis for axis, size in enumerate(node.shape) if size != 1]
         return self.memory(node, reader, lambda x: not moving or x.strides[moving[-1]] == 1)
+
+    def with_whole_rows(self, node: Node, reader: Node) -> Term | None:
+        """A copy of an operand that several epilogues would load lane by lane, such as a bias of
+        all layers' scores. What it repeats is still stored once."""
+        value = self.values[node]
+        access = None if value.group or value.term.op != "load" else value.term.access
+        if not access or self._readers[node] < 2 or set(access.strides[-1:]) <= {0, 1}:
+            return None
+        pairs = zip(node.shape, access.strides, strict=True)
+        shape = tuple(1 if stride == 0 else size for size, stride in pairs)
+        if dims.hint(dims.product(shape)) < _WORTH_A_COPY:
+            return None
+        to = views.temporary(node.dtype, shape)
+        self.copy(value.term, to, shape, reader, _LAYOUT_COPY)
+        self.values[node] = FusedValue(terms.load(to))
+        return self.values[node].term
 
     def dense(self, node: Node, reader: Node) -> Access:
         strides = views.dense(None, node.shape).strides
@@ -384,6 +398,9 @@ _MASK_GROWTH = 64
 
 _FEW_ROWS = 4
 
+_WORTH_A_COPY = 1 << 12
+
+_LAYOUT_COPY = "a copy, into the layout that the node's kernel reads"
 RESHAPE_COPY = "a copy, since strides cannot express the reshape"
 
 
