@@ -13,7 +13,10 @@ import pytest
 from hard_numbers import INPUTS, LARGEST, LEAST, WEIGHTS, draw, judge
 from support import Net, engines, load, normal, one_node, onnxruntime_result, run
 
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
+from onnxjit.compiler.kernels.cpu.winograd import forms as winograd
 from onnxjit.compiler.kernels.engine import EngineChoice
+from onnxjit.compiler.target import host_target
 from onnxjit.devices.cpu.amx import matrix_unit
 from onnxjit.execution.tuning_results import StoredTuning
 
@@ -181,6 +184,33 @@ def test_products(device, name, every_engine, pytestconfig):
                     error.add_note(f"{kind} weights, {inputs} inputs, on {engines(session)}")
                     raise
     assert pytestconfig.getoption("--on") or reached >= REACHED.get((device, name), set())
+
+
+@pytest.mark.skipif(not host_target().has("avx2"), reason="int16 products take AVX2")
+@pytest.mark.parametrize(("taps", "strides"), [((3, 3), 1), ((3, 3), 2), ((3,), 1)])
+def test_winograd_in_int16_with_the_patch_that_rounds_most(taps, strides, monkeypatch):
+    """The depth is two chunks, of which the last is not whole."""
+    product = conv((1, 263, *[13] * len(taps)), (70, 263, *taps), pads=1, strides=strides)
+
+    def choose(_, menu):
+        if "int16_winograd" not in menu.applicable():
+            return EngineChoice()
+        patches = winograd.costs(menu.problem, ShortTile, menu.target)
+        worst = max(patches, key=lambda x: winograd.form_of(menu.problem, x).growth)
+        return EngineChoice("int16_winograd", {"outputs": worst})
+
+    monkeypatch.setattr(StoredTuning, "__call__", choose)
+    net, w = Net(), draw(WEIGHTS, "scaled features", product.w)
+    product.build(net, net.input("x", product.x), net.constant(w))
+    session = net.session(precision="half")
+    assert "int16_winograd" in engines(session)
+    for inputs in ("rectified", "masked", "outliers", "huge", "not finite", "scales on axis 1"):
+        x = draw(INPUTS, inputs, product.x)
+        judge(run(session, x=x)[0], product.reference, x, w, 1e-3)
+    x = draw(INPUTS, "normal", product.x)
+    wanted = product.reference(x.astype(np.float64), w)
+    errors = np.linalg.norm(run(session, x=x)[0] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    assert 1e-5 < errors.max() < 1e-3
 
 
 REACHED = {

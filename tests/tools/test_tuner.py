@@ -8,6 +8,8 @@ import pytest
 from support import Net, assert_close, check, engines, load, normal, onnxruntime_result, run
 
 import onnxjit
+from onnxjit.compiler.kernels.cpu.microkernels.base import Use
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired import PairedTile
 from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.execution import tuning_results
 from onnxjit.tools import tuner
@@ -37,6 +39,7 @@ def winograd_is_fastest(monkeypatch):
 
     monkeypatch.setattr(tuner.Tuner, "_timed", timed)
     monkeypatch.setattr(tuner, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(PairedTile, "uses", Use(0))  # so that the first trial is Winograd's
 
 
 def tune_once(model, folder):

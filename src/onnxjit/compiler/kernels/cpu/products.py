@@ -10,7 +10,7 @@ from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.microkernels import catalog
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import geometry
-from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
+from onnxjit.compiler.kernels.cpu.winograd import forms as winograd
 from onnxjit.compiler.kernels.engine import Engine, Options
 from onnxjit.compiler.kernels.launch import Launch
 from onnxjit.compiler.problems import Contraction, Problem, parts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -143,6 +144,11 @@ class MicroKernel(ABC):
     fuses_epilogue: ClassVar[bool] = True
     """Whether a short epilogue is applied to the sums while they are in registers."""
 
+    bulk: ClassVar[float] = 1
+    """The size of its weights, as a part of their own."""
+    most_growth: ClassVar[float] = math.inf
+    """By how much Winograd's transforms may enlarge its rounding errors."""
+
     rows: int
     vectors: int
     lanes: int
@@ -160,6 +166,11 @@ class MicroKernel(ABC):
     def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         """Whether it is likely faster than `share` of the time of direct FMA, for all of these."""
         return True
+
+    @classmethod
+    def time(cls, shape: Geometry, target: Target) -> float:
+        """The likely time of a product, as a part of that of the register tile."""
+        return 1
 
     @staticmethod
     def from_producer(shape: Geometry, target: Target, share: float) -> Format | None:

@@ -1,7 +1,7 @@
 """The kernel of the engine `winograd`. A patch is the few outputs that one transform gives.
 
     for each patch of the block                  transform its inputs, into scratch memory
-    for each panel of filters
+    for each strip of filters                    one panel, or several that share packed rows
         for each point                           multiply all patches by the point's weights
         for each patch                           transform back, and apply the epilogue
 
@@ -18,10 +18,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
-from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
-from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Panel, Tile, opaque
+from onnxjit.compiler.kernels.cpu.microkernels.base import Panel, Tile
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.cpu.winograd.guard import Guard, cell_count, cell_size
+from onnxjit.compiler.kernels.cpu.winograd.products import Planes, Products
 from onnxjit.compiler.kernels.cpu.winograd.toom_cook import (
     Transform,
     divided,
@@ -29,24 +29,11 @@ from onnxjit.compiler.kernels.cpu.winograd.toom_cook import (
     transform_products,
 )
 from onnxjit.compiler.kernels.launch import Local, Size, Strided, value, values
-from onnxjit.compiler.kernels.routines import routine, routine_without
+from onnxjit.compiler.kernels.routines import routine_without
 from onnxjit.compiler.kernels.windows import TABLE_LANES, KernelAxis, OffsetVector, fill_padding
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.frozen import frozen
-
-
-@frozen()
-class Planes:
-    """Scratch memory with a row for each patch, in a plane for each point."""
-
-    start: Local
-    pitch: Size
-    plane: Size
-
-    def at(self, k: Code, point: Value | int, patch: Value) -> Value:
-        offset = value(k, self.plane) * point + patch * value(k, self.pitch)
-        return self.start.pointer(k) + offset
 
 
 @frozen()
@@ -67,31 +54,29 @@ class Repair:
 class WinogradKernel:
     """The Winograd kernel. Each item is a block of patches and of filters."""
 
-    tile: MicroKernel
-    packer: RowPacker | None
-    """It takes the points of a patch for the taps of a row."""
+    products: Products
+    columns: int
+    """Those of a panel."""
+    vector: int
+    """The columns of one of the tile's vectors."""
     repair: Repair | None
     lanes: int
     """The sums in one register."""
     transforms: tuple[Transform, ...]
-    point_count: Size
     axes: tuple[KernelAxis, ...]
     x: Strided
-    weights: Strided
-    """The transformed weights, as `[panels, factors, chunks]`."""
-    factors: Strided
-    """For each point, its place within a panel's weights, and last the next panel's."""
     epilogue: Epilogue
     patches: tuple[Size, ...]
     """The number of images, and the number of patches along each axis."""
     channels: Size
     filters: Size
-    block: tuple[Size, Size]
+    block: tuple[Size, Size, Size]
+    """Its patches, its filters, and those that are multiplied before any is transformed back."""
     blocks_across: Size
     ragged_channels: bool
     ragged_filters: bool
     inputs: Planes
-    products: Planes
+    results: Planes
     ready: Local
     """The number of the block whose inputs the thread has transformed last."""
     origins: Local
@@ -106,7 +91,7 @@ class WinogradKernel:
         return [transform.points for transform in self.transforms]
 
     def write(self, k: Code) -> None:
-        counts, (tall, wide) = values(k, self.patches), values(k, self.block)
+        counts, (tall, wide, strip) = values(k, self.patches), values(k, self.block)
         fill, ready = value(k, self.fill).to(self.x.dtype), self.ready.pointer(k)
         with k.when(~k.resumed()):
             fill_padding(k, self.padding, value(k, self.channels), fill)
@@ -118,13 +103,12 @@ class WinogradKernel:
                 self._transform_all(k, down * tall, count)
             ready.store(down)
             end = ((across + 1) * wide).min(value(k, self.filters))
-            for column in k.range(across * wide, end, self.tile.columns):
-                with self.tile.running(k, count):
-                    sizes = value(k, self.point_count), count, value(k, self.channels), column
-                    planes = self.inputs, self.products
-                    weights = self.weights.at(k), self.factors.at(k)
-                    _multiply(k, self.tile, self.packer, planes, weights, sizes)
-                self._finish_all(k, count, column)
+            for left in k.range(across * wide, end, strip):
+                right = (left + strip).min(end)
+                with self.products.tile.running(k, count):
+                    self.products.multiply(k, count, left, right)
+                for column in k.range(left, right, self.columns):
+                    self._finish_all(k, count, column, column - left)
 
     def _prefetch_distance(self, k: Code) -> Value:
         """How far ahead along the last axis inputs and outputs are prefetched."""
@@ -157,7 +141,7 @@ class WinogradKernel:
         entry = self.table.pointer(k) + (k.const(line) * self._table_pitch + place)
         return entry.load().pointer(self.x.dtype)
 
-    @routine_without("epilogue", "tile", "ragged_filters")
+    @routine_without("epilogue", "products", "columns", "vector", "ragged_filters")
     def _transform_all(self, k: Code, first: Value, count: Value) -> None:
         for patch in k.range(0, count):
             self._transform(k, patch, k.unravel(first + patch, values(k, self.patches)))
@@ -199,25 +183,22 @@ class WinogradKernel:
                 guard.weigh(scales.load(span), (scales + channels).load(span))
         if repair and guard:
             (repair.failed.pointer(k) + patch).store(guard.failed_cells())
-        if self.packer:
-            for point in k.range(0, math.prod(self.points)):
-                self.packer.pack(k, patch, self.inputs.at(k, point, patch), channels, point)
 
-    @routine
-    def _finish_all(self, k: Code, count: Value, column: Value) -> None:
+    @routine_without("products")
+    def _finish_all(self, k: Code, count: Value, column: Value, place: Value) -> None:
         for patch in k.range(0, count):
-            self._finish(k, patch, column)
+            self._finish(k, patch, column, place)
 
-    def _finish(self, k: Code, patch: Value, column: Value) -> None:
-        tile, origin = self.tile, [place.load() for place in self._origin(k, patch)]
+    def _finish(self, k: Code, patch: Value, column: Value, place: Value) -> None:
+        columns, origin = self.columns, [x.load() for x in self._origin(k, patch)]
         span, scale = Span(self.lanes), math.prod(x.scale for x in self.transforms)
-        pitch = -(-tile.columns // span.lanes) * span.lanes
-        width = (value(k, self.filters) - column).min(tile.columns)
+        pitch = -(-columns // span.lanes) * span.lanes
+        width = (value(k, self.filters) - column).min(columns)
         for start in k.range(0, width, span.lanes):
-            first = self.products.at(k, 0, patch) + start
+            first = self.results.at(k, 0, patch) + (place + start)
 
             def load(index: int, first: Value = first) -> Value:
-                return (first + value(k, self.products.plane) * index).load(span)
+                return (first + value(k, self.results.plane) * index).load(span)
 
             for index, y in enumerate(transform_products(self.transforms, load)):
                 (self.outputs.pointer(k) + (start + index * pitch)).store(
@@ -231,13 +212,13 @@ class WinogradKernel:
         for output, where in self._outputs(k, origin, gaps):
             starts = [x.at(k, [origin[0], *where, column]) for x in self.epilogue.operands]
             sums = self.outputs.pointer(k) + output * pitch
-            self.epilogue.prefetch(k, starts, 1, tile.columns, self._prefetch_distance(k))
+            self.epilogue.prefetch(k, starts, 1, columns, self._prefetch_distance(k))
             if not self.epilogue.short:
                 self.epilogue.on_row(k, starts, sums, width)
                 continue
-            with k.when(width.eq(tile.columns)) if self.ragged_filters else nullcontext():
-                lanes = span.lanes if pitch == tile.columns else tile.lanes
-                line = [(sums + i).load(Span(lanes)) for i in range(0, tile.columns, lanes)]
+            with k.when(width.eq(columns)) if self.ragged_filters else nullcontext():
+                lanes = span.lanes if pitch == columns else self.vector
+                line = [(sums + i).load(Span(lanes)) for i in range(0, columns, lanes)]
                 self.epilogue.on_registers(k, starts, [line], Span(lanes))
             if self.ragged_filters:
                 with k.otherwise():
@@ -291,37 +272,6 @@ class WinogradKernel:
                     start = self.outputs.pointer(k) + _flat(places, sizes) * pitch
                     for i, total in enumerate(line):
                         (start + i * tile.lanes).store(tile.total(total.get()))
-
-
-@routine
-def _multiply(
-    k: Code,
-    tile: MicroKernel,
-    packer: RowPacker | None,
-    planes: tuple[Planes, Planes],
-    weights: tuple[Value, Value],
-    sizes: Sequence[Value],
-) -> None:
-    """Multiplies the patches of each point by its weights."""
-    assert tile.panel_format
-    (inputs, products), (points, count, channels, column) = planes, sizes
-    _, step, size, *_ = tile.panel_format
-    chunks, pitch = (channels + (step - 1)) // step, value(k, products.pitch)
-    (panels, factors), each = weights, chunks * size
-    first = panels + column // tile.columns * (factors + points).load() * each
-    for point in k.range(0, points):
-        start, upcoming = (first + (factors + (point + n)).load() * each for n in (0, 1))
-        tiles = (count + (tile.rows - 1)) // tile.rows
-        ahead = tile.prefetcher(k, start, upcoming, tiles)
-        panel = Panel(opaque(start), channels, ahead=ahead)
-        for row, height in tile.cover(k, k.const(0), count, finely=True):
-            if packer:
-                rows = packer.rows(k, row, height, point * chunks * step)
-            else:
-                rows = [opaque(inputs.at(k, point, row + i)) for i in range(height)]
-            corner, sums = products.at(k, point, row), tile.zeros(k, height)
-            tile.accumulate(k, one := Tile(panel, rows, sums, corner, pitch, row, count))
-            tile.store(one)
 
 
 def _flat(places: Sequence[Value], sizes: Sequence[int]) -> Value:

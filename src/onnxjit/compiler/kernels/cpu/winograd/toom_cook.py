@@ -92,6 +92,21 @@ class Transform:
         ]
         return np.array([*rows, np.eye(self.taps)[-1]])
 
+    @functools.cached_property
+    def growth(self) -> float:
+        """How many times the products' rounding shows in the worst output, beside a direct sum."""
+        variances = np.zeros(self.outputs)
+        for phase in self.phases:
+            if phase.is_direct:
+                variances += phase.taps
+                continue
+            points = np.array(phase._finite)
+            inputs = [np.square(phase._others(x)).sum() for x in (*points, np.inf)]
+            products = inputs * np.square(phase.for_weights()).sum(1)
+            variances += (products[:-1] * points ** (2 * np.arange(self.outputs)[:, None])).sum(1)
+            variances[-1] += products[-1]
+        return math.sqrt(variances.max() / self.taps)
+
     def forward(self, inputs: Sequence[Value]) -> list[Value]:
         if self.is_direct:
             return list(inputs)

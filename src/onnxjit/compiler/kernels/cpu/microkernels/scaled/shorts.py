@@ -56,7 +56,8 @@ _MOST_ZEROS = 0.9
 class ShortTile(ScaledTile):
     """A round takes two neighbouring elements of the chunk."""
 
-    prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.CHAIN
+    prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN
+    bulk, most_growth = 0.5, 4
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
@@ -75,7 +76,7 @@ class ShortTile(ScaledTile):
         gain = 1.95 if has_dots else 1.6 if target.adds_beside_fma else 1.3
         if target.registers < 32:
             return {(4, 3): gain, (6, 2): gain} if has_dots else {(6, 2): gain}
-        return {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain}
+        return {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
 
     @staticmethod
     def chunk_of(shape: Geometry, columns: int) -> int:

@@ -44,6 +44,9 @@ _FINISH, _PACKED_RECORD, _PACKED_VECTOR = 5, 30, 7
 _THIN = 0.4
 """What a vector of columns takes in addition, in a tile of its own."""
 
+_ALONE = 1.6
+"""The time of a row that is multiplied by itself, as a part of that in a tile."""
+
 _WORTHWHILE = 0.92
 
 
@@ -118,10 +121,13 @@ class ScaledTile(MicroKernel):
     @classmethod
     def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         return all(
-            dims.likely(x.height) > FEW_ROWS
-            and min(cls.costs(x, target).values()) < _WORTHWHILE * share
+            dims.likely(x.height) > FEW_ROWS and cls.time(x, target) < _WORTHWHILE * share
             for x in shapes
         )
+
+    @classmethod
+    def time(cls, shape: Geometry, target: Target) -> float:
+        return min(cls.costs(shape, target).values())
 
     @classmethod
     def costs(cls, shape: Geometry, target: Target) -> dict[str, float]:
@@ -131,6 +137,10 @@ class ScaledTile(MicroKernel):
         for (rows, vectors), gain in cls.tiles(target).items():
             chunk = cls.chunk_of(shape, vectors * lanes)
             products = (chunk / gain + _FINISH) * (width + _THIN * (width % vectors))
+            if shape.transformed:  # it has few rows, and no thin tile
+                whole, rest = divmod(height := dims.likely(shape.height), rows)
+                covered = whole * rows + (rows if rest > rows // 2 else _ALONE * rest)
+                products = (chunk / gain + _FINISH) * (width + -width % vectors) * covered / height
             packing = _PACKED_RECORD + _PACKED_VECTOR * chunk / lanes
             costs[f"{rows}x{vectors * lanes}"] = (
                 (products + packing) * -(-depth // chunk) / (depth * width)
