@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from onnxjit.compiler.dtypes import I64
 from onnxjit.compiler.kernels.cpu.gemm import blocking as slicing
 from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
@@ -17,6 +19,7 @@ from onnxjit.compiler.kernels.engine import Knobs, Options
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
+    Local,
     Size,
     merge_axes,
     show,
@@ -24,7 +27,7 @@ from onnxjit.compiler.kernels.launch import (
     values,
     with_alternative,
 )
-from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
@@ -64,15 +67,27 @@ class ContractionKernel:
     height: Size
     block_height: Size
     block_width: Size
+    taken: Local | None = None
+    """The number of the block of rows that the thread has packed."""
 
     def write(self, k: Code) -> None:
         height, width = value(k, self.height), value(k, self.product.width)
         tall, wide = value(k, self.block_height), value(k, self.block_width)
-        for (*batch, down), first, end in k.lines(*k.items(), values(k, self.grid)):
+        grid, taken = values(k, self.grid), self.taken and self.taken.pointer(k)
+        if taken:
+            with k.when(~k.resumed()):
+                taken.store(-1)
+        for (*batch, down), first, end in k.lines(*k.items(), grid):
             down = k.const(0) if self.grid[-2] == 1 else down
             rows = down * tall, ((down + 1) * tall).min(height)
             block = self.product.block(k, batch, rows, (k.const(0), width))
-            self.product.take_rows(k, block)
+            if taken:
+                number = down + dot(batch, [math.prod(grid[n + 1 : -1], start=k.const(1)) for n in range(len(batch))])
+                with k.when(taken.load().ne(number)):
+                    self.product.take_rows(k, block)
+                taken.store(number)
+            else:
+                self.product.take_rows(k, block)
             for across in k.range(first, end):
                 columns = across * wide, ((across + 1) * wide).min(width)
                 self.product.multiply(k, replace(block, columns=columns))
@@ -170,6 +185,7 @@ def launch_blocks(
         Gemm.plan(args, target, blocking, batch, tall, wide),
         tuple(map(args.size, grid)),
         *map(args.size, (blocking.height, tall, wide)),
+        args.local(1, I64) if blocking.kernel.packs_rows else None,
     )
     sizes = show((*batch.sizes, blocking.height, blocking.depth * blocking.taps, blocking.width))
     detail = (*sizes, f", {blocking}")

@@ -64,12 +64,12 @@ mean of |a·b| that keeps the error under 1e-5 of their sum. Ordinary data has 0
 _SQUARES, _RESCUE = (2.0**-100, 2.0**120), 2.0**32
 """A row whose sum of squares is outside that range is listed, and scaled by this on the way."""
 
-_SPARSE = 0.65
-"""Up to this share of elements that are not 0, a list is faster."""
+_SPARSE = 0.4, 0.65
+"""Up to this share of elements that are not 0, a list is faster. The first is for a narrow tile."""
 
 _LISTED_AT_ONCE = 4
 
-_LONGEST_CHUNK, _CHUNK_BYTES = 256, 48 << 10
+_LONGEST_CHUNK, _CHUNK_BYTES = 384, 48 << 10
 
 
 @frozen()
@@ -221,7 +221,7 @@ class PairedTile(ScaledTile):
             (elements + at).store(zero)
         squares = summed(sums)
         is_small, is_finite = squares < _SQUARES[0], squares < _SQUARES[1]
-        is_listed = k.var(is_small | ~is_finite | (filled <= int(_SPARSE * self.chunk)))
+        is_listed = k.var(is_small | ~is_finite | (filled <= int(_SPARSE[self.vectors > 2] * self.chunk)))
         (to + SCALE).store(1)
         with k.when(is_small | ~is_finite):
             growth = is_small.select(k.const(_RESCUE, F32), 1 / _RESCUE)

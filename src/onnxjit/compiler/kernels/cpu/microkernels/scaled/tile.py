@@ -207,7 +207,7 @@ class ScaledTile(MicroKernel):
 
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
         size = -(-self.panel_format.size // self.rounds)
-        return Prefetch.shared(k, upcoming, tiles, size, min(size, _PREFETCHED_LINES * CACHE_LINE))
+        return Prefetch.shared(k, upcoming, tiles, size, min(-(-size // (3 * CACHE_LINE)), _PREFETCHED_LINES) * CACHE_LINE)
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         assert tile.corner
