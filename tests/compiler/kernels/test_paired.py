@@ -70,7 +70,7 @@ def test_a_row_that_meets_only_the_smallest_weights_of_a_column(form):
 
 
 def test_the_worst_row_of_layers_like_a_transformers(form):
-    """A few features are far larger in all rows, or in one, and a GELU's are nearly all positive."""
+    """A few features are far larger, and after a GELU nearly all are positive."""
     random = np.random.default_rng(0)
     w = (random.standard_t(4, (1536, 96)) / 30 + 0.005).astype(np.float32)
     _, multiply = product(w)
@@ -95,7 +95,7 @@ def test_zeros_give_the_bias_and_a_one_gives_its_weights(form):
 def test_a_row_has_the_same_bits_among_any_others(form):
     w, x = normal(400, 150), normal(131, 400)
     x[::5] = np.maximum(x[::5], 0)
-    x[7, 7], x[60:70, 300] = np.inf, 1e5
+    x[7, 7], x[60:70, 300], x[1, :40] = np.inf, 1e5, 1e8
     (_, multiply), (_, on_five) = product(w, 1), product(w, 5)
     whole = multiply(x)
     np.testing.assert_array_equal(on_five(x), whole)
@@ -133,14 +133,14 @@ def test_convolution(channels, group, strides, form):
         ("znver4", "normal", (128, 384, 32), "float32", "matmul"),
         *(
             ("znver4", kind, (128, 384, 384), "float32", "matmul")
-            for kind in ("whole", "sparse", "box", "one selection", "huge", "blocks")
+            for kind in ("whole", "sparse", "box", "one selection", "huge", "heavy tails")
         ),
     ],
 )
 def test_where_it_is_the_default(cpu, weights, shape, precision, engine, monkeypatch):
     pretend(monkeypatch, cpu)
     rows, depth, columns = shape
-    w = draw(WEIGHTS, weights, (columns, depth)).T
+    w = draw(INPUTS | WEIGHTS, weights, (columns, depth)).T
     model, _ = one_node("MatMul", normal(rows, depth), w, constants=[1])
     assert engines(load(model, precision=precision, providers=CPU)) == [engine]
 
@@ -165,7 +165,9 @@ def test_the_inner_loop_has_no_copy_and_no_spill(cpu, features, sums, broadcasts
         if "sideeffect" in source:
             unit = _Unit(source, chosen)
             text = machine.emit_assembly(unit.module)
-            loops += [re.findall(r"^\t(v\w+)\t(.*)", x, re.M) for x in re.split(r"\n\.LBB|\n\tj", text)]
+            loops += [
+                re.findall(r"^\t(v\w+)\t(.*)", x, re.M) for x in re.split(r"\n\.LBB|\n\tj", text)
+            ]
     pairs = ["vaddps", "vaddps", "vfmadd231ps"] * sums
     loop = max(loops, key=lambda x: sum(name == "vaddps" for name, _ in x))
     names = [name for name, _ in loop]

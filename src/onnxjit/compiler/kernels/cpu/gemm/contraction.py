@@ -82,7 +82,10 @@ class ContractionKernel:
             rows = down * tall, ((down + 1) * tall).min(height)
             block = self.product.block(k, batch, rows, (k.const(0), width))
             if taken:
-                number = down + dot(batch, [math.prod(grid[n + 1 : -1], start=k.const(1)) for n in range(len(batch))])
+                number = down + dot(
+                    batch,
+                    [math.prod(grid[n + 1 : -1], start=k.const(1)) for n in range(len(batch))],
+                )
                 with k.when(taken.load().ne(number)):
                     self.product.take_rows(k, block)
                 taken.store(number)

@@ -3,23 +3,19 @@
 Of three steps of the depth, two become `(a0 + b1)(a1 + b0)`, as in Winograd's inner product of
 1968. That is one FMA and two additions, which AMD's cores run on other pipes. The terms `a0 a1`
 belong to the row and `b0 b1` to the column, and are taken off afterwards.
-
-The error follows the L2 norms of the chunks, while that of a direct sum follows its own terms. So
-the packer bounds the sum of |a·b| from below, for all columns at once. Where that is too small, as
-beside a huge value, an infinity or a NaN, it *lists* the row's elements that are not 0, and those
-get a direct sum. It also lists a row that is half zeros, as after a ReLU, since that is faster.
+`paired_rows.py` says which elements get a direct sum instead.
 """
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32, I32, I64, U8, U16, U32
+from onnxjit.compiler.dtypes import F32, I64, U8
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
@@ -28,21 +24,30 @@ from onnxjit.compiler.kernels.cpu.microkernels.base import (
     Use,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
-from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import Balanced, inverse, power_of_two
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import (
+    Balanced,
+    balanced,
+    inverse,
+    power_of_two,
+)
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired_rows import (
+    LISTED_AT_ONCE,
+    NORM_BITS,
+    TERM,
+    Records,
+)
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
-    KIND,
-    SCALE,
     Row,
+    Rows,
     ScaledTile,
     even_chunk,
     kind_of,
-    summed,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import widened
 from onnxjit.compiler.kernels.engine import Knobs, Options
-from onnxjit.compiler.kernels.weights import exact_types, look_trained
-from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.kernels.weights import exact_types, look_trained, once_per_object
+from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.problems import Access, Contraction
@@ -51,25 +56,15 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array, DType
 
-_TERM = 2
-"""The word of a record that has the row's term."""
-
-_NORM_BITS = 12
-"""A chunk's norm is about two to this power, at which weights from float16 still fit that type."""
-
-_ROW_CLIP, _WEIGHT_CLIP, _LEAST_SUM = 0.25, 0.125, 1 / 256
-"""In units of a chunk's root mean square: how much of each element counts in the bound, and the
-mean of |a·b| that keeps the error under 1e-5 of their sum. Ordinary data has 0.64."""
-
-_SQUARES, _RESCUE = (2.0**-100, 2.0**120), 2.0**32
-"""A row whose sum of squares is outside that range is listed, and scaled by this on the way."""
-
 _SPARSE = 0.4, 0.65
 """Up to this share of elements that are not 0, a list is faster. The first is for a narrow tile."""
 
-_LISTED_AT_ONCE = 4
+_DENSE, _SAMPLED = 0.8, 255
+"""The `least_share` that dense rows still reach, and the columns that it is estimated from."""
 
 _LONGEST_CHUNK, _CHUNK_BYTES = 384, 48 << 10
+
+_SIGNS = np.unpackbits(np.frombuffer(hashlib.sha256().digest(), U8)).astype(F32) * 2 - 1
 
 
 @frozen()
@@ -77,6 +72,7 @@ class PairedTile(ScaledTile):
     """A round takes an element from each third of the chunk. The first two are the pair."""
 
     prefix, uses = "paired_", Use.MATMUL | Use.CONV | Use.CHAIN
+    overheads = 8, 35, 9
 
     weights: DType
     """The type in which a panel stores the weights."""
@@ -100,6 +96,7 @@ class PairedTile(ScaledTile):
             target.adds_beside_fma
             and target.registers == 32
             and super().pays(shapes, target, share)
+            and all(x.transformed or _takes_dense_rows(x.problem.b) for x in shapes)
         )
 
     @staticmethod
@@ -127,28 +124,22 @@ class PairedTile(ScaledTile):
     # Formats
 
     @property
+    def _records(self) -> Records:
+        return Records(self.chunk, self.lanes, int(_SPARSE[self.vectors > 2] * self.chunk))
+
+    @property
     def rounds(self) -> int:
-        return -(-self.chunk // 3)
-
-    @property
-    def _lines(self) -> int:
-        """The lines of a panel's chunk. A list is filled up with the first line past the chunk."""
-        return max(3 * self.rounds, self.chunk + 1)
-
-    @property
-    def _padded(self) -> int:
-        """The elements of a record, which end with zeros. A list of their numbers follows."""
-        return -(-self._lines // self.lanes) * self.lanes
+        return self._records.rounds
 
     @property
     def record_words(self) -> int:
-        return HEADER + -(-(self._padded * 3 // 2 + 2 * self.lanes) // HEADER) * HEADER
+        return self._records.words
 
     @property
     def panel_format(self) -> Packing:
-        """The scales and the terms come before the lines. A table ends with the least bound."""
-        size = self.columns * (8 + self._lines * self.weights.itemsize)
-        return Packing(U8, self.chunk, size, table=4 * (self._padded + self.lanes))
+        """The columns' scales and terms come before the lines."""
+        size = self.columns * (8 + self._records.lines * self.weights.itemsize)
+        return Packing(U8, self.chunk, size, table=4 * (self._records.padded + self.lanes))
 
     @property
     def expansion(self) -> tuple[Packing, int] | None:
@@ -160,32 +151,19 @@ class PairedTile(ScaledTile):
         return None if self.expansion else super().thin
 
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
-        factors, rest, sizes, norms = weights
-        (count, _, width), rounds, unit = rest.shape, self.rounds, self._unit
-        scales = power_of_two(norms) * F32.type(2.0**-_NORM_BITS)
-        rest *= inverse(scales)[:, None]
+        (factors, rest, sizes, _), scales = weights, _to_norm(weights)
+        (count, _, width), rounds, records = rest.shape, self.rounds, self._records
         # With signs at random, the terms do not pile up where all numbers are positive.
-        signs = np.random.default_rng(0).choice(F32.type([-1, 1]), rounds)
+        signs = _SIGNS[:rounds]
         rest[:, :rounds] *= signs[:, None]
         factors[:, :rounds] *= signs
-        lines = np.zeros((count, self._lines, width), self.weights)
+        lines = np.zeros((count, records.lines, width), self.weights)
         table = np.zeros((count, self.panel_format.table // 4), F32)
         lines[:, : self.chunk], table[:, : self.chunk] = rest, factors
         second = rest[:, rounds : 2 * rounds]
         terms = -np.einsum("cfn,cfn->cn", rest[:, : second.shape[1]], second)
-        # With clips r and w, Σ|a·b| ≥ w·Σ min(|a|, r) − r·Σ (w − min(|b|, w)) over live features.
-        clip = _WEIGHT_CLIP * unit
-        reached = np.einsum("cfn->cn", np.minimum(np.abs(rest, out=rest), clip, out=rest))
-        lacking = np.count_nonzero(factors, 1)[:, None] * clip - reached
-        worst = np.where(scales > 0, lacking, 0).max(1)
-        table[:, self._padded] = (_LEAST_SUM * self.chunk * unit + _ROW_CLIP * worst) * unit / clip
-        header = np.stack([scales * sizes, terms], 1)
-        return (header, lines.view(storage(self.weights))), table
-
-    @property
-    def _unit(self) -> float:
-        """The root mean square of a scaled chunk."""
-        return (1 << _NORM_BITS) / math.sqrt(self.chunk)
+        table[:, records.padded] = records.least_share(weights)
+        return (np.stack([scales * sizes, terms], 1), lines.view(storage(self.weights))), table
 
     def expand(self, k: Code, to: Value, stored: Value, depth: Value) -> None:
         assert self.expansion
@@ -196,69 +174,14 @@ class PairedTile(ScaledTile):
             for at in range(0, 2 * self.columns, self.lanes):
                 (wide + at).store((source.pointer(F32) + at).load(span))
             lines = (source + header).pointer(storage(self.weights))
-            for line in k.range(0, self._lines * self.columns, self.columns):
+            for line in k.range(0, self._records.lines * self.columns, self.columns):
                 for at in range(0, self.columns, self.lanes):
                     vector = widened((lines + (line + at)).load(span), self.weights, F32)
                     (wide + (line + (header // 4 + at))).store(vector)
 
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         assert table
-        factors, elements, whole = table.pointer(F32), to + HEADER, Span(self.lanes)
-        zero, starts = k.const(0, F32, self.lanes), range(0, self.chunk, self.lanes)
-
-        def given(at: int, end: int = self.chunk, growth: Value | None = None) -> Value:
-            factor = (factors + at).load(whole)
-            return self._loaded(source, span, at, end - at) * (
-                factor * growth if growth else factor
-            )
-
-        sums, filled = [zero] * 3, k.const(0)
-        for at in starts:
-            (elements + at).store(x := given(at))
-            sums.append(x.fma(x, sums.pop(0)))
-            filled += x.ne(0).bit_mask().apply("popcount")
-        for at in range(len(starts) * self.lanes, self._padded, self.lanes):
-            (elements + at).store(zero)
-        squares = summed(sums)
-        is_small, is_finite = squares < _SQUARES[0], squares < _SQUARES[1]
-        is_listed = k.var(is_small | ~is_finite | (filled <= int(_SPARSE[self.vectors > 2] * self.chunk)))
-        (to + SCALE).store(1)
-        with k.when(is_small | ~is_finite):
-            growth = is_small.select(k.const(_RESCUE, F32), 1 / _RESCUE)
-            for at in starts:
-                (elements + at).store(given(at, growth=growth))
-            (to + SCALE).store(1 / growth)
-        with k.when(~is_listed.get()):
-            exponent = (((squares.bits(U32) >> 23) + 128) >> 1) - _NORM_BITS
-            growth, clip = ((254 - exponent) << 23).bits(F32), k.const(_ROW_CLIP * self._unit, F32)
-            sums, term, rounds = [zero] * 3, zero, self.rounds
-            for at in starts:
-                (elements + at).store(x := (elements + at).load(whole) * growth)
-                sums.append(sums.pop(0) + clip.min(x.apply("abs")))
-            # These loads lie across those stores, and would wait for them.
-            for at in range(0, min(rounds, self.chunk - rounds), self.lanes):
-                term = given(at, rounds).fma(given(rounds + at, min(2 * rounds, self.chunk)), term)
-            (to + SCALE).store((exponent << 23).bits(F32))
-            (to + KIND).pointer(I32).store(-1)
-            (to + _TERM).store(summed([term]) * growth * growth)
-            is_listed.set(summed(sums) < (factors + self._padded).load())
-        with k.when(is_listed.get()):
-            self._list(k, to)
-
-    def _list(self, k: Code, record: Value) -> None:
-        """Writes the numbers of the elements that are not 0, and how many there are."""
-        count, numbers, step = k.var(0), self._numbers(record), 2 * self.lanes
-        for at in k.range(0, self.chunk, step):
-            are_there = (record + HEADER + at).load(Span(step)).ne(0)
-            own = k.lane_numbers(step).to(U16) + at.to(U16)
-            are_there &= own < self.chunk
-            (numbers + count.get()).store(own.compress(are_there))
-            count.set(count.get() + are_there.bit_mask().apply("popcount"))
-        (numbers + count.get()).store(self.chunk, Span(_LISTED_AT_ONCE))
-        (record + KIND).pointer(I32).store(count.get().to(I32))
-
-    def _numbers(self, record: Value) -> Value:
-        return (record + (HEADER + self._padded)).pointer(U16)
+        self._records.pack(k, to, source, span, table.pointer(F32))
 
     # The product
 
@@ -299,25 +222,58 @@ class PairedTile(ScaledTile):
             b.set(b.get() + self.columns)
             if panel.ahead:
                 panel.ahead.advance()
-        for own, line in zip(rows, sums, strict=True):
-            term = (own.record + _TERM).load()
-            self._add(own, start, (x.get() - term for x in line))
+
+        def totals(row: Row, line: Sequence[Var]) -> Iterator[Value]:
+            term = (row.record + TERM).load().splat(self.lanes)
+            yield from (x.get() - term for x in line)
+
+        self._add_all(k, rows, start, map(totals, rows, sums))
 
     def _apart(self, k: Code, row: Row, panel: Value) -> None:
         zero, lines = k.const(0, F32, self.lanes), self._first_line(panel, self.weights)
         sums = [[k.var(zero) for _ in self.used] for _ in range(2)]
-        for first in k.range(0, kind_of(row.record).to(I64), _LISTED_AT_ONCE):
-            for n in range(_LISTED_AT_ONCE):
-                number = (self._numbers(row.record) + first + n).load().to(I64)
+        for first in k.range(0, kind_of(row.record).to(I64), LISTED_AT_ONCE):
+            for n in range(LISTED_AT_ONCE):
+                number = (self._records.numbers(row.record) + first + n).load().to(I64)
                 x = (row.record + number + HEADER).load().splat(self.lanes)
                 line = self._line(lines + number * self.columns, self.weights)
                 for total, weight in zip(sums[n % 2], line, strict=True):
                     total.set(weight.fma(x, total.get()))
         self._add(row, panel, (x.get() + y.get() for x, y in zip(*sums, strict=True)))
 
+    def _amend(self, k: Code, rows: Rows, count: Value, panel: Value) -> None:
+        """Adds the products of the outliers."""
+        zero, lines = k.const(0, F32, self.lanes), self._first_line(panel, self.weights)
+        for row in map(rows.at, k.range(0, count)):
+            with k.when((outliers := -1 - kind_of(row.record).to(I64)) > 0):
+                numbers, values = self._records.outliers(row.record)
+                sums = [k.var(zero) for _ in self.used]
+                for n in k.range(0, outliers):
+                    start = lines + (numbers + n).load().to(I64) * self.columns
+                    for total, weight in zip(sums, self._line(start, self.weights), strict=True):
+                        total.set(weight.fma((values + n).load(), total.get()))
+                again = row._replace(source=row.to, kept=k.const(self.lanes))
+                self._add(again, panel, (x.get() for x in sums))
+
     def __str__(self) -> str:
         stored = f", {self.weights} weights" * (self.weights != F32)
         return f"tile {self.rows}x{self.columns}, paired products{stored}"
+
+
+def _to_norm(weights: Balanced) -> Array:
+    """Scales the columns of `rest` to their norm, and gives what that has taken out."""
+    scales = power_of_two(weights.norms) * F32.type(2.0**-NORM_BITS)
+    weights.rest[...] *= inverse(scales)[:, None]
+    return scales
+
+
+@once_per_object
+def _takes_dense_rows(b: Array) -> bool:
+    """Whether no column of a sample has so many tiny weights that most rows would be listed."""
+    first = b[(0,) * (b.ndim - 2)]
+    sample = first[len(first) // 2 :][:128] if len(first) >= 256 else first
+    _to_norm(weights := balanced(sample[None, :, :_SAMPLED].astype(F32)))
+    return bool(Records(len(sample), 1, 0).least_share(weights) < _DENSE)
 
 
 def _folds(target: Target) -> bool:

@@ -23,6 +23,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     Row,
     ScaledTile,
     even_chunk,
+    loaded,
     summed,
 )
 from onnxjit.compiler.kernels.engine import Knobs
@@ -58,6 +59,7 @@ class ShortTile(ScaledTile):
 
     prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN
     bulk, most_growth = 0.5, 4
+    overheads = 5, 20, 5
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
@@ -123,7 +125,7 @@ class ShortTile(ScaledTile):
         def vectors(growth: Value | None = None) -> Iterator[tuple[int, Value]]:
             """Each pass loads the chunk again, since the registers cannot hold it."""
             for at in range(0, self.chunk, lanes):
-                x = self._loaded(source, span, at, self.chunk - at)
+                x = loaded(source, span, lanes, at, self.chunk)
                 x = x * (table.pointer(F32) + at).load(Span(lanes)) if table else x
                 yield at, x * growth if growth else x
 
@@ -165,8 +167,7 @@ class ShortTile(ScaledTile):
                     total.set(total.get().dot(words, pair, I16).pinned())
             if panel.ahead:
                 panel.ahead.advance()
-        for row, line in zip(rows, sums, strict=True):
-            self._add(row, panel.start, (x.get().to(F32) for x in line))
+        self._add_all(k, rows, panel.start, ((x.get().to(F32) for x in line) for line in sums))
 
     def _apart(self, k: Code, row: Row, panel: Value) -> None:
         sums = [k.var(k.const(0, F32, self.lanes)) for _ in self.used]

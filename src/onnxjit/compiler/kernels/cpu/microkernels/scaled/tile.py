@@ -6,12 +6,13 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32, I32, U8
+from onnxjit.compiler.dtypes import F32, I32, I64, U8
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Packing,
@@ -37,9 +38,6 @@ SCALE, KIND, HEADER = 0, 1, CACHE_LINE // 4
 loop of its own. The elements come after the header."""
 
 _PREFETCHED_LINES = 3
-
-_FINISH, _PACKED_RECORD, _PACKED_VECTOR = 5, 30, 7
-"""In the time of vector FMAs: adding a vector of a chunk's sums, and packing a row's chunk."""
 
 _THIN = 0.4
 """What a vector of columns takes in addition, in a tile of its own."""
@@ -76,6 +74,9 @@ class ScaledTile(MicroKernel):
     """A chunk of a panel starts with each column's scale. A chunk of a row is a *record*."""
 
     packs_rows, dtype, slice_kb = True, F32, (56, 28, 112)
+    overheads: ClassVar[tuple[float, float, float]]
+    """In the time of vector FMAs: adding a vector of a chunk's sums, packing a record, and packing
+    each of its vectors."""
 
     rows: int
     vectors: int
@@ -132,16 +133,16 @@ class ScaledTile(MicroKernel):
     @classmethod
     def costs(cls, shape: Geometry, target: Target) -> dict[str, float]:
         """The likely time with each tile, as a part of that of FMA."""
-        lanes, costs = target.lanes(F32), {}
+        lanes, costs, (finish, record, vector) = target.lanes(F32), {}, cls.overheads
         width, depth = -(-likely_width(shape.width) // lanes), dims.likely(shape.depth)
         for (rows, vectors), gain in cls.tiles(target).items():
             chunk = cls.chunk_of(shape, vectors * lanes)
-            products = (chunk / gain + _FINISH) * (width + _THIN * (width % vectors))
+            products = (chunk / gain + finish) * (width + _THIN * (width % vectors))
             if shape.transformed:  # it has few rows, and no thin tile
                 whole, rest = divmod(height := dims.likely(shape.height), rows)
                 covered = whole * rows + (rows if rest > rows // 2 else _ALONE * rest)
-                products = (chunk / gain + _FINISH) * (width + -width % vectors) * covered / height
-            packing = _PACKED_RECORD + _PACKED_VECTOR * chunk / lanes
+                products = (chunk / gain + finish) * (width + -width % vectors) * covered / height
+            packing = record + vector * chunk / lanes
             costs[f"{rows}x{vectors * lanes}"] = (
                 (products + packing) * -(-depth // chunk) / (depth * width)
             )
@@ -207,7 +208,13 @@ class ScaledTile(MicroKernel):
 
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
         size = -(-self.panel_format.size // self.rounds)
-        return Prefetch.shared(k, upcoming, tiles, size, min(-(-size // (3 * CACHE_LINE)), _PREFETCHED_LINES) * CACHE_LINE)
+        return Prefetch.shared(
+            k,
+            upcoming,
+            tiles,
+            size,
+            min(-(-size // (3 * CACHE_LINE)), _PREFETCHED_LINES) * CACHE_LINE,
+        )
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         assert tile.corner
@@ -226,34 +233,47 @@ class ScaledTile(MicroKernel):
             rows = Rows(first, (self.record_words, adds.select(pitch, 0), pitch))
             # The records past a block's last row hold anything, and count as ordinary.
             records = (record + n * self.record_words for n in range(self.rows))
-            kinds = ((count > n).select(kind_of(x), -1) for n, x in enumerate(records))
-            are_ordinary = functools.reduce(Value.__and__, kinds) < 0
-            with k.when(are_ordinary & (count > self.rows * 2 // 3)):
+            kinds = [(count > n).select(kind_of(x), -1) for n, x in enumerate(records)]
+            special = self.rows + sum((x >> 31).to(I64) for x in kinds)
+            with k.when(is_whole := count - special >= (2 * self.rows + 2) // 3):
                 whole = Panel(stored, depth, expanded, panel.ahead)
                 self._together(k, list(map(rows.at, range(self.rows))), whole)
-            with k.otherwise():
-                self._in_twos(k, rows, count, stored, panel.ahead)
+            with k.when(~is_whole | functools.reduce(Value.__and__, kinds).ne(-1)):
+                self._row_by_row(k, rows, count, stored, panel.ahead, is_whole)
 
     @routine
-    def _in_twos(
-        self, k: Code, rows: Rows, count: Value, start: Value, ahead: Prefetch | None
+    def _row_by_row(
+        self, k: Code, rows: Rows, count: Value, start: Value, ahead: Prefetch | None, began: Value
     ) -> None:
-        """Takes the ordinary rows two at a time. They get the same bits as in a whole tile."""
-        share = ahead and (ahead.step * self.rounds + count - 1) // count
+        """Adds what a whole tile has left, or all. Ordinary rows go two at a time, and get the same
+        bits as in a whole tile."""
+        share = ahead and began.select(0, (ahead.step * self.rounds + count - 1) // count)
         panel, waiting = Panel(start, k.const(self.chunk)), k.var(-1)
         for number in k.range(0, count):
             if ahead and share:
                 for offset in k.range(0, share, CACHE_LINE):
                     (ahead.cursor.get() + offset).prefetch()
                 ahead.cursor.set(ahead.cursor.get() + share)
-            with k.when(kind_of((row := rows.at(number)).record) >= 0):
+            with k.when(is_special := kind_of((row := rows.at(number)).record) >= 0):
                 self._apart(k, row, start)
-            with k.otherwise():
+            with k.when(~(is_special | began)):
                 with k.when((other := waiting.get()) >= 0):
                     self._together(k, [rows.at(other), row], panel)
                 waiting.set((other >= 0).select(-1, number))
         with k.when(waiting.get() >= 0):
             self._together(k, [rows.at(waiting.get())], panel)
+        self._amend(k, rows, count, start)
+
+    def _amend(self, k: Code, rows: Rows, count: Value, panel: Value) -> None:
+        """Adds what the ordinary rows of a kind below -1 have besides."""
+
+    def _add_all(
+        self, k: Code, rows: Sequence[Row], panel: Value, sums: Iterable[Iterable[Value]]
+    ) -> None:
+        """Adds the sums of those rows that are ordinary."""
+        for row, line in zip(rows, sums, strict=True):
+            with k.when(kind_of(row.record) < 0) if len(rows) > 2 else nullcontext():
+                self._add(row, panel, line)
 
     def _add(self, row: Row, panel: Value, sums: Iterable[Value]) -> None:
         """Adds one row's sums of a chunk, at their scales."""
@@ -263,12 +283,13 @@ class ScaledTile(MicroKernel):
             earlier = (row.source + column).load(Span(self.lanes, row.kept))
             (row.to + column).store(total.fma(scale, earlier))
 
-    def _loaded(self, source: Value, span: Span, start: int, count: int) -> Value:
-        """A vector of a row's chunk, with so many of its elements from `start` on."""
-        k, active = source.function, None
-        if span.active or count < self.lanes:
-            active = (span.active - start).max(0).min(count) if span.active else k.const(count)
-        return (source + start).load(Span(self.lanes, active))
+
+def loaded(source: Value, span: Span, lanes: int, start: int, end: int) -> Value:
+    """A vector of a row's chunk from `start` on, with zeros from `end` or from the span's end."""
+    count = source.function.const(end - start) if end - start < lanes else None
+    if span.active:
+        count = (span.active.min(end) - start).max(0)
+    return (source + start).load(Span(lanes, count))
 
 
 def kind_of(record: Value) -> Value:
