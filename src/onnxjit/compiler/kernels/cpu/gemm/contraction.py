@@ -187,8 +187,10 @@ def launch_blocks(
     kernel = ContractionKernel(
         Gemm.plan(args, target, blocking, batch, tall, wide),
         tuple(map(args.size, grid)),
-        *map(args.size, (blocking.height, tall, wide)),
-        args.local(1, I64) if blocking.kernel.packs_rows else None,
+        args.size(blocking.height),
+        args.size(tall),
+        args.size(wide),
+        taken=args.local(1, I64) if blocking.kernel.packs_rows else None,
     )
     sizes = show((*batch.sizes, blocking.height, blocking.depth * blocking.taps, blocking.width))
     detail = (*sizes, f", {blocking}")

@@ -262,7 +262,7 @@ class PairedTile(ScaledTile):
 
 def _to_norm(weights: Balanced) -> Array:
     """Scales the columns of `rest` to their norm, and gives what that has taken out."""
-    scales = power_of_two(weights.norms) * F32.type(2.0**-NORM_BITS)
+    scales: Array = power_of_two(weights.norms) * F32.type(2.0**-NORM_BITS)
     weights.rest[...] *= inverse(scales)[:, None]
     return scales
 
