@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -46,6 +47,9 @@ _MOST_OFFERED = 4
 
 _BLOCK_KB = (128, 64, 256, 512)
 """A block's transformed inputs, which each panel of filters reads again."""
+
+_TALLEST = 7
+"""The most rows of a tile of direct sums."""
 
 _WIDEST_STRIP = 256
 """The filters for which a point's patches are packed once."""
@@ -109,7 +113,9 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
             constant(packed_size(b, plain.columns), packed),
             constant(scales.size, lambda: scales),
         )
-        return Repair(plain, *tables, args.local(tall, I64))
+        outputs = math.prod(x.outputs for x in form.transforms)
+        by_patches = outputs <= _TALLEST and (outputs + 1) * plain.vectors < target.registers
+        return Repair(plain, *tables, args.local(tall, I64), by_patches)
 
     def planes(length: Dim, dtype: DType) -> Planes:
         # One more vector makes the planes meet different cache sets.

@@ -48,6 +48,8 @@ class Repair:
     """What the guard takes each channel for, as `[2, channels]`."""
     failed: Local
     """For each patch of the block, a bit for each cell that the guard has failed."""
+    by_patches: bool
+    """Whether a tile holds all outputs of a patch. They then take little longer than one cell."""
 
 
 @frozen()
@@ -105,10 +107,21 @@ class WinogradKernel:
             end = ((across + 1) * wide).min(value(k, self.filters))
             for left in k.range(across * wide, end, strip):
                 right = (left + strip).min(end)
-                with self.products.tile.running(k, count):
+                with k.when(self._any_passed(k, count)), self.products.tile.running(k, count):
                     self.products.multiply(k, count, left, right)
                 for column in k.range(left, right, self.columns):
                     self._finish_all(k, count, column, column - left)
+
+    def _any_passed(self, k: Code, count: Value) -> Value:
+        """Whether any output of the block is going to come from the transforms."""
+        if not self.repair:
+            return count > 0
+        found, every = k.var(0), (1 << math.prod(map(cell_count, self.transforms))) - 1
+        for patch in k.range(0, count):
+            failed = (self.repair.failed.pointer(k) + patch).load()
+            passed = failed.eq(0) if self.repair.by_patches else failed.ne(every)
+            found.set(passed.select(1, found.get()))
+        return found.get().ne(0)
 
     def _prefetch_distance(self, k: Code) -> Value:
         """How far ahead along the last axis inputs and outputs are prefetched."""
@@ -248,12 +261,14 @@ class WinogradKernel:
         tile, channels, transforms = self.repair.tile, value(k, self.channels), self.transforms
         sizes, taps = [x.outputs for x in transforms], [x.taps for x in transforms]
         panel = self.repair.weights.at(k) + column * channels * math.prod(taps)
-        counts = list(map(cell_count, transforms))
-        members = list(itertools.product(*(range(cell_size(x)) for x in transforms)))
+        counts, spans = list(map(cell_count, transforms)), list(map(cell_size, transforms))
+        if self.repair.by_patches:
+            counts, spans, failed = [1] * len(sizes), sizes, k.const(1)
+        members = list(itertools.product(*map(range, spans)))
         for cell in k.grid(counts):
             corner = [
-                (n * cell_size(x)).min(x.outputs - cell_size(x))
-                for n, x in zip(cell, transforms, strict=True)
+                (n * span).min(size - span)
+                for n, span, size in zip(cell, spans, sizes, strict=True)
             ]
             steps = zip(origin[1:], corner, self.axes, strict=True)
             where = [at + i * value(k, axis.dilation) for at, i, axis in steps]
