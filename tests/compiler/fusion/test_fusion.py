@@ -6,8 +6,9 @@ import pytest
 from support import Net, assert_close, check, engines, load, normal, run, unfused_result
 
 from onnxjit.api.state import state_of
-from onnxjit.compiler.fusion import fuse, terms
+from onnxjit.compiler.fusion import fuse, terms, views
 from onnxjit.compiler.language import elements
+from onnxjit.compiler.problems import Access, Buffer
 from onnxjit.plan import dims
 from onnxjit.tools.profile import profile
 
@@ -132,6 +133,33 @@ def test_a_bias_of_several_layers_is_transposed_once():
     feed = {"x": normal(2, 4, 40, 8) / 2, "at": np.arange(1600).reshape(40, 40) % 9}
     details = [task.detail for task in check(net.model(), feed, floor=0.1).explain().tasks]
     assert sum(x.startswith("1×4×40×40; a copy") for x in details) == 1
+
+
+def test_relative_positions_are_gathered_before_attention():
+    """As in DeBERTa, by each query for its keys and by each key for its queries."""
+    net = Net()
+    x, at = net.input("x", [4, 96, 8]), net.input("at", [1, 96, 96], np.int64)
+    at, turn = net.Expand(at, [4, 96, 96]), {"perm": [0, 2, 1]}
+    by_query, by_key = (net.GatherElements(net.input(n, [4, 96, 20]), at, axis=2) for n in "qk")
+    bias = net.Add(by_query, net.Transpose(by_key, **turn))
+    net.MatMul(net.Softmax(net.Add(net.MatMul(x, net.Transpose(x, **turn)), bias)), x)
+    feed = {"x": normal(4, 96, 8) / 2, "q": normal(4, 96, 20), "k": normal(4, 96, 20, seed=1)}
+    feed["at"] = (np.arange(96)[:, None] - np.arange(96)).clip(-10, 9)[None] + 10
+    assert engines(check(net.model(), feed, floor=0.1)) == ["map", "map", "map", "attention"]
+
+
+def test_the_parts_of_a_split_share_the_copy_of_a_reshape():
+    net = Net()
+    y = net.Reshape(net.MatMul(net.input("x", [2, 5, 8]), normal(8, 48)), [2, 5, 3, 2, 8])
+    y = net.Reshape(net.Transpose(y, perm=[2, 0, 3, 1, 4]), [3, 4, 5, 8])
+    parts = [net.MatMul(x, normal(8, 8)) for x in net.Split(y, [1] * 3, outputs=3)]
+    assert engines(check(net.model(*parts), {"x": normal(2, 5, 8)})).count("map") == 1
+
+
+def test_a_gather_by_a_batch_of_positions_keeps_its_rows_whole():
+    """Exporters pick each text's mask in this way."""
+    starts = Access(Buffer(np.dtype(np.int64), 4), 0, (1, 0, 0))
+    assert views.axis_order((4, 1, 50), [starts]) == [0, 1, 2]
 
 
 def two_layers(first, is_read=False):

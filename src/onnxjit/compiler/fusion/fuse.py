@@ -310,7 +310,9 @@ class _Fuser:
         for operand in node.inputs:
             value = groups.values[operand]
             aligned = (value.base, value.chain) == (owner.base, owner.chain)
-            if aligned and (other := value.group) and _fits(other, group, groups.room(group)):
+            other = value.group if aligned else None
+            is_apart = group.anchor and not owner.chain and groups.gathers_apart(value.term, node)
+            if other and not is_apart and _fits(other, group, groups.room(group)):
                 groups.absorb(group, other)
             if groups.values[operand].group is group:
                 term = value.term if aligned else None

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TypeAlias
@@ -175,13 +175,23 @@ class Groups:
                 free |= dims.hint(dims.product(into.shape[:-1])) <= _FEW_ROWS
             if (free or (alone and not repeated)) and group.size <= self.room(into):
                 term = terms.remap(value.term, lambda access: views.forward(access, value.chain))
-                if term:
+                if term and value.chain and self.gathers_apart(term, node, across=True):
+                    self.settled(node)
+                    return terms.load(self.rows(node, reader))
+                if term and not (into.anchor and self.gathers_apart(term, node)):
                     into.nodes = group.nodes | into.nodes
                     into.size += group.size
                     return term
         term = self.settled(node)
         into.size += terms.size(term) - 1
         return term
+
+    def gathers_apart(self, term: Term, node: Node, across: bool = False) -> bool:
+        """Whether a large gather has an index for each lane, as relative positions do. By itself
+        it permutes whole vectors, which it cannot in an epilogue, or `across` its data's rows."""
+        if not self.families[self.devices[node]].transposes_apart(node.shape):
+            return False
+        return any(x.strides[-1] not in (0, 1) or not across for x in terms.gathers_by_lane(term))
 
     def is_pending(self, node: Node) -> bool:
         """Whether an open group holds the value for readers that are still to come."""
@@ -312,9 +322,13 @@ class Groups:
             body = Body(group.shape, formula, operands, names, group.note, group.device)
             self.work.append(group.anchor(body) if group.anchor else Rows(body, group.reduced))
             group.stores = []
+        copies: dict[Hashable, FusedValue] = {}
         for node in live:
             value = self.values[node]
             seen = self._seen(homes[value.term, value.base], node, group)
+            if seen.group and not views.invertible(seen.chain):  # the parts of a split share a copy
+                first = copies.setdefault((seen.term.access, seen.base), seen)
+                seen = replace(seen, term=first.term, group=first.group)
             if node in wider:
                 rank = len(seen.base if seen.group else node.shape)
                 term = terms.substituted(wider[node], value.term, seen.term, rank)

@@ -50,6 +50,12 @@ def loads(roots: Iterable[Term]) -> list[Access]:
     return [term.access for term in _walk(roots) if term.op == "load" and term.access]
 
 
+def gathers_by_lane(root: Term) -> list[Access]:
+    """The loads whose loaded index changes along the last axis."""
+    moved = (x for x in _walk([root]) if x.op == "load" and x.args)
+    return [x.access for x in moved if x.access and any(y.strides[-1] != 0 for y in loads(x.args))]
+
+
 def size(root: Term) -> int:
     return len(_walk([root]))
 

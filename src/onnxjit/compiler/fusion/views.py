@@ -179,4 +179,7 @@ def axis_order(shape: Shape, accesses: Iterable[Access], for_windows: bool = Fal
     repeats = main.buffer is not None and main.buffer.constant is not None
     has_rows = main.strides[-1] == 0 and any(x.strides[-1] == 1 for x in accesses)
     has_rows &= not (for_windows and 1 in steps and dims.hint(shape[steps.index(1)]) >= _CHANNELS)
-    return axes if repeats or has_rows else sorted(axes, key=lambda axis: steps[axis] == 1)
+    is_index = not fullness(main)[1] and sum(map(bool, steps)) == 1
+    return (
+        axes if repeats or has_rows or is_index else sorted(axes, key=lambda axis: steps[axis] == 1)
+    )

@@ -99,6 +99,14 @@ def _transpose_before_merge(emit: Emit, op: p.Transpose, node: Node) -> Node | N
     return emit(p.Reshape(node.shape), emit(p.Transpose(order), x))
 
 
+def _transpose_before_repeating(emit: Emit, op: p.Transpose, node: Node) -> Node | None:
+    """A constant that is tiled for a batch is then transposed once, and not in each run."""
+    (spread,) = node.inputs
+    if not isinstance(spread.op, p.Broadcast) or type(spread.inputs[0].op) is not p.Constant:
+        return None
+    return emit(p.Broadcast(node.shape), emit(op, *spread.inputs))
+
+
 def _slice_of_concat(emit: Emit, op: p.Slice, node: Node) -> Node | None:
     joined = node.inputs[0]
     if not isinstance(joined.op, p.Concat) or op.steps[axis := joined.op.axis] != 1:
@@ -299,6 +307,7 @@ _RULES: Rules = [
     (p.Map, _integer_zeros),
     (Primitive, fold_constant),
     (p.Transpose, _transpose_before_merge),
+    (p.Transpose, _transpose_before_repeating),
     (p.Slice, _slice_of_concat),
     (p.Concat, _rejoin_slices),
     (p.Gather, _gather_before_widening),

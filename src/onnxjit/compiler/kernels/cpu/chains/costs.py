@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from onnxjit.compiler.kernels.cpu.chains import by_columns, layout
 from onnxjit.compiler.kernels.cpu.chains.layout import Bands, Run
+from onnxjit.compiler.kernels.formula import axes_of_steps
 from onnxjit.compiler.kernels.launch import merge_axes
 from onnxjit.compiler.problems import (
     Access,
@@ -119,10 +120,14 @@ def _work(part: Part) -> float:
 
 
 def _runs_along_rows(stage: Stage) -> bool:
-    """A map that transposes, or whose rows are short, has better loops by itself."""
+    """A map that transposes, gathers by lanes or has short rows has better loops by itself."""
     body = stage.problem.body
     if not isinstance(stage.problem, Rows) or stage.problem.reduced == (len(body.shape) - 1,):
         return True
+    moves = axes_of_steps(body.formula, [x.strides for x in body.operands])
+    offsets = (x.args[0] for x in body.formula.steps if x.op == "load" and x.args)
+    if any(not moves[offset].isdisjoint(stage.column_axes) for offset in offsets):
+        return False
     inner = merge_axes(body.shape, [x.strides for x in body.operands], stage.column_axes, True)
     return likely(inner.sizes[-1]) >= 16 and all(x[-1] in (0, 1) for x in inner.strides)
 
