@@ -1,6 +1,6 @@
 """Export small text encoders with seeded weights, in each way that their masks get spelled.
 
-Runs in the environment of `export.py`. A name is `FAMILY-EXPORTER-ATTENTION-HEAD`.
+Runs in the environment of `export.py`. A name is `encoder_FAMILY-EXPORTER-ATTENTION-HEAD`.
 """
 
 import sys
@@ -57,7 +57,7 @@ class Encoder(torch.nn.Module):
 
 
 def export(name: str, path: Path) -> None:
-    family, exporter, attention, head = name.split("-")[-4:]
+    family, exporter, attention, head = name.removeprefix("encoder_").split("-")
     torch.manual_seed(0)
     ids, mask = torch.randint(2, 200, (2, 12)), torch.ones(2, 12, dtype=torch.int64)
     mask[1, 7:] = 0

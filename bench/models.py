@@ -39,7 +39,11 @@ _ENVIRONMENTS = {
     ),
     "lleaves-env": ("lleaves", "llvmlite<0.45", "platformdirs"),
 }
-_SCRIPTS = {"script": "export_scripts.py", "keras": "export_keras.py"}
+_SCRIPTS = {
+    "script": "export_scripts.py",
+    "keras": "export_keras.py",
+    "encoder": "export_encoders.py",
+}
 """By the first word of a model's name."""
 
 
@@ -56,6 +60,8 @@ def model_path(name: str) -> Path:
 
         head = '<ir_version: 10, opset_import: ["" : 21]> one (float[n, 16] x) => (float[n, 16] y)'
         _write(path, onnx.parser.parse_model(head + "{ y = Add(x, x) }").SerializeToString())
+    if not path.exists() and name == "minilm_mean":
+        _write(path, _with_mean_pooling(model_path("minilm")))
     if not path.exists() and name in CONVERTED:
         _convert(name, path)
     family = name.partition("_")[0]
@@ -78,6 +84,29 @@ def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     (partial := path.with_suffix(".part")).write_bytes(content)
     partial.replace(path)
+
+
+def _with_mean_pooling(path: Path) -> bytes:
+    """The encoder with the head of sentence-transformers, in opset 11."""
+    import onnx
+
+    model, head = (
+        onnx.load(path),
+        onnx.parser.parse_graph(
+            """head () => (float[batch_size, 384] embedding) {
+            column = Unsqueeze<axes = [2]>(attention_mask)
+            weights = Cast<to = 1>(column)
+            weighted = Mul(last_hidden_state, weights)
+            sums = ReduceSum<axes = [1], keepdims = 0>(weighted)
+            counts = ReduceSum<axes = [1], keepdims = 0>(weights)
+            means = Div(sums, counts)
+            embedding = LpNormalization(means)
+        }"""
+        ),
+    )
+    model.graph.node.extend(head.node)
+    model.graph.output[0].CopyFrom(head.output[0])
+    return model.SerializeToString()
 
 
 def _train(name: str, path: Path) -> None:

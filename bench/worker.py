@@ -20,6 +20,7 @@ _CPU, _OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
 _PROVIDERS = {
     "": [_CPU],
     "half": [_CPU],
+    "skip": [_CPU],
     "opencl": [_OPENCL],
     "split": [(_OPENCL, {"exclude_ops": "Add,Softmax"}), _CPU],
 }
@@ -88,6 +89,8 @@ def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
     options.intra_op_num_threads = threads
     if engine == "onnxjit":
         options.strict, options.precision = True, "half" if variant == "half" else "float32"
+        if variant == "skip":
+            options.skip_padding = True
     else:  # a loop whose state grows would have it log a warning in each round, and be timed so
         options.log_severity_level = 3
     session = ort.InferenceSession(path, options, providers=_PROVIDERS[variant])

@@ -7,6 +7,9 @@ import numpy as np
 
 from bench.published import MODELS
 
+PADDED_TO = 256
+"""Some clients pad every text to this length. At it, a workload's texts are short."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -56,6 +59,9 @@ class Workload:
             return {name: random.standard_normal(self.shape, np.float32)}
         mask = np.ones(self.shape, np.int64)
         mask[1::2, self.shape[1] * 3 // 4 :] = 0
+        if self.shape[1] == PADDED_TO:
+            lengths = random.permutation(np.linspace(16, 80, self.shape[0]).round())
+            mask = np.int64(np.arange(PADDED_TO) < lengths[:, None])
         feed = {"input_ids": random.integers(1000, 30000, self.shape), "attention_mask": mask}
         if self.model.startswith("minilm"):
             feed["token_type_ids"] = np.zeros(self.shape, np.int64)

@@ -24,8 +24,17 @@ def answer(*command):
     ],
 )
 def test_client(name, tmp_path):
+    agrees(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["fastembed", "sentence_transformers"])
+def test_a_client_that_pools_under_its_mask_may_skip_padding(name, tmp_path):
+    agrees(name, tmp_path, "--skip-padding")
+
+
+def agrees(name, tmp_path, *options):
     program = Path(__file__).with_name("programs.py"), name, tmp_path
-    theirs, ours = answer(*program), answer("-m", "onnxjit", "exec", "--strict", *program)
+    theirs, ours = answer(*program), answer("-m", "onnxjit", "exec", "--strict", *options, *program)
     assert theirs["native"] and not ours["native"]
     assert ours["exact"] == theirs["exact"] and len(ours["exact"]) >= 2
     error = np.subtract(ours["numbers"], theirs["numbers"])
