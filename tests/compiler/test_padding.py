@@ -119,6 +119,11 @@ def greatest(n, x):
     return n.ReduceMax(n.Where(n.Equal(n.column, 0.0), -1e9, x), [1])
 
 
+def first_real(n, x):
+    places = n.Unsqueeze(n.ArgMax(n.flags, axis=1), [2])
+    return n.GatherElements(x, n.Expand(places, [1, 1, WIDTH]), axis=1)
+
+
 def weighted(n, x):
     return n.MatMul(n.Unsqueeze(n.flags, [1]), x)
 
@@ -131,7 +136,7 @@ def weighted(n, x):
         (Encoder, greatest, -np.inf, np.bool_),
         (Encoder, weighted, LOWEST, np.int32),
         (Crossed, first, LOWEST, np.int64),
-        (TwoMasks, Encoder.mean, LOWEST, np.int64),
+        (TwoMasks, first_real, LOWEST, np.int64),
         (Fused, Encoder.mean, None, np.int32),
     ],
 )

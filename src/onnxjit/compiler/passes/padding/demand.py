@@ -132,12 +132,15 @@ class Demand:
         return operands
 
     def _gated(self, node: Node) -> int | None:
-        """The operand that is multiplied by a light one, or is selected by one."""
+        """The operand that a light one multiplies, selects or indexes."""
         heavy = [at for at, x in enumerate(node.inputs) if x in self._costs.heavy]
         if len(heavy) != 1 or not (marks := self.tokens.get(node.inputs[at := heavy[0]])):
             return None
         if node.op == p.Map("mul") or (node.op == p.Map("select") and at):
             return at if self._costs.is_light(node.inputs[at == 0]) else None
+        if isinstance(node.op, p.Gather) and at == 0:
+            are_alone = all(node.inputs[0].shape[x.axis] == x.size for x in marks)
+            return at if are_alone and node.op.follows[marks[-1].axis] is None else None
         if isinstance(node.op, p.MatMul) and at == 1 and self._costs.is_light(node.inputs[0]):
             texts = (Mark(Role.TEXT, self._first.texts, 0),) * (self._first.texts != 1)
             is_plain = node.inputs[1].shape[:-1] == (self._first.texts, self._first.keys)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from onnxjit.compiler.dtypes import BOOL, F32, I32, sum_type
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, ancestry
+from onnxjit.compiler.graph.serial import Scatter
 from onnxjit.compiler.passes.padding.attention import LEAST_PENALTY, Attention
 from onnxjit.compiler.passes.padding.axes import Layout, Marks, Role
 from onnxjit.compiler.passes.padding.demand import Demand, Form
@@ -164,6 +165,9 @@ class Masks:
         if any(want.form is Form.SPREAD for want in demand.outputs.values()):
             yield self._real()
         for node, at in demand.gates.items():
+            if isinstance(node.op, p.Gather):
+                yield self._indexed(node, node.op, demand.tokens[node.inputs[at]])
+                continue
             gate = node.inputs[at == 0]
             if node.op == p.Map("select"):
                 passes = gate if at == 1 else emit.map("not", gate)
@@ -181,6 +185,18 @@ class Masks:
             start, count = node.op.starts[axis], node.shape[axis]
             first, end = (emit(p.Ramp((), x, ())) for x in (start, start + count))
             yield emit.map("and", emit.map("le", first, positions), emit.map("lt", positions, end))
+
+    def _indexed(self, node: Node, op: p.Gather, marks: Marks) -> Node:
+        """The tokens that a gather reads. A bad index is reported in its name."""
+        emit, given = self._emit, iter(node.inputs[1:])
+        outer, emit.origin = emit.origin, node.origin
+        indices = [next(given) if axis is None else None for axis in op.follows]
+        follows = tuple(op.follows[x.axis] for x in marks)
+        blank = emit.spread(emit.constant(0, I32), tuple(x.size for x in marks))
+        ones = emit.spread(emit.constant(1, I32), node.shape)
+        flags = emit(Scatter(follows), blank, ones, *filter(None, (indices[x.axis] for x in marks)))
+        emit.origin = outer
+        return emit.reshape(cast(emit, flags, BOOL), self.shape)
 
     def _by_token(self, flags: Node, marks: Marks) -> Node:
         """Whether any flag of each token is set."""
