@@ -1,10 +1,12 @@
 """Padding is left out wherever that cannot show, and nowhere else."""
 
+import functools
 import pickle
 
 import numpy as np
 import pytest
-from support import Net, assert_close, load, normal, onnxruntime_result, run
+import support
+from support import Net, assert_close, normal, onnxruntime_result, run
 
 import onnxjit
 from onnxjit.errors import InvalidArgument
@@ -13,6 +15,8 @@ from onnxjit.tools.profile import profile
 LOWEST = float(np.finfo(np.float32).min)
 WIDTH, HEADS, WORDS = 16, 2, 30
 PACKED, KEYS_ONLY = "Padded tokens are not computed", "Attention skips them as keys"
+
+load = functools.partial(support.load, providers=["CPUExecutionProvider"])
 
 
 class Encoder(Net):
@@ -86,6 +90,14 @@ class Fused(Encoder):
         return self.Attention(x, *weights, lengths, num_heads=HEADS, domain="com.microsoft")
 
 
+class Standard(Encoder):
+    def attention(self, x, layer):
+        self.opset, flags = 24, self.Unsqueeze(self.Cast("mask", to=9), [1, 2])
+        mask = self.Expand(flags, self.Gather(self.Shape(x), [0, 0, 1, 1]))
+        heads = {"q_num_heads": HEADS, "kv_num_heads": HEADS}
+        return self.Attention(*map(self.linear, [x] * 3), self.Slice(mask, [0], [1], [1]), **heads)
+
+
 def feeds(mask_type=np.int64, shape=(4, 37), odd=True):
     """Right and left padding, none, holes, a text with no token, and other values than 0 and 1."""
     random, (texts, length) = np.random.default_rng(0), shape
@@ -134,7 +146,7 @@ def weighted(n, x):
         (Encoder, Encoder.mean, LOWEST, np.int64),
         (Encoder, first, -10000.0, np.float32),
         (Encoder, greatest, -np.inf, np.bool_),
-        (Encoder, weighted, LOWEST, np.int32),
+        (Standard, weighted, LOWEST, np.int32),
         (Crossed, first, LOWEST, np.int64),
         (TwoMasks, first_real, LOWEST, np.int64),
         (Fused, Encoder.mean, None, np.int32),
@@ -155,7 +167,7 @@ def test_fixed_sizes_that_equal_others_are_told_apart(shape):
 
 def test_only_the_spans_are_computed():
     net = Encoder()
-    session = net.session(net.mean(net.states()))
+    session = load(net.model(net.mean(net.states())))
     mask = np.zeros((3, 40), np.int64)
     mask[0, :5] = mask[1, 30:] = mask[2, [7, 12]] = 1
     details = [x.task.detail for x in profile(session, {"ids": mask, "mask": mask}, [0]).timings]
@@ -163,18 +175,20 @@ def test_only_the_spans_are_computed():
     assert sum(x.startswith(f"1×{HEADS}×6×6 scores") for x in details) == 2
 
 
-@pytest.mark.parametrize("fill", [LOWEST, -10000.0])
-def test_padded_positions_of_an_output_keep_their_numbers(fill):
-    net = Encoder(fill)
-    notes = agrees(net, net.states(), given=feeds(shape=(3, 90)))
+@pytest.mark.parametrize(("fill", "shape"), [(LOWEST, (3, 128)), (-10000.0, ("b", "s"))])
+def test_padded_positions_of_an_output_keep_their_numbers(fill, shape):
+    net = Encoder(fill, shape=shape)
+    notes = agrees(net, net.states(), given=feeds(shape=(3, 128)))
     assert KEYS_ONLY in notes and "With skip_padding" in notes
 
 
 def test_the_option_makes_zeros_of_them(cpu_and_gpu):
     net = Encoder()
-    states, given = net.states(), feeds(odd=False)
-    notes = agrees(net, states, first(net, states), given=given, zeroed=[0], skip_padding=True)
-    assert (PACKED in notes) == (cpu_and_gpu == "cpu")
+    states, given = net.states(), feeds(shape=(3, 90), odd=False)
+    notes = agrees(
+        net, states, first(net, states), given=given, zeroed=[0], skip_padding=True, providers=None
+    )
+    assert (PACKED if cpu_and_gpu == "cpu" else KEYS_ONLY) in notes
 
 
 def along_positions(n, x, step):

@@ -20,6 +20,7 @@ from onnxjit.compiler.frontend.lower import Lowered, OnHosted, Witness, lower
 from onnxjit.compiler.fusion.chains import join_chains
 from onnxjit.compiler.fusion.fuse import fuse
 from onnxjit.compiler.fusion.pairs import split_at_producers
+from onnxjit.compiler.graph.node import PrimitiveGraph
 from onnxjit.compiler.kernels.engine import Chooser, EngineChoice
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.passes.ahead import multiply_ahead
@@ -32,7 +33,7 @@ from onnxjit.compiler.passes.layout import lay_out_convolutions
 from onnxjit.compiler.passes.narrow_products import narrow_product_rules
 from onnxjit.compiler.passes.one_query import ONE_QUERY_RULES
 from onnxjit.compiler.passes.operand_formats import narrow_operands
-from onnxjit.compiler.passes.padding.skip import skip_padding
+from onnxjit.compiler.passes.padding.skip import Skipped, skip_padding
 from onnxjit.compiler.passes.placement import Refusal, family_of, place
 from onnxjit.compiler.passes.row_tables import gather_moved_rows
 from onnxjit.compiler.passes.simplify import simplify
@@ -111,11 +112,15 @@ def _join(program: FusedModel, setup: CompileOptions, fallbacks: Fallbacks) -> F
     )
 
 
-def _objection_to_skipping(setup: CompileOptions, fallbacks: Fallbacks) -> str:
-    if fallbacks.cause:
-        return "the model was compiled in a plainer way"
-    busy = (x.name for x in setup.sites if not x.family.reads_sizes_at_once)
-    return next((f"{name} would have to wait for each text's length" for name in busy), "")
+def _skipped(
+    graph: PrimitiveGraph, setup: CompileOptions, fallbacks: Fallbacks, witness: Witness | None
+) -> Skipped:
+    if fallbacks.cause and not setup.skips_padding:
+        return Skipped(graph)
+    waiting = (x.name for x in setup.sites if not x.family.reads_sizes_at_once)
+    objection = next((f"{name} would have to wait for each text's length" for name in waiting), "")
+    objection = "the model was compiled in a plainer way" if fallbacks.cause else objection
+    return skip_padding(graph, setup.skips_padding, objection, witness.sizes if witness else {})
 
 
 def _compile(
@@ -137,9 +142,7 @@ def _compile(
     graph = simplify(graph, rules)
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = push_down_slices(avoid_subnormals(multiply_ahead(graph, bool(setup.formats))))
-    objection = _objection_to_skipping(setup, fallbacks)
-    seen = witness.sizes if witness else {}
-    graph, note, guards = skip_padding(graph, setup.skips_padding, objection, seen)
+    graph, note, guards = _skipped(graph, setup, fallbacks, witness)
     if fallbacks.floor < FallbackLevel.UNFUSED:
         graph = lay_out_convolutions(gather_moved_rows(graph), setup.formats, taker)
     graph = enclose_loops(graph)

@@ -24,6 +24,7 @@ from onnxjit.compiler.kernels.gpu.online_softmax import Softmax, recognize
 from onnxjit.compiler.kernels.gpu.scores import SCORES, Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size
+from onnxjit.compiler.kernels.key_counts import KeyCounts
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -151,6 +152,7 @@ class FlashKernel:
     depth: int
     horizon: Size | None
     """Under a causal mask, the last key that the first row sees."""
+    key_counts: KeyCounts | None
 
     def write(self, k: Code) -> None:
         _Attending(k, self).write()
@@ -162,6 +164,7 @@ class _Attending:
         self._height, self._length = values(k, (kernel.epilogue.height, kernel.length))
         down = (self._height + (blocks.mix.height - 1)) // blocks.mix.height
         *self._batch, block = k.unravel(k.group(), [*values(k, kernel.batch), down])
+        self._matrix = k.group() // down
         self._top = (down - 1 - block) * blocks.mix.height  # the longest causal rows start first
         self._words = max(blocks.weights.end, kernel.epilogue.words(blocks.mix))
         self._memory = k.shared("tiles", self._words, U32)
@@ -191,6 +194,8 @@ class _Attending:
         seen = self._length
         if kernel.horizon is not None:
             seen = (value(k, kernel.horizon) + self._top + blocks.mix.height).max(0).min(seen)
+        if kernel.key_counts:
+            seen = kernel.key_counts.of(k, self._matrix)
         count = (seen + (blocks.scores.width - 1)) // blocks.scores.width
         is_async = any(x.transfer.is_async for x in (kernel.queries, kernel.keys, kernel.values))
         pipeline.run(
@@ -415,6 +420,7 @@ def launch(problem: Attention, traits: Traits, form: Form, knobs: Knobs) -> Laun
         is_ragged=not divides(blocks.scores.width, length),
         depth=dims.static(scores.depth),
         horizon=None if horizon is None or softmax.others else args.size(horizon),
+        key_counts=None if softmax.others else KeyCounts.plan(args, problem.mix),
     )
     items = dims.product(batch.sizes) * dims.ceil_div(height, blocks.mix.height)
     block = f", blocks of {blocks.scores.height}x{blocks.scores.width}"

@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -35,18 +34,9 @@ QUERIES_ARE_SMALL = "padding.small"
 
 _TOKENS = "padding.tokens"
 
-
-class _Loop(NamedTuple):
-    """The sizes within the rounds of one attention."""
-
-    name: str
-    epoch: int
-    """That of the loop. Its body has the next two, and its result the third."""
-    text: Dim
-    row: Dim
-    """The round's first text, and its first row in packed tensors."""
-    first: Dim
-    length: Dim
+_TEXT, _ROW, _FIRST = (dims.symbol(f"padding.{x}", low=0) for x in ("text", "row", "first"))
+"""A round's first text, its first packed row, and its first position. All loops have the same
+symbols, so that tuning takes their kernels for one problem."""
 
 
 class Packing:
@@ -61,7 +51,12 @@ class Packing:
         is_padded = dims.minimum(dims.maximum(everything - self._rows, 0), 1)
         self._together = dims.maximum(self._texts - self._texts * is_padded, 1)
         """How many texts a round takes."""
-        self._loops = {x: self._loop(number) for number, x in enumerate(margins.each)}
+        self._length = dims.symbol(
+            "padding.length", dims.hint(self._keys), high=dims.bounds(self._keys)[1]
+        )
+        """That of the round's texts."""
+        self._epochs = {x: 1 + 3 * number for number, x in enumerate(margins.each)}
+        """The epoch of each loop. Its body has the next two, and its result the third."""
         self._made: dict[Want, Node] = {}
         self._number_the_tokens(self._masks.span(margins, demand))
 
@@ -78,13 +73,6 @@ class Packing:
                 outputs[name] = self._masks.zero_padding(x, want.marks)
         self._check_queries(queries)
         return PrimitiveGraph(self._graph.inputs, outputs, tuple(self._effects))
-
-    def _loop(self, number: int) -> _Loop:
-        name, length = f"padding.{number}", dims.hint(self._keys)
-        text, row, first = (dims.symbol(f"{name}.{x}", low=0) for x in ("text", "row", "first"))
-        most = dims.bounds(self._keys)[1]
-        own = dims.symbol(f"{name}.length", length, high=most)
-        return _Loop(name, 1 + 3 * number, text, row, first, own)
 
     def _at(self, origin: Origin, *operands: Node, epoch: int = 1) -> None:
         """Gives the next nodes the earliest epoch in which their sizes are known."""
@@ -123,8 +111,7 @@ class Packing:
             return {Role.TEXT: 1, Role.QUERY: self._rows, Role.TOKEN: self._rows}
         if not want.attention:
             return {}
-        length = self._loops[want.attention].length
-        return {Role.TEXT: self._together, Role.QUERY: length, Role.TOKEN: length}
+        return {Role.TEXT: self._together, Role.QUERY: self._length, Role.TOKEN: self._length}
 
     def _make(self, want: Want, wants: Sequence[Want]) -> Node:
         node, operands = want.node, [self._made[x] for x in wants]
@@ -133,7 +120,7 @@ class Packing:
             return node
         if is_converted and (attention := wants[0].attention):
             return self._looped(want, wants[0], attention)
-        epoch = self._loops[want.attention].epoch + 2 if want.attention else 1
+        epoch = self._epochs[want.attention] + 2 if want.attention else 1
         self._at(node.origin, *operands, epoch=epoch)
         if node in self._demand.picks and want.form is Form.WHOLE:
             return self._picked(node, wants[0])
@@ -144,7 +131,7 @@ class Packing:
         layout = Layout(node.shape, want.marks)
         x = self._emit.reshape(operands[0], layout.split(self._sizes(wants[0])))
         if want.attention:
-            x = self._cropped(x, layout, self._loops[want.attention], wants[0].form)
+            x = self._cropped(x, layout, wants[0].form)
         elif want.form is Form.PACKED:
             x = self._packed(x, layout)
         else:
@@ -176,41 +163,41 @@ class Packing:
         rows = self._part(self._row_of, {1: (node.op.starts[axis], node.shape[axis])})
         return self._emit.reshape(self._spread(x, layout, rows), node.shape)
 
-    def _cropped(self, x: Node, layout: Layout, loop: _Loop, source: Form) -> Node:
+    def _cropped(self, x: Node, layout: Layout, source: Form) -> Node:
         text = layout.axis[Role.TEXT]
         tokens = [axis for axis in layout.axis.values() if axis != text]
         if source is Form.WHOLE:
-            texts = {text: (loop.text, self._together)} if x.shape[text] != 1 else {}
-            return self._part(x, texts | dict.fromkeys(tokens, (loop.first, loop.length)))
+            texts = {text: (_TEXT, self._together)} if x.shape[text] != 1 else {}
+            return self._part(x, texts | dict.fromkeys(tokens, (_FIRST, self._length)))
         (token,), emit = tokens, self._emit
-        x = self._part(x, {token: (loop.row, self._together * loop.length)})
+        x = self._part(x, {token: (_ROW, self._together * self._length)})
         x = _moved(emit, x, (text, token))
-        x = emit.reshape(x, (self._together, loop.length, *x.shape[2:]))
+        x = emit.reshape(x, (self._together, self._length, *x.shape[2:]))
         return _moved_back(emit, x, (text, token))
 
     def _looped(self, want: Want, inner: Want, attention: Attention) -> Node:
         """Closes an attention's loop, each round of which appends its rows to those before."""
-        emit, loop, origin = self._emit, self._loops[attention], want.node.origin
-        self._at(origin, epoch=loop.epoch + 1)
-        span = self._part(self._spans, {0: (loop.text, 1)})
-        read = emit(p.Read((str(loop.first), str(loop.length))), span)
-        self._at(origin, epoch=loop.epoch + 2)
+        emit, epoch, origin = self._emit, self._epochs[attention], want.node.origin
+        self._at(origin, epoch=epoch + 1)
+        span = self._part(self._spans, {0: (_TEXT, 1)})
+        read = emit(p.Read((str(_FIRST), str(self._length))), span)
+        self._at(origin, epoch=epoch + 2)
         layout = Layout(want.node.shape, inner.marks)
         leading = tuple(layout.axis.values())
         x = _moved(emit, emit.reshape(self._made[inner], layout.split(self._sizes(inner))), leading)
         width: Shape = x.shape[len(leading) :]
         x = emit.reshape(x, (dims.product(x.shape[: len(leading)]), *width))
-        done, rows = (loop.row, self._rows) if leading[1:] else (loop.text, self._texts)
+        done, rows = (_ROW, self._rows) if leading[1:] else (_TEXT, self._texts)
         state = emit(p.Concat(0), emit(LoopOperand((done, *width), x.dtype, 0)), x)
-        onward = loop.text + self._together, loop.row + self._together * loop.length
-        body = Body(range(loop.epoch + 1, loop.epoch + 3), 1, 1, onward)
-        variables = str(loop.text), str(loop.row)
-        owned = frozenset((*variables, str(loop.first), str(loop.length)))
-        stop = loop.text + 1 - self._texts
-        op = While((body,), (), 1, loop.name, variables, (0, 0), stop, (), owned)
-        self._at(origin, epoch=loop.epoch)
+        onward = _TEXT + self._together, _ROW + self._together * self._length
+        body = Body(range(epoch + 1, epoch + 3), 1, 1, onward)
+        variables = str(_TEXT), str(_ROW)
+        owned = frozenset((*variables, str(_FIRST), str(self._length)))
+        stop = _TEXT + 1 - self._texts
+        op = While((body,), (), 1, f"padding.{epoch}", variables, (0, 0), stop, (), owned)
+        self._at(origin, epoch=epoch)
         self._effects.append(flow := emit(op, emit.constant(np.zeros(0, x.dtype)), read, state))
-        self._at(origin, epoch=loop.epoch + 3)
+        self._at(origin, epoch=epoch + 3)
         y = emit(p.Result((rows, *width), x.dtype, 0), flow)
         y = emit.reshape(y, (*[1] * len(leading[1:]), *y.shape))
         return emit.reshape(_moved_back(emit, y, leading), layout.merged(self._sizes(want)))
@@ -223,7 +210,7 @@ class Packing:
             self._at(x.origin, x)
             flags.append(spans.holds_for_all(emit, spans.is_small(emit, margin, x)))
         if flags:
-            self._at(emit.origin, *flags, *self._effects, epoch=3 * len(self._loops) + 1)
+            self._at(emit.origin, *flags, *self._effects, epoch=3 * len(self._epochs) + 1)
             all_hold = functools.reduce(functools.partial(emit.map, "and"), flags)
             self._effects.append(emit(p.Read((QUERIES_ARE_SMALL,)), emit(p.Cast(I64), all_hold)))
 

@@ -21,6 +21,8 @@ from onnxjit.compiler.walk import postorder
 from onnxjit.plan import dims
 from onnxjit.plan.records import Guard
 
+_EXPONENTIALS = p.Map("exp_nonpositive"), p.Map("exp")
+
 
 class Skipped(NamedTuple):
     graph: PrimitiveGraph
@@ -32,16 +34,17 @@ class Skipped(NamedTuple):
 def skip_padding(
     graph: PrimitiveGraph, is_allowed: bool, objection: str, seen: Mapping[str, int]
 ) -> Skipped:
-    """`is_allowed` makes zeros of the outputs' padded positions. With an `objection`, that is all.
+    """`is_allowed` makes zeros of the outputs' padded positions. An `objection` says why the
+    devices cannot pack tokens.
 
     `seen` has the sizes that the run which needs this plan has read back.
     """
-    nodes = graph.nodes()
-    has_caches = any(dims.bounds(n)[0] < 1 for x in graph.inputs.values() for n in x.shape)
-    if has_caches or not any(x.op in (p.Map("exp_nonpositive"), p.Map("exp")) for x in nodes):
-        return Skipped(graph)
-    if not (attentions := masked_attentions(nodes, costs := Costs(nodes))):
-        return Skipped(graph)
+    nodes, unused = graph.nodes(), "skip_padding does nothing, since {}." * is_allowed
+    if any(dims.bounds(n)[0] < 1 for x in graph.inputs.values() for n in x.shape):
+        return Skipped(graph, unused.format("the model has a cache, or an input is empty"))
+    has_softmax = any(x.op in _EXPONENTIALS for x in nodes)
+    if not has_softmax or not (attentions := masked_attentions(nodes, costs := Costs(nodes))):
+        return Skipped(graph, unused.format("no attention has a mask that comes from an input"))
     if any(isinstance(x.op, Flow | LoopEnd) for x in nodes):
         return Skipped(graph, "Padding is computed, since the model branches or loops.")
     return _Skipper(graph, attentions, costs, is_allowed).skipped(objection, seen)
@@ -72,7 +75,7 @@ class _Skipper:
             except ReadsPadding as reader:
                 reason, advice = str(reader), self._advice()
         note = f"Padded tokens are computed, since {reason}."
-        new = self._with_key_counts() if not objection else {}
+        new = self._key_counts()
         note += " Attention skips them as keys." * bool(new) + advice
         return Skipped(self._rebuilt(new), note)
 
@@ -103,7 +106,7 @@ class _Skipper:
         guard = Guard(dims.symbol(QUERIES_ARE_SMALL, low=0, high=1), "!=")
         return Skipped(graph, "Padded tokens are not computed.", (guard,) * is_limited)
 
-    def _with_key_counts(self) -> Mapping[Node, Node]:
+    def _key_counts(self) -> Mapping[Node, Node]:
         """The number of each text's keys, for the attentions that can gain from it."""
         emit, attentions = simplifying(), self._attentions.values()
         emit.origin = next(iter(attentions)).scores.node.origin

@@ -15,7 +15,6 @@ from onnxjit.compiler.kernels.cpu.chains.row_kernel import (
     AnyStage,
     ChainKernel,
     Held,
-    KeyCounts,
     Ring,
     RunCode,
 )
@@ -31,6 +30,7 @@ from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
 from onnxjit.compiler.kernels.engine import Knobs, Options, likely_best
+from onnxjit.compiler.kernels.key_counts import KeyCounts
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -90,7 +90,8 @@ def launch(
         args.size(bands.spans[-1]),
         args.local(len(runs), I64) if runs[1:] else None,
         args.size(mix.horizon) if mix and mix.horizon else None,
-        KeyCounts.plan(args, mix, runs[0].slabs) if mix and mix.key_counts else None,
+        KeyCounts.plan(args, mix) if mix else None,
+        bool(mix and mix.key_counts and isinstance(mix.depth, int)),
     )
     flops = sum(map(layout.flops_of, parts(chain)))
     return Launch(engine, kernel, args, runs[0].slabs * bands.number, flops, plan.detail())

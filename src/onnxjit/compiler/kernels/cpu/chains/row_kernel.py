@@ -22,20 +22,17 @@ from onnxjit.compiler.kernels.cpu.chains.stages import (
     WindowStage,
     Writer,
 )
+from onnxjit.compiler.kernels.key_counts import KeyCounts
 from onnxjit.compiler.kernels.launch import (
-    Arguments,
     Local,
     Size,
-    Strided,
     value,
     values,
 )
 from onnxjit.compiler.kernels.windows import KernelAxis
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
-from onnxjit.compiler.problems import Contraction
 from onnxjit.frozen import frozen
-from onnxjit.plan.dims import Dim
 
 _KEYS_PER_ROUND = 64
 
@@ -71,28 +68,6 @@ class RunCode:
 
 
 @frozen()
-class KeyCounts:
-    """How many keys each text has before its padding."""
-
-    counts: Strided
-    slabs: Size
-    """The slabs of one text."""
-    unit: int
-    """Code for a fixed number of keys may take whole rounds for granted."""
-
-    @staticmethod
-    def plan(args: Arguments, mix: Contraction, slabs: Dim) -> KeyCounts:
-        assert mix.key_counts
-        access, (texts,) = mix.key_counts
-        unit = _KEYS_PER_ROUND if isinstance(mix.depth, int) else _KEYS_PER_ROUND // 4
-        return KeyCounts(args.strided(access), args.size(slabs // texts), unit)
-
-    def of(self, k: Code, slab: Value) -> Value:
-        count = self.counts.at(k, [slab // value(k, self.slabs)]).load().to(slab.dtype)
-        return (count + (self.unit - 1)) // self.unit * self.unit
-
-
-@frozen()
 class ChainKernel:
     """Each item is a band of a slab."""
 
@@ -106,6 +81,8 @@ class ChainKernel:
     horizon: Size | None
     """Under a causal mask, the last key that the first row sees."""
     key_counts: KeyCounts | None
+    has_fixed_keys: bool
+    """Code for a fixed number of keys may take whole rounds of the softmax for granted."""
 
     def write(self, k: Code) -> None:
         (first, end), bands, onward = k.items(), value(k, self.bands), k.var(0)
@@ -188,7 +165,8 @@ class ChainKernel:
     def _seen(self, k: Code, slab: Value, bottom: Value) -> Value | None:
         """The keys that a tile needs. Whole rounds of the softmax keep the order of its sums."""
         if self.key_counts:
-            keys = self.key_counts.of(k, slab)
+            unit = _KEYS_PER_ROUND // (1 if self.has_fixed_keys else 4)
+            keys = (self.key_counts.of(k, slab) + (unit - 1)) // unit * unit
         elif self.horizon is not None:
             last = (value(k, self.horizon) + bottom).max(1) - 1
             keys = (last // _KEYS_PER_ROUND + 1) * _KEYS_PER_ROUND
