@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxjit.compiler.dtypes import identity
+from onnxjit.compiler.dtypes import I32, identity
 from onnxjit.compiler.kernels.formula import Evaluation, Place, length
 from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Local, divides
 from onnxjit.compiler.kernels.row_passes import SUM_BLOCK, Pass, passes_of
@@ -201,9 +201,9 @@ class RowWriter:
             for step, total in totals.items():
                 updated = here.folded(steps[step], total.get())
                 if span.active and not self.across:
-                    updated = (k.lane_numbers(span.lanes) < span.active).select(
-                        updated, total.get()
-                    )
+                    active = span.active.min(span.lanes).to(I32)  # which one instruction compares
+                    is_active = k.lane_numbers(span.lanes).to(I32) < active
+                    updated = is_active.select(updated, total.get())
                 total.set(updated)
             for step in one.kept:
                 (self.stashes[step] + cursor.get()).store(here.value(step), Span(span.lanes))

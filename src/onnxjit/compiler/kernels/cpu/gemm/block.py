@@ -88,7 +88,7 @@ class Gemm:
     """Whether the depth is one short slice."""
     ragged_width: bool
     ends_thin: bool
-    """Whether the last panel has so few columns that it takes the micro-kernel's thin tile."""
+    """Whether the last panel may have so few columns that it takes the micro-kernel's thin tile."""
 
     @staticmethod
     def plan(
@@ -128,7 +128,8 @@ class Gemm:
         tap_slice = 1 if blocking.taps == 1 else args.size(blocking.tap_slice)
         sliced = dims.bounds(blocking.depth_slice)[0] * blocking.tap_slice
         shallowest = min(_SHALLOW * kernel.step, sliced) * (blocking.tap_slice == blocking.taps)
-        rest = blocking.width % kernel.columns if isinstance(blocking.width, int) else 0
+        is_open = isinstance(problem.b, Access) and not isinstance(blocking.width, int)
+        rest = blocking.width % kernel.columns if isinstance(blocking.width, int) else int(is_open)
         return Gemm(
             kernel=kernel,
             packer=packer,

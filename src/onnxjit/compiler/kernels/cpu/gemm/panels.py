@@ -164,7 +164,11 @@ class ComputedPanels(_Packed):
         columns, lanes, done = self.kernel.columns, self.kernel.lanes, k.const(0)
         if down.known == 1 and across.known != 1:
             done = (depth >= lanes).select(depth, 0)
-            for start in k.range(0, columns, lanes):
+            filled = ((count + (lanes - 1)) & -lanes).min(columns)
+            for start in k.range(filled, columns, lanes):
+                for row in k.range(0, done):
+                    (panel + (row * columns + start)).store(0, Span(lanes))
+            for start in k.range(0, filled, lanes):
                 starts = [b + (start + i).min(count - 1) * across for i in range(lanes)]
                 for row in k.range(0, done, lanes):
                     row = row.min(depth - lanes)  # the last square overlaps the one before

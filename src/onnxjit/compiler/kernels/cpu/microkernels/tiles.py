@@ -210,7 +210,7 @@ class RegisterTile(MicroKernel):
 
     @property
     def thin(self) -> tuple[MicroKernel, int, int] | None:
-        most = min((self.rows * self.vectors - 1) // (_IN_FLIGHT + 1), self.vectors - 1)
+        most = min(self.rows * self.vectors // _IN_FLIGHT, self.vectors - 1)
         if not most or self.pairs or self.codes:
             return None
         return replace(self, unused=self.vectors - 1), most * self.lanes, self.group

@@ -144,6 +144,9 @@ class RowGroups:
 
     def _totals(self, k: Code, step: int, count: Value) -> Value:
         """The last row stands in for missing ones."""
-        places = (self._partial(k, step, (count - 1).min(row)) for row in range(self.lanes))
+        last = self._partial(k, step, count - 1).load(Span(self.lanes))
+        for row in k.range(count, self.lanes):
+            self._partial(k, step, row).store(last)
+        places = (self._partial(k, step, k.const(row)) for row in range(self.lanes))
         fold = OPERATIONS[str(self.program.formula.steps[step].detail)]
         return folded_across([place.load(Span(self.lanes)) for place in places], fold)
