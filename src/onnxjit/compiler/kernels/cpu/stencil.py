@@ -7,6 +7,7 @@ their windows have in common, and each load of a weight.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -62,6 +63,8 @@ class StencilKernel:
     """The axes whose taps are looped over. The last axis may have unrolled taps instead."""
     reads: tuple[tuple[int, ...], ...]
     """For each unrolled tap and each output of the strip, the input column that it reads."""
+    by_columns: bool
+    """Whether a pool folds each column first, once for all the windows that cover it."""
     grid: tuple[Size, ...]
     looped_taps: Size
     channels: Size
@@ -140,8 +143,8 @@ class StencilKernel:
         """The strip's results for one vector of channels."""
         dtype, columns, channels = self.x.dtype, self.columns, value(k, self.channels)
         start = k.const(identity(self.fold, self.sums.dtype), self.sums.dtype, self.lanes)
-        totals = [k.var(start) for _ in self.reads[0]]
-        looped = self.looped_taps
+        totals = [k.var(start) for _ in (columns if self.by_columns else self.reads[0])]
+        looped, fold = self.looped_taps, OPERATIONS[self.fold]
         for tap in range(looped) if isinstance(looped, int) else k.range(0, value(k, looped)):
             weights = [
                 (self.weights.at(k) + (channels * (tap * len(self.reads) + i) + channel)).load(span)
@@ -155,6 +158,9 @@ class StencilKernel:
                     last = self.axes[-1]
                     onward = value(k, last.stride) * value(k, last.step) * self.prefetch_distance
                     (address.pointer(dtype) + (channel + onward)).prefetch()
+                if self.by_columns:
+                    totals[entry].set(fold(totals[entry].get(), x))
+                    continue
                 for i, reads in enumerate(self.reads):
                     if column in reads:
                         total = totals[reads.index(column)]
@@ -163,8 +169,12 @@ class StencilKernel:
                         elif weights:
                             total.set(x.fma(weights[i], total.get()))
                         else:
-                            total.set(OPERATIONS[self.fold](total.get(), x))
-        return [total.get() for total in totals]
+                            total.set(fold(total.get(), x))
+        results = [total.get() for total in totals]
+        if not self.by_columns:
+            return results
+        windows = zip(*self.reads, strict=True)
+        return [functools.reduce(fold, (results[columns.index(n)] for n in x)) for x in windows]
 
     def _emit(
         self,
@@ -225,7 +235,9 @@ def plan(
     *others, last = window_axes(problem.windows, x.strides[1:-1])
     dtype, (*outer, width, channels) = x.memory.dtype, body.shape
     strip = knobs["strip"]
-    unrolled = last.taps if unrolls and last.taps <= _WIDEST else 1
+    reach = (strip - 1) * last.step + (last.taps - 1) * last.dilation + 1
+    by_columns = not problem.weights and reach < target.registers - 2
+    unrolled = last.taps if unrolls and (last.taps <= _WIDEST or by_columns) else 1
     reads = tuple(
         tuple(output * last.step + tap * last.dilation for output in range(strip))
         for tap in range(unrolled)
@@ -248,6 +260,7 @@ def plan(
         epilogue=Epilogue.plan(args, target, problem, [a.strides for a in body.operands]),
         axes=(first, *later),
         reads=reads,
+        by_columns=by_columns,
         grid=tuple(map(args.size, (*outer, dims.ceil_div(width, strip)))),
         looped_taps=looped if looped <= 3 else args.size(looped),
         channels=args.size(channels),
