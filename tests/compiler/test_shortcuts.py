@@ -111,6 +111,7 @@ PRODUCTS = {
     "shallow": conv((1, 3, 14, 17), (16, 3, 3, 3), pads=1, strides=2),
     "after a Pad": conv(IMAGE, (24, 32, 3, 3), pads=1)._replace(build=padded_conv),
     "grouped": conv(IMAGE, (32, 4, 3, 3), pads=1, group=8),
+    "wide groups": conv((2, 48, 9, 10), (40, 24, 3, 3), pads=1, group=2),
     "depthwise": conv(IMAGE, (32, 1, 3, 3), pads=1, group=32),
     "band": conv((1, 4, 64, 64), (64, 4, 1, 1), strides=2)._replace(build=band),
     "3x3 transposed by 2": conv_transpose((1, 16, 7, 8), (8, 16, 3, 3), strides=2),
@@ -215,6 +216,7 @@ def test_winograd_in_int16_with_the_patch_that_rounds_most(taps, strides, monkey
 
 REACHED = {
     **{("cpu", x): {"winograd", "conv"} for x in ("3x3", "3x3 by 2", "2x2", "5x5", "line of 3")},
+    ("cpu", "wide groups"): {"winograd"},
     **{("cpu", x): {x} for x in ("grouped", "depthwise", "band")},
     ("cpu", "joined"): {"joined_matmul"},
     ("amx", "matmul"): {"amx_matmul"},

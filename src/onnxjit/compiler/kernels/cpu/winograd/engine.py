@@ -76,7 +76,8 @@ def _block_height(form: Form, tile: MicroKernel, kilobytes: int) -> Dim:
     is_streamed = form.factors * depth * width * form.dtype.itemsize > _CACHED_WEIGHTS
     fewest = _FEWEST_PATCHES if is_streamed else 4 * tile.rows
     tallest = max(kilobytes * 1024 // (form.points * depth * form.dtype.itemsize), fewest)
-    shares = ceil_div(THREADS, ceil_div(width, tile.columns)) if is_streamed else THREADS
+    others = form.problem.body.shape[0] * (ceil_div(width, tile.columns) if is_streamed else 1)
+    shares = ceil_div(THREADS, others)
     height = ceil_div(total, ceil_div(total, tallest * shares) * shares)
     return round_up(height, tile.rows)
 
@@ -85,7 +86,7 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
     assert not isinstance(problem.b, Access)
     args, body = Arguments(), problem.body
     form, best = forms.form_of(problem, knobs["outputs"]), forms.best_form(kind, problem, target)
-    tile, (b,) = kind.of(best.inner, target, knobs).planned(args), problem.b
+    tile, b = kind.of(best.inner, target, knobs).planned(args), problem.b
     (depth, width), dtype, lanes = b.shape[-2:], form.dtype, target.lanes(form.dtype)
     across_channels = target.vector_bytes // dtype.itemsize
     total, pitch = dims.product(form.patches), dims.static(round_up(depth, across_channels))
@@ -93,26 +94,29 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
     tall = _block_height(form, tile, knobs["block_kb"])
     down, panels = ceil_div(total, tall), dims.static(ceil_div(width, tile.columns))
     items = THREADS if tile.packs_rows else 4 * THREADS  # each one packs the rows again
-    wide = ceil_div(panels, minimum(ceil_div(items, down), panels))
+    wide = ceil_div(panels, minimum(ceil_div(items, len(b) * down), panels))
     across, stored = ceil_div(panels, wide), tile.panel_format
     assert stored and not tile.expansion
     chunks = dims.static(form.inner.chunks(stored.step))
 
     def constant(size: int, make: Callable[[], Array], dtype: DType = dtype) -> Strided:
-        return args.strided(Access(Buffer(dtype, size, Deferred(dtype, size, make)), 0, ()), ())
+        """It has so many elements for each group."""
+        content = Deferred(dtype, len(b) * size, make)
+        whole = Access(Buffer(dtype, len(b) * size, content), 0, ())
+        return args.strided(whole, [size * (len(b) > 1)])
 
     def transformed() -> Array:
-        return tile.pack_weights(transformed_weights(b, form.transforms, dtype)[None], form.inner)
+        side_by_side = np.moveaxis(b, 0, -3).reshape(*b.shape[1:-2], -1, width)
+        points = transformed_weights(side_by_side, form.transforms, dtype)
+        by_group = np.moveaxis(points.reshape(-1, len(b), depth, width), 1, 0)
+        return tile.pack_weights(by_group, form.inner)
 
     def repair(weights: Array) -> Repair:
         group = tile.spread if isinstance(tile, RegisterTile) else 1
         plain = RegisterTile(1, tile.vectors, tile.lanes, dtype, dtype, dtype, group, compact=True)
         scales = winograd_guard.channel_scales(weights)
-        packed = functools.partial(pack_constant, b, 0, plain.columns, group)
-        tables = (
-            constant(packed_size(b, plain.columns), packed),
-            constant(scales.size, lambda: scales),
-        )
+        packed = functools.partial(pack_constant, b, 1, plain.columns, group)
+        tables = constant(packed_size(b[0], plain.columns), packed), args.table(scales)
         outputs = math.prod(x.outputs for x in form.transforms)
         by_patches = outputs <= _TALLEST and (outputs + 1) * plain.vectors < target.registers
         return Repair(plain, *tables, args.local(tall, I64), by_patches)
@@ -122,7 +126,7 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
         plane = tall * length + target.vector_bytes // dtype.itemsize
         return Planes(args.local(form.points * plane, dtype), args.size(length), args.size(plane))
 
-    strides = [x.strides[1:] for x in body.operands]
+    strides = [x.strides for x in body.operands]
     columns = dims.static(round_up(tile.columns, lanes))
     strip = minimum(wide, _WIDEST_STRIP // tile.columns) if tile.packs_rows else 1
     size = form.factors * chunks * (panels * stored.size + stored.table)
@@ -146,19 +150,19 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
         lanes=lanes,
         transforms=form.transforms,
         axes=tuple(_axis(args, axis, len(form.axes)) for axis in form.axes),
-        x=args.strided(problem.a, problem.a.strides[1:2]),
+        x=args.strided(problem.a, problem.a.strides[:2]),
         epilogue=Epilogue.plan(args, target, problem, strides),
         patches=tuple(map(args.size, form.patches)),
         channels=products.channels,
         filters=products.filters,
         block=(args.size(tall), args.size(wide * tile.columns), args.size(strip * tile.columns)),
-        blocks_across=args.size(across),
+        blocks=(args.size(down), args.size(across)),
         ragged_filters=not divides(tile.columns, width),
         ragged_channels=not divides(across_channels, depth),
         inputs=products.inputs,
         results=products.results,
         ready=args.local(1, I64),
-        origins=args.local(tall * len(form.patches), I64),
+        origins=args.local(tall * (1 + len(form.patches)), I64),
         table=args.local(form.points + form.transforms[0].points * TABLE_LANES, I64),
         outputs=args.local(form.points * columns + lanes, problem.dtype),
         padding=args.local(depth + TABLE_LANES, problem.a.memory.dtype),
@@ -166,9 +170,11 @@ def _launch(kind: type[MicroKernel], problem: Contraction, target: Target, knobs
     )
     direct = geometry(problem)
     name = " ".join(f"F({x.outputs},{x.taps})" for x in form.transforms if not x.is_direct)
-    sizes = show((direct.height, b.size // width, width))
+    sizes = show((*[len(b)] * (len(b) > 1), direct.height, b[0].size // width, width))
     detail = (*sizes, f", {name}, {tile}")
-    return Launch(f"{kind.prefix}winograd", kernel, args, down * across, direct.flops, detail)
+    return Launch(
+        f"{kind.prefix}winograd", kernel, args, len(b) * down * across, direct.flops, detail
+    )
 
 
 def engine(kind: type[MicroKernel]) -> Engine:

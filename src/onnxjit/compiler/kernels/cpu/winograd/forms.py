@@ -33,12 +33,12 @@ from onnxjit.plan.records import Array, DType
 _MOST_POINTS_IN_A_PLANE = 6
 """The most points along each of two axes. Their errors multiply, and more would pass 1e-5."""
 
-_LARGEST_PATCH = 36
-"""The most inputs. A larger patch loses more to the caches than it saves."""
+_LARGE_PATCH, _LARGEST_PATCH = 36, 90
+"""With more inputs than the first, a block of patches outgrows the cache."""
 
 _OUTPUTS = 2, 3, 4, 6
 
-_OBLONG = (1, 4), (1, 7), (2, 4), (3, 4)
+_OBLONG = (1, 2), (1, 4), (1, 7), (2, 4), (3, 4)
 """Patches that fit a small image better, or whose weights take less memory."""
 
 _WORTHWHILE = 0.85
@@ -120,9 +120,10 @@ class Form:
         moves = 5 + sum(x.points for x in self.transforms if not x.is_direct) / 3
         vectors = dims.static(ceil_div(depth, lanes) + ceil_div(width, lanes))
         products = (patches + 1) * matrix * _product_time(dtype, target)  # a last tile is not full
-        products *= kind.time(self.inner, target)
+        products *= kind.time(self.inner, target) * (1 + max(self.points - _LARGE_PATCH, 0) / 150)
         work = self.points * (products + patches * moves * vectors) + patches * 150
-        return overlapped(work, self.factors * matrix * dtype.itemsize * kind.bulk, target)
+        stored = self.factors * matrix * dtype.itemsize * kind.bulk
+        return dims.static(self.problem.body.shape[0]) * overlapped(work, stored, target)
 
 
 def _product_time(left: DType, target: Target) -> float:
@@ -178,7 +179,6 @@ def _objection(problem: Contraction, target: Target) -> str:
         "it takes floats, or bytes on x86": left.kind != "f" and not is_whole,
         "it takes bytes under a window of 3×3 only": is_whole and sliding.taps != (3, 3),
         "it takes constant weights only": isinstance(problem.b, Access),
-        "it takes no groups": problem.body.shape[0] != 1,
         "it takes bytes with a stride of 1 only": is_whole and max(sliding.strides) > 1,
         "it takes no stride beside a dilation": any(step > 1 < gap for _, step, gap in axes),
         "it takes one or two spatial dims only": len(sliding.taps) > 2,

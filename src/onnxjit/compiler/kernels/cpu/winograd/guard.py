@@ -43,8 +43,9 @@ _NEGLIGIBLE, _MOST_NEGLIGIBLE = 2.0**-8, 1 / 12
 
 @once_per_object
 def channel_scales(weights: Array) -> Array:
-    """For `[..., channels, filters]`, what each channel counts for in the L1 norm, and in the
-    square of the L2 norm. The first row is 0 if the weights are not fit for the transforms."""
+    """For `[groups, ..., channels, filters]`, what each channel of any group counts for in the L1
+    norm, and in the square of the L2 norm. The first row is 0 if the weights are not fit."""
+    weights = np.moveaxis(weights, 0, -2).reshape(*weights.shape[1:-1], -1)
     unfit = np.repeat(np.array([[0], [1]], weights.dtype), weights.shape[-2], 1)
     if not are_ordinary(sizes := sizes_of(weights)):
         return unfit

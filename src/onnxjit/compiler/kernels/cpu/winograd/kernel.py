@@ -43,7 +43,7 @@ class Repair:
     tile: RegisterTile
     """It is as wide as that of the transformed products."""
     weights: Strided
-    """The original weights, as `[panels, taps, channels, columns]`."""
+    """The original weights, as `[groups, panels, taps, channels, columns]`."""
     scales: Strided
     """What the guard takes each channel for, as `[2, channels]`."""
     failed: Local
@@ -74,7 +74,8 @@ class WinogradKernel:
     filters: Size
     block: tuple[Size, Size, Size]
     """Its patches, its filters, and those that are multiplied before any is transformed back."""
-    blocks_across: Size
+    blocks: tuple[Size, Size]
+    """How many there are in a group, down and across."""
     ragged_channels: bool
     ragged_filters: bool
     inputs: Planes
@@ -82,7 +83,7 @@ class WinogradKernel:
     ready: Local
     """The number of the block whose inputs the thread has transformed last."""
     origins: Local
-    """For each patch of the block, the coordinates of its first output."""
+    """For each patch of the block, the group, the image and the place of its first output."""
     table: Local
     outputs: Local
     padding: Local
@@ -99,16 +100,16 @@ class WinogradKernel:
             fill_padding(k, self.padding, value(k, self.channels), fill)
             ready.store(-1)
         for item in k.range(*k.items()):
-            down, across = k.unravel(item, [0, value(k, self.blocks_across)])
+            group, down, across = k.unravel(item, [0, *values(k, self.blocks)])
             count = (math.prod(counts, start=k.const(1)) - down * tall).min(tall)
-            with k.when(ready.load().ne(down)):
-                self._transform_all(k, down * tall, count)
-            ready.store(down)
+            with k.when(ready.load().ne(block := item - across)):
+                self._transform_all(k, group, down * tall, count)
+            ready.store(block)
             end = ((across + 1) * wide).min(value(k, self.filters))
             for left in k.range(across * wide, end, strip):
                 right = (left + strip).min(end)
                 with k.when(self._any_passed(k, count)), self.products.tile.running(k, count):
-                    self.products.multiply(k, count, left, right)
+                    self.products.multiply(k, group, count, left, right)
                 for column in k.range(left, right, self.columns):
                     self._finish_all(k, count, column, column - left)
 
@@ -128,12 +129,12 @@ class WinogradKernel:
         return value(k, self.axes[-1].dilation) * (2 * self.transforms[-1].outputs)
 
     def _origin(self, k: Code, patch: Value) -> list[Value]:
-        rank = len(self.patches)
+        rank = 1 + len(self.patches)
         return [self.origins.pointer(k) + (patch * rank + axis) for axis in range(rank)]
 
     def _find_inputs(self, k: Code, origin: Sequence[Value]) -> None:
         """Fills the table with the address of each input of a patch."""
-        image, (*outer, last) = self.x.at(k, origin[:1]), self.points
+        image, (*outer, last) = self.x.at(k, origin[:2]), self.points
         along = k.lane_numbers(TABLE_LANES)
         for first in range(0, last, TABLE_LANES):
             offsets = (along + first).min(last - 1) * value(k, self.axes[-1].dilation)
@@ -141,7 +142,7 @@ class WinogradKernel:
             for line in range(math.prod(outer)):
                 taps = [*[line] * len(outer), 0]
                 corner = list(
-                    map(KernelAxis.coordinate, self.axes, [k] * len(taps), origin[1:], taps)
+                    map(KernelAxis.coordinate, self.axes, [k] * len(taps), origin[2:], taps)
                 )
                 entries = self.table.pointer(k) + (line * self._table_pitch + first)
                 offset_vector.store(entries, image, corner, self.padding.pointer(k))
@@ -155,13 +156,13 @@ class WinogradKernel:
         return entry.load().pointer(self.x.dtype)
 
     @routine_without("epilogue", "products", "columns", "vector", "ragged_filters")
-    def _transform_all(self, k: Code, first: Value, count: Value) -> None:
+    def _transform_all(self, k: Code, group: Value, first: Value, count: Value) -> None:
         for patch in k.range(0, count):
-            self._transform(k, patch, k.unravel(first + patch, values(k, self.patches)))
+            self._transform(k, patch, [group, *k.unravel(first + patch, values(k, self.patches))])
 
     def _transform(self, k: Code, patch: Value, numbers: Sequence[Value]) -> None:
-        origin = [numbers[0]]
-        for axis, transform, number in zip(self.axes, self.transforms, numbers[1:], strict=True):
+        origin = list(numbers[:2])
+        for axis, transform, number in zip(self.axes, self.transforms, numbers[2:], strict=True):
             gap = value(k, axis.dilation)  # so many patches interleave
             origin.append(number + number // gap * gap * (transform.outputs - 1))
         for place, coordinate in zip(self._origin(k, patch), origin, strict=True):
@@ -223,7 +224,7 @@ class WinogradKernel:
 
         gaps = [value(k, axis.dilation) for axis in self.axes]
         for output, where in self._outputs(k, origin, gaps):
-            starts = [x.at(k, [origin[0], *where, column]) for x in self.epilogue.operands]
+            starts = [x.at(k, [*origin[:2], *where, column]) for x in self.epilogue.operands]
             sums = self.outputs.pointer(k) + output * pitch
             self.epilogue.prefetch(k, starts, 1, columns, self._prefetch_distance(k))
             if not self.epilogue.short:
@@ -243,7 +244,7 @@ class WinogradKernel:
         """The number and the coordinates of each output of a patch that lies within the result."""
         sizes = [transform.outputs for transform in self.transforms]
         for places in k.grid(sizes):
-            where = [at + i * gap for at, i, gap in zip(origin[1:], places, gaps, strict=True)]
+            where = [at + i * gap for at, i, gap in zip(origin[2:], places, gaps, strict=True)]
             with k.when(self._is_inside(k, where)):
                 yield _flat(places, sizes), where
 
@@ -260,7 +261,7 @@ class WinogradKernel:
         self._find_inputs(k, origin)
         tile, channels, transforms = self.repair.tile, value(k, self.channels), self.transforms
         sizes, taps = [x.outputs for x in transforms], [x.taps for x in transforms]
-        panel = self.repair.weights.at(k) + column * channels * math.prod(taps)
+        panel = self.repair.weights.at(k, origin[:1]) + column * channels * math.prod(taps)
         counts, spans = list(map(cell_count, transforms)), list(map(cell_size, transforms))
         if self.repair.by_patches:
             counts, spans, failed = [1] * len(sizes), sizes, k.const(1)
@@ -270,7 +271,7 @@ class WinogradKernel:
                 (n * span).min(size - span)
                 for n, span, size in zip(cell, spans, sizes, strict=True)
             ]
-            steps = zip(origin[1:], corner, self.axes, strict=True)
+            steps = zip(origin[2:], corner, self.axes, strict=True)
             where = [at + i * value(k, axis.dilation) for at, i, axis in steps]
             with k.when((failed >> _flat(cell, counts) & 1).ne(0) & self._is_inside(k, where)):
                 outputs = [list(map(Value.__add__, corner, member)) for member in members]

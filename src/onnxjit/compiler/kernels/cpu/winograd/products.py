@@ -34,7 +34,7 @@ class Products:
     inputs: Planes
     results: Planes
     weights: Strided
-    """The transformed weights, as `[panels, factors, chunks]`, and then any tables."""
+    """The transformed weights, as `[groups, panels, factors, chunks]`. Any tables end a group."""
     factors: Strided
     """For each point, its place within a panel's weights, and last the next panel's."""
     points: Size
@@ -43,7 +43,7 @@ class Products:
     ragged_chunks: bool
 
     @routine
-    def multiply(self, k: Code, count: Value, left: Value, right: Value) -> None:
+    def multiply(self, k: Code, group: Value, count: Value, left: Value, right: Value) -> None:
         tile, form, factors = self.tile, self.tile.panel_format, self.factors.at(k)
         assert form
         points, channels, filters = values(k, (self.points, self.channels, self.filters))
@@ -51,7 +51,7 @@ class Products:
 
         def panel_at(column: Value, point: Value | int) -> Value:
             number = column // tile.columns * stride + (factors + point).load()
-            return self.weights.at(k) + number * chunks * form.size
+            return self.weights.at(k, [group]) + number * chunks * form.size
 
         tiles = (count + (tile.rows - 1)) // tile.rows
         for point in k.range(0, points):
