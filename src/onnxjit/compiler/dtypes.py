@@ -73,7 +73,14 @@ def holds(half: DType, values: Array) -> bool:
     def has(x: Array) -> bool:
         if half == BF16:
             return not np.bitwise_or.reduce(x.view(U32), None) & 0xFFFF
-        with np.errstate(over="ignore"):
-            return np.array_equal(x.astype(half), x)
+        shifted = with_half_exponent(x)
+        fits = not np.bitwise_or.reduce(shifted.view(U32), None) & 0x7000_1FFF
+        return fits and np.array_equal(shifted * F32.type(2.0**112), x)
 
     return has(values.flat[:: max(values.size // 61, 1)]) and has(values)
+
+
+def with_half_exponent(x: Array) -> Array:
+    """The float32 that has the bits of exponent that `x` has as a float16."""
+    with np.errstate(all="ignore"):
+        return np.asarray(x * F32.type(2.0**-112))

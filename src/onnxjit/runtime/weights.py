@@ -93,7 +93,8 @@ def _all_made(weights: Sequence[Array | Deferred]) -> list[Array]:
 
 
 def _fingerprint(array: Array) -> Hashable:
-    return array.dtype, array.shape, array.flat[:4].tobytes()
+    """Packed weights begin with scales, which many layers have in common."""
+    return array.dtype, array.shape, array.flat[:1024].tobytes()
 
 
 def _holds(memory: Memory, array: Array) -> bool:

@@ -25,9 +25,9 @@ from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometr
 from onnxjit.compiler.kernels.engine import Knobs, Options
 from onnxjit.compiler.kernels.launch import divides
 from onnxjit.compiler.kernels.operands import pack_constant
-from onnxjit.compiler.kernels.weights import exact_types
+from onnxjit.compiler.kernels.weights import exact_types, stored_bits
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.elements import cast, storage
+from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.compiler.language.shuffles import concatenated
 from onnxjit.compiler.problems import Access, Contraction
@@ -142,7 +142,7 @@ class RegisterTile(MicroKernel):
             return self.codes.pack(b, shape.problem.scaling)
         if self.pairs:
             return self.pairs.pack(b.reshape(-1, shape.taps, dims.static(shape.depth), b.shape[-1]))
-        stored = b.astype(self.weights, copy=False).view(storage(self.weights))
+        stored = stored_bits(b, self.weights)
         return pack_constant(stored, shape.problem.batch_rank, self.columns, self.group)
 
     def pack_columns(self, k: Code, to: Value, staged: Value) -> None:

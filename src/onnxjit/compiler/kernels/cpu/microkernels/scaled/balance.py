@@ -31,21 +31,26 @@ class Balanced(NamedTuple):
     sizes: Array
     norms: Array
     """The L2 norm of each column of `rest`."""
+    spare: Array
+    """Memory like that of `rest`, for any use."""
 
 
 def in_chunks(b: Array, chunk: int, width: int) -> Iterator[tuple[slice, Array]]:
     """Cuts `[runs, depth, columns]` into `[chunks, chunk, width]`, filled up with zeros.
 
-    It gives a few chunks at a time, with their numbers.
+    It gives a few chunks at a time, with their numbers, always in the same memory.
     """
     runs, depth, columns = b.shape
     each, together = -(-depth // chunk), max(_PIECE // (chunk * width), 1)
+    room = np.zeros((min(together, runs * each), chunk, width), F32)
+    if b.strides[1] < b.strides[2]:  # to transpose is slow, so it is left for the last copy
+        room = room.reshape(-1, width, chunk).swapaxes(1, 2)
     for first in range(0, runs * each, together):
         numbers = range(first, min(first + together, runs * each))
-        piece = np.zeros((len(numbers), chunk, width), F32)
+        piece = room[: len(numbers)]
         for to, number in zip(piece, numbers, strict=True):
             part = b[number // each, number % each * chunk :][:chunk]
-            to[: len(part), :columns] = part
+            to[: len(part), :columns], to[len(part) :] = part, 0
         yield slice(numbers.start, numbers.stop), piece
 
 
@@ -60,7 +65,7 @@ def balanced(w: Array) -> Balanced:
     columns = power_of_two(np.maximum(columns, _LEAST_SIZE))
     w *= inverse(factors)[..., None]
     w *= inverse(columns)[:, None]
-    return Balanced(factors, w, columns, np.sqrt(np.einsum("cfn,cfn->cn", w, w)))
+    return Balanced(factors, w, columns, np.sqrt(np.einsum("cfn,cfn->cn", w, w)), sizes)
 
 
 def power_of_two(x: Array) -> Array:

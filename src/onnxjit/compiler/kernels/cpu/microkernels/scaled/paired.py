@@ -46,7 +46,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
 )
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import widened
 from onnxjit.compiler.kernels.engine import Knobs, Options
-from onnxjit.compiler.kernels.weights import exact_types, look_trained, once_per_object
+from onnxjit.compiler.kernels.weights import exact_types, look_trained, once_per_object, stored_bits
 from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import storage
 from onnxjit.compiler.language.ir import Span, Value
@@ -151,19 +151,19 @@ class PairedTile(ScaledTile):
         return None if self.expansion else super().thin
 
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
-        (factors, rest, sizes, _), scales = weights, _to_norm(weights)
+        (factors, rest, sizes, _, _), scales = weights, _to_norm(weights)
         (count, _, width), rounds, records = rest.shape, self.rounds, self._records
         # With signs at random, the terms do not pile up where all numbers are positive.
         signs = _SIGNS[:rounds]
         rest[:, :rounds] *= signs[:, None]
         factors[:, :rounds] *= signs
-        lines = np.zeros((count, records.lines, width), self.weights)
+        zeros = np.zeros((count, records.lines - self.chunk, width), storage(self.weights))
         table = np.zeros((count, self.panel_format.table // 4), F32)
-        lines[:, : self.chunk], table[:, : self.chunk] = rest, factors
+        table[:, : self.chunk] = factors
         second = rest[:, rounds : 2 * rounds]
         terms = -np.einsum("cfn,cfn->cn", rest[:, : second.shape[1]], second)
         table[:, records.padded] = records.least_share(weights)
-        return (np.stack([scales * sizes, terms], 1), lines.view(storage(self.weights))), table
+        return (np.stack([scales * sizes, terms], 1), stored_bits(rest, self.weights), zeros), table
 
     def expand(self, k: Code, to: Value, stored: Value, depth: Value) -> None:
         assert self.expansion

@@ -100,9 +100,9 @@ class Records:
     def least_share(self, weights: Balanced) -> Array:
         """The mean that a row's clipped elements must reach in each chunk, as a part of the clip.
 
-        The weights have their norm, and are overwritten. Dead features and columns do not count.
+        The weights have their norm. Dead features and columns do not count.
         """
-        sizes, clip = np.abs(weights.rest, out=weights.rest), _WEIGHT_CLIP * self.unit
+        sizes, clip = np.abs(weights.rest, out=weights.spare), _WEIGHT_CLIP * self.unit
         reached = np.einsum("cfn->cn", np.minimum(sizes, clip, out=sizes)) / clip
         lacking = np.count_nonzero(weights.factors, 1)[:, None] - reached
         worst: Array = np.where(weights.norms > 0, lacking, 0).max(1)

@@ -108,12 +108,13 @@ class ShortTile(ScaledTile):
         return Packing(U8, self.chunk, 4 * self.columns * (1 + self.rounds), table=4 * self._padded)
 
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
-        factors, rest, sizes, norms = weights
-        peaks = np.maximum(rest.max(1), -rest.min(1))
+        factors, rest, sizes, norms, spare = weights
+        peaks = np.abs(rest, out=spare).max(1)
         steps = np.maximum(norms / _COLUMN_NORM, peaks / _LARGEST)
         rest *= inverse(steps)[:, None]
-        whole = np.rint(rest)
-        np.sign(rest, out=whole, where=whole == 0)  # or else an infinity would give NaN there
+        whole = np.rint(rest, out=spare)
+        lost = np.nonzero(whole == 0)  # an infinity would give NaN there
+        whole[lost] = np.sign(rest[lost])
         pairs = np.empty((len(rest), self.rounds, rest.shape[2], 2), I16)
         pairs[..., 0], pairs[..., 1] = whole[:, ::2], whole[:, 1::2]
         table = np.pad(factors, [(0, 0), (0, self._padded - self.chunk)])
