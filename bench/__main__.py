@@ -17,6 +17,7 @@ from bench.worker import Worker
 from bench.workloads import (
     BATCHED,
     CONVERTED,
+    CORE,
     EVERY,
     NEW_SHAPES,
     ONLY_STARTED,
@@ -71,17 +72,25 @@ def latency(names: list[str], threads: int, rounds: int, chart: Path | None) -> 
 
 
 def half(names: list[str], threads: int, rounds: int) -> None:
-    engines = ours, theirs = f"{OURS}:half", f"{OPENVINO}:default"
-    columns = "onnxjit", "OpenVINO", "vs OpenVINO", "Error", "OpenVINO's"
-    heading('precision="half" beside OpenVINO\'s default precision, in ms', "Workload", *columns)
-    ratios = []
+    engines = ours, *peers, default = f"{OURS}:half", ORT, OPENVINO, f"{OPENVINO}:default"
+    times_of = "onnxjit", "ONNX Runtime", "OpenVINO, float32", "OpenVINO, default"
+    columns = *times_of, "vs the faster in float32", "vs OpenVINO's default"
+    title = 'Latency in ms under precision="half", and how many times as fast onnxjit is'
+    heading(title, "Workload", *columns, "Error", "Error of OpenVINO's default")
+    speedups = []
     for name in (name for name in names if EVERY[name].source() == EVERY[name]):
         times, error = compare(engines, EVERY[name], threads, rounds, bar=math.inf)
-        ratios.append(median(np.divide(times[theirs], times[ours])))
-        milliseconds = (f"{median(times[engine]) * 1e3:.1f}" for engine in engines)
-        row(name, *milliseconds, f"{ratios[-1]:.2f}", *(f"{error[x]:.1e}" for x in engines))
+        ratios = {x: median(np.divide(times[x], times[ours])) for x in engines}
+        speedups.append((min(ratios[x] for x in peers), ratios[default]))
+        row(
+            name,
+            *(_milliseconds(median(times[x])) for x in engines),
+            *(f"{ratio:.2f}" for ratio in speedups[-1]),
+            *(f"{error[x]:.1e}" for x in (ours, default)),
+        )
     for label, summarize in (("geometric mean", geometric_mean), ("worst", min)):
-        row(label, "", "", f"{summarize(ratios):.2f}", "", "")
+        summaries = (f"{summarize(x):.2f}" for x in zip(*speedups, strict=True))
+        row(label, *[""] * len(engines), *summaries, "", "")
 
 
 def overhead(threads: int, rounds: int) -> None:
@@ -144,7 +153,7 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        help=f"suite, others, batched, converted, published, or from {', '.join(EVERY)}",
+        help=f"suite, core, others, batched, converted, published, or from {', '.join(EVERY)}",
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=21)
@@ -169,8 +178,9 @@ def main() -> None:
     if options.avx2:
         avx2.hold_workers()
     sets = {"suite": WORKLOADS, "others": OTHERS, "batched": BATCHED, "converted": CONVERTED}
-    sets["published"] = PUBLISHED
-    names = [name for x in options.workloads or ["suite"] for name in sets.get(x, [x])]
+    sets |= {"published": PUBLISHED, "core": CORE}
+    usual = "core" if options.only == "half" else "suite"
+    names = [name for x in options.workloads or [usual] for name in sets.get(x, [x])]
     if unknown := set(names) - EVERY.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     for name in names if options.only not in SEPARATE else ():
