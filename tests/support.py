@@ -13,6 +13,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxjit
+from onnxjit.compiler import target
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Witness, lower
 from onnxjit.compiler.graph.interpreter import interpret
@@ -211,6 +212,15 @@ def check(model, feed, tolerance=2e-5, floor=0, **options):
     session = load(model, **options)
     assert_close(run(session, **feed), onnxruntime_result(model, feed), tolerance, floor)
     return session
+
+
+def without_features(monkeypatch, lacks):
+    """Compiles for this processor, less the features whose names begin with one of these words."""
+    host, starts = target.host_target(), tuple(lacks.split())
+    features = filter(None, host.features.split(","))
+    found = {x[1:]: x[0] == "+" and not x[1:].startswith(starts) for x in features}
+    older = target.describe(host.triple, host.cpu, target.usable_features(found, host.is_arm))
+    monkeypatch.setattr(target, "host_target", lambda: older)
 
 
 def engines(session):

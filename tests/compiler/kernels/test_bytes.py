@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Net, assert_close, run, unfused_result
+from support import Net, assert_close, run, unfused_result, without_features
 
 from onnxjit.compiler import target
 
@@ -13,11 +13,7 @@ NEWER = {"avx512bw": "avx512v avxvnni", "avx2": "avx512 avxvnni", "sse4.1": "avx
 
 @pytest.fixture(params=["host", *filter(HOST.has, NEWER)])
 def processor(request, monkeypatch):
-    lacks = tuple(NEWER.get(request.param, "").split())
-    features = filter(None, HOST.features.split(","))
-    found = {x[1:]: x[0] == "+" and not x[1:].startswith(lacks) for x in features}
-    older = target.describe(HOST.triple, HOST.cpu, target.usable_features(found, HOST.is_arm))
-    monkeypatch.setattr(target, "host_target", lambda: older)
+    without_features(monkeypatch, NEWER.get(request.param, ""))
     return request.param
 
 

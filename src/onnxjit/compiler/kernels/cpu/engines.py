@@ -81,7 +81,7 @@ def engines_for(problem: Problem, target: Target) -> list[Engine]:
         case NativeCall():
             engines = [native.ENGINE]
         case Contraction() if problem.picks:
-            kinds = *serving(Use.PROJECTION), serving(Use.MATMUL)[-1]
+            kinds = *serving(Use.PROJECTION), *serving(Use.PICKS)
             engines = [
                 products.engine(x, "matmul", indexed.launch, blocking.options) for x in kinds
             ]

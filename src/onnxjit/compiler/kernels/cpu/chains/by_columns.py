@@ -1,9 +1,9 @@
 """The engines `block_matmul` and `joined_matmul`, which cut a chain by its columns.
 
 They take products of one input, the norm before them and maps over their results. A thread
-normalizes and packs the rows once, for all products. Each item then takes the same share of every
-product's columns, so a gate reads its partner's result from the same thread's cache. So does a
-rotary embedding, since the shares are whole heads.
+normalizes the rows once, and packs them once for all products that can share that. Each item then
+takes the same share of every product's columns, so a gate reads its partner's result from the same
+thread's cache. So does a rotary embedding, since the shares are whole heads.
 """
 
 from __future__ import annotations
@@ -77,7 +77,6 @@ class ProjectionsKernel:
 
     norm: RowStage | None
     normalized: Local | None
-    packer: RowPacker
     products: tuple[Gemm, ...]
     maps: tuple[tuple[_Heads, ...], ...]
     """Those of each product."""
@@ -117,7 +116,8 @@ class ProjectionsKernel:
                 self.norm.write(k, k.unravel(top + row, values(k, self.norm.outer)))
             else:
                 source = first.table.rows(k, k.const(0), row, 1)[0].pointer(first.a.dtype)
-            self.packer.pack(k, row, source, value(k, first.depth), ragged=first.ragged_depth)
+            for product in {x.packer: x for x in reversed(self.products)}.values():
+                product.pack_row(k, row, source)
 
 
 def launch(
@@ -150,15 +150,17 @@ def launch(
     wanted = maximum(ceil_div(_ITEMS_PER_THREAD * THREADS, down), ceil_div(widest, _MOST_PANELS))
     across = ceil_div(widest, ceil_div(widest, wanted))
     widths = [ceil_div(count, across) * unit for count, unit in zip(panels, units, strict=True)]
-    packer = RowPacker.plan(args, first.kernel, first.depth, tall)
+    packers = [RowPacker.plan(args, first.kernel, first.depth, tall)]
+    for x in blockings[1:]:  # rows that take factors from the weights serve no other product
+        is_own = x.kernel.panel_format and x.kernel.panel_format.table
+        packers.append(RowPacker.plan(args, x.kernel, x.depth, tall) if is_own else packers[0])
     grid = ceil_div(height, tall), across
     kernel = ProjectionsKernel(
         norm,
         normalized,
-        packer,
         tuple(
             Gemm.plan(args, target, x, merge_axes((), x.batch_strides(), ()), tall, wide, 0, packer)
-            for x, wide in zip(blockings, widths, strict=True)
+            for x, wide, packer in zip(blockings, widths, packers, strict=True)
         ),
         tuple(tuple(_Heads.plan(args, target, *x) for x in own) for own in maps),
         tuple(map(args.size, widths)),

@@ -25,7 +25,7 @@ from onnxjit.compiler.kernels.cpu.gemm.panels import Panels
 from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
 from onnxjit.compiler.kernels.cpu.gemm.sweep import Ending, Strip, Sweep
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
-from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingTile
+from onnxjit.compiler.kernels.cpu.microkernels.few_rows import streaming
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Axes,
@@ -158,12 +158,14 @@ class Gemm:
             ends_thin=0 < rest <= (kernel.thin[1] if kernel.thin else 0),
         )
 
-    def streaming(self, blocking: Blocking) -> Gemm | None:
+    def streaming(self, args: Arguments, blocking: Blocking) -> Gemm | None:
         """The same product for very few rows, if a micro-kernel can stream these panels."""
-        if not (tile := StreamingTile.beside(blocking.kernel, blocking)):
+        if not (tile := streaming(blocking.kernel, blocking)):
             return None
         panels = replace(self.panels, kernel=tile)
-        return replace(self, kernel=tile, panels=panels, prefetch_distance=0)
+        own = replace(self, kernel=tile, panels=panels, prefetch_distance=0, packs_slices=False)
+        packer = self.packer and RowPacker.plan(args, tile, blocking.depth, tile.rows)
+        return replace(own, packer=packer)
 
     def block(
         self,
@@ -187,6 +189,13 @@ class Gemm:
         self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, fill))
         if self.packer and not self.packs_slices:
             self._pack(k, block, self._whole(k, block))
+
+    def pack_row(self, k: Code, row: Value, source: Value) -> None:
+        """Packs a row that the caller has found, for a product without batches or windows."""
+        assert self.packer
+        zero, width = k.const(0), value(k, self.width)
+        tables = self.panels.tables(k, self.block(k, (), (zero, zero), (zero, width)), width, zero)
+        self.packer.pack(k, row, source, value(k, self.depth), 0, self.ragged_depth, tables)
 
     def _pack(self, k: Code, block: Block, part: Slice) -> None:
         tables = self.panels.tables(k, block, value(k, self.width), part.done)

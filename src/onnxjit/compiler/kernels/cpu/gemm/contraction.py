@@ -162,12 +162,12 @@ def launch(
         return with_alternative(usual, FEW_ROWS + 1 - blocking.height, few.template, few.items)
     kernel = usual.template
     assert isinstance(kernel, ContractionKernel)
-    if not (product := kernel.product.streaming(blocking)):
+    if not (product := kernel.product.streaming(usual.arguments, blocking)):
         return usual
     # For few rows, each item is one panel.
     panels = ceil_div(blocking.width, (tile := product.kernel).columns)
     grid = (*kernel.grid[:-2], 1, usual.arguments.size(panels))
-    other = ContractionKernel(product, grid, kernel.height, FEW_ROWS, tile.columns)
+    other = ContractionKernel(product, grid, kernel.height, FEW_ROWS, tile.columns, kernel.taken)
     items = dims.product(problem.body.shape[: problem.batch_rank]) * panels
     return with_alternative(usual, FEW_ROWS + 1 - blocking.height, other, items)
 

@@ -137,7 +137,7 @@ def launch(
     wide = ceil_div(panels, maximum(ceil_div(panels, most_panels), wanted)) * columns
     batch = merge_axes(whole.body.shape, blocking.batch_strides(), [0], at_least_one=True)
     product = Gemm.plan(args, target, blocking, batch, tall, wide)
-    few_rows = product.streaming(blocking)
+    few_rows = product.streaming(args, blocking)
     if reader := in_place.for_few_rows(blocking):
         direct = Blocking.whole(geometry(whole), reader.of(blocking, target, {}))
         few_rows = Gemm.plan(args, target, direct, batch, FEW_ROWS, wide)

@@ -33,6 +33,8 @@ class Use(enum.Flag):
     ATTENTION = enum.auto()
     CHAIN = enum.auto()
     """A stage of a chain whose engine leaves the choice to `catalog.best`."""
+    PICKS = enum.auto()
+    """A product in which each row picks its matrix, as in a mixture of experts."""
     PROJECTIONS = enum.auto()
     """Several products of one input, which share their packed rows."""
     PROJECTION = enum.auto()

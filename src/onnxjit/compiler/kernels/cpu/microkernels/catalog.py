@@ -6,7 +6,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.amx.block_dots import TileDots
 from onnxjit.compiler.kernels.cpu.microkernels.amx.products import TileProducts
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BlockDots
-from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingTile
+from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingShorts, StreamingTile
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import geometry
 from onnxjit.compiler.kernels.cpu.microkernels.rounding import RoundingTile
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired import PairedTile
@@ -20,6 +20,7 @@ MICRO_KERNELS: tuple[type[MicroKernel], ...] = (
     BlockDots,
     TileProducts,
     RoundingTile,
+    StreamingShorts,
     ShortTile,
     PairedTile,
     StreamingTile,

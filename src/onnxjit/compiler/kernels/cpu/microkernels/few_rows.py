@@ -1,6 +1,6 @@
-"""The micro-kernel for very few rows, which streams each panel of weights once, from end to end.
+"""The micro-kernels for very few rows, which stream each panel of weights once, from end to end.
 
-It reads the panels that the register tile does, and adds in the same order. So it is a matmul's
+Each reads the panels that a whole tile does, and adds in the same order. So it is a matmul's
 alternative, and a row has the same bits in a batch of any size.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 from onnxjit.compiler.dtypes import U8
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
@@ -18,9 +19,12 @@ from onnxjit.compiler.kernels.cpu.microkernels.base import (
     heights_up_to,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry, geometry
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired import PairedTile
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import ScaledTile
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.engine import Knobs, likely_best
-from onnxjit.compiler.kernels.launch import divides
+from onnxjit.compiler.kernels.launch import CACHE_LINE, divides
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Access, Contraction
@@ -34,15 +38,23 @@ weights that are in a cache 15% slower, and four rows 30% slower from memory."""
 _HEIGHTS = (1, 2, FEW_ROWS)
 
 
+def streaming(tile: MicroKernel, shape: Geometry) -> MicroKernel | None:
+    """The one that reads this tile's panels, if there is one."""
+    if shape.problem.windows or isinstance(shape.problem.b, Access):
+        return None
+    if isinstance(tile, ScaledTile):
+        kind = StreamingShorts if isinstance(tile, ShortTile) else StreamingPairs
+        return kind.beside(tile, shape)
+    return StreamingTile.beside(tile, shape)
+
+
 class StreamingTile(RegisterTile):
     prefix, uses, slice_kb, fuses_epilogue = "joined_", Use.PROJECTIONS, (), False
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
-        if problem.windows or problem.batch_rank or isinstance(problem.b, Access):
-            return "it takes one matrix of constant weights"
-        if dims.bounds((shape := geometry(problem)).height)[1] > FEW_ROWS:
-            return f"it takes at most {FEW_ROWS} rows"
+        if fault := _objection(shape := geometry(problem)):
+            return fault
         tile = RegisterTile.of(shape, target, likely_best(RegisterTile.options(shape, target)))
         return "" if StreamingTile.beside(tile, shape) else "the tile does not stream its panels"
 
@@ -56,7 +68,7 @@ class StreamingTile(RegisterTile):
     def beside(tile: MicroKernel, shape: Geometry) -> StreamingTile | None:
         """The one that reads this tile's panels, if it can, and has the registers for the rows."""
         problem, most = shape.problem, dims.bounds(shape.height)[1]
-        if type(tile) is not RegisterTile or problem.windows or isinstance(problem.b, Access):
+        if type(tile) is not RegisterTile:
             return None
         rows = heights_up_to(most, _HEIGHTS[tile.in_pairs :])[-1]
         whole = not tile.codes or divides(tile.codes.block, problem.depth)
@@ -90,3 +102,59 @@ class StreamingTile(RegisterTile):
                     for step, weights in enumerate(codes.weights(word, *factors)):
                         for left, sums in zip(lefts, tile.sums, strict=True):
                             sums[vector].set(weights.fma((left + step).load(), sums[vector].get()))
+
+
+class _StreamingScaled(ScaledTile):
+    uses, slice_kb, fuses_epilogue = Use.PROJECTIONS, (), False
+
+    @classmethod
+    def beside(cls, tile: MicroKernel, shape: Geometry) -> Self:
+        rows = heights_up_to(dims.bounds(shape.height)[1], _HEIGHTS)[-1]
+        return cls(**{**vars(tile), "rows": rows})
+
+    @property
+    def expansion(self) -> None:
+        return None
+
+    @property
+    def thin(self) -> None:
+        return None
+
+    def lower(self, finely: bool) -> Sequence[int]:
+        return _HEIGHTS
+
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
+        """It asks for every line, since a round takes far less time than a line does to come."""
+        size = self.panel_format.size // self.rounds
+        cursor = k.var(panel.pointer(U8) + self._bytes_ahead)
+        return Prefetch(cursor, k.const(size), size // CACHE_LINE * CACHE_LINE)
+
+    @property
+    def _bytes_ahead(self) -> int:
+        return _AHEAD_BYTES // 2
+
+
+class StreamingShorts(_StreamingScaled, ShortTile):
+    prefix = "joined_int16_"
+
+    @staticmethod
+    def objection(problem: Contraction, target: Target) -> str:
+        return _objection(geometry(problem)) or ShortTile.objection(problem, target)
+
+    @classmethod
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
+        return cls.beside(ShortTile.of(shape, target, knobs), shape)
+
+
+class StreamingPairs(_StreamingScaled, PairedTile):
+    @property
+    def _bytes_ahead(self) -> int:
+        """A round reads three places of a chunk."""
+        return self.panel_format.size
+
+
+def _objection(shape: Geometry) -> str:
+    problem = shape.problem
+    if problem.windows or problem.batch_rank or isinstance(problem.b, Access):
+        return "it takes one matrix of constant weights"
+    return f"it takes at most {FEW_ROWS} rows" * (dims.bounds(shape.height)[1] > FEW_ROWS)

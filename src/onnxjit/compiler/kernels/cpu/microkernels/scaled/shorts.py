@@ -7,7 +7,7 @@ multiplies them as floats.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -29,25 +29,28 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
 from onnxjit.compiler.kernels.engine import Knobs
 from onnxjit.compiler.kernels.weights import look_trained
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.ir import Span, Value
+from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
-_ROW_NORM, _COLUMN_NORM, _LARGEST = 32750, 65500, 32767
+_ROW_NORM, COLUMN_NORM, LARGEST = 32750, 65500, 32767
 """The norms' product is under 2³¹, with room for what rounding adds. No element of a row can pass
 its norm, and a column with a large element gets a smaller one."""
 
 _LONGEST_CHUNK = 256
 """The error grows with its root, and is then 1.6e-4."""
 
-_SQUARES, _RESCUES = (2.0**-100, 2.0**120), (2.0**90, 2.0**-70)
+SQUARES, _RESCUES = (2.0**-100, 2.0**120), (2.0**90, 2.0**-70)
 """A row whose sum of squares is outside that range is first scaled by one of these."""
 
-_ROUNDS = 1.5 * 2**23
+ROUNDS = 1.5 * 2**23
 """Added to a float, it leaves the nearest integer in the low bits."""
+
+_FEWEST_STREAMED = 1 << 15
+"""With so many weights, a few rows gain more from reading half the bytes than packing costs."""
 
 _MOST_ZEROS = 0.9
 """Pruned weights are rounded like others, and a selection is not."""
@@ -57,7 +60,7 @@ _MOST_ZEROS = 0.9
 class ShortTile(ScaledTile):
     """A round takes two neighbouring elements of the chunk."""
 
-    prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN
+    prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN | Use.PICKS
     bulk, most_growth = 0.5, 4
     overheads = 5, 20, 5
 
@@ -79,6 +82,11 @@ class ShortTile(ScaledTile):
         if target.registers < 32:
             return {(4, 3): gain, (6, 2): gain} if has_dots else {(6, 2): gain}
         return {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
+
+    @staticmethod
+    def streams(shape: Geometry) -> bool:
+        weights = dims.likely(shape.depth * shape.taps * shape.width)
+        return weights >= _FEWEST_STREAMED and not shape.transformed
 
     @staticmethod
     def chunk_of(shape: Geometry, columns: int) -> int:
@@ -110,7 +118,7 @@ class ShortTile(ScaledTile):
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
         factors, rest, sizes, norms, spare = weights
         peaks = np.abs(rest, out=spare).max(1)
-        steps = np.maximum(norms / _COLUMN_NORM, peaks / _LARGEST)
+        steps = np.maximum(norms / COLUMN_NORM, peaks / LARGEST)
         rest *= inverse(steps)[:, None]
         whole = np.rint(rest, out=spare)
         lost = np.nonzero(whole == 0)  # an infinity would give NaN there
@@ -123,36 +131,56 @@ class ShortTile(ScaledTile):
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         lanes, codes = self.lanes, (to + HEADER).pointer(U16)
 
-        def vectors(growth: Value | None = None) -> Iterator[tuple[int, Value]]:
+        def vectors(rescue: Value | None = None) -> Iterator[tuple[Index, Value]]:
             """Each pass loads the chunk again, since the registers cannot hold it."""
-            for at in range(0, self.chunk, lanes):
-                x = loaded(source, span, lanes, at, self.chunk)
+            for at, x in self._vectors(k, source, span, is_rare=bool(rescue)):
                 x = x * (table.pointer(F32) + at).load(Span(lanes)) if table else x
-                yield at, x * growth if growth else x
+                yield at, x * rescue if rescue else x
 
-        def sum_of_squares(growth: Value | None = None) -> Value:
-            sums = [k.const(0, F32, lanes)] * 3
-            for _, x in vectors(growth):
-                sums.append(x.fma(x, sums.pop(0)))
-            return summed(sums)
+        def sum_of_squares(rescue: Value | None = None) -> Value:
+            total, other = (k.var(k.const(0, F32, lanes)) for _ in range(2))
+            for _, x in vectors(rescue):
+                older = total.get()
+                total.set(other.get())
+                other.set(x.fma(x, older))
+            return summed([total.get(), other.get()])
 
-        squares, rescue = k.var(sum_of_squares()), k.var(k.const(1, F32))
-        with k.when((is_small := squares.get() < _SQUARES[0]) | ~(squares.get() < _SQUARES[1])):
-            rescue.set(is_small.select(k.const(_RESCUES[0], F32), _RESCUES[1]))
-            squares.set(sum_of_squares(rescue.get()))
-        with k.when(squares.get() < np.inf):
-            step = squares.get().apply("sqrt") * (1 / _ROW_NORM) / rescue.get()
-            step = step.max(np.finfo(F32).smallest_normal)
-            growth = 1 / step
-            for at, x in vectors():
-                (codes + at).store(x.fma(growth, _ROUNDS).bits(U32).to(U16))
+        def write(step: Value, growth: Value, rescue: Value | None = None) -> None:
+            for at, x in vectors(rescue):
+                (codes + at).store(x.fma(growth, ROUNDS).bits(U32).to(U16))
             (to + SCALE).store(step)
             (to + KIND).pointer(I32).store(-1)
+
+        squares = sum_of_squares()
+        with k.when(~(is_small := squares < SQUARES[0]) & (squares < SQUARES[1])):
+            write(step := squares.apply("sqrt") * (1 / _ROW_NORM), 1 / step)
         with k.otherwise():
-            for at, x in vectors():
-                (codes + at).store((x.apply("abs") < np.inf).select(0, x.bits(U32) >> 16).to(U16))
-            (to + SCALE).store(1)
-            (to + KIND).pointer(I32).store(0)
+            rescue = is_small.select(k.const(_RESCUES[0], F32), _RESCUES[1])
+            with k.when((squares := sum_of_squares(rescue)) < np.inf):
+                step = squares.apply("sqrt") * (1 / _ROW_NORM) / rescue
+                step = squares.eq(0).select(1, step + np.finfo(F32).smallest_subnormal)
+                write(step, 1 / (step * rescue), rescue)
+            with k.otherwise():
+                self._pack_not_finite(to, vectors(k.const(1, F32)))
+
+    def _vectors(
+        self, k: Code, source: Value, span: Span, is_rare: bool
+    ) -> Iterator[tuple[Index, Value]]:
+        """Those of a chunk of a row, with their places. Code that seldom runs is a loop."""
+        if not is_rare:
+            for at in range(0, self.chunk, self.lanes):
+                yield at, loaded(source, span, self.lanes, at, self.chunk)
+            return
+        for start in k.range(0, self.chunk, self.lanes):
+            rest = (k.const(span.active or self.chunk) - start).max(0)
+            yield start, (source + start).load(Span(self.lanes, rest))
+
+    def _pack_not_finite(self, to: Value, vectors: Iterable[tuple[Index, Value]]) -> None:
+        for at, x in vectors:
+            kept = (x.apply("abs") < np.inf).select(0, x.bits(U32) >> 16)
+            ((to + HEADER).pointer(U16) + at).store(kept.to(U16))
+        (to + SCALE).store(1)
+        (to + KIND).pointer(I32).store(0)
 
     # The product
 

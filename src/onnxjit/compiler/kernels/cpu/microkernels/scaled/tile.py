@@ -73,7 +73,8 @@ class Rows(NamedTuple):
 class ScaledTile(MicroKernel):
     """A chunk of a panel starts with each column's scale. A chunk of a row is a *record*."""
 
-    packs_rows, dtype, slice_kb = True, F32, (56, 28, 112)
+    packs_rows, dtype = True, F32
+    slice_kb: ClassVar[tuple[int, ...]] = (56, 28, 112)
     overheads: ClassVar[tuple[float, float, float]]
     """In the time of vector FMAs: adding a vector of a chunk's sums, packing a record, and packing
     each of its vectors."""
@@ -122,9 +123,15 @@ class ScaledTile(MicroKernel):
     @classmethod
     def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         return all(
-            dims.likely(x.height) > FEW_ROWS and cls.time(x, target) < _WORTHWHILE * share
+            (dims.likely(x.height) > FEW_ROWS or cls.streams(x))
+            and cls.time(x, target) < _WORTHWHILE * share
             for x in shapes
         )
+
+    @staticmethod
+    def streams(shape: Geometry) -> bool:
+        """Whether it is also the faster one for very few rows."""
+        return False
 
     @classmethod
     def time(cls, shape: Geometry, target: Target) -> float:
@@ -218,7 +225,8 @@ class ScaledTile(MicroKernel):
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         assert tile.corner
-        panel, count = tile.panel, (k.const(tile.height) - tile.row).min(self.rows)
+        panel, height = tile.panel, len(tile.rows)
+        count = (k.const(tile.height) - tile.row).min(height)
         depth, pitch = k.const(self.chunk), k.const(tile.pitch)
         for chunk in k.range(0, (panel.depth + (self.chunk - 1)) // self.chunk):
             record = tile.rows[0] + chunk * (self.rows * self.record_words)
@@ -232,12 +240,12 @@ class ScaledTile(MicroKernel):
             first = Row(record, source, adds.select(self.lanes, 0), tile.corner)
             rows = Rows(first, (self.record_words, adds.select(pitch, 0), pitch))
             # The records past a block's last row hold anything, and count as ordinary.
-            records = (record + n * self.record_words for n in range(self.rows))
+            records = (record + n * self.record_words for n in range(height))
             kinds = [(count > n).select(kind_of(x), -1) for n, x in enumerate(records)]
-            special = self.rows + sum((x >> 31).to(I64) for x in kinds)
-            with k.when(is_whole := count - special >= (2 * self.rows + 2) // 3):
+            special = height + sum((x >> 31).to(I64) for x in kinds)
+            with k.when(is_whole := count - special >= (2 * height + 2) // 3):
                 whole = Panel(stored, depth, expanded, panel.ahead)
-                self._together(k, list(map(rows.at, range(self.rows))), whole)
+                self._together(k, list(map(rows.at, range(height))), whole)
             with k.when(~is_whole | functools.reduce(Value.__and__, kinds).ne(-1)):
                 self._row_by_row(k, rows, count, stored, panel.ahead, is_whole)
 

@@ -1,0 +1,124 @@
+"""The products of `"half"` on x86, which round both operands to int16."""
+
+import numpy as np
+import pytest
+from hard_numbers import INPUTS, WEIGHTS, draw
+from support import Net, engines, load, normal, one_node, run, unfused_result, without_features
+
+from onnxjit.compiler import target
+
+HOST = target.host_target()
+pytestmark = pytest.mark.skipif(not HOST.has("avx2"), reason="int16 products take AVX2")
+
+BAR = 3e-4
+
+
+@pytest.fixture(autouse=True)
+def without_amx(monkeypatch):
+    monkeypatch.setenv("ONNXJIT_AMX", "0")
+
+
+@pytest.fixture(params=["host", "avx2"])
+def processor(request, monkeypatch):
+    if request.param == "avx2":
+        without_features(monkeypatch, "avx512 avxvnni")
+
+
+def worst_row(got, wanted):
+    """The relative L2 error of the finite outputs. All others must be the same."""
+    finite = np.isfinite(wanted)
+    np.testing.assert_array_equal(got[~finite], wanted[~finite])
+    got, wanted = (np.where(finite, x, 0).astype(float) for x in (got, wanted))
+    sizes = np.linalg.norm(wanted, axis=-1)
+    return (np.linalg.norm(got - wanted, axis=-1) / np.where(sizes > 0, sizes, 1e-300)).max()
+
+
+def product(x, w):
+    with np.errstate(invalid="ignore"):
+        return x.astype(float) @ w
+
+
+def matmul(w, rows="rows", **options):
+    net = Net()
+    net.MatMul(net.input("x", [rows, len(w)]), w)
+    return net.session(precision="half", **options)
+
+
+def test_the_worst_row_of_hard_inputs(processor):
+    w = normal(301, 150) / 16
+    session = matmul(w)
+    assert engines(session) == ["int16_matmul"]
+    for name in INPUTS.keys() - {"subnormal"}:
+        x = draw(INPUTS, name, (23, 301))
+        x[3], x[5], x[7] = 0, normal(301) * 1e-30, normal(301) * 1e30
+        assert worst_row(run(session, x=x)[0], product(x, w)) < BAR, name
+
+
+@pytest.mark.parametrize("name", ["scaled features", "scaled filters", "dead filter", "sparse"])
+def test_weights_of_very_different_scales(name):
+    """Small weights may have large inputs, and a small filter counts as much as any."""
+    w = draw(WEIGHTS, name, (150, 301)).T
+    x = normal(23, 301) / (np.abs(w).mean(1) if name == "scaled features" else 1)
+    session, filters = matmul(w), np.linalg.norm(w, axis=0) if name == "scaled filters" else 1
+    assert engines(session) == ["int16_matmul"]
+    assert worst_row(run(session, x=x)[0] / filters, product(x, w) / filters) < BAR
+
+
+@pytest.mark.parametrize("name", ["ones", "selection", "whole"])
+def test_weights_that_give_exact_sums_keep_them(name):
+    w, x = draw(WEIGHTS, name, (150, 301)).T, draw(INPUTS, "whole", (23, 301))
+    np.testing.assert_array_equal(run(matmul(w), x=x)[0], product(x, w))
+
+
+def test_a_row_has_the_same_bits_in_any_batch_and_at_any_thread_count(processor):
+    w, x = normal(530, 200), normal(140, 530)
+    x[1, 7] = np.inf
+    sessions = [matmul(w, threads=n) for n in (1, 3)]
+    (whole,) = run(sessions[0], x=x)
+    assert worst_row(whole, product(x, w)) < BAR
+    for rows in (1, 2, 3, 4, 5, 9, 16, 140):
+        for session in sessions:
+            np.testing.assert_array_equal(run(session, x=x[:rows])[0], whole[:rows])
+    np.testing.assert_array_equal(run(matmul(w, rows=1), x=x[:1])[0], whole[:1])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_joined_projections_each_take_their_own_factors(rows):
+    net, x = Net(), normal(rows, 200)
+    normalized = net.LayerNormalization(net.input("x", x.shape), normal(200))
+    gate, up = (draw(WEIGHTS, "scaled features", (260, 200), seed).T for seed in (0, 1))
+    net.Mul(net.Relu(net.MatMul(normalized, gate)), net.MatMul(normalized, up))
+    session = net.session(precision="half")
+    assert engines(session) == ["joined_int16_matmul"]
+    assert worst_row(run(session, x=x)[0], unfused_result(net.model(), {"x": x})[0]) < BAR
+
+
+@pytest.mark.parametrize(("rows", "stored"), [(1, np.float32), (1, np.float16), (64, np.float32)])
+def test_weights_take_two_bytes(rows, stored, tmp_path):
+    w = normal(1024, 1024).astype(stored).astype(np.float32)
+    matmul(w, rows).save(path := tmp_path / "half.plan")
+    assert path.stat().st_size - w.nbytes < 2.1 * w.size  # the file also has the model
+
+
+def test_each_expert_of_a_mixture():
+    weights = normal(3, 200, 170) / 16, normal(3, 170, 200)
+    x, logits = normal(21, 170), normal(21, 3)
+    given = x, logits, weights[0], normal(3, 200), weights[1], normal(3, 170)
+    model, feed = one_node("MoE", *given, constants=range(2, 6), k=1, domain="com.microsoft")
+    session = load(model, precision="half")
+    assert engines(session).count("int16_matmul") == 2
+    assert worst_row(run(session, **feed)[0], unfused_result(model, feed)[0]) < 2 * BAR
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "form"),
+    [(70, 90, {"strides": [2, 2], "pads": [1] * 4}), (132, 140, {"group": 2, "dilations": [2, 1]})],
+)
+def test_convolutions(channels, filters, form):
+    x, w = normal(2, channels, 9, 7), normal(filters, channels // form.get("group", 1), 3, 2)
+    x[0, 5, 4, 4], x[1, 9, 2, 2], x[1, :, 6:] = np.inf, np.nan, 0
+    model, feed = one_node("Conv", x, w, constants=[1], **form)
+    session = load(model, precision="half")
+    assert "int16_conv" in engines(session)
+    got, wanted = run(session, **feed)[0], unfused_result(model, feed)[0]
+    assert worst_row(np.moveaxis(got, 1, -1), np.moveaxis(wanted, 1, -1)) < BAR
