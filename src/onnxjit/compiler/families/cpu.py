@@ -54,7 +54,7 @@ class CpuFamily(Family):
         return not is_rounded and self.menu(product).resolve(EngineChoice())[0].name == "conv"
 
     def transposes_apart(self, shape: Shape) -> bool:
-        return dims.hint(shape[-1]) >= 8 and dims.hint(dims.product(shape)) >= 1 << 15
+        return dims.hint(dims.product(shape)) >= 1 << 15 and dims.hint(shape[-1]) >= 8
 
     def window_axes(self, shape: Shape) -> tuple[int, ...]:
         lanes, (width, channels) = self.target.lanes(F32), shape[-2:]
