@@ -60,8 +60,8 @@ class Gemm:
 
     kernel: MicroKernel
     packer: RowPacker | None
-    packs_slices: bool
-    """Whether each slice of the rows is packed just before its use, for each block of columns."""
+    packs_slices: Size
+    """It is 1 if each block of columns packs each slice of the rows, just before its use."""
     panels: Panels
     a: Strided
     b: Strided
@@ -113,10 +113,10 @@ class Gemm:
             weights = Deferred(storage(form.dtype), dims.static(size), make)
         elif form and form.step > 1 and not kernel.slice_kb:
             keeps = 1  # converting them again would cost more than the memory does
-        if packs_slices := not packer and blocking.packs_slices:
-            packer = RowPacker.plan(args, kernel, blocking.depth_slice, height, blocking.tap_slice)
-        elif kernel.packs_rows and not packer:
-            packer = RowPacker.plan(args, kernel, blocking.depth, height, blocking.taps)
+        packs_slices: Size = 0
+        if kernel.packs_rows and not packer:
+            packer = RowPacker.plan(args, kernel, blocking.packed_depth, height)
+            packs_slices = args.size(blocking.packs_slices) if kernel.slice_kb else 0
         a, b, rows, strides = Operands.plan(args, problem, batch, weights)
         padded, kept = any(slide.limit is not None for slide in blocking.rows), args.simple(keeps)
         on_registers = kernel.fuses_epilogue and not kernel.is_checked and len(rows) == 1
@@ -163,7 +163,7 @@ class Gemm:
         if not (tile := streaming(blocking.kernel, blocking)):
             return None
         panels = replace(self.panels, kernel=tile)
-        own = replace(self, kernel=tile, panels=panels, prefetch_distance=0, packs_slices=False)
+        own = replace(self, kernel=tile, panels=panels, prefetch_distance=0, packs_slices=0)
         packer = self.packer and RowPacker.plan(args, tile, blocking.depth, tile.rows)
         return replace(own, packer=packer)
 
@@ -187,8 +187,9 @@ class Gemm:
         fill = value(k, self.fill).to(self.a.dtype)
         top, bottom = map(k.unknown, block.rows)
         self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, fill))
-        if self.packer and not self.packs_slices:
-            self._pack(k, block, self._whole(k, block))
+        if self.packer:
+            with k.when(value(k, self.packs_slices).eq(0)):
+                self._pack(k, block, self._whole(k, block))
 
     def pack_row(self, k: Code, row: Value, source: Value) -> None:
         """Packs a row that the caller has found, for a product without batches or windows."""
@@ -206,7 +207,8 @@ class Gemm:
         with self.kernel.running(k, block.height):
             for part in self._slices(k, block):
                 if self.packs_slices:
-                    self._pack(k, block, part)
+                    with k.when(value(k, self.packs_slices).ne(0)):
+                        self._pack(k, block, part)
                 for column in k.range(*block.columns, self.kernel.columns):
                     self._sweep(k, block, part, column)
         if self.kernel.is_checked:

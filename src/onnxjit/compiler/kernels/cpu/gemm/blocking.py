@@ -10,6 +10,7 @@ from onnxjit.compiler.kernels.cpu.microkernels import catalog
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry, geometry
 from onnxjit.compiler.kernels.engine import Knobs, Options, likely_best
+from onnxjit.compiler.kernels.launch import is_positive
 from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Access, Contraction
@@ -24,6 +25,8 @@ _STREAMED_KB = (1024, 1 << 20, 0)
 A tile reads too little of each row for the hardware prefetcher. Attention's rows lie far apart at
 any size.
 """
+
+_LOW_ROWS, _LOW_BYTES = 64, 320 * 1024
 
 _DEEP = 1024
 WIDE = 1024
@@ -87,12 +90,27 @@ class Blocking(Geometry):
         return 2 * self.kernel.rows * last.stride * last.step * dims.minimum(streamed, 1)
 
     @property
-    def packs_slices(self) -> bool:
-        """Whether to pack a slice of the rows at a time. All of them would leave the second-level
+    def is_low(self) -> Dim:
+        """It is 1 for so few packed rows that the weights take as long to arrive as to multiply.
+        A thread then packs all rows once, and takes panels in the order in which they lie."""
+        room = _LOW_BYTES - self.height * self.depth * self.taps * 4
+        return is_positive(dims.minimum(_LOW_ROWS + 1 - self.height, room))
+
+    @property
+    def packs_slices(self) -> Dim:
+        """It is 1 to pack a slice of the rows at a time. All of them would leave the second-level
         cache, or serve just one block of columns."""
         if not (self.kernel.packs_rows and self.kernel.slice_kb):
-            return False
-        return dims.hint(self.depth * self.taps) > _DEEP or dims.hint(self.width) <= WIDE
+            return 0
+        pays = dims.hint(self.depth * self.taps) > _DEEP or dims.hint(self.width) <= WIDE
+        return (1 - self.is_low) * pays
+
+    @property
+    def packed_depth(self) -> Dim:
+        """The steps of a row that are packed at a time, with each run in whole chunks."""
+        step = self.kernel.row_format.step
+        whole, part = self.chunks(step), self.tap_slice * ceil_div(self.depth_slice, step)
+        return (whole + self.packs_slices * (part - whole)) * step
 
     @property
     def corner(self) -> tuple[int, int]:

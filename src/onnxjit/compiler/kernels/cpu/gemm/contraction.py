@@ -118,8 +118,8 @@ def _packed_block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[
     """Each block of rows fetches the weights again, and a block of columns may pack the rows."""
     (rows, columns), form = blocking.corner, blocking.kernel.row_format
     row_bytes = blocking.chunks(form.step) * form.size * form.dtype.itemsize
-    widest = slicing.WIDE if blocking.packs_slices else _MOST_COLUMNS
-    if blocking.packs_slices:
+    widest = _MOST_COLUMNS if blocking.packs_slices == 0 else slicing.WIDE
+    if blocking.packs_slices != 0:
         row_bytes = 4 * minimum(blocking.width, widest)
     tallest = minimum(maximum(knobs["rows_kb"] * 1024 // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
     sharers = ceil_div(THREADS, batches)
@@ -129,6 +129,8 @@ def _packed_block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[
     tall = round_up(ceil_div(blocking.height, down), rows)
     down, panels = ceil_div(blocking.height, tall), ceil_div(blocking.width, columns)
     wanted = ceil_div((knobs["items_per_thread"] - by_rows) * THREADS, batches * down)
+    if blocking.kernel.slice_kb:
+        wanted = maximum(wanted, blocking.is_low * panels)
     across = maximum(ceil_div(panels, ceil_div(widest, columns)), wanted)
     return tall, ceil_div(panels, across) * columns
 

@@ -65,7 +65,7 @@ class Sweep:
     taps: Size | Value
     depth: Size
     prefetch_distance: Size | Value
-    packs_slices: bool
+    packs_slices: Size
 
     def in_place(self, k: Code, tap: Value, row: Value, count: int) -> list[Value]:
         return [address.pointer(self.left) for address in self.table.rows(k, tap, row, count)]
@@ -164,7 +164,7 @@ class Sweep:
     ) -> Iterator[tuple[Panel, list[Value]]]:
         """The panel and the rows of each contiguous part of a tile's slice."""
         if self.packer:
-            done = 0 if self.packs_slices else part.done
+            done = part.done * (1 - value(k, self.packs_slices))
             yield panel._replace(depth=part.length), self.packer.rows(k, row, height, done)
             return
         form = self.kernel.panel_format if self.taps != 1 else None

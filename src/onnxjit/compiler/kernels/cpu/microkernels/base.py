@@ -65,8 +65,9 @@ class Prefetch(NamedTuple):
 
     cursor: Var
     step: Value
-    reach: int
-    """The bytes that each round asks for, which are at least a step."""
+    reach: int = 0
+    """The bytes that each round asks for, which are at least a step. Without any, a loop asks for
+    the step itself. That costs a branch, and suits long rounds."""
     spacing: int = CACHE_LINE
 
     @staticmethod
@@ -74,10 +75,12 @@ class Prefetch(NamedTuple):
         """Shares the `size` bytes of each round among so many tiles."""
         return Prefetch(k.var(start.pointer(U8)), ((tiles + (size - 1)) // tiles).min(reach), reach)
 
-    def advance(self) -> None:
+    def advance(self, k: Code) -> None:
         cursor = self.cursor.get()
-        for offset in range(0, self.reach, self.spacing):
+        for offset in range(0, self.reach or 1, self.spacing):
             (cursor + offset).prefetch()
+        for rest in () if self.reach else k.range(CACHE_LINE, self.step, CACHE_LINE):
+            (cursor + rest).prefetch()
         self.cursor.set(cursor + self.step)
 
 

@@ -132,7 +132,7 @@ class BytePairs:
                 with k.otherwise():
                     self._steps(tile, chunk, first, step, _widened)
             if ahead:
-                ahead.advance()
+                ahead.advance(k)
             cursor.set(chunk + self.format.size)
 
     def _steps(

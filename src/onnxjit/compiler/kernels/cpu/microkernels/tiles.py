@@ -259,7 +259,7 @@ class RegisterTile(MicroKernel):
         for first in k.range(0, bulk, self.round):
             self._steps(tile, start, first, self.round)
             if ahead:
-                ahead.advance()
+                ahead.advance(k)
         if self.ragged or self.compact:
             for first in k.range(bulk, depth, self.group):
                 self._steps(tile, start, first, self.group)

@@ -221,7 +221,7 @@ class PairedTile(ScaledTile):
                     total.set(b2.fma(a2, total.get()).pinned(b2, *[a2] * (a2.lanes > 1)))
             b.set(b.get() + self.columns)
             if panel.ahead:
-                panel.ahead.advance()
+                panel.ahead.advance(k)
 
         def totals(row: Row, line: Sequence[Var]) -> Iterator[Value]:
             term = (row.record + TERM).load().splat(self.lanes)

@@ -195,7 +195,7 @@ class ShortTile(ScaledTile):
                 for total, pair in zip(line, pairs, strict=True):
                     total.set(total.get().dot(words, pair, I16).pinned())
             if panel.ahead:
-                panel.ahead.advance()
+                panel.ahead.advance(k)
         self._add_all(k, rows, panel.start, ((x.get().to(F32) for x in line) for line in sums))
 
     def _apart(self, k: Code, row: Row, panel: Value) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
@@ -37,7 +37,8 @@ SCALE, KIND, HEADER = 0, 1, CACHE_LINE // 4
 """The words of a row's record: its scale, and an integer that is negative unless the row needs a
 loop of its own. The elements come after the header."""
 
-_PREFETCHED_LINES = 3
+_LOW_TILES = (2, 4)
+"""Their rows. One row would take as long as two, which wait for the second-level cache."""
 
 _THIN = 0.4
 """What a vector of columns takes in addition, in a tile of its own."""
@@ -56,6 +57,8 @@ class Row(NamedTuple):
     kept: Value
     """The lanes of each vector that count in `source`, which are all or none."""
     to: Value
+    counts: Value | None = None
+    """Whether a tile's sums for it are wanted. Otherwise they are if it is ordinary."""
 
 
 class Rows(NamedTuple):
@@ -65,7 +68,7 @@ class Rows(NamedTuple):
     pitches: tuple[int, Value, Value]
 
     def at(self, row: Value | int) -> Row:
-        (record, source, kept, to), (words, from_pitch, pitch) = self
+        (record, source, kept, to, _), (words, from_pitch, pitch) = self
         return Row(record + words * row, source + from_pitch * row, kept, to + pitch * row)
 
 
@@ -215,18 +218,13 @@ class ScaledTile(MicroKernel):
 
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
         size = -(-self.panel_format.size // self.rounds)
-        return Prefetch.shared(
-            k,
-            upcoming,
-            tiles,
-            size,
-            min(-(-size // (3 * CACHE_LINE)), _PREFETCHED_LINES) * CACHE_LINE,
-        )
+        return Prefetch(k.var(upcoming.pointer(U8)), (tiles + (size - 1)) // tiles)
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         assert tile.corner
         panel, height = tile.panel, len(tile.rows)
         count = (k.const(tile.height) - tile.row).min(height)
+        lower = (0, *(n for n in _LOW_TILES if n + 1 < height))
         depth, pitch = k.const(self.chunk), k.const(tile.pitch)
         for chunk in k.range(0, (panel.depth + (self.chunk - 1)) // self.chunk):
             record = tile.rows[0] + chunk * (self.rows * self.record_words)
@@ -242,34 +240,46 @@ class ScaledTile(MicroKernel):
             # The records past a block's last row hold anything, and count as ordinary.
             records = (record + n * self.record_words for n in range(height))
             kinds = [(count > n).select(kind_of(x), -1) for n, x in enumerate(records)]
-            special = height + sum((x >> 31).to(I64) for x in kinds)
-            with k.when(is_whole := count - special >= (2 * height + 2) // 3):
+            ordinary = count - height - sum((x >> 31).to(I64) for x in kinds)
+            with k.when(ordinary > lower[-1]):
                 whole = Panel(stored, depth, expanded, panel.ahead)
                 self._together(k, list(map(rows.at, range(height))), whole)
-            with k.when(~is_whole | functools.reduce(Value.__and__, kinds).ne(-1)):
-                self._row_by_row(k, rows, count, stored, panel.ahead, is_whole)
+            with k.otherwise():
+                self._low_tile(k, lower, rows, count, ordinary, stored, panel.ahead)
+            with k.when(functools.reduce(Value.__and__, kinds).ne(-1)):
+                self._row_by_row(k, rows, count, stored)
 
     @routine
-    def _row_by_row(
-        self, k: Code, rows: Rows, count: Value, start: Value, ahead: Prefetch | None, began: Value
+    def _low_tile(
+        self,
+        k: Code,
+        heights: tuple[int, ...],
+        rows: Rows,
+        count: Value,
+        few: Value,
+        start: Value,
+        ahead: Prefetch | None,
     ) -> None:
-        """Adds what a whole tile has left, or all. Ordinary rows go two at a time, and get the same
-        bits as in a whole tile."""
-        share = ahead and began.select(0, (ahead.step * self.rounds + count - 1) // count)
-        panel, waiting = Panel(start, k.const(self.chunk)), k.var(-1)
+        """Takes a tile's `few` ordinary rows together. They get the same bits as in a whole one."""
+        numbers = k.var(0)  # a hexadecimal digit for each
         for number in k.range(0, count):
-            if ahead and share:
-                for offset in k.range(0, share, CACHE_LINE):
-                    (ahead.cursor.get() + offset).prefetch()
-                ahead.cursor.set(ahead.cursor.get() + share)
-            with k.when(is_special := kind_of((row := rows.at(number)).record) >= 0):
+            is_ordinary = kind_of(rows.at(number).record) < 0
+            numbers.set(is_ordinary.select(numbers.get() * 16 + number, numbers.get()))
+        for least, height in itertools.pairwise(heights):
+            with k.when((few > least) & (few <= height)):
+                own = (rows.at(numbers.get() >> 4 * n & 15) for n in range(height))
+                counted = [row._replace(counts=few > n) for n, row in enumerate(own)]
+                self._together(k, counted, Panel(start, k.const(self.chunk), ahead=ahead))
+        if ahead:
+            for _ in k.range(0, few.eq(0).select(self.rounds, 0)):
+                ahead.advance(k)
+
+    @routine
+    def _row_by_row(self, k: Code, rows: Rows, count: Value, start: Value) -> None:
+        """Adds what the tiles have left."""
+        for row in map(rows.at, k.range(0, count)):
+            with k.when(kind_of(row.record) >= 0):
                 self._apart(k, row, start)
-            with k.when(~(is_special | began)):
-                with k.when((other := waiting.get()) >= 0):
-                    self._together(k, [rows.at(other), row], panel)
-                waiting.set((other >= 0).select(-1, number))
-        with k.when(waiting.get() >= 0):
-            self._together(k, [rows.at(waiting.get())], panel)
         self._amend(k, rows, count, start)
 
     def _amend(self, k: Code, rows: Rows, count: Value, panel: Value) -> None:
@@ -278,9 +288,9 @@ class ScaledTile(MicroKernel):
     def _add_all(
         self, k: Code, rows: Sequence[Row], panel: Value, sums: Iterable[Iterable[Value]]
     ) -> None:
-        """Adds the sums of those rows that are ordinary."""
+        """Adds the sums of those rows that count."""
         for row, line in zip(rows, sums, strict=True):
-            with k.when(kind_of(row.record) < 0) if len(rows) > 2 else nullcontext():
+            with k.when(row.counts or kind_of(row.record) < 0):
                 self._add(row, panel, line)
 
     def _add(self, row: Row, panel: Value, sums: Iterable[Value]) -> None:
