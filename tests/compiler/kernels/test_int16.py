@@ -6,6 +6,8 @@ from hard_numbers import INPUTS, WEIGHTS, draw
 from support import Net, engines, load, normal, one_node, run, unfused_result, without_features
 
 from onnxjit.compiler import target
+from onnxjit.compiler.kernels.cpu.microkernels.scaled import shorts
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.computed import ComputedShorts
 
 HOST = target.host_target()
 pytestmark = pytest.mark.skipif(not HOST.has("avx2"), reason="int16 products take AVX2")
@@ -14,8 +16,11 @@ BAR = 3e-4
 
 
 @pytest.fixture(autouse=True)
-def without_amx(monkeypatch):
+def int16_pays(monkeypatch):
+    """Whichever processor runs the tests."""
     monkeypatch.setenv("ONNXJIT_AMX", "0")
+    monkeypatch.setattr(shorts, "gain_of", lambda _: 2)
+    monkeypatch.setattr(ComputedShorts, "fewest_tokens", staticmethod(lambda *_: 8))
 
 
 @pytest.fixture(params=["host", "avx2"])
@@ -122,3 +127,77 @@ def test_convolutions(channels, filters, form):
     assert "int16_conv" in engines(session)
     got, wanted = run(session, **feed)[0], unfused_result(model, feed)[0]
     assert worst_row(np.moveaxis(got, 1, -1), np.moveaxis(wanted, 1, -1)) < BAR
+
+
+def attention(tokens="t", size=41, is_causal=False, turned=False):
+    """With a mask that is fed, or a causal one. Turned values have their keys side by side."""
+    net, shape = Net(opset=23), [1, 2, tokens, size]
+    q, k = (net.input(name, shape) for name in "qk")
+    v = net.input("v", [1, 2, size, tokens] if turned else shape)
+    v = net.Transpose(v, perm=[0, 1, 3, 2]) if turned else v
+    if is_causal:
+        net.Attention(q, k, v, is_causal=1)
+    else:
+        scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), np.float32(0.15))
+        net.MatMul(net.Softmax(net.Add(scores, net.input("mask", [tokens]))), v)
+    return net
+
+
+def attended(tokens, size=41):
+    """Every fifth key is masked."""
+    feed = {name: normal(1, 2, tokens, size, seed=seed) for seed, name in enumerate("qkv")}
+    return feed | {"mask": np.where(np.arange(tokens) % 5 == 3, -np.inf, 0).astype(np.float32)}
+
+
+def attention_error(net, session, feed, scales=1):
+    with np.errstate(all="ignore"):
+        return worst_row(
+            run(session, **feed)[0] / scales, unfused_result(net.model(), feed)[0] / scales
+        )
+
+
+HARD_ATTENTION = [
+    ("v", np.s_[..., 3, :], 1e30),
+    ("v", np.s_[..., 8, 2], -3e38),
+    ("k", np.s_[..., 3, :], 1e15),
+    ("k", np.s_[..., 8, 2], 1e30),
+    ("v", np.s_[...], 1e-30 * normal(150, 41)),
+    ("v", np.s_[...], 1e30 * normal(150, 41)),
+    ("mask", np.s_[:130], -80),
+    *((name, np.s_[..., 20:140, :], 0) for name in "qkv"),
+    *((name, np.s_[0, 1, n, 7], x) for name in "qkv" for n in (3, 140) for x in (np.inf, np.nan)),
+    *(("mask", np.s_[9], x) for x in (np.inf, np.nan)),
+]
+
+
+def test_attention(processor):
+    session = (net := attention()).session(precision="half")
+    assert engines(session) == ["int16_attention"]
+    assert attention_error(net, session, attended(7)) < 1e-6  # which is too short to round
+    for tokens in (8, 33, 128, 301):
+        assert 1e-5 < attention_error(net, session, attended(tokens)) < BAR
+    for number, (name, where, x) in enumerate(HARD_ATTENTION):
+        (feed := attended(150))[name][where] = x
+        assert attention_error(net, session, feed) < 2 * BAR, number
+    feed = attended(150)
+    feed["q"], feed["k"] = feed["q"] * 1e25, feed["k"] * 1e-25
+    assert attention_error(net, session, feed) < BAR
+    feed, scales = attended(150), np.where(np.arange(41) == 5, 300, 1).astype(np.float32)
+    assert attention_error(net, session, feed | {"v": feed["v"] * scales}, scales) < 1e-3
+
+
+def test_attention_of_a_fixed_length_with_turned_values():
+    net, feed = attention(277, 32, turned=True), attended(277, 32)
+    feed["v"][..., 3, :] = 1e30
+    feed["v"] = feed["v"].swapaxes(2, 3).copy()
+    session = net.session(precision="half")
+    assert engines(session) == ["int16_attention"] and attention_error(net, session, feed) < BAR
+
+
+def test_causal_attention_has_the_same_bits_at_any_thread_count():
+    net, feed = attention(is_causal=True), attended(301)
+    del feed["mask"]
+    feed["v"][..., 290, :] *= 1e20
+    one, many = (net.session(precision="half", threads=n) for n in (1, 5))
+    assert engines(one)[-1] == "int16_attention" and attention_error(net, one, feed) < BAR
+    np.testing.assert_array_equal(run(one, **feed)[0], run(many, **feed)[0])

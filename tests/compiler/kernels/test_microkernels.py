@@ -52,7 +52,7 @@ class Toy(MicroKernel):
         chunks = runs.reshape(*batch, -1, STEP, runs.shape[-1] // self.columns, self.columns)
         return np.moveaxis(chunks[..., ::-1, :, :], -2, len(batch))
 
-    def pack_columns(self, k, to, staged):
+    def pack_columns(self, k, to, staged, depth, table):
         for step in k.range(0, STEP):
             line = (staged + step * self.columns).load(Span(self.columns))
             (to + (STEP - 1 - step) * self.columns).store(line)

@@ -30,6 +30,7 @@ from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.graph.primitives import Constant
 from onnxjit.compiler.kernels.cpu import products
 from onnxjit.compiler.kernels.cpu.microkernels.rounding import RoundingTile
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.computed import ComputedShorts
 from onnxjit.compiler.target import Target, host_target
 from onnxjit.storage.source import Source
 
@@ -81,6 +82,8 @@ def test_half_rounds_the_operands_of_attention(causal, monkeypatch):
         return "" if "the processor has no" in real(*given) else real(*given)
 
     monkeypatch.setattr(RoundingTile, "objection", objection)
+    monkeypatch.setattr(RoundingTile, "pays", lambda *_: True)
+    monkeypatch.setattr(ComputedShorts, "pays", lambda *_: False)
     net = Net(opset=23)
     net.Attention(*(net.input(name, [1, 2, "t", 41]) for name in "qkv"), is_causal=causal)
     session = net.session(precision="half")

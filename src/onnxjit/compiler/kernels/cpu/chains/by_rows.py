@@ -29,6 +29,8 @@ from onnxjit.compiler.kernels.cpu.chains.stages import (
 from onnxjit.compiler.kernels.cpu.gemm.block import Gemm
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Blocking
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import geometry
+from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.engine import Knobs, Options, likely_best
 from onnxjit.compiler.kernels.key_counts import KeyCounts
 from onnxjit.compiler.kernels.launch import (
@@ -36,6 +38,7 @@ from onnxjit.compiler.kernels.launch import (
     Launch,
     merge_axes,
     show,
+    with_alternative,
 )
 from onnxjit.compiler.kernels.windows import KernelAxis, window_axes
 from onnxjit.compiler.problems import (
@@ -81,7 +84,18 @@ def launch(
     engine: str, kind: type[MicroKernel] | None, chain: Chain, target: Target, knobs: Knobs
 ) -> Launch:
     """Without a kind of micro-kernel, each product takes its own likely best."""
-    plan, runs = _Planner(kind, chain, target, knobs), layout.runs_of(chain)
+    usual = _launch(engine, _Planner(Arguments(), kind, chain, target, knobs), chain)
+    if not (kind and (fewest := kind.fewest_tokens(geometry(chain.products[0]), target))):
+        return usual
+    lacking = fewest - minimum(*chain.products[0].body.shape[-2:])
+    if not dims.bounds(lacking)[0] <= 0 < dims.bounds(lacking)[1]:
+        return usual
+    short = _launch(engine, _Planner(usual.arguments, RegisterTile, chain, target, knobs), chain)
+    return with_alternative(usual, lacking, short.template, short.items)
+
+
+def _launch(engine: str, plan: _Planner, chain: Chain) -> Launch:
+    runs = layout.runs_of(chain)
     args, bands, mix = plan.args, plan.bands, _skipping_mix(chain)
     kernel = ChainKernel(
         tuple(map(plan.run, runs, bands.spans)),
@@ -99,9 +113,14 @@ def launch(
 
 class _Planner:
     def __init__(
-        self, kind: type[MicroKernel] | None, chain: Chain, target: Target, knobs: Knobs
+        self,
+        args: Arguments,
+        kind: type[MicroKernel] | None,
+        chain: Chain,
+        target: Target,
+        knobs: Knobs,
     ) -> None:
-        self.args, self._kind, self._chain, self._target = Arguments(), kind, chain, target
+        self.args, self._kind, self._chain, self._target = args, kind, chain, target
         self._strip = {"strip": knobs["strip"]} if "strip" in knobs else {}
         self._ringed = {x for one in chain.stages for x in one.needs if one.needs[x] is Need.HALO}
         # Other pitches are never a power of two, which would crowd a few cache sets.
@@ -153,7 +172,7 @@ class _Planner:
         if isinstance(part, Rows):
             return RowStage.plan(args, target, stage)
         if isinstance(part, Contraction):
-            return self._batch(part, rows) if isinstance(part.b, Access) else self._layer(part)
+            return self._batch(stage, rows) if isinstance(part.b, Access) else self._layer(part)
         knobs = {**likely_best(stencil.options(part, target)), **self._strip, "strips_ahead": 0}
         self._strip = {}
         return WindowStage(stencil.plan(args, target, part, knobs))
@@ -164,9 +183,13 @@ class _Planner:
         tall, wide = rows * _TILES_PER_BLOCK, round_up(blocking.width, columns)
         return LayerStage(Gemm.plan(self.args, self._target, blocking, batch, tall, wide), tall)
 
-    def _batch(self, part: Contraction, rows: Dim) -> BatchStage:
+    def _batch(self, stage: Stage, rows: Dim) -> BatchStage:
+        part = stage.problem
+        assert isinstance(part, Contraction)
         args, shape, products = self.args, part.body.shape, self._chain.products
         blocking = Blocking.of(part.with_one_row_axis(), self._target, self._kind)
+        if stage.needs:
+            blocking = replace(blocking, kernel=blocking.kernel.for_weighted_sums())
         batch = merge_axes(shape, blocking.batch_strides(), range(len(shape) - 2))
         panels = sum(x.depth * x.body.shape[-1] * x.a.memory.dtype.itemsize for x in products)
         tiles = self.bands.number * dims.product(shape[part.batch_rank : -2])

@@ -22,6 +22,7 @@ from onnxjit.compiler.kernels.cpu.chains.stages import (
     WindowStage,
     Writer,
 )
+from onnxjit.compiler.kernels.cpu.microkernels.geometry import KEYS_PER_ROUND
 from onnxjit.compiler.kernels.key_counts import KeyCounts
 from onnxjit.compiler.kernels.launch import (
     Local,
@@ -33,8 +34,6 @@ from onnxjit.compiler.kernels.windows import KernelAxis
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.frozen import frozen
-
-_KEYS_PER_ROUND = 64
 
 Lines = tuple[Value, Value]
 AnyStage = RowStage | WindowStage | LayerStage | BatchStage
@@ -165,11 +164,11 @@ class ChainKernel:
     def _seen(self, k: Code, slab: Value, bottom: Value) -> Value | None:
         """The keys that a tile needs. Whole rounds of the softmax keep the order of its sums."""
         if self.key_counts:
-            unit = _KEYS_PER_ROUND // (1 if self.has_fixed_keys else 4)
+            unit = KEYS_PER_ROUND // (1 if self.has_fixed_keys else 4)
             keys = (self.key_counts.of(k, slab) + (unit - 1)) // unit * unit
         elif self.horizon is not None:
             last = (value(k, self.horizon) + bottom).max(1) - 1
-            keys = (last // _KEYS_PER_ROUND + 1) * _KEYS_PER_ROUND
+            keys = (last // KEYS_PER_ROUND + 1) * KEYS_PER_ROUND
         else:
             return None
         scores = self.runs[0].stages[0]

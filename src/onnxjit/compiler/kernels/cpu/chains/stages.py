@@ -187,6 +187,8 @@ class BatchStage:
             address, keys = product.b.at(k, batch).address(), tile.seen or k.const(0)
             packed = value(k, product.keeps).eq(1) & packed_from.get().eq(address)
             packed &= keys <= packed_keys.get()
+            if self.is_mix and (form := product.kernel.panel_format):  # a chunk has one scale
+                packed &= (keys % form.step).eq(0) | keys.eq(packed_keys.get())
             packed_from.set(address)
             packed_keys.set(packed.select(packed_keys.get(), keys))
             reach, end = (tile.seen, width) if self.is_mix else (None, tile.seen or width)

@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from onnxjit.compiler.dtypes import BOOL, I32
@@ -187,6 +188,7 @@ class Gemm:
         fill = value(k, self.fill).to(self.a.dtype)
         top, bottom = map(k.unknown, block.rows)
         self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, fill))
+        self.panels.prepare(k, block, value(k, self.width), block.reach or depth)
         if self.packer:
             with k.when(value(k, self.packs_slices).eq(0)):
                 self._pack(k, block, self._whole(k, block))
@@ -314,8 +316,23 @@ class Gemm:
 
     @routine
     def _repair(self, k: Code, block: Block) -> None:
+        with (
+            k.when(~self._trusts_edges(k, block)) if self.kernel.distrusts_lines else nullcontext()
+        ):
+            for row in k.range(*block.rows):
+                self._repair_row(k, block, row)
+
+    def _trusts_edges(self, k: Code, block: Block) -> Value:
+        """Whether the micro-kernel trusts all sums in the block's first row and first column."""
+        (top, _), (left, right), span = block.rows, block.columns, Span(self.kernel.lanes)
+        is_trusted = k.var(k.lane_numbers(span.lanes) >= 0)
+        for column in k.range(left, right, span.lanes):
+            sums = self._sums_at(k, block, top, column).load(span._replace(active=right - column))
+            is_trusted.set(is_trusted.get() & self.kernel.trusts(sums))
+        rest = k.var(is_trusted.get().fold(Value.__and__))
         for row in k.range(*block.rows):
-            self._repair_row(k, block, row)
+            rest.set(rest.get() & self.kernel.trusts(self._sums_at(k, block, row, left).load()))
+        return rest.get()
 
     def _repair_row(self, k: Code, block: Block, row: Value) -> None:
         """Computes a row's sums again, the direct way, where the micro-kernel distrusts them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from contextlib import nullcontext
 
+from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking, Slice
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
@@ -17,7 +18,7 @@ from onnxjit.compiler.kernels.launch import Arguments, Local, Size, Strided, val
 from onnxjit.compiler.kernels.routines import routine
 from onnxjit.compiler.language.code import Code, dot
 from onnxjit.compiler.language.ir import Index, Span, Value
-from onnxjit.compiler.language.shuffles import transposed
+from onnxjit.compiler.language.shuffles import folded_across, transposed
 from onnxjit.compiler.problems import Access
 from onnxjit.frozen import frozen
 from onnxjit.plan.dims import Dim, ceil_div
@@ -41,7 +42,8 @@ class Panels:
             kept = args.dim(keeps) * width // kernel.columns * chunks
             room = args.local((ceil_div(sliced, form.step) + kept) * form.size, form.dtype)
             staged = args.local(form.step * kernel.columns, b.dtype) if form.step > 1 else None
-            return ComputedPanels(kernel, b, form, args.size(chunks), room, keeps, staged)
+            tables = args.local(chunks * form.table, form.dtype) if form.table else None
+            return ComputedPanels(kernel, b, form, args.size(chunks), room, keeps, staged, tables)
         if not kernel.expansion:
             return ConstantPanels(kernel, b, form, args.size(chunks), None)
         wide, _ = kernel.expansion
@@ -54,8 +56,11 @@ class Panels:
         start, width = block.b + dot((part.line, column), strides), block.columns[1] - column
         return Panel(start, part.depth, strides=strides, width=width)
 
+    def prepare(self, k: Code, block: Block, width: Value, depth: Value) -> None:
+        """Does what must come before a block's rows are packed."""
+
     def tables(self, k: Code, block: Block, width: Value, done: Value) -> Value | None:
-        """What constant weights of that width give the packer of rows, after `done` steps."""
+        """What a `b` of that width gives the packer of rows, after `done` steps."""
         return None
 
     def vector(self, k: Code, block: Block, line: Value, step: Value, column: Value) -> Value:
@@ -116,6 +121,42 @@ class ComputedPanels(_Packed):
     """It is 1 if all panels stay in scratch memory, for the next block."""
     staged: Local | None
     """Where a chunk is gathered for the micro-kernel to convert, unless the format is plain."""
+    own_tables: Local | None
+    """They are for a micro-kernel that takes all of the depth at once."""
+
+    def prepare(self, k: Code, block: Block, width: Value, depth: Value) -> None:
+        if self.own_tables:
+            source = Panel(block.b, depth, strides=values(k, self.b.strides[-2:]), width=width)
+            with k.when(~block.packed) if block.packed else nullcontext():
+                self._measure(k, self.own_tables.pointer(k), source)
+
+    def tables(self, k: Code, block: Block, width: Value, done: Value) -> Value | None:
+        return self.own_tables.pointer(k) if self.own_tables else None
+
+    @routine
+    def _measure(self, k: Code, tables: Value, b: Panel) -> None:
+        """Has the tables made of each line's L1 norm."""
+        lanes, step, (down, across) = self.kernel.lanes, self.format.step, b.strides
+        for start in k.range(0, b.depth, step):
+            for line in k.range(0, (b.depth - start).min(step), lanes):
+                first, count = b.start + (start + line) * down, b.depth - start - line
+                if across.known == 1:
+                    lines = [first + (count - 1).min(n) * down for n in range(lanes)]
+                    totals = [k.var(k.const(0, F32, lanes)) for _ in lines]
+                    for column in k.range(0, b.width, lanes):
+                        for own, total in zip(lines, totals, strict=True):
+                            x = (own + column).load(Span(lanes, b.width - column))
+                            total.set(total.get() + x.apply("abs"))
+                    norms = folded_across([x.get() for x in totals])
+                else:
+                    total = k.var(k.const(0, F32, lanes))
+                    offsets = None if down.known == 1 else k.lane_numbers(lanes) * down
+                    for column in k.range(0, b.width):
+                        x = (first + column * across).load(Span(lanes, count), offsets)
+                        total.set(total.get() + x.apply("abs"))
+                    norms = total.get()
+                table = tables + start // step * self.format.table
+                self.kernel.pack_table(table, line, norms)
 
     def fetch(self, k: Code, block: Block, part: Slice, column: Value) -> Panel:
         offset = self.offset(k, column - block.columns[0], part.done) * value(k, self.keeps)
@@ -152,9 +193,12 @@ class ComputedPanels(_Packed):
                 first = source.start + (tap * part.depth + start) * source.strides[0]
                 lines = (part.depth - start).min(step)
                 self._gather(k, staged, source._replace(start=first), lines)
-                for at in k.range(lines * kernel.columns, step * kernel.columns, kernel.lanes):
+                filled = ((lines + (kernel.round - 1)) // kernel.round * kernel.round).min(step)
+                for at in k.range(lines * kernel.columns, filled * kernel.columns, kernel.lanes):
                     (staged + at).store(0, Span(kernel.lanes))
-                kernel.pack_columns(k, cursor.get(), staged)
+                table = self.own_tables.pointer(k) if self.own_tables else None
+                table = table and table + start // step * self.format.table
+                kernel.pack_columns(k, cursor.get(), staged, lines, table)
                 cursor.set(cursor.get() + self.format.size)
 
     @routine

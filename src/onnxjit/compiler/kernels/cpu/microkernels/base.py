@@ -56,8 +56,8 @@ class Packing(NamedTuple):
     content: str = ""
     """What tells it from other formats of these sizes. Products share only rows of one format."""
     table: int = 0
-    """The elements that constant weights give the packer of rows for each chunk. These tables lie
-    after the last panel."""
+    """The elements that `b` gives the packer of rows for each chunk. The tables of constant weights
+    lie after the last panel."""
 
 
 class Prefetch(NamedTuple):
@@ -148,6 +148,8 @@ class MicroKernel(ABC):
     """Whether it has the rows packed. Otherwise it reads them where they lie."""
     fuses_epilogue: ClassVar[bool] = True
     """Whether a short epilogue is applied to the sums while they are in registers."""
+    distrusts_lines: ClassVar[bool] = False
+    """Whether a sum that it distrusts always lies in a whole row or column of such sums."""
 
     bulk: ClassVar[float] = 1
     """The size of its weights, as a part of their own."""
@@ -178,6 +180,11 @@ class MicroKernel(ABC):
         return 1
 
     @staticmethod
+    def fewest_tokens(scores: Geometry, target: Target) -> int:
+        """A run of attention with fewer queries or keys than this takes the register tile."""
+        return 0
+
+    @staticmethod
     def from_producer(shape: Geometry, target: Target, share: float) -> Format | None:
         """The format in which it wants the producer of float32 rows to write them."""
         return None
@@ -192,6 +199,10 @@ class MicroKernel(ABC):
 
     def planned(self, args: Arguments) -> Self:
         """The micro-kernel with any scratch memory of its own."""
+        return self
+
+    def for_weighted_sums(self) -> MicroKernel:
+        """The one for rows that weigh the lines of a computed `b`, and may leave some out."""
         return self
 
     # The formats of its operands
@@ -219,8 +230,15 @@ class MicroKernel(ABC):
         """Lays out `[*batch, *taps, depth, columns]` as `[*batch, panels, chunks, size]`."""
         raise NotImplementedError
 
-    def pack_columns(self, k: Code, to: Value, staged: Value) -> None:
-        """Writes one chunk of a panel of a computed `b`, which is given as `[step, columns]`."""
+    def pack_columns(
+        self, k: Code, to: Value, staged: Value, depth: Value, table: Value | None
+    ) -> None:
+        """Writes one chunk of a panel of a computed `b`, which is given as `[step, columns]`.
+        Zeros follow its `depth` lines, up to a whole round."""
+        raise NotImplementedError
+
+    def pack_table(self, table: Value, line: Value, norms: Value) -> None:
+        """Writes a part of a chunk's table, given the L1 norms of some lines of a computed `b`."""
         raise NotImplementedError
 
     def expand(self, k: Code, to: Value, stored: Value, depth: Value) -> None:

@@ -9,6 +9,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BlockDots
 from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingShorts, StreamingTile
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import geometry
 from onnxjit.compiler.kernels.cpu.microkernels.rounding import RoundingTile
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.computed import ComputedShorts
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired import PairedTile
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
@@ -19,6 +20,7 @@ MICRO_KERNELS: tuple[type[MicroKernel], ...] = (
     TileDots,
     BlockDots,
     TileProducts,
+    ComputedShorts,
     RoundingTile,
     StreamingShorts,
     ShortTile,

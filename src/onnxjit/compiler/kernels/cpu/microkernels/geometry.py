@@ -14,6 +14,9 @@ from onnxjit.plan.dims import Dim
 FEW_ROWS = 4
 """Up to so many rows, a matmul streams its weights and has no use for a tile."""
 
+KEYS_PER_ROUND = 64
+"""Under a causal mask, attention takes a multiple of so many keys."""
+
 _BATCH, _MANY_COLUMNS = 2, 768
 
 _STREAMED_BYTES = 5

@@ -43,7 +43,8 @@ class RoundingTile(RegisterTile):
     @classmethod
     def pays(cls, shapes: Sequence[Geometry], target: Target, share: float) -> bool:
         rows, depth = dims.hint(shapes[0].problem.body.shape[-2]), dims.hint(shapes[0].depth)
-        return rows >= _FEWEST_ROWS and depth >= _SHALLOWEST
+        # On x86, int16 has a tenth of the error at nearly the same speed.
+        return rows >= _FEWEST_ROWS and depth >= _SHALLOWEST and not target.is_x86
 
     @classmethod
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> RoundingTile:
@@ -62,7 +63,9 @@ class RoundingTile(RegisterTile):
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         to.store(in_bfloat16(source.load(span)))
 
-    def pack_columns(self, k: Code, to: Value, staged: Value) -> None:
+    def pack_columns(
+        self, k: Code, to: Value, staged: Value, depth: Value, table: Value | None
+    ) -> None:
         for line in k.range(0, _CHUNK, 2):
             for first in range(0, self.columns, self.lanes):
                 lines = (staged + ((line + n) * self.columns + first) for n in (0, 1))

@@ -145,7 +145,9 @@ class RegisterTile(MicroKernel):
         stored = stored_bits(b, self.weights)
         return pack_constant(stored, shape.problem.batch_rank, self.columns, self.group)
 
-    def pack_columns(self, k: Code, to: Value, staged: Value) -> None:
+    def pack_columns(
+        self, k: Code, to: Value, staged: Value, depth: Value, table: Value | None
+    ) -> None:
         span, group = Span(self.lanes), self.group
         picks = [i % group * self.lanes + i // group for i in range(group * self.lanes)]
         for line in k.range(0, self.chunk * self.columns, group * self.columns):

@@ -182,7 +182,9 @@ class TileProducts(MicroKernel):
         tiles = np.stack(parts).reshape(words).transpose(1, 5, 2, 0, 6, 3, 7, 4)
         return np.ascontiguousarray(tiles).view(U8)
 
-    def pack_columns(self, k: Code, to: Value, staged: Value) -> None:
+    def pack_columns(
+        self, k: Code, to: Value, staged: Value, depth: Value, table: Value | None
+    ) -> None:
         for half, word in k.grid([2, TILE_ROWS]):
             lines = (staged + ((2 * word + n) * _SIDE + half * TILE_ROWS) for n in (0, 1))
             loaded = (x.load(Span(TILE_ROWS)) for x in lines)

@@ -8,6 +8,7 @@ multiplies them as floats.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -40,6 +41,10 @@ _ROW_NORM, COLUMN_NORM, LARGEST = 32750, 65500, 32767
 """The norms' product is under 2³¹, with room for what rounding adds. No element of a row can pass
 its norm, and a column with a large element gets a smaller one."""
 
+_INVERSE_ROOT = 0x66B0_8000
+"""Less half the bits of a sum of squares, it gives the bits of a factor that takes the norm to at
+most `_ROW_NORM`, and at least 93% of it. A root and a division would keep a short row waiting."""
+
 _LONGEST_CHUNK = 256
 """The error grows with its root, and is then 1.6e-4."""
 
@@ -52,8 +57,37 @@ ROUNDS = 1.5 * 2**23
 _FEWEST_STREAMED = 1 << 15
 """With so many weights, a few rows gain more from reading half the bytes than packing costs."""
 
+_ONE_MULTIPLIER = ("haswell", "broadwell", "bdver4", "znver1", "znver2")
+"""These have half as many pipes for products of integers as for FMA."""
+
 _MOST_ZEROS = 0.9
 """Pruned weights are rounded like others, and a selection is not."""
+
+
+_Pieces: TypeAlias = Iterable[tuple[Index, list[Value]]]
+"""A chunk of a row, as places with the one or two vectors that start there."""
+
+
+def objection_to_int16(problem: Contraction, target: Target) -> str:
+    if problem.a.memory.dtype != F32 or problem.scaling:
+        return "it takes float32"
+    if not (target.has("avx2") and target.has("fma")):
+        return "it takes x86 with AVX2"
+    return "the precision does not allow int16" * (Format.INT16_BLOCKS not in problem.formats)
+
+
+def gain_of(target: Target) -> float:
+    """How many times as fast as FMA the inner loop is."""
+    if _has_dots(target):
+        return 1.95
+    if target.adds_beside_fma:
+        return 1.6
+    # Intel adds integers on a third port, except with 512 bits.
+    return 1 if target.vector_bytes == 64 or target.cpu in _ONE_MULTIPLIER else 1.3
+
+
+def _has_dots(target: Target) -> bool:
+    return target.has("avx512vnni") or (target.has("avxvnni") and target.vector_bytes < 64)
 
 
 @frozen()
@@ -63,24 +97,23 @@ class ShortTile(ScaledTile):
     prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN | Use.PICKS
     bulk, most_growth = 0.5, 4
     overheads = 5, 20, 5
+    takes_whole_chunks: ClassVar[bool] = True
+    """Whether the inner loop runs on to the end of a last chunk."""
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
-        if problem.a.memory.dtype != F32 or isinstance(problem.b, Access) or problem.scaling:
-            return "it takes float32 with constant weights"
-        if not (target.has("avx2") and target.has("fma")):
-            return "it takes x86 with AVX2"
-        if Format.INT16_BLOCKS not in problem.formats:
-            return "the precision does not allow int16"
+        if isinstance(problem.b, Access):
+            return "it takes constant weights"
+        if fault := objection_to_int16(problem, target):
+            return fault
         is_fit = look_trained(problem.b, problem.batch_rank, _MOST_ZEROS)
         return "" if is_fit else "these weights get direct sums"
 
     @staticmethod
     def tiles(target: Target) -> dict[tuple[int, int], float]:
-        has_dots = target.has("avx512vnni") or target.has("avxvnni")
-        gain = 1.95 if has_dots else 1.6 if target.adds_beside_fma else 1.3
-        if target.registers < 32:
-            return {(4, 3): gain, (6, 2): gain} if has_dots else {(6, 2): gain}
+        gain = gain_of(target)
+        if target.registers < 32:  # a product that is added in a second step takes a register
+            return {(4, 3): gain, (6, 2): gain} if _has_dots(target) else {(6, 2): gain}
         return {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
 
     @staticmethod
@@ -131,52 +164,57 @@ class ShortTile(ScaledTile):
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         lanes, codes = self.lanes, (to + HEADER).pointer(U16)
 
-        def vectors(rescue: Value | None = None) -> Iterator[tuple[Index, Value]]:
-            """Each pass loads the chunk again, since the registers cannot hold it."""
-            for at, x in self._vectors(k, source, span, is_rare=bool(rescue)):
-                x = x * (table.pointer(F32) + at).load(Span(lanes)) if table else x
-                yield at, x * rescue if rescue else x
+        if span.active and self.takes_whole_chunks:
+            for at in k.range(span.active // lanes * lanes, self.chunk, lanes):
+                (codes + at).store(0, Span(lanes))
 
-        def sum_of_squares(rescue: Value | None = None) -> Value:
-            total, other = (k.var(k.const(0, F32, lanes)) for _ in range(2))
-            for _, x in vectors(rescue):
-                older = total.get()
-                total.set(other.get())
-                other.set(x.fma(x, older))
-            return summed([total.get(), other.get()])
+        def scaled(at: Index, x: Value) -> Value:
+            return x * (table.pointer(F32) + at).load(Span(lanes)) if table else x
 
-        def write(step: Value, growth: Value, rescue: Value | None = None) -> None:
-            for at, x in vectors(rescue):
-                (codes + at).store(x.fma(growth, ROUNDS).bits(U32).to(U16))
+        def unrolled() -> Iterator[tuple[Index, list[Value]]]:
+            for at in range(0, self.chunk, 2 * lanes):
+                starts = range(at, self.chunk, lanes)[:2]
+                yield at, [scaled(n, loaded(source, span, lanes, n, self.chunk)) for n in starts]
+
+        def looped(rescue: Value | None = None) -> Iterator[tuple[Index, list[Value]]]:
+            for at in k.range(0, end := k.const(span.active or self.chunk), lanes):
+                x = scaled(at, (source + at).load(Span(lanes, end - at)))
+                yield at, [x * rescue if rescue else x]
+
+        def sum_of_squares(pieces: _Pieces) -> Value:
+            sums = [k.var(k.const(0, F32, lanes)) for _ in range(2)]
+            for _, vectors in pieces:
+                for x, total in zip(vectors, sums, strict=False):
+                    total.set(x.fma(x, total.get()))
+            return summed([total.get() for total in sums])
+
+        def write(pieces: _Pieces, step: Value, growth: Value) -> None:
+            for at, vectors in pieces:
+                low, *high = (x.fma(growth, ROUNDS).bits(U16) for x in vectors)
+                (codes + at).store(low.shuffle(range(0, 2 * lanes * len(vectors), 2), *high))
             (to + SCALE).store(step)
             (to + KIND).pointer(I32).store(-1)
 
-        squares = sum_of_squares()
+        # A chunk stays in registers if it fits, and a last one may be far shorter than the others.
+        first: _Pieces = looped() if span.active else unrolled()
+        again: _Pieces = looped() if span.active else unrolled()
+        if not span.active and self.chunk <= lanes * lanes:
+            first = again = list(first)
+        squares = sum_of_squares(first)
         with k.when(~(is_small := squares < SQUARES[0]) & (squares < SQUARES[1])):
-            write(step := squares.apply("sqrt") * (1 / _ROW_NORM), 1 / step)
+            growth = (_INVERSE_ROOT - (squares.splat(lanes).bits(U32) >> 1)).bits(F32)
+            write(again, 1 / growth.lane(0), growth)
         with k.otherwise():
             rescue = is_small.select(k.const(_RESCUES[0], F32), _RESCUES[1])
-            with k.when((squares := sum_of_squares(rescue)) < np.inf):
+            with k.when((squares := sum_of_squares(looped(rescue))) < np.inf):
                 step = squares.apply("sqrt") * (1 / _ROW_NORM) / rescue
                 step = squares.eq(0).select(1, step + np.finfo(F32).smallest_subnormal)
-                write(step, 1 / (step * rescue), rescue)
+                write(looped(rescue), step, 1 / (step * rescue))
             with k.otherwise():
-                self._pack_not_finite(to, vectors(k.const(1, F32)))
+                self._pack_not_finite(to, looped())
 
-    def _vectors(
-        self, k: Code, source: Value, span: Span, is_rare: bool
-    ) -> Iterator[tuple[Index, Value]]:
-        """Those of a chunk of a row, with their places. Code that seldom runs is a loop."""
-        if not is_rare:
-            for at in range(0, self.chunk, self.lanes):
-                yield at, loaded(source, span, self.lanes, at, self.chunk)
-            return
-        for start in k.range(0, self.chunk, self.lanes):
-            rest = (k.const(span.active or self.chunk) - start).max(0)
-            yield start, (source + start).load(Span(self.lanes, rest))
-
-    def _pack_not_finite(self, to: Value, vectors: Iterable[tuple[Index, Value]]) -> None:
-        for at, x in vectors:
+    def _pack_not_finite(self, to: Value, pieces: _Pieces) -> None:
+        for at, (x,) in pieces:
             kept = (x.apply("abs") < np.inf).select(0, x.bits(U32) >> 16)
             ((to + HEADER).pointer(U16) + at).store(kept.to(U16))
         (to + SCALE).store(1)
