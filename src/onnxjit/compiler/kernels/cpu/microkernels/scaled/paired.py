@@ -56,7 +56,7 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array, DType
 
-_SPARSE = 0.4, 0.65
+_SPARSE = 0.3, 0.42
 """Up to this share of elements that are not 0, a list is faster. The first is for a narrow tile."""
 
 _DENSE, _SAMPLED = 0.8, 255

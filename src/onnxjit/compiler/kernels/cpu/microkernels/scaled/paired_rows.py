@@ -7,7 +7,7 @@ So the packer bounds the sum of |a·b| from below, for all columns at once. With
 
 The weights give the last sum for their worst column. A row whose bound is too small has its few
 *outliers* taken out, for a direct sum. If the rest fails too, as beside an infinity or a NaN, the
-row is *listed*: all its elements that are not 0 get a direct sum. So is a row that is half zeros,
+row is *listed*: all its elements that are not 0 get a direct sum. So is a row of mostly zeros,
 as after a ReLU, since that is faster.
 """
 
