@@ -98,10 +98,13 @@ class Masks:
         return emit.reshape(flags, (flags.shape[0], flags.shape[3]))
 
     def _real(self) -> Node:
-        """The tokens that are no padding. Where a fused model only counts a mask's flags, and
-        attends to that many first tokens, they are those that have a flag."""
+        """The tokens that are no padding. EmbedLayerNormalization only counts a mask's ones, and
+        attention then takes that many first tokens. There they are those that have a one."""
         masks = (x for attention in self.penalties for x in attention.scores.masks)
-        counts = (x for x in ancestry(masks) if x.op == p.Reduce("add", (1,)))
+        fused = (
+            x for x in ancestry(masks) if x.origin.operator.endswith("EmbedLayerNormalization")
+        )
+        counts = (x for x in fused if x.op == p.Reduce("add", (1,)))
         if flags := [x.inputs[0] for x in counts if x.inputs[0].shape == self.shape]:
             return self._emit.map("not", self._emit.map("eq", flags[0], 0))
         return self._any(self._open(penalty, LEAST_PENALTY) for penalty in self.penalties.values())
