@@ -9,6 +9,7 @@ import support
 from support import Net, assert_close, normal, onnxruntime_result, run
 
 import onnxjit
+from onnxjit.api.state import state_of
 from onnxjit.errors import InvalidArgument
 from onnxjit.tools.profile import profile
 
@@ -50,9 +51,9 @@ class Encoder(Net):
         weights = self.Softmax(self.masked(self.Mul(self.MatMul(q, k), 0.35), layer))
         return self.Reshape(self.Transpose(self.MatMul(weights, v), perm=[0, 2, 1, 3]), [0, 0, -1])
 
-    def states(self, between=lambda net, x: x):
+    def states(self, between=lambda net, x: x, layers=2):
         x = self.norm(self.words)
-        for layer in range(2):
+        for layer in range(layers):
             x = self.norm(self.Add(x, self.attention(x, layer)))
             x = x if layer else between(self, x)
         return x
@@ -165,6 +166,15 @@ def test_fixed_sizes_that_equal_others_are_told_apart(shape):
     assert PACKED in agrees(net, net.mean(net.states()), given=feeds(shape=shape))
 
 
+def test_further_layers_need_no_further_memory():
+    def cells(layers):
+        net = Encoder()
+        session = load(net.model(net.mean(net.states(layers=layers))))
+        return sum(x.is_cell for x in state_of(session).variants.latest.plan.externals)
+
+    assert cells(3) == cells(5)
+
+
 def test_only_the_spans_are_computed():
     net = Encoder()
     session = load(net.model(net.mean(net.states())))
@@ -273,3 +283,11 @@ def test_the_option_is_pickled_saved_and_cached_apart(tmp_path, monkeypatch):
     assert run(load(model), **feed)[0][padded].all()
     with pytest.raises(InvalidArgument, match="skip_padding must be True or False"):
         load(model, skip_padding="no")
+
+
+@pytest.mark.parametrize("precision", ["float32", "half"])
+def test_explain_says_when_half_would_change_the_products(precision):
+    net = Net()
+    net.MatMul(net.input("x", [256, 256]), normal(256, 256))
+    now, then = (load(net.model(), precision=x).explain() for x in (precision, "half"))
+    assert ('"half"' in str(now)) == (now.tasks[0].engine != then.tasks[0].engine)
