@@ -179,6 +179,12 @@ SEEDED = {
     "regnet": (lambda: t.RegNetModel(t.RegNetConfig(**_REGNET)), _IMAGE),
     "swin": (lambda: t.SwinModel(t.SwinConfig()), _IMAGE),
     "mobilevit": (lambda: t.MobileViTModel(t.MobileViTConfig()), torch.randn(1, 3, 256, 256)),
+    "mobilenetv1": (lambda: t.MobileNetV1Model(t.MobileNetV1Config()), _IMAGE),
+    "poolformer": (lambda: t.PoolFormerModel(t.PoolFormerConfig()), _IMAGE),
+    "pvt": (lambda: t.PvtModel(t.PvtConfig()), _IMAGE),
+    "focalnet": (lambda: t.FocalNetModel(t.FocalNetConfig()), _IMAGE),
+    "bit": (lambda: t.BitModel(t.BitConfig()), _IMAGE),
+    "clip": (lambda: t.CLIPVisionModel(t.CLIPVisionConfig(attn_implementation="eager")), _IMAGE),
 }
 PUBLISHED = {
     "dinov2": (lambda: _published("facebook/dinov2-small"), _IMAGE),
@@ -191,6 +197,8 @@ PUBLISHED = {
         lambda: _published("openai/whisper-tiny").encoder,
         torch.randn(1, 80, 3000),
     ),
+    "roberta": (lambda: _published("FacebookAI/roberta-base"), _TOKENS),
+    "flan_encoder": (lambda: _published("google/flan-t5-small", t.T5EncoderModel), _TOKENS),
     "wav2vec2": (lambda: _published("facebook/wav2vec2-base-960h"), torch.randn(1, 32000)),
 }
 

@@ -35,7 +35,7 @@ class Workload:
             tokens = random.integers(1, 5000, self.shape, np.int32)
             tokens[::2, self.shape[1] * 3 // 4 :] = 0
             return {"x": tokens}
-        if self.model in ("distilgpt2", "t5_encoder"):
+        if self.model in ("distilgpt2", "t5_encoder", "roberta", "flan_encoder"):
             return {"x": random.integers(1000, 30000, self.shape)}
         if self.model in (*OTHERS, *LOOPS, "one_node"):
             return {"x": random.standard_normal(self.shape, np.float32)}
@@ -102,6 +102,9 @@ OTHERS = {
         "wav2vec2": (1, 32000),
         **dict.fromkeys(("resnext", "shufflenet", "densenet", "regnet", "swin"), (1, 3, 224, 224)),
         "mobilevit": (1, 3, 256, 256),
+        **dict.fromkeys(("mobilenetv1", "poolformer", "pvt", "focalnet"), (1, 3, 224, 224)),
+        **dict.fromkeys(("bit", "clip"), (1, 3, 224, 224)),
+        **dict.fromkeys(("roberta", "flan_encoder"), (1, 128)),
     }.items()
 }
 """Other families, which show whether the suite's gains carry over."""
