@@ -202,8 +202,12 @@ def hint(dim: Dim) -> int:
 
 
 def likely(size: Dim) -> int:
-    """The hint of a size, but at least 1, so that a heuristic can divide by it."""
-    return max(hint(size), 1)
+    """The hint of a size, but at least 1, so that a heuristic can divide by it.
+
+    Where the hints leave nothing, as after the strides of a model of sound, they were too small.
+    """
+    guess = hint(size)
+    return guess if guess > 0 else max(min(bounds(size)[1], 128), 1)
 
 
 @functools.lru_cache(4096, typed=True)
