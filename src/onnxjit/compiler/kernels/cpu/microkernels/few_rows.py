@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
 
 from onnxjit.compiler.dtypes import U8
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
@@ -19,9 +18,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.base import (
     heights_up_to,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry, geometry
-from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired import PairedTile
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
-from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import ScaledTile
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.engine import Knobs, likely_best
 from onnxjit.compiler.kernels.launch import CACHE_LINE, divides
@@ -42,10 +39,7 @@ def streaming(tile: MicroKernel, shape: Geometry) -> MicroKernel | None:
     """The one that reads this tile's panels, if there is one."""
     if shape.problem.windows or isinstance(shape.problem.b, Access):
         return None
-    if isinstance(tile, ScaledTile):
-        kind = StreamingShorts if isinstance(tile, ShortTile) else StreamingPairs
-        return kind.beside(tile, shape)
-    return StreamingTile.beside(tile, shape)
+    return (StreamingShorts if isinstance(tile, ShortTile) else StreamingTile).beside(tile, shape)
 
 
 class StreamingTile(RegisterTile):
@@ -104,17 +98,21 @@ class StreamingTile(RegisterTile):
                             sums[vector].set(weights.fma((left + step).load(), sums[vector].get()))
 
 
-class _StreamingScaled(ScaledTile):
-    uses, slice_kb, fuses_epilogue = Use.PROJECTIONS, (), False
+class StreamingShorts(ShortTile):
+    prefix, uses, slice_kb, fuses_epilogue = "joined_int16_", Use.PROJECTIONS, (), False
+
+    @staticmethod
+    def objection(problem: Contraction, target: Target) -> str:
+        return _objection(geometry(problem)) or ShortTile.objection(problem, target)
 
     @classmethod
-    def beside(cls, tile: MicroKernel, shape: Geometry) -> Self:
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
+        return cls.beside(ShortTile.of(shape, target, knobs), shape)
+
+    @classmethod
+    def beside(cls, tile: MicroKernel, shape: Geometry) -> StreamingShorts:
         rows = heights_up_to(dims.bounds(shape.height)[1], _HEIGHTS)[-1]
         return cls(**{**vars(tile), "rows": rows})
-
-    @property
-    def expansion(self) -> None:
-        return None
 
     @property
     def thin(self) -> None:
@@ -126,31 +124,8 @@ class _StreamingScaled(ScaledTile):
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
         """It asks for every line, since a round takes far less time than a line does to come."""
         size = self.panel_format.size // self.rounds
-        cursor = k.var(panel.pointer(U8) + self._bytes_ahead)
+        cursor = k.var(panel.pointer(U8) + _AHEAD_BYTES // 2)
         return Prefetch(cursor, k.const(size), size // CACHE_LINE * CACHE_LINE)
-
-    @property
-    def _bytes_ahead(self) -> int:
-        return _AHEAD_BYTES // 2
-
-
-class StreamingShorts(_StreamingScaled, ShortTile):
-    prefix = "joined_int16_"
-
-    @staticmethod
-    def objection(problem: Contraction, target: Target) -> str:
-        return _objection(geometry(problem)) or ShortTile.objection(problem, target)
-
-    @classmethod
-    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
-        return cls.beside(ShortTile.of(shape, target, knobs), shape)
-
-
-class StreamingPairs(_StreamingScaled, PairedTile):
-    @property
-    def _bytes_ahead(self) -> int:
-        """A round reads three places of a chunk."""
-        return self.panel_format.size
 
 
 def _objection(shape: Geometry) -> str:
