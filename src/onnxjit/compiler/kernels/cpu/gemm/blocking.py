@@ -26,7 +26,7 @@ A tile reads too little of each row for the hardware prefetcher. Attention's row
 any size.
 """
 
-_LOW_ROWS, _LOW_BYTES = 64, 320 * 1024
+_LOW_ROWS, _LOW_BYTES = 80, 320 * 1024
 
 _DEEP = 1024
 WIDE = 1024

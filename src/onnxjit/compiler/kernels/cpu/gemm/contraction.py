@@ -50,9 +50,10 @@ _IN_PLACE = {"items_per_thread": (8, 2, 32)}
 _PACKED = {"rows_kb": (512, 256, 1024), "items_per_thread": (2, 1, 4, 8)}
 """A block's packed rows stay in the second-level cache while the panels pass."""
 
-_OWN_ROWS = 48
+_OWN_ROWS, _OWN_NARROW_ROWS = 40, 24
 """From so many rows for each thread, the products of the vector units hide the reading of all
-weights. Threads then share the rows, so that each is packed once, and stays with its core."""
+weights. Threads then share the rows, so that each is packed once, and stays with its core.
+That pays sooner for a narrow product, which has less to multiply for each row that it packs."""
 
 _FEWEST_ROWS, _MOST_ROWS, _FEWEST_COLUMNS, _MOST_COLUMNS = 128, 256, 128, 512
 
@@ -123,7 +124,8 @@ def _packed_block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[
         row_bytes = 4 * minimum(blocking.width, widest)
     tallest = minimum(maximum(knobs["rows_kb"] * 1024 // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
     sharers = ceil_div(THREADS, batches)
-    by_rows = minimum(blocking.height // (sharers * _OWN_ROWS), int(bool(blocking.kernel.slice_kb)))
+    own = _OWN_NARROW_ROWS if likely_width(blocking.width) <= _MOST_COLUMNS else _OWN_ROWS
+    by_rows = minimum(blocking.height // (sharers * own), int(bool(blocking.kernel.slice_kb)))
     together = maximum(sharers * by_rows, 1)
     down = ceil_div(blocking.height, tallest * together) * together
     tall = round_up(ceil_div(blocking.height, down), rows)
