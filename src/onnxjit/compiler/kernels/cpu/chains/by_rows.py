@@ -60,6 +60,7 @@ from onnxjit.plan.dims import Dim, minimum, round_up
 from onnxjit.plan.records import Text
 
 _TILES_PER_BLOCK = 10
+"""Weights that each block widens again get three times as many."""
 
 _MOST_KEPT_BYTES = 8 << 20
 """Up to this size, a thread packs a slab's right operands once, if it has four tiles or more."""
@@ -180,7 +181,8 @@ class _Planner:
     def _layer(self, part: Contraction) -> LayerStage:
         blocking = Blocking.of(part, self._target, self._kind)
         (rows, columns), batch = blocking.corner, merge_axes((), blocking.batch_strides(), ())
-        tall, wide = rows * _TILES_PER_BLOCK, round_up(blocking.width, columns)
+        tiles = _TILES_PER_BLOCK * (3 if blocking.kernel.expansion else 1)
+        tall, wide = rows * tiles, round_up(blocking.width, columns)
         return LayerStage(Gemm.plan(self.args, self._target, blocking, batch, tall, wide), tall)
 
     def _batch(self, stage: Stage, rows: Dim) -> BatchStage:
