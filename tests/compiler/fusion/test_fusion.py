@@ -162,6 +162,23 @@ def test_a_gather_by_a_batch_of_positions_keeps_its_rows_whole():
     assert views.axis_order((4, 1, 50), [starts]) == [0, 1, 2]
 
 
+def test_evenly_spaced_indices_are_strides(monkeypatch, cpu_and_gpu):
+    net, problems = Net(), []
+    linearize = terms.linearize
+    monkeypatch.setattr(terms, "linearize", lambda x: problems.append(linearize(x)) or problems[-1])
+    x = net.input("x", ["n", "t"])
+    net.Relu(net.Gather(x, net.Range(0, net.Squeeze(net.Shape(x, start=1)), 1), axis=1))
+    check(net.model(), {"x": normal(3, 21)})
+    assert problems and not any(x.op == "check" for one, _ in problems for x in one.steps)
+
+
+@pytest.mark.parametrize("depth", [3, 15])
+def test_a_shallow_operand_is_transposed_without_reading_past_it(depth):
+    net = Net()
+    net.MatMul(net.input("q", ["n", depth]), net.Transpose(net.input("k", ["t", depth])))
+    check(net.model(), {"q": normal(9, depth), "k": normal(83, depth)}, floor=1)
+
+
 def two_layers(first, is_read=False):
     """A projection of tokens, and a 1×1 convolution of the image that they make."""
     net = Net()

@@ -357,9 +357,10 @@ class _Fuser:
         group = Group(node.shape, self._devices[node])
         source, offset = self._gathered(data, node, group)
         strides: list[Dim] = [0] * len(node.shape)
+        start = source.offset
         for follows, size, stride in zip(op.follows, data.shape, source.strides, strict=True):
             if follows is not None:
-                strides[follows] = stride
+                strides[follows] += stride
                 continue
             index = indices.pop(0)
             own = self._sources[index]
@@ -368,14 +369,17 @@ class _Fuser:
             )
             faults = Access(Buffer(I64, 2, check=report), 0, (0,) * len(node.shape))
             args = (self._groups.expression(index, node, group), terms.position(node.shape, size))
-            place = Term(
-                "check", I64, args, None if self._ranges.is_within(index, size) else faults
-            )
+            is_within, ramp = self._ranges.is_within(index, size), args[0].access
+            if is_within and args[0].op == "position" and ramp and set(ramp.strides) - {0}:
+                start += ramp.offset * stride  # evenly spaced indices need no gather
+                strides = [n + step * stride for n, step in zip(strides, ramp.strides, strict=True)]
+                continue
+            place = Term("check", I64, args, None if is_within else faults)
             move = Term("mul", I64, (place, terms.position(node.shape, stride)))
             offset = Term("add", I64, (offset, move)) if offset else move
-        assert offset
-        access = views.strided(source.buffer, source.offset, node.shape, strides)
-        return FusedValue(Term("load", node.dtype, (offset,), access), group, node.shape)
+        access = views.strided(source.buffer, start, node.shape, strides)
+        term = Term("load", node.dtype, (offset,) if offset else (), access)
+        return FusedValue(term, group, node.shape)
 
     def _gathered(self, data: Node, node: Node, into: Group) -> tuple[Access, Term | None]:
         """Where a gather's data lies. Data that single indices have picked, as `x[i]` in `x[i][j]`,

@@ -21,6 +21,7 @@ from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.language.shuffles import folded_across, transposed
 from onnxjit.compiler.problems import Access
 from onnxjit.frozen import frozen
+from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div
 
 
@@ -43,7 +44,9 @@ class Panels:
             room = args.local((ceil_div(sliced, form.step) + kept) * form.size, form.dtype)
             staged = args.local(form.step * kernel.columns, b.dtype) if form.step > 1 else None
             tables = args.local(chunks * form.table, form.dtype) if form.table else None
-            return ComputedPanels(kernel, b, form, args.size(chunks), room, keeps, staged, tables)
+            memory = room, keeps, staged, tables
+            is_shallow = dims.bounds(blocking.depth * blocking.taps)[1] < kernel.lanes
+            return ComputedPanels(kernel, b, form, args.size(chunks), *memory, is_shallow)
         if not kernel.expansion:
             return ConstantPanels(kernel, b, form, args.size(chunks), None)
         wide, _ = kernel.expansion
@@ -123,6 +126,8 @@ class ComputedPanels(_Packed):
     """Where a chunk is gathered for the micro-kernel to convert, unless the format is plain."""
     own_tables: Local | None
     """They are for a micro-kernel that takes all of the depth at once."""
+    is_shallow: bool
+    """Whether the depth is sure to be less than a vector."""
 
     def prepare(self, k: Code, block: Block, width: Value, depth: Value) -> None:
         if self.own_tables:
@@ -207,7 +212,7 @@ class ComputedPanels(_Packed):
         b, count, (down, across) = source.start, k.const(source.width), source.strides
         columns, lanes, done = self.kernel.columns, self.kernel.lanes, k.const(0)
         if down.known == 1 and across.known != 1:
-            done = (depth >= lanes).select(depth, 0)
+            done = depth if self.is_shallow else (depth >= lanes).select(depth, 0)
             filled = ((count + (lanes - 1)) & -lanes).min(columns)
             for start in k.range(filled, columns, lanes):
                 for row in k.range(0, done):
@@ -215,10 +220,14 @@ class ComputedPanels(_Packed):
             for start in k.range(0, filled, lanes):
                 starts = [b + (start + i).min(count - 1) * across for i in range(lanes)]
                 for row in k.range(0, done, lanes):
-                    row = row.min(depth - lanes)  # the last square overlaps the one before
-                    square = transposed([(first + row).load(Span(lanes)) for first in starts])
-                    for i, vector in enumerate(square):
-                        (panel + ((row + i) * columns + start)).store(vector)
+                    row = (depth - lanes).max(0).min(row)  # the last square overlaps the one before
+                    span = Span(lanes, depth if self.is_shallow else None)
+                    square = transposed([(first + row).load(span) for first in starts])
+                    for i in reversed(range(lanes)):  # so that the last row stays
+                        line = (depth - 1).min(i) if self.is_shallow else row + i
+                        (panel + (line * columns + start)).store(square[i])
+            if self.is_shallow:
+                return
 
         def copy(ragged: bool) -> None:
             offsets = None if across.known == 1 else k.lane_numbers(lanes) * across
