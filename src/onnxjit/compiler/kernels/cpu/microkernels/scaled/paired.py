@@ -33,11 +33,11 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import (
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired_rows import (
     LISTED_AT_ONCE,
     NORM_BITS,
-    TERM,
     Records,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
+    TERM,
     Row,
     Rows,
     ScaledTile,
@@ -99,8 +99,8 @@ class PairedTile(ScaledTile):
             and all(x.transformed or _takes_dense_rows(x.problem.b) for x in shapes)
         )
 
-    @staticmethod
-    def tiles(target: Target) -> dict[tuple[int, int], float]:
+    @classmethod
+    def tiles(cls, target: Target) -> dict[tuple[int, int], float]:
         if target.registers < 32:
             return {(4, 2): 1.25}
         return {(6, 3): 1.43, (5, 4): 1.38} if _folds(target) else {(6, 3): 1.38, (4, 4): 1.33}

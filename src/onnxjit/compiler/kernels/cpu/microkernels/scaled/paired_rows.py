@@ -24,6 +24,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
     KIND,
     SCALE,
+    TERM,
     loaded,
     summed,
 )
@@ -32,10 +33,6 @@ from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array
-
-TERM = 2
-"""The word of a record that has the row's term. Its kind is the length of its list, or -1 less the
-number of its outliers."""
 
 NORM_BITS = 12
 """A chunk's norm is about two to this power, at which weights from float16 still fit that type."""
@@ -58,7 +55,10 @@ _LEAST_REST = 2.0**-40
 
 @frozen()
 class Records:
-    """A record has its header, its elements up to `padded`, and its list or its outliers."""
+    """A record has its header, its elements up to `padded`, and its list or its outliers.
+
+    Its kind is the length of its list, or -1 less the number of its outliers.
+    """
 
     chunk: int
     lanes: int

@@ -3,6 +3,9 @@
 One instruction multiplies twice as many of those as of floats. A chunk is scaled by its L2 norm, so
 that no sum of 32 bits can overflow. A row with an infinity or a NaN keeps just those elements, and
 multiplies them as floats.
+
+On AMD's cores the products are also paired, as in `paired.py`. With integers that is exact, so it
+needs no guard, and a loop that does not pair them gives the same bits.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
     KIND,
     SCALE,
+    TERM,
     Row,
     ScaledTile,
     even_chunk,
@@ -29,7 +33,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
 )
 from onnxjit.compiler.kernels.engine import Knobs
 from onnxjit.compiler.kernels.weights import look_trained
-from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
@@ -59,6 +63,10 @@ _FEWEST_STREAMED = 1 << 15
 
 _ONE_MULTIPLIER = ("haswell", "broadwell", "bdver4", "znver1", "znver2")
 """These have half as many pipes for products of integers as for FMA."""
+
+_PAIRED = {(6, 3): 2.7, (5, 4): 2.7}
+"""The tiles that pair their products, with their gains. Each element of theirs has half the range,
+so that two can be added."""
 
 _MOST_ZEROS = 0.9
 """Pruned weights are rounded like others, and a selection is not."""
@@ -100,6 +108,8 @@ class ShortTile(ScaledTile):
     takes_whole_chunks: ClassVar[bool] = True
     """Whether the inner loop runs on to the end of a last chunk."""
 
+    is_paired: bool = False
+
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
         if isinstance(problem.b, Access):
@@ -109,12 +119,14 @@ class ShortTile(ScaledTile):
         is_fit = look_trained(problem.b, problem.batch_rank, _MOST_ZEROS)
         return "" if is_fit else "these weights get direct sums"
 
-    @staticmethod
-    def tiles(target: Target) -> dict[tuple[int, int], float]:
+    @classmethod
+    def tiles(cls, target: Target) -> dict[tuple[int, int], float]:
         gain = gain_of(target)
         if target.registers < 32:  # a product that is added in a second step takes a register
             return {(4, 3): gain, (6, 2): gain} if _has_dots(target) else {(6, 2): gain}
-        return {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
+        plain = {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
+        pairs = target.adds_beside_fma and _has_dots(target) and cls.takes_whole_chunks
+        return plain | _PAIRED if pairs else plain
 
     @staticmethod
     def streams(shape: Geometry) -> bool:
@@ -127,13 +139,23 @@ class ShortTile(ScaledTile):
 
     @classmethod
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
-        return cls(*cls.sizes(shape, target, knobs))
+        sizes = cls.sizes(shape, target, knobs)
+        return cls(*sizes, sizes[:2] in _PAIRED)
 
     # Formats
 
     @property
     def rounds(self) -> int:
+        return self._words - 2 * self._triples
+
+    @property
+    def _words(self) -> int:
         return self.chunk // 2
+
+    @property
+    def _triples(self) -> int:
+        """The first rounds, which take three words each. Two of those are a pair."""
+        return self._words // 3 * self.is_paired
 
     @property
     def _padded(self) -> int:
@@ -146,20 +168,27 @@ class ShortTile(ScaledTile):
 
     @property
     def panel_format(self) -> Packing:
-        return Packing(U8, self.chunk, 4 * self.columns * (1 + self.rounds), table=4 * self._padded)
+        """The columns' terms come after the words."""
+        size = 4 * self.columns * (1 + self._words + self.is_paired)
+        return Packing(U8, self.chunk, size, table=4 * self._padded)
 
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
         factors, rest, sizes, norms, spare = weights
         peaks = np.abs(rest, out=spare).max(1)
-        steps = np.maximum(norms / COLUMN_NORM, peaks / LARGEST)
+        steps = np.maximum(norms / COLUMN_NORM, peaks / (LARGEST >> self.is_paired))
         rest *= inverse(steps)[:, None]
         whole = np.rint(rest, out=spare)
         lost = np.nonzero(whole == 0)  # an infinity would give NaN there
         whole[lost] = np.sign(rest[lost])
-        pairs = np.empty((len(rest), self.rounds, rest.shape[2], 2), I16)
+        pairs = np.empty((len(rest), self._words, rest.shape[2], 2), I16)
         pairs[..., 0], pairs[..., 1] = whole[:, ::2], whole[:, 1::2]
         table = np.pad(factors, [(0, 0), (0, self._padded - self.chunk)])
-        return ((steps * sizes)[:, None], pairs), table
+        parts = [(steps * sizes)[:, None], pairs]
+        if self.is_paired:
+            first, second = (pairs[:, n : 3 * self._triples : 3] for n in (0, 1))
+            terms = np.multiply(first, second, dtype=I32).sum(1, I32)
+            parts.append(-(terms[:, None, :, 0] + terms[:, None, :, 1]))
+        return parts, table
 
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
         lanes, codes = self.lanes, (to + HEADER).pointer(U16)
@@ -186,7 +215,10 @@ class ShortTile(ScaledTile):
             for _, vectors in pieces:
                 for x, total in zip(vectors, sums, strict=False):
                     total.set(x.fma(x, total.get()))
-            return summed([total.get() for total in sums])
+            each = sums[0].get() + sums[1].get()
+            if self.is_paired:  # no element is larger than the root of its lane's sum
+                return summed([each]).max(4 * each.fold(Value.max))
+            return summed([each])
 
         def write(pieces: _Pieces, step: Value, growth: Value) -> None:
             for at, vectors in pieces:
@@ -212,6 +244,16 @@ class ShortTile(ScaledTile):
                 write(looped(rescue), step, 1 / (step * rescue))
             with k.otherwise():
                 self._pack_not_finite(to, looped())
+        if self.is_paired:
+            (to + TERM).pointer(I32).store(self._term(k, (to + HEADER).pointer(I32)))
+
+    def _term(self, k: Code, words: Value) -> Value:
+        total, span = k.const(0, I32, self.lanes), Span(self.lanes)
+        for at in range(0, end := 3 * self._triples - 2, self.lanes):
+            firsts = k.vector([-(n % 3 == 0 and n < end) for n in range(at, at + self.lanes)])
+            following = (words + (at + 1)).load(span).bits(I16)
+            total = total.dot((words + at).load(span) & firsts.to(I32), following, I16)
+        return summed([total])
 
     def _pack_not_finite(self, to: Value, pieces: _Pieces) -> None:
         for at, (x,) in pieces:
@@ -223,18 +265,45 @@ class ShortTile(ScaledTile):
     # The product
 
     def _together(self, k: Code, rows: Sequence[Row], panel: Panel) -> None:
-        zero = k.const(0, I32, self.lanes)
-        sums, b = [[k.var(zero) for _ in self.used] for _ in rows], k.var(panel.start.pointer(I32))
-        for step in k.range(0, (panel.depth + 1) // 2):
-            b.set(b.get() + self.columns)
-            pairs = [(b.get() + at).pointer(I16).load(Span(2 * self.lanes)) for at in self.used]
-            for row, line in zip(rows, sums, strict=True):
-                words = (row.record.pointer(I32) + step + HEADER).load().splat(self.lanes)
-                for total, pair in zip(line, pairs, strict=True):
-                    total.set(total.get().dot(words, pair, I16).pinned())
+        span, b = Span(self.lanes), k.var(panel.start.pointer(I32) + self.columns)
+        terms = [k.const(0, I32, self.lanes)] * len(self.used)
+        if self.is_paired:
+            terms = [(b.get() + (self._words * self.columns + at)).load(span) for at in self.used]
+        sums = [[k.var(x) for x in terms] for _ in rows]
+
+        def line(ahead: int) -> list[Value]:
+            start = b.get() + ahead * self.columns
+            return [(start + at).load(span).bits(I16) for at in self.used]
+
+        def word(row: Row, step: Value) -> Value:
+            return (row.record.pointer(I32) + step + HEADER).load().splat(self.lanes)
+
+        def end_round(step: Value, taken: int) -> None:
+            """Adds the plain products of a round's last word."""
+            last = line(taken - 1)
+            for row, totals in zip(rows, sums, strict=True):
+                a = word(row, step + (taken - 1))
+                for total, weights in zip(totals, last, strict=True):
+                    total.set(total.get().dot(a, weights, I16).pinned())
+            b.set(b.get() + taken * self.columns)
             if panel.ahead:
                 panel.ahead.advance(k)
-        self._add_all(k, rows, panel.start, ((x.get().to(F32) for x in line) for line in sums))
+
+        for step in k.range(0, 3 * self._triples, 3):
+            first, second = line(0), line(1)
+            for row, totals in zip(rows, sums, strict=True):
+                a0, a1 = (word(row, step + n).bits(I16) for n in (0, 1))
+                for total, b0, b1 in zip(totals, first, second, strict=True):
+                    total.set(total.get().dot((a0 + b1).bits(I32), a1 + b0, I16).pinned())
+            end_round(step, 3)
+        for step in k.range(3 * self._triples, (panel.depth + 1) // 2):
+            end_round(step, 1)
+
+        def finished(row: Row, totals: Sequence[Var]) -> Iterator[Value]:
+            term = word(row, k.const(TERM - HEADER)) if self.is_paired else None
+            yield from ((x.get() - term if term else x.get()).to(F32) for x in totals)
+
+        self._add_all(k, rows, panel.start, map(finished, rows, sums))
 
     def _apart(self, k: Code, row: Row, panel: Value) -> None:
         sums = [k.var(k.const(0, F32, self.lanes)) for _ in self.used]
@@ -249,4 +318,4 @@ class ShortTile(ScaledTile):
         self._add(row, panel, (x.get() for x in sums))
 
     def __str__(self) -> str:
-        return f"tile {self.rows}x{self.columns}, int16 products"
+        return f"tile {self.rows}x{self.columns}, int16 products{', paired' * self.is_paired}"

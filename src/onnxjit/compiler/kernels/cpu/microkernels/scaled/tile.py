@@ -33,9 +33,9 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
-SCALE, KIND, HEADER = 0, 1, CACHE_LINE // 4
-"""The words of a row's record: its scale, and an integer that is negative unless the row needs a
-loop of its own. The elements come after the header."""
+SCALE, KIND, TERM, HEADER = 0, 1, 2, CACHE_LINE // 4
+"""The words of a row's record: its scale, an integer that is negative unless the row needs a
+loop of its own, and its term of paired products. The elements come after the header."""
 
 _LOW_TILES = (2, 4)
 """Their rows. One row would take as long as two, which wait for the second-level cache."""
@@ -91,9 +91,9 @@ class ScaledTile(MicroKernel):
 
     # What a kind of product says
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def tiles(target: Target) -> dict[tuple[int, int], float]:
+    def tiles(cls, target: Target) -> dict[tuple[int, int], float]:
         """The rows and vectors of each, and how many times as fast as FMA its inner loop is."""
 
     @staticmethod
