@@ -220,7 +220,13 @@ class StencilKernel:
 
 def options(problem: Stencil, target: Target) -> Options:
     width = problem.body.shape[-2]
-    strips = sorted(range(8, 3, -1), key=lambda n: -width % n if isinstance(width, int) else 0)
+
+    def cost(strip: int) -> int:
+        """A strip's weights and its halo take as long as two outputs, and so does a ragged end."""
+        known = width if isinstance(width, int) else 0
+        return -(-known // strip) * (strip + 2) + 2 * bool(known % strip)
+
+    strips = sorted(range(8, 3, -1), key=cost)
     return {"strip": tuple(dict.fromkeys(min(n, dims.bounds(width)[1]) for n in strips))}
 
 
