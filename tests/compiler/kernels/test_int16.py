@@ -23,10 +23,12 @@ def int16_pays(monkeypatch):
     monkeypatch.setattr(ComputedShorts, "fewest_tokens", staticmethod(lambda *_: 8))
 
 
-@pytest.fixture(params=["host", "avx2"])
+@pytest.fixture(params=["paired", "plain", "avx2"] if HOST.has("avx512vnni") else ["plain"])
 def processor(request, monkeypatch):
+    monkeypatch.setattr(target.Target, "adds_beside_fma", request.param == "paired")
     if request.param == "avx2":
         without_features(monkeypatch, "avx512 avxvnni")
+    return request.param
 
 
 def worst_row(got, wanted):
@@ -53,10 +55,21 @@ def test_the_worst_row_of_hard_inputs(processor):
     w = normal(301, 150) / 16
     session = matmul(w)
     assert engines(session) == ["int16_matmul"]
+    assert ("paired" in str(session.explain())) == (processor == "paired")
     for name in INPUTS.keys() - {"subnormal"}:
         x = draw(INPUTS, name, (23, 301))
         x[3], x[5], x[7] = 0, normal(301) * 1e-30, normal(301) * 1e30
         assert worst_row(run(session, x=x)[0], product(x, w)) < BAR, name
+
+
+def test_no_sum_overflows(processor):
+    """Each row is a column, or its largest weight alone, so it meets that as fully as it can."""
+    w = normal(256, 256) / 16
+    w[range(128), range(128)] = np.linspace(-2, 2, 128)
+    session, rows = matmul(w), [w.T, -w.T, np.eye(256, dtype=np.float32), np.sign(w.T)]
+    x = np.concatenate([*rows, np.where(np.abs(w.T) > 0.15, w.T, 0)])
+    assert engines(session) == ["int16_matmul"]
+    assert worst_row(run(session, x=x)[0], product(x, w)) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["scaled features", "scaled filters", "dead filter", "sparse"])
@@ -170,7 +183,9 @@ HARD_ATTENTION = [
 ]
 
 
-def test_attention(processor):
+@pytest.mark.parametrize("lacks", ["", "avx512 avxvnni"])
+def test_attention(lacks, monkeypatch):
+    without_features(monkeypatch, lacks)
     session = (net := attention()).session(precision="half")
     assert engines(session) == ["int16_attention"]
     assert attention_error(net, session, attended(7)) < 1e-6  # which is too short to round

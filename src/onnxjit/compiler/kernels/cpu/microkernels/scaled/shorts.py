@@ -64,9 +64,12 @@ _FEWEST_STREAMED = 1 << 15
 _ONE_MULTIPLIER = ("haswell", "broadwell", "bdver4", "znver1", "znver2")
 """These have half as many pipes for products of integers as for FMA."""
 
-_PAIRED = {(6, 3): 2.7, (5, 4): 2.7}
-"""The tiles that pair their products, with their gains. Each element of theirs has half the range,
-so that two can be added."""
+_PAIRED = {(6, 3): 2.7, (5, 4): 2.7, (4, 4): 2.65, (10, 2): 2.6}
+"""The tiles that pair their products, with their gains."""
+
+_PAIRED_NORM, _PAIRED_PEAK = 46300, 22000
+"""Their rows and columns have one norm. An element of each must add up within int16, and a row gets
+the larger part of that, since activations have more outliers than weights do."""
 
 _MOST_ZEROS = 0.9
 """Pruned weights are rounded like others, and a selection is not."""
@@ -125,8 +128,11 @@ class ShortTile(ScaledTile):
         if target.registers < 32:  # a product that is added in a second step takes a register
             return {(4, 3): gain, (6, 2): gain} if _has_dots(target) else {(6, 2): gain}
         plain = {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
-        pairs = target.adds_beside_fma and _has_dots(target) and cls.takes_whole_chunks
-        return plain | _PAIRED if pairs else plain
+        return plain | _PAIRED if cls._pairs(target) else plain
+
+    @classmethod
+    def _pairs(cls, target: Target) -> bool:
+        return target.adds_beside_fma and _has_dots(target) and cls.takes_whole_chunks
 
     @staticmethod
     def streams(shape: Geometry) -> bool:
@@ -140,7 +146,7 @@ class ShortTile(ScaledTile):
     @classmethod
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
         sizes = cls.sizes(shape, target, knobs)
-        return cls(*sizes, sizes[:2] in _PAIRED)
+        return cls(*sizes, cls._pairs(target) and sizes[:2] in _PAIRED)
 
     # Formats
 
@@ -175,7 +181,8 @@ class ShortTile(ScaledTile):
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
         factors, rest, sizes, norms, spare = weights
         peaks = np.abs(rest, out=spare).max(1)
-        steps = np.maximum(norms / COLUMN_NORM, peaks / (LARGEST >> self.is_paired))
+        norm, taken = (_PAIRED_NORM, _PAIRED_PEAK) if self.is_paired else (COLUMN_NORM, 0)
+        steps = np.maximum(norms / norm, peaks / (LARGEST - taken))
         rest *= inverse(steps)[:, None]
         whole = np.rint(rest, out=spare)
         lost = np.nonzero(whole == 0)  # an infinity would give NaN there
@@ -215,10 +222,12 @@ class ShortTile(ScaledTile):
             for _, vectors in pieces:
                 for x, total in zip(vectors, sums, strict=False):
                     total.set(x.fma(x, total.get()))
-            each = sums[0].get() + sums[1].get()
-            if self.is_paired:  # no element is larger than the root of its lane's sum
-                return summed([each]).max(4 * each.fold(Value.max))
-            return summed([each])
+            whole = summed(halves := [total.get() for total in sums])
+            if not self.is_paired:
+                return whole
+            peak = halves[0].max(halves[1]).fold(Value.max)  # no square is larger than its lane's
+            norm, most = ((_ROW_NORM / x) ** 2 for x in (_PAIRED_NORM, _PAIRED_PEAK))
+            return (whole * norm).max(peak * most)
 
         def write(pieces: _Pieces, step: Value, growth: Value) -> None:
             for at, vectors in pieces:
