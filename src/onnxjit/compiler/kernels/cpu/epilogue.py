@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from onnxjit.compiler.kernels.cpu.byte_formulas import shortened
-from onnxjit.compiler.kernels.cpu.row_program import RowProgram, unrolling
+from onnxjit.compiler.kernels.cpu.row_program import RowProgram, RowWriter, unrolling
 from onnxjit.compiler.kernels.formula import Evaluation, Place, length, load_strided
 from onnxjit.compiler.kernels.launch import CACHE_LINE, Arguments, Strided, value, values
 from onnxjit.compiler.kernels.routines import routine
@@ -185,10 +185,19 @@ class Epilogue:
                 for one in () if to in self.woven else columns:
                     one.store([(step, to)])
 
-    def on_row(self, k: Code, starts: Sequence[Value], sums: Value, count: Value) -> None:
-        """Applies the epilogue to a stored row of sums, which a readable vector must follow."""
+    def on_row(
+        self, k: Code, starts: Sequence[Value], sums: Value, count: Value, ahead: int = 0
+    ) -> None:
+        """Applies the epilogue to a stored row of sums, which a readable vector must follow.
+
+        A long epilogue meanwhile prefetches the row that is so many `ahead`.
+        """
         strides = [[value(k, operand.strides[-1])] for operand in self.operands]
-        self.program.write(k, starts, [count], strides, results=sums)
+        writer = RowWriter(k, self.program, starts, [count], strides, results=sums)
+        for index in self.prefetched if ahead and not self.short else ():
+            down = value(k, self.operands[index].strides[-2])
+            writer.upcoming[index] = starts[index] + down * ahead
+        writer.write()
 
 
 def _makes_bytes(formula: Formula) -> bool:

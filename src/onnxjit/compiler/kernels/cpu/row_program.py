@@ -152,7 +152,7 @@ class RowWriter:
         """The values that are the same all along the row."""
         self.upcoming: dict[int, Value] = {}
         """Some operands' starts in a later row. A pass prefetches those that it reads from
-        there, and those that it writes from this row."""
+        there, and those that a later pass writes from this row."""
 
     def write(self) -> None:
         for one in self.passes():
@@ -248,7 +248,8 @@ class RowWriter:
         for operand, later in self.upcoming.items():
             strides, start = self.strides[operand], self.starts[operand]
             if later.type.pointer and strides[-1].known == 1:
-                first = (start if operand in written else later) + dot(where, strides)
+                is_due = operand in written and not self.results  # an epilogue has one pass
+                first = (start if is_due else later) + dot(where, strides)
                 for lane in range(0, lanes, CACHE_LINE // first.dtype.itemsize):
                     (first + lane).prefetch(operand in written)
 

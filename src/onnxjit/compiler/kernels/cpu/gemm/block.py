@@ -383,4 +383,4 @@ def _end_rows(
         where = (*k.unravel(row, values(k, axes)), column)
         pairs = zip(starts, epilogue.operands, strict=True)
         here = [start + dot(where, values(k, x.strides[-len(where) :])) for start, x in pairs]
-        epilogue.on_row(k, here, sums + ((row - first) * pitch + column), width - column)
+        epilogue.on_row(k, here, sums + ((row - first) * pitch + column), width - column, ahead=2)
