@@ -18,6 +18,10 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 
+_FAR, _MANY_STEPS, _STEPS_AHEAD = 512, 2048, 16
+"""The hardware does not prefetch at a stride of so many elements, and so many steps of that miss
+the cache."""
+
 
 def vector_lanes(target: Target, formula: Formula) -> int:
     """The lanes in one register of the formula's main type."""
@@ -59,6 +63,8 @@ class RowProgram:
     narrow: int
     """The lanes of the masked loop that finishes a row, or 0 if the main loop always does."""
     stashes: tuple[tuple[int, Local], ...]
+    far_apart: tuple[int, ...] = ()
+    """With vectors across rows, the operands that it prefetches."""
 
     @staticmethod
     def plan(
@@ -93,7 +99,9 @@ class RowProgram:
             for one in passes
             for step in one.kept
         )
-        return RowProgram(formula, passes, wide, narrow, stashes)
+        is_long = across and sizes and dims.bounds(sizes[-1])[1] >= _MANY_STEPS
+        far = (i for i, x in enumerate(strides) if is_long and dims.hint(x[-1]) >= _FAR)
+        return RowProgram(formula, passes, wide, narrow, stashes, tuple(far))
 
     def row_stores(self) -> list[tuple[int, int]]:
         """The stores of values that a row has only one of."""
@@ -117,6 +125,11 @@ class RowProgram:
         """`across` gives the lanes and each operand's stride over them. `results` points at the
         row's sums, for an epilogue."""
         RowWriter(k, self, starts, sizes, strides, across, results).write()
+
+
+def _prefetch_lanes(first: Value, lanes: int, to_write: bool = False) -> None:
+    for lane in range(0, lanes, CACHE_LINE // first.dtype.itemsize):
+        (first + lane).prefetch(to_write)
 
 
 def _running(x: Value, fold: str) -> Value:
@@ -245,13 +258,16 @@ class RowWriter:
 
     def _prefetch(self, where: Sequence[Value], lanes: int) -> None:
         written = {operand for _, operand in self.program.formula.stores}
+        for operand in self.program.far_apart:
+            strides, start = self.strides[operand], self.starts[operand]
+            if start.type.pointer and self.across and self.across[1][operand].known == 1:
+                _prefetch_lanes(start + (dot(where, strides) + strides[-1] * _STEPS_AHEAD), lanes)
         for operand, later in self.upcoming.items():
             strides, start = self.strides[operand], self.starts[operand]
             if later.type.pointer and strides[-1].known == 1:
                 is_due = operand in written and not self.results  # an epilogue has one pass
                 first = (start if is_due else later) + dot(where, strides)
-                for lane in range(0, lanes, CACHE_LINE // first.dtype.itemsize):
-                    (first + lane).prefetch(operand in written)
+                _prefetch_lanes(first, lanes, operand in written)
 
     def _evaluation(
         self,
