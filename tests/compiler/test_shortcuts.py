@@ -15,6 +15,7 @@ from support import Net, engines, load, normal, one_node, onnxruntime_result, ru
 
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
 from onnxjit.compiler.kernels.cpu.winograd import forms as winograd
+from onnxjit.compiler.kernels.cpu.winograd.toom_cook import growth
 from onnxjit.compiler.kernels.engine import EngineChoice
 from onnxjit.compiler.target import host_target
 from onnxjit.devices.cpu.amx import matrix_unit
@@ -197,7 +198,7 @@ def test_winograd_in_int16_with_the_patch_that_rounds_most(taps, strides, monkey
         if "int16_winograd" not in menu.applicable():
             return EngineChoice()
         patches = winograd.costs(menu.problem, ShortTile, menu.target)
-        worst = max(patches, key=lambda x: winograd.form_of(menu.problem, x).growth)
+        worst = max(patches, key=lambda x: growth(winograd.form_of(menu.problem, x).transforms))
         return EngineChoice("int16_winograd", {"outputs": worst})
 
     monkeypatch.setattr(StoredTuning, "__call__", choose)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from onnxjit.compiler.kernels.cpu.winograd import guard as winograd_guard
 from onnxjit.compiler.kernels.cpu.winograd.toom_cook import (
     MOST_POINTS,
     Transform,
+    growth,
 )
 from onnxjit.compiler.kernels.weights import once_per_object
 from onnxjit.compiler.kernels.windows import (
@@ -29,6 +32,9 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, ceil_div
 from onnxjit.plan.records import Array, DType
+
+Patches: TypeAlias = Mapping[int | str, tuple[Transform, ...]]
+"""The transform along each axis, by the value of the knob `outputs`."""
 
 _MOST_POINTS_IN_A_PLANE = 6
 """The most points along each of two axes. Their errors multiply, and more would pass 1e-5."""
@@ -60,13 +66,13 @@ class Form:
     transforms: tuple[Transform, ...]
 
     @staticmethod
-    def of(problem: Contraction, outputs: Sequence[int]) -> Form:
+    def of(problem: Contraction, transforms: tuple[Transform, ...]) -> Form:
         assert problem.windows
         axes = window_axes(problem.windows, problem.a.strides[2:-1])
         # A last patch may overhang the result, and then reads past the input.
         limits = zip(axes, problem.windows.spatial, strict=True)
         padded = tuple(dataclasses.replace(axis, limit=size) for axis, size in limits)
-        return Form(problem, padded, _transforms(problem, outputs))
+        return Form(problem, padded, transforms)
 
     @property
     def points(self) -> int:
@@ -81,7 +87,7 @@ class Form:
         """The channels and the filters."""
         return dims.static(self.problem.depth), dims.static(self.problem.body.shape[-1])
 
-    @property
+    @functools.cached_property
     def patches(self) -> tuple[Dim, ...]:
         along = (
             ceil_div(axis.positions, transform.outputs * axis.dilation) * axis.dilation
@@ -103,10 +109,6 @@ class Form:
         return I16 if self.problem.dtype == I32 else self.problem.dtype
 
     @property
-    def growth(self) -> float:
-        return math.prod(transform.growth for transform in self.transforms)
-
-    @property
     def is_safe(self) -> bool:
         b = self.problem.b
         assert not isinstance(b, Access)
@@ -120,7 +122,7 @@ class Form:
         moves = 5 + sum(x.points for x in self.transforms if not x.is_direct) / 3
         vectors = dims.static(ceil_div(depth, lanes) + ceil_div(width, lanes))
         products = (patches + 1) * matrix * _product_time(dtype, target)  # a last tile is not full
-        products *= kind.time(self.inner, target) * (1 + max(self.points - _LARGE_PATCH, 0) / 150)
+        products *= kind.time(self.inner, target) * (1 + max(self.points - _LARGE_PATCH, 0) / 60)
         work = self.points * (products + patches * moves * vectors) + patches * 150
         stored = self.factors * matrix * dtype.itemsize * kind.bulk
         return dims.static(self.problem.body.shape[0]) * overlapped(work, stored, target)
@@ -139,34 +141,31 @@ def _largest_sum(weights: Array) -> int:
     return 255 * int(sizes.sum(tuple(range(sizes.ndim - 1)), I32).max())
 
 
-def _sizes(problem: Contraction) -> dict[int | str, tuple[int, ...]]:
-    """The outputs along each axis that a patch may have, by the value of the knob."""
+def _patches(problem: Contraction) -> Patches:
     assert problem.windows
     sliding = problem.windows.sliding
-    if problem.dtype == I32:
-        fits = sliding.taps == (3, 3) and not isinstance(problem.b, Access)
-        bounds = _WHOLE_SIZES.items()
-        return {n: (n, n) for n, bound in bounds if fits and _largest_sum(problem.b) < bound}
-    gains = [taps > step for taps, step in zip(sliding.taps, sliding.strides, strict=True)]
-    sizes: dict[int | str, tuple[int, ...]] = {
-        n: tuple(n if gain else 1 for gain in gains) for n in _OUTPUTS
-    }
+    if problem.dtype != I32:
+        return _patches_of_floats(sliding.taps, sliding.strides)
+    fits = sliding.taps == (3, 3) and not isinstance(problem.b, Access)
+    sizes = (n for n, bound in _WHOLE_SIZES.items() if fits and _largest_sum(problem.b) < bound)
+    return {n: (Transform(n, 3, is_whole=True),) * 2 for n in sizes}
+
+
+@functools.lru_cache(256)
+def _patches_of_floats(taps: tuple[int, ...], strides: tuple[int, ...]) -> Patches:
+    gains = [count > step for count, step in zip(taps, strides, strict=True)]
+    sizes: dict[int | str, Sequence[int]] = {n: [n if x else 1 for x in gains] for n in _OUTPUTS}
     if gains == [True, True]:
         sizes |= {f"{down}x{across}": (down, across) for down, across in _OBLONG}
-
-    def is_allowed(outputs: Sequence[int]) -> bool:
-        transforms = _transforms(problem, outputs)
+    patches = {}
+    for name, outputs in sizes.items():
+        axes = zip(outputs, taps, strides, strict=True)
+        transforms = tuple(Transform(n, count, step=step) for n, count, step in axes)
         mixed = [x.phases[0].points for x in transforms if not x.is_direct]
         is_accurate = max(mixed) <= (_MOST_POINTS_IN_A_PLANE if mixed[1:] else MOST_POINTS)
-        return is_accurate and math.prod(x.points for x in transforms) <= _LARGEST_PATCH
-
-    return {name: outputs for name, outputs in sizes.items() if is_allowed(outputs)}
-
-
-def _transforms(problem: Contraction, outputs: Sequence[int]) -> tuple[Transform, ...]:
-    assert problem.windows
-    axes = zip(outputs, problem.windows.sliding.taps, problem.windows.sliding.strides, strict=True)
-    return tuple(Transform(n, taps, problem.dtype == I32, step) for n, taps, step in axes)
+        if is_accurate and math.prod(x.points for x in transforms) <= _LARGEST_PATCH:
+            patches[name] = transforms
+    return patches
 
 
 def _objection(problem: Contraction, target: Target) -> str:
@@ -187,9 +186,11 @@ def _objection(problem: Contraction, target: Target) -> str:
     return next((fault for fault, found in faults.items() if found), "")
 
 
-def _accurate(kind: type[MicroKernel], problem: Contraction) -> dict[int | str, Form]:
-    forms = {name: Form.of(problem, outputs) for name, outputs in _sizes(problem).items()}
-    return {name: form for name, form in forms.items() if form.growth <= kind.most_growth}
+def _accurate(kind: type[MicroKernel], problem: Contraction) -> Patches:
+    patches = _patches(problem)
+    if kind.most_growth == math.inf:
+        return patches
+    return {name: x for name, x in patches.items() if growth(x) <= kind.most_growth}
 
 
 def objection(kind: type[MicroKernel], problem: Contraction, target: Target) -> str:
@@ -198,7 +199,7 @@ def objection(kind: type[MicroKernel], problem: Contraction, target: Target) -> 
 
 
 def form_of(problem: Contraction, knob: int | str) -> Form:
-    return Form.of(problem, _sizes(problem)[knob])
+    return Form.of(problem, _patches(problem)[knob])
 
 
 @once_per_object
@@ -207,8 +208,8 @@ def costs(problem: Contraction, kind: type[MicroKernel], target: Target) -> dict
     assert not isinstance(problem.b, Access)
     positions = dims.hint(dims.product(problem.body.shape[2:-1]))
     work = positions * problem.b.size * _product_time(problem.a.memory.dtype, target)
-    direct, forms = overlapped(work, problem.b.nbytes, target), _accurate(kind, problem)
-    found = {name: form.cost(kind, target) / direct for name, form in forms.items()}
+    direct, patches = overlapped(work, problem.b.nbytes, target), _accurate(kind, problem)
+    found = {name: Form.of(problem, x).cost(kind, target) / direct for name, x in patches.items()}
     return dict(sorted(found.items(), key=lambda pair: pair[1]))
 
 

@@ -138,6 +138,10 @@ class Transform:
         return results
 
 
+def growth(transforms: Sequence[Transform]) -> float:
+    return math.prod(transform.growth for transform in transforms)
+
+
 def _combined(factors: Array, values: Sequence[Value]) -> Value:
     terms = [(float(f), x) for f, x in zip(factors, values, strict=False) if f]
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
