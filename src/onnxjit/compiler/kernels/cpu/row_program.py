@@ -99,7 +99,9 @@ class RowProgram:
             for one in passes
             for step in one.kept
         )
-        is_long = across and sizes and dims.bounds(sizes[-1])[1] >= _MANY_STEPS
+        steps = sizes[-1] if across and sizes else 0
+        # A norm's open length is likely that of a signal, and a mean's that of a text.
+        is_long = (dims.bounds(steps)[1] if passes[2:] else dims.hint(steps)) >= _MANY_STEPS
         far = (i for i, x in enumerate(strides) if is_long and dims.hint(x[-1]) >= _FAR)
         return RowProgram(formula, passes, wide, narrow, stashes, tuple(far))
 
