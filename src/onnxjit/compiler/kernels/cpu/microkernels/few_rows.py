@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxjit.compiler.dtypes import U8
+from onnxjit.compiler.dtypes import I16, I32, U8
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Prefetch,
@@ -21,16 +21,22 @@ from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometr
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
 from onnxjit.compiler.kernels.cpu.microkernels.tiles import RegisterTile
 from onnxjit.compiler.kernels.engine import Knobs, likely_best
-from onnxjit.compiler.kernels.launch import CACHE_LINE, divides
+from onnxjit.compiler.kernels.launch import divides
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Value
 from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.compiler.target import Target
+from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
 _AHEAD_BYTES, _SPACING = 4096, 256
 """A few lines of the next page set the hardware's prefetcher going. Asking for every line makes
 weights that are in a cache 15% slower, and four rows 30% slower from memory."""
+
+_PACE, _FEWEST_PACED = 7, 1 << 18
+"""With one instruction for each vector of weights, a core's loads run ahead of its prefetcher, and
+memory is 15% slower on Zen 4. So where the weights are too many for a cache, idle products fill up
+the instructions of a low tile."""
 
 _HEIGHTS = (1, 2, FEW_ROWS)
 
@@ -78,9 +84,7 @@ class StreamingTile(RegisterTile):
         return _HEIGHTS[self.in_pairs :]
 
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
-        """It stays ahead in the panel itself."""
-        cursor = k.var(panel.pointer(U8) + _AHEAD_BYTES)
-        return Prefetch(cursor, k.const(self.round_bytes), self.round_bytes, _SPACING)
+        return _ahead_in(k, panel, self.round_bytes)
 
     def accumulate(self, k: Code, tile: Tile) -> None:
         if not (codes := self.codes):
@@ -98,8 +102,11 @@ class StreamingTile(RegisterTile):
                             sums[vector].set(weights.fma((left + step).load(), sums[vector].get()))
 
 
+@frozen()
 class StreamingShorts(ShortTile):
     prefix, uses, slice_kb, fuses_epilogue = "joined_int16_", Use.PROJECTIONS, (), False
+
+    is_paced: bool = False
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
@@ -112,7 +119,8 @@ class StreamingShorts(ShortTile):
     @classmethod
     def beside(cls, tile: MicroKernel, shape: Geometry) -> StreamingShorts:
         rows = heights_up_to(dims.bounds(shape.height)[1], _HEIGHTS)[-1]
-        return cls(**{**vars(tile), "rows": rows})
+        is_paced = dims.likely(shape.depth * shape.width) >= _FEWEST_PACED
+        return cls(**{**vars(tile), "rows": rows}, is_paced=is_paced)
 
     @property
     def thin(self) -> None:
@@ -122,10 +130,12 @@ class StreamingShorts(ShortTile):
         return _HEIGHTS
 
     def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
-        """It asks for every line, since a round takes far less time than a line does to come."""
-        size = self.panel_format.size // self.rounds
-        cursor = k.var(panel.pointer(U8) + _AHEAD_BYTES // 2)
-        return Prefetch(cursor, k.const(size), size // CACHE_LINE * CACHE_LINE)
+        return _ahead_in(k, panel, self.panel_format.size // self.rounds)
+
+    def _after_line(self, line: Sequence[Value], rows: int) -> None:
+        for x in line if self.is_paced else ():
+            for _ in range(_PACE - 2 * rows):
+                (words := x.bits(I32).pinned()).dot(words, x, I16).pinned()
 
 
 def _objection(shape: Geometry) -> str:
@@ -133,3 +143,9 @@ def _objection(shape: Geometry) -> str:
     if problem.windows or problem.batch_rank or isinstance(problem.b, Access):
         return "it takes one matrix of constant weights"
     return f"it takes at most {FEW_ROWS} rows" * (dims.bounds(shape.height)[1] > FEW_ROWS)
+
+
+def _ahead_in(k: Code, panel: Value, size: int) -> Prefetch:
+    """Stays ahead in the panel itself, of which a round reads so many bytes."""
+    reach = max(size // _SPACING, 1) * _SPACING
+    return Prefetch(k.var(panel.pointer(U8) + _AHEAD_BYTES), k.const(size), reach, _SPACING)

@@ -276,7 +276,8 @@ class ShortTile(ScaledTile):
     def _together(self, k: Code, rows: Sequence[Row], panel: Panel) -> None:
         span, b = Span(self.lanes), k.var(panel.start.pointer(I32) + self.columns)
         terms = [k.const(0, I32, self.lanes)] * len(self.used)
-        if self.is_paired:
+        # A low or a thin tile waits for its loads, and would wait for memory to bring the terms.
+        if pairs := self.is_paired and len(rows) > 2 and len(self.used) > 1:
             terms = [(b.get() + (self._words * self.columns + at)).load(span) for at in self.used]
         sums = [[k.var(x) for x in terms] for _ in rows]
 
@@ -287,32 +288,38 @@ class ShortTile(ScaledTile):
         def word(row: Row, step: Value) -> Value:
             return (row.record.pointer(I32) + step + HEADER).load().splat(self.lanes)
 
-        def end_round(step: Value, taken: int) -> None:
-            """Adds the plain products of a round's last word."""
-            last = line(taken - 1)
-            for row, totals in zip(rows, sums, strict=True):
-                a = word(row, step + (taken - 1))
-                for total, weights in zip(totals, last, strict=True):
-                    total.set(total.get().dot(a, weights, I16).pinned())
-            b.set(b.get() + taken * self.columns)
+        def end_round(step: Value, words: range) -> None:
+            """Adds the plain products of a round's last words."""
+            for number in words:
+                own = line(number)
+                for row, totals in zip(rows, sums, strict=True):
+                    a = word(row, step + number)
+                    for total, weights in zip(totals, own, strict=True):
+                        total.set(total.get().dot(a, weights, I16).pinned())
+                self._after_line(own, len(rows))
+            b.set(b.get() + words.stop * self.columns)
             if panel.ahead:
                 panel.ahead.advance(k)
 
         for step in k.range(0, 3 * self._triples, 3):
-            first, second = line(0), line(1)
-            for row, totals in zip(rows, sums, strict=True):
-                a0, a1 = (word(row, step + n).bits(I16) for n in (0, 1))
-                for total, b0, b1 in zip(totals, first, second, strict=True):
-                    total.set(total.get().dot((a0 + b1).bits(I32), a1 + b0, I16).pinned())
-            end_round(step, 3)
+            if pairs:
+                first, second = line(0), line(1)
+                for row, totals in zip(rows, sums, strict=True):
+                    a0, a1 = (word(row, step + n).bits(I16) for n in (0, 1))
+                    for total, b0, b1 in zip(totals, first, second, strict=True):
+                        total.set(total.get().dot((a0 + b1).bits(I32), a1 + b0, I16).pinned())
+            end_round(step, range(2 * pairs, 3))
         for step in k.range(3 * self._triples, (panel.depth + 1) // 2):
-            end_round(step, 1)
+            end_round(step, range(1))
 
         def finished(row: Row, totals: Sequence[Var]) -> Iterator[Value]:
-            term = word(row, k.const(TERM - HEADER)) if self.is_paired else None
+            term = word(row, k.const(TERM - HEADER)) if pairs else None
             yield from ((x.get() - term if term else x.get()).to(F32) for x in totals)
 
         self._add_all(k, rows, panel.start, map(finished, rows, sums))
+
+    def _after_line(self, line: Sequence[Value], rows: int) -> None:
+        """Follows the plain products of a line of the panel."""
 
     def _apart(self, k: Code, row: Row, panel: Value) -> None:
         sums = [k.var(k.const(0, F32, self.lanes)) for _ in self.used]
