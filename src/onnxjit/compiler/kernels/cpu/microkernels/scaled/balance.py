@@ -59,7 +59,9 @@ def balanced(w: Array) -> Balanced:
     sizes = np.abs(w)
     # A large column would decide a plain mean over the columns, and a large feature the reverse.
     features = np.einsum("cfn->cf", sizes)
-    columns = np.einsum("cfn,cf->cn", sizes, inverse(_relative(features)))
+    # Nor may a faint feature decide it for a faint column, in which it need not be any fainter.
+    usual = np.maximum(features, np.sort(features)[:, features.shape[1] // 2, None])
+    columns = np.einsum("cfn,cf->cn", sizes, inverse(_relative(usual)))
     shares = np.einsum("cfn,cn->cf", sizes, inverse(np.maximum(columns, _LEAST_SIZE)))
     factors = power_of_two(np.where(features > 0, np.maximum(_relative(shares), _FAINTEST), 0))
     columns = power_of_two(np.maximum(columns, _LEAST_SIZE))

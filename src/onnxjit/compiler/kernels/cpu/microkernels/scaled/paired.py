@@ -59,8 +59,8 @@ from onnxjit.plan.records import Array, DType
 _SPARSE = 0.3, 0.42
 """Up to this share of elements that are not 0, a list is faster. The first is for a narrow tile."""
 
-_DENSE, _SAMPLED = 0.8, 255
-"""The `least_share` that dense rows still reach, and the columns that it is estimated from."""
+_DENSE, _SAMPLED = 0.7, (64, 4096)
+"""The `least_share` that dense rows still reach, and the weights that it is estimated from."""
 
 _LONGEST_CHUNK, _CHUNK_BYTES = 384, 48 << 10
 
@@ -271,8 +271,8 @@ def _to_norm(weights: Balanced) -> Array:
 def _takes_dense_rows(b: Array) -> bool:
     """Whether no column of a sample has so many tiny weights that most rows would be listed."""
     first = b[(0,) * (b.ndim - 2)]
-    sample = first[len(first) // 2 :][:128] if len(first) >= 256 else first
-    _to_norm(weights := balanced(sample[None, :, :_SAMPLED].astype(F32)))
+    sample = first[-_SAMPLED[0] :, : _SAMPLED[1]]
+    _to_norm(weights := balanced(sample[None].astype(F32)))
     return bool(Records(len(sample), 1, 0).least_share(weights) < _DENSE)
 
 

@@ -39,7 +39,7 @@ NORM_BITS = 12
 
 LISTED_AT_ONCE = 4
 
-_ROW_CLIP, _WEIGHT_CLIP, _LEAST_SUM = 0.25, 0.125, 1 / 256
+_ROW_CLIP, _WEIGHT_CLIP, _LEAST_SUM = 0.625, 0.05, 1 / 256
 """In units of a chunk's root mean square: the two clips, and the mean of |a·b| that keeps the error
 under 1e-5 of their sum. Normal numbers have 0.64."""
 
