@@ -17,6 +17,8 @@ from onnxjit.plan.records import Array
 _FAINTEST, _LEAST_SIZE = 2.0**-60, 2.0**-100
 """The least factor, and the least size of a column. Their inverses cannot overflow a weight."""
 
+_MOST_GROWTH = 16
+
 _PIECE = 1 << 16
 """So many weights stay in cache through all the passes over them."""
 
@@ -62,7 +64,12 @@ def balanced(w: Array) -> Balanced:
     # Nor may a faint feature decide it for a faint column, in which it need not be any fainter.
     usual = np.maximum(features, np.sort(features)[:, features.shape[1] // 2, None])
     columns = np.einsum("cfn,cf->cn", sizes, inverse(_relative(usual)))
-    shares = np.einsum("cfn,cn->cf", sizes, inverse(np.maximum(columns, _LEAST_SIZE)))
+    per_column = inverse(np.maximum(columns, _LEAST_SIZE))
+    shares = np.einsum("cfn,cn->cf", sizes, per_column) / sizes.shape[2]
+    # A small factor must not make an outlier of a weight in one of the columns.
+    faint = np.nonzero(shares * _MOST_GROWTH < shares.max(1, keepdims=True))
+    peaks = (sizes[faint] * per_column[faint[0]]).max(1)
+    shares[faint] = np.maximum(shares[faint], peaks / _MOST_GROWTH)
     factors = power_of_two(np.where(features > 0, np.maximum(_relative(shares), _FAINTEST), 0))
     columns = power_of_two(np.maximum(columns, _LEAST_SIZE))
     w *= inverse(factors)[..., None]
