@@ -119,7 +119,9 @@ class Form:
         depth, width = self.matrix
         dtype, patches = self.dtype, dims.hint(dims.product(self.patches[1:]))
         lanes, matrix = target.lanes(dtype), depth * width
-        moves = 5 + sum(x.points for x in self.transforms if not x.is_direct) / 3
+        mixed = [x for x in self.transforms if not x.is_direct]
+        # The phases of a stride are small, so their transforms spill no registers.
+        moves = 5 / max(x.step for x in mixed) + sum(x.phases[-1].points for x in mixed) / 3
         vectors = dims.static(ceil_div(depth, lanes) + ceil_div(width, lanes))
         products = (patches + 1) * matrix * _product_time(dtype, target)  # a last tile is not full
         products *= kind.time(self.inner, target) * (1 + max(self.points - _LARGE_PATCH, 0) / 60)
