@@ -100,6 +100,19 @@ def test_a_row_has_the_same_bits_in_any_batch_and_at_any_thread_count(processor)
     np.testing.assert_array_equal(run(matmul(w, rows=1), x=x[:1])[0], whole[:1])
 
 
+@pytest.mark.parametrize("depth", [24, 130])
+def test_a_shallow_product_ends_in_registers_unless_a_row_is_not_finite(depth):
+    net, w, bias, x = Net(), normal(depth, 200), normal(200), normal(41, depth)
+    net.Relu(net.Add(net.MatMul(net.input("x", x.shape), w), bias))
+    session = net.session(precision="half")
+    assert engines(session) == ["int16_matmul"]
+    (finite,) = run(session, x=x)
+    x[9, 3] = np.inf
+    (got,) = run(session, x=x)
+    assert worst_row(got, np.maximum(product(x, w) + bias, 0)) < BAR
+    np.testing.assert_array_equal(np.delete(got, 9, 0), np.delete(finite, 9, 0))
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_joined_projections_each_take_their_own_factors(rows):
     net, x = Net(), normal(rows, 200)

@@ -129,6 +129,7 @@ class Gemm:
         tap_slice = 1 if blocking.taps == 1 else args.size(blocking.tap_slice)
         sliced = dims.bounds(blocking.depth_slice)[0] * blocking.tap_slice
         shallowest = min(_SHALLOW * kernel.step, sliced) * (blocking.tap_slice == blocking.taps)
+        shallowest = kernel.deepest_in_registers * (blocking.taps == 1) if packer else shallowest
         is_open = isinstance(problem.b, Access) and not isinstance(blocking.width, int)
         rest = blocking.width % kernel.columns if isinstance(blocking.width, int) else int(is_open)
         return Gemm(
@@ -154,7 +155,7 @@ class Gemm:
             ),
             pitch=args.size(pitch),
             keeps=kept,
-            is_shallow=dims.bounds(blocking.depth * blocking.taps)[1] <= shallowest and not packer,
+            is_shallow=dims.bounds(blocking.depth * blocking.taps)[1] <= shallowest,
             ragged_width=not divides(kernel.columns, blocking.width),
             ends_thin=0 < rest <= (kernel.thin[1] if kernel.thin else 0),
         )
@@ -206,16 +207,20 @@ class Gemm:
 
     def multiply(self, k: Code, block: Block) -> None:
         """Computes a block whose rows have been taken."""
+        rows = self.kernel.rows
+        fused = k.var(block.height // rows * rows)  # the rows whose tiles apply the epilogue
         with self.kernel.running(k, block.height):
             for part in self._slices(k, block):
                 if self.packs_slices:
                     with k.when(value(k, self.packs_slices).ne(0)):
                         self._pack(k, block, part)
+                if self.packer and self.is_shallow and self._fuses(k):
+                    fused.set(self.packer.are_ordinary(k, fused.get()).select(fused.get(), 0))
                 for column in k.range(*block.columns, self.kernel.columns):
-                    self._sweep(k, block, part, column)
+                    self._sweep(k, block, part, column, fused.get())
         if self.kernel.is_checked:
             self._repair(k, block)
-        self._finish(k, block)
+        self._finish(k, block, fused.get())
 
     @property
     def sweep(self) -> Sweep:
@@ -241,7 +246,7 @@ class Gemm:
                 last = (done + length).eq((taps - 1) * run + reach)
                 yield Slice((tap, end), start, count, line, done, length, last)
 
-    def _sweep(self, k: Code, block: Block, part: Slice, column: Value) -> None:
+    def _sweep(self, k: Code, block: Block, part: Slice, column: Value, fused: Value) -> None:
         """Runs tiles down the block's rows, over one slice of one panel."""
         (top, _), (left, right), height = block.rows, block.columns, block.height
         panel = self.panels.fetch(k, block, part, column)
@@ -251,7 +256,7 @@ class Gemm:
         rows, done = self.kernel.rows, k.unknown(k.const(0))
         if self._fuses(k):
             is_due = part.last & (column + self.kernel.columns <= right)
-            done = is_due.select(height // rows * rows, 0)
+            done = is_due.select(fused, 0)
             ending = Ending(self.epilogue, self._starts(k, block, [top], column))
             with k.when(done > 0):
                 if self.is_shallow:
@@ -291,12 +296,12 @@ class Gemm:
             for start, operand in zip(block.operands, self.epilogue.operands, strict=True)
         ]
 
-    def _finish(self, k: Code, block: Block) -> None:
+    def _finish(self, k: Code, block: Block, fused: Value) -> None:
         """Applies the epilogue to the sums that were left in scratch memory."""
         kernel, (top, bottom), (left, right) = self.kernel, block.rows, block.columns
         whole_rows, whole_columns, first = top, left, top
         if self._fuses(k):
-            whole_rows = top + block.height // kernel.rows * kernel.rows
+            whole_rows = top + fused
             whole_columns = right // kernel.columns * kernel.columns
             first = (whole_columns < right).select(top, whole_rows)
         starts = self._starts(k, block, [k.const(0)] * len(self.result_rows), left)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxjit.compiler.dtypes import BOOL
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, opaque
 from onnxjit.compiler.kernels.launch import Arguments, Local, Size, value
 from onnxjit.compiler.language.code import Code
@@ -37,6 +38,13 @@ class RowPacker:
         if beside == 1:
             return [opaque(start + chunks * (size * row)) for row in range(count)]
         return [start + size // planes * row for row in range(count)]
+
+    def are_ordinary(self, k: Code, height: Value) -> Value:
+        """Whether so many rows of one chunk, which are whole tiles, can all end in registers."""
+        kernel, found = self.kernel, k.var(k.const(1, BOOL))
+        for top in k.range(0, height, kernel.rows):
+            found.set(found.get() & kernel.are_ordinary(self.rows(k, top, kernel.rows)))
+        return found.get()
 
     def pack(
         self,

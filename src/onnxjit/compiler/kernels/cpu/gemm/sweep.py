@@ -140,7 +140,7 @@ class Sweep:
     def _tile(self, k: Code, strip: Strip, row: Value, height: int, corner: Value | None) -> Tile:
         """A tile with the slice added to its sums. Without a `corner`, it has none stored."""
         kernel, distance = self.kernel, value(k, self.prefetch_distance)
-        sums = kernel.zeros(k, height)
+        sums = kernel.zeros(k, height) or (() if corner else MicroKernel.zeros(kernel, k, height))
         tile = Tile(strip.panel, (), sums, corner, strip.pitch, row, strip.height)
         if strip.panel.upcoming:
             strip.panel.upcoming.prefetch(k, row // kernel.rows)

@@ -301,6 +301,16 @@ class MicroKernel(ABC):
     def accumulate(self, k: Code, tile: Tile) -> None:
         """Adds each row times the panel to the sums. Packing fills a last chunk with zeros."""
 
+    @property
+    def deepest_in_registers(self) -> int:
+        """Up to this depth, a tile of packed rows that is given no `corner` leaves its sums in
+        registers, for the epilogue."""
+        return 0
+
+    def are_ordinary(self, records: Sequence[Value]) -> Value:
+        """Whether these packed rows allow that."""
+        raise NotImplementedError
+
     def total(self, sums: Value) -> Value:
         """A vector of sums with one lane for each column."""
         return sums

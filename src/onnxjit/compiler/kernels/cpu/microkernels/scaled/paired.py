@@ -38,6 +38,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.paired_rows import (
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     HEADER,
     TERM,
+    Overheads,
     Row,
     Rows,
     ScaledTile,
@@ -72,7 +73,6 @@ class PairedTile(ScaledTile):
     """A round takes an element from each third of the chunk. The first two are the pair."""
 
     prefix, uses = "paired_", Use.MATMUL | Use.CONV | Use.CHAIN
-    overheads = 8, 35, 9
 
     weights: DType
     """The type in which a panel stores the weights."""
@@ -104,6 +104,10 @@ class PairedTile(ScaledTile):
         if target.registers < 32:
             return {(4, 2): 1.25}
         return {(6, 3): 1.43, (5, 4): 1.38} if _folds(target) else {(6, 3): 1.38, (4, 4): 1.33}
+
+    @classmethod
+    def overheads(cls, shape: Geometry, target: Target, tile: tuple[int, int]) -> Overheads:
+        return 8, 35, 9
 
     @staticmethod
     def chunk_of(shape: Geometry, columns: int) -> int:

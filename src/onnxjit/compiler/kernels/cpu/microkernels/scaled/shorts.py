@@ -10,6 +10,7 @@ needs no guard, and a loop that does not pair them gives the same bits.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, TypeAlias
 
@@ -17,7 +18,7 @@ import numpy as np
 
 from onnxjit.compiler.dtypes import F32, I16, I32, U8, U16, U32
 from onnxjit.compiler.formats import Format
-from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Use
+from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Tile, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.balance import Balanced, inverse
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
@@ -25,9 +26,11 @@ from onnxjit.compiler.kernels.cpu.microkernels.scaled.tile import (
     KIND,
     SCALE,
     TERM,
+    Overheads,
     Row,
     ScaledTile,
     even_chunk,
+    kind_of,
     loaded,
     summed,
 )
@@ -58,7 +61,7 @@ SQUARES, _RESCUES = (2.0**-100, 2.0**120), (2.0**90, 2.0**-70)
 ROUNDS = 1.5 * 2**23
 """Added to a float, it leaves the nearest integer in the low bits."""
 
-_FEWEST_STREAMED = 1 << 15
+_FEWEST_STREAMED = 1 << 14
 """With so many weights, a few rows gain more from reading half the bytes than packing costs."""
 
 _ONE_MULTIPLIER = ("haswell", "broadwell", "bdver4", "znver1", "znver2")
@@ -107,7 +110,6 @@ class ShortTile(ScaledTile):
 
     prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN | Use.PICKS
     bulk, most_growth = 0.5, 4
-    overheads = 5, 20, 5
     takes_whole_chunks: ClassVar[bool] = True
     """Whether the inner loop runs on to the end of a last chunk."""
 
@@ -129,6 +131,13 @@ class ShortTile(ScaledTile):
             return {(4, 3): gain, (6, 2): gain} if _has_dots(target) else {(6, 2): gain}
         plain = {(6, 4): gain, (8, 3): gain, (8, 2): 0.97 * gain, (4, 4): 0.95 * gain}
         return plain | _PAIRED if cls._pairs(target) else plain
+
+    @classmethod
+    def overheads(cls, shape: Geometry, target: Target, tile: tuple[int, int]) -> Overheads:
+        is_one_chunk = shape.taps == 1 and dims.likely(shape.depth) <= _LONGEST_CHUNK
+        finish = 1.5 if is_one_chunk and not shape.transformed else 5
+        is_paired = cls._pairs(target) and tile in _PAIRED
+        return (finish + 3, 38, 6) if is_paired else (finish, 20, 5)
 
     @classmethod
     def _pairs(cls, target: Target) -> bool:
@@ -273,7 +282,30 @@ class ShortTile(ScaledTile):
 
     # The product
 
+    @property
+    def deepest_in_registers(self) -> int:
+        return self.chunk * self.fuses_epilogue
+
+    def are_ordinary(self, records: Sequence[Value]) -> Value:
+        return functools.reduce(Value.__and__, map(kind_of, records)) < 0
+
+    def accumulate(self, k: Code, tile: Tile) -> None:
+        if tile.corner:
+            super().accumulate(k, tile)
+            return
+        panel, span = tile.panel._replace(depth=k.const(self.chunk)), Span(self.lanes)
+        for record, line, totals in zip(
+            tile.rows, self._sums(k, tile.rows, panel), tile.sums, strict=True
+        ):
+            for at, x, total in zip(self.used, line, totals, strict=True):
+                x *= (panel.start.pointer(F32) + at).load(span)
+                total.set(x.fma((record + SCALE).load(), 0))
+
     def _together(self, k: Code, rows: Sequence[Row], panel: Panel) -> None:
+        self._add_all(k, rows, panel.start, self._sums(k, [x.record for x in rows], panel))
+
+    def _sums(self, k: Code, rows: Sequence[Value], panel: Panel) -> Iterator[Iterator[Value]]:
+        """Those of one chunk of these records, before their scales."""
         span, b = Span(self.lanes), k.var(panel.start.pointer(I32) + self.columns)
         terms = [k.const(0, I32, self.lanes)] * len(self.used)
         # A low or a thin tile waits for its loads, and would wait for memory to bring the terms.
@@ -285,8 +317,8 @@ class ShortTile(ScaledTile):
             start = b.get() + ahead * self.columns
             return [(start + at).load(span).bits(I16) for at in self.used]
 
-        def word(row: Row, step: Value) -> Value:
-            return (row.record.pointer(I32) + step + HEADER).load().splat(self.lanes)
+        def word(row: Value, step: Value) -> Value:
+            return (row.pointer(I32) + step + HEADER).load().splat(self.lanes)
 
         def end_round(step: Value, words: range) -> None:
             """Adds the plain products of a round's last words."""
@@ -312,11 +344,11 @@ class ShortTile(ScaledTile):
         for step in k.range(3 * self._triples, (panel.depth + 1) // 2):
             end_round(step, range(1))
 
-        def finished(row: Row, totals: Sequence[Var]) -> Iterator[Value]:
+        def finished(row: Value, totals: Sequence[Var]) -> Iterator[Value]:
             term = word(row, k.const(TERM - HEADER)) if pairs else None
             yield from ((x.get() - term if term else x.get()).to(F32) for x in totals)
 
-        self._add_all(k, rows, panel.start, map(finished, rows, sums))
+        return map(finished, rows, sums)
 
     def _after_line(self, line: Sequence[Value], rows: int) -> None:
         """Follows the plain products of a line of the panel."""

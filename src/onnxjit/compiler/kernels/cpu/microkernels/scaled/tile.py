@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -49,6 +49,11 @@ _ALONE = 1.6
 _WORTHWHILE = 0.92
 
 
+Overheads: TypeAlias = tuple[float, float, float]
+"""In the time of vector FMAs: adding a vector of a chunk's sums, packing a record, and packing each
+of its vectors."""
+
+
 class Row(NamedTuple):
     """One chunk of a row, and where its sums come from and go to."""
 
@@ -78,9 +83,6 @@ class ScaledTile(MicroKernel):
 
     packs_rows, dtype = True, F32
     slice_kb: ClassVar[tuple[int, ...]] = (56, 28, 112)
-    overheads: ClassVar[tuple[float, float, float]]
-    """In the time of vector FMAs: adding a vector of a chunk's sums, packing a record, and packing
-    each of its vectors."""
 
     rows: int
     vectors: int
@@ -95,6 +97,10 @@ class ScaledTile(MicroKernel):
     @abstractmethod
     def tiles(cls, target: Target) -> dict[tuple[int, int], float]:
         """The rows and vectors of each, and how many times as fast as FMA its inner loop is."""
+
+    @classmethod
+    @abstractmethod
+    def overheads(cls, shape: Geometry, target: Target, tile: tuple[int, int]) -> Overheads: ...
 
     @staticmethod
     @abstractmethod
@@ -143,9 +149,12 @@ class ScaledTile(MicroKernel):
     @classmethod
     def costs(cls, shape: Geometry, target: Target) -> dict[str, float]:
         """The likely time with each tile, as a part of that of FMA."""
-        lanes, costs, (finish, record, vector) = target.lanes(F32), {}, cls.overheads
+        lanes, costs = target.lanes(F32), {}
         width, depth = -(-likely_width(shape.width) // lanes), dims.likely(shape.depth)
+        # With few columns, FMA fills its vectors with several steps of the depth.
+        direct = width if width > 3 else -(-2 * likely_width(shape.width) // lanes) / 2
         for (rows, vectors), gain in cls.tiles(target).items():
+            finish, record, vector = cls.overheads(shape, target, (rows, vectors))
             chunk = cls.chunk_of(shape, vectors * lanes)
             products = (chunk / gain + finish) * (width + _THIN * (width % vectors))
             if shape.transformed:  # it has few rows, and no thin tile
@@ -154,7 +163,7 @@ class ScaledTile(MicroKernel):
                 products = (chunk / gain + finish) * (width + -width % vectors) * covered / height
             packing = record + vector * chunk / lanes
             costs[f"{rows}x{vectors * lanes}"] = (
-                (products + packing) * -(-depth // chunk) / (depth * width)
+                (products + packing) * -(-depth // chunk) / (depth * direct)
             )
         return costs
 
