@@ -143,7 +143,11 @@ def test_each_expert_of_a_mixture():
 
 @pytest.mark.parametrize(
     ("channels", "filters", "form"),
-    [(70, 90, {"strides": [2, 2], "pads": [1] * 4}), (132, 140, {"group": 2, "dilations": [2, 1]})],
+    [
+        (70, 90, {"strides": [2, 2], "pads": [1] * 4}),
+        (132, 140, {"group": 2, "dilations": [2, 1]}),
+        (42, 200, {"group": 2, "strides": [2, 2], "pads": [1] * 4}),  # its taps are joined
+    ],
 )
 def test_convolutions(channels, filters, form):
     x, w = normal(2, channels, 9, 7), normal(filters, channels // form.get("group", 1), 3, 2)

@@ -22,6 +22,7 @@ from dataclasses import replace
 from onnxjit.compiler.dtypes import BOOL, I32
 from onnxjit.compiler.kernels.cpu.epilogue import Epilogue
 from onnxjit.compiler.kernels.cpu.gemm.blocking import Block, Blocking, Slice
+from onnxjit.compiler.kernels.cpu.gemm.joined import JoinedRows
 from onnxjit.compiler.kernels.cpu.gemm.panels import Panels
 from onnxjit.compiler.kernels.cpu.gemm.rows import RowPacker
 from onnxjit.compiler.kernels.cpu.gemm.sweep import Ending, Strip, Sweep
@@ -67,6 +68,7 @@ class Gemm:
     a: Strided
     b: Strided
     table: RowTable
+    joined: JoinedRows | None
     padding: Local | None
     fill: Size
     prefetch_distance: Size
@@ -125,7 +127,7 @@ class Gemm:
         is_narrow = dims.bounds(blocking.width)[1] <= kernel.columns <= lanes
         is_narrow &= len(rows) == 1 or dims.hint(rows[-1]) >= lanes
         epilogue = Epilogue.plan(args, target, problem, strides, on_registers, is_narrow)
-        pitch = kernel.columns if epilogue.columns else pitch
+        pitch, is_joined = kernel.columns if epilogue.columns else pitch, blocking.joined_taps > 1
         tap_slice = 1 if blocking.taps == 1 else args.size(blocking.tap_slice)
         sliced = dims.bounds(blocking.depth_slice)[0] * blocking.tap_slice
         shallowest = min(_SHALLOW * kernel.step, sliced) * (blocking.tap_slice == blocking.taps)
@@ -140,6 +142,7 @@ class Gemm:
             a=a,
             b=b,
             table=RowTable.plan(args, blocking.rows, height, blocking.taps),
+            joined=JoinedRows.plan(args, blocking, height, lanes) if is_joined else None,
             padding=args.local(blocking.depth + TABLE_LANES, a.dtype) if padded else None,
             fill=fill_of(args, problem),
             prefetch_distance=args.simple(blocking.prefetch_distance),
@@ -188,7 +191,10 @@ class Gemm:
         depth = value(k, self.depth)
         fill = value(k, self.fill).to(self.a.dtype)
         top, bottom = map(k.unknown, block.rows)
-        self.table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, fill))
+        table = self.joined.table if self.joined else self.table
+        table.fill(k, block.a, top, bottom, fill_padding(k, self.padding, depth, fill))
+        if self.joined:
+            self.joined.copy(k, bottom - top, self.table.table.pointer(k))
         self.panels.prepare(k, block, value(k, self.width), block.reach or depth)
         if self.packer:
             with k.when(value(k, self.packs_slices).eq(0)):

@@ -59,6 +59,7 @@ class Blocking(Geometry):
         kind = kind or catalog.best(Use.CHAIN, problem, target)
         assert kind
         shape, knobs = geometry(problem), knobs or likely_best(options(kind, problem, target))
+        shape = shape.joined() if kind.joins_taps else shape
         kernel = kind.of(shape, target, knobs)
         if not (kind.slice_kb and (stored := kernel.panel_format)):
             return Blocking.whole(shape, kernel)

@@ -151,6 +151,8 @@ class MicroKernel(ABC):
     distrusts_lines: ClassVar[bool] = False
     """Whether a sum that it distrusts always lies in a whole row or column of such sums."""
 
+    joins_taps: ClassVar[bool] = False
+    """Whether it takes `Geometry.joined`, since each run would cost it a scale of its own."""
     bulk: ClassVar[float] = 1
     """The size of its weights, as a part of their own."""
     most_growth: ClassVar[float] = math.inf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from onnxjit.compiler.kernels.windows import WindowAxis, rows_and_depth
 from onnxjit.compiler.problems import Contraction
@@ -19,6 +20,9 @@ KEYS_PER_ROUND = 64
 
 _BATCH, _MANY_COLUMNS = 2, 768
 
+_SHORT_RUN, _JOINED = 48, 512
+"""The longest run that is copied, and the most that all of a row's may come to."""
+
 _STREAMED_BYTES = 5
 """The weights that come from memory in a cycle."""
 
@@ -32,10 +36,19 @@ class Geometry:
     depth: Dim
     transformed: bool = False
     """Whether the operands are Winograd's transforms of those that the problem has."""
+    joined_taps: int = 1
+    """So many taps' runs are copied end to end, and then count as one."""
 
     @property
     def taps(self) -> int:
-        return math.prod(slide.taps for slide in self.rows)
+        return math.prod(slide.taps for slide in self.rows) // self.joined_taps
+
+    def joined(self) -> Geometry:
+        """The same with one run, if the runs are short."""
+        depth, taps = self.depth, self.taps
+        if taps == 1 or not isinstance(depth, int) or depth > min(_SHORT_RUN, _JOINED // taps):
+            return self
+        return replace(self, depth=depth * taps, joined_taps=taps)
 
     @property
     def height(self) -> Dim:

@@ -49,7 +49,7 @@ _NEVER = 1 << 30
 @frozen()
 class ComputedShorts(ShortTile):
     uses, slice_kb, fuses_epilogue = Use.ATTENTION, (), False
-    takes_whole_chunks, distrusts_lines = False, True
+    takes_whole_chunks, joins_taps, distrusts_lines = False, False, True
 
     is_one_chunk: bool = False
     weighs_lines: bool = False

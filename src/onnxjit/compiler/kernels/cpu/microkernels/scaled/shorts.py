@@ -109,7 +109,7 @@ class ShortTile(ScaledTile):
     """A round takes two neighbouring elements of the chunk."""
 
     prefix, uses = "int16_", Use.MATMUL | Use.CONV | Use.WINOGRAD | Use.CHAIN | Use.PICKS
-    bulk, most_growth = 0.5, 4
+    joins_taps, bulk, most_growth = True, 0.5, 4
     takes_whole_chunks: ClassVar[bool] = True
     """Whether the inner loop runs on to the end of a last chunk."""
 

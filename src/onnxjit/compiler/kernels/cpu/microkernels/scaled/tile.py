@@ -43,6 +43,9 @@ _LOW_TILES = (2, 4)
 _THIN = 0.4
 """What a vector of columns takes in addition, in a tile of its own."""
 
+_COPY = 4
+"""The time that a vector takes to be joined to the others of its row."""
+
 _ALONE = 1.6
 """The time of a row that is multiplied by itself, as a part of that in a tile."""
 
@@ -150,11 +153,13 @@ class ScaledTile(MicroKernel):
     def costs(cls, shape: Geometry, target: Target) -> dict[str, float]:
         """The likely time with each tile, as a part of that of FMA."""
         lanes, costs = target.lanes(F32), {}
+        shape = shape.joined() if cls.joins_taps else shape
         width, depth = -(-likely_width(shape.width) // lanes), dims.likely(shape.depth)
         # With few columns, FMA fills its vectors with several steps of the depth.
         direct = width if width > 3 else -(-2 * likely_width(shape.width) // lanes) / 2
         for (rows, vectors), gain in cls.tiles(target).items():
             finish, record, vector = cls.overheads(shape, target, (rows, vectors))
+            vector += _COPY * (shape.joined_taps > 1)
             chunk = cls.chunk_of(shape, vectors * lanes)
             products = (chunk / gain + finish) * (width + _THIN * (width % vectors))
             if shape.transformed:  # it has few rows, and no thin tile
