@@ -18,6 +18,7 @@ from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape, ceil_div, round_up
+from onnxjit.plan.records import THREADS
 
 _STREAMED_KB = (1024, 1 << 20, 0)
 """The size of the rows from which they are prefetched, since they then likely miss the cache.
@@ -26,7 +27,7 @@ A tile reads too little of each row for the hardware prefetcher. Attention's row
 any size.
 """
 
-_LOW_ROWS, _LOW_BYTES = 80, 320 * 1024
+_ONCE_BYTES = 1280 * 1024
 
 _DEEP = 1024
 WIDE = 1024
@@ -91,11 +92,11 @@ class Blocking(Geometry):
         return 2 * self.kernel.rows * last.stride * last.step * dims.minimum(streamed, 1)
 
     @property
-    def is_low(self) -> Dim:
-        """It is 1 for so few packed rows that the weights take as long to arrive as to multiply.
-        A thread then packs all rows once, and takes panels in the order in which they lie."""
-        room = _LOW_BYTES - self.height * self.depth * self.taps * 4
-        return is_positive(dims.minimum(_LOW_ROWS + 1 - self.height, room))
+    def packs_once(self) -> Dim:
+        """It is 1 where the rows are too few to share evenly by blocks. A thread then packs its
+        rows once, and takes a few panels at a time, of which a faster thread can steal some."""
+        size = self.height * self.depth * self.taps * 4
+        return is_positive(_ONCE_BYTES * dims.minimum(THREADS, 2) - size)
 
     @property
     def packs_slices(self) -> Dim:
@@ -104,7 +105,7 @@ class Blocking(Geometry):
         if not (self.kernel.packs_rows and self.kernel.slice_kb):
             return 0
         pays = dims.hint(self.depth * self.taps) > _DEEP or dims.hint(self.width) <= WIDE
-        return (1 - self.is_low) * pays
+        return (1 - self.packs_once) * pays
 
     @property
     def packed_depth(self) -> Dim:

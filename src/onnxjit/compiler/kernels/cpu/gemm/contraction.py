@@ -55,6 +55,9 @@ _OWN_ROWS, _OWN_NARROW_ROWS = 40, 24
 weights. Threads then share the rows, so that each is packed once, and stays with its core.
 That pays sooner for a narrow product, which has less to multiply for each row that it packs."""
 
+_ROWS_PER_PANEL, _MOST_PANELS = 30, 4
+"""Each item reads its packed rows again, and so has a panel for so many of them."""
+
 _FEWEST_ROWS, _MOST_ROWS, _FEWEST_COLUMNS, _MOST_COLUMNS = 128, 256, 128, 512
 
 
@@ -132,7 +135,8 @@ def _packed_block_size(blocking: Blocking, knobs: Knobs, batches: Dim) -> tuple[
     down, panels = ceil_div(blocking.height, tall), ceil_div(blocking.width, columns)
     wanted = ceil_div((knobs["items_per_thread"] - by_rows) * THREADS, batches * down)
     if blocking.kernel.slice_kb:
-        wanted = maximum(wanted, blocking.is_low * panels)
+        each = minimum(ceil_div(tall, _ROWS_PER_PANEL), _MOST_PANELS)
+        wanted = maximum(wanted, blocking.packs_once * ceil_div(panels, each))
     across = maximum(ceil_div(panels, ceil_div(widest, columns)), wanted)
     return tall, ceil_div(panels, across) * columns
 
