@@ -159,7 +159,7 @@ def test_convolutions(channels, filters, form):
     assert worst_row(np.moveaxis(got, 1, -1), np.moveaxis(wanted, 1, -1)) < BAR
 
 
-def attention(tokens="t", size=41, is_causal=False, turned=False):
+def attention(tokens="t", size=73, is_causal=False, turned=False):
     """With a mask that is fed, or a causal one. Turned values have their keys side by side."""
     net, shape = Net(opset=23), [1, 2, tokens, size]
     q, k = (net.input(name, shape) for name in "qk")
@@ -168,12 +168,12 @@ def attention(tokens="t", size=41, is_causal=False, turned=False):
     if is_causal:
         net.Attention(q, k, v, is_causal=1)
     else:
-        scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), np.float32(0.15))
+        scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), np.float32(0.12))
         net.MatMul(net.Softmax(net.Add(scores, net.input("mask", [tokens]))), v)
     return net
 
 
-def attended(tokens, size=41):
+def attended(tokens, size=73):
     """Every fifth key is masked."""
     feed = {name: normal(1, 2, tokens, size, seed=seed) for seed, name in enumerate("qkv")}
     return feed | {"mask": np.where(np.arange(tokens) % 5 == 3, -np.inf, 0).astype(np.float32)}
@@ -191,8 +191,8 @@ HARD_ATTENTION = [
     ("v", np.s_[..., 8, 2], -3e38),
     ("k", np.s_[..., 3, :], 1e15),
     ("k", np.s_[..., 8, 2], 1e30),
-    ("v", np.s_[...], 1e-30 * normal(150, 41)),
-    ("v", np.s_[...], 1e30 * normal(150, 41)),
+    ("v", np.s_[...], 1e-30 * normal(150, 73)),
+    ("v", np.s_[...], 1e30 * normal(150, 73)),
     ("mask", np.s_[:130], -80),
     *((name, np.s_[..., 20:140, :], 0) for name in "qkv"),
     *((name, np.s_[0, 1, n, 7], x) for name in "qkv" for n in (3, 140) for x in (np.inf, np.nan)),
@@ -203,6 +203,7 @@ HARD_ATTENTION = [
 @pytest.mark.parametrize("lacks", ["", "avx512 avxvnni"])
 def test_attention(lacks, monkeypatch):
     without_features(monkeypatch, lacks)
+    monkeypatch.setattr(target.Target, "adds_beside_fma", True)
     session = (net := attention()).session(precision="half")
     assert engines(session) == ["int16_attention"]
     assert attention_error(net, session, attended(7)) < 1e-6  # which is too short to round
@@ -210,11 +211,11 @@ def test_attention(lacks, monkeypatch):
         assert 1e-5 < attention_error(net, session, attended(tokens)) < BAR
     for number, (name, where, x) in enumerate(HARD_ATTENTION):
         (feed := attended(150))[name][where] = x
-        assert attention_error(net, session, feed) < 2 * BAR, number
+        assert attention_error(net, session, feed) < 1e-3, number
     feed = attended(150)
     feed["q"], feed["k"] = feed["q"] * 1e25, feed["k"] * 1e-25
     assert attention_error(net, session, feed) < BAR
-    feed, scales = attended(150), np.where(np.arange(41) == 5, 300, 1).astype(np.float32)
+    feed, scales = attended(150), np.where(np.arange(73) == 5, 300, 1).astype(np.float32)
     assert attention_error(net, session, feed | {"v": feed["v"] * scales}, scales) < 1e-3
 
 

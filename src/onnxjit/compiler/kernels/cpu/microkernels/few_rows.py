@@ -113,7 +113,7 @@ class StreamingShorts(ShortTile):
         return _objection(geometry(problem)) or ShortTile.objection(problem, target)
 
     @classmethod
-    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> StreamingShorts:
         return cls.beside(ShortTile.of(shape, target, knobs), shape)
 
     @classmethod

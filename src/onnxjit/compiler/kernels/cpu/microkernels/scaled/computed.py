@@ -16,12 +16,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32, U32
+from onnxjit.compiler.dtypes import F32, I16, I32, U32
 from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Tile, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import KEYS_PER_ROUND, Geometry
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import (
-    COLUMN_NORM,
-    LARGEST,
     ROUNDS,
     SQUARES,
     ShortTile,
@@ -79,7 +77,7 @@ class ComputedShorts(ShortTile):
 
     @classmethod
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ComputedShorts:
-        tile = cls(*cls.sizes(shape, target, knobs))
+        tile = super().of(shape, target, knobs)
         return replace(tile, is_one_chunk=dims.bounds(shape.depth)[1] <= tile.chunk)
 
     def for_weighted_sums(self) -> ComputedShorts:
@@ -119,7 +117,8 @@ class ComputedShorts(ShortTile):
         growths = []
         for at, total, peak in zip(starts, sums, peaks, strict=True):
             squares, largest = total.get(), peak.get().bits(F32)
-            step = (squares.apply("sqrt") * (1 / COLUMN_NORM)).max(largest * (1 / LARGEST))
+            norm, most = self._column_limits
+            step = (squares.apply("sqrt") * (1 / norm)).max(largest * (1 / most))
             fits = (squares >= SQUARES[0]) & (squares < SQUARES[1])
             (to.pointer(F32) + at).store((fits | largest.eq(0)).select(step, np.nan))
             growths.append(1 / fits.select(step, 1))
@@ -128,6 +127,18 @@ class ComputedShorts(ShortTile):
             for at, growth, *two in zip(starts, growths, *map(line_at, lines), strict=True):
                 even, odd = (x.fma(growth, ROUNDS).bits(U32) for x in two)
                 (pairs + at).store(even & 0xFFFF | odd << 16)
+        if self.is_paired:
+            self._pack_terms(k, to.pointer(I32) + self.columns, depth)
+
+    def _pack_terms(self, k: Code, words: Value, depth: Value) -> None:
+        span, starts = Span(self.lanes), range(0, self.columns, self.lanes)
+        terms = [k.var(k.const(0, I32, self.lanes)) for _ in starts]
+        for line in k.range(0, self._paired_words(depth), 3):
+            for at, term in zip(starts, terms, strict=True):
+                x, y = ((words + ((line + n) * self.columns + at)).load(span) for n in (0, 1))
+                term.set(term.get().dot(x, y.bits(I16), I16))
+        for at, term in zip(starts, terms, strict=True):
+            (words + (self._words * self.columns + at)).store(0 - term.get())
 
     def _pack_not_finite(self, to: Value, pieces: object) -> None:
         (to + SCALE).store(np.nan)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -44,7 +44,7 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
-_ROW_NORM, COLUMN_NORM, LARGEST = 32750, 65500, 32767
+_ROW_NORM, _COLUMN_NORM, _LARGEST = 32750, 65500, 32767
 """The norms' product is under 2³¹, with room for what rounding adds. No element of a row can pass
 its norm, and a column with a large element gets a smaller one."""
 
@@ -141,7 +141,7 @@ class ShortTile(ScaledTile):
 
     @classmethod
     def _pairs(cls, target: Target) -> bool:
-        return target.adds_beside_fma and _has_dots(target) and cls.takes_whole_chunks
+        return target.adds_beside_fma and _has_dots(target)
 
     @staticmethod
     def streams(shape: Geometry) -> bool:
@@ -153,7 +153,7 @@ class ShortTile(ScaledTile):
         return 2 * even_chunk(-(-dims.static(shape.depth) // 2), _LONGEST_CHUNK // 2)
 
     @classmethod
-    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> ShortTile:
+    def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> Self:
         sizes = cls.sizes(shape, target, knobs)
         return cls(*sizes, cls._pairs(target) and sizes[:2] in _PAIRED)
 
@@ -187,11 +187,17 @@ class ShortTile(ScaledTile):
         size = 4 * self.columns * (1 + self._words + self.is_paired)
         return Packing(U8, self.chunk, size, table=4 * self._padded)
 
+    @property
+    def _column_limits(self) -> tuple[int, int]:
+        """The largest norm of a chunk of a column, and its largest element."""
+        return (
+            (_PAIRED_NORM, _LARGEST - _PAIRED_PEAK) if self.is_paired else (_COLUMN_NORM, _LARGEST)
+        )
+
     def _packed(self, weights: Balanced) -> tuple[Sequence[Array], Array]:
         factors, rest, sizes, norms, spare = weights
         peaks = np.abs(rest, out=spare).max(1)
-        norm, taken = (_PAIRED_NORM, _PAIRED_PEAK) if self.is_paired else (COLUMN_NORM, 0)
-        steps = np.maximum(norms / norm, peaks / (LARGEST - taken))
+        steps = np.maximum(*map(np.divide, (norms, peaks), self._column_limits))
         rest *= inverse(steps)[:, None]
         whole = np.rint(rest, out=spare)
         lost = np.nonzero(whole == 0)  # an infinity would give NaN there
@@ -263,14 +269,22 @@ class ShortTile(ScaledTile):
             with k.otherwise():
                 self._pack_not_finite(to, looped())
         if self.is_paired:
-            (to + TERM).pointer(I32).store(self._term(k, (to + HEADER).pointer(I32)))
+            paired = None if self.takes_whole_chunks else span.active
+            (to + TERM).pointer(I32).store(self._term(k, (to + HEADER).pointer(I32), paired))
 
-    def _term(self, k: Code, words: Value) -> Value:
+    def _paired_words(self, depth: Value) -> Value | int:
+        """The words of so much of a chunk that lie in rounds of three."""
+        if self.takes_whole_chunks or not self.is_paired:
+            return 3 * self._triples
+        return (depth + 1) // 2 // 3 * 3
+
+    def _term(self, k: Code, words: Value, depth: Value | None) -> Value:
         total, span = k.const(0, I32, self.lanes), Span(self.lanes)
         for at in range(0, end := 3 * self._triples - 2, self.lanes):
             firsts = k.vector([-(n % 3 == 0 and n < end) for n in range(at, at + self.lanes)])
             following = (words + (at + 1)).load(span).bits(I16)
-            total = total.dot((words + at).load(span) & firsts.to(I32), following, I16)
+            own = Span(self.lanes, depth and (k.const(self._paired_words(depth)) - at).max(0))
+            total = total.dot((words + at).load(own) & firsts.to(I32), following, I16)
         return summed([total])
 
     def _pack_not_finite(self, to: Value, pieces: _Pieces) -> None:
@@ -333,7 +347,7 @@ class ShortTile(ScaledTile):
             if panel.ahead:
                 panel.ahead.advance(k)
 
-        for step in k.range(0, 3 * self._triples, 3):
+        for step in k.range(0, paired := self._paired_words(panel.depth), 3):
             if pairs:
                 first, second = line(0), line(1)
                 for row, totals in zip(rows, sums, strict=True):
@@ -341,7 +355,7 @@ class ShortTile(ScaledTile):
                     for total, b0, b1 in zip(totals, first, second, strict=True):
                         total.set(total.get().dot((a0 + b1).bits(I32), a1 + b0, I16).pinned())
             end_round(step, range(2 * pairs, 3))
-        for step in k.range(3 * self._triples, (panel.depth + 1) // 2):
+        for step in k.range(paired, (panel.depth + 1) // 2):
             end_round(step, range(1))
 
         def finished(row: Value, totals: Sequence[Var]) -> Iterator[Value]:
