@@ -49,6 +49,8 @@ _OBLONG = (1, 2), (1, 4), (1, 7), (2, 4), (3, 4)
 
 _WORTHWHILE = 0.85
 
+_SMALL_WEIGHTS = 2 << 20
+
 _WHOLE_SIZES = {2: 1 << 29, 4: 1 << 25}
 """The outputs of a patch of bytes under a window of 3×3, whose transforms fit int16. With each is
 the bound on the results that `divided` can restore."""
@@ -206,13 +208,22 @@ def form_of(problem: Contraction, knob: int | str) -> Form:
 
 @once_per_object
 def costs(problem: Contraction, kind: type[MicroKernel], target: Target) -> dict[int | str, float]:
-    """For each value of the knob, the likely time as a part of that of direct FMA. They rise."""
+    """For each value of the knob, the likely time as a part of that of direct FMA.
+
+    The best is first. Twice the weights must save a fifth of the time, unless they are small.
+    """
     assert not isinstance(problem.b, Access)
     positions = dims.hint(dims.product(problem.body.shape[2:-1]))
     work = positions * problem.b.size * _product_time(problem.a.memory.dtype, target)
     direct, patches = overlapped(work, problem.b.nbytes, target), _accurate(kind, problem)
     found = {name: Form.of(problem, x).cost(kind, target) / direct for name, x in patches.items()}
-    return dict(sorted(found.items(), key=lambda pair: pair[1]))
+    each = problem.b.nbytes * kind.bulk / math.prod(problem.b.shape[1:-2])
+
+    def price(name: int | str) -> float:
+        stored = each * math.prod(x.factors for x in patches[name])
+        return found[name] * math.cbrt(max(stored, _SMALL_WEIGHTS))
+
+    return {name: found[name] for name in sorted(found, key=price)}
 
 
 def best_form(kind: type[MicroKernel], problem: Contraction, target: Target) -> Form:
@@ -232,7 +243,8 @@ def _shares(problem: Contraction, target: Target) -> dict[type[MicroKernel], flo
     for kind in serving(Use.WINOGRAD):
         if objection(kind, problem, target):
             continue
-        least, form = min(costs(problem, kind, target).values()), best_form(kind, problem, target)
+        least, *_ = costs(problem, kind, target).values()
+        form = best_form(kind, problem, target)
         if least < bar and kind.pays([form.inner], target, 1) and form.is_safe:
             shares[kind] = least
     return shares
