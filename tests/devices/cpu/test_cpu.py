@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from llvmlite.binding import ffi
-from support import Net, Watched, assert_close, check, normal, run
+from support import Net, Watched, assert_close, check, normal, one_node, run
 
 from onnxjit import stopping
 from onnxjit.compiler import target
 from onnxjit.compiler.driver import CompileOptions, compile_model
 from onnxjit.compiler.families.cpu import CpuFamily
 from onnxjit.compiler.family import DeviceTarget
+from onnxjit.compiler.formats import FORMATS
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.ir import Span
@@ -54,6 +55,22 @@ def test_other_processors_get_their_own_tile_and_need_no_library(triple, cpu, fe
     module = plan.devices[0].module
     image, offsets = linker.lay_out([*module.objects, *module.pool], module.routines)
     assert all(0 <= offset < len(image) for found in offsets for offset in found.values())
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "engine"),
+    [
+        ("haswell", "", "matmul"),
+        ("skylake-avx512", ",+avx512f,+avx512bw", "matmul"),
+        ("alderlake", ",+avxvnni", "int16_matmul"),
+    ],
+)
+def test_half_takes_int16_only_where_that_is_faster(cpu, features, engine):
+    model, _ = one_node("MatMul", normal(96, 256), normal(256, 192), constants=[1])
+    chosen = target.describe("x86_64-unknown-linux-gnu", cpu, "+avx,+avx2,+fma" + features)
+    options = CompileOptions([DeviceTarget("cpu", CpuFamily(chosen))], formats=FORMATS["half"])
+    (task,) = compile_model(Model(Source(model.SerializeToString())), options).segments[0].tasks
+    assert task.engine == engine
 
 
 def crowded():

@@ -137,7 +137,8 @@ class ShortTile(ScaledTile):
         is_one_chunk = shape.taps == 1 and dims.likely(shape.depth) <= _LONGEST_CHUNK
         finish = 1.5 if is_one_chunk and not shape.transformed else 5
         is_paired = cls._pairs(target) and tile in _PAIRED
-        return (finish + 3, 38, 6) if is_paired else (finish, 20, 5)
+        finish, record, vector = (finish + 3, 38, 6) if is_paired else (finish, 20, 5)
+        return finish * target.fmas_per_cycle, record * target.fmas_per_cycle, vector
 
     @classmethod
     def _pairs(cls, target: Target) -> bool:
