@@ -19,9 +19,8 @@ import numpy as np
 from onnxjit.compiler.dtypes import F32, I16, I32, U32
 from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Panel, Tile, Use
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import KEYS_PER_ROUND, Geometry
+from onnxjit.compiler.kernels.cpu.microkernels.scaled.short_format import ROUNDS, SQUARES
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import (
-    ROUNDS,
-    SQUARES,
     ShortTile,
     gain_of,
     objection_to_int16,
