@@ -36,7 +36,7 @@ from onnxjit.plan import dims
 
 _OPEN_CHUNK = 128
 
-_PER_SCORES, _PER_VECTOR = 128, 36
+_PER_SCORES, _PER_VECTOR = 176, 46
 """What it takes in addition, in the time of vector FMAs: for a square of scores, and for a vector
 of a token's query, key and value."""
 
