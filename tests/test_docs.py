@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import pytest
 import support
+import typer
 from decoder_folders import seeded_decoder
 from support import Net, assert_close, normal
 
@@ -226,6 +227,13 @@ def test_ray(folder):
     client = blocks("serving.md", "python")[0][1]
     assert "'last_hidden_state': array(" in output_of(job)
     assert "(1, 3, 16)" in output_of(own + client.replace('"model"', '"minilm"'))
+
+
+def test_padding():
+    """These start programs, so it only checks that the commands take their options."""
+    ((_, code),), group = blocks("padding.md", "sh"), typer.main.get_command(app)
+    for name, *words in commands(code):
+        assert group.commands[name].make_context(name, words).params["skip_padding"]
 
 
 def test_no_page_with_examples_is_left_out():

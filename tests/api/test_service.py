@@ -64,7 +64,8 @@ def test_one_long_kernel_is_cut_into_pieces_between_which_it_stops(monkeypatch):
     monkeypatch.setattr(abi, "EFFORT_PER_PIECE", 100_000)
     net, x, w = Net(), normal(5000, 64), normal(64, 500)
     net.Softmax(net.MatMul(net.input("x", x.shape), w / 8), axis=0)
-    session, options = net.session(), support.Watched(4)
+    # Only the caller reads the flag, and a worker could take most of its pieces.
+    session, options = net.session(threads=1), support.Watched(4)
     expected = np.exp(x @ w / 8) / np.exp(x @ w / 8).sum(0, keepdims=True)
     with pytest.raises(onnxjit.Error, match="terminate"):
         session.run(None, {"x": x}, options)

@@ -160,7 +160,7 @@ def bars(session):
     plan = str(session.explain())
     if "bfloat16 products" in plan or "tensor_" in plan:
         return PAIRS_BAR, 2.0**-140
-    return BAR if "winograd" in plan else FMA_BAR, 0
+    return BAR if "winograd" in plan or "paired" in plan else FMA_BAR, 0
 
 
 @pytest.mark.parametrize(

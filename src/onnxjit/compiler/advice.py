@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnxjit.compiler.family import DeviceTarget
 from onnxjit.compiler.formats import FORMATS, Format
@@ -22,9 +23,8 @@ def advice_on_half(
     largest = max(products, key=_size, default=None)
     if formats != FORMATS["float32"] or not largest or _size(largest) < _FEWEST_PRODUCTS:
         return ""
-    menus = (
-        sites[largest.body.device].family.menu(largest.under(x)) for x in (formats, FORMATS["half"])
-    )
+    largest, family = replace(largest, takes_pairs=False), sites[largest.body.device].family
+    menus = (family.menu(largest.under(x)) for x in (formats, FORMATS["half"]))
     now, then = (menu.resolve(EngineChoice())[0].name for menu in menus)
     return 'With precision "half", its products would be faster and less exact.' * (now != then)
 

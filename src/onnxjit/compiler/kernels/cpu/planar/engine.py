@@ -238,6 +238,7 @@ def after_copies(engine: Engine) -> Engine:
         operands = tuple(rows if x is result else x for x in body.operands)
         moved = replace(moved, body=replace(body, operands=operands))
         steps.append((moved, engine.launch(moved, target, knobs)))
-        return replace(mapped(_copy(rows, result, body.shape, body)), preparations=tuple(steps))
+        copy = mapped(_copy(rows, result, body.shape, body))
+        return replace(copy, preparations=tuple(steps), last_stores=())
 
     return Engine(engine.name, launch, *map(asked, (engine.options, engine.objection, engine.pays)))
