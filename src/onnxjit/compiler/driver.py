@@ -131,7 +131,8 @@ def _compile(
     witness: Witness | None,
 ) -> Plan:
     setup.show("fusing")
-    if lowered.shared:  # a decoder's plan for a prompt shares the weights of that for a token
+    if lowered.shared or lowered.graph.may_have_empty_input():
+        # A decoder mostly runs on one token, for which paired products are slower.
         setup = dataclasses.replace(setup, formats=setup.formats - {Format.PAIRED})
     families = [site.family for site in setup.sites]
     taker = functools.partial(family_of, setup.sites, setup.preference)

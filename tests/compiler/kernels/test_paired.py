@@ -145,6 +145,15 @@ def test_where_it_is_the_default(cpu, weights, shape, precision, engine, monkeyp
     assert engines(load(model, precision=precision, providers=CPU)) == [engine]
 
 
+def test_a_decoder_keeps_fma(monkeypatch):
+    pretend(monkeypatch, "znver4")
+    net = Net()
+    y = net.MatMul(net.input("x", ["batch", "tokens", 384]), normal(384, 384))
+    assert "paired_matmul" in engines(load(net.model(), providers=CPU))
+    net.Concat(net.input("past", ["batch", "earlier", 384]), y, axis=1)
+    assert "matmul" in engines(load(net.model(), providers=CPU))
+
+
 @pytest.mark.parametrize(
     ("cpu", "features", "sums", "broadcasts"),
     [("znver4", AVX512, 18, 2), ("znver5", AVX512, 18, 18), ("znver3", AVX2, 8, 12)],

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from onnxjit.compiler.faults import FallbackLevel
 from onnxjit.compiler.walk import postorder
 from onnxjit.frozen import frozen
+from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim, Shape
 from onnxjit.plan.records import DType
 
@@ -83,6 +84,10 @@ class PrimitiveGraph:
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()
     """The nodes that stay even if nothing reads them: dumps, and the nodes that define sizes."""
+
+    def may_have_empty_input(self) -> bool:
+        """It holds of a decoder, whose cache starts out empty."""
+        return any(dims.bounds(n)[0] < 1 for x in self.inputs.values() for n in x.shape)
 
     def nodes(self) -> list[Node]:
         """Every node that is needed, each after its operands."""

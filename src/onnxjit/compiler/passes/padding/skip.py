@@ -40,7 +40,7 @@ def skip_padding(
     `seen` has the sizes that the run which needs this plan has read back.
     """
     nodes, unused = graph.nodes(), "skip_padding does nothing, since {}." * is_allowed
-    if any(dims.bounds(n)[0] < 1 for x in graph.inputs.values() for n in x.shape):
+    if graph.may_have_empty_input():
         return Skipped(graph, unused.format("the model has a cache, or an input is empty"))
     has_softmax = any(x.op in _EXPONENTIALS for x in nodes)
     if not has_softmax or not (attentions := masked_attentions(nodes, costs := Costs(nodes))):
