@@ -6,11 +6,8 @@ No fast-math flags are set: the templates spell out every reordering and FMA tha
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
-
-import numpy as np
 
 from onnxjit.compiler.dtypes import BOOL, F32, I8, I16, I32, I64, U4, U8, U32
 from onnxjit.compiler.language.ir import Function, Loop, Statement, Type, Value
@@ -18,6 +15,13 @@ from onnxjit.compiler.render.dots import (
     dot_instruction,
     float_dot_instruction,
     small_pairs_instruction,
+)
+from onnxjit.compiler.render.llvm_memory import MemoryWriter
+from onnxjit.compiler.render.llvm_text import (
+    literal,
+    type_name,
+    type_suffix,
+    vector_literal,
 )
 from onnxjit.compiler.target import Target
 
@@ -69,64 +73,19 @@ def _module(target: Target, declarations: Iterable[str], bodies: Iterable[str]) 
 
 
 @functools.cache
-def _name(type: Type) -> str:
-    if type.pointer:
-        return "ptr"
-    dtype = type.dtype
-    element = f"i{1 if dtype == BOOL else 8 * dtype.itemsize}"
-    if dtype.kind == "f":
-        element = "float" if dtype.itemsize == 4 else "double"
-    return element if type.lanes == 1 else f"<{type.lanes} x {element}>"
-
-
-def _suffix(type: Type) -> str:
-    element = f"{'f' if type.dtype.kind == 'f' else 'i'}{8 * type.dtype.itemsize}"
-    return element if type.lanes == 1 else f"v{type.lanes}{element}"
-
-
-@functools.cache
 def _opcode(op: str, type: Type) -> str:
     """A binary instruction, with the type of its operands."""
     family = {"f": 0, "i": 1}.get(type.dtype.kind, 2)
-    return f"{_BINARY[op][family]} {_name(type)}"
+    return f"{_BINARY[op][family]} {type_name(type)}"
 
 
-@functools.cache
-def _uniform_call(
-    name: str, type: Type, count: int, extra: tuple[tuple[str, str], ...]
-) -> tuple[str, str]:
-    """The call of an intrinsic, with a field for each operand, and its declaration."""
-    callee, arguments = f"{_name(type)} @llvm.{name}.{_suffix(type)}", [(_name(type), "{}")] * count
-    passed, types = map(" ".join, (*arguments, *extra)), (x for x, _ in (*arguments, *extra))
-    return f"call {callee}({', '.join(passed)})", f"declare {callee}({', '.join(types)})"
-
-
-@functools.lru_cache(4096)
-def _literal(type: Type, number: str) -> str:
-    dtype = type.dtype
-    if dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            text = "0x" + struct.pack(">d", float(dtype.type(float(number)))).hex()
-    else:
-        bits = 1 if dtype == BOOL else 8 * dtype.itemsize
-        text = str(int(number) % (1 << bits))
-    return text if type.lanes == 1 else f"splat ({_name(Type(dtype))} {text})"
-
-
-def _vector(element: str, numbers: Iterable[int]) -> str:
-    return f"<{', '.join(f'{element} {number}' for number in numbers)}>"
-
-
-class _Renderer:
+class _Renderer(MemoryWriter):
     def __init__(
         self, function: Function, target: Target, buffers: int, declarations: dict[str, None]
     ) -> None:
-        self._function, self._target, self._buffers = function, target, buffers
-        self._declarations = declarations
+        super().__init__(function, target, declarations)
+        self._buffers = buffers
         self._convention = "win64cc " * (target.is_windows and target.is_x86)
-        self._lines: list[str] = []
-        self._names: dict[Value, str] = {}
-        self.taken: list[Value] = []
         self._exits: list[str] = []
         self._calls = self._vector_bytes = 0
         self._works = False
@@ -156,48 +115,6 @@ class _Renderer:
         head = f'define {declared} {attributes} "no-builtins" {{'
         return "\n".join([head, "entry:", *self._lines, end, "}"])
 
-    def _fresh(self, prefix: str) -> str:
-        """A label, named by the line that is written next."""
-        return f"{prefix}{len(self._lines)}"
-
-    def _let(self, instruction: str) -> str:
-        name = f"%{len(self._lines)}"  # LLVM keeps no table of numbered values
-        self._lines.append(f"{name} = {instruction}")
-        return name
-
-    def _use(self, value: Value) -> str:
-        if name := self._names.get(value):
-            return name
-        if value.known is not None and 0 <= value.known < 1 << 31:
-            return str(value.known)
-        if value.op == "const":
-            number = float(value.detail) if value.dtype.kind == "f" else int(value.detail)
-            return _literal(value.type, repr(number))
-        if value.op == "vector":
-            return _vector("i64", value.detail)
-        assert self._function.is_routine and value in self._function.prologue, value.op
-        self._names[value] = f"%argument{len(self.taken)}"
-        self.taken.append(value)
-        return self._names[value]
-
-    def _typed(self, value: Value) -> str:
-        return f"{_name(value.type)} {self._names.get(value) or self._use(value)}"
-
-    def _intrinsic(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
-        types = ", ".join(type for type, _ in arguments)
-        self._declarations[f"declare {result} @llvm.{name}({types})"] = None
-        call = f"call {result} @llvm.{name}({', '.join(map(' '.join, arguments))})"
-        if result != "void":
-            return self._let(call)
-        self._lines.append(call)
-        return ""
-
-    def _call_on(self, name: str, value: Value, *extra: tuple[str, str]) -> str:
-        """Calls an intrinsic whose operands have the type of its result."""
-        head, declaration = _uniform_call(name, value.type, len(value.args), extra)
-        self._declarations[declaration] = None
-        return self._let(head.format(*map(self._use, value.args)))
-
     # Statements
 
     def _block(self, statements: Sequence[Statement]) -> None:
@@ -225,30 +142,6 @@ class _Renderer:
     def _uniform(self, value: Value, *_: Value) -> str:
         return self._call_on(_INTRINSICS[value.op], value)
 
-    def _branch(
-        self, condition: str, yes: Callable[[], object], no: Callable[[], object] | None
-    ) -> None:
-        then, after = self._fresh("then"), self._fresh("after")
-        otherwise = self._fresh("else") if no else after
-        self._lines += [f"br i1 {condition}, label %{then}, label %{otherwise}", f"{then}:"]
-        yes()
-        if no:
-            self._lines += [f"br label %{after}", f"{otherwise}:"]
-            no()
-        self._lines += [f"br label %{after}", f"{after}:"]
-
-    def _either(self, condition: str, kind: str, *arms: Callable[[], str]) -> str:
-        """The result of the first arm if the condition holds, or else of the second."""
-        *labels, after = map(self._fresh, ("then", "else", "after"))
-        results = []
-        self._lines.append(f"br i1 {condition}, label %{labels[0]}, label %{labels[1]}")
-        for label, arm in zip(labels, arms, strict=True):
-            self._lines.append(f"{label}:")
-            results.append(f"[{arm()}, %{label}]")
-            self._lines.append(f"br label %{after}")
-        self._lines.append(f"{after}:")
-        return self._let(f"phi {kind} {', '.join(results)}")
-
     def _op_break(self, value: Value, condition: Value) -> None:
         onward = self._fresh("on")
         branch = f"br {self._typed(condition)}, label %{self._exits[-1]}, label %{onward}"
@@ -262,12 +155,12 @@ class _Renderer:
                 arguments[1:],
             )
         passed = ", ".join(map(self._typed, arguments))
-        return self._let(f"call {self._convention}{_name(value.type)} {callee}({passed})")
+        return self._let(f"call {self._convention}{type_name(value.type)} {callee}({passed})")
 
     def _op_invoke(self, value: Value, *arguments: Value) -> None:
         callee = f"{self._convention}void @{value.detail}"
         self._calls += 1
-        types = ", ".join(_name(x.type) for x in arguments)
+        types = ", ".join(type_name(x.type) for x in arguments)
         self._declarations[f"declare hidden {callee}({types}) nounwind"] = None
         self._lines.append(f"call {callee}({', '.join(map(self._typed, arguments))})")
 
@@ -300,10 +193,10 @@ class _Renderer:
         return "%scratch"
 
     def _op_variable(self, value: Value) -> str:
-        return self._let(f"alloca {_name(value.type)}")
+        return self._let(f"alloca {type_name(value.type)}")
 
     def _op_get(self, value: Value, cell: Value) -> str:
-        return self._let(f"load {_name(value.type)}, ptr {self._use(cell)}")
+        return self._let(f"load {type_name(value.type)}, ptr {self._use(cell)}")
 
     def _op_set(self, value: Value, cell: Value, new: Value) -> None:
         self._lines.append(f"store {self._typed(new)}, ptr {self._use(cell)}")
@@ -313,7 +206,7 @@ class _Renderer:
     def _op_neg(self, value: Value, x: Value) -> str:
         if x.dtype.kind == "f":
             return self._let(f"fneg {self._typed(x)}")
-        return self._let(f"sub {_name(x.type)} zeroinitializer, {self._use(x)}")
+        return self._let(f"sub {type_name(x.type)} zeroinitializer, {self._use(x)}")
 
     def _op_abs(self, value: Value, x: Value) -> str:
         if x.dtype.kind == "u":
@@ -332,7 +225,7 @@ class _Renderer:
             return self._call_on(f"{'s' if a.dtype.kind == 'i' else 'u'}{value.op}", value)
         order = "olt" if value.op == "min" else "ogt"
         beats = self._let(f"fcmp {order} {self._typed(b)}, {self._use(a)}")
-        mask = _name(Type(BOOL, a.lanes))
+        mask = type_name(Type(BOOL, a.lanes))
         return self._let(f"select {mask} {beats}, {self._typed(b)}, {self._typed(a)}")
 
     _op_max = _op_min
@@ -341,7 +234,7 @@ class _Renderer:
         return self._let(f"select {', '.join(map(self._typed, arguments))}")
 
     def _op_bitcast(self, value: Value, x: Value) -> str:
-        return self._let(f"bitcast {self._typed(x)} to {_name(value.type)}")
+        return self._let(f"bitcast {self._typed(x)} to {type_name(value.type)}")
 
     def _op_convert(self, value: Value, x: Value) -> str:
         source, target = x.dtype, value.dtype
@@ -350,8 +243,8 @@ class _Renderer:
             return self._saturated(value, x)
         if source.kind == "f" and target.kind != "f":
             name = f"fpto{'s' if target.kind == 'i' else 'u'}i.sat"
-            name += f".{_suffix(value.type)}.{_suffix(x.type)}"
-            return self._intrinsic(_name(value.type), name, (_name(x.type), self._use(x)))
+            name += f".{type_suffix(value.type)}.{type_suffix(x.type)}"
+            return self._intrinsic(type_name(value.type), name, (type_name(x.type), self._use(x)))
         if source.kind == "f":
             opcode = "fpext" if grows else "fptrunc"
         elif target.kind == "f":
@@ -360,42 +253,42 @@ class _Renderer:
             opcode = "sext" if source.kind == "i" else "zext"
         else:
             opcode = "trunc" if target.itemsize < source.itemsize else "bitcast"
-        return self._let(f"{opcode} {self._typed(x)} to {_name(value.type)}")
+        return self._let(f"{opcode} {self._typed(x)} to {type_name(value.type)}")
 
     def _saturated(self, value: Value, x: Value) -> str:
         """A saturating conversion. On x86, LLVM's own works one lane at a time."""
-        mask, result = _name(Type(BOOL, x.lanes)), _name(value.type)
+        mask, result = type_name(Type(BOOL, x.lanes)), type_name(value.type)
         number = self._let(f"fptosi {self._typed(x)} to {result}")
         end = 1 << 8 * value.dtype.itemsize - 1
         edges = (("oge", end, end - 1), ("ole", -end, -end), ("uno", 0, 0))
         for relation, edge, then in edges:
-            test = self._let(f"fcmp {relation} {self._typed(x)}, {_literal(x.type, repr(edge))}")
-            beyond = _literal(value.type, repr(then))
+            test = self._let(f"fcmp {relation} {self._typed(x)}, {literal(x.type, repr(edge))}")
+            beyond = literal(value.type, repr(then))
             number = self._let(f"select {mask} {test}, {result} {beyond}, {result} {number}")
         return number
 
     def _op_widen_half(self, value: Value, x: Value) -> str:
         kind = f"<{x.lanes} x half>" if x.lanes > 1 else "half"
         halves = self._let(f"bitcast {self._typed(x)} to {kind}")
-        return self._let(f"fpext {kind} {halves} to {_name(value.type)}")
+        return self._let(f"fpext {kind} {halves} to {type_name(value.type)}")
 
     def _op_round_half(self, value: Value, x: Value) -> str:
         kind = f"<{x.lanes} x half>" if x.lanes > 1 else "half"
         halves = self._let(f"fptrunc {self._typed(x)} to {kind}")
-        return self._let(f"bitcast {kind} {halves} to {_name(value.type)}")
+        return self._let(f"bitcast {kind} {halves} to {type_name(value.type)}")
 
     def _op_scale(self, value: Value, x: Value, exponent: Value) -> str:
         """AVX-512's product with a power of two, of one register."""
-        kind, mask = _name(x.type), f"i{x.lanes}"
+        kind, mask = type_name(x.type), f"i{x.lanes}"
         name = f"x86.avx512.mask.scalef.{'ps' if x.dtype == F32 else 'pd'}.512"
         operands = ((kind, self._use(x)), (kind, self._use(exponent)), (kind, "poison"))
         return self._intrinsic(kind, name, *operands, (mask, "-1"), ("i32", "4"))
 
     def _op_dot(self, value: Value, total: Value, words: Value, right: Value) -> str:
         dtype = (I8 if self._target.is_arm else U8) if value.detail == U4 else value.detail
-        left, sums = Type(dtype, right.lanes), _name(value.type)
-        a = _name(left), self._let(f"bitcast {self._typed(words)} to {_name(left)}")
-        b, old = (_name(right.type), self._use(right)), self._use(total)
+        left, sums = Type(dtype, right.lanes), type_name(value.type)
+        a = type_name(left), self._let(f"bitcast {self._typed(words)} to {type_name(left)}")
+        b, old = (type_name(right.type), self._use(right)), self._use(total)
         if value.dtype == F32:
             return self._float_dot(value, old, a, b)
         name, adds = dot_instruction(self._target, left.dtype, value.lanes)
@@ -407,17 +300,17 @@ class _Renderer:
                 dot_instruction(self._target, I16, value.lanes)[0],
             )
             a, b = (
-                (_name(halves), self._intrinsic(_name(halves), small, a, b)),
-                (_name(halves), _literal(halves, "1")),
+                (type_name(halves), self._intrinsic(type_name(halves), small, a, b)),
+                (type_name(halves), literal(halves, "1")),
             )
         if name:
             return self._let(f"add {sums} {old}, {self._intrinsic(sums, name, a, b)}")
-        wide, group = _name(Type(I32, right.lanes)), right.lanes // value.lanes
+        wide, group = type_name(Type(I32, right.lanes)), right.lanes // value.lanes
         x = self._let(f"{'zext' if left.dtype.kind == 'u' else 'sext'} {' '.join(a)} to {wide}")
         y = self._let(f"sext {' '.join(b)} to {wide}")
         products = self._let(f"mul {wide} {x}, {y}")
         for first in range(group):
-            picks = f"{sums} {_vector('i32', range(first, right.lanes, group))}"
+            picks = f"{sums} {vector_literal('i32', range(first, right.lanes, group))}"
             part = self._let(f"shufflevector {wide} {products}, {wide} poison, {picks}")
             old = self._let(f"add {sums} {old}, {part}")
         return old
@@ -427,20 +320,23 @@ class _Renderer:
         return kind, self._let(f"bitcast {type} {bits} to {kind}")
 
     def _float_dot(self, value: Value, total: str, *operands: tuple[str, str]) -> str:
-        sums, words = _name(value.type), Type(U32, value.lanes)
+        sums, words = type_name(value.type), Type(U32, value.lanes)
         if name := float_dot_instruction(self._target, value.lanes):
             return self._intrinsic(sums, name, (sums, total), *starmap(self._as_bfloat16, operands))
-        pairs = [self._let(f"bitcast {' '.join(x)} to {_name(words)}") for x in operands]
+        pairs = [self._let(f"bitcast {' '.join(x)} to {type_name(words)}") for x in operands]
         for op, number in (("and", 0xFFFF_0000), ("shl", 16)):
             bits = (
-                self._let(f"{op} {_name(words)} {x}, {_literal(words, str(number))}") for x in pairs
+                self._let(f"{op} {type_name(words)} {x}, {literal(words, str(number))}")
+                for x in pairs
             )
-            factors = [(sums, self._let(f"bitcast {_name(words)} {x} to {sums}")) for x in bits]
-            total = self._intrinsic(sums, f"fmuladd.{_suffix(value.type)}", *factors, (sums, total))
+            factors = [(sums, self._let(f"bitcast {type_name(words)} {x} to {sums}")) for x in bits]
+            total = self._intrinsic(
+                sums, f"fmuladd.{type_suffix(value.type)}", *factors, (sums, total)
+            )
         return total
 
     def _op_matrix_product(self, value: Value, *operands: Value) -> str:
-        total, *factors = ((_name(x.type), self._use(x)) for x in operands)
+        total, *factors = ((type_name(x.type), self._use(x)) for x in operands)
         if value.dtype == F32:
             factors = list(starmap(self._as_bfloat16, factors))
         name = "bfmmla" if value.dtype == F32 else "smmla.v4i32.v16i8"
@@ -449,26 +345,18 @@ class _Renderer:
     def _op_round_bfloat16(self, value: Value, x: Value) -> str:
         kind = f"<{x.lanes} x bfloat>"
         rounded = self._let(f"fptrunc {self._typed(x)} to {kind}")
-        return self._let(f"bitcast {kind} {rounded} to {_name(value.type)}")
+        return self._let(f"bitcast {kind} {rounded} to {type_name(value.type)}")
 
     def _op_instruction(self, value: Value, *operands: Value) -> str:
-        given = ((_name(x.type), self._use(x)) for x in operands)
-        return self._intrinsic(_name(value.type), value.detail, *given)
+        given = ((type_name(x.type), self._use(x)) for x in operands)
+        return self._intrinsic(type_name(value.type), value.detail, *given)
 
     def _op_tile(self, value: Value, *operands: Value) -> None:
         name, tiles = value.detail
-        given = [(_name(x.type), self._use(x)) for x in operands]
+        given = [(type_name(x.type), self._use(x)) for x in operands]
         self._intrinsic("void", f"x86.{name}", *(("i8", str(tile)) for tile in tiles), *given)
 
     # Vectors
-
-    def _repeat(self, type: Type, scalar: str) -> str:
-        vector = _name(type)
-        first = self._let(
-            f"insertelement {vector} poison, {_name(Type(type.dtype))} {scalar}, i32 0"
-        )
-        picks = f"<{type.lanes} x i32> zeroinitializer"
-        return self._let(f"shufflevector {vector} {first}, {vector} poison, {picks}")
 
     def _op_splat(self, value: Value, x: Value) -> str:
         return self._repeat(value.type, self._use(x))
@@ -476,7 +364,7 @@ class _Renderer:
     def _op_shuffle(self, value: Value, a: Value, b: Value) -> str:
         if value.lanes == 1:
             return self._let(f"extractelement {self._typed(a)}, i32 {value.detail[0]}")
-        picks = f"<{value.lanes} x i32> {_vector('i32', value.detail)}"
+        picks = f"<{value.lanes} x i32> {vector_literal('i32', value.detail)}"
         return self._let(f"shufflevector {self._typed(a)}, {self._typed(b)}, {picks}")
 
     def _op_bit_mask(self, value: Value, x: Value) -> str:
@@ -484,173 +372,33 @@ class _Renderer:
         return bits if x.lanes == 64 else self._let(f"zext i{x.lanes} {bits} to i64")
 
     def _op_compress(self, value: Value, *operands: Value) -> str:
-        kind, name = _name(value.type), f"experimental.vector.compress.{_suffix(value.type)}"
-        given = ((_name(x.type), self._use(x)) for x in operands)
+        kind, name = (
+            type_name(value.type),
+            f"experimental.vector.compress.{type_suffix(value.type)}",
+        )
+        given = ((type_name(x.type), self._use(x)) for x in operands)
         return self._intrinsic(kind, name, *given, (kind, "poison"))
 
     def _op_pinned(self, value: Value, *operands: Value) -> str:
         empty = f'asm sideeffect "", "=v,0{",v" * len(operands[1:])}"'
         return self._let(
-            f"call {_name(value.type)} {empty}({', '.join(map(self._typed, operands))})"
+            f"call {type_name(value.type)} {empty}({', '.join(map(self._typed, operands))})"
         )
 
     def _op_join(self, value: Value, *lanes: Value) -> str:
-        vector, kind = "poison", _name(value.type)
+        vector, kind = "poison", type_name(value.type)
         for index, lane in enumerate(lanes):
             vector = self._let(f"insertelement {kind} {vector}, {self._typed(lane)}, i32 {index}")
         return vector
 
     def _op_permute(self, value: Value, table: Value, picks: Value) -> str:
-        kind, whole, lanes = _name(value.type), self._typed(table), value.lanes
+        kind, whole, lanes = type_name(value.type), self._typed(table), value.lanes
         at = kind, self._use(picks)
         if table.lanes == lanes:
             return self._intrinsic(kind, "x86.avx2.permd", (kind, self._use(table)), at)
-        halves = (_vector("i32", range(start, start + lanes)) for start in (0, lanes))
+        halves = (vector_literal("i32", range(start, start + lanes)) for start in (0, lanes))
         low, high = (self._let(f"shufflevector {whole}, {whole}, {kind} {x}") for x in halves)
         return self._intrinsic(kind, "x86.avx512.vpermi2var.d.512", (kind, low), at, (kind, high))
-
-    # Memory
-
-    def _op_advance(self, value: Value, pointer: Value, index: Value) -> str:
-        element = _element(pointer.type)
-        return self._let(f"getelementptr {element}, {self._typed(pointer)}, {self._typed(index)}")
-
-    def _op_pointer(self, value: Value, x: Value) -> str:
-        if x.type.pointer or x.op == "variable":
-            return self._use(x)
-        return self._let(f"inttoptr {self._typed(x)} to ptr")
-
-    def _op_address(self, value: Value, pointer: Value) -> str:
-        return self._let(f"ptrtoint {self._typed(pointer)} to i64")
-
-    def _mask(self, lanes: int, count: Value | None) -> tuple[str, str]:
-        """The mask of the first `count` lanes.
-
-        The count is capped first, so that 32 bits can compare it.
-        """
-        mask, numbers = _name(Type(BOOL, lanes)), Type(I32, lanes)
-        if count is None:
-            return mask, "splat (i1 1)"
-        capped = self._intrinsic("i64", "umin.i64", ("i64", self._use(count)), ("i64", str(lanes)))
-        limit = self._repeat(numbers, self._let(f"trunc i64 {capped} to i32"))
-        return mask, self._let(f"icmp slt {_name(numbers)} {_vector('i32', range(lanes))}, {limit}")
-
-    def _places(self, pointer: Value, offsets: Value | None) -> tuple[str, str, str]:
-        """The type, name and intrinsic suffix of what a masked access goes through."""
-        if offsets is None:
-            return "ptr", self._use(pointer), "p0"
-        lanes = offsets.lanes
-        return f"<{lanes} x ptr>", self._op_advance(pointer, pointer, offsets), f"v{lanes}p0"
-
-    def _read(
-        self, value: Value, pointer: Value, offsets: Value | None, count: Value | None
-    ) -> str:
-        stored = _in_memory(value.type)
-        kind, size = _name(stored), stored.dtype.itemsize
-        plain = f"load {kind}, {self._typed(pointer)}, align {size}"
-        if offsets is None and count is None:
-            loaded = self._let(plain)
-        elif offsets and count is None and self._target.gathers_slowly:
-            loaded, element = "poison", _name(Type(stored.dtype))
-            for lane in range(value.lanes):
-                offset = self._let(f"extractelement {self._typed(offsets)}, i32 {lane}")
-                at = self._let(f"getelementptr {element}, {self._typed(pointer)}, i64 {offset}")
-                one = f"{element} {self._let(f'load {element}, ptr {at}, align {size}')}"
-                loaded = self._let(f"insertelement {kind} {loaded}, {one}, i32 {lane}")
-        else:
-            type, places, suffix = self._places(pointer, offsets)
-            name = f"masked.{value.op}.{_suffix(stored)}.{suffix}"
-            mask = self._mask(value.lanes, count)
-            masked = functools.partial(
-                self._intrinsic, kind, name, (type, places), mask, (kind, "zeroinitializer")
-            )
-            if count and not offsets and size < 4 and not self._target.has("avx512bw"):
-                # Such a masked load goes lane by lane, and most masks are full.
-                is_full = self._let(f"icmp sge {self._typed(count)}, {value.lanes}")
-                loaded = self._either(is_full, kind, lambda: self._let(plain), masked)
-            else:
-                loaded = masked()
-        if value.dtype != BOOL:
-            return loaded
-        return self._let(f"icmp ne {kind} {loaded}, zeroinitializer")
-
-    def _op_load(self, value: Value, pointer: Value, count: Value | None = None) -> str:
-        return self._read(value, pointer, None, count)
-
-    def _op_gather(
-        self, value: Value, pointer: Value, at: Value, count: Value | None = None
-    ) -> str:
-        return self._read(value, pointer, at, count)
-
-    def _write(self, pointer: Value, x: Value, offsets: Value | None, count: Value | None) -> None:
-        stored, content = _in_memory(x.type), self._use(x)
-        kind = _name(stored)
-        if x.dtype == BOOL:
-            content = self._let(f"zext {self._typed(x)} to {kind}")
-
-        def plain() -> None:
-            size = stored.dtype.itemsize
-            self._lines.append(f"store {kind} {content}, {self._typed(pointer)}, align {size}")
-
-        def masked() -> None:
-            type, places, suffix = self._places(pointer, offsets)
-            name = f"masked.{'scatter' if offsets else 'store'}.{_suffix(stored)}.{suffix}"
-            mask = self._mask(x.lanes, count)
-            self._intrinsic("void", name, (kind, content), (type, places), mask)
-
-        if offsets:
-            masked()
-        elif count:  # a masked store is slow even when its mask is full
-            self._branch(self._let(f"icmp sge {self._typed(count)}, {x.lanes}"), plain, masked)
-        else:
-            plain()
-
-    def _op_store(self, value: Value, pointer: Value, x: Value, count: Value | None = None) -> None:
-        self._write(pointer, x, None, count)
-
-    def _op_scatter(
-        self, value: Value, pointer: Value, x: Value, at: Value, count: Value | None = None
-    ) -> None:
-        self._write(pointer, x, at, count)
-
-    def _op_prefetch(self, value: Value, pointer: Value) -> None:
-        to_second_level = (("i32", str(int(bool(value.detail)))), ("i32", "2"), ("i32", "1"))
-        self._intrinsic("void", "prefetch.p0", ("ptr", self._use(pointer)), *to_second_level)
-
-    # Threads
-
-    def _op_atomic_load(self, value: Value, pointer: Value) -> str:
-        return self._let(f"load atomic i64, {self._typed(pointer)} seq_cst, align 8")
-
-    def _op_atomic_add(self, value: Value, pointer: Value, x: Value) -> str:
-        return self._let(f"atomicrmw add {self._typed(pointer)}, {self._typed(x)} seq_cst")
-
-    def _op_atomic_exchange(self, value: Value, pointer: Value, x: Value) -> str:
-        return self._let(f"atomicrmw xchg {self._typed(pointer)}, {self._typed(x)} seq_cst")
-
-    def _op_atomic_compare(self, value: Value, *arguments: Value) -> str:
-        pair = self._let(f"cmpxchg {', '.join(map(self._typed, arguments))} seq_cst seq_cst")
-        return self._let(f"extractvalue {{i64, i1}} {pair}, 0")
-
-    def _op_pause(self, value: Value) -> None:
-        if self._target.is_x86:
-            self._intrinsic("void", "x86.sse2.pause")
-        elif self._target.is_arm:
-            self._intrinsic("void", "aarch64.isb", ("i32", "15"))
-
-    def _op_get_float_mode(self, value: Value) -> str:
-        if self._target.is_x86:
-            self._intrinsic("void", "x86.sse.stmxcsr", ("ptr", "%mode"))
-            return self._let(f"zext i32 {self._let('load i32, ptr %mode')} to {_name(Type(I64))}")
-        return self._intrinsic("i64", "aarch64.get.fpcr") if self._target.is_arm else "0"
-
-    def _op_set_float_mode(self, value: Value, mode: Value) -> None:
-        if self._target.is_x86:
-            narrow = self._let(f"trunc {self._typed(mode)} to i32")
-            self._lines.append(f"store i32 {narrow}, ptr %mode")
-            self._intrinsic("void", "x86.sse.ldmxcsr", ("ptr", "%mode"))
-        elif self._target.is_arm:
-            self._intrinsic("void", "aarch64.set.fpcr", ("i64", self._use(mode)))
 
 
 @functools.cache
@@ -658,14 +406,3 @@ def _handler(op: str) -> Callable[..., str]:
     name = "_binary" if op in _BINARY else "_uniform" if op in _INTRINSICS else f"_op_{op}"
     handler: Callable[..., str] = getattr(_Renderer, name)
     return handler
-
-
-@functools.cache
-def _element(type: Type) -> str:
-    """One lane of the type, or what it points at, as it lies in memory."""
-    return _name(_in_memory(Type(type.dtype)))
-
-
-@functools.cache
-def _in_memory(type: Type) -> Type:
-    return Type(U8, type.lanes) if type.dtype == BOOL else type
