@@ -380,6 +380,8 @@ class _Renderer(MemoryWriter):
         return self._intrinsic(kind, name, *given, (kind, "poison"))
 
     def _op_pinned(self, value: Value, *operands: Value) -> str:
+        if value.lanes * value.dtype.itemsize > 32 and not self._target.has("avx512f"):
+            return self._use(operands[0])  # no one register holds it, and LLVM would exit
         empty = f'asm sideeffect "", "=v,0{",v" * len(operands[1:])}"'
         return self._let(
             f"call {type_name(value.type)} {empty}({', '.join(map(self._typed, operands))})"
