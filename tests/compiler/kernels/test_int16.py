@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import support
 from hard_numbers import INPUTS, WEIGHTS, draw
 from support import Net, engines, load, normal, one_node, run, unfused_result, without_features
 
@@ -13,6 +14,11 @@ HOST = target.host_target()
 pytestmark = pytest.mark.skipif(not HOST.has("avx2"), reason="int16 products take AVX2")
 
 BAR = 3e-4
+
+
+@pytest.fixture(autouse=True)
+def on_the_processor(monkeypatch):
+    monkeypatch.setattr(support, "PROVIDERS", ["CPUExecutionProvider"])
 
 
 @pytest.fixture(autouse=True)
