@@ -19,7 +19,7 @@ from onnxjit.compiler.dtypes import F32, F64
 from onnxjit.compiler.faults import FallbackLevel
 from onnxjit.compiler.graph import primitives as p
 from onnxjit.compiler.graph.node import Node, PrimitiveGraph
-from onnxjit.compiler.kernels.weights import are_ordinary, sizes_of
+from onnxjit.compiler.kernels.weights import look_trained
 from onnxjit.compiler.passes.ahead.resizes import is_pointwise
 from onnxjit.compiler.passes.rewrite import Emit
 from onnxjit.compiler.passes.simplify import simplify
@@ -123,7 +123,7 @@ def _pool_pays(link: _Link, pool: Node) -> bool:
     before, after = (dims.hint(dims.product(x.shape)) for x in (image, pool))
     weights = _weights(first)
     assert weights is not None
-    return before >= 2 * after and are_ordinary(sizes_of(weights))
+    return before >= 2 * after and look_trained(weights, 0)
 
 
 def _pooled_first(emit: Emit, x: Node, link: _Link, pool: Node) -> Node:
@@ -144,8 +144,8 @@ def _pays(link: _Link, second: Node) -> bool:
         4 * saved >= merged
         and saved * dims.hint(dims.product(second.shape[:-1])) >= _FEWEST_SAVED
         and before.size * after.shape[-1] <= _MOST_PRODUCTS
-        and are_ordinary(sizes_of(before))
-        and are_ordinary(sizes_of(after))
+        and look_trained(before, 0)
+        and look_trained(after, 0)
     )
 
 

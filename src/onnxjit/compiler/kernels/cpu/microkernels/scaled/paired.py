@@ -66,6 +66,7 @@ _DENSE, _SAMPLED = 0.7, (64, 4096)
 _LONGEST_CHUNK, _CHUNK_BYTES = 384, 48 << 10
 
 _SIGNS = np.unpackbits(np.frombuffer(hashlib.sha256().digest(), U8)).astype(F32) * 2 - 1
+"""Signs without a pattern, which are the same in every process."""
 
 
 @frozen()
@@ -96,11 +97,12 @@ class PairedTile(ScaledTile):
             target.adds_beside_fma
             and target.registers == 32
             and super().pays(shapes, target, share)
-            and all(x.transformed or _takes_dense_rows(x.problem.b) for x in shapes)
+            and all(_takes_dense_rows(x.problem.b) for x in shapes)
         )
 
     @classmethod
     def tiles(cls, target: Target) -> dict[tuple[int, int], float]:
+        """The gains were measured on Zen 4. Those for Zen 5 are estimates."""
         if target.registers < 32:
             return {(4, 2): 1.25}
         return {(6, 3): 1.43, (5, 4): 1.38} if _folds(target) else {(6, 3): 1.38, (4, 4): 1.33}
@@ -118,7 +120,8 @@ class PairedTile(ScaledTile):
     @classmethod
     def options(cls, shape: Geometry, target: Target) -> Options:
         b = shape.problem.b
-        types = [F32] if shape.transformed or isinstance(b, Access) else exact_types(b, target)
+        assert not isinstance(b, Access)
+        types = exact_types(b, target)
         return {**super().options(shape, target), "weights": tuple(x.name for x in types)}
 
     @classmethod
