@@ -6,8 +6,8 @@ import time
 import pytest
 
 import onnxjit
-from onnxjit.generation.chat import ChatTemplate
 from onnxjit.generation.folder import Folder
+from onnxjit.generation.text.chat_template import ChatTemplate
 
 CONFIG, OLD_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 TOKENS = "{{ bos_token }}|{{ eos_token }}|{{ image_token }}|{{ add_bos_token }}"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.generation.sampling import Sampler
+from onnxjit.generation.writing.sampling import Sampler
 
 LOGITS = np.random.default_rng(0).standard_normal(12).astype(np.float32)
 

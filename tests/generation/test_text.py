@@ -7,7 +7,7 @@ import pytest
 from decoder_folders import byte_tokenizer
 
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.text import Tokenizer
+from onnxjit.generation.text.tokenizer import Tokenizer
 
 WORDS = ["<s>", "▁", "a", "b", "▁a"]
 FIRST_BYTE = len(WORDS)

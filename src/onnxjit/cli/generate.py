@@ -24,10 +24,10 @@ from onnxjit.cli.common import (
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import tell
 from onnxjit.errors import printable
-from onnxjit.generation.chat import ChatTemplate
 from onnxjit.generation.generator import Generator, model_of
-from onnxjit.generation.sampling import Sampler
-from onnxjit.generation.text import Tokenizer
+from onnxjit.generation.text.chat_template import ChatTemplate
+from onnxjit.generation.text.tokenizer import Tokenizer
+from onnxjit.generation.writing.sampling import Sampler
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

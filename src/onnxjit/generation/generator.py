@@ -10,7 +10,9 @@ from onnxjit.api.options import SessionOptions
 from onnxjit.errors import InvalidArgument
 from onnxjit.execution.device_configs import Provider
 from onnxjit.generation.language_model import LanguageModel
-from onnxjit.generation.sampling import Sampler, count_of
+from onnxjit.generation.text.tokenizer import TextStream
+from onnxjit.generation.writing.sampling import Sampler, count_of
+from onnxjit.generation.writing.writer import Writer
 
 
 class _Options(TypedDict, total=False):
@@ -72,8 +74,12 @@ class Generator:
             raise InvalidArgument(
                 f"The prompt has {len(ids)} tokens, but the model's context holds {model.limit}."
             )
-        tokens = model.tokens(ids, most, sampler, stops)
-        return model.tokenizer.decode(ids, tokens) if is_text else tokens
+        room = model.limit + 1 - len(ids) if model.limit else None
+        text = TextStream(model.tokenizer, ids) if is_text else None
+        pieces = model.pieces(ids, Writer(sampler, stops, most, room, text))
+        if is_text:
+            return (piece.text for piece in pieces if piece.text)
+        return (piece.token for piece in pieces if piece.token is not None)
 
 
 def model_of(generator: Generator) -> LanguageModel:

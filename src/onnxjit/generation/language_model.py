@@ -17,8 +17,9 @@ from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.last_token import last_token_only
 from onnxjit.generation.layout import Layout, decoder_of, encoder_decoder
-from onnxjit.generation.sampling import Sampler, count_of
-from onnxjit.generation.text import Tokenizer
+from onnxjit.generation.text.tokenizer import Tokenizer
+from onnxjit.generation.writing.sampling import count_of
+from onnxjit.generation.writing.writer import Piece, Writer
 
 _SPARE_TOKENS = 256
 """A cache starts with room for at most so many new tokens, and grows when it must."""
@@ -65,21 +66,17 @@ class LanguageModel:
             self._idle.remove(best := max(self._idle[:], key=lambda x: x.shared_prefix(prompt)))
             return best
 
-    def tokens(
-        self, prompt: list[int], most: int, sampler: Sampler, stops: frozenset[int]
-    ) -> Iterator[int]:
-        most = min(most, self.limit + 1 - len(prompt)) if self.limit else most
-        if not most:
+    def pieces(self, prompt: list[int], writer: Writer) -> Iterator[Piece]:
+        if not writer.remaining:
             return
         context = self.take(prompt)
         try:
-            logits = context.start(prompt, min(most - 1, _SPARE_TOKENS))
-            for remaining in reversed(range(most)):
-                if (token := sampler.pick(logits)) in stops:
+            logits = context.start(prompt, min(writer.remaining - 1, _SPARE_TOKENS))
+            while True:
+                yield (piece := writer.write(logits))
+                if piece.finish or piece.token is None:
                     return
-                yield token
-                if remaining:
-                    logits = context.read(token)
+                logits = context.read(piece.token)
         finally:
             self._idle.append(context)  # without the lock, since the collector may run this
 

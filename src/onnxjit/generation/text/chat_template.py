@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from onnxjit.errors import Fail, InvalidArgument, printable
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.special_tokens import SpecialTokens
-from onnxjit.generation.text import EXTRA
+from onnxjit.generation.text.special_tokens import SpecialTokens
+from onnxjit.generation.text.tokenizer import EXTRA
 
 
 class ChatTemplate:
@@ -15,7 +15,7 @@ class ChatTemplate:
 
     def __init__(self, folder: Folder) -> None:
         try:
-            from onnxjit.generation.template_language import TemplateLanguage
+            from onnxjit.generation.text.template_language import TemplateLanguage
         except ImportError:
             raise Fail(f"A chat {EXTRA}") from None
         self._folder = folder

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxjit.errors import Fail, InvalidArgument, NoSuchFile
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.special_tokens import SpecialTokens
+from onnxjit.generation.text.special_tokens import SpecialTokens
 
 EXTRA = "needs further packages: pip install 'onnxjit[generate]'"
 
@@ -46,28 +46,42 @@ class Tokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """Yields what the tokens add to the prompt's text.
+        """Yields what the tokens add to the prompt's text."""
+        stream = TextStream(self, prompt)
+        yield from filter(None, map(stream.add, tokens))
+        if rest := stream.end():
+            yield rest
 
-        A token's text depends on those before it, so each piece is decoded after the last one,
-        which starts at a whole character. The library's own stream takes no prompt in its older
-        releases, and keeps back an end that is no whole character.
-        """
-        before, pending = prompt, []
-        for token in tokens:
-            pending.append(token)
-            if (piece := self._added(before, pending)) and not piece.endswith(_REPLACEMENT):
-                yield piece
-                before, pending = pending, []
-        if pending and (piece := self._added(before, pending)):
-            yield piece
-
-    def _added(self, before: list[int], tokens: list[int]) -> str:
-        known, text = self._text(before), self._text(before + tokens)
-        # Under byte fallback, one stray byte spoils a whole run of bytes, back into `before`.
-        return text[len(known) :] if text.startswith(known) else self._text(tokens)
-
-    def _text(self, tokens: list[int]) -> str:
+    def text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+class TextStream:
+    """The text that tokens add to a prompt, in whole characters.
+
+    A token's text depends on those before it, so each piece is decoded after the last one,
+    which starts at a whole character. The library's own stream takes no prompt in its older
+    releases, and keeps back an end that is no whole character.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._text, self._before = tokenizer.text, prompt
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        if not (piece := self._added()) or piece.endswith(_REPLACEMENT):
+            return ""
+        self._before, self._pending = self._pending, []
+        return piece
+
+    def end(self) -> str:
+        return self._added() if self._pending else ""
+
+    def _added(self) -> str:
+        known, text = self._text(self._before), self._text(self._before + self._pending)
+        # Under byte fallback, one stray byte spoils a whole run of bytes, back into `before`.
+        return text[len(known) :] if text.startswith(known) else self._text(self._pending)
 
 
 def _ready(draft: Any) -> tuple[Any, Iterable[Any]]:

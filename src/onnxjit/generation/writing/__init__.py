@@ -1,0 +1,1 @@
+"""Turns each row of logits into a token and its text."""
