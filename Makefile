@@ -11,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Many tests start a process, which would otherwise compile every module that it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-converted test-exported test-layers test-clients test-lowest test-arm test-windows
+.PHONY: demo test pytest lint test-converted test-exported test-architectures test-layers test-clients test-lowest test-arm test-windows
 .PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-operators bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
 
@@ -40,6 +40,9 @@ test-converted: $(VENV)/has-converted
 
 test-exported: $(VENV)/has-exported
 	$(BIN)/pytest -q --noconftest tests/slow/exported
+
+test-architectures: $(VENV)/has-dev
+	$(BIN)/pytest -q --noconftest tests/slow/architectures $(ARGS)
 
 test-layers: $(VENV)/has-converted
 	$(BIN)/pytest -q -s --noconftest tests/slow/layers
