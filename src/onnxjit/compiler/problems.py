@@ -423,7 +423,8 @@ def buffers_written(work: Problem) -> set[Buffer]:
     if isinstance(work, NativeCall):
         return {x.access.memory for x in work.outputs if x}
     if isinstance(work, SerialWork):
-        return {work.output.access.memory}
+        changed = (x for i, x in enumerate(work.inputs) if i == work.op.changed_operand())
+        return {x.access.memory for x in (work.output, *changed)}
     return {access.memory for part in parts(work) for access in part.body.written()}
 
 

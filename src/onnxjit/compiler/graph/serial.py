@@ -30,6 +30,10 @@ class Serial(Primitive):
         """The operand whose last axis must have neighbours side by side in memory, if any."""
         return None
 
+    def changed_operand(self) -> int | None:
+        """The operand that it also writes into, if any. That is an input that the run shares."""
+        return None
+
 
 @frozen()
 class Scatter(Serial):

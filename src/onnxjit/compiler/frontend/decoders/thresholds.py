@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from onnxjit.compiler.frontend.loading.model import Model
@@ -13,11 +15,17 @@ _COMPARISONS = {"Greater": 0, "LessOrEqual": 0, "GreaterOrEqual": 1, "Less": 1}
 
 
 def length_thresholds(model: Model) -> tuple[int, ...]:
-    """Each n for which the model asks whether its text has more than n tokens.
+    return tuple(sorted({n for _, n in length_tests(model.nodes, model.initializers)}))
 
-    It learns that length from the width of the mask, or from the largest position.
+
+def length_tests(
+    nodes: Sequence[NodeProto], initializers: Mapping[str, TensorProto]
+) -> list[tuple[NodeProto, int]]:
+    """Each comparison that asks whether the text has more than n tokens, with that n.
+
+    A model learns that length from the width of the mask, or from the largest position.
     """
-    producers = {name: node for node in model.nodes for name in node.output}
+    producers = {name: node for node in nodes for name in node.output}
 
     def source(name: str) -> tuple[str, NodeProto]:
         while (node := producers.get(name)) and node.op_type in _KEEPING and node.input:
@@ -29,11 +37,13 @@ def length_thresholds(model: Model) -> tuple[int, ...]:
         value = node.attribute[0] if node.op_type == "Constant" and node.attribute else None
         if value and value.HasField("i"):
             return value.i
-        tensor = value.t if value else model.initializers.get(name, TensorProto())
+        tensor = value.t if value else initializers.get(name, TensorProto())
         if tensor.data_type not in (TensorProto.INT32, TensorProto.INT64) or {*tensor.dims} - {1}:
             return None
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return None
         try:
-            return int((numpy_helper.to_array(tensor) if value else model.array(name)).item())
+            return int(numpy_helper.to_array(tensor).item())
         except ValueError:  # lowering reports the damage, with the node's name
             return None
 
@@ -52,9 +62,9 @@ def length_thresholds(model: Model) -> tuple[int, ...]:
             return added if is_width else None
         return None
 
-    found = set()
-    for node in (x for x in model.nodes if x.op_type in _COMPARISONS and len(x.input) == 2):
+    found = []
+    for node in (x for x in nodes if x.op_type in _COMPARISONS and len(x.input) == 2):
         beyond = beyond_length(node.input[0])
         if beyond is not None and (limit := integer(node.input[1])) is not None:
-            found.add(limit - _COMPARISONS[node.op_type] - beyond)
-    return tuple(sorted(n for n in found if n > 1))
+            found.append((node, limit - _COMPARISONS[node.op_type] - beyond))
+    return [(node, n) for node, n in found if n > 1]

@@ -7,6 +7,7 @@ import functools
 
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.graph.forest import Forest
+from onnxjit.compiler.graph.paged import PagedAttention
 from onnxjit.compiler.graph.serial import (
     CountNonZero,
     Eliminate,
@@ -23,6 +24,7 @@ from onnxjit.compiler.kernels.cpu.chains import by_columns, by_rows
 from onnxjit.compiler.kernels.cpu.gemm import blocking, cache_products, contraction, indexed
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.catalog import serving
+from onnxjit.compiler.kernels.cpu.paged import engine as paged
 from onnxjit.compiler.kernels.cpu.planar import engine as planar
 from onnxjit.compiler.kernels.cpu.reductions.engine import ROWS
 from onnxjit.compiler.kernels.cpu.serial import nonzero, scatter, sort, suppress
@@ -60,6 +62,7 @@ _SERIAL: dict[type[Serial], Engine] = {
     CountNonZero: nonzero.ENGINE,
     NonZero: nonzero.ENGINE,
     Eliminate: Engine("eliminate", _eliminate),
+    PagedAttention: paged.ENGINE,
     Forest: Engine("forest", _forest, lambda *_: _WALKS),
 }
 

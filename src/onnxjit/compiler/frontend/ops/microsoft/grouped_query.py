@@ -22,8 +22,8 @@ from onnxjit.plan.dims import Dim
 _CONTRADICTION = "the length of a row contradicts its tokens or the total length"
 
 
-def _heads(
-    q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, shared: int
+def heads_of(
+    q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, shared: int, value_size: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (k is None) != (v is None):
         raise TypeError("it needs both key and value, or neither")
@@ -32,7 +32,8 @@ def _heads(
         q, k, v = q.split(-1, [size * count for count in (heads, shared, shared)])
     q = split_heads(q, heads)
     shape = (q.shape[0], k.shape[1] and q.shape[2], shared * q.shape[3])
-    return q, split_heads(k.conform(shape), shared), split_heads(v.conform(shape), shared)
+    v = v.conform((*shape[:2], shared * value_size) if value_size else shape)
+    return q, split_heads(k.conform(shape), shared), split_heads(v, shared)
 
 
 def _per_row(values: Tensor, batch: Dim) -> Tensor:
@@ -84,7 +85,7 @@ def _capacity(g: Builder, had: Dim, added: Dim, total: Dim, grows: bool = True) 
     return had
 
 
-def _rotary(
+def rotated(
     heads: tuple[Tensor, Tensor],
     positions: Tensor,
     cosines: Tensor | None,
@@ -155,7 +156,7 @@ def group_query_attention(
         raise TypeError("its past and its norms' weights each come for both or for neither")
     if not causal and (local_window_size != -1 or token_counts):
         raise TypeError("local_window_size and query_seqlens need causal=1")
-    q, k, v = _heads(q, k, v, num_heads, kv_num_heads)
+    q, k, v = heads_of(q, k, v, num_heads, kv_num_heads)
     (batch, _, length, _), total = q.shape, _total(total_length)
     counts = token_counts and _per_row(token_counts, batch)
     in_place = all(past and state.stored(past) for past in (past_key, past_value))
@@ -181,7 +182,7 @@ def group_query_attention(
         positions = (places.map("min", end - 1) if counts else places).reshape((batch, length))
         if position_ids:
             positions = _given_positions(position_ids, batch, length, None if counts else total)
-        q, k = _rotary((q, k), positions, cosines, sines, rotary_interleaved)
+        q, k = rotated((q, k), positions, cosines, sines, rotary_interleaved)
 
     k_format = CacheFormat.of(k_quant_type, kv_cache_bit_width, k_scale, k)
     v_format = CacheFormat.of(v_quant_type, kv_cache_bit_width, v_scale, v)
@@ -275,12 +276,12 @@ def sparse_attention(
     scale: float = 0.0,
 ) -> list[Tensor]:
     """Causal attention within the blocks of a mask. Heads take the mask's layouts in turn."""
-    q, k, v = _heads(q, k, v, num_heads, kv_num_heads)
+    q, k, v = heads_of(q, k, v, num_heads, kv_num_heads)
     (batch, _, length, size), total = q.shape, _total(total_length)
     start, end = _span(_per_row(lengths, batch), length, total, None)
     places, keys = start + g.positions(length, 2, 4), g.positions(total, 3, 4)
     if do_rotary:
-        q, k = _rotary((q, k), places.reshape((batch, length)), cosines, sines, rotary_interleaved)
+        q, k = rotated((q, k), places.reshape((batch, length)), cosines, sines, rotary_interleaved)
     shape = (batch, kv_num_heads, past_key.shape[2], size)
     capacity, caches = _capacity(g, shape[2], length, total), ((past_key, k), (past_value, v))
     present = [append(past.conform(shape), new, start, capacity) for past, new in caches]

@@ -27,12 +27,18 @@ class CacheFormat:
         shape = (1, new.shape[1], 1, new.shape[3]) if kind == "PER_CHANNEL" else (1, 1, 1, 1)
         return CacheFormat(scale.flat().conform((dims.product(shape),)).reshape(shape), bits)
 
-    def encode(self, x: Tensor) -> Tensor:
+    def codes(self, x: Tensor) -> Tensor:
+        """The whole numbers that stand for `x`, if the cache is quantized."""
         if not self.scale:
             return x
         limit = 1 << self.bits - 1
         codes = (x * x.g.where(self.scale.map("eq", 0), 1, 1 / self.scale)).map("round")
-        codes = codes.clamp(-limit, limit - 1)
+        return codes.clamp(-limit, limit - 1)
+
+    def encode(self, x: Tensor) -> Tensor:
+        if not self.scale:
+            return x
+        limit, codes = 1 << self.bits - 1, self.codes(x)
         if self.bits == 8:
             return codes.cast(I8)
         low, high = (codes.slice(3, i, x.shape[3] // 2, 2).cast(I32) + limit for i in (0, 1))

@@ -1,0 +1,224 @@
+"""Attention of a few queries over one stretch of a paged cache, and the merging of its records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxjit.compiler.dtypes import F32, I32, U64
+from onnxjit.compiler.kernels.launch import CACHE_LINE
+from onnxjit.compiler.kernels.routines import routine
+from onnxjit.compiler.language.code import Code, Var
+from onnxjit.compiler.language.elements import cast
+from onnxjit.compiler.language.ir import Index, Span, Value
+from onnxjit.compiler.language.math import exp_nonpositive, tanh
+from onnxjit.frozen import frozen
+from onnxjit.plan import dims
+from onnxjit.plan.dims import Dim
+from onnxjit.plan.paging import PAGE
+from onnxjit.plan.records import DType
+
+_LONG = 4
+"""The pages of a stretch. The first so many have one each, so that threads share a short text."""
+
+SCORES_PITCH = _LONG * PAGE + 16
+
+_LOWEST = float(np.finfo(F32).min)
+
+
+def stretches_in(pages: Dim) -> Dim:
+    return dims.minimum(pages, dims.ceil_div(pages, _LONG) + (_LONG - 1))
+
+
+def stretch_of(position: Value) -> Value:
+    return (position // PAGE).min(position // (_LONG * PAGE) + (_LONG - 1))
+
+
+def start_of(stretch: Value) -> Value:
+    return stretch.max((stretch - (_LONG - 1)) * _LONG) * PAGE
+
+
+@frozen()
+class Pages:
+    """One head's part of the pages of a sequence."""
+
+    cache: Value
+    numbers: Value
+    last: Value
+    """The last of the sequence's pages that the step reads."""
+    count: Value
+    """The pages of the cache. No number leads outside of it."""
+    pitch: int
+
+    def at(self, page: Value) -> Value:
+        number = (self.numbers + page.min(self.last)).load().bits(U64)
+        return self.cache + number.min((self.count - 1).bits(U64)).bits(page.dtype) * self.pitch
+
+
+@frozen()
+class Stretch:
+    key_size: int
+    width: int
+    """The padded size of a value."""
+    group: int
+    """The query heads that share a head of the cache. A token's are neighbouring rows."""
+    dtype: DType
+    window: int
+    softcap: float
+    lanes: int
+    registers: int
+
+    @property
+    def record(self) -> int:
+        """A record has the sums, a vector of the greatest score, and one of the weights' sums."""
+        return self.width + 2 * self.lanes
+
+    def first_seen(self, position: Value) -> Value:
+        return (position - (self.window - 1)).max(0) if self.window else position.like(0)
+
+    @routine
+    def attend(
+        self,
+        k: Code,
+        height: int,
+        pages: Pages,
+        stretch: Value,
+        tile: tuple[Value, Value, Value],
+        memory: tuple[Value, Value, Value],
+    ) -> None:
+        """Writes the records of `height` rows. `tile` has the position of a tile's first token,
+        the first of those rows and the tile's last, which further rows are taken to be like.
+        `memory` has the rows' queries, room for their scores, and their records."""
+        (start, top, last), (queries, scores, records) = tile, memory
+        positions = [start + (top + n).min(last) // self.group for n in range(height)]
+        low = start_of(stretch).max(self.first_seen(positions[0]))
+        high = start_of(stretch + 1).min(positions[-1] + 1)
+        first = low // PAGE
+        end = (low < high).select((high + (PAGE - 1)) // PAGE, first)
+        scores = scores + -first * PAGE  # so that a key's position is its index
+        rows = [scores + n * SCORES_PITCH for n in range(height)]
+        values = self.key_size * PAGE
+        for page in k.range(first, end):
+            upcoming = (page + 1 < end).select(
+                pages.at(page + 1).address(), (pages.at(first) + values).address()
+            )
+            own = [x + page * PAGE for x in rows]
+            self._score(k, queries, pages.at(page), upcoming.pointer(pages.cache.dtype), own)
+        for row, position in zip(rows, positions, strict=True):
+            self._hide(k, row, (position + 1).max(first * PAGE), end * PAGE)
+            if self.window:
+                self._hide(k, row, first * PAGE, self.first_seen(position).min(end * PAGE))
+        targets = [records + n * self.record for n in range(height)]
+        self._weigh(k, rows, first * PAGE, end * PAGE, targets)
+        for columns in self._blocks(self.width, height):
+            sums = self._zeros(k, height, columns)
+            for page in k.range(first, end):
+                upcoming = pages.at(page + 1) + (page + 1 < end).select(values, 0)
+                steps = (low - page * PAGE).max(0), (high - page * PAGE).min(PAGE)
+                matrix = pages.at(page) + values, upcoming, self.width
+                self._multiply(k, [x + page * PAGE for x in rows], matrix, columns, steps, sums)
+            for target, own_sums in zip(targets, sums, strict=True):
+                for column, total in zip(columns, own_sums, strict=True):
+                    (target + column).store(total.get())
+
+    def _blocks(self, width: int, height: int) -> list[range]:
+        """The first columns of the vectors of each register tile."""
+        most = min(self.registers * 3 // 4 // height, 8)
+        size = -(-width // self.lanes // -(-width // self.lanes // most)) * self.lanes
+        return [range(x, min(x + size, width), self.lanes) for x in range(0, width, size)]
+
+    def _zeros(self, k: Code, height: int, columns: range) -> list[list[Var]]:
+        return [[k.var(k.const(0, F32, self.lanes)) for _ in columns] for _ in range(height)]
+
+    def _multiply(
+        self,
+        k: Code,
+        rows: Sequence[Value],
+        matrix: tuple[Value, Value, int],
+        columns: range,
+        steps: tuple[Index, Index],
+        sums: list[list[Var]],
+    ) -> None:
+        """Adds the products of the rows and some columns of a matrix, one step after another. It
+        prefetches the same part of the upcoming matrix."""
+        own, upcoming, pitch = matrix
+        for step in k.range(*steps):
+            line = own + step * pitch
+            stored = [(line + column).load(Span(self.lanes)) for column in columns]
+            vectors = [cast(x, self.dtype, F32) for x in stored]
+            for column in range(columns.start, columns.stop, CACHE_LINE // self.dtype.itemsize):
+                (upcoming + (step * pitch + column)).prefetch()
+            for row, totals in zip(rows, sums, strict=True):
+                factor = (row + step).load()
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.set(vector.fma(factor, total.get()))
+
+    def _score(
+        self, k: Code, queries: Value, keys: Value, upcoming: Value, scores: Sequence[Value]
+    ) -> None:
+        height = len(scores)
+        rows = [queries + n * self.key_size for n in range(height)]
+        columns = self._blocks(PAGE, height)[0]
+        columns = range(0, 1 << columns.stop.bit_length() - 1, self.lanes)
+        for left in k.range(0, PAGE, columns.stop):
+            sums, matrix = self._zeros(k, height, columns), (keys + left, upcoming + left, PAGE)
+            self._multiply(k, rows, matrix, columns, (0, self.key_size), sums)
+            for row, own in zip(scores, sums, strict=True):
+                for column, total in zip(columns, own, strict=True):
+                    (row + (left + column)).store(total.get())
+        for at in k.range(0, PAGE if self.softcap else 0, self.lanes):
+            for place in (row + at for row in scores):
+                place.store(tanh(place.load(Span(self.lanes)) / self.softcap) * self.softcap)
+
+    def _hide(self, k: Code, row: Value, first: Value, end: Value) -> None:
+        """Masks a range of keys. What lies past a sequence's end may be anything."""
+        for at in k.range(first // self.lanes * self.lanes, end, self.lanes):
+            lane = k.lane_numbers(self.lanes).to(I32)
+            is_hidden = (lane >= (first - at).to(I32)) & (lane < (end - at).to(I32))
+            (row + at).store(is_hidden.select(-math.inf, (row + at).load(Span(self.lanes))))
+
+    def _weigh(
+        self, k: Code, rows: Sequence[Value], first: Value, end: Value, records: Sequence[Value]
+    ) -> None:
+        """Turns scores into weights, and notes each row's greatest score and its weights' sums."""
+        span = Span(self.lanes)
+        running = [k.var(k.const(_LOWEST, F32, self.lanes)) for _ in rows]
+        for at in k.range(first, end, self.lanes):
+            for row, most in zip(rows, running, strict=True):
+                most.set(most.get().max((row + at).load(span)))
+        peaks = [x.get().fold(Value.max).splat(self.lanes) for x in running]
+        masses = [k.var(k.const(0, F32, self.lanes)) for _ in rows]
+        for at in k.range(first, end, self.lanes):
+            for row, peak, mass in zip(rows, peaks, masses, strict=True):
+                (row + at).store(weights := exp_nonpositive((row + at).load(span) - peak))
+                mass.set(mass.get() + weights)
+        for record, peak, mass in zip(records, peaks, masses, strict=True):
+            (record + self.width).store(peak)
+            (record + (self.width + self.lanes)).store(mass.get())
+
+    def begin(self, k: Code, record: Value, sink: Value) -> None:
+        """Writes the record of no key. A sink is a score that has no value."""
+        for column in k.range(0, self.width, self.lanes):
+            (record + column).store(0, Span(self.lanes))
+        (record + self.width).store(sink.max(_LOWEST), Span(self.lanes))
+        is_counted = k.lane_numbers(self.lanes).eq(0) & sink.ne(-math.inf)
+        (record + (self.width + self.lanes)).store(is_counted.select(sink.like(1), 0))
+
+    def merge(self, total: Value, record: Value) -> None:
+        """Adds a record to the total. One that has seen no key changes no bit."""
+        span = Span(self.lanes)
+        old, new = ((x + self.width).load(span) for x in (total, record))
+        (total + self.width).store(peak := old.max(new))
+        kept, added = exp_nonpositive(old - peak), exp_nonpositive(new - peak)
+        for column in (*range(0, self.width, self.lanes), self.width + self.lanes):
+            had, more = ((x + column).load(span) for x in (total, record))
+            (total + column).store(more.fma(added, had * kept))
+
+    def finish(self, k: Code, total: Value, result: Value, size: int) -> None:
+        mass = (total + (self.width + self.lanes)).load(Span(self.lanes)).fold(Value.__add__)
+        factor = mass.eq(0).select(0, 1 / mass)
+        for column in range(0, size, self.lanes):
+            span = Span(self.lanes, k.const(size - column) if size - column < self.lanes else None)
+            (result + column).store((total + column).load(Span(self.lanes)) * factor, span)

@@ -1,0 +1,26 @@
+"""The names by which a packed model and the code that runs it know its inputs and its notes."""
+
+from __future__ import annotations
+
+PREFIX = "packed: "
+
+POSITIONS = f"{PREFIX}positions"
+"""Each token's position in its sequence, as `[1, tokens]`."""
+
+TILES, PAGES = f"{PREFIX}tiles", f"{PREFIX}pages"
+"""The tables of `plan/paging.py`."""
+
+SCORED = f"{PREFIX}scored"
+"""The tokens that get logits, as `[count, 1]`."""
+
+FLOOR = f"{PREFIX}floor"
+"""A vector that is as long as the shortest text that the model computes in the same way."""
+
+CACHE, SLOTS = f"{PREFIX}cache of ", f"{PREFIX}slots of "
+"""How the names of the states start whose first axis counts pages, and slots."""
+
+LOGITS = f"{PREFIX}logits"
+
+THRESHOLDS, REFUSAL = f"{PREFIX}thresholds", f"{PREFIX}refusal"
+"""The keys in the model's metadata of the lengths past which it computes in another way, and of the
+reason why it was not packed."""

@@ -1,0 +1,55 @@
+"""Leaves the work after a model's last attention to the tokens that get logits."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from onnx import NodeProto
+
+from onnxjit.compiler.frontend.loading.nodes import reads
+from onnxjit.generation.packing import ports
+from onnxjit.generation.packing.draft import Draft
+
+_ELEMENTWISE = frozenset(
+    "Add Cast Clip Div FastGelu Gelu Identity Mul QuickGelu Relu Sigmoid Sub Tanh".split()  # noqa: SIM905
+)
+_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+
+
+def _works_by_rows(node: NodeProto, varying: Collection[str]) -> bool:
+    """Whether the node works on each vector along the last axis by itself."""
+    if node.op_type in _ELEMENTWISE or node.op_type in _SKIP_NORMS:
+        return True
+    is_last = all(x.i == -1 for x in node.attribute if x.name == "axis")
+    is_known = node.op_type in ("MatMul", "MatMulNBits") or (node.op_type in _NORMS and is_last)
+    return is_known and not any(name in varying for name in node.input[1:])
+
+
+def score_some(draft: Draft, logits: str) -> None:
+    """Makes `ports.LOGITS`. The tokens are picked as early as nothing else needs the others."""
+    nodes, varying = draft.needed([logits]), set(draft.inputs)
+    for node in nodes:
+        varying.update(node.output if not varying.isdisjoint(reads(node)) else ())
+    readers = Counter([logits, *(name for node in nodes for name in set(reads(node)))])
+    late, tail = Counter([logits]), []
+    for node in reversed(nodes):
+        is_late = all(late[name] == readers[name] for name in node.output if name)
+        if is_late and node.output[0] in varying and _works_by_rows(node, varying):
+            late.update(set(node.input))
+            tail.append(node)
+
+    rows = draft.add("Reshape", draft.input(ports.SCORED, ("scored", 1)), draft.constant([-1]))
+    picked = {name: name for node in tail for name in node.output}
+
+    def pick(name: str) -> str:
+        if name in varying and name not in picked:
+            picked[name] = draft.add("Gather", name, rows, axis=-2)
+        return picked.get(name, name)
+
+    for node in tail:
+        (copy := NodeProto()).CopyFrom(node)
+        copy.input[:] = [name and pick(name) for name in node.input]
+        draft.put(copy)
+    draft.add("Cast", pick(logits), to=1, output=ports.LOGITS)
