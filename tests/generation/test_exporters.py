@@ -126,7 +126,7 @@ def test_three_streams_of_positions(tmp_path):
         ({"input_ids": 2, "encoder_hidden_states": 3}, "is an encoder-decoder"),
         ({"inputs_embeds": 3, "attention_mask": 2}, "exclude_embeds=false"),
         ({"input_ids": 2, "attention_mask": 4}, "'attention_mask' has the rank 4"),
-        ({"input_ids": 2, "past.0.conv": 3}, "'past.0.conv' is no KV cache"),
+        ({"input_ids": 2, "past.0.conv": 3}, "'past.0.conv' is no state"),
         ({"input_ids": 2}, "it has no KV cache"),
     ],
 )

@@ -102,13 +102,19 @@ def test_a_cache_that_cannot_be_shared_is_fed_back(folder_of, tmp_path):
     for source, result in (("negated", "negated twice"), ("past_key_values.1.key", "negated")):
         model.graph.node.insert(0, onnx.helper.make_node("Neg", [source], [result]))
     onnx.save(model, folder / "model.onnx")
-    generator = opened(folder / "model.onnx")
+    generator, cause = onnxjit.Generator(folder / "model.onnx"), "'present.1.key' is not made by"
     assert len(model_of(generator).layout.shared) == 3
-    for prompt in (PROMPT[:9], PROMPT[:4] + PROMPT[20:24]):
-        tokens = list(generator.generate(prompt, max_new_tokens=6, stop_tokens=()))
-        assert tokens == reference(folder, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist()
+    with pytest.warns(RuntimeWarning, match=cause) as warned:
+        for prompt in (PROMPT[:9], PROMPT[:4] + PROMPT[20:24]):
+            tokens = list(generator.generate(prompt, max_new_tokens=6, stop_tokens=()))
+            expected = reference(folder, prompt + tokens)[len(prompt) - 1 : -1]
+            assert tokens == expected.argmax(1).tolist()
+    assert len(warned) == 1
+    with pytest.raises(onnxjit.Error, match=cause):
+        list(opened(folder).generate(PROMPT[:9], stop_tokens=()))
 
 
+@pytest.mark.filterwarnings("ignore:The cache .* cannot be updated in place")
 def test_a_merged_model_on_the_hub(folder_of, monkeypatch):
     model = onnx.load((folder := folder_of("concat")) / "model.onnx")
     graph, expected = model.graph, list(opened(folder).generate(PROMPT[:9], max_new_tokens=5))
@@ -132,7 +138,7 @@ def test_a_merged_model_on_the_hub(folder_of, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     for address in ("hf://owner/repo", "hf://owner/repo/onnx/decoder_model_merged.onnx"):
-        generator = opened(address)
+        generator = onnxjit.Generator(address)
         assert list(generator.generate(PROMPT[:9], max_new_tokens=5)) == expected
         assert model_of(generator).limit == 700
 
@@ -143,8 +149,8 @@ def test_the_bits_do_not_depend_on_the_threads(folder_of, generator):
 
 
 def test_a_shared_prefix_is_not_read_again(generator, monkeypatch):
-    lengths, read = [], Context._append
-    monkeypatch.setattr(Context, "_append", lambda own, x: lengths.append(len(x)) or read(own, x))
+    lengths, read = [], Context.append
+    monkeypatch.setattr(Context, "append", lambda own, x: lengths.append(len(x)) or read(own, x))
     prompt = PROMPT[::-1]
     answer = list(generator.generate(prompt, max_new_tokens=3, stop_tokens=()))
     next(generator.generate(prompt + answer + [5, 6], stop_tokens=()))

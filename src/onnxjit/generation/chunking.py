@@ -25,13 +25,13 @@ class Chunking:
         self._layout, self._source, self._cache = layout, source, Cache.current()
 
     @functools.cached_property
-    def _takes_chunks(self) -> bool:
+    def takes_chunks(self) -> bool:
         if BRANCH in self._layout.types:  # its branch for a past may leave more tokens unmasked
             return False
         return not (self._cache and self._cache.read_note(self._note()))
 
     def remember_refusal(self) -> None:
-        self._takes_chunks = False
+        self.takes_chunks = False
         if self._cache:
             self._cache.write_note(self._note(), b"one token after a past")
 
@@ -45,7 +45,7 @@ class Chunking:
     def bounds(self, kept: int, length: int) -> list[int]:
         """Where the runs start and end that read a prompt, of which `kept` tokens are cached."""
         floor = self.floor(length)
-        if (not kept and length <= _CHUNK) or self._takes_chunks:
+        if (not kept and length <= _CHUNK) or self.takes_chunks:
             return [kept, *range(max(kept + _CHUNK, floor), length, _CHUNK), length]
         if kept + 1 >= floor and (length - kept) * _STEP_COST <= length:
             return list(range(kept, length + 1))

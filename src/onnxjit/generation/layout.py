@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 
 from onnxjit.errors import InvalidArgument
+from onnxjit.execution.settings import Settings
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.last_token import of_last_token
 from onnxjit.plan.interface import Port
-from onnxjit.plan.records import DType, State
+from onnxjit.plan.records import DType, Plan, State
 from onnxjit.storage.bundle import ModelSummary
 
 POSITIONS, BRANCH = "position_ids", "use_cache_branch"
 
 _RANKS = (2,), (2,), (1, 2, 3), (1,)
 """The ranks that the tokens, the mask, the positions and the branch may have."""
+
+_SIDES = "inputs", "outputs"
 
 
 class Decoder(NamedTuple):
@@ -27,14 +31,20 @@ class Decoder(NamedTuple):
     logits: str
 
 
-class CachePort(NamedTuple):
-    """The keys or the values of one layer, as `[1, heads, positions, size]`."""
+class StatePort(NamedTuple):
+    """An input that takes its next value from an output: keys or values, or a state of one size."""
 
     state: State
     in_place: bool
-    heads: int
-    size: int
+    """Whether it is a cache that each run writes only its new positions into."""
+    shape: tuple[int, ...]
+    """The shape for one sequence, before any token."""
+    axis: int | None
+    """The axis of the positions, if it has one."""
     dtype: DType
+
+    def shape_for(self, positions: int) -> tuple[int, ...]:
+        return tuple(positions if axis == self.axis else n for axis, n in enumerate(self.shape))
 
 
 def decoder_of(folder: Folder) -> Decoder:
@@ -59,7 +69,7 @@ def _position_rows(port: Port | None) -> tuple[int, ...]:
 
 
 class Layout:
-    """The inputs of a model: those of a step, with their types, and the caches."""
+    """The inputs of a model: those of a step, with their types, and the states."""
 
     def __init__(self, folder: Folder, decoder: Decoder, summary: ModelSummary) -> None:
         self._folder, self.decoder = folder, decoder
@@ -69,7 +79,7 @@ class Layout:
             raise encoder_decoder(folder)
         if "inputs_embeds" in inputs:
             raise self._unknown(
-                "it takes 'inputs_embeds', since it was written without its table of embeddings. "
+                "it takes 'inputs_embeds', and no model beside it has its table of embeddings. "
                 "The builder keeps that with the option exclude_embeds=false"
             )
         step = {}
@@ -80,34 +90,77 @@ class Layout:
                     raise self._unknown(f"its input {name!r} has the rank {len(port.shape)}")
         if decoder.tokens not in step:
             raise self._unknown(f"it has no {decoder.tokens!r}")
-        states = {state.input: state for state in summary.states}
-        self.caches = [self._cache(port, states.get(name)) for name, port in inputs.items()]
-        if not self.caches:
-            raise self._unknown("it has no KV cache")
+        self._step, known = step, {state.input: state for state in summary.states}
+        self.states = [self._state(port, known.get(name)) for name, port in inputs.items()]
+        if not self.states:
+            raise self._unknown("it has no KV cache, and no other state")
         self.logits = of_last_token(decoder.logits)
-        if decoder.mask not in step:
-            raise self._unknown(f"it has no {decoder.mask!r}")
         if self.logits not in self._outputs:
             raise self._unknown(f"it has no {decoder.logits!r}")
         self.types: dict[str, DType] = {name: np.dtype(x.dtype) for name, x in step.items()}
         self.position_rows = _position_rows(step.get(POSITIONS))
-        self.thresholds = {n for cache in self.caches for n in cache.state.thresholds}
-        in_place = (cache.state for cache in self.caches if cache.in_place)
+        self.thresholds = {n for port in self.states for n in port.state.thresholds}
+        in_place = (port.state for port in self.states if port.in_place)
         self.shared = tuple(x._replace(filled=(decoder.mask, decoder.tokens)) for x in in_place)
         *_, width = self._outputs[self.logits].shape or (None,)
         self.vocabulary = width if isinstance(width, int) else folder.number("vocab_size")
+        self._caches = [x for x in self.states if x.axis is not None or x.state.input in known]
+        self._has_warned = False
 
-    def _cache(self, port: Port, state: State | None) -> CachePort:
-        output = state.output if state else port.name.replace("past_key_values", "present")
-        if output == port.name or output not in self._outputs or len(port.shape or ()) != 4:
-            raise self._unknown(f"its input {port.name!r} is no KV cache of rank 4 with an output")
-        _, heads, _, size = port.shape or ()
-        heads = heads if isinstance(heads, int) else self._folder.number("num_key_value_heads")
-        size = size if isinstance(size, int) else self._folder.number("head_size", "head_dim")
-        if not heads or not size:
-            raise self._unknown(f"neither {port.name!r} nor a configuration gives its heads' sizes")
-        own = state or State(port.name, output, appends=True)
-        return CachePort(own, bool(state), heads, size, np.dtype(port.dtype))
+    def _state(self, port: Port, known: State | None) -> StatePort:
+        output = known.output if known else self._output_for(port.name)
+        if not output or not port.shape:
+            raise self._unknown(f"its input {port.name!r} is no state with a shape and an output")
+        shape, (rows, *_) = list(port.shape), self._step[self.decoder.tokens].shape or (None,)
+        batch = shape.index(rows) if isinstance(rows, str) and rows in shape else 0
+        shape[batch] = size if isinstance(size := shape[batch], int) else 1
+        if len(shape) == 4 and not isinstance(shape[2], int):
+            for axis, keys in ((1, ["num_key_value_heads"]), (3, ["head_size", "head_dim"])):
+                if not isinstance(shape[axis], int):
+                    shape[axis] = self._folder.number(*keys)
+        axes = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        if len(axes) > 1:
+            raise self._unknown(f"neither {port.name!r} nor a configuration gives its sizes")
+        in_place = (
+            bool(known) and (len(shape), axes) == (4, [2]) and self.decoder.mask in self._step
+        )
+        return StatePort(
+            known or State(port.name, output, appends=bool(axes)),
+            in_place,
+            tuple(size if isinstance(size, int) else 0 for size in shape),
+            axes[0] if axes else None,
+            np.dtype(port.dtype),
+        )
+
+    def _output_for(self, name: str) -> str | None:
+        """The output that goes with an input, by the builder's configuration or by its name."""
+        inputs, outputs = (self._folder.section(self._folder.decoder, x) for x in _SIDES)
+        layer, pattern = "".join(re.findall(r"\d+", name)[:1]), re.sub(r"\d+", "%d", name, count=1)
+        keys = (key.replace("past", "present") for key, given in inputs.items() if given == pattern)
+        names = [str(outputs.get(key)).replace("%d", layer) for key in keys]
+        names += (name.replace(past, "present") for past in ("past_key_values", "past"))
+        return next((x for x in names if x != name and x in self._outputs), None)
+
+    def report_copies(self, plan: Plan, settings: Settings) -> None:
+        """Warns, once, if a plan copies a cache. Under `strict` each call is an error."""
+        for port in () if self._has_warned else self._caches:
+            name = port.state.input
+            if not port.in_place or plan.inputs.get(name) != plan.outputs.get(port.state.output):
+                settings.fall_back(
+                    f"The cache {name!r} cannot be updated in place, since {self._why(port)}.",
+                    "It is copied at each token, which slows long texts.",
+                )
+                self._has_warned = True
+                return
+
+    def _why(self, port: StatePort) -> str:
+        if (len(port.shape), port.axis) != (4, 2):
+            return "it is not [batch, heads, positions, size] with open positions"
+        if self.decoder.mask not in self._step:
+            return f"the model has no {self.decoder.mask!r} that tells how much of it is filled"
+        return (
+            f"{port.state.output!r} is not made by one node that alone reads it and appends to it"
+        )
 
     def _unknown(self, why: str) -> InvalidArgument:
         return InvalidArgument(

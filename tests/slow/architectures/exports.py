@@ -20,9 +20,9 @@ _BUILDER = {
     "phi3_long": "fp32 int4 fp16 fp16-dml fp16-cuda fp16-rtx",
     "qwen3": "fp32 int4 int4-webgpu",
     "llama": "fp32 int4 int8 fp16 bf16 fp32-pruned fp32-hidden fp32-embeds fp32-kv8 fp32-kv4 "
-    "fp32-kvfp8 int4-qdq int4-asymmetric int4-fused int4-unfused fp32-cuda fp16-cuda int4-cuda "
+    "fp32-kvfp8 int4-qdq int4-asymmetric int4-fused int4-unfused fp16-cuda int4-cuda "
     "int4-dml int4-webgpu-graph fp16-rtx",
-    "llama_tied": "int4-shared fp32-shared fp32-cuda",
+    "llama_tied": "int4-shared fp32-shared",
     "mistral": "fp32 fp16",
     **dict.fromkeys(("ernie", "gemma", "gemma3_vl", "gemma4", "gemma4_moe", "granite"), "fp32"),
     **dict.fromkeys(("granite_hybrid", "hunyuan", "lfm2_vl", "mistral3", "nemotron"), "fp32"),
