@@ -1,6 +1,8 @@
 """Writes small language models with a tokenizer and a chat template, and runs them."""
 
+import contextlib
 import json
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -8,7 +10,9 @@ import support
 
 import onnxjit
 from bench import decoders as seeded
+from onnxjit.generation import language_model
 from onnxjit.generation.generator import model_of
+from onnxjit.generation.writing.writer import Piece
 
 SIZES = seeded.Sizes(
     layers=2, width=64, heads=4, shared_heads=2, inner=96, vocabulary=256, context=700
@@ -33,9 +37,12 @@ def seeded_decoder(folder, style="grouped", int4=False, dtype=np.float32):
     return folder
 
 
-def opened(folder, threads=2):
+def opened(folder, threads=2, packs=True, **more):
+    """Without `packs` the model is read as on a GPU, one sequence in a run."""
     options = onnxjit.SessionOptions(strict=True, intra_op_num_threads=threads)
-    return onnxjit.Generator(folder, options, support.PROVIDERS)
+    unpacked = mock.patch.object(language_model, "packed_or", lambda otherwise, *_: otherwise)
+    with contextlib.nullcontext() if packs else unpacked:
+        return onnxjit.Generator(folder, options, support.PROVIDERS, **more)
 
 
 def reference(folder, tokens):
@@ -53,12 +60,22 @@ def reference(folder, tokens):
     return session.run(["logits"], feed)[0][0]
 
 
+class Dictation:
+    """A writer that picks the given tokens, and keeps the logits."""
+
+    def __init__(self, tokens):
+        self.tokens, self.remaining, self.rows = [*tokens, None], len(tokens) + 1, []
+
+    def write(self, logits):
+        self.rows.append(logits.astype(np.float32))
+        self.remaining -= 1
+        return Piece(self.tokens.pop(0), finish=None if self.remaining else "length")
+
+
 def stepped(generator, tokens, first):
     """The logits after a prompt of the first few tokens, and after each of the others."""
-    context = model_of(generator).take([])
-    return np.array(
-        [context.start(tokens[:first], 1), *(context.read(x) for x in tokens[first:])], np.float32
-    )
+    list(model_of(generator).scheduler.submit(tokens[:first], writer := Dictation(tokens[first:])))
+    return np.array(writer.rows)
 
 
 def tasks(generator):

@@ -47,11 +47,10 @@ def width(graph, name):
 
 def assert_steps(generator, folder, spans):
     """Reads each prompt and the tokens after it, with the cache that the last one has left."""
-    context = model_of(generator).take([])
     for first, end in spans:
-        found = [context.start(PROMPT[:first], 1), *map(context.read, PROMPT[first:end])]
+        found = stepped(generator, PROMPT[:end], first)
         expected = [reference(folder, PROMPT[:n])[-1] for n in range(first, end + 1)]
-        assert error(np.array(found), np.array(expected)) < 2e-5
+        assert error(found, np.array(expected)) < 2e-5
 
 
 def test_a_windowed_cache_serves_texts_shorter_and_longer_than_its_window(tmp_path):
@@ -61,7 +60,9 @@ def test_a_windowed_cache_serves_texts_shorter_and_longer_than_its_window(tmp_pa
             node = next(x for x in graph.node if x.op_type == "GroupQueryAttention")
             form = {"local_window_size": 40, "sliding_window_cache": int(folder is windowed)}
             node.attribute.extend(helper.make_attribute(*x) for x in form.items())
-    assert_steps(generator := opened(windowed), plain, [(3, 5), (39, 43), (298, 300), (90, 92)])
+    assert_steps(
+        generator := opened(windowed, packs=False), plain, [(3, 5), (39, 43), (298, 300), (90, 92)]
+    )
     plan = model_of(generator).variants.latest.plan
     assert plan.inputs["past_key_values.0.key"] == plan.outputs["present.0.key"]
 

@@ -28,7 +28,6 @@ from support import error
 
 import onnxjit
 from onnxjit.cli.generate import generate
-from onnxjit.generation.context import Context
 from onnxjit.generation.generator import model_of
 
 
@@ -44,7 +43,7 @@ def generator(folder_of):
 
 @pytest.mark.parametrize("style", ["grouped", "concat", "multi_head", "standard"])
 def test_each_layout_appends_in_place_with_two_plans(style, folder_of, compiles):
-    generator = opened(folder := folder_of(style))
+    generator = opened(folder := folder_of(style), packs=False)
     assert error(stepped(generator, PROMPT, 290), reference(folder, PROMPT)[289:]) < 2e-5
     tokens = list(generator.generate(PROMPT[:7], max_new_tokens=270, stop_tokens=()))
     assert tokens == reference(folder, PROMPT[:7] + tokens)[6:-1].argmax(1).tolist()
@@ -69,7 +68,7 @@ def test_each_layout_appends_in_place_with_two_plans(style, folder_of, compiles)
     ids=str,
 )
 def test_narrow_models(style, form, tolerance, folder_of):
-    generator = opened(folder_of(style, **form))
+    generator = opened(folder_of(style, **form), packs=False)
     expected = reference(folder_of(style, int4="int4" in form), PROMPT[:20])[8:]
     assert error(stepped(generator, PROMPT[:20], 9), expected) < tolerance
     assert len(list(generator.generate([7], max_new_tokens=2, top_k=9, stop_tokens=()))) == 2
@@ -103,7 +102,6 @@ def test_a_cache_that_cannot_be_shared_is_fed_back(folder_of, tmp_path):
         model.graph.node.insert(0, onnx.helper.make_node("Neg", [source], [result]))
     onnx.save(model, folder / "model.onnx")
     generator, cause = onnxjit.Generator(folder / "model.onnx"), "'present.1.key' is not made by"
-    assert len(model_of(generator).layout.shared) == 3
     with pytest.warns(RuntimeWarning, match=cause) as warned:
         for prompt in (PROMPT[:9], PROMPT[:4] + PROMPT[20:24]):
             tokens = list(generator.generate(prompt, max_new_tokens=6, stop_tokens=()))
@@ -146,16 +144,6 @@ def test_a_merged_model_on_the_hub(folder_of, monkeypatch):
 def test_the_bits_do_not_depend_on_the_threads(folder_of, generator):
     one, two = (stepped(x, PROMPT, 295) for x in (opened(folder_of(), threads=1), generator))
     np.testing.assert_array_equal(one, two)
-
-
-def test_a_shared_prefix_is_not_read_again(generator, monkeypatch):
-    lengths, read = [], Context.append
-    monkeypatch.setattr(Context, "append", lambda own, x: lengths.append(len(x)) or read(own, x))
-    prompt = PROMPT[::-1]
-    answer = list(generator.generate(prompt, max_new_tokens=3, stop_tokens=()))
-    next(generator.generate(prompt + answer + [5, 6], stop_tokens=()))
-    assert list(generator.generate(prompt, max_new_tokens=3, stop_tokens=())) == answer
-    assert lengths == [256, 44, 1, 1, 3, 1, 1, 1]
 
 
 def test_threads_and_interleaved_calls_have_their_own_state(generator):
@@ -304,6 +292,6 @@ def test_a_chat_ends_an_answer_at_the_tokenizers_end_token(
 
 
 def test_a_step_rotates_and_stores_its_keys_in_the_kernel_of_their_projection(folder_of):
-    stepped(generator := opened(folder_of(int4=True)), PROMPT[:6], 5)
+    stepped(generator := opened(folder_of(int4=True), packs=False), PROMPT[:6], 5)
     assert "scatter" not in {task.engine for task in tasks(generator)}
     assert any(", and 3 maps over heads" in task.detail for task in tasks(generator))

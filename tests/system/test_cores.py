@@ -82,6 +82,23 @@ def test_linux(tmp_path, monkeypatch, files, threads):
 
 
 @pytest.mark.parametrize(
+    ("groups", "path", "content", "limit"),
+    [
+        ("0::/a/b", "a/memory.max", "5000", 5000),
+        ("0::/a/b", "a/memory.max", "max", None),
+        ("4:cpu:/b\n3:memory:/a", "memory/a/memory.limit_in_bytes", "7000", 7000),
+        ("4:cpu:/a\n3:memory:/b", "memory/a/memory.limit_in_bytes", "7000", None),
+    ],
+)
+def test_the_memory_of_a_cgroup(tmp_path, groups, path, content, limit):
+    physical = Linux(tmp_path).memory()
+    for name, text in {"proc/self/cgroup": groups, f"sys/fs/cgroup/{path}": content}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert physical > 1 << 28 and Linux(tmp_path).memory() == (limit or physical)
+
+
+@pytest.mark.parametrize(
     ("levels", "threads"),
     [
         ({}, 20),

@@ -1,19 +1,23 @@
-"""Cuts a prompt into the runs that a model can take."""
+"""Where a model lets a text be cut into runs."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 from onnxjit.generation.layout import BRANCH, Layout
 from onnxjit.storage import digests
 from onnxjit.storage.cache import Cache
 from onnxjit.storage.source import Source
 
-_CHUNK = 256
-"""The most tokens of one run, where there is a choice. It bounds the memory of a long prompt."""
 
-_STEP_COST = 8
-"""About how many tokens of a prompt are read in the time of a run of one token."""
+def floor_of(thresholds: Iterable[int], length: int) -> int:
+    """The fewest tokens that a model computes in the same way as a text of this length."""
+    floor = 0
+    for threshold in thresholds:
+        if floor <= threshold < length:
+            floor = threshold + 1
+    return floor
 
 
 class Chunking:
@@ -39,14 +43,4 @@ class Chunking:
         return digests.of_text("chunks", digests.of_code(), self._source.digest())
 
     def floor(self, length: int) -> int:
-        """The fewest tokens that the model computes in the same way as a text of this length."""
-        return max((n + 1 for n in self._layout.thresholds if n < length), default=0)
-
-    def bounds(self, kept: int, length: int) -> list[int]:
-        """Where the runs start and end that read a prompt, of which `kept` tokens are cached."""
-        floor = self.floor(length)
-        if (not kept and length <= _CHUNK) or self.takes_chunks:
-            return [kept, *range(max(kept + _CHUNK, floor), length, _CHUNK), length]
-        if kept + 1 >= floor and (length - kept) * _STEP_COST <= length:
-            return list(range(kept, length + 1))
-        return [0, length]
+        return floor_of(self._layout.thresholds, length)

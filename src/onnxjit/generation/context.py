@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +10,8 @@ import numpy as np
 
 from onnxjit.api.binding import run_bound
 from onnxjit.devices import Buffer, Device
-from onnxjit.errors import Fail, InvalidArgument
+from onnxjit.errors import Fail
 from onnxjit.execution.variants import Variants
-from onnxjit.generation.chunking import Chunking
 from onnxjit.generation.layout import BRANCH, POSITIONS, Layout, StatePort
 from onnxjit.plan.records import Array
 from onnxjit.runtime.run import Run, dense
@@ -22,21 +20,16 @@ _MOST_MARKS = 4
 
 
 class Context:
-    """One call uses a context at a time. After an error it still holds what it had read.
+    """One request uses a context at a time. After an error it still holds what it had read.
 
     A cache that has every position can be cut back to any length. A state of a fixed size, or a
     window that has slid, only goes back to where `mark` has kept it.
     """
 
-    def __init__(
-        self, variants: Variants, layout: Layout, chunking: Chunking, device: Device | None
-    ) -> None:
+    def __init__(self, variants: Variants, layout: Layout, device: Device | None) -> None:
         """The states lie on `device`, or without one on the host, as all copied caches do."""
         self._variants, self._layout, self._device = variants, layout, device
         self.tokens: list[int] = []
-        self._chunking = chunking
-        self._floor = 0
-        """The cache serves only the lengths that have this floor."""
         self._capacity = 0
         self._states: dict[str, Any] = {x.state.input: _empty(x, 0) for x in layout.states}
         self._fed_back = [port for port in layout.states if not port.in_place]
@@ -44,38 +37,6 @@ class Context:
         """By their length, the states that cannot be cut back. Nothing writes into their arrays."""
         self._spares: dict[str, Buffer] = {}
         """On a device, each state of a fixed size takes turns with another buffer."""
-
-    def shared_prefix(self, prompt: Sequence[int]) -> int:
-        pairs = enumerate(zip(self.tokens, prompt, strict=False))
-        return next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(prompt)))
-
-    def start(self, prompt: Sequence[int], spare: int) -> Array:
-        """Reads the part of a prompt that is new, and returns the last token's logits. It makes
-        room for `spare` more tokens."""
-        if (floor := self._chunking.floor(len(prompt))) != self._floor:
-            self.rewind(0)
-            self._floor = floor
-        kept = self.resumable(min(self.shared_prefix(prompt), len(prompt) - 1))
-        bounds = self._chunking.bounds(kept, len(prompt))
-        self.rewind(bounds[0])
-        self.reserve(len(prompt) + spare)
-        for first, end in itertools.pairwise(bounds):
-            try:
-                logits = self.append(prompt[first:end])
-            except InvalidArgument:
-                if not first or end - first == 1:
-                    raise
-                self.rewind(0)  # the model may take only one token after a past
-                logits = self.append(prompt)
-                self._chunking.remember_refusal()
-                break
-        return logits
-
-    def read(self, token: int) -> Array:
-        """Appends a token, and returns its logits."""
-        if self._chunking.floor(len(self.tokens) + 1) != self._floor:
-            return self.start([*self.tokens, token], 0)
-        return self.append([token])
 
     def append(self, tokens: Sequence[int]) -> Array:
         """Reads tokens in one run, and returns the last one's logits."""
@@ -181,11 +142,11 @@ class Context:
 
     def branch(self, length: int) -> Context:
         """A new context with a copy of this one's first tokens. Their number is `resumable`."""
-        other = Context(self._variants, self._layout, self._chunking, self._device)
+        other = Context(self._variants, self._layout, self._device)
         other._take_caches(self, length, length)
         other._states |= self._fed_back_at(length)
         other._marks = {mark: x for mark, x in self._marks.items() if mark <= length}
-        other.tokens, other._floor = self.tokens[:length], self._floor
+        other.tokens = self.tokens[:length]
         return other
 
 

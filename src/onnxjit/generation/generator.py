@@ -36,8 +36,11 @@ class Generator:
         model: str | os.PathLike[str],
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
+        *,
+        cache_bytes: int | None = None,
+        speculate: bool = True,
     ) -> None:
-        self._onnxjit = LanguageModel(model, sess_options, providers)
+        self._onnxjit = LanguageModel(model, sess_options, providers, cache_bytes, speculate)
 
     @overload
     def generate(self, prompt: str, **options: Unpack[_Options]) -> Iterator[str]: ...
@@ -70,13 +73,9 @@ class Generator:
         ids = model.checked("prompt", model.tokenizer.encode(str(prompt)) if is_text else prompt)
         if not ids:
             raise InvalidArgument("The prompt is empty. The model needs one token or more.")
-        if model.limit and len(ids) > model.limit:
-            raise InvalidArgument(
-                f"The prompt has {len(ids)} tokens, but the model's context holds {model.limit}."
-            )
-        room = model.limit + 1 - len(ids) if model.limit else None
+        room = model.room(len(ids))
         text = TextStream(model.tokenizer, ids) if is_text else None
-        pieces = model.pieces(ids, Writer(sampler, stops, most, room, text))
+        pieces = model.scheduler.submit(ids, Writer(sampler, stops, most, room, text))
         if is_text:
             return (piece.text for piece in pieces if piece.text)
         return (piece.token for piece in pieces if piece.token is not None)

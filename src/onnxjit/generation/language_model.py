@@ -5,85 +5,107 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnxjit.api.options import SessionOptions
 from onnxjit.api.state import SessionState
 from onnxjit.errors import InvalidArgument, WrongType
-from onnxjit.execution.device_configs import Provider
-from onnxjit.generation.chunking import Chunking
+from onnxjit.execution.device_configs import DeviceConfig, Provider
+from onnxjit.generation.chunking import Chunking, floor_of
 from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.last_token import last_token_only
-from onnxjit.generation.layout import Layout, decoder_of, encoder_decoder
+from onnxjit.generation.layout import Decoder, Layout, decoder_of, encoder_decoder
+from onnxjit.generation.packing.model import PackedModel, packed_or, refusal_of
+from onnxjit.generation.scheduling.caches import Budget, Caches, budget_of
+from onnxjit.generation.scheduling.packed import Packed
+from onnxjit.generation.scheduling.scheduler import Scheduler
+from onnxjit.generation.scheduling.turns import Turns
 from onnxjit.generation.text.tokenizer import Tokenizer
 from onnxjit.generation.writing.sampling import count_of
-from onnxjit.generation.writing.writer import Piece, Writer
 
-_SPARE_TOKENS = 256
-"""A cache starts with room for at most so many new tokens, and grows when it must."""
+_CPU_CHUNK, _GPU_CHUNK = 64, 256
+"""The tokens in a run of a prompt, if the model is not packed. A follow-up reads up to so many
+again, so it is the fewest that keep the device busy."""
 
 
 class LanguageModel:
-    """What a `Generator` holds: its files, its plans, and the contexts of finished calls."""
+    """What a `Generator` holds: its files, its plans, and the scheduler of its calls."""
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         options: SessionOptions | None,
         providers: Sequence[Provider] | None,
+        cache_bytes: int | None = None,
+        speculate: bool = True,
+        most_sequences: int = 64,
     ) -> None:
+        budget = budget_of(None if cache_bytes is None else count_of("cache_bytes", cache_bytes))
         session = SessionState(options, providers, None)
         if session.recorder:
             raise InvalidArgument("Generator writes no profile, so it refuses enable_profiling.")
         self.folder = folder = Folder(model)
         if folder.has_encoder:
             raise encoder_decoder(folder)
-        self.limit = folder.number("context_length", "max_position_embeddings", "n_positions")
         self.stop_tokens, decoder = folder.stop_tokens(), decoder_of(folder)
         session.settings = dataclasses.replace(session.settings, waits_for_a_run=True)
-        last_only = functools.partial(last_token_only, logits=decoder.logits)
-        session.open(folder.model(), session.start_providers(), last_only)
-        self.variants, first = session.variants, session.configs[0]
-        self.layout = Layout(folder, decoder, self.variants.summary)
-        if not self.layout.thresholds:  # a traced export of LongRoPE has only the short factors
-            self.limit = folder.short_context() or self.limit
-        self._chunking = Chunking(self.layout, self.variants.source)
-        self._device = first.device if first.traits else None
-        self._idle: list[Context] = []
-        self._lock = threading.Lock()
+        change, configs = last_token_only(decoder.logits), session.start_providers()
+        if not any(config.traits for config in configs):
+            change = packed_or(change, decoder, folder.number("head_size", "head_dim"))
+        session.open(folder.model(), configs, lambda source: source.changed(change))
+        self.variants = session.variants
+        self.vocabulary: int | None = None
+        self._context = folder.number("context_length", "max_position_embeddings", "n_positions")
+        self.refusal = refusal_of(self.variants)
+        """Why the model is not packed, or nothing if it is."""
+        if self.refusal:
+            session.settings.inform(f"Requests take turns and do not speculate: {self.refusal}.")
+            caches, thresholds = self._turns(decoder, session.configs[0], budget)
+        else:
+            caches, thresholds = self._packed(decoder, budget, speculate)
+        if not thresholds:  # a traced export of LongRoPE has only the short factors
+            self._context = folder.short_context() or self._context
+        if not caches.longest:
+            raise InvalidArgument(f"cache_bytes={budget.limit:,} is too little for one sequence.")
+        self.cache_bytes, self.scheduler = budget.limit, Scheduler(caches, most_sequences)
+        self.limit = min(self._context or caches.longest, caches.longest)
+        """The most tokens of a prompt, by the model's context and by `cache_bytes`."""
+
+    def _packed(self, decoder: Decoder, budget: Budget, speculate: bool) -> tuple[Caches, set[int]]:
+        model = PackedModel(self.variants, decoder)
+        self.vocabulary = model.vocabulary or self.folder.number("vocab_size")
+        floor = functools.partial(floor_of, model.thresholds)
+        return Packed(model, floor, budget, speculate), model.thresholds
+
+    def _turns(
+        self, decoder: Decoder, config: DeviceConfig, budget: Budget
+    ) -> tuple[Caches, set[int]]:
+        layout = Layout(self.folder, decoder, self.variants.summary)
+        self.vocabulary, device = layout.vocabulary, config.device if config.traits else None
+        new_context = functools.partial(Context, self.variants, layout, device)
+        chunking = Chunking(layout, self.variants.source)
+        chunk = _GPU_CHUNK if device else _CPU_CHUNK
+        return Turns(new_context, chunking, chunk, budget), layout.thresholds
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.folder)
 
-    def take(self, prompt: Sequence[int]) -> Context:
-        """The idle context that has read the most of this prompt, or a new one."""
-        with self._lock:
-            if not self._idle:
-                return Context(self.variants, self.layout, self._chunking, self._device)
-            self._idle.remove(best := max(self._idle[:], key=lambda x: x.shared_prefix(prompt)))
-            return best
-
-    def pieces(self, prompt: list[int], writer: Writer) -> Iterator[Piece]:
-        if not writer.remaining:
-            return
-        context = self.take(prompt)
-        try:
-            logits = context.start(prompt, min(writer.remaining - 1, _SPARE_TOKENS))
-            while True:
-                yield (piece := writer.write(logits))
-                if piece.finish or piece.token is None:
-                    return
-                logits = context.read(piece.token)
-        finally:
-            self._idle.append(context)  # without the lock, since the collector may run this
+    def room(self, length: int) -> int:
+        """The most tokens that can follow a prompt of this length. The last one is never read."""
+        if length <= self.limit:
+            return self.limit + 1 - length
+        if self._context and length > self._context:
+            why = f"the model's context holds {self._context}"
+        else:
+            why = f"cache_bytes={self.cache_bytes:,} has room for {self.limit}"
+        raise InvalidArgument(f"The prompt has {length} tokens, but {why}.")
 
     def checked(self, name: str, tokens: object) -> list[int]:
         if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
             raise WrongType(f"{name} must be a list of token ids, not {type(tokens)}.")
-        ids, size = [count_of(f"Each token of {name}", x) for x in tokens], self.layout.vocabulary
+        ids, size = [count_of(f"Each token of {name}", x) for x in tokens], self.vocabulary
         if size and max(ids, default=0) >= size:
             raise InvalidArgument(f"{name} has the token {max(ids)}, but the model has {size}.")
         return ids

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.storage.source import Change, Source
+from onnxjit.storage.source import Change
 
 
 def of_last_token(logits: str) -> str:
@@ -17,7 +17,7 @@ def of_last_token(logits: str) -> str:
     return f"{logits} of the last token"
 
 
-def last_token_only(original: Source, logits: str) -> Source:
+def last_token_only(logits: str) -> Change:
     name = of_last_token(logits)
 
     def edit(model: Any) -> None:
@@ -31,4 +31,4 @@ def last_token_only(original: Source, logits: str) -> Source:
                 helper.make_node("Gather", [logits, index.name], [name], name, axis=-2)
             )
 
-    return original.changed(Change(name, edit=edit))
+    return Change(name, edit=edit)

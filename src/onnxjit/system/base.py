@@ -81,6 +81,10 @@ class System(ABC):
     def peak_memory(self) -> int:
         """The most bytes that this process has had resident, with the pages of mapped files."""
 
+    @abstractmethod
+    def memory(self) -> int:
+        """The bytes of physical memory that this process may use."""
+
     # The processor
 
     @abstractmethod

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from onnxjit.system.base import Processor
-from onnxjit.system.cgroups import quotas, read_text
+from onnxjit.system.cgroups import memory_limits, quotas, read_text
 from onnxjit.system.posix import Posix
 
 if sys.platform == "linux":  # tests read a made-up Linux's files on every system
@@ -61,6 +61,10 @@ class Linux(Posix):
         """`ru_maxrss` would start at the size of the parent."""
         peak = read_text(self._root / "proc/self/status").partition("VmHWM:")[2].split()
         return int(peak[0]) * 1024 if peak else super().peak_memory()
+
+    def memory(self) -> int:
+        """It is also limited by the process's cgroup."""
+        return min([super().memory(), *memory_limits(self._root)])
 
     def cores(self) -> int:
         """They are also limited by the quota of the process's cgroup."""

@@ -122,6 +122,11 @@ class Windows(System):
         _call("K32GetProcessMemoryInfo", _THIS_PROCESS, counters, ctypes.sizeof(counters))
         return int(counters[1])
 
+    def memory(self) -> int:
+        status = (ctypes.c_uint64 * 8)(64)  # it starts with its size, and then the total
+        _call("GlobalMemoryStatusEx", status)
+        return int(status[1])
+
     def cores(self) -> int:
         return len(self._fast_cores()) or os.cpu_count() or 1
 

@@ -1,0 +1,1 @@
+"""Continuous batching: which sequences take part in each step, and what their caches keep."""

@@ -1,0 +1,94 @@
+"""One sequence on its way through the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from onnxjit.generation.writing.writer import Piece, Writer
+from onnxjit.plan.records import Array
+
+AHEAD = 32
+"""A sequence pauses when so many of its pieces wait for their reader."""
+
+
+class Request:
+    """Its reader and whoever runs a step share it without a lock, so each field has one writer."""
+
+    def __init__(self, prompt: Sequence[int], writer: Writer, scope: Hashable) -> None:
+        self.prompt_length, self.scope = len(prompt), scope
+        # The reader's fields
+        self.taken = 0
+        self.is_wanted = self.is_closed = False
+        self.watcher: Callable[[], object] | None = None
+        # The steps' fields
+        self.tokens = list(prompt)
+        self.read = 0
+        """How many of the tokens lie in the cache. The last one is always still to be read."""
+        self.hold: Any = None
+        """Its share of the cache, if it has one."""
+        self.cached_tokens: int | None = None
+        self.runs_alone = False
+        """A step that it shared has failed, and it may be the cause."""
+        self.pieces: list[Piece] = []
+        self.error: Exception | None = None
+        self._writer, self._is_writing = writer, False
+
+    @property
+    def remaining(self) -> int:
+        return self._writer.remaining
+
+    def has_ended(self) -> bool:
+        return bool(self.error or self.is_closed or (self.pieces and self.pieces[-1].finish))
+
+    def wants_a_step(self) -> bool:
+        """One that must first be read again waits until its reader has nothing left. Otherwise
+        two readers that take turns could evict each other for every token."""
+        return self.is_wanted and len(self.pieces) - self.taken < (AHEAD if self.hold else 1)
+
+    def write(self, logits: Array, row: int, proposal: Sequence[int]) -> int:
+        """Picks tokens from `row` on while they are the proposed ones, and counts those."""
+        self._is_writing, tokens, accepted = True, self.tokens, 0
+        try:
+            while True:
+                piece = self._writer.write(logits[row + accepted])
+                if len(tokens) - self.prompt_length == len(self.pieces):  # else it is a replay
+                    self.pieces.append(piece)
+                if piece.finish or piece.token is None:
+                    break
+                tokens.append(piece.token)
+                if accepted == len(proposal) or piece.token != proposal[accepted]:
+                    break
+                accepted += 1
+        except Exception as error:
+            self.error = error
+        self._is_writing = False
+        return accepted
+
+    def recover(self) -> None:
+        """Gives up the cache after an interrupted step. A writer that was interrupted cannot be
+        trusted, so a new one writes the same pieces again, unseen."""
+        self.hold = None
+        if self._is_writing:
+            self._writer = self._writer.anew()  # type: ignore[attr-defined]
+            del self.tokens[self.prompt_length :]
+            self._is_writing = False
+
+    def notify(self) -> None:
+        if self.watcher:
+            try:
+                self.watcher()
+            except Exception as error:
+                self.error = error
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of the common prefix of two lists or two tuples. It compares slices, in C."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = min((low + high + 1) // 2, 2 * low + 64)
+        if one[low:middle] == other[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
