@@ -34,7 +34,9 @@ LONG_ROPE = {
     "long_factor": [1.0 + 2 * i for i in range(8)],
 }
 LFM2 = SIZES | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
-QWEN35 = SIZES | {
+WIDER = SIZES | {"vocab_size": 272}
+"""The builder takes any layer that is as wide as the vocabulary for the head."""
+QWEN35 = WIDER | {
     "head_dim": 32,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -92,7 +94,7 @@ CONFIGS = {
     "lfm2": lambda: hf.Lfm2Config(**LFM2, block_auto_adjust_ff_dim=False),
     "lfm2_moe": lambda: hf.Lfm2MoeConfig(**LFM2, **EXPERTS, num_dense_layers=1),
     "lfm2_vl": lambda: hf.Lfm2VlConfig(
-        text_config=LFM2 | {"block_auto_adjust_ff_dim": False, "conv_bias": True},
+        text_config=LFM2 | {"block_auto_adjust_ff_dim": False},
         vision_config=VISION,
         projector_hidden_size=32,
     ),
@@ -107,9 +109,9 @@ CONFIGS = {
     "nemotron": lambda: hf.NemotronConfig(**SIZES | {"hidden_size": 128}),
     "olmo": lambda: hf.OlmoConfig(**SIZES),
     "phi": lambda: hf.PhiConfig(**SIZES | {"hidden_size": 128}),
-    "phi3": lambda: hf.Phi3Config(**SIZES, original_max_position_embeddings=800),
+    "phi3": lambda: hf.Phi3Config(**WIDER, original_max_position_embeddings=800),
     "phi3_long": lambda: hf.Phi3Config(
-        **SIZES, original_max_position_embeddings=SHORT_CONTEXT, rope_scaling=LONG_ROPE
+        **WIDER, original_max_position_embeddings=SHORT_CONTEXT, rope_scaling=LONG_ROPE
     ),
     "qwen2": lambda: hf.Qwen2Config(**SIZES),
     "qwen2_5_vl": lambda: hf.Qwen2_5_VLConfig(

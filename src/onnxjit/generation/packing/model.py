@@ -119,12 +119,22 @@ class PackedModel:
         if self.page_bytes:
             feeds[ports.TILES] = np.array(tiles, np.int64).reshape(-1, 4)
             feeds[ports.PAGES] = pages
+        if ports.PARTS in self._types:
+            feeds |= _slot_tables(parts)
         if ports.POSITIONS in self._types:
             feeds[ports.POSITIONS] = np.array([positions], np.int64)
         if ports.FLOOR in self._types:
             feeds[ports.FLOOR] = np.empty(max(floor, 1), np.uint8)
         logits: Array = self._variants.run(Run(feeds, shared=self._shared))[0][ports.LOGITS]
         return logits.reshape(-1, logits.shape[-1])[: len(scored)]
+
+
+def _slot_tables(parts: Sequence[Part]) -> dict[str, Array]:
+    rows, saves = [], list[int]()
+    for part in parts:
+        rows.append((len(saves), len(part.tokens), part.source))
+        saves += [0] * (len(part.tokens) - len(part.saves)) + [*part.saves]
+    return {ports.PARTS: np.array(rows, np.int64), ports.SAVES: np.array([saves], np.int64)}
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -7,7 +7,7 @@ PREFIX = "packed: "
 POSITIONS = f"{PREFIX}positions"
 """Each token's position in its sequence, as `[1, tokens]`."""
 
-TILES, PAGES = f"{PREFIX}tiles", f"{PREFIX}pages"
+TILES, PAGES, PARTS, SAVES = (PREFIX + x for x in ("tiles", "pages", "parts", "saves"))
 """The tables of `plan/paging.py`."""
 
 SCORED = f"{PREFIX}scored"

@@ -16,8 +16,12 @@ from onnxjit.generation.packing import ports
 from onnxjit.generation.packing.draft import DOMAIN, Draft, Refused
 from onnxjit.generation.packing.grouped_query import page_grouped_queries
 from onnxjit.generation.packing.scoring import score_some
+from onnxjit.generation.packing.slots import give_slots
 
-_RULES: tuple[Callable[[Draft, Sequence[NodeProto]], None], ...] = (page_grouped_queries,)
+_RULES: tuple[Callable[[Draft, Sequence[NodeProto]], None], ...] = (
+    page_grouped_queries,
+    give_slots,
+)
 """Each replaces, among the nodes that the logits need, those of one kind that read a state."""
 
 _MOVES = ("Add", "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")

@@ -18,6 +18,7 @@ from onnxjit.compiler.graph.serial import (
     Suppress,
     Survivors,
 )
+from onnxjit.compiler.graph.slotted import CausalConv, Recurrence
 from onnxjit.compiler.kernels import elimination, forest, suppression
 from onnxjit.compiler.kernels.cpu import elementwise, grouped, native, products, stencil
 from onnxjit.compiler.kernels.cpu.chains import by_columns, by_rows
@@ -28,6 +29,7 @@ from onnxjit.compiler.kernels.cpu.paged import engine as paged
 from onnxjit.compiler.kernels.cpu.planar import engine as planar
 from onnxjit.compiler.kernels.cpu.reductions.engine import ROWS
 from onnxjit.compiler.kernels.cpu.serial import nonzero, scatter, sort, suppress
+from onnxjit.compiler.kernels.cpu.slotted import conv, recurrence
 from onnxjit.compiler.kernels.cpu.winograd import engine as winograd
 from onnxjit.compiler.kernels.engine import Engine, Knobs
 from onnxjit.compiler.kernels.launch import Launch
@@ -63,6 +65,8 @@ _SERIAL: dict[type[Serial], Engine] = {
     NonZero: nonzero.ENGINE,
     Eliminate: Engine("eliminate", _eliminate),
     PagedAttention: paged.ENGINE,
+    CausalConv: conv.ENGINE,
+    Recurrence: recurrence.ENGINE,
     Forest: Engine("forest", _forest, lambda *_: _WALKS),
 }
 

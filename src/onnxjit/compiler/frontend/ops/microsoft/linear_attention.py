@@ -20,19 +20,18 @@ Rule: TypeAlias = Literal["linear", "gated", "delta", "gated_delta"]
 """How a state is updated. A gated rule has a decay, and a delta rule corrects what it holds."""
 
 
-def _gated(x: Tensor, bias: Tensor | None, name: str) -> Tensor:
+def activated(x: Tensor, bias: Tensor | None, name: str) -> Tensor:
     """A causal convolution's bias and activation, with the channels last."""
     x = x + bias.conform(x.shape[-1:]) if bias else x
     return x if name == "none" else activations.swish(x.g, x)
 
 
-def _taps(weights: Tensor, channels: Dim, dilation: int) -> tuple[list[Tensor], int]:
-    """Each tap's weights, and how far back the first one reaches."""
+def taps_of(weights: Tensor, channels: Dim, dilation: int) -> tuple[Tensor, int]:
+    """The weights as `[tap, channel]`, and how far back the first one reaches."""
     count = weights.g.assume.fix(weights.shape[-1])
     if count < 1 or dilation < 1:
         raise TypeError("its kernel and its dilation must be positive")
-    weights = weights.conform((channels, 1, count)).drop([1])
-    return [weights.at(1, tap) for tap in range(count)], (count - 1) * dilation
+    return weights.conform((channels, 1, count)).drop([1]).move(1, 0), (count - 1) * dilation
 
 
 @operator("com.microsoft.CausalConvWithState")
@@ -55,12 +54,14 @@ def causal_conv_with_state(
 ) -> list[Tensor]:
     x, state = (x, state) if channels_last else (x.transpose(0, 2, 1), state and state.move(1, -1))
     batch, length, *channels = x.shape
-    taps, reach = _taps(weights, dims.product(channels), dilation)
+    taps, reach = taps_of(weights, dims.product(channels), dilation)
     shape = (batch, reach, *channels)
     joined = g.concat([state.conform(shape) if state else g.full(shape, 0, x.dtype), x], 1)
     rows = joined.reshape((batch, reach + length, dims.product(channels)))
-    y = add_up(rows.slice(1, i * dilation, length) * tap for i, tap in enumerate(taps))
-    y = _gated(y, bias, activation).reshape(x.shape)
+    y = add_up(
+        rows.slice(1, i, length) * taps.at(0, i // dilation) for i in range(0, reach + 1, dilation)
+    )
+    y = activated(y, bias, activation).reshape(x.shape)
     last = joined.slice(1, length, reach)
     return [y, last] if channels_last else [y.move(1, 2), last.move(1, 2)]
 
@@ -93,7 +94,7 @@ def packed_causal_conv_with_state(
 ) -> list[Tensor]:
     (total, channels), batch = x.shape, offsets.shape[0] - 1
     starts, ends, owners = _ragged(offsets, total)
-    taps, reach = _taps(weights, channels, dilation)
+    taps, reach = taps_of(weights, channels, dilation)
     earlier = state.conform((batch, channels, reach)).move(1, 2).reshape((batch * reach, channels))
     joined = g.concat([x, earlier], 0)
 
@@ -103,9 +104,11 @@ def packed_causal_conv_with_state(
         return joined.take(g.where(local < 0, (sequence + 1) * reach + local + total, places), 0)
 
     tokens = g.positions(total) - reach
-    y = add_up(read(tokens + i * dilation, owners) * tap for i, tap in enumerate(taps))
+    y = add_up(
+        read(tokens + i, owners) * taps.at(0, i // dilation) for i in range(0, reach + 1, dilation)
+    )
     last = read(ends.insert(1) - reach + g.positions(reach, 1, 2), g.positions(batch, 0, 2))
-    return [_gated(y, bias, activation), last.move(1, 2)]
+    return [activated(y, bias, activation), last.move(1, 2)]
 
 
 Gates: TypeAlias = tuple[Tensor | None, Tensor | None]
@@ -119,23 +122,27 @@ def _repeated(x: Tensor, heads: Dim) -> Tensor:
     return x.insert(2).expand((batch, own, heads // own, *rest)).reshape((batch, heads, *rest))
 
 
+def factors_of(gates: Gates, rule: Rule) -> list[Tensor]:
+    """The gates that a rule uses. The decay comes as a logarithm, and becomes a factor."""
+    (decay, beta), decays, corrects = gates, "gated" in rule, "delta" in rule
+    if (decays and not decay) or (corrects and not beta):
+        raise TypeError(f"its update_rule {rule!r} lacks its decay or its beta")
+    return ([decay.map("exp")] if decay and decays else []) + ([beta] if beta and corrects else [])
+
+
 def _recur(
     qkv: Iterable[Tensor], state: Tensor | None, gates: Gates, rule: Rule, scale: float
 ) -> list[Tensor]:
     """The output and the last state, which lies as `[batch, head, key size, value size]`. The rest
     lie as `[batch, head, position, size]`, and the decay is a logarithm."""
-    (q, k, v), (decay, beta) = qkv, gates
+    (q, k, v), used = qkv, factors_of(gates, rule)
     g, (batch, heads, length, width), size = q.g, v.shape, q.shape[3]
     decays, corrects = "gated" in rule, "delta" in rule
-    if (decays and not decay) or (corrects and not beta):
-        raise TypeError(f"its update_rule {rule!r} lacks its decay or its beta")
     readers, shape = dims.maximum(q.shape[1], heads), (batch, heads, size, width)
     g.assume.require_equal(readers // heads * heads, readers, "whole groups and the heads")
     queries = _repeated(q.conform((batch, q.shape[1], length, size)), readers)
     queries = queries.reshape((batch, heads, readers // heads, length, size, 1)).move(3, 0)
     keys = _repeated(k.conform((batch, k.shape[1], length, size)), heads)
-    used = [decay.map("exp")] if decay and decays else []
-    used += [beta] if beta and corrects else []
     factors = [x.expand((batch, heads, length, x.shape[3])) for x in used]
     sliced = [queries, v.move(2, 0).insert(3), *(x.move(2, 0).insert(4) for x in (keys, *factors))]
 
@@ -151,6 +158,18 @@ def _recur(
     last, y = repeat(g, [state.conform(shape) if state else g.full(shape, 0, F32)], sliced, step)
     y = y.reshape((length, batch, readers, width)).move(0, 2)
     return [y * (scale or g.assume.fix(size) ** -0.5), last]
+
+
+def in_heads(
+    qkv: Iterable[Tensor], gates: Gates, query_heads: int, heads: int
+) -> tuple[list[Tensor], Gates]:
+    """LinearAttention's operands in float32, as `[batch, head, position, size]`."""
+    (q, k, v), (decay, beta) = qkv, gates
+    queries = split_heads(q.widen(), query_heads)
+    keys = split_heads(k.widen(), k.shape[2] // queries.shape[3])
+    decay = decay and split_heads(decay.widen(), heads)
+    beta = beta and split_heads(beta.widen(), beta.shape[2])
+    return [queries, keys, split_heads(v.widen(), heads)], (decay, beta)
 
 
 @operator("com.microsoft.LinearAttention", widens=False)
@@ -171,13 +190,8 @@ def linear_attention(
     update_rule: Rule = "gated_delta",
 ) -> list[Tensor]:
     """`chunk_size` only tunes ONNX Runtime's kernels."""
-    queries = split_heads(q.widen(), q_num_heads)
-    keys = split_heads(k.widen(), k.shape[2] // queries.shape[3])
-    values = split_heads(v.widen(), kv_num_heads)
-    decay = decay and split_heads(decay.widen(), kv_num_heads)
-    beta = beta and split_heads(beta.widen(), beta.shape[2])
-    first = state and state.widen()
-    y, last = _recur((queries, keys, values), first, (decay, beta), update_rule, scale)
+    qkv, gates = in_heads((q, k, v), (decay, beta), q_num_heads, kv_num_heads)
+    y, last = _recur(qkv, state and state.widen(), gates, update_rule, scale)
     return [merge_heads(y).cast(q.dtype), last.cast((state or q).dtype)]
 
 
