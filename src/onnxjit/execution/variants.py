@@ -19,7 +19,7 @@ from onnxjit.execution.notices import NoticeLog
 from onnxjit.execution.plan_cache import Plans
 from onnxjit.execution.plan_source import PlanSource, SavedPlans, compile_lock
 from onnxjit.execution.settings import Settings
-from onnxjit.plan.records import HOST
+from onnxjit.plan.records import HOST, State
 from onnxjit.runtime.executable import Executable
 from onnxjit.runtime.resources import ResourcePool, SessionDevice
 from onnxjit.runtime.run import Run
@@ -130,11 +130,13 @@ class Variants:
             with compile_lock:
                 self.latest = self._load(self.plan_source.compiler.variant(run, {}))
 
-    def run_unchecked(self, feed: Mapping[str, Any]) -> list[Any] | None:
+    def run_unchecked(
+        self, feed: Mapping[str, Any], shared: tuple[State, ...] = ()
+    ) -> list[Any] | None:
         """The outputs in order, if the plan that ran last takes the feed just as it is."""
         resources = self.pool.take()
         try:
-            return self.latest.run_unchecked(feed, resources) if self.latest else None
+            return self.latest.run_unchecked(feed, resources, shared) if self.latest else None
         finally:
             self.pool.idle.append(resources)
 

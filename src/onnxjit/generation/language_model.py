@@ -73,7 +73,7 @@ class LanguageModel:
         """The most tokens of a prompt, by the model's context and by `cache_bytes`."""
 
     def _packed(self, decoder: Decoder, budget: Budget, speculate: bool) -> tuple[Caches, set[int]]:
-        model = PackedModel(self.variants, decoder)
+        model = PackedModel(self.variants)
         self.vocabulary = model.vocabulary or self.folder.number("vocab_size")
         floor = functools.partial(floor_of, model.thresholds)
         return Packed(model, floor, budget, speculate), model.thresholds

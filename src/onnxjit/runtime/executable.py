@@ -11,7 +11,7 @@ from onnxjit.devices.base import KernelFault, Tables
 from onnxjit.devices.cpu.abi import Exit
 from onnxjit.devices.cpu.program import Program
 from onnxjit.plan.control import Junction
-from onnxjit.plan.records import ENTROPY, HOST, FallbackTask, Plan
+from onnxjit.plan.records import ENTROPY, HOST, FallbackTask, Plan, State
 from onnxjit.runtime.faults import error_for, rejection
 from onnxjit.runtime.host import Host
 from onnxjit.runtime.residency import Residency, in_place
@@ -43,6 +43,8 @@ class Executable:
         self._steps = [load_step(step, plan, devices, programs, callbacks) for step in steps]
         self._hosts: dict[Resources, Host] = {}
         self._identity = object()
+        self._shared = plan.shared
+        """The states as the last caller named them. The same objects are quicker to compare."""
         self._blank = list(map(plan.constants.get, range(len(plan.externals))))
         self._inputs = [(name, index) for name, index in plan.inputs.items() if name != ENTROPY]
         self._fed = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
@@ -57,7 +59,7 @@ class Executable:
         self._is_plain = (
             all(step.kind == "host" for step in steps)
             and not any(isinstance(plan.segments[x.segment].host, FallbackTask) for x in steps)
-            and not (plan.fixed or plan.functions or plan.shared)
+            and not (plan.fixed or plan.functions)
             and ENTROPY not in plan.inputs
             and all(plan.externals[index].dtype is not None for _, index in self._inputs)
             and bool(plan.outputs)
@@ -70,11 +72,13 @@ class Executable:
         """Makes later runs look up where the weights lie."""
         self._hosts = {}
 
-    def run_unchecked(self, feed: Mapping[str, Any], resources: Resources) -> list[Any] | None:
+    def run_unchecked(
+        self, feed: Mapping[str, Any], resources: Resources, shared: tuple[State, ...]
+    ) -> list[Any] | None:
         """The outputs in order, for a feed that only the bytecode checks. On a small model, that
         saves most of a call. After None, `run` either takes the checked feed or says what is wrong.
         """
-        if resources.user is not self._identity or not self._is_plain:
+        if resources.user is not self._identity or not self._is_plain or shared != self._shared:
             return None
         if type(feed) is not dict or len(feed) != len(self._inputs):
             return None
@@ -98,6 +102,7 @@ class Executable:
         plan = self.plan
         if run.feeds.keys() != plan.inputs.keys() - {ENTROPY} or run.shared != plan.shared:
             return None
+        self._shared = run.shared
         if not (host := (hosts := self._hosts).get(resources)):
             host = Host(plan, self._program, self._steps, resources, self._threads)
             hosts[resources] = host

@@ -54,6 +54,10 @@ class Draft:
         self.inputs[name] = helper.make_tensor_value_info(name, kind, shape)
         return name
 
+    def compute_input(self, name: str, value: str) -> None:
+        """Makes a value take the place of one of the model's own inputs."""
+        self.add("Cast", value, to=self.inputs.pop(name).type.tensor_type.elem_type, output=name)
+
     def port(self, name: str) -> Port:
         if name not in self.inputs:
             raise Refused(f"its state {name!r} is no input")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 PREFIX = "packed: "
 
-POSITIONS = f"{PREFIX}positions"
-"""Each token's position in its sequence, as `[1, tokens]`."""
+TOKENS, POSITIONS = f"{PREFIX}tokens", f"{PREFIX}positions"
+"""The tokens, and each one's position in its sequence, as `[1, tokens]`."""
 
 TILES, PAGES, PARTS, SAVES = (PREFIX + x for x in ("tiles", "pages", "parts", "saves"))
 """The tables of `plan/paging.py`."""

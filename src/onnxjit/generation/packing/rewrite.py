@@ -35,7 +35,7 @@ def pack(model: ModelProto, decoder: Decoder, head_size: int | None) -> bool:
     try:
         draft = _drafted(model, decoder, head_size)
         nodes = draft.needed([ports.LOGITS])
-        _check(draft, nodes, decoder)
+        _check(draft, nodes)
     except (Refused, Error) as refusal:
         model.metadata_props.add(key=ports.REFUSAL, value=str(refusal))
         return False
@@ -71,9 +71,8 @@ def _drafted(model: ModelProto, decoder: Decoder, head_size: int | None) -> Draf
             positions = draft.add("Expand", positions, draft.constant(shape))
         elif rank == 1:
             positions = draft.add("Reshape", positions, draft.constant([-1]))
-        kind = draft.inputs.pop(POSITIONS).type.tensor_type.elem_type
-        draft.add("Cast", positions, to=kind, output=POSITIONS)
-    draft.input(decoder.tokens, (1, "tokens"), np.dtype(draft.port(decoder.tokens).dtype))
+        draft.compute_input(POSITIONS, positions)
+    draft.compute_input(decoder.tokens, draft.input(ports.TOKENS, (1, "tokens")))
     score_some(draft, decoder.logits)
     return draft
 
@@ -90,13 +89,13 @@ def _replace_length_tests(draft: Draft) -> None:
     draft.model.metadata_props.add(key=ports.THRESHOLDS, value=thresholds)
 
 
-def _check(draft: Draft, nodes: Sequence[NodeProto], decoder: Decoder) -> None:
+def _check(draft: Draft, nodes: Sequence[NodeProto]) -> None:
     if not any(name.startswith((ports.CACHE, ports.SLOTS)) for name in draft.inputs):
         raise Refused("no node that reads its state is of a kind that can be packed")
     positional = {POSITIONS}
     for node in nodes:
         for name in reads(node):
-            if name in draft.inputs and name != decoder.tokens and ports.PREFIX not in name:
+            if name in draft.inputs and not name.startswith(ports.PREFIX):
                 raise Refused(f"{node.op_type} {node.name!r} reads {name!r}")
         if positional.intersection(node.input[:1]) and node.op_type in _MOVES:
             positional.update(node.output)
