@@ -19,7 +19,7 @@ class Request:
         self.prompt_length, self.scope = len(prompt), scope
         # The reader's fields
         self.taken = 0
-        self.is_wanted = self.is_closed = False
+        self.is_wanted = self.is_closed = self.is_muted = False
         self.watcher: Callable[[], object] | None = None
         # The steps' fields
         self.tokens = list(prompt)
@@ -44,7 +44,9 @@ class Request:
     def wants_a_step(self) -> bool:
         """One that must first be read again waits until its reader has nothing left. Otherwise
         two readers that take turns could evict each other for every token."""
-        return self.is_wanted and len(self.pieces) - self.taken < (AHEAD if self.hold else 1)
+        return self.is_wanted and (
+            self.is_muted or len(self.pieces) - self.taken < (AHEAD if self.hold else 1)
+        )
 
     def write(self, logits: Array, row: int, proposal: Sequence[int]) -> int:
         """Picks tokens from `row` on while they are the proposed ones, and counts those."""
@@ -75,7 +77,7 @@ class Request:
             self._is_writing = False
 
     def notify(self) -> None:
-        if self.watcher:
+        if self.watcher and (not self.is_muted or self.has_ended()):
             try:
                 self.watcher()
             except Exception as error:

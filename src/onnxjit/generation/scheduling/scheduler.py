@@ -146,6 +146,10 @@ class Stream:
         self._scheduler.want(self._request)
         self._scheduler.wake()
 
+    def mute(self, is_muted: bool) -> None:
+        """A muted stream calls back only at its end, and does not pause for its reader."""
+        self._request.is_muted = is_muted
+
     def take(self) -> list[Piece]:
         """The pieces that are ready, at once. An error comes after the pieces before it."""
         request = self._request
