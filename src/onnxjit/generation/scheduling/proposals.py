@@ -5,14 +5,14 @@ from __future__ import annotations
 _ORDERS = 4, 2, 1
 """The lengths of the n-grams that are looked up, the longest first."""
 
-_PRIORS = 0.0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9
+_PRIORS = 0.0, 0.15, 0.35, 0.5, 0.65, 0.85, 0.95
 """How often a match goes on, by its class, until the text has shown its own rates."""
 
 _CLASSES = 0, 1, 2, 3, *[4] * 3, *[5] * 9, 6
 """The class of a match by its length. Longer ones count as the last."""
 
 _LONGEST = len(_CLASSES) - 1
-_LEARNING_RATE = 0.1
+_LEARNING_RATE = 0.05
 
 
 class Proposer:

@@ -69,8 +69,9 @@ class Turns:
         )
 
     def _cut(self, request: Request, most: int, floor: int) -> int:
-        """The last place up to `most` where a run that reads this request's prompt starts."""
-        cut = min(most, max(request.prompt_length, floor) - 1) // self._chunk * self._chunk
+        """The last place up to `most` where a run that reads this request's prompt starts. The
+        last run has two tokens or more, so that a model which takes no chunks always refuses."""
+        cut = min(most, max(request.prompt_length, floor) - 2) // self._chunk * self._chunk
         return cut if cut >= floor and self._chunking.takes_chunks else 0
 
     def _reusable(self, hold: _Hold, request: Request, floor: int) -> int:
@@ -97,11 +98,12 @@ class Turns:
         return True
 
     def _resumed(self, source: _Hold, read: int, capacity: int) -> _Hold:
-        """Takes a kept context over if that loses nothing, or if there is no room for both."""
+        """Takes a kept context over if that loses little, or if there is no room for both."""
         if source in self._kept:
             room = self._budget.limit - self.held_bytes() - self._bytes_for(source.capacity)
             self._kept.remove(source)
-            if room >= 0 and (source.reusable == read or room < self._bytes_for(capacity)):
+            loses_little = source.reusable - read <= self._chunk
+            if room >= 0 and (loses_little or room < self._bytes_for(capacity)):
                 source.context.rewind(read)
                 source.reusable, source.last_turn = read, -1
                 return source
@@ -125,8 +127,9 @@ class Turns:
         request.hold.last_turn = next(self._turns)
         read, floor = request.read, request.hold.floor
         end = max(request.prompt_length, floor, read + 1)
-        if self._chunking.takes_chunks:
-            end = min(end, -(-max(read + 1, floor) // self._chunk) * self._chunk)
+        cut = -(-max(read + 1, floor) // self._chunk) * self._chunk
+        if cut <= self._cut(request, cut, floor):
+            end = cut
         return [Share(request, end, [])]
 
     def prepare(self, share: Share, others: int) -> bool:
@@ -145,9 +148,8 @@ class Turns:
         context, read = request.hold.context, request.read
         is_sound = len(context.tokens) == read  # unless the end of a run was interrupted
         if not is_sound or (0 < read < request.prompt_length and not self._chunking.takes_chunks):
-            request.hold.context, request.hold.reusable = self._new_context(), 0
-            request.read = 0
-            request.hold.context.reserve(request.hold.capacity)
+            (context := self._new_context()).reserve(request.hold.capacity)
+            request.hold.context, request.hold.reusable, request.read = context, 0, 0
             return None
         try:
             logits: Array = context.append(request.tokens[read:end])[None]
@@ -170,5 +172,16 @@ class Turns:
         hold, request.hold = request.hold, None
         self._held.remove(hold)
         if hold.reusable and self._chunking.takes_chunks:
-            self._kept.append(hold)
+            self._kept = [*(x for x in self._kept if not _covers(hold, x)), hold]
             self._evict()
+
+
+def _covers(hold: _Hold, other: _Hold) -> bool:
+    """Whether a context can serve the follow-ups to another."""
+    length = other.reusable
+    return (
+        (hold.scope, hold.floor) == (other.scope, other.floor)
+        and length <= hold.reusable
+        and common_length(hold.context.tokens, other.context.tokens) >= length
+        and hold.context.resumable(length) == length
+    )
