@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from onnxjit.api.models.locating import locate
 from onnxjit.errors import InvalidArgument, NoSuchFile, WrongType, printable
 
 _GENAI = "genai_config.json"
-_USUAL_MODELS = ("model.onnx", "onnx/model.onnx", "onnx/decoder_model_merged.onnx")
+_MERGED = "decoder_model_merged"
+_USUAL_MODELS = ("model.onnx", "onnx/model.onnx", f"onnx/{_MERGED}.onnx")
 
 
 class Folder:
@@ -42,24 +45,43 @@ class Folder:
         self.has_encoder = bool(self._genai.get("encoder") or config.get("is_encoder_decoder"))
         # A model that also reads images describes its language model in a section.
         self._config = self.section(config, "text_config") | _given(config)
+        self._reads_more = "text_config" in config
         self._name = name if is_file else None
 
     def __str__(self) -> str:
         return printable(self._roots[0])
 
-    def _usual_models(self) -> list[str]:
-        if (name := self.decoder.get("filename")) is None:
-            return list(_USUAL_MODELS)
+    def _named_in(self, section: dict[str, Any]) -> list[str]:
+        if (name := section.get("filename")) in (None, ""):
+            return []
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise InvalidArgument(f"{_GENAI} in {self} names {name!r}, which is no file in it.")
         return [name]
 
-    def model(self) -> Path:
-        """The ONNX file, which is downloaded with its data if it is on the Hub."""
-        for name in (names := [self._name] if self._name else self._usual_models()):
+    def _onnx_file(self, names: Sequence[str]) -> Path | None:
+        """The first of these that is there. From the Hub it is downloaded with its data."""
+        for name in names:
             if path := self.find(name):
                 return hub.download(f"{self._roots[0]}/{name}") if self._on_hub else path
+        return None
+
+    def model(self) -> Path:
+        names = [self._name] if self._name else self._named_in(self.decoder) or [*_USUAL_MODELS]
+        if path := self._onnx_file(names):
+            return path
         raise NoSuchFile(f"{self} has none of {names}. Give the path of the model's ONNX file.")
+
+    def embedding(self, decoder: str) -> Path | None:
+        """The model that looks up the tokens for the decoder of that name, if it is a file apart.
+
+        genai's configuration names it. Exports for transformers.js name it after their decoder.
+        """
+        if names := self._named_in(self.section(self._genai, "embedding")):
+            return self._onnx_file(names)
+        if not (self._reads_more and decoder.startswith(_MERGED)):
+            return None
+        name = decoder.replace(_MERGED, "embed_tokens")
+        return self._onnx_file([name if self._name else f"onnx/{name}"])
 
     def find(self, name: str) -> Path | None:
         """The file of that name. One that is there but cannot be read is not taken as absent."""
@@ -108,6 +130,9 @@ class Folder:
 
     def short_context(self) -> int | None:
         """The length up to which a model with LongRoPE uses its short factors."""
+        options = json.dumps(self.section(self.decoder, "session_options"))
+        if offset := re.search(r'"multi_rotary_cache_concat_offset": "([1-9]\d{0,8})"', options):
+            return int(offset[1])  # only TensorRT knows to look past it for the long ones
         ropes = [self.section(self._config, key) for key in ("rope_scaling", "rope_parameters")]
         is_long = any("long_factor" in rope for rope in ropes)
         return self.number("original_max_position_embeddings") if is_long else None

@@ -11,10 +11,11 @@ from onnxjit.api.options import SessionOptions
 from onnxjit.api.state import SessionState
 from onnxjit.errors import InvalidArgument, WrongType
 from onnxjit.execution.device_configs import DeviceConfig, Provider
+from onnxjit.generation.adapting.changes import for_text
+from onnxjit.generation.adapting.last_token import last_token_only
 from onnxjit.generation.chunking import Chunking, floor_of
 from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.last_token import last_token_only
 from onnxjit.generation.layout import Decoder, Layout, decoder_of, encoder_decoder
 from onnxjit.generation.packing.model import PackedModel, packed_or, refusal_of
 from onnxjit.generation.scheduling.caches import Budget, Caches, budget_of
@@ -53,7 +54,8 @@ class LanguageModel:
         change, configs = last_token_only(decoder.logits), session.start_providers()
         if not any(config.traits for config in configs):
             change = packed_or(change, decoder, folder.number("head_size", "head_dim"))
-        session.open(folder.model(), configs, lambda source: source.changed(change))
+        first = for_text(folder, path := folder.model(), decoder.tokens)
+        session.open(path, configs, lambda source: source.changed(first).changed(change))
         self.variants = session.variants
         self.vocabulary: int | None = None
         self._context = folder.number("context_length", "max_position_embeddings", "n_positions")

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.execution.settings import Settings
+from onnxjit.generation.adapting.last_token import of_last_token
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.last_token import of_last_token
 from onnxjit.plan.interface import Port
 from onnxjit.plan.records import DType, Plan, State
 from onnxjit.storage.bundle import ModelSummary

@@ -102,7 +102,7 @@ CONFIGS = {
     "llama_tied": lambda: hf.LlamaConfig(
         **SIZES | {"num_key_value_heads": 4}, tie_word_embeddings=True
     ),
-    "mistral": lambda: hf.MistralConfig(**SIZES, sliding_window=32),
+    "mistral": lambda: hf.MistralConfig(**SIZES, sliding_window=None),  # the builder ignores it
     "mistral3": lambda: hf.Mistral3Config(
         text_config=HEADS | {"sliding_window": None}, vision_config=VISION | {"head_dim": 16}
     ),

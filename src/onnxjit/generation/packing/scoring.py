@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, numpy_helper
 
+from onnxjit.compiler.frontend.loading.model import port_of
 from onnxjit.compiler.frontend.loading.nodes import reads
+from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.generation.packing import ports
-from onnxjit.generation.packing.draft import Draft
+from onnxjit.generation.packing.draft import Draft, Refused
 
 _ELEMENTWISE = frozenset(
     "Add Cast Clip Div FastGelu Gelu Identity Mul QuickGelu Relu Sigmoid Sub Tanh".split()  # noqa: SIM905
@@ -27,8 +29,32 @@ def _works_by_rows(node: NodeProto, varying: Collection[str]) -> bool:
     return is_known and not any(name in varying for name in node.input[1:])
 
 
+def _undo_pruning(draft: Draft, logits: str) -> None:
+    """A pruned head takes only the row's last token, which would be that of the last sequence."""
+    name = logits
+    while (node := draft.producers.get(name)) and node.input and _works_by_rows(node, ()):
+        name = node.input[0]
+    if node and node.op_type == "Unsqueeze":
+        node = draft.producers.get(node.input[0])
+    is_gather = node and node.op_type == "Gather" and attributes_of(node).get("axis") in (1, -2)
+    if node and (is_gather or node.op_type == "Slice") and _is_minus_one(draft, node.input[1]):
+        draft.add("Identity", node.input[0], output=name)
+        return
+    (port,) = (port_of(x) for x in draft.model.graph.output if x.name == logits)
+    if port.shape and port.shape[1:-1] in ((), (1,)):
+        raise Refused("it gives logits for only one token")
+
+
+def _is_minus_one(draft: Draft, name: str) -> bool:
+    node = draft.producers.get(name)
+    tensor = node.attribute[0].t if node and node.attribute else draft.initializers.get(name)
+    is_inline = tensor and tensor.data_type == TensorProto.INT64 and not tensor.external_data
+    return bool(tensor and is_inline and numpy_helper.to_array(tensor).ravel().tolist() == [-1])
+
+
 def score_some(draft: Draft, logits: str) -> None:
     """Makes `ports.LOGITS`. The tokens are picked as early as nothing else needs the others."""
+    _undo_pruning(draft, logits)
     nodes, varying = draft.needed([logits]), set(draft.inputs)
     for node in nodes:
         varying.update(node.output if not varying.isdisjoint(reads(node)) else ())
