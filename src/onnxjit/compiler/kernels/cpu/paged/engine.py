@@ -14,6 +14,7 @@ from onnxjit.compiler.dtypes import F32
 from onnxjit.compiler.graph.paged import PagedAttention
 from onnxjit.compiler.kernels.cpu.paged.stretch import (
     SCORES_PITCH,
+    TALLEST,
     Pages,
     Stretch,
     start_of,
@@ -39,9 +40,6 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.paging import PAGE, TILE
 from onnxjit.plan.records import THREADS
-
-_TALLEST = 6
-"""The rows of a register tile."""
 
 _FEW_TOKENS, _ITEMS_PER_THREAD = 64, 8
 
@@ -87,7 +85,7 @@ class _Tiles:
         numbers = self.pages.at(k, [own.min(sequences - 1).max(0)])
         last, cache = (start + count - 1) // PAGE, self.cache.at(k) + head * pitch
         return _Tile(
-            row, count, start, head, Pages(cache, numbers, last, pages, self.heads * pitch)
+            row, count, start, head, Pages(cache, numbers, last, pages, pitch, self.heads * pitch)
         )
 
     def seen(self, tile: _Tile) -> tuple[Value, Value]:
@@ -194,18 +192,18 @@ class AttentionKernel:
     def _attend(self, k: Code, tile: _Tile, number: Value, memory: tuple[Value, ...]) -> None:
         stretch, (queries, scores, records) = self.tiles.stretch, memory
         rows, low = tile.tokens * stretch.group, _low_tile(stretch.group)
-        for top in k.range(0, rows, _TALLEST):
+        for top in k.range(0, rows, TALLEST):
             own = queries + top * stretch.key_size, scores, records + top * stretch.record
             given = tile.pages, number, (tile.start, top, rows - 1), own
             with k.when(rows - top <= low):
                 stretch.attend(k, low, *given)
             with k.otherwise():
-                stretch.attend(k, _TALLEST, *given)
+                stretch.attend(k, TALLEST, *given)
 
 
 def _low_tile(group: int) -> int:
     """The height of the last register tile of a single token."""
-    return group % _TALLEST or _TALLEST
+    return group % TALLEST or TALLEST
 
 
 @frozen()
@@ -250,11 +248,11 @@ def _launch(problem: SerialWork, target: Target, knobs: Knobs) -> Launch:
     is_busy = dims.minimum(tokens - _FEW_TOKENS, wholes - _ITEMS_PER_THREAD * THREADS)
     parts = dims.maximum(stretches_in(each) * (1 - is_positive(is_busy)), 1)
     is_split = is_positive(parts - 1)
-    rows = dims.round_up(dims.minimum(tokens - sequences + 1, TILE) * stretch.group, _TALLEST)
-    tallest, pitch = dims.round_up(TILE * stretch.group, _TALLEST), rows * stretch.record
+    rows = dims.round_up(dims.minimum(tokens - sequences + 1, TILE) * stretch.group, TALLEST)
+    tallest, pitch = dims.round_up(TILE * stretch.group, TALLEST), rows * stretch.record
 
     args = Arguments()
-    scratch = tallest * size, _TALLEST * SCORES_PITCH, *[tallest * stretch.record] * 2
+    scratch = tallest * size, TALLEST * SCORES_PITCH, *[tallest * stretch.record] * 2
     kernel = AttentionKernel(
         tiles_in(args),
         args.strided(queries.access),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.compiler.dtypes import F32, I32, U64
+from onnxjit.compiler.dtypes import F32, I32, U8, U64
 from onnxjit.compiler.kernels.launch import CACHE_LINE
 from onnxjit.compiler.kernels.routines import routine
 from onnxjit.compiler.language.code import Code, Var
@@ -22,6 +22,9 @@ from onnxjit.plan.records import DType
 
 _LONG = 4
 """The pages of a stretch. The first so many have one each, so that threads share a short text."""
+
+TALLEST = 6
+"""The rows of a register tile."""
 
 SCORES_PITCH = _LONG * PAGE + 16
 
@@ -50,11 +53,33 @@ class Pages:
     """The last of the sequence's pages that the step reads."""
     count: Value
     """The pages of the cache. No number leads outside of it."""
+    size: int
     pitch: int
+    """The elements of a head's part of a page, and of a whole page."""
 
     def at(self, page: Value) -> Value:
         number = (self.numbers + page.min(self.last)).load().bits(U64)
         return self.cache + number.min((self.count - 1).bits(U64)).bits(page.dtype) * self.pitch
+
+
+@frozen()
+class _Prefetch:
+    """Goes through memory in order, in whatever order the products read it."""
+
+    address: Var
+    pace: Value
+    """With `_LONG`, it keeps up with the products."""
+
+    def advance(self, size: int) -> None:
+        for byte in range(0, size, CACHE_LINE):
+            (self.address.get().pointer(U8) + byte).prefetch()
+        self.address.set(self.address.get() + self.pace * (size // _LONG))
+
+
+def _store(places: Sequence[Sequence[Value]], sums: Sequence[Sequence[Var]]) -> None:
+    for line, totals in zip(places, sums, strict=True):
+        for place, total in zip(line, totals, strict=True):
+            place.store(total.get())
 
 
 @frozen()
@@ -99,29 +124,39 @@ class Stretch:
         end = (low < high).select((high + (PAGE - 1)) // PAGE, first)
         scores = scores + -first * PAGE  # so that a key's position is its index
         rows = [scores + n * SCORES_PITCH for n in range(height)]
-        values = self.key_size * PAGE
+        values, turn = self.key_size * PAGE, top // TALLEST
+
+        def ahead(page: Value, half: int, following: Value) -> _Prefetch:
+            """The first rows prefetch the half of a page that follows. Each later register tile
+            finds this stretch in cache, and prefetches one page of the next, at a slower pace."""
+            spread = pages.at(end + turn - 1) + ((page - first) * pages.size + half) // _LONG
+            address = turn.eq(0).select(following.address(), spread.address())
+            return _Prefetch(k.var(address), turn.eq(0).select(_LONG, 1))
+
         for page in k.range(first, end):
-            upcoming = (page + 1 < end).select(
-                pages.at(page + 1).address(), (pages.at(first) + values).address()
-            )
+            is_last = (page + 1).eq(end)
+            following = pages.at(is_last.select(first, page + 1)) + is_last.select(values, 0)
             own = [x + page * PAGE for x in rows]
-            self._score(k, queries, pages.at(page), upcoming.pointer(pages.cache.dtype), own)
+            self._score(k, queries, pages.at(page), ahead(page, 0, following), own)
         for row, position in zip(rows, positions, strict=True):
             self._hide(k, row, (position + 1).max(first * PAGE), end * PAGE)
             if self.window:
                 self._hide(k, row, first * PAGE, self.first_seen(position).min(end * PAGE))
         targets = [records + n * self.record for n in range(height)]
         self._weigh(k, rows, first * PAGE, end * PAGE, targets)
-        for columns in self._blocks(self.width, height):
-            sums = self._zeros(k, height, columns)
-            for page in k.range(first, end):
-                upcoming = pages.at(page + 1) + (page + 1 < end).select(values, 0)
-                steps = (low - page * PAGE).max(0), (high - page * PAGE).min(PAGE)
-                matrix = pages.at(page) + values, upcoming, self.width
-                self._multiply(k, [x + page * PAGE for x in rows], matrix, columns, steps, sums)
-            for target, own_sums in zip(targets, sums, strict=True):
-                for column, total in zip(columns, own_sums, strict=True):
-                    (target + column).store(total.get())
+        for column in k.range(0, self.width, self.lanes):
+            for target in targets:
+                (target + column).store(0, Span(self.lanes))
+        for page in k.range(first, end):
+            following = pages.at(page + 1) + (page + 1).eq(end).select(0, values)
+            steps = (low - page * PAGE).max(0), (high - page * PAGE).min(PAGE)
+            own, matrix = [x + page * PAGE for x in rows], (pages.at(page) + values, self.width)
+            prefetch = ahead(page, values, following)
+            for columns in self._blocks(self.width, height):
+                places = [[target + column for column in columns] for target in targets]
+                sums = [[k.var(x.load(Span(self.lanes))) for x in line] for line in places]
+                self._multiply(k, own, matrix, columns, steps, sums, prefetch)
+                _store(places, sums)
 
     def _blocks(self, width: int, height: int) -> list[range]:
         """The first columns of the vectors of each register tile."""
@@ -129,45 +164,40 @@ class Stretch:
         size = -(-width // self.lanes // -(-width // self.lanes // most)) * self.lanes
         return [range(x, min(x + size, width), self.lanes) for x in range(0, width, size)]
 
-    def _zeros(self, k: Code, height: int, columns: range) -> list[list[Var]]:
-        return [[k.var(k.const(0, F32, self.lanes)) for _ in columns] for _ in range(height)]
-
     def _multiply(
         self,
         k: Code,
         rows: Sequence[Value],
-        matrix: tuple[Value, Value, int],
+        matrix: tuple[Value, int],
         columns: range,
         steps: tuple[Index, Index],
         sums: list[list[Var]],
+        prefetch: _Prefetch,
     ) -> None:
-        """Adds the products of the rows and some columns of a matrix, one step after another. It
-        prefetches the same part of the upcoming matrix."""
-        own, upcoming, pitch = matrix
+        """Adds the products of the rows and some columns of a matrix, one step after another."""
+        start, pitch = matrix
         for step in k.range(*steps):
-            line = own + step * pitch
-            stored = [(line + column).load(Span(self.lanes)) for column in columns]
+            stored = [(start + (step * pitch + x)).load(Span(self.lanes)) for x in columns]
             vectors = [cast(x, self.dtype, F32) for x in stored]
-            for column in range(columns.start, columns.stop, CACHE_LINE // self.dtype.itemsize):
-                (upcoming + (step * pitch + column)).prefetch()
+            prefetch.advance(len(columns) * self.lanes * self.dtype.itemsize)
             for row, totals in zip(rows, sums, strict=True):
                 factor = (row + step).load()
                 for vector, total in zip(vectors, totals, strict=True):
                     total.set(vector.fma(factor, total.get()))
 
     def _score(
-        self, k: Code, queries: Value, keys: Value, upcoming: Value, scores: Sequence[Value]
+        self, k: Code, queries: Value, keys: Value, prefetch: _Prefetch, scores: Sequence[Value]
     ) -> None:
         height = len(scores)
         rows = [queries + n * self.key_size for n in range(height)]
         columns = self._blocks(PAGE, height)[0]
         columns = range(0, 1 << columns.stop.bit_length() - 1, self.lanes)
         for left in k.range(0, PAGE, columns.stop):
-            sums, matrix = self._zeros(k, height, columns), (keys + left, upcoming + left, PAGE)
-            self._multiply(k, rows, matrix, columns, (0, self.key_size), sums)
-            for row, own in zip(scores, sums, strict=True):
-                for column, total in zip(columns, own, strict=True):
-                    (row + (left + column)).store(total.get())
+            sums = [[k.var(k.const(0, F32, self.lanes)) for _ in columns] for _ in rows]
+            self._multiply(
+                k, rows, (keys + left, PAGE), columns, (0, self.key_size), sums, prefetch
+            )
+            _store([[row + (left + column) for column in columns] for row in scores], sums)
         for at in k.range(0, PAGE if self.softcap else 0, self.lanes):
             for place in (row + at for row in scores):
                 place.store(tanh(place.load(Span(self.lanes)) / self.softcap) * self.softcap)
