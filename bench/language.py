@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -19,15 +21,22 @@ from bench.workloads import PROMPT as SMOL_PROMPT
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = "genai", "llama.cpp"
-LENGTHS = 16, 512, 2048
-STEPS = 33
+EXPERTS = "gpt-oss", "lfm2-moe", "qwen3.5-moe"
+STRETCH = 24
+"""The tokens that an engine decodes in one turn."""
 PROMPT = [token % 32_000 for token in SMOL_PROMPT]
 """It fits the vocabulary of both models."""
 
 
 def folder_of(name: str) -> Path:
-    """`smollm2-int4` or `smollm2-fp32` as the builder writes them by default, or `billion-int4`."""
+    """`smollm2-int4` or `smollm2-fp32` as the builder writes them by default, or the seeded
+    `billion-int4`, or one of `EXPERTS` with that ending."""
     folder, python = CACHE / name, environment("language-env")
+    if (architecture := name.removesuffix("-int4")) in EXPERTS:
+        if not (folder / "genai_config.json").exists():
+            script = Path(__file__).with_name("export_experts.py")
+            subprocess.run([python, script, architecture, folder], check=True)
+        return folder
     if not (folder / "genai_config.json").exists() and name.startswith("billion"):
         from bench import decoders
 
@@ -68,49 +77,104 @@ def _streamed_bytes(folder: Path) -> int:
     return sum(x["K"] * x["N"] * 18 // 32 for x in forms)
 
 
-def speed(name: str, threads: int, rounds: int) -> None:
-    folder, engines, random = folder_of(name), (OURS, *PEERS), np.random.default_rng(0)
-    with worker_for(OURS) as worker:  # so that what is timed is a start from the cache
-        worker.call("start", OURS, folder, threads, PROMPT)
-        worker.call("tokens", PROMPT, 2)
-    rates, firsts = {(n, x): [] for n in LENGTHS for x in engines}, {x: [] for x in engines}
-    for engine in engines * 3:
-        with worker_for(engine) as worker:
-            firsts[engine].append(worker.call("start", engine, folder, threads, PROMPT))
+@contextlib.contextmanager
+def _started(engines: Sequence[str], folder: Path, threads: int) -> Iterator[dict[str, Worker]]:
+    """Each engine has read a prompt and decoded, and ours has started from its cache."""
+    prompt = list(range(100, 228))  # genai needs a context as long as gpt-oss's window
+    with worker_for(OURS) as worker:
+        worker.call("start", OURS, folder, threads, prompt)
+        worker.call("tokens", prompt, 2)
     with contextlib.ExitStack() as stack:
         workers = {x: stack.enter_context(worker_for(x)) for x in engines}
         for engine, worker in workers.items():
-            worker.call("start", engine, folder, threads, PROMPT)
-        reader, bandwidths = stack.enter_context(worker_for(OURS)), {n: [] for n in LENGTHS}
-        for turn in range(rounds):
-            for length in LENGTHS:
-                prompt = random.integers(100, 30_000, length).tolist()
-                for engine in np.roll(engines, turn):
+            worker.call("start", engine, folder, threads, prompt)
+            worker.call("tokens", prompt, 2)
+        yield workers
+
+
+def _in_turns(workers: dict[str, Worker], turn: int, *request: object) -> list[float]:
+    answers = dict.fromkeys(workers)
+    for engine in np.roll(list(workers), turn):
+        time.sleep(SETTLE)
+        answers[engine] = workers[engine].call(*request)
+    return list(answers.values())
+
+
+class _Rates:
+    """Tokens a second after prompts of one length, with a row for each turn of all engines.
+
+    Each prompt is new, so no kept prefix serves it. Long ones are read less often than `rounds`
+    times, and the engines then take several turns at decoding after each.
+    """
+
+    def __init__(self, length: int, rounds: int, most_tokens: int) -> None:
+        self.length, self.readings = length, max(min(most_tokens // length, rounds), 1)
+        self._stretches = -(-rounds // self.readings)
+        self.prompt, self.decoding = [], []
+
+    def read(self, workers: dict[str, Worker], folder: Path) -> Iterator[None]:
+        """Takes one prompt, and yields after each turn at decoding."""
+        words = json.loads((folder / "genai_config.json").read_text())["model"]["vocab_size"]
+        random = np.random.default_rng([self.length, len(self.prompt)])
+        prompt = random.integers(100, min(words, 30_000), self.length).tolist()
+        count = 1 + self._stretches * STRETCH
+        self.prompt.append(_in_turns(workers, len(self.prompt), "read", prompt, count))
+        for _ in range(self._stretches):
+            self.decoding.append(_in_turns(workers, len(self.decoding), "decode", STRETCH))
+            yield
+
+    @property
+    def mean_context(self) -> int:
+        return self.length + self._stretches * STRETCH // 2
+
+
+def _cells(turns: list[list[float]]) -> list[str]:
+    """Each engine's median, and then the median ratios of the first to the others."""
+    ours, *theirs = each = np.transpose(turns)
+    return [*(f"{median(x):.1f}" for x in each), *(f"{median(ours / x):.2f}" for x in theirs)]
+
+
+def speed(name: str, lengths: Sequence[int], most_tokens: int, threads: int, rounds: int) -> None:
+    folder, engines = folder_of(name), (OURS, *PEERS)
+    rates = [_Rates(n, rounds, most_tokens) for n in lengths]
+    bandwidths, memory = {n: [] for n in lengths}, []
+    with _started(engines, folder, threads) as workers, worker_for(OURS) as reader:
+        for own in reversed(rates):  # the peak memory is that of the longest text alone
+            for _ in range(own.readings):
+                for _ in own.read(workers, folder):
                     time.sleep(SETTLE)
-                    rates[length, engine].append(workers[engine].call("rates", prompt, STEPS))
-                    if engine == OURS:
-                        bandwidths[length].append(reader.call("bandwidth", threads))
-        memory = [worker.call("peak_memory") for worker in workers.values()]
-    slowest, fastest = np.quantile(list(bandwidths.values()), [0, 1]) / 1e9
+                    bandwidths[own.length].append(reader.call("bandwidth", threads))
+                memory = memory or [x.call("peak_memory") for x in workers.values()]
+    firsts = {x: [] for x in engines}
+    for engine in engines * 3:
+        with worker_for(engine) as worker:
+            firsts[engine].append(worker.call("start", engine, folder, threads, PROMPT))
+
+    slowest, fastest = np.quantile(np.concatenate(list(bandwidths.values())), [0, 1]) / 1e9
     title = f"{name}, in tokens a second. Memory is read at {slowest:.0f} to {fastest:.0f} GB/s."
     heading(title, "Work", *engines, *(f"vs {x}" for x in PEERS), "Of the memory's limit")
-    for what, length, column in [
-        *(("Decoding after", n, 1) for n in LENGTHS),
-        ("A prompt of", 512, 0),
-    ]:
-        ours, *theirs = each = [np.array(rates[length, x])[:, column] for x in engines]
-        limit = np.divide(
-            bandwidths[length], _streamed_bytes(folder) + _cache_bytes(folder, length)
-        )
-        row(
-            f"{what} {length:,}",
-            *(f"{median(x):.1f}" for x in each),
-            *(f"{median(ours / x):.2f}" for x in theirs),
-            f"{median(ours / limit):.0%}" * column,
-        )
+    for own in rates:
+        size = _streamed_bytes(folder) + _cache_bytes(folder, own.mean_context)
+        share = median(np.array(own.decoding)[:, 0] * size / bandwidths[own.length])
+        row(f"Decoding after {own.length:,}", *_cells(own.decoding), f"{share:.0%}")
+    for own in rates:
+        row(f"A prompt of {own.length:,}", *_cells(own.prompt), "")
     row("First token, s", *(f"{median(x):.2f}" for x in firsts.values()), "", "", "")
-    need = (folder / "model.onnx.data").stat().st_size + _cache_bytes(folder, LENGTHS[-1] + STEPS)
+    need = (folder / "model.onnx.data").stat().st_size + _cache_bytes(folder, lengths[-1])
     row(f"Peak MB; weights and cache are {need / 2**20:.0f}", *map(round, memory), "", "", "")
+
+
+def experts(threads: int, rounds: int) -> None:
+    folders, engines = [folder_of(f"{name}-int4") for name in EXPERTS], (OURS, "genai")
+    title = "Seeded mixtures of experts in int4, with two layers, in tokens a second"
+    heading(title, "Model", "Work", *engines, "vs genai")
+    for name, folder in zip(EXPERTS, folders, strict=True):
+        with _started(engines, folder, threads) as workers:
+            for own in (_Rates(length, rounds, 8192) for length in (128, 2048)):
+                for _ in range(own.readings):
+                    list(own.read(workers, folder))
+                row(name, f"A prompt of {own.length:,}", *_cells(own.prompt))
+                row(name, f"Decoding after {own.length:,}", *_cells(own.decoding))
 
 
 def _log_probabilities(engine: str, folder: Path, ids: list[int], threads: int) -> np.ndarray:
@@ -152,7 +216,9 @@ def accuracy(threads: int, rounds: int) -> None:
 
 
 TABLES = {
-    "smollm2": lambda threads, rounds: speed("smollm2-int4", threads, min(rounds, 5)),
-    "billion": lambda threads, rounds: speed("billion-int4", threads, min(rounds, 3)),
+    "smollm2": partial(speed, "smollm2-int4", (128, 2048, 6000), 6500),
+    "billion": partial(speed, "billion-int4", (128, 2048), 512),
+    "experts": experts,
     "divergence": accuracy,
 }
+"""Each takes the threads and the rounds."""

@@ -1,9 +1,11 @@
 """One engine with one language model, in a process of its own."""
 
+import functools
 import itertools
 import json
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 
 from bench.worker import peak_memory, serve
@@ -11,12 +13,15 @@ from bench.worker import peak_memory, serve
 Generate = Callable[[list[int], int], Iterator[int]]
 """Yields so many greedy tokens after a prompt."""
 
+CONTEXT = 6400
+"""It holds the longest prompt, and what is decoded after it."""
+
 
 def _onnxjit(folder: str, threads: int) -> Generate:
     import onnxjit
 
     options = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=True)
-    generator = onnxjit.Generator(folder, options)
+    generator = onnxjit.Generator(folder, options, speculate=False)
     return lambda ids, count: generator.generate(ids, max_new_tokens=count, stop_tokens=())
 
 
@@ -50,16 +55,18 @@ def _llama_cpp(folder: str, threads: int) -> Generate:
         f"{folder}/model.gguf".encode(), c.llama_model_default_params()
     )
     parameters = c.llama_context_default_params()
-    parameters.n_ctx, parameters.n_threads, parameters.n_threads_batch = 2304, threads, threads
+    parameters.n_ctx, parameters.n_threads, parameters.n_threads_batch = CONTEXT, threads, threads
     context = c.llama_init_from_model(model, parameters)
     size = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
 
     def generate(ids: list[int], count: int, _kept: object = silent) -> Iterator[int]:
         c.llama_memory_clear(c.llama_get_memory(context), False)
         for _ in range(count):
-            tokens = (c.llama_token * len(ids))(*ids)
-            if c.llama_decode(context, c.llama_batch_get_one(tokens, len(ids))):
-                raise SystemExit("llama.cpp failed to decode.")
+            for first in range(0, len(ids), parameters.n_batch):
+                batch = ids[first : first + parameters.n_batch]
+                tokens = (c.llama_token * len(batch))(*batch)
+                if c.llama_decode(context, c.llama_batch_get_one(tokens, len(batch))):
+                    raise SystemExit("llama.cpp failed to decode.")
             ids = [
                 int(np.ctypeslib.as_array(c.llama_get_logits_ith(context, -1), (size,)).argmax())
             ]
@@ -102,31 +109,39 @@ class _Engine:
     def tokens(self, prompt: list[int], count: int) -> list[int]:
         return list(self._generate(prompt, count))
 
-    def rates(self, prompt: list[int], count: int) -> tuple[float, float]:
-        """Tokens a second: of the prompt, and of the median step after it."""
-        times = [time.perf_counter(), *(time.perf_counter() for _ in self._generate(prompt, count))]
-        first, *steps = (b - a for a, b in itertools.pairwise(times))
-        return len(prompt) / first, 1 / statistics.median(steps)
+    def read(self, prompt: list[int], count: int) -> float:
+        """The tokens a second of a prompt, up to the first of `count` tokens after it."""
+        self._stream = None  # so that the last one's memory is free
+        start, self._stream = time.perf_counter(), self._generate(prompt, count)
+        next(self._stream)
+        return len(prompt) / (time.perf_counter() - start)
+
+    def decode(self, count: int) -> float:
+        """The tokens a second of the median among the next steps after that prompt."""
+        steps = itertools.islice(self._stream, count)
+        times = [time.perf_counter(), *(time.perf_counter() for _ in steps)]
+        return 1 / statistics.median(b - a for a, b in itertools.pairwise(times))
 
     def bandwidth(self, threads: int) -> float:
-        """The bytes a second of the best of six plain reads of 1 GB, by NumPy or by a kernel."""
-        from concurrent.futures import ThreadPoolExecutor
+        """The bytes a second of the best of four plain reads of 1 GB, by NumPy or by a kernel."""
+        size, reads = _plain_reads(threads)
+        return size / min(timeit.timeit(read, number=1) for read in reads * 2)
 
-        import numpy as np
 
-        import onnxjit
+@functools.cache
+def _plain_reads(threads: int) -> tuple[int, list[Callable[[], object]]]:
+    from concurrent.futures import ThreadPoolExecutor
 
-        g, data = onnxjit.Graph(), np.random.default_rng(0).random((4096, 1 << 16), np.float32)
-        g.output(g.ReduceSum(g.input("x", data.shape), [1]), "y")
-        session = onnxjit.InferenceSession(g, onnxjit.SessionOptions(intra_op_num_threads=threads))
-        parts, times = np.array_split(data.view(np.int32), threads), []
-        with ThreadPoolExecutor(threads) as pool:
-            reads = lambda: session.run(None, {"x": data}), lambda: list(pool.map(np.max, parts))
-            for read in reads * 3:
-                start = time.perf_counter()
-                read()
-                times.append(time.perf_counter() - start)
-        return data.nbytes / min(times)
+    import numpy as np
+
+    import onnxjit
+
+    g, data = onnxjit.Graph(), np.random.default_rng(0).random((4096, 1 << 16), np.float32)
+    g.output(g.ReduceSum(g.input("x", data.shape), [1]), "y")
+    session = onnxjit.InferenceSession(g, onnxjit.SessionOptions(intra_op_num_threads=threads))
+    parts, pool = np.array_split(data.view(np.int32), threads), ThreadPoolExecutor(threads)
+    reads = [lambda: session.run(None, {"x": data}), lambda: list(pool.map(np.max, parts))]
+    return data.nbytes, reads
 
 
 if __name__ == "__main__":
