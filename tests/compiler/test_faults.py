@@ -92,13 +92,13 @@ def test_quantized_contractions_run_without_their_engine(monkeypatch):
     wide = net.MatMulNBits(net.input("x", ["n", 32]), codes, normal(12), **sizes)
     exact = net.MatMulInteger(net.input("a", ["n", 8], np.uint8), codes[:, 0].T // 2, np.uint8(3))
     used, _ = recovered(net.model(wide, exact), {"x": normal(3, 32), "a": codes[:3, 1]})
-    assert "matmul" not in used
+    assert not {"matmul", "decoding_matmul"} & set(used)
 
 
 def test_experts_run_without_their_engine(monkeypatch):
     monkeypatch.setattr(gemm.Gemm, "plan", broken)
     used, _ = recovered(*microsoft_cases.quantized_experts(4, k=2).model(symbolic=False))
-    assert "matmul" not in used
+    assert not {"matmul", "decoding_matmul"} & set(used)
 
 
 def test_a_failing_fusion_is_left_out(monkeypatch):

@@ -245,7 +245,7 @@ def test_bnb4_looks_its_codes_up_in_the_product(any_processor):
     session = load(model)
     for feed in {"x0": normal(2, 40)}, {"x0": normal(9, 40)}:
         assert_close(run(session, **feed), onnxruntime_result(model, feed), 1e-4)
-    assert engines(session) == ["matmul"] or session.get_providers() != [CPU]
+    assert engines(session) in (["matmul"], ["decoding_matmul"]) or session.get_providers() != [CPU]
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs blocked layouts")
@@ -300,20 +300,20 @@ def test_experts_compile_once_however_their_tokens_are_routed(any_device, compil
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize("form", ["constant", "fed", "codes", "int8"])
+@pytest.mark.parametrize("form", ["constant", "fed", "codes", "int8", "8 bits"])
 def test_experts_take_groups_of_any_size(form):
     """Expert 1 gets more tokens than a block has rows, 2 gets a few, and 3 gets none."""
     one = cases.experts(24, k=2)
     if form == "fed":
         one.constants = ()
     elif form != "constant":
-        one = cases.quantized_experts(4, 32, True, k=2, **cases.SWIGLU)
+        one = cases.quantized_experts(8 if form == "8 bits" else 4, 32, True, k=2, **cases.SWIGLU)
     logits = normal(450, 4) + np.float32([0, 9, -3, -99])
     one = with_inputs(one, {0: normal(1, 450, 32), 1: logits})
     model, feed = one.model(symbolic=False, **{"accuracy_level": 4} if form == "int8" else {})
     session = load(model)
     assert str(session.explain()).count("by one of 4") == 2 * (session.get_providers() == [CPU])
-    assert error(run(session, **feed)[0], theirs(one)[0]) < (0.05 if form == "int8" else 1e-5)
+    assert error(run(session, **feed)[0], theirs(one)[0]) < (0.05 if "8" in form else 1e-5)
 
 
 def test_a_router_gives_all_its_scores():

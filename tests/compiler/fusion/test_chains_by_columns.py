@@ -160,7 +160,8 @@ def test_float_projections_of_few_rows_are_joined(build, layer, rows, kernels, n
     net, x = Net(), normal(*rows, DEPTH)
     model = net.model(*build(net, net.input("x", x.shape), layer))
     session = load(model)
-    details = [task.detail for task in session.explain().tasks if task.engine == "joined_matmul"]
+    joining = "joined_matmul", "decoding_matmul"
+    details = [task.detail for task in session.explain().tasks if task.engine in joining]
     assert (len(details), sum("after a norm" in x for x in details)) == (kernels, norms)
     monkeypatch.setattr(costs, "gain", lambda *_: None)
     for ours, same in zip(run(session, x=x), run(load(model, threads=1), x=x), strict=True):

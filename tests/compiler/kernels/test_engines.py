@@ -61,17 +61,19 @@ def test_a_fixed_few_rows(dtype, any_target):
     assert ("few_rows" in engines(session)) == (any_target in GPUS and not is_processor)
 
 
-@pytest.mark.parametrize(("bits", "depth", "has_zeros"), [(4, 96, 0), (8, 75, 1), (2, 64, 1)])
-def test_blocks_of_weights_times_int8(bits, depth, has_zeros, any_target):
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "has_zeros"), [(4, 32, 96, 0), (8, 32, 75, 1), (2, 16, 64, 1)]
+)
+def test_blocks_of_weights_times_int8(bits, block, depth, has_zeros, any_target):
     """Activations that int8 holds exactly give the float32 product."""
-    random, net, blocks = np.random.default_rng(0), Net(), -(-depth // 32)
-    codes = random.integers(0, 256, (70, blocks, 4 * bits), np.uint8)
+    random, net, blocks = np.random.default_rng(0), Net(), -(-depth // block)
+    codes = random.integers(0, 256, (70, blocks, block * bits // 8), np.uint8)
     zeros = random.integers(0, 256, (70, -(-blocks * bits // 8)), np.uint8) if has_zeros else ""
-    form = {"K": depth, "N": 70, "bits": bits, "block_size": 32, "domain": "com.microsoft"}
+    form = {"K": depth, "N": 70, "bits": bits, "block_size": block, "domain": "com.microsoft"}
     given = net.input("x", ["rows", depth]), codes, normal(70, blocks), zeros
     session = net.session(net.MatMulNBits(*given, accuracy_level=4, **form))
     x = random.integers(-127, 128, (107, depth)).astype(np.float32)
-    x[:, ::32], x[1, :32] = 127, 0
+    x[:, ::block], x[1, :32] = 127, 0
     x *= 2.0 ** random.integers(-9, 9, (107, 1))
     (whole,), (exact,) = run(session, x=x), run(load(net.model(), precision="fma"), x=x)
     assert any_target in GPUS or bits == 8 or engines(session) == ["block_matmul"]

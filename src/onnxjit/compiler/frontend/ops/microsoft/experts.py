@@ -278,7 +278,8 @@ def quantized_mixture_of_experts(
 ) -> Tensor:
     """As on ONNX Runtime's CPU, the softmax runs over the chosen experts alone.
 
-    An `accuracy_level` of 4 lets the rows be rounded to int8, as in MatMulNBits.
+    An `accuracy_level` of 4 lets the rows be rounded to int8, as in MatMulNBits. So do blocks of
+    8-bit weights, for which ONNX Runtime rounds them at every level.
     """
     own = fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits
     bits = [count or expert_weight_bits for count in own]
@@ -300,9 +301,8 @@ def quantized_mixture_of_experts(
         is_blocked = block_size > 0 and scales.rank == 3
         if is_blocked and not g.assume.equal(scales.shape[2] * block_size, sizes[2]):
             raise Mismatch(f"its scales do not fit blocks of {block_size}")
-        return _Projection(
-            *_quantized_weights(x, accuracy_level == 4, w, scales, zeros, *sizes), bias
-        )
+        takes_int8 = accuracy_level == 4 or (is_blocked and sizes[0] == 8)
+        return _Projection(*_quantized_weights(x, takes_int8, w, scales, zeros, *sizes), bias)
 
     best, chosen = top_k(g, logits, mixture.k)
     shares = softmax(g, best, 1)

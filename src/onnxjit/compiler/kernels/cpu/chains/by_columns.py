@@ -1,4 +1,4 @@
-"""The engines `block_matmul` and `joined_matmul`, which cut a chain by its columns.
+"""The engines `block_matmul`, `decoding_matmul` and `joined_matmul`, which cut a chain by columns.
 
 They take products of one input, the norm before them and maps over their results. A thread
 normalizes the rows once, and packs them once for all products that can share that. Each item then

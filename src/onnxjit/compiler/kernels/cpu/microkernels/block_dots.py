@@ -1,7 +1,7 @@
 """The micro-kernel for block-quantized weights and activations that are rounded to int8.
 
-Each block of 32 activations gets a scale of its own. A block's products are summed exactly, and
-then scaled into float32 sums. One kernel serves a prompt and a single token, and never widens a
+Each block of 16 or 32 activations gets a scale of its own. A block's products are summed exactly,
+and then scaled into float32 sums. One kernel serves a prompt and a single token, and never widens a
 weight.
 """
 
@@ -29,10 +29,7 @@ from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 from onnxjit.plan.records import Array
 
-BLOCK = 32
-
-RECORD = BLOCK + 8
-"""The bytes of a block of one row: its codes, their scale, and their sum."""
+_BLOCKS = (16, 32)
 
 _VECTORS, _LOWER = 2, (1, 2, 4)
 
@@ -54,8 +51,12 @@ class BlockDots(MicroKernel):
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
-        if not (scaling := problem.scaling) or not scaling.takes_int8 or scaling.block != BLOCK:
-            return "it takes blocks of 32 weights, where the model allows int8 activations"
+        if (
+            not (scaling := problem.scaling)
+            or not scaling.takes_int8
+            or scaling.block not in _BLOCKS
+        ):
+            return "it takes blocks of 16 or 32 weights, where the model allows int8 activations"
         if problem.batch_rank:
             return "it takes one matrix of weights"
         if Format.INT8_BLOCKS not in problem.formats:
@@ -74,9 +75,14 @@ class BlockDots(MicroKernel):
         return cls(rows, lanes, BlockQuantized.of(scaling, target, _VECTORS * lanes, lanes))
 
     @property
+    def record(self) -> int:
+        """The bytes of a block of one row: its codes, their scale, and their sum."""
+        return self.codes.block + 8
+
+    @property
     def row_format(self) -> Packing:
         content = f"for {self.codes.bits} bits{' with offsets' * self.codes.has_offsets}"
-        return Packing(U8, BLOCK, RECORD, self.rows, content=content)
+        return Packing(U8, self.codes.block, self.record, self.rows, content=content)
 
     @property
     def panel_format(self) -> Packing:
@@ -86,7 +92,7 @@ class BlockDots(MicroKernel):
         return self.codes.pack(b, shape.problem.scaling)
 
     def pack_row(self, k: Code, to: Value, source: Value, span: Span, table: Value | None) -> None:
-        x, ends = source.load(span), to + BLOCK
+        x, ends = source.load(span), to + self.codes.block
         largest = (x.bits(U32) & 0x7FFF_FFFF).fold(Value.max).bits(F32)  # or NaN, if one is
         largest = largest.eq(0).select(0, largest.max(_LEAST_PEAK))
         scale = largest / 127
@@ -106,7 +112,7 @@ class BlockDots(MicroKernel):
         self, dots: Value, record: Value, factors: tuple[Value, Value], total: Value
     ) -> Value:
         """The total, with one block's integer sums added at their scales."""
-        (scale, offset), ends = factors, (record + BLOCK).pointer(F32)
+        (scale, offset), ends = factors, (record + self.codes.block).pointer(F32)
         total = (dots.to(F32) * ends.load()).fma(scale, total)
         return offset.fma((ends + 1).load(), total) if self.codes.has_offsets else total
 
@@ -114,11 +120,13 @@ class BlockDots(MicroKernel):
         codes, lanes = self.codes, self.lanes
         stored, first = k.var(tile.panel.start), k.var(tile.rows[0])
         starts, left = range(0, codes.columns, lanes), U8 if codes.bits == 8 else U4
-        for _ in k.range(0, tile.panel.depth, BLOCK):
+        for _ in k.range(0, tile.panel.depth, codes.block):
             codes.prefetch(weights := stored.get())
-            records = [first.get() + n * RECORD for n in range(len(tile.rows))]
+            records = [first.get() + n * self.record for n in range(len(tile.rows))]
             zeros = (
-                k.const(0, I32) if codes.has_offsets else (x + (BLOCK + 4)).pointer(I32).load()
+                k.const(0, I32)
+                if codes.has_offsets
+                else (x + (codes.block + 4)).pointer(I32).load()
                 for x in records
             )
             dots, step = [[zero.splat(lanes)] * _VECTORS for zero in zeros], 0
@@ -135,7 +143,7 @@ class BlockDots(MicroKernel):
                     total = line_sums[vector]
                     total.set(self.scaled(own[vector], record, factors, total.get()))
             stored.set(weights + codes.size)
-            first.set(first.get() + self.rows * RECORD)
+            first.set(first.get() + self.rows * self.record)
 
     def __str__(self) -> str:
         return f"tile {self.rows}x{self.columns}, {self.codes.bits}-bit weights by int8"

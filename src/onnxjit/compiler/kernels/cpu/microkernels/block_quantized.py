@@ -15,7 +15,7 @@ from onnxjit.compiler.graph.primitives import BlockScales
 from onnxjit.compiler.kernels.cpu.microkernels.base import Packing
 from onnxjit.compiler.kernels.launch import CACHE_LINE
 from onnxjit.compiler.kernels.weights import exact_types
-from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.code import Code, Var
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Index, Span, Value
 from onnxjit.compiler.target import Target
@@ -122,6 +122,15 @@ class BlockQuantized:
                 yield self._level((word >> shift).bits(I32), self.levels) * scale
             else:
                 yield (word >> shift & (1 << self.bits) - 1).bits(I32).to(F32).fma(scale, offset)
+
+    def add_products(
+        self, block: Value, line: Value, column: Index, rows: Sequence[Value], sums: Sequence[Var]
+    ) -> None:
+        """Multiplies a vector of words by the elements that each of `rows` points at."""
+        word, factors = self.word(block, line, column), self.factors(block, column)
+        for step, weights in enumerate(self.weights(word, *factors)):
+            for row, total in zip(rows, sums, strict=True):
+                total.set(weights.fma((row + step).load(), total.get()))
 
     def _level(self, codes: Value, levels: Sequence[float]) -> Value:
         """Looks up the lowest bits of each lane, as many as count these levels."""

@@ -6,6 +6,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.amx.block_dots import TileDots
 from onnxjit.compiler.kernels.cpu.microkernels.amx.products import TileProducts
 from onnxjit.compiler.kernels.cpu.microkernels.base import MicroKernel, Use
 from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BlockDots
+from onnxjit.compiler.kernels.cpu.microkernels.block_floats import BlockFloats
 from onnxjit.compiler.kernels.cpu.microkernels.few_rows import StreamingShorts, StreamingTile
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import geometry
 from onnxjit.compiler.kernels.cpu.microkernels.rounding import RoundingTile
@@ -19,6 +20,7 @@ from onnxjit.compiler.target import Target
 MICRO_KERNELS: tuple[type[MicroKernel], ...] = (
     TileDots,
     BlockDots,
+    BlockFloats,
     TileProducts,
     ComputedShorts,
     RoundingTile,

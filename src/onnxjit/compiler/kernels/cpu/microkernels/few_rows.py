@@ -91,15 +91,16 @@ class StreamingTile(RegisterTile):
             super().accumulate(k, tile)
             return
         # The weights are multiplied as they are decoded, in registers.
+        # In one loop for all vectors, LLVM would keep every element of every row, and spill them.
+        together = self.vectors if len(tile.rows) < FEW_ROWS else 1
         for first in k.range(0, tile.panel.depth, codes.block):
             codes.prefetch(block := tile.panel.start + first // codes.block * codes.size)
-            for line in k.range(0, codes.words):
-                lefts = [row + (first + line * (32 // codes.bits)) for row in tile.rows]
-                for vector, column in enumerate(range(0, codes.columns, codes.lanes)):
-                    word, factors = codes.word(block, line, column), codes.factors(block, column)
-                    for step, weights in enumerate(codes.weights(word, *factors)):
-                        for left, sums in zip(lefts, tile.sums, strict=True):
-                            sums[vector].set(weights.fma((left + step).load(), sums[vector].get()))
+            for start in range(0, self.vectors, together):
+                for line in k.range(0, codes.words):
+                    lefts = [row + (first + line * (32 // codes.bits)) for row in tile.rows]
+                    for vector in range(start, start + together):
+                        sums = [own[vector] for own in tile.sums]
+                        codes.add_products(block, line, vector * codes.lanes, lefts, sums)
 
 
 @frozen()

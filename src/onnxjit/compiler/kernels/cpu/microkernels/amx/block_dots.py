@@ -26,7 +26,7 @@ from onnxjit.compiler.kernels.cpu.microkernels.amx.unit import (
     TileUnit,
 )
 from onnxjit.compiler.kernels.cpu.microkernels.base import Packing, Sums, Tile
-from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BLOCK, RECORD, BlockDots
+from onnxjit.compiler.kernels.cpu.microkernels.block_dots import BlockDots
 from onnxjit.compiler.kernels.cpu.microkernels.block_quantized import BlockQuantized
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import FEW_ROWS, Geometry
 from onnxjit.compiler.kernels.engine import Knobs
@@ -38,12 +38,13 @@ from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
 
+_BLOCK = 32
 _SUMS, _ROWS, _WEIGHTS = (0, 1), 2, (3, 4)
-_QUADS = BLOCK // 4
-_SHAPES = (*[TileShape()] * 2, TileShape(row_bytes=BLOCK), *[TileShape(rows=_QUADS)] * 2)
+_QUADS = _BLOCK // 4
+_SHAPES = (*[TileShape()] * 2, TileShape(row_bytes=_BLOCK), *[TileShape(rows=_QUADS)] * 2)
 
 _COLUMNS = len(_SUMS) * TILE_ROWS
-_UNPACKED = BLOCK * _COLUMNS
+_UNPACKED = _BLOCK * _COLUMNS
 """The bytes of one block of a panel, with a byte for each weight."""
 
 _FEWEST_ROWS = 8
@@ -60,7 +61,11 @@ class TileDots(BlockDots):
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
-        return BlockDots.objection(problem, target) if target.matrix_unit else ABSENT
+        if not target.matrix_unit:
+            return ABSENT
+        if problem.scaling and problem.scaling.block != _BLOCK:
+            return "it takes blocks of 32 weights"
+        return BlockDots.objection(problem, target)
 
     @staticmethod
     def pays(shapes: Sequence[Geometry], target: Target, share: float) -> bool:
@@ -79,7 +84,7 @@ class TileDots(BlockDots):
     @property
     def expansion(self) -> tuple[Packing, int]:
         """A block is `[2, 8 quads of depth, 16 columns, 4]`."""
-        return Packing(U8, BLOCK, _UNPACKED), FEW_ROWS
+        return Packing(U8, _BLOCK, _UNPACKED), FEW_ROWS
 
     def expand(self, k: Code, to: Value, stored: Value, depth: Value) -> None:
         """Where the middle code stands for 0, the bytes are signed, and so need no correction."""
@@ -121,7 +126,7 @@ class TileDots(BlockDots):
 
     def _multiply_block(self, k: Code, records: Value, panel: Value, index: Value) -> None:
         unit, weights = self.unit, panel + index * _UNPACKED
-        unit.load(k, _ROWS, records + index * (TILE_ROWS * RECORD), stride=RECORD)
+        unit.load(k, _ROWS, records + index * (TILE_ROWS * self.record), stride=self.record)
         for half, (sums, right) in enumerate(zip(_SUMS, _WEIGHTS, strict=True)):
             unit.zero(k, sums)
             unit.load(k, right, weights + half * _QUADS * ROW_BYTES)
@@ -134,7 +139,7 @@ class TileDots(BlockDots):
         stored = tile.panel.start + index * self.codes.size
         factors = [self.codes.factors(stored, start) for start in starts]
         for line in k.range(0, count):
-            record = tile.rows[0] + (index * TILE_ROWS + line) * RECORD
+            record = tile.rows[0] + (index * TILE_ROWS + line) * self.record
             for half, start in enumerate(starts):
                 dots = (self._dots(k, index, half) + line * ROW_BYTES).pointer(I32).load(span)
                 place = tile.place(line, start)
@@ -142,4 +147,4 @@ class TileDots(BlockDots):
 
 
 def _blocks(depth: Value) -> Value:
-    return (depth + (BLOCK - 1)) // BLOCK
+    return (depth + (_BLOCK - 1)) // _BLOCK
