@@ -47,7 +47,7 @@ class ToyWriter:
 class ToyPacked:
     def __init__(self, has_slots=False, thresholds=()):
         self.page_bytes, self.slot_bytes = PAGE_BYTES, PAGE_BYTES * has_slots
-        self.floor = functools.partial(floor_of, thresholds)
+        self.thresholds = thresholds
         self.pages, self.slots = np.zeros((0, PAGE), np.int64), [0]
         self.steps, self.written = [], (set(), set())
         self.on_step = lambda: None
@@ -55,7 +55,7 @@ class ToyPacked:
     def scheduler(self, pages=1000, kept=None, speculate=False, most=64):
         """With slots, they come on top of the pages, and are as many."""
         sizes = (x * (self.page_bytes + self.slot_bytes) for x in (pages, kept or pages))
-        return Scheduler(Packed(self, self.floor, Budget(*sizes), speculate), most)
+        return Scheduler(Packed(self, self.thresholds, Budget(*sizes), speculate), most)
 
     def reserve(self, pages, slots):
         stale = np.full((max(pages - len(self.pages), 0), PAGE), -1)
@@ -94,7 +94,7 @@ class ToyPacked:
         tokens, pieces, floor = list(prompt), [], None
         while writer.remaining:
             unread = tokens[-1:]
-            if floor != (floor := self.floor(len(tokens))):
+            if floor != (floor := floor_of(self.thresholds, len(tokens))):
                 unread, total, state = tokens, 0, 0
             for token in unread:
                 total += mixed(total, token, floor)

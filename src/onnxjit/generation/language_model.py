@@ -13,7 +13,7 @@ from onnxjit.errors import InvalidArgument, WrongType
 from onnxjit.execution.device_configs import DeviceConfig, Provider
 from onnxjit.generation.adapting.changes import for_text
 from onnxjit.generation.adapting.last_token import last_token_only
-from onnxjit.generation.chunking import Chunking, floor_of
+from onnxjit.generation.chunking import Chunking
 from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.layout import Decoder, Layout, decoder_of, encoder_decoder
@@ -77,8 +77,7 @@ class LanguageModel:
     def _packed(self, decoder: Decoder, budget: Budget, speculate: bool) -> tuple[Caches, set[int]]:
         model = PackedModel(self.variants)
         self.vocabulary = model.vocabulary or self.folder.number("vocab_size")
-        floor = functools.partial(floor_of, model.thresholds)
-        return Packed(model, floor, budget, speculate), model.thresholds
+        return Packed(model, model.thresholds, budget, speculate), model.thresholds
 
     def _turns(
         self, decoder: Decoder, config: DeviceConfig, budget: Budget

@@ -15,11 +15,12 @@ def steps_for(prompt, answer, row_cost=0.1, sequences=1):
     speculation, tokens, steps = Speculation(), list(prompt), []
     proposer, whole = Proposer(tokens), prompt + answer
     while left := whole[len(tokens) :]:
-        proposer.update(min(len(left) - 1, 15))
-        speculation.propose(asked := [(proposer, []) for _ in range(sequences)])
-        steps.append(rows := sum(1 + len(proposal) for _, proposal in asked))
+        proposer.update()
+        offers = [(proposer, min(len(left) - 1, 15), []) for _ in range(sequences)]
+        speculation.propose(sequences, offers)
+        steps.append(rows := sum(1 + len(proposal) for *_, proposal in offers))
         speculation.observe(rows, 1 + (rows - 1) * row_cost)
-        pairs = enumerate(zip([*asked[0][1], None], left, strict=False))
+        pairs = enumerate(zip([*offers[0][2], None], left, strict=False))
         tokens += left[: 1 + next(i for i, (guess, token) in pairs if guess != token)]
     return steps
 

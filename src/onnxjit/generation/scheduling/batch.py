@@ -32,7 +32,7 @@ class Batch:
                 request.recover()
         self._is_torn = True
         running = self._running()
-        shares = self._prepared(self._choose(running)) if running else []
+        shares = self._plan(running) if running else []
         self._is_torn = False
         if shares:
             self._run(shares)
@@ -42,7 +42,7 @@ class Batch:
         running: list[Request] = []
         waiting: list[Request] = []
         for request in self.requests[:]:
-            if request.has_ended():
+            if request.has_ended:
                 self._retire(request)
             elif request.wants_a_step():
                 (running if request.hold else waiting).append(request)
@@ -75,16 +75,14 @@ class Batch:
         if (length := len(request.tokens)) > (longest := self._caches.longest):
             raise Fail(f"The text has {length} tokens, but cache_bytes has room for {longest}.")
 
-    def _choose(self, running: list[Request]) -> list[Share]:
+    def _plan(self, running: list[Request]) -> list[Share]:
         for request in running:
             if request.runs_alone:
-                return self._caches.choose([request])
-        return self._caches.choose(running)
-
-    def _prepared(self, shares: list[Share]) -> list[Share]:
-        prepared = []
+                running = [request]
+                break
+        shares, prepared = self._caches.choose(running), []
         for share in shares:
-            request = share.request
+            request = share[0]
             try:
                 while request.hold:
                     if self._caches.prepare(share, len(shares) - 1):
@@ -98,7 +96,7 @@ class Batch:
         return prepared
 
     def _make_way(self, request: Request, shares: list[Share]) -> bool:
-        everyone, chosen = self.requests[:], {x.request for x in shares}
+        everyone, chosen = self.requests[:], {x for x, _, _ in shares}
         paused = [x for x in everyone if x not in chosen and not x.wants_a_step()]
         younger = everyone[everyone.index(request) + 1 :]
         return self._release_one(paused) or self._release_one(younger)
@@ -113,12 +111,12 @@ class Batch:
 
     def _run(self, shares: list[Share]) -> None:
         try:
-            start = time.perf_counter()
+            start = time.perf_counter() if self.on_step else 0
             logits = self._caches.run(shares)
-            if self.on_step:
+            if start and self.on_step:
                 self.on_step(len(shares), time.perf_counter() - start)
         except Exception as error:
-            self._fail([x.request for x in shares], error)
+            self._fail([x for x, _, _ in shares], error)
             return
         if logits is None:
             return
@@ -130,8 +128,9 @@ class Batch:
                 continue
             self._caches.advance(request, end + request.write(logits, row, proposal))
             row += 1 + len(proposal)
-            request.notify()
-            if request.has_ended():
+            if request.watcher:
+                request.notify()
+            if request.has_ended:
                 self._retire(request)
         self._is_torn = False
 
@@ -144,7 +143,7 @@ class Batch:
         for request in requests:
             request.runs_alone = True
         if len(requests) == 1:
-            requests[0].error = error
+            requests[0].fail(error)
             requests[0].notify()
 
     def _retire(self, request: Request) -> None:

@@ -25,13 +25,9 @@ def budget_of(cache_bytes: int | None) -> Budget:
     return Budget(limit, min(limit // 4, _KEPT_BYTES))
 
 
-class Share(NamedTuple):
-    """A request's part in a step. It reads its tokens up to `end`, and then the proposed ones.
-    If `end` is the end of its tokens, it gets logits for the last one and for each proposed one."""
-
-    request: Request
-    end: int
-    proposal: list[int]
+Share = tuple[Request, int, list[int]]
+"""A request's part in a step: it reads its tokens up to an end, and then the proposed ones. If that
+is the end of its tokens, it gets logits for the last one and for each proposed one."""
 
 
 class Caches(Protocol):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 
+from onnxjit.generation.chunking import floor_of
 from onnxjit.generation.packing.model import PAGE, PackedModel, Part
 from onnxjit.generation.scheduling.caches import Budget, Share
 from onnxjit.generation.scheduling.pages import Lease, Pages
@@ -27,6 +28,8 @@ turn's prompt it may spell that opening differently."""
 class _Hold:
     lease: Lease
     floor: int
+    ceiling: int
+    """The cache serves only the lengths from `floor` to this."""
     marks: set[int]
     """The lengths at which a chunk ends and the fixed-size states are kept."""
     proposer: Proposer | None = None
@@ -34,10 +37,10 @@ class _Hold:
 
 class Packed:
     def __init__(
-        self, model: PackedModel, floor: Callable[[int], int], budget: Budget, speculate: bool
+        self, model: PackedModel, thresholds: Collection[int], budget: Budget, speculate: bool
     ) -> None:
-        """`floor` gives the fewest tokens that the model computes as it does a given length."""
-        self._model, self._floor, self._pages = model, floor, Pages(model, budget)
+        """Past each of the `thresholds` the model computes all positions in another way."""
+        self._model, self._thresholds, self._pages = model, thresholds, Pages(model, budget)
         self._speculation = Speculation() if speculate else None
         self.longest = self._pages.most_pages * PAGE
         self.most_running = self._pages.most_slots // 2 or sys.maxsize
@@ -54,7 +57,7 @@ class Packed:
         return self._pages.held_bytes()
 
     def awaits(self, request: Request, running: list[Request]) -> bool:
-        key = request.scope, self._floor(len(request.tokens))
+        key = request.scope, floor_of(self._thresholds, len(request.tokens))
         for other in running:
             if len(other.tokens) - other.read > 1 and (other.scope, other.hold.floor) == key:
                 common = min(common_length(other.tokens, request.tokens), len(request.tokens) - 1)
@@ -66,12 +69,13 @@ class Packed:
 
     def admit(self, request: Request, running: list[Request]) -> bool:
         """It leaves a page for each who is running, or they would soon take this one's back."""
-        floor = self._floor(len(request.tokens))
+        floor = floor_of(self._thresholds, len(request.tokens))
         found = self._pages.lease((request.scope, floor), request.tokens, len(running))
         if not found:
             return False
         lease, request.read, common = found
-        request.hold = _Hold(lease, floor, self._marks(request, common))
+        ceiling = min((x for x in self._thresholds if x >= floor), default=sys.maxsize)
+        request.hold = _Hold(lease, floor, ceiling, self._marks(request, common))
         return True
 
     def _marks(self, request: Request, common: int) -> set[int]:
@@ -86,14 +90,28 @@ class Packed:
     def choose(self, running: list[Request]) -> list[Share]:
         if len(running) > 1:
             running = self._of_one_floor(running)
-        shares = [Share(x, x.read + 1, []) for x in running if x.read + 1 == len(x.tokens)]
+        shares: list[Share] = []
+        for request in running:
+            if request.read + 1 == len(request.tokens):
+                shares.append((request, request.read + 1, []))
         if len(shares) < len(running):
             ends = self._chunks(running, _SMALL_CHUNK if shares else _CHUNK)
-            ends |= {x.request: x.end for x in shares}
-            return [Share(x, ends[x], []) for x in running if x in ends]
+            ends |= {request: end for request, end, _ in shares}
+            return [(x, ends[x], []) for x in running if x in ends]
         if self._speculation:
-            self._speculation.propose([(self._proposer(x.request), x.proposal) for x in shares])
+            self._propose(shares, self._speculation)
         return shares
+
+    def _propose(self, shares: list[Share], speculation: Speculation) -> None:
+        offers, least = [], speculation.least_chance(len(shares))
+        for request, end, proposal in shares:
+            hold: _Hold = request.hold
+            proposer = hold.proposer = hold.proposer or Proposer(request.tokens)
+            if proposer.update() > least:
+                most = min(request.writer.remaining - 1, hold.ceiling - end, MOST_PROPOSED)
+                offers.append((proposer, most, proposal))
+        if offers:
+            speculation.propose(len(shares), offers)
 
     def _of_one_floor(self, running: list[Request]) -> list[Request]:
         floors = {x.hold.floor for x in running}
@@ -116,17 +134,12 @@ class Packed:
                 break
         return ends
 
-    def _proposer(self, request: Request) -> Proposer:
-        hold: _Hold = request.hold
-        hold.proposer = hold.proposer or Proposer(request.tokens)
-        hold.proposer.update(min(request.remaining - 1, MOST_PROPOSED))
-        return hold.proposer
-
     def prepare(self, share: Share, others: int) -> bool:
         request, end, proposal = share
-        while proposal and self._floor(end + len(proposal)) != request.hold.floor:
-            proposal.pop()
-        granted = self._pages.extend(request.hold.lease, end, len(proposal), others)
+        lease = request.hold.lease
+        if end + len(proposal) <= len(lease.pages) * PAGE and not self._model.slot_bytes:
+            return True
+        granted = self._pages.extend(lease, end, len(proposal), others)
         if granted is not None:
             del proposal[granted:]
         return granted is not None
@@ -146,12 +159,14 @@ class Packed:
 
     def advance(self, request: Request, read: int) -> None:
         hold: _Hold = request.hold
-        accepted = read - request.read - 1 if len(hold.lease.saves) > 1 else 0
-        request.read = read
-        self._pages.advance(hold.lease, request.tokens, read, accepted)
+        lease, start, request.read = hold.lease, request.read, read
+        if read >= (lease.depth + 1) * PAGE:
+            self._pages.share(lease, request.tokens, read)
+        if lease.saves:  # one for each scored token, or one for a chunk
+            self._pages.go_on_from(lease, min(read - start, len(lease.saves)) - 1)
         if read in hold.marks:
-            self._pages.snapshot(hold.lease, request.tokens, read)
-        if self._floor(len(request.tokens)) != hold.floor:
+            self._pages.snapshot(lease, request.tokens, read)
+        if len(request.tokens) > hold.ceiling:
             self.release(request)
 
     def release(self, request: Request) -> None:

@@ -11,6 +11,9 @@ from onnxjit.generation.scheduling.caches import Budget
 from onnxjit.generation.scheduling.pool import Pool
 from onnxjit.generation.scheduling.prefixes import Node, Snapshot, match
 
+_PAGES_AHEAD = 4
+"""Growing the pool copies it, which is better done before an answer than in the middle of it."""
+
 _RECORD_BYTES = 4096
 """About what the records of a page take, which is all that a model with no attention has."""
 
@@ -64,7 +67,7 @@ class Pages:
         new = -(-len(tokens) // PAGE) - len(pages)
         if new + spare + sum(not self._pages.is_held(x) for x in pages) > self._pages.available:
             return None
-        self._reserve(new, 0)
+        self._reserve(new + _PAGES_AHEAD, 0)
         lease = Lease(pages, path[-1], len(pages), slot)
         for page in pages:
             self._pages.hold(page)
@@ -106,15 +109,14 @@ class Pages:
         if ends[0] > self._reserved[0] or ends[1] > self._reserved[1]:
             limits = self.most_pages, self.most_slots + 1
             pages, slots = (
-                had if end <= had else min(max(end, 2 * had), limit)
+                had if end <= had else min(2 * end, limit)
                 for end, had, limit in zip(ends, self._reserved, limits, strict=True)
             )
             self._model.reserve(pages, slots)
             self._reserved = pages, slots
 
-    def advance(self, lease: Lease, tokens: list[int], read: int, accepted: int) -> None:
-        """Shares the pages that a step has filled, and goes on from the states after the last
-        proposed token that was accepted."""
+    def share(self, lease: Lease, tokens: list[int], read: int) -> None:
+        """Puts the pages that a step has filled into the tree."""
         while read >= (lease.depth + 1) * PAGE:
             start, own = lease.depth * PAGE, lease.pages[lease.depth]
             node = self._insert(lease, tuple(tokens[start : start + PAGE]))
@@ -123,11 +125,13 @@ class Pages:
                 self._pages.drop(own)
                 lease.pages[lease.depth] = node.page
             lease.node, lease.depth = node, lease.depth + 1
-        if lease.saves:
-            old, lease.slot = lease.slot, lease.saves.pop(accepted)
-            for slot in filter(None, (old, *lease.saves)):
-                self._slots.drop(slot)
-            lease.saves = []
+
+    def go_on_from(self, lease: Lease, save: int) -> None:
+        """Takes one of the states that a step has saved, and so rolls back the tokens after it."""
+        old, lease.slot = lease.slot, lease.saves.pop(save)
+        for slot in filter(None, (old, *lease.saves)):
+            self._slots.drop(slot)
+        lease.saves = []
 
     def _insert(self, lease: Lease, tokens: tuple[int, ...]) -> Node:
         """The node with these tokens after the lease's last one. If new, it gets the next page."""

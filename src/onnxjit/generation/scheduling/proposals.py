@@ -28,13 +28,13 @@ class Proposer:
             grams = zip(*(tokens[i:] for i in range(order)), strict=False)
             self._places.update(zip(grams, range(order, len(tokens)), strict=False))
         self._rates = list(_PRIORS)
-        self._source = self._length = self._most = 0
+        self._source = self._length = 0
         """So many tokens before `_source` are the same as the last ones."""
         self._look_up()
 
-    def update(self, most: int) -> None:
-        """Takes in the tokens that have come. The next proposal has at most `most`."""
-        self._most, tokens, rates = most, self._tokens, self._rates
+    def update(self) -> float:
+        """Takes in the tokens that have come, and returns the chance that its guess is right."""
+        tokens, rates = self._tokens, self._rates
         while self._seen < len(tokens):
             if length := self._length:
                 is_right, kind = tokens[self._source] == tokens[self._seen], _CLASSES[length]
@@ -43,6 +43,7 @@ class Proposer:
                 self._source += 1
             self._seen += 1
             self._look_up()
+        return rates[_CLASSES[self._length]]
 
     def _look_up(self) -> None:
         tokens, end, places = self._tokens, self._seen, self._places
@@ -56,11 +57,11 @@ class Proposer:
                     self._source, self._length = source, length
                 places[gram] = end
 
-    def chances(self, least: float) -> list[float]:
+    def chances(self, least: float, most: int) -> list[float]:
         """The chance that each proposed token is accepted, for as long as it is above `least`."""
         chances: list[float] = []
         chance, length = 1.0, self._length
-        while len(chances) < self._most:
+        while len(chances) < most:
             if (chance := chance * self._rates[_CLASSES[length]]) <= least:
                 break
             chances.append(chance)
@@ -70,4 +71,4 @@ class Proposer:
     def proposal(self, count: int) -> list[int]:
         """A match that runs into the end of the text repeats itself."""
         tokens = self._tokens[self._source : self._source + count]
-        return (tokens * -(-count // len(tokens)))[:count]
+        return (tokens * count)[:count]

@@ -13,10 +13,12 @@ AHEAD = 32
 
 
 class Request:
-    """Its reader and whoever runs a step share it without a lock, so each field has one writer."""
+    """Its reader and whoever runs a step share it without a lock."""
 
     def __init__(self, prompt: Sequence[int], writer: Writer, scope: Hashable) -> None:
         self.prompt_length, self.scope = len(prompt), scope
+        self.has_ended = not writer.remaining
+        """Either side may set it, and nobody clears it."""
         # The reader's fields
         self.taken = 0
         self.is_wanted = self.is_closed = self.is_muted = False
@@ -32,14 +34,7 @@ class Request:
         """A step that it shared has failed, and it may be the cause."""
         self.pieces: list[Piece] = []
         self.error: Exception | None = None
-        self._writer, self._is_writing = writer, False
-
-    @property
-    def remaining(self) -> int:
-        return self._writer.remaining
-
-    def has_ended(self) -> bool:
-        return bool(self.error or self.is_closed or (self.pieces and self.pieces[-1].finish))
+        self.writer, self._is_writing = writer, False
 
     def wants_a_step(self) -> bool:
         """One that must first be read again waits until its reader has nothing left. Otherwise
@@ -53,35 +48,39 @@ class Request:
         self._is_writing, tokens, accepted = True, self.tokens, 0
         try:
             while True:
-                piece = self._writer.write(logits[row + accepted])
+                piece = self.writer.write(logits[row + accepted])
                 if len(tokens) - self.prompt_length == len(self.pieces):  # else it is a replay
                     self.pieces.append(piece)
                 if piece.finish or piece.token is None:
+                    self.has_ended = True
                     break
                 tokens.append(piece.token)
                 if accepted == len(proposal) or piece.token != proposal[accepted]:
                     break
                 accepted += 1
         except Exception as error:
-            self.error = error
+            self.fail(error)
         self._is_writing = False
         return accepted
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.has_ended = error, True
 
     def recover(self) -> None:
         """Gives up the cache after an interrupted step. A writer that was interrupted cannot be
         trusted, so a new one writes the same pieces again, unseen."""
         self.hold = None
         if self._is_writing:
-            self._writer = self._writer.anew()  # type: ignore[attr-defined]
+            self.writer = self.writer.anew()  # type: ignore[attr-defined]
             del self.tokens[self.prompt_length :]
             self._is_writing = False
 
     def notify(self) -> None:
-        if self.watcher and (not self.is_muted or self.has_ended()):
+        if self.watcher and (not self.is_muted or self.has_ended):
             try:
                 self.watcher()
             except Exception as error:
-                self.error = error
+                self.fail(error)
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:

@@ -46,9 +46,7 @@ class Scheduler:
         """Nothing runs until the stream is read or watched. Only requests of one scope share
         their prefixes."""
         hash(scope)  # so that a wrong one fails here, and not in somebody else's step
-        request = Request(prompt, writer, scope)
-        request.is_closed = not writer.remaining
-        return Stream(self, request)
+        return Stream(self, Request(prompt, writer, scope))
 
     def step(self) -> bool:
         """Runs a step, or waits for the one that is running. False means that none was wanted."""
@@ -77,8 +75,13 @@ class Scheduler:
     def run(self) -> None:
         """Runs steps for the streams that are watched, and sleeps in between, until `stop`."""
         while not self._is_stopped:
-            if not self.step():
-                self._bell.get()
+            try:
+                if not self.step():
+                    self._bell.get()
+            except Exception as error:  # no reader is here to get it, and none must wait for ever
+                for request in self._batch.requests[:]:
+                    request.fail(error)
+                    request.notify()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -99,7 +102,7 @@ class Scheduler:
         self._batch.on_step = on_step
 
     def census(self) -> Census:
-        live = [x for x in self._batch.requests[:] if not x.has_ended()]
+        live = [x for x in self._batch.requests[:] if not x.has_ended]
         running = sum(x.hold is not None for x in live)
         return Census(running, len(live) - running, self._caches.held_bytes())
 
@@ -127,7 +130,7 @@ class Stream:
     def __next__(self) -> Piece:
         request = self._request
         try:
-            while request.taken == len(request.pieces) and not request.has_ended():
+            while request.taken == len(request.pieces) and not request.has_ended:
                 if not request.is_wanted:
                     self._scheduler.want(request)
                 self._scheduler.step()
@@ -170,7 +173,7 @@ class Stream:
 
     def close(self) -> None:
         """Ends the request without waiting. The next step frees its place."""
-        self._request.is_closed = True
+        self._request.is_closed = self._request.has_ended = True
         self._scheduler.wake()
 
     __del__ = close

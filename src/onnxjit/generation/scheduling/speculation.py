@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from onnxjit.generation.scheduling.proposals import Proposer
 
 MOST_PROPOSED = 15
@@ -13,13 +11,6 @@ _CHEAP_ROWS, _CHEAP_ROW, _DEAR_ROW = 4, 0.1, 0.25
 costs are shares of a step of one row, with int4 weights."""
 
 _SCALES = 0.25, 4.0
-_LARGEST_ERROR = 0.3
-"""A step that compiled or lost its core must not count for much."""
-
-
-def _extra(rows: int) -> float:
-    cheap = min(rows, _CHEAP_ROWS)
-    return (cheap - 1) * _CHEAP_ROW + (rows - cheap) * _DEAR_ROW
 
 
 class Speculation:
@@ -27,41 +18,46 @@ class Speculation:
 
     def __init__(self) -> None:
         self._seconds, self._scale = 0.0, 1.0
-        """A step takes `_seconds * (1 + _scale * _extra(rows))`."""
+        """The time of a step of one row, and a factor on the usual cost of further rows."""
+
+    def _cost(self, rows: int) -> float:
+        cheap = min(rows, _CHEAP_ROWS)
+        return 1 + self._scale * ((cheap - 1) * _CHEAP_ROW + (rows - cheap) * _DEAR_ROW)
+
+    def _growth(self, rows: int) -> float:
+        """The share by which one more row makes a step longer."""
+        return self._cost(rows + 1) / self._cost(rows) - 1
 
     def observe(self, rows: int, seconds: float) -> None:
-        """Takes a step of gradient descent on the logarithms. The time of one row follows fast,
-        since it changes with the length of the text."""
-        cost = 1 + self._scale * _extra(rows)
+        """Moves both estimates by the relative error. That is bounded, so a step that compiled or
+        lost its core counts for little."""
+        cost = self._cost(rows) if rows > 1 else 1
         if not self._seconds or seconds < self._seconds / 2:
             self._seconds = seconds / cost
             return
-        error = math.log(seconds / (self._seconds * cost))
-        error = min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
-        self._seconds *= 1 + 0.3 * error / cost**2
+        expected = self._seconds * cost
+        error = (seconds - expected) / (seconds + expected)
+        self._seconds *= 1 + 0.4 * error / (cost * cost)
         if rows > 1:
-            scale = self._scale * (1 + 0.15 * error)
-            self._scale = min(max(scale, _SCALES[0]), _SCALES[1])
+            self._scale = min(max(self._scale * (1 + 0.2 * error), _SCALES[0]), _SCALES[1])
 
-    def propose(self, sequences: list[tuple[Proposer, list[int]]]) -> None:
-        """Fills each sequence's list. The likeliest tokens are added for as long as each raises
-        the tokens that the whole step is expected to give in a second."""
-        rows = len(sequences)
-        least = rows * self._growth(rows)
-        offers = [(x, i) for i, (own, _) in enumerate(sequences) for x in own.chances(least)]
-        if not offers:
-            return
-        expected, counts = float(rows), [0] * rows
-        for chance, index in sorted(offers, reverse=True):
+    def least_chance(self, rows: int) -> float:
+        """The chance that a proposed token must exceed in a step of so many sequences."""
+        return rows * self._growth(rows) if rows > 1 else self._scale * _CHEAP_ROW
+
+    def propose(self, rows: int, offers: list[tuple[Proposer, int, list[int]]]) -> None:
+        """Fills each offer's list with at most its count of tokens. The likeliest are added for as
+        long as each raises the tokens that the whole step is expected to give in a second."""
+        least, expected, counts = self.least_chance(rows), float(rows), [0] * len(offers)
+        ranked = [
+            (chance, index)
+            for index, (proposer, most, _) in enumerate(offers)
+            for chance in proposer.chances(least, most)
+        ]
+        for chance, index in sorted(ranked, reverse=True):
             if chance <= expected * self._growth(rows):
                 break
             expected, rows = expected + chance, rows + 1
             counts[index] += 1
-        for (proposer, proposal), count in zip(sequences, counts, strict=True):
-            if count:
-                proposal += proposer.proposal(count)
-
-    def _growth(self, rows: int) -> float:
-        """The share by which one more row makes a step longer."""
-        row = _CHEAP_ROW if rows < _CHEAP_ROWS else _DEAR_ROW
-        return self._scale * row / (1 + self._scale * _extra(rows))
+        for (proposer, _, proposal), count in zip(offers, counts, strict=True):
+            proposal += proposer.proposal(count)

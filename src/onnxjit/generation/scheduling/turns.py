@@ -83,7 +83,7 @@ class Turns:
     def admit(self, request: Request, running: list[Request]) -> bool:
         length = len(request.tokens)
         floor = self._chunking.floor(length)
-        capacity = min(length + min(request.remaining - 1, _SPARE_TOKENS), self.longest)
+        capacity = min(length + min(request.writer.remaining - 1, _SPARE_TOKENS), self.longest)
         if self.held_bytes() + self._bytes_for(capacity) > self._budget.limit:
             return False
         found = {x: self._reusable(x, request, floor) for x in (*self._kept, *self._held)}
@@ -130,14 +130,14 @@ class Turns:
         cut = -(-max(read + 1, floor) // self._chunk) * self._chunk
         if cut <= self._cut(request, cut, floor):
             end = cut
-        return [Share(request, end, [])]
+        return [(request, end, [])]
 
     def prepare(self, share: Share, others: int) -> bool:
-        hold = share.request.hold
-        if share.end <= hold.capacity:
+        request, end, _ = share
+        if end <= (hold := request.hold).capacity:
             return True
         room = self._budget.limit - self.held_bytes() + self._bytes_for(hold.capacity)
-        capacity = max(share.end, min(hold.capacity * 3 // 2, self.longest))
+        capacity = max(end, min(hold.capacity * 3 // 2, self.longest))
         if self._bytes_for(capacity) > room:
             return False
         self._grow(hold, capacity)
