@@ -7,7 +7,7 @@ import pytest
 
 import onnxjit
 from onnxjit.generation.folder import Folder
-from onnxjit.generation.text.chat_template import ChatTemplate
+from onnxjit.generation.text.chat_template import ChatTemplate, template_sources
 
 CONFIG, OLD_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 TOKENS = "{{ bos_token }}|{{ eos_token }}|{{ image_token }}|{{ add_bos_token }}"
@@ -21,7 +21,8 @@ def written(folder, files):
 
 
 def rendered(folder, files):
-    return ChatTemplate(written(folder, files)).prompt([{"role": "user", "content": "{{ é< }}"}])
+    source = template_sources(folder := written(folder, files))["default"]
+    return ChatTemplate(folder, source).render([{"role": "user", "content": "{{ é< }}"}])
 
 
 TEMPLATES = [
@@ -87,7 +88,7 @@ def test_each_place_of_a_template_overrides_those_before(tmp_path):
 
 def test_a_model_in_a_subfolder_finds_the_template_above(tmp_path):
     written(tmp_path, {"onnx/model_q4.onnx": "", CONFIG: {"chat_template": "a"}})
-    assert ChatTemplate(Folder(tmp_path / "onnx/model_q4.onnx")).prompt([]) == "a"
+    assert template_sources(Folder(tmp_path / "onnx/model_q4.onnx")) == {"default": "a"}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,6 @@ def test_a_model_in_a_subfolder_finds_the_template_above(tmp_path):
         ("{{ namespace(__html__=raise_exception) | e }}{{ raise_exception('on') }}", "Error: on"),
         ("{{ raise_exception('no users') }}", "no users"),
         ("{% for", "TemplateSyntaxError"),
-        (None, "has no chat template. Give"),
         ([{"name": "rag", "template": "a"}, 1], "with the name 'default'"),
     ],
 )

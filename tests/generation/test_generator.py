@@ -24,6 +24,7 @@ from decoder_folders import (
     tasks,
 )
 from ml_dtypes import bfloat16
+from scripted import decoded
 from support import error
 
 import onnxjit
@@ -184,9 +185,9 @@ def test_profiling_is_refused(folder_of):
 def test_text_comes_in_whole_characters(generator):
     tokenizer = model_of(generator).tokenizer
     ids = tokenizer.encode("né 日本 🙂")
-    assert len(ids) == 15 and list(tokenizer.decode([40], ids)) == list("né 日本 🙂")
+    assert len(ids) == 15 and decoded(tokenizer, [40], ids) == list("né 日本 🙂")
     tokens = generator.generate(ids, max_new_tokens=20)
-    expected = "".join(tokenizer.decode(ids, tokens))
+    expected = "".join(decoded(tokenizer, ids, tokens))
     assert "".join(generator.generate("né 日本 🙂", max_new_tokens=20)) == expected != ""
 
 
@@ -206,7 +207,7 @@ def test_text_comes_in_whole_characters(generator):
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"top_p": "1"}, "top_p"),
         ([1], {"seed": -1}, "seed"),
-        ([1], {"max_new_tokens": None}, "max_new_tokens"),
+        ([1], {"max_new_tokens": "9"}, "max_new_tokens"),
         ([1], {"stop_tokens": "\n"}, "stop_tokens must be a list"),
     ],
     ids=lambda x: ascii(x)[:20],
@@ -271,7 +272,7 @@ def test_the_command_continues_and_chats_from_a_warm_cache(folder_of, generator,
         )
         return "".join(plain) + "\n"
 
-    done = command("Once", "--top-k=40", "--seed=0")
+    done = command("Once", "--raw", "--top-k=40", "--seed=0")
     assert done.stdout == shown(answer("Once", temperature=1, top_k=40, seed=0))
     assert "tokens a second" in done.stderr
     done, first = command(typed="\ufeffHi\r\n\r\nBye\r\n"), answer("<u>Hi<a>")

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from decoder_folders import byte_tokenizer
+from scripted import decoded
 
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.text.tokenizer import Tokenizer
@@ -45,20 +46,20 @@ def test_a_text_continues_its_prompt_wherever_it_is_cut(description, tmp_path):
     for _ in range(200):
         prompt, rest = ("".join(random.choice(list("ab é日本🙂\ufffd"), 6)) for _ in range(2))
         ids, whole = (tokenizer.encode(f"a{prompt}b日本語{x}") for x in ("", rest))
-        assert "".join(tokenizer.decode(ids, whole[len(ids) :])) == rest
+        assert "".join(decoded(tokenizer, ids, whole[len(ids) :])) == rest
 
 
 def test_special_tokens_hide_no_space(tmp_path):
     tokenizer = opened(tmp_path, fallback_tokenizer())
-    assert list(tokenizer.decode([2, *[0] * 20], [4, 0, 0, 1, 4, 0])) == [" a", " ", " a"]
-    assert list(tokenizer.decode([0], [4, 4])) == ["a", " a"]
+    assert decoded(tokenizer, [2, *[0] * 20], [4, 0, 0, 1, 4, 0]) == [" a", " ", " a"]
+    assert decoded(tokenizer, [0], [4, 4]) == ["a", " a"]
 
 
 def test_stray_bytes_spoil_only_themselves(tmp_path):
     tokenizer = opened(tmp_path, fallback_tokenizer())
     day = [FIRST_BYTE + x for x in "日".encode()]
-    pieces = tokenizer.decode(day, [*day, day[0], 4, *day, day[0]])
-    assert list(pieces) == ["日", "\ufffd a", "日", "\ufffd"]
+    pieces = decoded(tokenizer, day, [*day, day[0], 4, *day, day[0]])
+    assert pieces == ["日", "\ufffd a", "日", "\ufffd"]
 
 
 def test_a_prompt_is_neither_padded_nor_truncated(tmp_path):
@@ -77,4 +78,4 @@ def test_the_configuration_adds_tokens_and_sets_their_flags(tmp_path):
     tokenizer = opened(tmp_path, fallback_tokenizer())
     assert (ids := tokenizer.encode("<s>  <a><b><end>")) == [0, 261, 262, 263]
     assert tokenizer.end_tokens == {263}
-    assert "".join(tokenizer.decode([2], ids)) == "<a><b>"
+    assert "".join(decoded(tokenizer, [2], ids)) == "<a><b>"

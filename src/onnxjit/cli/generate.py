@@ -1,12 +1,14 @@
-"""`onnxjit generate`: continues a prompt, or holds a chat."""
+"""`onnxjit generate`: answers a question, continues a text, or holds a chat."""
 
 from __future__ import annotations
 
 import itertools
+import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,53 +25,123 @@ from onnxjit.cli.common import (
 )
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import tell
-from onnxjit.errors import printable
-from onnxjit.generation.generator import Generator, model_of
-from onnxjit.generation.text.chat_template import ChatTemplate
-from onnxjit.generation.text.tokenizer import Tokenizer
-from onnxjit.generation.writing.sampling import Sampler
+from onnxjit.errors import InvalidArgument, printable
+from onnxjit.generation.language_model import LanguageModel, PromptTooLong
+from onnxjit.generation.requests import Requests
+from onnxjit.generation.writing.options import Options
+from onnxjit.generation.writing.writer import Request
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_CUTS = {
+    "length": "The answer was cut at the limit of tokens. --max-new-tokens raises it.",
+    "context": "The answer was cut, since the model's context is full.",
+}
 
 
 def generate(
     model: Annotated[str, typer.Argument(help="A model's folder or file, or hf://owner/repo.")],
     prompt: Annotated[str | None, typer.Argument(help="Without one, a chat begins.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
     max_new_tokens: Annotated[int, typer.Option(min=0, help="For each answer.")] = 256,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End before this text. It can be repeated.")
+    ] = None,
     temperature: Annotated[
         float | None,
-        typer.Option(help="0, the default, takes the likeliest token. With --top-k or --top-p: 1."),
+        typer.Option(help="0, the default, takes the likeliest token. With the next three: 1."),
     ] = None,
     top_k: Annotated[int, typer.Option(help="Sample among so many tokens. 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1,
+    min_p: Annotated[
+        float, typer.Option(help="Sample among tokens at least this likely, beside the best.")
+    ] = 0,
     seed: int | None = None,
+    repetition_penalty: Annotated[
+        float, typer.Option(help="Divides the logits of tokens that have occurred.")
+    ] = 1,
+    presence_penalty: Annotated[
+        float, typer.Option(help="Taken off the logit of a token that the answer has.")
+    ] = 0,
+    frequency_penalty: Annotated[
+        float, typer.Option(help="Taken off a logit for each time that the answer has the token.")
+    ] = 0,
+    schema: Annotated[
+        str | None, typer.Option(help="A JSON schema that the answer must fit, or its file.")
+    ] = None,
+    grammar: Annotated[
+        Path | None, typer.Option(help="The file of a Lark grammar that the answer must fit.")
+    ] = None,
+    regex: Annotated[str | None, typer.Option(help="A pattern that the answer must fit.")] = None,
+    variables: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--template-variable", metavar="NAME=VALUE", help="Such as enable_thinking=false."
+        ),
+    ] = None,
     threads: Threads = 0,
     strict: Strict = False,
     precision: Precision = PrecisionName.float32,
     skip_padding: SkipPadding = False,
     on: Devices = None,
 ) -> None:
-    """Continue a prompt with a language model, or chat with it."""
-    Sampler(temperature, top_k, top_p, seed)  # refuses bad options before the model loads
-    options = onnxjit.SessionOptions(**option_fields(threads, strict, precision, skip_padding))
-    generator = Generator(model, options, providers_named(on))
-    loaded = model_of(generator)
-    tokenizer = loaded.tokenizer
-
-    def tokens(ids: list[int]) -> Iterator[int]:
-        how: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        return generator.generate(ids, max_new_tokens=max_new_tokens, seed=seed, **how)
-
-    if prompt is not None:
-        _answer(tokenizer, tokens, tokenizer.encode(prompt))
+    """Ask a language model a question, have it continue a text, or chat with it."""
+    options = Options(
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        schema=schema if schema is None or schema.lstrip()[:1] == "{" else _read(Path(schema)),
+        grammar=_read(grammar) if grammar else None,
+        regex=regex,
+    )
+    named, is_chat = dict(map(_variable, variables or ())), system is not None or bool(variables)
+    if raw and is_chat:
+        raise InvalidArgument("--raw uses no template, so it takes no system message or variable.")
+    fields = option_fields(threads, strict, precision, skip_padding)
+    loaded = LanguageModel(model, onnxjit.SessionOptions(**fields), providers_named(on))
+    requests = Requests(loaded)
+    texts = _lines() if prompt is None else iter([prompt])
+    if raw or not (is_chat or prompt is None or requests.has_template):
+        for text in texts:
+            _answer(loaded, requests.completion(text, options))
         return
-    template, messages = ChatTemplate(loaded.folder), []
-    # A template ends each turn with the tokenizer's token, which the model's files may not list.
-    loaded.stop_tokens |= tokenizer.end_tokens
-    for line in _lines():
-        messages.append({"role": "user", "content": line})
-        ids = tokenizer.encode(template.prompt(messages), add_special_tokens=False)
-        messages.append({"role": "assistant", "content": _answer(tokenizer, tokens, ids)})
+    requests.require_template()
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for text in texts:
+        messages.append({"role": "user", "content": text})
+        try:
+            request = requests.chat(messages, options, template_variables=named)
+        except PromptTooLong as error:
+            raise PromptTooLong(f"The context is full. {error}") from None
+        messages.append({"role": "assistant", "content": _answer(loaded, request)})
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"Cannot read {printable(str(path))}: {error}") from None
+
+
+def _variable(word: str) -> tuple[str, Any]:
+    """A value is JSON, or else a string."""
+    name, equals, value = word.partition("=")
+    if not equals:
+        raise InvalidArgument(f"--template-variable takes NAME=VALUE, not {word!r}.")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
 
 
 def _lines() -> Iterator[str]:
@@ -85,24 +157,32 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _answer(
-    tokenizer: Tokenizer, tokens: Callable[[list[int]], Iterator[int]], ids: list[int]
-) -> str:
-    """Prints the text as it comes and then the speed, and returns the text."""
-    times, pieces = [time.perf_counter()], []
+def _escaped(text: str) -> str:
+    return _CONTROL.sub(lambda found: printable(found[0]), text)
 
-    def timed() -> Iterator[int]:
-        for token in tokens(ids):
-            times.append(time.perf_counter())
-            yield token
 
-    for piece in tokenizer.decode(ids, timed()):
-        pieces.append(piece)
-        print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
+def _answer(model: LanguageModel, request: Request) -> str:
+    """Prints the text as it comes and then the speed, and returns the text. Reasoning goes to
+    standard error."""
+    times, texts, finish, is_reasoning = [time.perf_counter()], [], None, False
+    for piece in model.scheduler.submit(request.prompt, request.writer()):
+        times += [time.perf_counter()] * (piece.token is not None)
+        if piece.reasoning:
+            print(_escaped(piece.reasoning), end="", file=sys.stderr, flush=True)
+            is_reasoning = True
+        if is_reasoning and (piece.text or piece.finish):
+            print("\n", file=sys.stderr, flush=True)
+            is_reasoning = False
+        print(_escaped(piece.text), end="", flush=True)
+        texts.append(piece.text)
+        finish = piece.finish
     print(flush=True)
-    facts = [f"{len(ids)} tokens read, {len(times) - 1} written"]
+    if finish in _CUTS:
+        tell(_CUTS[finish])
+    facts = [f"{len(request.prompt)} tokens read, {len(times) - 1} written"]
     facts += [f"the first after {times[1] - times[0]:.2f} s"] if times[1:] else []
-    if steps := sorted(b - a for a, b in itertools.pairwise(times[1:])):
-        facts.append(f"{1 / steps[len(steps) // 2]:.1f} tokens a second")  # a step may compile
+    if steps := [b - a for a, b in itertools.pairwise(times[1:])]:
+        steps = steps[1:] or steps  # the first may compile
+        facts.append(f"{len(steps) / sum(steps):.1f} tokens a second")
     tell("; ".join(facts) + ".")
-    return "".join(pieces)
+    return "".join(texts)

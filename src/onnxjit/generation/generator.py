@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypedDict, Unpack, overload
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack, overload
 
 from onnxjit.api.options import SessionOptions
-from onnxjit.errors import InvalidArgument
 from onnxjit.execution.device_configs import Provider
+from onnxjit.generation.answer import Answer
 from onnxjit.generation.language_model import LanguageModel
-from onnxjit.generation.text.tokenizer import TextStream
-from onnxjit.generation.writing.sampling import Sampler, count_of
-from onnxjit.generation.writing.writer import Writer
-
-
-class _Options(TypedDict, total=False):
-    max_new_tokens: int
-    temperature: float | None
-    top_k: int
-    top_p: float
-    seed: int | None
-    stop_tokens: Iterable[int] | None
+from onnxjit.generation.requests import Requests
+from onnxjit.generation.writing.options import OptionNames, Options
+from onnxjit.generation.writing.writer import Request
 
 
 class Generator:
     """Generates with a folder as onnxruntime-genai's builder or Optimum writes it.
 
     `model` is the folder, its ONNX file, or either as an `hf://` address. Any number of threads may
-    call `generate` at once.
+    call `generate` and `chat` at once.
     """
 
     def __init__(
@@ -41,44 +32,63 @@ class Generator:
         speculate: bool = True,
     ) -> None:
         self._onnxjit = LanguageModel(model, sess_options, providers, cache_bytes, speculate)
+        self._requests = Requests(self._onnxjit)
 
     @overload
-    def generate(self, prompt: str, **options: Unpack[_Options]) -> Iterator[str]: ...
+    def generate(self, prompt: str, **options: Unpack[OptionNames]) -> Answer[str]: ...
 
     @overload
-    def generate(self, prompt: Iterable[int], **options: Unpack[_Options]) -> Iterator[int]: ...
+    def generate(self, prompt: Iterable[int], **options: Unpack[OptionNames]) -> Answer[int]: ...
 
     def generate(
-        self,
-        prompt: str | Iterable[int],
-        *,
-        max_new_tokens: int = 256,
-        temperature: float | None = None,
-        top_k: int = 0,
-        top_p: float = 1,
-        seed: int | None = None,
-        stop_tokens: Iterable[int] | None = None,
-    ) -> Iterator[int] | Iterator[str]:
-        """Yields token ids for a list of ids, and text for a string.
+        self, prompt: str | Iterable[int], **options: Unpack[OptionNames]
+    ) -> Answer[int] | Answer[str]:
+        """Continues a prompt. It yields token ids for a list of ids, and text for a string.
 
-        Without a `temperature` it takes the likeliest token, unless `top_k` or `top_p` asks for
-        sampling. It ends before a stop token, or when the model's context is full.
-        For `stop_tokens`, None takes the model's own, and `()` none.
+        The options, with their defaults:
+
+        - How it ends: `max_new_tokens=256`, `stop=None` (strings), `stop_tokens=None` (None takes
+          the model's own, and `()` none).
+        - Sampling: `temperature=None`, `top_k=0`, `top_p=1`, `min_p=0`, `seed=None`. Without any of
+          the first four, it takes the likeliest token.
+        - Penalties: `repetition_penalty=1`, `presence_penalty=0`, `frequency_penalty=0`,
+          `logit_bias=None`.
+        - What the text must fit: `schema=None` (JSON), `grammar=None` (Lark) or `regex=None`.
+        - `logprobs=None`: records log-probabilities, with those of so many likeliest tokens.
+        - `scope=None`: only calls with equal scopes share the prefixes that are kept.
         """
-        model, most = self._onnxjit, count_of("max_new_tokens", max_new_tokens)
-        sampler, stops = Sampler(temperature, top_k, top_p, seed), model.stop_tokens
-        if stop_tokens is not None:
-            stops = frozenset(model.checked("stop_tokens", stop_tokens))
-        is_text = isinstance(prompt, str)
-        ids = model.checked("prompt", model.tokenizer.encode(str(prompt)) if is_text else prompt)
-        if not ids:
-            raise InvalidArgument("The prompt is empty. The model needs one token or more.")
-        room = model.room(len(ids))
-        text = TextStream(model.tokenizer, ids) if is_text else None
-        pieces = model.scheduler.submit(ids, Writer(sampler, stops, most, room, text))
-        if is_text:
-            return (piece.text for piece in pieces if piece.text)
-        return (piece.token for piece in pieces if piece.token is not None)
+        request = self._requests.completion(prompt, Options(**options))
+        return self._answer(request, is_text=isinstance(prompt, str))
+
+    def chat(
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        *,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
+        parallel_tool_calls: bool = True,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[OptionNames],
+    ) -> Answer[str]:
+        """Yields the text of the assistant's next message, with the options of `generate`.
+
+        Messages, tools and `tool_choice` have OpenAI's forms. The model's reasoning and its calls
+        of tools are not yielded, and are attributes of the answer.
+        """
+        request = self._requests.chat(
+            messages,
+            Options(**options),
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_variables=template_variables,
+        )
+        return self._answer(request, is_text=True)
+
+    def _answer(self, request: Request, is_text: bool) -> Answer[Any]:
+        writer = request.writer()
+        stream = self._onnxjit.scheduler.submit(request.prompt, writer, request.options.scope)
+        return Answer(stream, len(request.prompt), is_text, is_empty=not writer.remaining)
 
 
 def model_of(generator: Generator) -> LanguageModel:

@@ -23,11 +23,15 @@ from onnxjit.generation.scheduling.packed import Packed
 from onnxjit.generation.scheduling.scheduler import Scheduler
 from onnxjit.generation.scheduling.turns import Turns
 from onnxjit.generation.text.tokenizer import Tokenizer
-from onnxjit.generation.writing.sampling import count_of
+from onnxjit.generation.writing.options import count_of
 
 _CPU_CHUNK, _GPU_CHUNK = 64, 256
 """The tokens in a run of a prompt, if the model is not packed. A follow-up reads up to so many
 again, so it is the fewest that keep the device busy."""
+
+
+class PromptTooLong(InvalidArgument):
+    """A prompt that does not fit the model's context, or its caches."""
 
 
 class LanguageModel:
@@ -101,7 +105,9 @@ class LanguageModel:
             why = f"the model's context holds {self._context}"
         else:
             why = f"cache_bytes={self.cache_bytes:,} has room for {self.limit}"
-        raise InvalidArgument(f"The prompt has {length} tokens, but {why}.")
+        # The tokenizer gives up on a text that is far too long.
+        count = length if length <= 2 * self.limit + 64 else f"at least {length}"
+        raise PromptTooLong(f"The prompt has {count} tokens, but {why}.")
 
     def checked(self, name: str, tokens: object) -> list[int]:
         if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):

@@ -71,7 +71,7 @@ class Request:
         trusted, so a new one writes the same pieces again, unseen."""
         self.hold = None
         if self._is_writing:
-            self.writer = self.writer.anew()  # type: ignore[attr-defined]
+            self.writer = self.writer.anew()
             del self.tokens[self.prompt_length :]
             self._is_writing = False
 

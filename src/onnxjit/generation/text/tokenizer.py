@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+import json
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from onnxjit.errors import Fail, InvalidArgument, NoSuchFile
@@ -14,12 +17,19 @@ EXTRA = "needs further packages: pip install 'onnxjit[generate]'"
 _REPLACEMENT = "\ufffd"
 """What a decoder writes for the bytes of a character that is not whole."""
 
+_PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(x): x for x in _PRINTING} | {
+    chr(256 + place): x for place, x in enumerate(x for x in range(256) if x not in _PRINTING)
+}
+"""The byte that each character of a byte-level vocabulary stands for."""
+
 
 class Tokenizer:
     """A folder's `tokenizer.json`, with the tokens that its configuration adds. It neither pads nor
     truncates."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, ignored: str = "", exact: Collection[str] = ()) -> None:
+        """It deletes `ignored` from a text once it has found the added tokens in `exact`."""
         try:
             import tokenizers
         except ImportError:
@@ -28,32 +38,58 @@ class Tokenizer:
             raise NoSuchFile(f"{folder} has no tokenizer.json, so the prompt must be token ids.")
         special = SpecialTokens(folder)
         try:
-            self._tokenizer, known = _ready(draft := tokenizers.Tokenizer.from_str(text))
-            if lacking := _lacking(known, special):
-                draft.add_tokens([tokenizers.AddedToken(x, **how) for x, how in lacking.items()])
-                self._tokenizer, _ = _ready(draft)
+            draft = tokenizers.Tokenizer.from_str(_ignoring(text, ignored) if ignored else text)
+            self._tokenizer, known = _ready(draft)
+            if lacking := _lacking(known.values(), special):
+                self._tokenizer, known = _ready(draft, lacking)
+            if raw := _raw(known, exact):
+                self._tokenizer, known = _ready(draft, raw)
         except Exception as error:  # the library raises no narrower kind
             raise folder.unreadable("tokenizer.json", error) from error
+        self.added: dict[str, int] = {token.content: n for n, token in known.items()}
+        self.special: dict[int, str] = {n: x.content for n, x in known.items() if x.special}
+        """The added tokens that are no text."""
         end = special.named.get("eos_token")
         self.end_tokens = frozenset([self._tokenizer.token_to_id(end)] if end else [])
         """The id of the configuration's `eos_token`, if it names one."""
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, most: int | None = None
+    ) -> list[int]:
+        """A text of more than twice `most` tokens may be given up, with that many or more."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidArgument(f"The prompt is no valid Unicode: {error}.") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-
-    def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """Yields what the tokens add to the prompt's text."""
-        stream = TextStream(self, prompt)
-        yield from filter(None, map(stream.add, tokens))
-        if rest := stream.end():
-            yield rest
+        length = len(text) if most is None else 16 * most + 1024
+        while True:
+            ids = self._tokenizer.encode(text[:length], add_special_tokens=add_special_tokens).ids
+            if most is None or length >= len(text) or len(ids) > 2 * most + 64:
+                return list(ids)
+            length *= 2
 
     def text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def size(self) -> int:
+        return max(self._tokenizer.get_vocab().values(), default=-1) + 1
+
+    def spelling(self, token: int) -> bytes:
+        """A token's bytes in the middle of a text. An id that has no token has none."""
+        if token in self.special:
+            return self.special[token].encode()
+        anchor, known = self._anchor
+        if _REPLACEMENT not in (text := self.text([*anchor, token]).removeprefix(known)):
+            return text.encode()
+        name = self._tokenizer.id_to_token(token)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        return bytes(map(_BYTES.__getitem__, name)) if set(name) <= _BYTES.keys() else text.encode()
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        """Decoders drop the space that begins a text, so a token is spelled after these."""
+        return (tokens := self.encode("a", add_special_tokens=False)), self.text(tokens)
 
 
 class TextStream:
@@ -64,11 +100,18 @@ class TextStream:
     releases, and keeps back an end that is no whole character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._text, self._before = tokenizer.text, prompt
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], markup: str = "") -> None:
+        """Special tokens add no text, except for those in `markup`."""
+        self._text, self._special, self._markup = tokenizer.text, tokenizer.special, markup
         self._pending: list[int] = []
+        count = 8
+        while count < len(prompt) and not self._text(prompt[-count:]).strip(_REPLACEMENT):
+            count *= 2
+        self._before = prompt[-count:]
 
     def add(self, token: int) -> str:
+        if (special := self._special.get(token)) is not None:
+            return self.end() + special if special in self._markup else ""
         self._pending.append(token)
         if not (piece := self._added()) or piece.endswith(_REPLACEMENT):
             return ""
@@ -76,7 +119,9 @@ class TextStream:
         return piece
 
     def end(self) -> str:
-        return self._added() if self._pending else ""
+        """The text of the bytes that wait for the rest of their character."""
+        piece, self._pending = self._added() if self._pending else "", []
+        return piece
 
     def _added(self) -> str:
         known, text = self._text(self._before), self._text(self._before + self._pending)
@@ -84,14 +129,35 @@ class TextStream:
         return text[len(known) :] if text.startswith(known) else self._text(self._pending)
 
 
-def _ready(draft: Any) -> tuple[Any, Iterable[Any]]:
+def _ignoring(text: str, ignored: str) -> str:
+    description = json.loads(text)
+    steps = [{"type": "Replace", "pattern": {"String": ignored}, "content": ""}]
+    steps += filter(None, [description.get("normalizer")])
+    return json.dumps(description | {"normalizer": {"type": "Sequence", "normalizers": steps}})
+
+
+def _raw(known: dict[int, Any], texts: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Flags under which these tokens are found before the text is normalized."""
+    kept = ("single_word", "lstrip", "rstrip", "special")
+    return {
+        token.content: {flag: getattr(token, flag) for flag in kept} | {"normalized": False}
+        for token in known.values()
+        if token.normalized and token.content in texts
+    }
+
+
+def _ready(draft: Any, flags: dict[str, Any] | None = None) -> tuple[Any, dict[int, Any]]:
     """What encodes, and its added tokens. From release 1 of the library on, that is compiled."""
+    from tokenizers import AddedToken
+
+    if flags:
+        draft.add_tokens([AddedToken(text, **how) for text, how in flags.items()])
     if hasattr(draft, "compile"):
         draft.padding = draft.truncation = None
-        return (compiled := draft.compile()), compiled.added_tokens.values()
+        return (compiled := draft.compile()), compiled.added_tokens
     draft.no_padding()
     draft.no_truncation()
-    return draft, draft.get_added_tokens_decoder().values()
+    return draft, draft.get_added_tokens_decoder()
 
 
 def _lacking(known: Iterable[Any], special: SpecialTokens) -> dict[str, dict[str, Any]]:
