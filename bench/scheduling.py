@@ -1,6 +1,7 @@
 """The tables of speculation, on beside off, and of threads that share a `Generator`."""
 
 import functools
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import geometric_mean, median
@@ -74,17 +75,27 @@ def _prompt(generator, question: str) -> list[int]:
     return model_of(generator).tokenizer.encode(chat)
 
 
-def _answer(generator, prompt: list[int], temperature: float) -> tuple[list[int], float]:
-    """The tokens after the first, and their rate."""
-    tokens = generator.generate(prompt, max_new_tokens=TOKENS, temperature=temperature, seed=0)
-    next(tokens)
-    start, rest = time.perf_counter(), list(tokens)
-    return rest, len(rest) / (time.perf_counter() - start)
+def _rates(generators: list, prompt: list[int], temperature: float) -> tuple[int, list[float]]:
+    """The answer's length, and each generator's rate after the first token. They take turns every
+    few tokens, so that both meet the same load on the machine."""
+    how = {"max_new_tokens": TOKENS, "temperature": temperature, "seed": 0}
+    streams = [generator.generate(prompt, **how) for generator in generators]
+    texts, seconds = [[next(stream)] for stream in streams], [0.0] * len(streams)
+    for _ in range(0, TOKENS, 20):
+        for index, stream in enumerate(streams):
+            start = time.perf_counter()
+            texts[index] += itertools.islice(stream, 20)
+            seconds[index] += time.perf_counter() - start
+    if texts[0] != texts[1]:
+        raise SystemExit("Speculation has changed the tokens.")
+    return len(texts[0]), [(len(texts[0]) - 1) / x for x in seconds]
 
 
 def speculation(threads: int, rounds: int) -> None:
-    off, on = (_generator(threads, speculate) for speculate in (False, True))
-    heading("Speculation on smollm2-int4, in tokens a second", "Work", "Tokens", "Off", "On", "Gain")
+    generators = [_generator(threads, speculate) for speculate in (False, True)]
+    heading(
+        "Speculation on smollm2-int4, in tokens a second", "Work", "Tokens", "Off", "On", "Gain"
+    )
     for kind, questions, temperature in [
         ("Editing and quoting", EDITING, 0),
         ("Free text, greedy", FREE, 0),
@@ -92,16 +103,11 @@ def speculation(threads: int, rounds: int) -> None:
     ]:
         gains = []
         for name, question in questions.items():
-            prompt, rates, texts = _prompt(on, question), {off: [], on: []}, []
-            for turn in range(min(rounds, 5)):
-                for generator in (off, on) if turn % 2 else (on, off):
-                    text, rate = _answer(generator, prompt, temperature)
-                    rates[generator].append(rate)
-                    texts.append(text)
-            if any(text != texts[0] for text in texts):
-                raise SystemExit(f"Speculation has changed the tokens of {name!r}.")
-            gains.append(median(b / a for a, b in zip(rates[off], rates[on], strict=True)))
-            row(name, len(text) + 1, *(round(median(x)) for x in rates.values()), f"{gains[-1]:.2f}")
+            prompt = _prompt(generators[0], question)
+            runs = [_rates(generators, prompt, temperature) for _ in range(min(rounds, 5))]
+            gains.append(median(on / off for _, (off, on) in runs))
+            rates = (round(median(x[side] for _, x in runs)) for side in (0, 1))
+            row(name, runs[0][0], *rates, f"{gains[-1]:.2f}")
         row(f"**{kind}**", "", "", "", f"**{geometric_mean(gains):.2f}**")
 
 

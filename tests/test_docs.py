@@ -160,6 +160,7 @@ def test_every_source_file_that_a_page_names_exists():
 def test_generation(folder):
     seeded_decoder(folder / "smollm2")
     assert follow("generation.md")["tokens"]
+    assert len(follow("batching.md")["answers"]) == 3
 
 
 def test_queues():
