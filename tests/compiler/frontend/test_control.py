@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from support import Net, assert_close, engines, load, normal, onnxruntime_result, run
+from support import CPU, Net, assert_close, engines, load, normal, onnxruntime_result, run
 
 import onnxjit
 
@@ -36,6 +36,7 @@ _ON_SELECTED = {
     ),
     "slice": lambda net, x, rows: net.Slice(rows, [-1], [-(2**62)], [0], [-1]),
     "concat": lambda net, x, rows: net.Concat(rows, x, net.Tile(rows, [2, 1]), axis=0),
+    "product": lambda net, x, rows: net.MatMul(rows, normal(4, 3)),
     "split": lambda net, x, rows: net.Sub(*net.Split(rows, axis=1, num_outputs=2, outputs=2)),
     "where": lambda net, x, rows: net.Where(net.Less(rows, 1.0), net.Sigmoid(rows), 2.0),
     "expand": lambda net, x, rows: net.Expand(net.ReduceMax(x), net.Shape(rows)),
@@ -64,6 +65,23 @@ def test_a_count_of_zero_compiles_nothing(name, any_device, compiles):
     for feed in feeds:
         assert_close(run(session, **feed), ReferenceEvaluator(model).run(None, feed))
     assert len(compiles) == 1 + (name == "slice")  # no element is a last one
+
+
+def test_experts_without_a_token_compile_nothing(compiles):
+    net, rng = Net(), np.random.default_rng(0)
+    x, choices = net.input("x", ["n", 32]), net.input("choices", ["n"], np.int64)
+    a, b, c = (net.Compress(x, net.Equal(choices, expert), axis=0) for expert in range(3))
+    floats = net.Gemm(net.Gelu(net.MatMul(a, normal(32, 48))), normal(32, 48), normal(32), transB=1)
+    form = {"K": 32, "N": 24, "block_size": 32, "domain": "com.microsoft"}
+    blocks = net.MatMulNBits(b, rng.integers(256, size=(24, 1, 16), dtype="u1"), normal(24), **form)
+    codes, scale, zero = net.DynamicQuantizeLinear(c, outputs=3)
+    sums = net.MatMulInteger(codes, rng.integers(-60, 60, (32, 24), "i1"), zero)
+    model = net.model(floats, blocks, net.Mul(net.Cast(sums, to=FLOAT), scale))
+    session = load(model, providers=[CPU])
+    for picks in ([0, 1, 2] * 9, [0], [1, 1], [2] * 40, [3]):
+        feed = {"x": normal(len(picks), 32), "choices": np.array(picks)}
+        assert_close(run(session, **feed), onnxruntime_result(model, feed), 1e-4, floor=1)
+    assert len(compiles) == 1
 
 
 def test_other_operators_get_a_variant_for_a_count_of_zero(compiles):

@@ -39,7 +39,7 @@ from onnxjit.compiler.frontend.signals import (
     Unsupported,
 )
 from onnxjit.compiler.frontend.values import low_precision
-from onnxjit.compiler.frontend.values.empties import TAKE_EMPTY_SIZES, guard_empty_sizes
+from onnxjit.compiler.frontend.values.empties import guard_empty_sizes, takes_empty_sizes
 from onnxjit.compiler.frontend.values.sequences import Nothing, fed_sequence
 from onnxjit.compiler.frontend.values.strings import MOVES_STRINGS, Strings, as_value, move_strings
 from onnxjit.compiler.graph import primitives as p
@@ -240,7 +240,9 @@ class _Lowering:
                 own = key_of(node.domain, node.op_type) in self._extensions.operators
                 given = {n: self._stored(n, scope) for n in reads(node)}
                 operands, finish = without_open_ranks("" if own else operator_name(node), given)
-                g.assume.indifferent = not own and operator_name(node) in TAKE_EMPTY_SIZES
+                g.assume.indifferent = not own and takes_empty_sizes(
+                    operator_name(node), node, operands
+                )
                 # The nodes within a definition or a branch see to empty operands themselves.
                 inlined = node.op_type in _OWN_BODIES or operator_name(node) not in OPERATORS
                 if own or not (g.assume.indifferent or inlined):

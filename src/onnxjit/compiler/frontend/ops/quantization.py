@@ -80,7 +80,13 @@ def dequantize_linear(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = (x.reduce(name, range(x.rank)).scalar().map(name, 0) for name in ("min", "max"))
+    def extreme(name: str) -> Tensor:
+        """The range includes 0, so one more 0 keeps a reduction over no rows from being empty."""
+        if any(map(g.assume.may_be_empty, x.shape)):
+            return x.reduce(name, [x.rank - 1]).flat().pad(0, 0, 1).reduce(name, [0]).scalar()
+        return x.reduce(name, range(x.rank)).scalar().map(name, 0)
+
+    low, high = extreme("min"), extreme("max")
     scale = g.where(high > low, (high - low) / 255, 1)
     zero = saturated(-low / scale, None, U8)
     return saturated(x / scale, zero, U8), scale, zero

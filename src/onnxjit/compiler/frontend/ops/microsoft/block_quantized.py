@@ -193,7 +193,8 @@ def _through_maps(a: Tensor, codes: Array, scales: Array, zeros: Array | None, b
     *rows, given = a.shape
     depth = codes[0].size
     a = a.pad(len(rows), 0, depth - given)
-    if not g.assume.non_negative(_FEW_ROWS - dims.product(rows), likely=False):
+    count = dims.product(rows)  # one that may be 0 is an expert's, and each would want a variant
+    if not (g.assume.may_be_empty(count) or g.assume.non_negative(_FEW_ROWS - count, likely=False)):
         return matmul(g, a, weights.reshape((width, depth)).move(1, 0))
     axes = range(len(rows) + 1, len(rows) + 4)
     return (weights * a.reshape((*rows, 1, *codes.shape[1:]))).fold("add", *axes)
