@@ -10,8 +10,9 @@ from onnx import NodeProto
 from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.decoders.thresholds import length_thresholds
 from onnxjit.compiler.frontend.host import operator_name
-from onnxjit.compiler.frontend.loading.model import Model
+from onnxjit.compiler.frontend.loading.model import Model, element_type
 from onnxjit.compiler.frontend.loading.nodes import all_nodes
+from onnxjit.compiler.walk import postorder
 from onnxjit.plan.interface import Port
 from onnxjit.plan.records import State
 
@@ -53,20 +54,29 @@ def _readers(nodes: Sequence[NodeProto]) -> dict[str, list[NodeProto]]:
 def states_of(model: Model) -> tuple[State, ...]:
     """The inputs that one node turns into an output, by overwriting a part or by appending."""
     readers = _readers(model.nodes)
-    outputs = {port.name: port.name for port in model.interface.outputs}
-    for node in reversed(model.nodes):
-        if node.op_type == "Identity" and node.output[0] in outputs:
-            outputs.setdefault(node.input[0], outputs[node.output[0]])
+    outputs = {port.name for port in model.interface.outputs}
     states = []
     for port in model.interface.inputs:
         if port.dtype in COMPILED and len(readers[port.name]) == 1:
             (node,) = readers[port.name]
             updated, appends = _updated(node)
             position = updated.get(list(node.input).index(port.name), len(node.output))
-            if position < len(node.output) and node.output[position] in outputs:
-                states.append(State(port.name, outputs[node.output[position]], appends))
+            copies = _copies(node.output[position : position + 1], port, readers)
+            if output := next((name for name in copies if name in outputs), None):
+                states.append(State(port.name, output, appends))
     thresholds = length_thresholds(model) if states else ()
     return tuple(state._replace(thresholds=thresholds) for state in states)
+
+
+def _copies(names: list[str], port: Port, readers: dict[str, list[NodeProto]]) -> list[str]:
+    """The values, and those that equal them. Exporters cast a cache to the type that it has."""
+
+    def same(name: str) -> list[str]:
+        copying = (x for x in readers[name] if x.op_type in ("Identity", "Cast") and name)
+        casts = ((x, [element_type(y.i) for y in x.attribute if y.name == "to"]) for x in copying)
+        return [x.output[0] for x, types in casts if types in ([], [port.dtype]) and x.output]
+
+    return postorder(names, same)[::-1]
 
 
 def _updated(node: NodeProto) -> tuple[Mapping[int, int], bool]:
