@@ -15,7 +15,7 @@ from onnxjit.errors import InvalidArgument, NoSuchFile, WrongType, printable
 
 _GENAI = "genai_config.json"
 _MERGED = "decoder_model_merged"
-_USUAL_MODELS = ("model.onnx", "onnx/model.onnx", f"onnx/{_MERGED}.onnx")
+_USUAL_MODELS = ("model.onnx", "onnx/model.onnx", f"onnx/{_MERGED}.onnx", f"{_MERGED}.onnx")
 
 
 class Folder:

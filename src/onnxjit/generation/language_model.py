@@ -18,16 +18,20 @@ from onnxjit.generation.context import Context
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.layout import Decoder, Layout, decoder_of, encoder_decoder
 from onnxjit.generation.packing.model import PackedModel, packed_or, refusal_of
+from onnxjit.generation.packing.ports import About
 from onnxjit.generation.scheduling.caches import Budget, Caches, budget_of
 from onnxjit.generation.scheduling.packed import Packed
 from onnxjit.generation.scheduling.scheduler import Scheduler
 from onnxjit.generation.scheduling.turns import Turns
 from onnxjit.generation.text.tokenizer import Tokenizer
 from onnxjit.generation.writing.options import count_of
+from onnxjit.storage.source import Source
 
 _CPU_CHUNK, _GPU_CHUNK = 64, 256
 """The tokens in a run of a prompt, if the model is not packed. A follow-up reads up to so many
 again, so it is the fewest that keep the device busy."""
+
+_CONTEXT_KEYS = "context_length", "max_position_embeddings", "n_positions", "max_seq_len"
 
 
 class PromptTooLong(InvalidArgument):
@@ -56,13 +60,19 @@ class LanguageModel:
         self.stop_tokens, decoder = folder.stop_tokens(), decoder_of(folder)
         session.settings = dataclasses.replace(session.settings, waits_for_a_run=True)
         change, configs = last_token_only(decoder.logits), session.start_providers()
-        if not any(config.traits for config in configs):
-            change = packed_or(change, decoder, folder.number("head_size", "head_dim"))
+        self._context = folder.number(*_CONTEXT_KEYS)
         first = for_text(folder, path := folder.model(), decoder.tokens)
-        session.open(path, configs, lambda source: source.changed(first).changed(change))
+
+        def changed(source: Source) -> Source:
+            source = source.changed(first)
+            if any(config.traits for config in configs):
+                return source.changed(change)
+            about = About(source, decoder, folder.number("head_size", "head_dim"), self._context)
+            return source.changed(packed_or(change, about))
+
+        session.open(path, configs, changed)
         self.variants = session.variants
         self.vocabulary: int | None = None
-        self._context = folder.number("context_length", "max_position_embeddings", "n_positions")
         self.refusal = refusal_of(self.variants)
         """Why the model is not packed, or nothing if it is."""
         if self.refusal:

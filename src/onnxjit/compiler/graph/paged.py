@@ -21,6 +21,7 @@ class PagedAttention(Serial):
     `plan/paging.py` has them, and each head's sink. Then come the new keys and values, which lie
     as the queries do. The cache is an input that the run may change, and writing it twice does no
     harm. A layer that uses another's cache takes that layer's result in place of keys and values.
+    Under ALiBi the sinks are followed by each head's slope, by which a score falls with distance.
 
     A token's result depends on nothing but its query and the keys and values that it sees.
     """
@@ -46,6 +47,7 @@ class PagedAttention(Serial):
         keys = cache[:, :, :depth].transpose(0, 3, 1, 2)
         values = cache[:, :, depth:].reshape(count, shared, PAGE, -1).swapaxes(1, 2)
         values = values[..., : self.value_size]
+        sinks, slopes = sinks[:heads], sinks[heads:] if len(sinks) > heads else 0
         result = np.empty((len(q), heads, self.value_size), F32)
         tokens = [(row + i, at + i, own) for row, n, at, own in tiles for i in range(n)]
         for row, at, own in tokens if new[1:] else ():
@@ -57,6 +59,7 @@ class PagedAttention(Serial):
             k, v = (x.repeat(heads // shared, 1) for x in (k, v))
             scores = np.einsum("hd,nhd->nh", q[row], k) * self.scale
             scores = np.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+            scores -= (at - seen)[:, None] * slopes
             peak = np.maximum(scores.max(0), sinks)
             weights = np.exp(scores - peak)
             weights /= weights.sum(0) + np.exp(sinks - peak)

@@ -23,9 +23,8 @@ class Refused(Exception):
 
 
 class Draft:
-    def __init__(self, model: ModelProto, head_size: int | None) -> None:
-        """`head_size` is the configuration's, for caches that leave it open."""
-        self.model, self._head_size = model, head_size
+    def __init__(self, model: ModelProto, about: ports.About) -> None:
+        self.model, self.about = model, about
         self.initializers = {x.name: x for x in model.graph.initializer}
         given = (x for x in model.graph.input if x.name not in self.initializers)
         self.inputs: dict[str, ValueInfoProto] = {x.name: x for x in given}
@@ -41,9 +40,12 @@ class Draft:
     def add(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         """Adds a node of one output, and returns that. `operator` may start with a domain."""
         domain, _, kind = operator.rpartition(".")
-        output = output or f"{ports.PREFIX}{kind} {len(self.producers)}"
+        output = output or self.new_name(kind)
         self.put(helper.make_node(kind, inputs, [output], output, domain=domain, **attributes))
         return output
+
+    def new_name(self, kind: str) -> str:
+        return f"{ports.PREFIX}{kind} {len(self.producers)}"
 
     def constant(self, value: Any) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
@@ -66,7 +68,7 @@ class Draft:
     def size_of(self, past: str) -> int:
         """The last size of a cache."""
         *_, size = self.port(past).shape or (None,)
-        if not (size := size if isinstance(size, int) else self._head_size):
+        if not (size := size if isinstance(size, int) else self.about.head_size):
             raise Refused(f"neither {past!r} nor a configuration gives the size of its heads")
         return size
 

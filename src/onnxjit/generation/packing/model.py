@@ -11,7 +11,6 @@ import numpy as np
 
 from onnxjit.devices.cpu.memory import allocate
 from onnxjit.execution.variants import Variants
-from onnxjit.generation.layout import Decoder
 from onnxjit.generation.packing import ports
 from onnxjit.generation.packing.tables import Part as Part
 from onnxjit.generation.packing.tables import Tables
@@ -21,16 +20,17 @@ from onnxjit.runtime.run import Run
 from onnxjit.storage.source import Change
 
 
-def packed_or(otherwise: Change, decoder: Decoder, head_size: int | None) -> Change:
+def packed_or(otherwise: Change, about: ports.About) -> Change:
     """The change that packs a model, or makes the other change where that is not possible."""
 
     def edit(model: Any) -> None:
         from onnxjit.generation.packing.rewrite import pack
 
-        if not pack(model, decoder, head_size):
+        if not pack(model, about):
             otherwise.edit(model)
 
-    return Change(("packed", tuple(decoder), head_size, otherwise.about), edit=edit)
+    key = "packed", tuple(about.decoder), about.head_size, about.limit, otherwise.about
+    return Change(key, edit=edit)
 
 
 def refusal_of(variants: Variants) -> str:

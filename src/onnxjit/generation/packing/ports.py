@@ -2,6 +2,23 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from onnxjit.generation.layout import Decoder
+from onnxjit.storage.source import Source
+
+
+class About(NamedTuple):
+    """What packing knows of a model besides its graph."""
+
+    source: Source
+    decoder: Decoder
+    head_size: int | None
+    """The configuration's, for caches that leave it open."""
+    limit: int | None
+    """The length of the context."""
+
+
 PREFIX = "packed: "
 
 TOKENS, POSITIONS = f"{PREFIX}tokens", f"{PREFIX}positions"

@@ -11,14 +11,16 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnxjit.compiler.frontend.decoders.thresholds import length_tests
 from onnxjit.compiler.frontend.loading.nodes import all_nodes, reads
 from onnxjit.errors import Error
-from onnxjit.generation.layout import POSITIONS, Decoder
+from onnxjit.generation.layout import POSITIONS
 from onnxjit.generation.packing import ports
 from onnxjit.generation.packing.draft import DOMAIN, Draft, Refused
 from onnxjit.generation.packing.grouped_query import page_grouped_queries
 from onnxjit.generation.packing.scoring import score_some
 from onnxjit.generation.packing.slots import give_slots
+from onnxjit.generation.packing.spelled.rule import page_spelled_attention
 
 _RULES: tuple[Callable[[Draft, Sequence[NodeProto]], None], ...] = (
+    page_spelled_attention,
     page_grouped_queries,
     give_slots,
 )
@@ -30,10 +32,11 @@ _OVER_ALL_TOKENS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 """These take one scale for a whole tensor, through which sequences would change each other."""
 
 
-def pack(model: ModelProto, decoder: Decoder, head_size: int | None) -> bool:
+def pack(model: ModelProto, about: ports.About) -> bool:
     """Returns whether the model is packed. If not, only its metadata has changed."""
+    decoder = about.decoder
     try:
-        draft = _drafted(model, decoder, head_size)
+        draft = _drafted(model, about)
         nodes = draft.needed([ports.LOGITS])
         _check(draft, nodes)
     except (Refused, Error) as refusal:
@@ -52,8 +55,8 @@ def pack(model: ModelProto, decoder: Decoder, head_size: int | None) -> bool:
     return True
 
 
-def _drafted(model: ModelProto, decoder: Decoder, head_size: int | None) -> Draft:
-    graph, draft = model.graph, Draft(model, head_size)
+def _drafted(model: ModelProto, about: ports.About) -> Draft:
+    graph, decoder, draft = model.graph, about.decoder, Draft(model, about)
     names = (*draft.inputs, *draft.initializers, *draft.producers)
     is_own = any(x.domain == DOMAIN for x in all_nodes(graph.node))
     if is_own or any(name.startswith(ports.PREFIX) for name in names):

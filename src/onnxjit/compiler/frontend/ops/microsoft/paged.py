@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from onnxjit.compiler.frontend.builder import Builder, Tensor
 from onnxjit.compiler.frontend.decoders import state
@@ -45,12 +46,14 @@ def paged_attention(
     qk_norm_epsilon: float = 1e-6,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    slopes: Sequence[float] = (),
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> Tensor:
     """Operands and attributes are GroupQueryAttention's, in a batch of one row. A layer that comes
-    `after` the result of the one that has written its cache has no keys or values."""
+    `after` the result of the one that has written its cache has no keys or values. `slopes` are
+    those of ALiBi."""
     if not (whole := state.stored(cache)) or not g.is_on_cpu:
         raise TypeError("only Generator can give it a cache, and only on the CPU")
     q, k, v = heads_of(q, k, v, num_heads, kv_num_heads, value_size)
@@ -80,6 +83,8 @@ def paged_attention(
     depth, lowest = g.assume.fix(size), 0 if smooth_softmax == 1 else -math.inf
     sinks = head_sink.conform((num_heads,)) if head_sink else g.full([num_heads], lowest, q.dtype)
     whole = whole.conform((whole.shape[0], kv_num_heads, cache_lines(depth, value_size), PAGE))
+    if slopes:
+        sinks = g.concat([sinks, g.constant(slopes, q.dtype).conform((num_heads,))], 0)
     op = PagedAttention(scale or depth**-0.5, value_size, max(local_window_size, 0), softcap)
     tables = whole, tiles.conform((tiles.shape[0], 4)), pages, sinks
     y = g.emit(op, by_token(scaled(q, k_format)), *tables, *new)

@@ -147,6 +147,7 @@ class AttentionKernel:
     tiles: _Tiles
     queries: Strided
     scale: float
+    has_slopes: bool
     new: _New | None
     stores: Size
     """Whether each sequence is one tile, so that an item can write the keys that it reads."""
@@ -192,9 +193,11 @@ class AttentionKernel:
     def _attend(self, k: Code, tile: _Tile, number: Value, memory: tuple[Value, ...]) -> None:
         stretch, (queries, scores, records) = self.tiles.stretch, memory
         rows, low = tile.tokens * stretch.group, _low_tile(stretch.group)
+        first = (self.tiles.heads + tile.head) * stretch.group
+        slopes = self.results.sinks.at(k, [first]) if self.has_slopes else None
         for top in k.range(0, rows, TALLEST):
             own = queries + top * stretch.key_size, scores, records + top * stretch.record
-            given = tile.pages, number, (tile.start, top, rows - 1), own
+            given = tile.pages, number, (tile.start, top, rows - 1), own, slopes
             with k.when(rows - top <= low):
                 stretch.attend(k, low, *given)
             with k.otherwise():
@@ -257,6 +260,7 @@ def _launch(problem: SerialWork, target: Target, knobs: Knobs) -> Launch:
         tiles_in(args),
         args.strided(queries.access),
         op.scale,
+        sinks.shape[0] != heads,
         new_in(args) if new[1:] else None,
         args.size(1 - is_cut),
         results_in(args),

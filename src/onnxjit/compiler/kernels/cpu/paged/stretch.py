@@ -112,10 +112,12 @@ class Stretch:
         stretch: Value,
         tile: tuple[Value, Value, Value],
         memory: tuple[Value, Value, Value],
+        slopes: Value | None,
     ) -> None:
         """Writes the records of `height` rows. `tile` has the position of a tile's first token,
         the first of those rows and the tile's last, which further rows are taken to be like.
-        `memory` has the rows' queries, room for their scores, and their records."""
+        `memory` has the rows' queries, room for their scores, and their records. `slopes`
+        points to those of the group's heads."""
         (start, top, last), (queries, scores, records) = tile, memory
         positions = [start + (top + n).min(last) // self.group for n in range(height)]
         low = start_of(stretch).max(self.first_seen(positions[0]))
@@ -138,7 +140,10 @@ class Stretch:
             following = pages.at(is_last.select(first, page + 1)) + is_last.select(values, 0)
             own = [x + page * PAGE for x in rows]
             self._score(k, queries, pages.at(page), ahead(page, 0, following), own)
-        for row, position in zip(rows, positions, strict=True):
+        for n, (row, position) in enumerate(zip(rows, positions, strict=True)):
+            if slopes is not None:
+                slope = (slopes + (top + n) % self.group).load()
+                self._tilt(k, row, position, slope, (first * PAGE, end * PAGE))
             self._hide(k, row, (position + 1).max(first * PAGE), end * PAGE)
             if self.window:
                 self._hide(k, row, first * PAGE, self.first_seen(position).min(end * PAGE))
@@ -201,6 +206,14 @@ class Stretch:
         for at in k.range(0, PAGE if self.softcap else 0, self.lanes):
             for place in (row + at for row in scores):
                 place.store(tanh(place.load(Span(self.lanes)) / self.softcap) * self.softcap)
+
+    def _tilt(
+        self, k: Code, row: Value, position: Value, slope: Value, keys: tuple[Value, Value]
+    ) -> None:
+        """Lowers each score by its key's distance times the slope."""
+        for at in k.range(*keys, self.lanes):
+            ahead = k.lane_numbers(self.lanes).to(I32) + (at - position).to(I32)
+            (row + at).store(ahead.to(F32).fma(slope, (row + at).load(Span(self.lanes))))
 
     def _hide(self, k: Code, row: Value, first: Value, end: Value) -> None:
         """Masks a range of keys. What lies past a sequence's end may be anything."""

@@ -1,0 +1,54 @@
+"""Checks that the tokens of a step meet nowhere but in attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.compiler.graph import primitives as p
+from onnxjit.compiler.graph.node import Node
+from onnxjit.compiler.graph.serial import NonZero, Scatter, Sort
+from onnxjit.compiler.walk import postorder
+from onnxjit.generation.packing.draft import Refused
+from onnxjit.generation.packing.spelled.attention import Attention
+from onnxjit.generation.packing.spelled.probe import Probe
+
+_BY_ELEMENTS = p.Map | p.Cast | p.BitCast | p.Stored | p.Reshape | p.Transpose | p.Broadcast
+
+_ROUTING = p.Gather | Scatter | NonZero | p.IndexedMatMul
+"""Experts get their tokens through these, which hand each result back to its own token."""
+
+
+def check_rows(probe: Probe, found: Sequence[Attention], logits: Node) -> None:
+    skips = {x.mix: [x.queries.node, x.keys.node, x.values.node] for x in found}
+
+    def operands(node: Node) -> Sequence[Node]:
+        return node.inputs[:1] if isinstance(node.op, NonZero) else skips.get(node, node.inputs)
+
+    from_tokens: set[Node] = set()
+    for node in postorder([logits], operands):
+        if isinstance(node.op, p.Input) or not from_tokens.isdisjoint(operands(node)):
+            from_tokens.add(node)
+        is_checked = node in from_tokens or not isinstance(node.op, p.Slice | p.Scan)
+        if is_checked and node not in skips and node.inputs and _mixes_tokens(node):
+            origin = node.origin
+            raise Refused(f"{origin.operator} {origin.name!r} looks at several tokens together")
+
+
+def _mixes_tokens(node: Node) -> bool:
+    """Every axis whose size is open counts tokens."""
+    shape = node.inputs[0].shape
+    match node.op:
+        case p.Reduce(_, axes):
+            along = [shape[axis] for axis in axes]
+        case p.Scan(axis) | p.Concat(axis):
+            along = [node.shape[axis]]
+        case p.MatMul() | Sort():
+            along = [shape[-1]]
+        case p.Slice(_, _, steps):
+            cuts = zip(shape, node.shape, steps, strict=True)
+            along = [old for old, new, step in cuts if (new, step) != (old, 1)]
+        case p.Pad():
+            along = [new for old, new in zip(shape, node.shape, strict=True) if new != old]
+        case _:
+            return not isinstance(node.op, _BY_ELEMENTS | _ROUTING)
+    return not all(isinstance(size, int) for size in along)
