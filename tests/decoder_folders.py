@@ -37,9 +37,9 @@ def seeded_decoder(folder, style="grouped", int4=False, dtype=np.float32):
     return folder
 
 
-def opened(folder, threads=2, packs=True, **more):
+def opened(folder, threads=2, packs=True, strict=True, **more):
     """Without `packs` the model is read as on a GPU, one sequence in a run."""
-    options = onnxjit.SessionOptions(strict=True, intra_op_num_threads=threads)
+    options = onnxjit.SessionOptions(strict=strict, intra_op_num_threads=threads)
     unpacked = mock.patch.object(language_model, "packed_or", lambda otherwise, *_: otherwise)
     with contextlib.nullcontext() if packs else unpacked:
         return onnxjit.Generator(folder, options, support.PROVIDERS, **more)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import math
 import mmap
 import sys
@@ -13,6 +14,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxjit
+from onnxjit.api.state import SessionState
 from onnxjit.compiler import target
 from onnxjit.compiler.frontend.loading.model import Model
 from onnxjit.compiler.frontend.lower import Witness, lower
@@ -135,6 +137,14 @@ class Net:
 
     def session(self, *outputs, **options):
         return load(self.model(*outputs), **options)
+
+
+def waiting_session(model, options):
+    """The plans of a model whose runs all share their states, as a generator's do."""
+    state = SessionState(options, ["CPUExecutionProvider"], None)
+    state.settings = dataclasses.replace(state.settings, waits_for_a_run=True)
+    state.open(model.SerializeToString(), state.start_providers())
+    return state.variants
 
 
 def load(model, strict=True, threads=2, quiet=False, providers=None, **more):

@@ -82,6 +82,8 @@ class Layout:
                 "it takes 'inputs_embeds', and no model beside it has its table of embeddings. "
                 "The builder keeps that with the option exclude_embeds=false"
             )
+        if "block_table" in inputs:
+            raise self._unknown("it was written for genai's engine. Leave use_paged_attention out")
         step = {}
         for name, ranks in zip((*decoder[:2], POSITIONS, BRANCH), _RANKS, strict=True):
             if port := inputs.pop(name, None):

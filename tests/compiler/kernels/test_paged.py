@@ -1,16 +1,14 @@
 """Attention over a paged cache is right, and has the same bits however a text is cut into steps."""
 
-import dataclasses
 import itertools
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from onnx import helper
-from support import error, fenced, load, normal, without_features
+from support import error, fenced, load, normal, waiting_session, without_features
 
 import onnxjit
-from onnxjit.api.state import SessionState
 from onnxjit.compiler.graph.paged import PagedAttention
 from onnxjit.plan.paging import PAGE, TILE, cache_lines
 from onnxjit.plan.records import State
@@ -72,13 +70,6 @@ class Layer:
         feed, (q, k, v) = self._feed([(0, LENGTH, range(PAGES))]), self.qkv
         tables = self.cache.copy(), feed["tiles"], feed["pages"], self.sinks
         return self.op.compute(None, q, *tables, k, v).reshape(LENGTH, -1)
-
-
-def waiting_session(model, options):
-    state = SessionState(options, ["CPUExecutionProvider"], None)
-    state.settings = dataclasses.replace(state.settings, waits_for_a_run=True)
-    state.open(model.SerializeToString(), state.start_providers())
-    return state.variants
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from onnxjit.generation.generator import model_of
 _TOLERANCES = {
     "transformers": {
         **dict.fromkeys(("int4", "kv4"), None),
-        **{"kvfp8": 0.3, "bf16": 0.1, "int8": 0.1, "kv8": 0.1, "fp16": 0.02},
+        **{"kvfp8": 0.2, "bf16": 0.1, "int8": 0.1, "kv8": 0.1, "fp16": 0.02},
     },
     "genai": {"qdq": 0.1, "int4": 0.05, "int8": 0.05, "kv4": 0.1, "kv8": 0.05, "fp16": 0.02},
 }
@@ -139,3 +139,9 @@ def test_taking_turns(model, device, monkeypatch):
     assert_logits(generator, name)
     assert_tokens(generator, name)
     assert_same_bits(generator)
+
+
+def test_a_cache_of_float8_is_copied_where_the_model_is_not_packed():
+    folder = exports.folder_of(name := "builder-llama-fp32-kvfp8")
+    with pytest.warns(RuntimeWarning, match="cannot be updated in place"):
+        assert_logits(decoder_folders.opened(folder, 1, packs=False, strict=False), name)

@@ -38,7 +38,9 @@ def page_grouped_queries(draft: Draft, nodes: Sequence[NodeProto]) -> None:
         bits, sizes = how.get("kv_cache_bit_width"), (draft.size_of(key), draft.size_of(value))
         if bits == 4 and isinstance((draft.port(key).shape or (None,))[-1], int):
             sizes = 2 * sizes[0], 2 * sizes[1]
-        dtype = np.dtype(np.int8 if bits else draft.port(key).dtype)
+        dtype = np.dtype(draft.port(key).dtype)
+        if bits:  # the kernel cannot widen float8, all of whose numbers float16 has
+            dtype = np.dtype(np.int8 if dtype.kind in "iu" else np.float16)
         draft.add(
             f"{DOMAIN}.PagedAttention",
             *(given[name] for name in ("query", "key", "value")),

@@ -184,8 +184,8 @@ def group_query_attention(
             positions = _given_positions(position_ids, batch, length, None if counts else total)
         q, k = rotated((q, k), positions, cosines, sines, rotary_interleaved)
 
-    k_format = CacheFormat.of(k_quant_type, kv_cache_bit_width, k_scale, k)
-    v_format = CacheFormat.of(v_quant_type, kv_cache_bit_width, v_scale, v)
+    k_format = CacheFormat.of(k_quant_type, kv_cache_bit_width, k_scale, k, past_key)
+    v_format = CacheFormat.of(v_quant_type, kv_cache_bit_width, v_scale, v, past_value)
     k, v, had = k_format.encode(k), v_format.encode(v), past_key.shape[2] if past_key else 0
     shape = (batch, kv_num_heads, had, k.shape[3])
     caches = [
@@ -237,6 +237,7 @@ def group_query_attention(
     k, v = k_format.decode(k), v_format.decode(v)
     y = attend(q, k, v, scale, [bias], visible, softcap, sink)
     extra = {0: [], 1: [g.where(visible, y.scores, 0)], 2: [y.probabilities]}
+    present = [k_format.narrowed(present[0]), v_format.narrowed(present[1])]
     return [y.output, *present, *extra[qk_output]]
 
 

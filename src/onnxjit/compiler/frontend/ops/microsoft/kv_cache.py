@@ -4,45 +4,59 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import ml_dtypes
+import numpy as np
+
 from onnxjit.compiler.dtypes import I8, I32, U8
 from onnxjit.compiler.frontend.builder import Tensor
 from onnxjit.compiler.frontend.ops.microsoft.block_quantized import unpack
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 
+_FLOAT8, _FLOAT8_MOST = np.dtype(ml_dtypes.float8_e4m3fn), 448
+
 
 @dataclass(frozen=True)
 class CacheFormat:
-    """The element format of a cache: floats, int8, or 4 bits offset by 8 with two in a byte."""
+    """The element format of a cache: floats, int8, float8, or 4 bits offset by 8, two in a byte."""
 
     scale: Tensor | None
     bits: int
+    is_float: bool = False
 
     @staticmethod
-    def of(kind: str, bits: int, scale: Tensor | None, new: Tensor) -> CacheFormat:
+    def of(
+        kind: str, bits: int, scale: Tensor | None, new: Tensor, cache: Tensor | None
+    ) -> CacheFormat:
         if kind == "NONE" and not bits:
             return CacheFormat(None, 0)
         if kind not in ("PER_TENSOR", "PER_CHANNEL") or bits not in (4, 8) or not scale:
             raise TypeError("a quantized cache needs a quant_type, 4 or 8 bits, and its scales")
         shape = (1, new.shape[1], 1, new.shape[3]) if kind == "PER_CHANNEL" else (1, 1, 1, 1)
-        return CacheFormat(scale.flat().conform((dims.product(shape),)).reshape(shape), bits)
+        scale = scale.flat().conform((dims.product(shape),)).reshape(shape)
+        return CacheFormat(scale, bits, bits == 8 and bool(cache and cache.dtype.kind not in "iu"))
 
     def codes(self, x: Tensor) -> Tensor:
-        """The whole numbers that stand for `x`, if the cache is quantized."""
+        """The numbers that stand for `x`, if the cache is quantized."""
         if not self.scale:
             return x
-        limit = 1 << self.bits - 1
-        codes = (x * x.g.where(self.scale.map("eq", 0), 1, 1 / self.scale)).map("round")
-        return codes.clamp(-limit, limit - 1)
+        limit, x = 1 << self.bits - 1, x * x.g.where(self.scale.map("eq", 0), 1, 1 / self.scale)
+        if self.is_float:
+            return x.clamp(-_FLOAT8_MOST, _FLOAT8_MOST).cast(_FLOAT8).widen()
+        return x.map("round").clamp(-limit, limit - 1)
 
     def encode(self, x: Tensor) -> Tensor:
         if not self.scale:
             return x
         limit, codes = 1 << self.bits - 1, self.codes(x)
         if self.bits == 8:
-            return codes.cast(I8)
+            return codes if self.is_float else codes.cast(I8)
         low, high = (codes.slice(3, i, x.shape[3] // 2, 2).cast(I32) + limit for i in (0, 1))
         return (low | high.map("shl", 4)).cast(U8)
+
+    def narrowed(self, present: Tensor) -> Tensor:
+        """A cache in its output's type. One of float8 has been widened, as all operands are."""
+        return present.cast(_FLOAT8) if self.is_float else present
 
     def decode(self, stored: Tensor) -> Tensor:
         if not self.scale:

@@ -66,9 +66,9 @@ def paged_attention(
         positions = positions.flat().conform((tokens,)).insert(0)
         q, k = rotated((q, k), positions, cosines, sines, rotary_interleaved)
 
-    # A quantized cache holds its codes as bytes. The queries and the result take their scales.
-    k_format = CacheFormat.of(k_quant_type, kv_cache_bit_width, k_scale, k)
-    v_format = CacheFormat.of(v_quant_type, kv_cache_bit_width, v_scale, v)
+    # A quantized cache holds its codes. The queries and the result take their scales.
+    k_format = CacheFormat.of(k_quant_type, kv_cache_bit_width, k_scale, k, whole)
+    v_format = CacheFormat.of(v_quant_type, kv_cache_bit_width, v_scale, v, whole)
 
     def scaled(x: Tensor, format: CacheFormat) -> Tensor:
         if not format.scale:

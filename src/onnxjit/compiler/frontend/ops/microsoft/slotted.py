@@ -39,7 +39,7 @@ def slotted_causal_conv(
     taps, reach = plain.taps_of(weights, channels, dilation)
     tables = _tables(pool, (reach, channels), parts, saves, tokens)
     rows = x.conform((1, *x.shape[1:])).reshape((tokens, channels))
-    y = g.emit(CausalConv(dilation), rows, *tables, taps)
+    y = g.emit(CausalConv(dilation), rows, *tables, taps) if reach else rows * taps
     y = plain.activated(y, bias, activation).reshape(x.shape)
     return y if channels_last else y.move(1, 2)
 
