@@ -41,7 +41,7 @@ test-converted: $(VENV)/has-converted
 test-exported: $(VENV)/has-exported
 	$(BIN)/pytest -q --noconftest tests/slow/exported
 
-test-architectures: $(VENV)/has-dev
+test-architectures: $(VENV)/has-driver
 	$(BIN)/pytest -q --noconftest tests/slow/architectures $(ARGS)
 
 test-layers: $(VENV)/has-converted
