@@ -78,10 +78,10 @@ class Folder:
         """
         if names := self._named_in(self.section(self._genai, "embedding")):
             return self._onnx_file(names)
-        if not (self._reads_more and decoder.startswith(_MERGED)):
-            return None
+        if not decoder.startswith(_MERGED) or (self._on_hub and not self._reads_more):
+            return None  # which spares a model for text alone a question to the Hub
         name = decoder.replace(_MERGED, "embed_tokens")
-        return self._onnx_file([name if self._name else f"onnx/{name}"])
+        return self._onnx_file([name, f"onnx/{name}"])
 
     def find(self, name: str) -> Path | None:
         """The file of that name. One that is there but cannot be read is not taken as absent."""

@@ -108,6 +108,7 @@ class Layout:
         self.vocabulary = width if isinstance(width, int) else folder.number("vocab_size")
         self._caches = [x for x in self.states if x.axis is not None or x.state.input in known]
         self._has_warned = False
+        self._copies_nothing: Plan | None = None
 
     def _state(self, port: Port, known: State | None) -> StatePort:
         output = known.output if known else self._output_for(port.name)
@@ -145,7 +146,9 @@ class Layout:
 
     def report_copies(self, plan: Plan, settings: Settings) -> None:
         """Warns, once, if a plan copies a cache. Under `strict` each call is an error."""
-        for port in () if self._has_warned else self._caches:
+        if self._has_warned or plan is self._copies_nothing:
+            return
+        for port in self._caches:
             name = port.state.input
             if not port.in_place or plan.inputs.get(name) != plan.outputs.get(port.state.output):
                 settings.fall_back(
@@ -154,6 +157,7 @@ class Layout:
                 )
                 self._has_warned = True
                 return
+        self._copies_nothing = plan
 
     def _why(self, port: StatePort) -> str:
         if (len(port.shape), port.axis) != (4, 2):

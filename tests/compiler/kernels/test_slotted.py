@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import Net, error, fenced, normal, waiting_session
+from support import Net, error, fenced, normal, waiting_session, without_features
 
 import onnxjit
 from onnxjit.compiler.graph.slotted import CausalConv, Recurrence
@@ -65,7 +65,8 @@ def recurrence(rule, queries, keys, heads, size, width, decays=1):
         (recurrence, ("delta", 1, 1, 1, 1, 32)),
     ],
 )
-def test_any_cut_gives_the_same_bits_and_no_table_leads_outside(kind, form):
+def test_any_cut_gives_the_same_bits_and_no_table_leads_outside(kind, form, monkeypatch):
+    without_features(monkeypatch, "avx" if form[0] == "gated" else "")
     layer, tables = kind(*form), (np.array([[0, LENGTH, 0]]), np.arange(LENGTH) // (LENGTH - 1) * 5)
     pool, (first, *others) = layer.pool.copy(), layer.meant
     expected = layer.op.compute(None, first, pool, *tables, *others).reshape(LENGTH, -1)

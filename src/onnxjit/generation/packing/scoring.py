@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from onnx import NodeProto, TensorProto, numpy_helper
+from onnx import NodeProto
 
+from onnxjit.compiler.frontend.decoders.thresholds import integer_in
 from onnxjit.compiler.frontend.loading.model import port_of
 from onnxjit.compiler.frontend.loading.nodes import reads
 from onnxjit.compiler.frontend.schema import attributes_of
@@ -37,19 +38,14 @@ def _undo_pruning(draft: Draft, logits: str) -> None:
     if node and node.op_type == "Unsqueeze":
         node = draft.producers.get(node.input[0])
     is_gather = node and node.op_type == "Gather" and attributes_of(node).get("axis") in (1, -2)
-    if node and (is_gather or node.op_type == "Slice") and _is_minus_one(draft, node.input[1]):
-        draft.add("Identity", node.input[0], output=name)
-        return
+    for index in node.input[1:2] if node and (is_gather or node.op_type == "Slice") else ():
+        maker = draft.producers.get(index, NodeProto())
+        if node and integer_in(maker, draft.initializers.get(index)) == -1:
+            draft.add("Identity", node.input[0], output=name)
+            return
     (port,) = (port_of(x) for x in draft.model.graph.output if x.name == logits)
     if port.shape and port.shape[1:-1] in ((), (1,)):
         raise Refused("it gives logits for only one token")
-
-
-def _is_minus_one(draft: Draft, name: str) -> bool:
-    node = draft.producers.get(name)
-    tensor = node.attribute[0].t if node and node.attribute else draft.initializers.get(name)
-    is_inline = tensor and tensor.data_type == TensorProto.INT64 and not tensor.external_data
-    return bool(tensor and is_inline and numpy_helper.to_array(tensor).ravel().tolist() == [-1])
 
 
 def score_some(draft: Draft, logits: str) -> None:

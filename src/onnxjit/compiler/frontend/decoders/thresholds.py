@@ -18,6 +18,22 @@ def length_thresholds(model: Model) -> tuple[int, ...]:
     return tuple(sorted({n for _, n in length_tests(model.nodes, model.initializers)}))
 
 
+def integer_in(node: NodeProto, initializer: TensorProto | None) -> int | None:
+    """The single integer of a value that comes from this node, or else from this initializer."""
+    value = node.attribute[0] if node.op_type == "Constant" and node.attribute else None
+    if value and value.HasField("i"):
+        return value.i
+    tensor = value.t if value else initializer or TensorProto()
+    if tensor.data_type not in (TensorProto.INT32, TensorProto.INT64) or {*tensor.dims} - {1}:
+        return None
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return None
+    try:
+        return int(numpy_helper.to_array(tensor).item())
+    except ValueError:  # lowering reports the damage, with the node's name
+        return None
+
+
 def length_tests(
     nodes: Sequence[NodeProto], initializers: Mapping[str, TensorProto]
 ) -> list[tuple[NodeProto, int]]:
@@ -34,18 +50,7 @@ def length_tests(
 
     def integer(name: str) -> int | None:
         name, node = source(name)
-        value = node.attribute[0] if node.op_type == "Constant" and node.attribute else None
-        if value and value.HasField("i"):
-            return value.i
-        tensor = value.t if value else initializers.get(name, TensorProto())
-        if tensor.data_type not in (TensorProto.INT32, TensorProto.INT64) or {*tensor.dims} - {1}:
-            return None
-        if tensor.data_location == TensorProto.EXTERNAL:
-            return None
-        try:
-            return int(numpy_helper.to_array(tensor).item())
-        except ValueError:  # lowering reports the damage, with the node's name
-            return None
+        return integer_in(node, initializers.get(name))
 
     def beyond_length(name: str) -> int | None:
         """By how much a value exceeds the length, if it follows from that."""
