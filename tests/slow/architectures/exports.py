@@ -18,7 +18,7 @@ _BUILDER = {
     "gemma2": "fp32 int4 fp16",
     "gemma3": "fp32 int4 bf16-cuda fp16-rtx",
     "phi3_long": "fp32 int4 fp16 fp16-dml fp16-cuda fp16-rtx",
-    "qwen3": "fp32 int4 int4-webgpu",
+    "qwen3": "fp32 int4 fp16-webgpu",
     "llama": "fp32 int4 int8 fp16 bf16 fp32-pruned fp32-hidden fp32-embeds fp32-kv8 fp32-kv4 "
     "fp32-kvfp8 int4-qdq int4-asymmetric int4-fused int4-unfused fp16-cuda int4-cuda "
     "int4-dml int4-webgpu-graph fp16-rtx",

@@ -51,7 +51,8 @@ def assert_logits(generator, name):
     singly = stepped(generator, TEXT[: lengths[-1]], 1)[np.subtract(lengths, 1)]
     together = np.concatenate([stepped(generator, TEXT[:n], n) for n in lengths])
     peers = [(x["logits"][: len(lengths)], most) for x, most in peers_of(name)]
-    for expected, most in peers or [(together, 0.05)]:
+    assert peers, "No peer runs this model."
+    for expected, most in peers:
         for found in (singly, together):
             errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
             assert errors.max() < most

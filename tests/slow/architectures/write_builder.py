@@ -242,7 +242,7 @@ def write(name, folder):
     if "embeds" in words:
         add_embedding(model, folder)
     shutil.copy(source / "transformers.npz", folder)
-    if provider == "cpu" and "embeds" not in words:
+    if "embeds" not in words:
         save_genai(folder)
 
 
@@ -258,6 +258,7 @@ def save_genai(folder):
 
     try:
         config = genai.Config(str(folder))
+        config.clear_providers()
         one_thread = {"session_options": {"intra_op_num_threads": 1}}
         config.overlay(json.dumps({"model": {"decoder": one_thread}}))
         model = genai.Model(config)
