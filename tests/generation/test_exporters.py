@@ -67,7 +67,9 @@ def test_a_windowed_cache_serves_texts_shorter_and_longer_than_its_window(tmp_pa
     assert plan.inputs["past_key_values.0.key"] == plan.outputs["present.0.key"]
 
 
-def test_a_square_mask_takes_one_token_after_a_past(tmp_path, monkeypatch, compiles):
+def test_a_square_mask_takes_one_token_after_a_past_unless_it_is_packed(
+    tmp_path, monkeypatch, compiles
+):
     monkeypatch.setenv("ONNXJIT_CACHE", str(tmp_path / "cache"))
     with altered(folder := seeded_decoder(tmp_path / "model", "concat")) as graph:
         redirect(graph, "causal", "square")
@@ -75,10 +77,12 @@ def test_a_square_mask_takes_one_token_after_a_past(tmp_path, monkeypatch, compi
         square = add(graph, "LessOrEqual", steps, add(graph, "Unsqueeze", steps, [1]))
         add(graph, "Expand", square, add(graph, "Shape", "causal"), output="square")
     spans = [(290, 292), (299, 300), (20, 21), (280, 281)]
-    assert_steps(opened(folder), folder, spans)
+    assert_steps(opened(folder, packs=False), folder, spans)
     count = len(compiles)
-    assert_steps(opened(folder), folder, spans)
+    assert_steps(opened(folder, packs=False), folder, spans)
     assert len(compiles) == count
+    assert_steps(generator := opened(folder), folder, spans[:1])
+    assert model_of(generator).refusal in ("", "it runs on a GPU")
 
 
 def test_long_rope_reads_the_text_again_past_the_original_context(tmp_path):

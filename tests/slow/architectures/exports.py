@@ -15,7 +15,8 @@ _BUILDER = {
     "qwen3_5": "fp32 int4 fp32-embeds fp32-window fp16-cuda fp16-cuda-gdn",
     "qwen3_5_moe": "fp32 int4",
     "gpt_oss": "fp32 int4",
-    "gemma2": "fp32 int4 fp16",
+    "gemma": "fp32 fp16",
+    "gemma2": "fp32 int4",
     "gemma3": "fp32 int4 bf16-cuda fp16-rtx",
     "phi3_long": "fp32 int4 fp16 fp16-dml fp16-cuda fp16-rtx",
     "qwen3": "fp32 int4 fp16-webgpu",
@@ -24,7 +25,7 @@ _BUILDER = {
     "int4-dml int4-webgpu-graph fp16-rtx",
     "llama_tied": "int4-shared fp32-shared",
     "mistral": "fp32 fp16",
-    **dict.fromkeys(("ernie", "gemma", "gemma3_vl", "gemma4", "gemma4_moe", "granite"), "fp32"),
+    **dict.fromkeys(("ernie", "gemma3_vl", "gemma4", "gemma4_moe", "granite"), "fp32"),
     **dict.fromkeys(("granite_hybrid", "hunyuan", "lfm2_vl", "mistral3", "nemotron"), "fp32"),
     **dict.fromkeys(("olmo", "phi", "phi3", "qwen2", "qwen2_5_vl", "qwen3_vl", "smollm3"), "fp32"),
 }

@@ -21,7 +21,6 @@ _TOLERANCES = {
 With None they have too little in common."""
 
 _DEPARTURES = {
-    "builder-gemma2-fp16": None,  # it has no window and no cap on its scores
     "builder-nemotron-fp32": 2e-3,
     "builder-olmo-fp32": None,  # its norms subtract no mean
     "builder-phi-fp32": 2e-3,

@@ -20,6 +20,8 @@ _KNOWN = {
 }
 """The operators, with the attributes that their packed forms take."""
 
+SLOTTED = frozenset(name.rpartition(".")[2] for name in _KNOWN)
+
 _USUAL = {"ndim": 1, "state_channels_last": -1}
 """The defaults of their other attributes, where those are not 0."""
 

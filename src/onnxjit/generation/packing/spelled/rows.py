@@ -9,6 +9,7 @@ from onnxjit.compiler.graph.node import Node
 from onnxjit.compiler.graph.serial import NonZero, Scatter, Sort
 from onnxjit.compiler.walk import postorder
 from onnxjit.generation.packing.draft import Refused
+from onnxjit.generation.packing.slots import SLOTTED
 from onnxjit.generation.packing.spelled.attention import Attention
 from onnxjit.generation.packing.spelled.probe import Probe
 
@@ -29,6 +30,7 @@ def check_rows(probe: Probe, found: Sequence[Attention], logits: Node) -> None:
         if isinstance(node.op, p.Input) or not from_tokens.isdisjoint(operands(node)):
             from_tokens.add(node)
         is_checked = node in from_tokens or not isinstance(node.op, p.Slice | p.Scan)
+        is_checked &= node.origin.operator not in SLOTTED  # they have a rule of their own
         if is_checked and node not in skips and node.inputs and _mixes_tokens(node):
             origin = node.origin
             raise Refused(f"{origin.operator} {origin.name!r} looks at several tokens together")

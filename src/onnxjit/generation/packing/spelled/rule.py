@@ -15,6 +15,7 @@ from onnxjit.generation.packing.spelled.attention import Attention, Operand, att
 from onnxjit.generation.packing.spelled.probe import Probe, pasts_of
 from onnxjit.generation.packing.spelled.remains import Remains
 from onnxjit.generation.packing.spelled.rows import check_rows
+from onnxjit.generation.packing.spelled.square_masks import widen_square_masks
 from onnxjit.generation.packing.spelled.views import one_position, open_axis
 from onnxjit.plan.records import DType
 
@@ -25,6 +26,7 @@ def page_spelled_attention(draft: Draft, nodes: Sequence[NodeProto]) -> None:
         nodes = draft.needed([logits])
     if not (pasts := pasts_of(draft, nodes)):
         return
+    widen_square_masks(draft, nodes, pasts)
     try:
         found = attentions(probe := Probe(draft, pasts))
         if not found:
