@@ -19,6 +19,8 @@ class Speculation:
     def __init__(self) -> None:
         self._seconds, self._scale = 0.0, 1.0
         """The time of a step of one row, and a factor on the usual cost of further rows."""
+        self._usual_cost = 1.0
+        """That of the recent steps, on which the time of one row rests."""
 
     def _cost(self, rows: int) -> float:
         cheap = min(rows, _CHEAP_ROWS)
@@ -29,17 +31,19 @@ class Speculation:
         return self._cost(rows + 1) / self._cost(rows) - 1
 
     def observe(self, rows: int, seconds: float) -> None:
-        """Moves both estimates by the relative error. That is bounded, so a step that compiled or
-        lost its core counts for little."""
+        """The time of one row follows the steps closely, since it changes with the length of the
+        text. Only the contrast between steps of different widths tells what a further row costs."""
         cost = self._cost(rows) if rows > 1 else 1
-        if not self._seconds or seconds < self._seconds / 2:
-            self._seconds = seconds / cost
-            return
         expected = self._seconds * cost
+        if not expected / 2 < seconds < expected * 2:  # as after a compile, or with another text
+            self._seconds, self._usual_cost = seconds / cost, cost
+            return
         error = (seconds - expected) / (seconds + expected)
-        self._seconds *= 1 + 0.4 * error / (cost * cost)
-        if rows > 1:
-            self._scale = min(max(self._scale * (1 + 0.2 * error), _SCALES[0]), _SCALES[1])
+        contrast = (cost - self._usual_cost) / (cost + self._usual_cost)
+        self._seconds *= 1 + 0.6 * error
+        self._usual_cost += 0.3 * (cost - self._usual_cost)
+        if abs(contrast) > 0.02:
+            self._scale = min(max(self._scale * (1 + 2 * error * contrast), _SCALES[0]), _SCALES[1])
 
     def least_chance(self, rows: int) -> float:
         """The chance that a proposed token must exceed in a step of so many sequences."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Hashable
@@ -18,6 +19,9 @@ from onnxjit.generation.context import Context
 from onnxjit.generation.scheduling.caches import Budget, Share
 from onnxjit.generation.scheduling.request import Request, common_length
 from onnxjit.plan.records import Array
+
+_MOST_KEPT = 256
+"""Each new prompt is compared with every kept context."""
 
 _SPARE_TOKENS = 256
 """A cache starts with room for at most so many new tokens, and grows when it must."""
@@ -43,7 +47,7 @@ class Turns:
         """A prompt is cut at the multiples of `chunk`."""
         self._new_context, self._chunking = new_context, chunking
         self._chunk, self._budget = chunk, budget
-        self._bytes_for = new_context().bytes_for
+        self._bytes_for = functools.lru_cache(new_context().bytes_for)
         self.longest = bisect.bisect(range(1, 1 << 31), budget.limit, key=self._bytes_for)
         self._turns = itertools.count()
         self.clear()
@@ -172,7 +176,7 @@ class Turns:
         hold, request.hold = request.hold, None
         self._held.remove(hold)
         if hold.reusable and self._chunking.takes_chunks:
-            self._kept = [*(x for x in self._kept if not _covers(hold, x)), hold]
+            self._kept = [*(x for x in self._kept if not _covers(hold, x)), hold][-_MOST_KEPT:]
             self._evict()
 
 
