@@ -49,7 +49,7 @@ test-layers: $(VENV)/has-converted
 
 # The clients have an environment of their own, since they pin what they like.
 test-clients: $(VENV)/clients/ready $(VENV)/kserve/ready
-	$(VENV)/clients/bin/pytest -q --noconftest $(addprefix $(CLIENTS)/test_,resolving.py image.py clients.py)
+	$(VENV)/clients/bin/pytest -q --noconftest $(addprefix $(CLIENTS)/test_,resolving.py image.py clients.py llm.py)
 	$(VENV)/kserve/bin/pytest -q --noconftest $(CLIENTS)/kserve_client
 
 $(VENV)/kserve/ready: pyproject.toml
@@ -59,7 +59,7 @@ $(VENV)/kserve/ready: pyproject.toml
 
 $(VENV)/clients/ready: pyproject.toml $(CLIENTS)/requirements.txt
 	$(PYTHON) -m venv $(VENV)/clients
-	$(VENV)/clients/bin/python -m pip install --quiet --editable . --requirement $(CLIENTS)/requirements.txt
+	$(VENV)/clients/bin/python -m pip install --quiet --editable ".[generate,hub,serve]" --requirement $(CLIENTS)/requirements.txt
 	touch $@
 
 # The tests of all that leans on a dependency, with each at the lowest version that we allow.
@@ -74,7 +74,7 @@ $(LOWEST)/ready: pyproject.toml
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/python $(CLIENTS)/lowest.py $(CUDA_EXTRA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
-		--requirement $(LOWEST)/pins.txt --editable ".[ray,test]" pillow psutil "pyopencl[pocl]" "tritonclient[http]"
+		--requirement $(LOWEST)/pins.txt --editable ".[ray,test]" openai pillow psutil "pyopencl[pocl]" "tritonclient[http]"
 	$(LOWEST)/bin/python tests/opencl_driver.py
 	touch $@
 

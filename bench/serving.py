@@ -64,33 +64,27 @@ class Server:
         return int(status.split()[1]), int(headers.get(HEADER_LENGTH.lower(), 0)), body
 
 
+def started(engine: str, threads: int = _THREADS) -> contextlib.AbstractContextManager[Server]:
+    path, peer = model_path("minilm"), Path(__file__).with_name("fastapi_peer.py")
+    ours = ["-m", "onnxjit", "serve", path, "--port", "{port}", "--threads", threads]
+    return launched(
+        [sys.executable, *(ours if engine == OURS else [peer, path, "{port}", threads])]
+    )
+
+
 @contextlib.contextmanager
-def started(engine: str, threads: int = _THREADS) -> Iterator[Server]:
+def launched(command: list) -> Iterator[Server]:
+    """Runs a server until it is ready. A free port takes the place of the word `{port}`."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    path, own = (
-        model_path("minilm"),
-        {"ONNXJIT_CACHE": str(CACHE / "onnxjit"), "ORT_DISABLE_TELEMETRY": "1"},
-    )
-    command = [sys.executable, Path(__file__).with_name("fastapi_peer.py"), path, port, threads]
-    if engine == OURS:
-        command = [
-            sys.executable,
-            "-m",
-            "onnxjit",
-            "serve",
-            path,
-            "--port",
-            port,
-            "--threads",
-            threads,
-        ]
+    command = [str(port if word == "{port}" else word) for word in command]
+    own = {"ONNXJIT_CACHE": str(CACHE / "onnxjit"), "ORT_DISABLE_TELEMETRY": "1"}
     begin, quiet = time.monotonic(), subprocess.DEVNULL
-    with subprocess.Popen(list(map(str, command)), stdout=quiet, env=os.environ | own) as process:
+    with subprocess.Popen(command, stdout=quiet, env=os.environ | own) as process:
         try:
             while not _is_healthy(port):
                 if process.poll() is not None:
-                    raise SystemExit(f"The server of {engine} did not start.")
+                    raise SystemExit(f"This server did not start: {' '.join(command)}")
                 time.sleep(0.01)
             yield Server(process, port, time.monotonic() - begin)
         finally:

@@ -237,6 +237,13 @@ def test_padding():
         assert group.commands[name].make_context(name, words).params["skip_padding"]
 
 
+def test_openai():
+    """The service's own tests run the page's client."""
+    ((_, code),), group = blocks("openai.md", "sh"), typer.main.get_command(app)
+    ((name, *words),) = commands(code)
+    assert list(group.commands[name].make_context(name, words[:]).params["models"]) == words
+
+
 def test_no_page_with_examples_is_left_out():
     own = Path(__file__).read_text(encoding="utf-8")
     assert not [x for x in PAGES if blocks(x, "python", "sh", "c") and f'"{x}"' not in own]

@@ -14,15 +14,9 @@ _FILES = ("model.onnx", "model.onnx/model.onnx", "model.plan")
 def models_in(folder: Path) -> list[tuple[str, str, Path]]:
     """Each model's name, its highest version and that version's file."""
     try:
-        found = list(_models(folder))
+        return list(_models(folder))
     except OSError as error:
         raise Fail(f"Cannot read {printable(str(error.filename))}: {error.strerror}.") from error
-    if not found:
-        raise InvalidArgument(
-            f"The folder {printable(str(folder))} has no NAME/VERSION/model.onnx. Name a model's "
-            "file, or a folder in Triton's layout."
-        )
-    return found
 
 
 def _models(folder: Path) -> Iterator[tuple[str, str, Path]]:

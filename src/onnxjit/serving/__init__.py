@@ -1,4 +1,4 @@
-"""A model as an HTTP service, by the Open Inference Protocol (KServe v2).
+"""A model as an HTTP service, by the Open Inference Protocol (KServe v2), or by OpenAI's.
 
 Starlette routes the requests. Each model has a queue, and a thread that takes batches from it.
 Large messages are decoded and encoded on other threads. A run stays on the event loop only if the

@@ -5,7 +5,10 @@ from __future__ import annotations
 import asyncio
 import gzip
 import io
+import time
 import zlib
+from collections.abc import Callable
+from typing import TypeVar
 
 import orjson
 from starlette.datastructures import Headers
@@ -15,6 +18,11 @@ from starlette.types import Receive, Send
 
 from onnxjit.errors import InvalidArgument
 from onnxjit.serving.rules import STALL_SECONDS
+
+_T = TypeVar("_T")
+
+QUICK_JSON, QUICK_BINARY = 8 << 10, 1 << 20
+"""So many bytes take less time to decode or encode than to hand to another thread."""
 
 _UPLOAD_SECONDS = 60
 """The time limit of an upload. A request holds its place in the queue while it arrives."""
@@ -31,14 +39,31 @@ class Json(JSONResponse):
         return orjson.dumps(content)
 
 
-def error_response(error: Exception) -> Response:
+async def off_the_loop(is_quick: bool, work: Callable[[], _T]) -> _T:
+    return work() if is_quick else await asyncio.to_thread(work)
+
+
+def diagnosis(error: Exception) -> tuple[int, str]:
+    """The status for an error, and its cause."""
     status, cause = 400 if isinstance(error, InvalidArgument) else 500, str(error)
     if isinstance(error, HTTPException):
         status, cause = error.status_code, error.detail
     elif isinstance(error, MemoryError):
         cause = "The server has too little memory for this request."
-    content = {"error": cause.encode(errors="backslashreplace").decode()}
-    return Json(content, status, {"retry-after": "1"} if status == 503 else None)
+    return status, cause.encode(errors="backslashreplace").decode()
+
+
+def error_response(error: Exception, content: object = None) -> Response:
+    status, cause = diagnosis(error)
+    headers = {"retry-after": "1"} if status == 503 else None
+    return Json(content or {"error": cause}, status, headers)
+
+
+async def departure(receive: Receive) -> HTTPException:
+    """Waits until the client of a request that has been read leaves."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return HTTPException(408, "The client left before its answer was ready.")
 
 
 async def deliver(response: Response, send: Send) -> bool:
@@ -72,6 +97,25 @@ def header(headers: Headers, name: str) -> str | None:
 def check_size(size: int, most: int) -> None:
     if size > most:
         raise HTTPException(413, f"The request is too large. The limit is {most:,} bytes.")
+
+
+async def read_request(
+    headers: Headers, receive: Receive, most: int, parse: Callable[[bytes], _T]
+) -> tuple[_T, float]:
+    """The parsed body, and the seconds of decoding it. Bad headers are refused before the body."""
+    encoding = (header(headers, "content-encoding") or "identity").lower()
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise HTTPException(
+            415, f"The encoding {encoding!r} is not supported. Use gzip or deflate."
+        )
+    body = await read_body(headers, receive, most)
+
+    def decoded() -> tuple[_T, float]:
+        start = time.monotonic()
+        asked = parse(body if encoding == "identity" else inflate(body, encoding, most))
+        return asked, time.monotonic() - start
+
+    return await off_the_loop(encoding == "identity" and len(body) <= QUICK_JSON, decoded)
 
 
 async def read_body(headers: Headers, receive: Receive, most: int) -> bytes:

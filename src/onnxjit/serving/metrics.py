@@ -127,3 +127,23 @@ class ModelMetrics:
     def failed(self, status: int, seconds: float) -> None:
         self._requests(status).inc()
         self._failures.inc(seconds)
+
+
+class StepMetrics:
+    """What a language model has besides."""
+
+    def __init__(self, metrics: Metrics, name: str, common: ModelMetrics) -> None:
+        own, self._common = functools.partial(metrics.declare, name), common
+        self._tokens = own(Counter, "tokens", "Tokens of prompts and of answers", "kind")
+        about = "Sequences that hold a cache, or wait for one"
+        self._sequences = own(Gauge, "sequences", about, "state", multiprocess_mode="livesum")
+
+    def stepped(self, steps: list[tuple[int, float]], running: int, waiting: int) -> None:
+        for sequences, seconds in steps:
+            self._common.ran(sequences, seconds)
+        self._sequences("running").set(running)
+        self._sequences("waiting").set(waiting)
+
+    def count(self, prompt: int, cached: int, completion: int) -> None:
+        for kind, tokens in {"prompt": prompt, "cached": cached, "completion": completion}.items():
+            self._tokens(kind).inc(tokens)

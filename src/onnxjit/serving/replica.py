@@ -17,7 +17,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from onnxjit.api.session import InferenceSession
 from onnxjit.errors import Error, printable
 from onnxjit.serving.rules import Rules
 
@@ -25,7 +24,7 @@ _PARTING_SECONDS = 30
 """How long the requests under way may take once the replica has been told to stop."""
 
 
-Models: TypeAlias = Sequence[tuple[Callable[[], InferenceSession], Rules]]
+Models: TypeAlias = Sequence[tuple[Callable[[], object], Rules]]
 """The function that opens each model, which must pickle, and the model's rules."""
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from onnxjit.api.arguments import whole_number
 from onnxjit.errors import InvalidArgument
@@ -24,9 +25,13 @@ class Rules:
     max_request_mb: float
     stuck_after_s: float = 60
     version: str = "1"
+    speaks_openai: bool = False
+    """Its requests then name it in their bodies, so its name may be such as `owner/model:8b`."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+ -]*", self.name):
+        form = r".+" if self.speaks_openai else r"\w[\w.+ -]*"
+        name = self.name
+        if not (isinstance(name, str) and name.isprintable() and re.fullmatch(form, name)):
             raise InvalidArgument(
                 f"{self.name!r} cannot name a model in a URL. Give a name of letters and digits."
             )
@@ -41,6 +46,25 @@ class Rules:
     @property
     def most_bytes(self) -> int:
         return int(self.max_request_mb * (1 << 20))
+
+
+@dataclass(frozen=True)
+class LanguageRules:
+    """The limits of a language model's scheduler. None leaves one to the scheduler."""
+
+    max_batch: int | None
+    cache_mb: float | None
+    speculate: bool
+
+    def __post_init__(self) -> None:
+        if self.cache_mb is not None and not 0 < self.cache_mb < 1 << 30:
+            raise InvalidArgument("The size of a language model's cache must be positive.")
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `LanguageModel`."""
+        size = None if self.cache_mb is None else int(self.cache_mb * (1 << 20))
+        batch = {"most_sequences": self.max_batch} if self.max_batch else {}
+        return {"cache_bytes": size, "speculate": self.speculate, **batch}
 
 
 def served_outputs(interface: Interface, rules: Rules) -> list[Port]:

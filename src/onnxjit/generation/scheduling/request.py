@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from onnxjit.generation.writing.writer import Piece, Writer
+from onnxjit.generation.writing.writer import Piece
 from onnxjit.plan.records import Array
 
 AHEAD = 32
 """A sequence pauses when so many of its pieces wait for their reader."""
 
 
+class Writes(Protocol):
+    """What the scheduler uses of a `Writer`."""
+
+    @property
+    def remaining(self) -> int: ...
+
+    def write(self, logits: Array) -> Piece: ...
+
+    def anew(self) -> Writes: ...
+
+
 class Request:
     """Its reader and whoever runs a step share it without a lock."""
 
-    def __init__(self, prompt: Sequence[int], writer: Writer, scope: Hashable) -> None:
+    def __init__(self, prompt: Sequence[int], writer: Writes, scope: Hashable) -> None:
         self.prompt_length, self.scope = len(prompt), scope
         self.has_ended = not writer.remaining
         """Either side may set it, and nobody clears it."""

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from onnxjit.errors import InvalidCall
 from onnxjit.generation.scheduling.batch import Batch
 from onnxjit.generation.scheduling.caches import Caches
-from onnxjit.generation.scheduling.request import Request
-from onnxjit.generation.writing.writer import Piece, Writer
+from onnxjit.generation.scheduling.request import Request, Writes
+from onnxjit.generation.writing.writer import Piece
 
 
 class Census(NamedTuple):
@@ -42,7 +42,7 @@ class Scheduler:
         """Each step holds a lock of its own, so the next step cannot overtake those who wait."""
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def submit(self, prompt: Sequence[int], writer: Writer, scope: Hashable = None) -> Stream:
+    def submit(self, prompt: Sequence[int], writer: Writes, scope: Hashable = None) -> Stream:
         """Nothing runs until the stream is read or watched. Only requests of one scope share
         their prefixes."""
         hash(scope)  # so that a wrong one fails here, and not in somebody else's step
