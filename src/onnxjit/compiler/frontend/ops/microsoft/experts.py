@@ -30,6 +30,7 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Tensor], Tensor]] = {
     "gelu": lambda g, x: activation.gelu(g, x, "tanh"),
     "silu": activation.swish,
 }
+_GATED = "swiglu", "geglu"
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,16 @@ class Mixture(Attributes):
     @property
     def fused(self) -> int:
         """How many projections the first weights hold."""
-        return 2 if self.activation_type == "swiglu" and self.swiglu_fusion else 1
+        return 2 if self.activation_type in _GATED and self.swiglu_fusion else 1
 
     def activate(self, x: Tensor, linear: Tensor | None) -> Tensor:
         """`linear` is the third projection, if there is one."""
         g, limit = x.g, self.swiglu_limit
         refuse(
             use_sparse_mixer=self.use_sparse_mixer and linear,
-            activation_type=self.activation_type not in ("swiglu", *_ACTIVATIONS),
+            activation_type=self.activation_type not in (*_GATED, *_ACTIVATIONS),
         )
-        if self.activation_type != "swiglu":
+        if self.activation_type not in _GATED:
             x = _ACTIVATIONS[self.activation_type](g, x)
             return x * linear if linear else x
         if self.swiglu_fusion not in (0, 1, 2) or bool(self.swiglu_fusion) == bool(linear):
@@ -96,6 +97,10 @@ class Mixture(Attributes):
             half = x.shape[1] // 2
             second, step = (1, 2) if self.swiglu_fusion == 1 else (half, 1)
             x, linear = x.slice(1, 0, half, step), x.slice(1, second, half, step)
+        if self.activation_type == "geglu":
+            is_plain = (self.activation_alpha, self.activation_beta, limit) == (1, 0, math.inf)
+            refuse(activation_type=not is_plain)
+            return _ACTIVATIONS["gelu"](g, x) * linear
         gate = activation.swish(g, x.map("min", limit), self.activation_alpha)
         return gate * (linear.clamp(-limit, limit) + self.activation_beta)
 
