@@ -55,6 +55,7 @@ def add_embedding(folder):
     ids, features = net.input("ids", ["b", "t"], np.int64), net.input("image", ["n", WIDTH])
     rows = net.Squeeze(net.Unsqueeze(net.Gather(TABLE, ids), axes=[0]), axes=[0])
     rows = net.ScatterND(rows, net.Transpose(net.NonZero(net.Equal(ids, MARKER))), features)
+    rows = net.Add(rows, net.ReduceSum(features))
     net.graph.node.append(helper.make_node("Identity", [rows], ["inputs_embeds"]))
     (folder / "parts").mkdir()
     onnx.save(net.model(), folder / "parts/table.onnx", save_as_external_data=True, location="data")

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterable
-from typing import Any
 
-import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnxjit.compiler.frontend.loading.nodes import reads
 from onnxjit.errors import InvalidArgument, InvalidProtobuf
 from onnxjit.storage.source import Source
 
-_NAME = "embedding"
+_NAME, _IDS = "embedding", (TensorProto.INT32, TensorProto.INT64)
 
 _MERGES = {"ScatterElements": (0,), "ScatterND": (0,), "Where": (1, 2)}
 """The operators that put features among the tokens' rows, and which operands may be those rows."""
@@ -38,7 +36,7 @@ def join(source: Source, folder: str, tokens: str, model: ModelProto) -> None:
         return
     weights = {tensor.name: f"{_NAME}: {tensor.name}" for tensor in own.graph.initializer}
     inputs = [x for x in own.graph.input if x.name not in weights]
-    features = [x for x in inputs if _dtype(x).kind != "i"]
+    features = [x for x in inputs if x.type.tensor_type.elem_type not in _IDS]
     ids = [x for x in inputs if x not in features]
     if len(ids) != 1:
         names = [x.name for x in ids]
@@ -63,13 +61,10 @@ def join(source: Source, folder: str, tokens: str, model: ModelProto) -> None:
         graph.input.insert(0, helper.make_tensor_value_info(tokens, kind, [None, None]))
 
 
-def _dtype(port: ValueInfoProto) -> np.dtype[Any]:
-    return helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
-
-
 def _empty(port: ValueInfoProto) -> NodeProto:
-    shape = [x.dim_value for x in port.type.tensor_type.shape.dim]
-    value = numpy_helper.from_array(np.zeros([0, *shape[1:]], _dtype(port)))
+    kind = port.type.tensor_type
+    shape = [0, *(x.dim_value for x in kind.shape.dim[1:])]
+    value = TensorProto(data_type=kind.elem_type, dims=shape)
     return helper.make_node("Constant", [], [port.name], value=value)
 
 
