@@ -21,5 +21,8 @@ NOT_TIMED = {
     "MemcpyFromHost MemcpyToHost": "They only occur between ONNX Runtime's providers.",
     "ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer": "Python converts their one dict.",
     "com.microsoft.SparseAttention": "It has no case yet.",
+    "onnxjit.CausalConvWithState onnxjit.LinearAttention onnxjit.PagedAttention": (
+        "Only Generator runs them."
+    ),
 }
 """The operators that have no case, and why."""
