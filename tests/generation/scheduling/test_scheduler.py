@@ -172,6 +172,15 @@ def test_a_large_request_is_not_overtaken_for_ever(new_model):
 
 
 @both_kinds
+def test_a_muted_stream_keeps_pace_with_one_that_is_read_at_once(new_model):
+    scheduler = new_model().scheduler()
+    muted, eager = (scheduler.submit([i], ToyWriter(100)) for i in range(2))
+    muted.mute(True)
+    muted.watch(bool)
+    assert len(list(eager)) == 100 and len(muted.take()) >= 99
+
+
+@both_kinds
 def test_two_streams_that_do_not_fit_together_are_not_read_again_for_each_token(new_model):
     scheduler = (model := new_model()).scheduler(5)
     streams = [scheduler.submit(text(200, i), ToyWriter(100)) for i in range(2)]

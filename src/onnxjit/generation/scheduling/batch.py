@@ -78,7 +78,7 @@ class Batch:
     def _plan(self, running: list[Request]) -> list[Share]:
         for request in running:
             if request.runs_alone:
-                running = [request]
+                running, request.runs_alone = [request], False
                 break
         shares, prepared = self._caches.choose(running), []
         for share in shares:
@@ -122,7 +122,6 @@ class Batch:
             return
         self._is_torn, row = True, 0
         for request, end, proposal in shares:
-            request.runs_alone = False
             if end < len(request.tokens):
                 self._caches.advance(request, end)
                 continue

@@ -50,9 +50,11 @@ class Request:
     def wants_a_step(self) -> bool:
         """One that must first be read again waits until its reader has nothing left. Otherwise
         two readers that take turns could evict each other for every token."""
-        return self.is_wanted and (
-            self.is_muted or len(self.pieces) - self.taken < (AHEAD if self.hold else 1)
-        )
+        return self.is_wanted and self.unread() < (AHEAD if self.hold else 1)
+
+    def unread(self) -> int:
+        """How far it is ahead of its reader. The reader of a muted one waits for its end."""
+        return 0 if self.is_muted else len(self.pieces) - self.taken
 
     def write(self, logits: Array, row: int, proposal: Sequence[int]) -> int:
         """Picks tokens from `row` on while they are the proposed ones, and counts those."""
@@ -81,10 +83,11 @@ class Request:
         """Gives up the cache after an interrupted step. A writer that was interrupted cannot be
         trusted, so a new one writes the same pieces again, unseen."""
         self.hold = None
-        if self._is_writing:
+        if self._is_writing and not self.has_ended:
             self.writer = self.writer.anew()
             del self.tokens[self.prompt_length :]
             self._is_writing = False
+        self.notify()
 
     def notify(self) -> None:
         if self.watcher and (not self.is_muted or self.has_ended):

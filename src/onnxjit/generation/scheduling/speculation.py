@@ -6,11 +6,13 @@ from onnxjit.generation.scheduling.proposals import Proposer
 
 MOST_PROPOSED = 15
 
-_CHEAP_ROWS, _CHEAP_ROW, _DEAR_ROW = 4, 0.1, 0.25
-"""The first rows of a step mostly wait for the weights, and later ones for the arithmetic. The
-costs are shares of a step of one row, with int4 weights."""
+_FIRST_ROWS, _ROW, _SURCHARGE = 4, 0.1, 0.15
+"""The first rows of a step mostly wait for the weights, and later ones also for the arithmetic.
+The costs are shares of a step of one row, with int4 weights. With experts every row is dear."""
 
-_SCALES = 0.25, 4.0
+_SCALES = 0.25, 7.0
+_FIRST_GAIN, _LAST_GAIN = 20.0, 2.0
+"""The first steps move the estimate most, since the model may be far from the usual one."""
 
 
 class Speculation:
@@ -19,12 +21,13 @@ class Speculation:
     def __init__(self) -> None:
         self._seconds, self._scale = 0.0, 1.0
         """The time of a step of one row, and a factor on the usual cost of further rows."""
+        self._gain = _FIRST_GAIN
         self._usual_cost = 1.0
         """That of the recent steps, on which the time of one row rests."""
 
     def _cost(self, rows: int) -> float:
-        cheap = min(rows, _CHEAP_ROWS)
-        return 1 + self._scale * ((cheap - 1) * _CHEAP_ROW + (rows - cheap) * _DEAR_ROW)
+        surcharge = max(rows - _FIRST_ROWS, 0) * _SURCHARGE * min(self._scale, 1)
+        return 1 + (rows - 1) * _ROW * self._scale + surcharge
 
     def _growth(self, rows: int) -> float:
         """The share by which one more row makes a step longer."""
@@ -43,11 +46,13 @@ class Speculation:
         self._seconds *= 1 + 0.6 * error
         self._usual_cost += 0.3 * (cost - self._usual_cost)
         if abs(contrast) > 0.02:
-            self._scale = min(max(self._scale * (1 + 2 * error * contrast), _SCALES[0]), _SCALES[1])
+            change = min(max(self._gain * error * contrast, -0.3), 0.4)
+            self._scale = min(max(self._scale * (1 + change), _SCALES[0]), _SCALES[1])
+            self._gain += 0.05 * (_LAST_GAIN - self._gain)
 
     def least_chance(self, rows: int) -> float:
         """The chance that a proposed token must exceed in a step of so many sequences."""
-        return rows * self._growth(rows) if rows > 1 else self._scale * _CHEAP_ROW
+        return rows * self._growth(rows) if rows > 1 else self._scale * _ROW
 
     def propose(self, rows: int, offers: list[tuple[Proposer, int, list[int]]]) -> None:
         """Fills each offer's list with at most its count of tokens. The likeliest are added for as

@@ -127,7 +127,7 @@ class Turns:
 
     def choose(self, running: list[Request]) -> list[Share]:
         """Running ahead of a reader gains nothing here, so those who wait go first."""
-        request = min(running, key=lambda x: (len(x.pieces) > x.taken, x.hold.last_turn))
+        request = min(running, key=lambda x: (x.unread() > 0, x.hold.last_turn))
         request.hold.last_turn = next(self._turns)
         read, floor = request.read, request.hold.floor
         end = max(request.prompt_length, floor, read + 1)
