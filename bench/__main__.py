@@ -10,7 +10,7 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from bench import avx2, language, language_service, off_path, padded, scheduling, starts
+from bench import avx2, language, language_service, off_path, padded, sampling, scheduling, starts
 from bench.method import OPENVINO, ORT, OURS, SETTLE, compare, heading, row, start
 from bench.models import model_path, with_open_image_size
 from bench.worker import Worker
@@ -30,7 +30,12 @@ from bench.workloads import (
 
 ENGINES = OURS, ORT, OPENVINO
 SEPARATE = (
-    off_path.TABLES | padded.TABLES | language.TABLES | scheduling.TABLES | language_service.TABLES
+    off_path.TABLES
+    | padded.TABLES
+    | language.TABLES
+    | sampling.TABLES
+    | scheduling.TABLES
+    | language_service.TABLES
 )
 """The tables that have models of their own."""
 

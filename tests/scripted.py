@@ -19,14 +19,15 @@ def decoded(tokenizer, prompt, tokens):
 
 
 class Script:
-    def __init__(self, folder, template=None, special=(), plain=(), limit=50_000):
+    def __init__(self, folder, template=None, special=(), plain=(), config=None):
         """`special` and `plain` are the added tokens."""
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
         added = [
             {"id": 256 + n, "content": x, "special": x not in plain} | flags
             for n, x in enumerate(dict.fromkeys([END, *special, *plain]))
         ]
-        config = {"bos_token": END, "eos_token": END, "chat_template": template}
+        limit, config = 50_000, config or {"chat_template": template}
+        config |= {"bos_token": END, "eos_token": END}
         for name, content in [
             ("tokenizer.json", byte_tokenizer() | {"added_tokens": added}),
             ("tokenizer_config.json", config),

@@ -29,6 +29,7 @@ from support import error
 
 import onnxjit
 from onnxjit.cli.generate import generate
+from onnxjit.cli.main import app
 from onnxjit.generation.generator import model_of
 
 
@@ -168,7 +169,40 @@ def test_stops(generator):
     assert list(generator.generate([7, 8], **sampled)) == endless[: endless.index(2)]
 
 
-@pytest.mark.parametrize("option", [{"top_k": 40}, {"top_p": 0.9}], ids=str)
+def test_an_answer_tells_how_it_went(generator):
+    def facts(prompt, **options):
+        answer = generator.generate(prompt, **{"stop_tokens": ()} | options)
+        assert list(answer) == [x.token for x in answer.logprobs] or not answer.logprobs
+        return answer.finish_reason, answer.prompt_tokens, answer.completion_tokens
+
+    answer = generator.generate(PROMPT[:5], stop_tokens=(), logprobs=2)
+    tokens = [next(answer) for _ in range(3)]
+    answer.close()
+    assert not list(answer) and (answer.finish_reason, len(answer.logprobs)) == (None, 3)
+    assert [x.top[0].token for x in answer.logprobs] == tokens
+    assert facts(PROMPT[:5], max_new_tokens=4, logprobs=True) == ("length", 5, 4)
+    assert facts(PROMPT[:5], max_new_tokens=0) == ("length", 5, 0)
+    assert facts(PROMPT[:5], stop_tokens=tokens[:1]) == ("stop", 5, 0)
+    assert facts([7] * 698, max_new_tokens=None) == ("context", 698, 3)
+
+
+def test_a_chat_calls_a_tool_and_takes_its_own_message_back(generator):
+    parameters = {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    tools, messages = (
+        [{"name": "light", "parameters": parameters}],
+        [{"role": "user", "content": "a"}],
+    )
+    answer = generator.chat(messages, tools=tools, tool_choice="required")
+    (call,) = answer.message()["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == answer.tool_calls[0].arguments
+    assert answer.finish_reason == "tool_calls" and list(answer.tool_calls[0].arguments) == ["on"]
+    messages += [answer.message(), {"role": "tool", "tool_call_id": call["id"], "content": "done"}]
+    for scope, is_kept in ((None, True), ("other", False)):
+        answer = generator.chat(messages, tools=tools, schema={"enum": [1, 2]}, scope=scope)
+        assert "".join(answer) in ("1", "2") and (answer.cached_tokens > 0) == is_kept
+
+
+@pytest.mark.parametrize("option", [{"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str)
 def test_a_sampling_option_samples_without_a_temperature(option, generator):
     def answer(**options):
         return list(generator.generate([7], max_new_tokens=9, seed=0, stop_tokens=(), **options))
@@ -207,6 +241,14 @@ def test_text_comes_in_whole_characters(generator):
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"top_p": "1"}, "top_p"),
         ([1], {"seed": -1}, "seed"),
+        ([1], {"min_p": 2}, "min_p"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty"),
+        ([1], {"presence_penalty": float("inf")}, "presence_penalty"),
+        ([1], {"logit_bias": {256: 1}}, "logit_bias has the token 256"),
+        ([1], {"logit_bias": {1: "1"}}, "value of logit_bias"),
+        ([1], {"stop": ["a", ""]}, "Each stop"),
+        ([1], {"scope": []}, "scope"),
+        ("a" * 99_999, {}, "at least"),
         ([1], {"max_new_tokens": "9"}, "max_new_tokens"),
         ([1], {"stop_tokens": "\n"}, "stop_tokens must be a list"),
     ],
@@ -290,6 +332,24 @@ def test_a_chat_ends_an_answer_at_the_tokenizers_end_token(
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
     generate(str(folder))
     assert "8 tokens read, 0 written" in capsys.readouterr().err
+
+
+def test_the_command_answers_through_a_template_if_there_is_one(folder_of, tmp_path, capsys):
+    def printed(*words):
+        app(["generate", str(folder), "--max-new-tokens=4", *words], standalone_mode=False)
+        return capsys.readouterr()
+
+    folder = folder_of()
+    expected = printed("--raw", "<s>Be brief<u>Hi<a>")
+    assert printed("Hi", "--system=Be brief").out == expected.out
+    assert "cut at the limit of tokens" in expected.err
+    (tmp_path / "schema.json").write_text('{"const": 7}', "utf-8-sig")
+    assert printed("Hi", f"--schema={tmp_path / 'schema.json'}").out == "7\n"
+    assert "context is full" in printed("a" * 693, "--regex=a+b{9}").err
+    (folder / "chat_template.jinja").unlink()
+    assert printed("<s>Be brief<u>Hi<a>").out == expected.out
+    with pytest.raises(onnxjit.Error, match="no chat template"):
+        printed("Hi", "--system=Be brief")
 
 
 def test_a_step_rotates_and_stores_its_keys_in_the_kernel_of_their_projection(folder_of):

@@ -79,3 +79,16 @@ def test_the_configuration_adds_tokens_and_sets_their_flags(tmp_path):
     assert (ids := tokenizer.encode("<s>  <a><b><end>")) == [0, 261, 262, 263]
     assert tokenizer.end_tokens == {263}
     assert "".join(decoded(tokenizer, [2], ids)) == "<a><b>"
+
+
+@pytest.mark.parametrize("description", [byte_tokenizer, fallback_tokenizer])
+def test_the_bytes_of_tokens_spell_the_text(description, tmp_path):
+    tokenizer, text = opened(tmp_path, description()), "b a é日🙂\ufffd\x7f"
+    assert b"".join(map(tokenizer.spelling, tokenizer.encode(text))).strip() == text.encode()
+    assert tokenizer.spelling(tokenizer.size()) == b""
+
+
+def test_a_text_that_is_far_too_long_is_given_up(tmp_path):
+    tokenizer = opened(tmp_path, byte_tokenizer())
+    assert 20 < len(tokenizer.encode("a" * 100_000, most=10)) < 2000
+    assert len(tokenizer.encode("a" * 2000, most=1000)) == 2000

@@ -122,7 +122,8 @@ class LanguageModel:
     def checked(self, name: str, tokens: object) -> list[int]:
         if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
             raise WrongType(f"{name} must be a list of token ids, not {type(tokens)}.")
-        ids, size = [count_of(f"Each token of {name}", x) for x in tokens], self.vocabulary
+        each, size = f"Each token of {name}", self.vocabulary
+        ids = [x if type(x) is int and x >= 0 else count_of(each, x) for x in tokens]
         if size and max(ids, default=0) >= size:
             raise InvalidArgument(f"{name} has the token {max(ids)}, but the model has {size}.")
         return ids

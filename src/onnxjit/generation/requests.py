@@ -77,8 +77,9 @@ class Requests:
         prompt, reply = conversation.prompt(history, offered, variables, model.limit)
         request = self._request(prompt, options, model.stop_tokens | conversation.end_tokens)
 
-        is_named = bool(forced) and tool_choice != "required"
-        is_single = is_named or not parallel_tool_calls
+        # A model that has not learned to call tools does not know when to stop calling them.
+        may_repeat = not forced or (tool_choice == "required" and conversation.knows_tools)
+        is_single = not (may_repeat and parallel_tool_calls)
         if is_constrained := bool(forced) or options.constrains:
             reply = _enforceable(reply, forced or offered, variables.get("enable_thinking") is True)
             request = self._constrained(request, reply, forced or offered, is_single, bool(forced))

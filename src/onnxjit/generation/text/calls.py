@@ -272,9 +272,17 @@ class CallFormat:
                 break
             start = cursor.at
         cursor.at = start
+        if calls and (self.between or self.closing).startswith(cursor.text[start:]):
+            cursor.at = len(cursor.text)  # the answer was cut within the markup
         for piece in PIECE.findall(self.closing) if calls else ():
             cursor.skips(piece)  # a model may leave some out
         return calls
+
+    def variants(self) -> list[CallFormat]:
+        """Models also put several objects between one pair of tags, as a list."""
+        if not isinstance(self.syntax, Objects) or self.opening.rstrip().endswith("["):
+            return [self]
+        return [self, CallFormat(self.opening + "[", self.syntax, ",", "]" + self.closing)]
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         """Only the formats of templates that write no calls themselves are written."""

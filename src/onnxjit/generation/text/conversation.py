@@ -23,9 +23,8 @@ _ABOUT_TOOLS = """\
 You can call these tools, each of which is described in JSON:
 {tools}
 
-To call one, write:
-{call}
-Its result comes back in <tool_response> tags. If no tool helps, answer in plain words."""
+If no tool helps, or once you have its result, answer in plain words. To call a tool, write:
+{call}"""
 
 
 class Conversation:
@@ -42,6 +41,11 @@ class Conversation:
             tokenizer.added[x] for x in ends if tokenizer.added.get(x) in tokenizer.special
         }
         """The tokens that end the assistant's turn, which the model's files may not list."""
+
+    @property
+    def knows_tools(self) -> bool:
+        """Whether the model has a format of calls of its own."""
+        return self._probes.own_calls is not None
 
     @property
     def _calls(self) -> CallFormat:
@@ -116,7 +120,9 @@ class Conversation:
                 message = _with_short_ids(message)
             if is_result := message["role"] == "tool" and not probes.takes_results:
                 before = fitted.pop()["content"] + "\n" if follows_result else ""
-                text = f"{before}<tool_response>\n{message['content']}\n</tool_response>"
+                text = (
+                    f"{before}The tool {message['name'] or 'call'} returned: {message['content']}"
+                )
                 message = {"role": "user", "content": text}
             fitted.append(message)
             follows_result = is_result

@@ -62,7 +62,9 @@ class Tool:
 def as_json(name: str, value: object) -> Any:
     """A copy that holds only what JSON can, which is all that a template gets to see."""
     try:
-        return json.loads(json.dumps(value, ensure_ascii=False, default=_plain).encode())
+        return json.loads(
+            json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+        )
     except UnicodeEncodeError as error:
         raise InvalidArgument(f"{name} is no valid Unicode: {error}.") from None
     except (TypeError, ValueError, RecursionError) as error:

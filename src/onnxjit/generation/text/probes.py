@@ -181,6 +181,8 @@ def _learned(full: str, empty: str, both: str) -> CallFormat:
     them back."""
     start, syntax = _syntax(full, empty)
     syntax.read(cursor := Cursor(full, start), _TOOLS)
+    if isinstance(syntax, calls.Tagged):  # reading stops short of the white space after a value
+        cursor.at += len(syntax.after_value) - len(syntax.after_value.rstrip())
     between = None
     if both:
         between = both[cursor.at : both.index(_SECOND) - full.index(_FIRST) + start]

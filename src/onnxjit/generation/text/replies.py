@@ -110,8 +110,9 @@ class _TagReader(Reader):
         """Waits until it is clear how the message begins."""
         words = (text := self._release() + text).lstrip()
         if self._opening and words.startswith(self._opening):
+            rest = words.removeprefix(self._opening)
             self._begin_reasoning()
-            return words.removeprefix(self._opening)
+            return rest
         squeezed, starts = "".join(words.split()), _UNMARKED_STARTS if self._form.calls else ()
         if squeezed.startswith(starts):
             self._state = self._in_calls
@@ -173,7 +174,8 @@ class _TagReader(Reader):
         cursor, done, between = Cursor(text), 0, []
         while self._trigger and (start := text.find(self._trigger, cursor.at)) >= 0:
             cursor.at = start
-            if not (calls := self._form.calls.read(cursor, self._tools)):
+            readings = (form.read(cursor, self._tools) for form in self._form.calls.variants())
+            if not (calls := next((x for x in readings if x), [])):
                 cursor.at = start + 1
                 continue
             self._calls += calls

@@ -38,12 +38,12 @@ class Tokenizer:
             raise NoSuchFile(f"{folder} has no tokenizer.json, so the prompt must be token ids.")
         special = SpecialTokens(folder)
         try:
-            draft = tokenizers.Tokenizer.from_str(_ignoring(text, ignored) if ignored else text)
-            self._tokenizer, known = _ready(draft)
+            text = _ignoring(text, ignored, exact) if ignored else text
+            self._tokenizer, known = _ready(draft := tokenizers.Tokenizer.from_str(text))
             if lacking := _lacking(known.values(), special):
-                self._tokenizer, known = _ready(draft, lacking)
-            if raw := _raw(known, exact):
-                self._tokenizer, known = _ready(draft, raw)
+                lacking |= {x: lacking[x] | {"normalized": False} for x in exact if x in lacking}
+                draft.add_tokens([tokenizers.AddedToken(x, **how) for x, how in lacking.items()])
+                self._tokenizer, known = _ready(draft)
         except Exception as error:  # the library raises no narrower kind
             raise folder.unreadable("tokenizer.json", error) from error
         self.added: dict[str, int] = {token.content: n for n, token in known.items()}
@@ -129,29 +129,17 @@ class TextStream:
         return text[len(known) :] if text.startswith(known) else self._text(self._pending)
 
 
-def _ignoring(text: str, ignored: str) -> str:
+def _ignoring(text: str, ignored: str, exact: Collection[str]) -> str:
     description = json.loads(text)
+    for token in description.get("added_tokens", ()):
+        token["normalized"] &= token["content"] not in exact
     steps = [{"type": "Replace", "pattern": {"String": ignored}, "content": ""}]
     steps += filter(None, [description.get("normalizer")])
     return json.dumps(description | {"normalizer": {"type": "Sequence", "normalizers": steps}})
 
 
-def _raw(known: dict[int, Any], texts: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Flags under which these tokens are found before the text is normalized."""
-    kept = ("single_word", "lstrip", "rstrip", "special")
-    return {
-        token.content: {flag: getattr(token, flag) for flag in kept} | {"normalized": False}
-        for token in known.values()
-        if token.normalized and token.content in texts
-    }
-
-
-def _ready(draft: Any, flags: dict[str, Any] | None = None) -> tuple[Any, dict[int, Any]]:
+def _ready(draft: Any) -> tuple[Any, dict[int, Any]]:
     """What encodes, and its added tokens. From release 1 of the library on, that is compiled."""
-    from tokenizers import AddedToken
-
-    if flags:
-        draft.add_tokens([AddedToken(text, **how) for text, how in flags.items()])
     if hasattr(draft, "compile"):
         draft.padding = draft.truncation = None
         return (compiled := draft.compile()), compiled.added_tokens

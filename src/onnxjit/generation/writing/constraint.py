@@ -19,6 +19,10 @@ _SPECIAL = b"\xff"
 """llguidance takes a token whose bytes begin so for one that no text matches."""
 
 
+_MOST_DIGITS = 20
+"""JSON sets no limit, and a small model may repeat a digit for ever. 64 bits need no more."""
+
+
 class _Spellings(SimpleNamespace):
     """A tokenizer as llguidance wants it, which also calls it to encode."""
 
@@ -36,6 +40,9 @@ class Vocabulary:
             _SPECIAL + text if token in tokenizer.special or not text else text
             for token, text in enumerate(map(tokenizer.spelling, range(size)))
         ]
+        self.digits = {token: len(text) for token, text in enumerate(tokens) if text.isdigit()}
+        self.letter = [tokens.index(b"x")] if b"x" in tokens else []
+        """Where this token fits, digits are a part of a string."""
         # Each request has its own stop tokens, so llguidance gets one that no model writes.
         spellings = _Spellings(tokens=[*tokens, _SPECIAL + b"<end>"], encode=tokenizer.encode)
         spellings.eos_token_id, spellings.bos_token_id = size, None
@@ -49,17 +56,22 @@ class Vocabulary:
             matcher.compute_bitmask()  # only this finds that no text fits
         if matcher.is_error():
             raise InvalidArgument(f"Cannot use {grammar.subject}: {_cause(matcher)}")
-        return Constraint(matcher, self.size, stop_tokens)
+        return Constraint(matcher, self, stop_tokens, grammar.is_json)
 
 
 class Constraint:
     """A place in a grammar. A stop token ends the text only where the grammar could end."""
 
-    def __init__(self, matcher: Any, size: int, stop_tokens: frozenset[int]) -> None:
-        self._matcher, self._size, self._stop_tokens = matcher, size, stop_tokens
+    def __init__(
+        self, matcher: Any, vocabulary: Vocabulary, stop_tokens: frozenset[int], is_json: bool
+    ) -> None:
+        self._matcher, self._vocabulary, self._stop_tokens = matcher, vocabulary, stop_tokens
+        self._is_json, self._digits = is_json, 0
 
     def copy(self) -> Constraint:
-        return Constraint(self._matcher.deep_copy(), self._size, self._stop_tokens)
+        """Of a constraint that has not advanced."""
+        matcher = self._matcher.deep_copy()
+        return Constraint(matcher, self._vocabulary, self._stop_tokens, self._is_json)
 
     def is_complete(self) -> bool:
         """Whether nothing can follow."""
@@ -74,13 +86,19 @@ class Constraint:
         """
         if self.is_complete():  # the grammar holds only the empty text
             return None
-        if sampler.truncates or not self._allows(token := sampler.pick(logits)):
-            token = self._masked_pick(sampler, logits)
+        ends_number = self._digits >= _MOST_DIGITS and self._is_in_number()
+        if sampler.truncates or ends_number or not self._allows(token := sampler.pick(logits)):
+            token = _pick_among(self._allowed(logits.size, ends_number), sampler, logits)
         if self._stops_at(token):
             return None
         self._matcher.consume_token(token)
         self._check()
+        more = self._vocabulary.digits.get(token)
+        self._digits = self._digits + more if more else 0
         return token
+
+    def _is_in_number(self) -> bool:
+        return self._is_json and not self._matcher.validate_tokens(self._vocabulary.letter)
 
     def _stops_at(self, token: int) -> bool:
         return token in self._stop_tokens and self._matcher.is_accepting()
@@ -88,30 +106,40 @@ class Constraint:
     def _allows(self, token: int) -> bool:
         if self._stops_at(token):
             return True
-        return token < self._size and self._matcher.validate_tokens([token]) == 1
+        return token < self._vocabulary.size and self._matcher.validate_tokens([token]) == 1
 
-    def _masked_pick(self, sampler: Sampler, logits: Array) -> int:
-        best_of(logits)  # the mask must not hide a NaN
+    def _allowed(self, size: int, ends_number: bool) -> Array:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = np.unpackbits(bits, count=logits.size, bitorder="little").view(bool)
-        allowed[self._size :] = False
+        allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
+        allowed[self._vocabulary.size :] = False
         if self._matcher.is_accepting():
-            allowed[[x for x in self._stop_tokens if x < logits.size]] = True
-        if np.count_nonzero(allowed) > logits.size // 2:
-            scores, tokens = logits.copy(), None
-            scores[(~allowed).nonzero()[0]] = -np.inf
-        else:
-            scores = logits.take(tokens := allowed.nonzero()[0])
-        if scores.max(initial=-np.inf) == -np.inf:
-            raise Fail("The model can write none of the tokens that the grammar allows next.")
-        picked = sampler.pick(scores)
-        return picked if tokens is None else int(tokens[picked])
+            allowed[[x for x in self._stop_tokens if x < size]] = True
+        if ends_number:
+            others = allowed.copy()
+            others[[x for x in self._vocabulary.digits if x < size]] = False
+            return others if others.any() else allowed
+        return allowed
 
     def _check(self) -> None:
         if self._matcher.is_error():
             raise Fail(f"The grammar cannot go on: {_cause(self._matcher)}")
 
 
+def _pick_among(allowed: Array, sampler: Sampler, logits: Array) -> int:
+    best_of(logits)  # the mask must not hide a NaN
+    if np.count_nonzero(allowed) > logits.size // 2:
+        scores, tokens = logits.copy(), None
+        scores[(~allowed).nonzero()[0]] = -np.inf
+    else:
+        scores = logits.take(tokens := allowed.nonzero()[0])
+    if scores.max(initial=-np.inf) == -np.inf:
+        raise Fail("The model can write none of the tokens that the grammar allows next.")
+    picked = sampler.pick(scores)
+    return picked if tokens is None else int(tokens[picked])
+
+
 def _cause(matcher: Any) -> str:
-    return printable(" ".join(matcher.get_error().split()))[:400]
+    if (error := matcher.get_error()).startswith("NoExtension"):
+        return "no text fits it."
+    return printable(" ".join(error.removesuffix("<non-verbose/>").split()))[:400]

@@ -33,6 +33,7 @@ class Grammar:
         self._tokenizer = tokenizer
         self._rules: list[str] = []
         self._inner: list[dict[str, Any]] = []
+        self.is_json = not options or options.schema is not None
         self.subject = "the tools' parameters"
         """What an error should blame."""
         choices = [self._calls(reply.calls, tools, is_single)] if tools and reply.calls else []
@@ -73,7 +74,7 @@ class Grammar:
             if piece in added:
                 words += [_quoted(plain), f"<[{added[piece]}]>"]
             plain = "" if piece in added else plain + piece
-        return " ".join(filter(None, [*words, _quoted(plain)])) or '""'
+        return " ".join(filter(None, [*words, _quoted(plain)]))
 
     def _until(self, markup: str) -> str:
         """Any text without the markup's first tag, and then the markup."""
@@ -140,7 +141,7 @@ class Grammar:
 
     def _in_order(self, tool: Tool, items: Mapping[str, str], separator: str) -> str:
         """The required arguments and any of the others, in the schema's order."""
-        first = later = '""'  # the arguments from some key on, without and with one before them
+        first = later = ""  # the arguments from some key on, without and with one before them
         for key in reversed(list(items)):
             here = self._rule(f"{items[key]} {later}")
             is_optional = key not in tool.required

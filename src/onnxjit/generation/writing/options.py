@@ -73,6 +73,8 @@ class Options:
         self.logit_bias = _biases({} if logit_bias is None else logit_bias)
 
         self.stop, self.stop_tokens = _stop_strings(() if stop is None else stop), stop_tokens
+        if isinstance(logprobs, bool):  # as OpenAI's chat has it
+            logprobs = 0 if logprobs else None
         self.logprobs = _optional_count("logprobs", logprobs)
         self.schema, self.grammar, self.regex = schema, grammar, regex
         given = [x for x in ("schema", "grammar", "regex") if getattr(self, x) is not None]
