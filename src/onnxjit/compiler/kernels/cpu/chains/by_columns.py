@@ -26,7 +26,6 @@ from onnxjit.compiler.kernels.launch import (
     Size,
     merge_axes,
     show,
-    value,
     values,
 )
 from onnxjit.compiler.kernels.weights import once_per_object
@@ -36,13 +35,15 @@ from onnxjit.compiler.problems import Chain, Columns, Contraction, Rows, Stage, 
 from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan import dims
-from onnxjit.plan.dims import ceil_div, maximum, round_up
+from onnxjit.plan.dims import ceil_div, maximum, minimum, round_up
 from onnxjit.plan.records import THREADS
 
 _NORMALIZED = "normalized"
 _TILES_PER_BLOCK, _MOST_ROWS = 16, 128
 _MOST_PANELS = 8
-_ITEMS_PER_THREAD = 8
+_FEWEST_PER_THREAD, _MOST_PER_THREAD = 2, 8
+"""A thread has as many items as there are rows, within these bounds. Each item starts its streams
+of weights anew, which costs one row more than uneven shares do."""
 _MOST_PRODUCTS = 4
 _HEAD_SIZES = range(16, 257)
 _FEWEST_ITEMS = 24
@@ -80,7 +81,8 @@ class ProjectionsKernel:
     products: tuple[Gemm, ...]
     maps: tuple[tuple[_Heads, ...], ...]
     """Those of each product."""
-    block_widths: tuple[Size, ...]
+    units: tuple[Size, ...]
+    """Each product is cut between its columns only at multiples of this."""
     grid: tuple[Size, ...]
     height: Size
     block_height: Size
@@ -98,13 +100,18 @@ class ProjectionsKernel:
             with k.when(taken.load().ne(down)):
                 self._take(k, *rows)
                 taken.store(down)
-            widths = values(k, self.block_widths)
-            for product, maps, wide in zip(self.products, self.maps, widths, strict=True):
-                columns = across * wide, ((across + 1) * wide).min(value(k, product.width))
+            for product, maps, unit in zip(self.products, self.maps, self.units, strict=True):
+                columns = self._share(k, product, unit, across)
                 with k.when(columns[0] < columns[1]):
                     product.multiply(k, block := product.block(k, (), rows, columns))
                     for heads in maps:
                         heads.write(k, block)
+
+    def _share(self, k: Code, product: Gemm, unit: Size, number: Value) -> tuple[Value, Value]:
+        """The columns of a product that an item takes. Shares differ by at most one unit."""
+        width, step, count = values(k, (product.width, unit, self.grid[1]))
+        units = (width + (step - 1)) // step
+        return number * units // count * step, ((number + 1) * units // count * step).min(width)
 
     def _take(self, k: Code, top: Value, bottom: Value) -> None:
         first = self.products[0]
@@ -147,8 +154,9 @@ def launch(
     units = [unit_of[x.width] for x in blockings]
     panels = [ceil_div(x.width, unit) for x, unit in zip(blockings, units, strict=True)]
     widest = max(map(dims.static, panels))
-    wanted = maximum(ceil_div(_ITEMS_PER_THREAD * THREADS, down), ceil_div(widest, _MOST_PANELS))
-    across = ceil_div(widest, ceil_div(widest, wanted))
+    each = minimum(maximum(height, _FEWEST_PER_THREAD), _MOST_PER_THREAD)
+    fewest = ceil_div(widest, _MOST_PANELS * THREADS) * THREADS
+    across = minimum(maximum(ceil_div(each * THREADS, down), fewest), widest)
     widths = [ceil_div(count, across) * unit for count, unit in zip(panels, units, strict=True)]
     packers = [RowPacker.plan(args, first.kernel, first.depth, tall)]
     for x in blockings[1:]:  # rows that take factors from the weights serve no other product
@@ -163,7 +171,7 @@ def launch(
             for x, wide, packer in zip(blockings, widths, packers, strict=True)
         ),
         tuple(tuple(_Heads.plan(args, target, *x) for x in own) for own in maps),
-        tuple(map(args.size, widths)),
+        tuple(map(args.size, units)),
         tuple(map(args.size, grid)),
         args.size(height),
         args.size(tall),

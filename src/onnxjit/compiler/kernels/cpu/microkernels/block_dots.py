@@ -14,11 +14,12 @@ from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
     Packing,
+    Prefetch,
     Tile,
     Use,
     heights_up_to,
 )
-from onnxjit.compiler.kernels.cpu.microkernels.block_quantized import BlockQuantized
+from onnxjit.compiler.kernels.cpu.microkernels.block_quantized import BYTES_AHEAD, BlockQuantized
 from onnxjit.compiler.kernels.cpu.microkernels.geometry import Geometry
 from onnxjit.compiler.kernels.engine import Knobs
 from onnxjit.compiler.language.code import Code
@@ -32,6 +33,10 @@ from onnxjit.plan.records import Array
 _BLOCKS = (16, 32)
 
 _VECTORS, _LOWER = 2, (1, 2, 4)
+
+_SPACING = 256
+"""One row is so fast that its loads keep the hardware's prefetcher going, and asking for every line
+makes it a tenth slower on Zen 4. More rows are a fifth slower without that."""
 
 _ROUNDS = 1.5 * 2**23
 
@@ -108,6 +113,13 @@ class BlockDots(MicroKernel):
     def lower(self, finely: bool) -> Sequence[int]:
         return _LOWER
 
+    def prefetcher(self, k: Code, panel: Value, upcoming: Value, tiles: Value) -> Prefetch:
+        """One tile stays ahead in its own panel. Several share the next, so that memory is busy
+        while each of them computes."""
+        size, own = self.codes.size, panel.address() + BYTES_AHEAD
+        start = (tiles > 1).select(upcoming.address(), own)
+        return Prefetch.shared(k, start, tiles, size, size)
+
     def scaled(
         self, dots: Value, record: Value, factors: tuple[Value, Value], total: Value
     ) -> Value:
@@ -120,8 +132,13 @@ class BlockDots(MicroKernel):
         codes, lanes = self.codes, self.lanes
         stored, first = k.var(tile.panel.start), k.var(tile.rows[0])
         starts, left = range(0, codes.columns, lanes), U8 if codes.bits == 8 else U4
+        ahead = tile.panel.ahead
+        assert ahead
+        if len(tile.rows) == 1:
+            ahead = ahead._replace(spacing=codes.size // max(codes.size // _SPACING, 1))
         for _ in k.range(0, tile.panel.depth, codes.block):
-            codes.prefetch(weights := stored.get())
+            weights = stored.get()
+            ahead.advance(k)
             records = [first.get() + n * self.record for n in range(len(tile.rows))]
             zeros = (
                 k.const(0, I32)

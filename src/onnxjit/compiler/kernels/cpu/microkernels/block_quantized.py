@@ -22,7 +22,7 @@ from onnxjit.compiler.target import Target
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import Array, DType
 
-_BYTES_AHEAD = 4096
+BYTES_AHEAD = 6144
 
 
 @frozen()
@@ -87,7 +87,7 @@ class BlockQuantized:
 
     def prefetch(self, block: Value) -> None:
         for byte in range(0, self.size, CACHE_LINE):
-            (block + (byte + _BYTES_AHEAD)).prefetch()
+            (block + (byte + BYTES_AHEAD)).prefetch()
 
     def factors(self, block: Value, column: Index) -> tuple[Value, Value]:
         """The scales of a vector of columns, and the weights that their code 0 stands for."""
