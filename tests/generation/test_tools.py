@@ -288,12 +288,19 @@ PARTS = [{"type": "text", "text": "b"}, {"type": "text", "text": "c"}]
             "system: a\n\nb|user: c|user: d|",
         ),
         ("", [("user", "a"), ("assistant", "")], "user: a|"),
+        ("", [("tool", {"a": [1]})], 'user: The tool call returned: {"a": [1]}|'),
     ],
 )
 def test_messages_take_a_form_that_the_template_accepts(check, messages, expected, tmp_path):
     script = script_of(tmp_path, template(check=check))
     prompt = script.spelled(chat(script, [said(*x) for x in messages]).prompt)
     assert prompt.replace("<|turn|>", "").replace(END, "|") == expected + "assistant: "
+
+
+def test_the_older_form_of_a_call(thinker):
+    asking = said("assistant", None, function_call={"name": "now", "arguments": ""})
+    request = chat(thinker, [said("user", "a"), asking, said("function", "noon", name="now")])
+    assert f"{SECOND}</tool_call>{END}<|turn|>tool: noon" in thinker.spelled(request.prompt)
 
 
 def test_a_last_message_of_the_assistant_goes_on(thinker):

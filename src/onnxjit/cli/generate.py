@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -26,10 +26,10 @@ from onnxjit.cli.common import (
 from onnxjit.cli.models import providers_named
 from onnxjit.cli.terminal import tell
 from onnxjit.errors import InvalidArgument, printable
-from onnxjit.generation.language_model import LanguageModel, PromptTooLong
-from onnxjit.generation.requests import Requests
-from onnxjit.generation.writing.options import Options
-from onnxjit.generation.writing.writer import Request
+
+if TYPE_CHECKING:
+    from onnxjit.generation.language_model import LanguageModel
+    from onnxjit.generation.writing.writer import Request
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -89,6 +89,11 @@ def generate(
     on: Devices = None,
 ) -> None:
     """Ask a language model a question, have it continue a text, or chat with it."""
+    # The other commands start sooner without these.
+    from onnxjit.generation.language_model import LanguageModel, PromptTooLong
+    from onnxjit.generation.requests import Requests
+    from onnxjit.generation.writing.options import Options
+
     options = Options(
         max_new_tokens=max_new_tokens,
         stop=stop,
@@ -182,7 +187,8 @@ def _answer(model: LanguageModel, request: Request) -> str:
     facts = [f"{len(request.prompt)} tokens read, {len(times) - 1} written"]
     facts += [f"the first after {times[1] - times[0]:.2f} s"] if times[1:] else []
     if steps := [b - a for a, b in itertools.pairwise(times[1:])]:
-        steps = steps[1:] or steps  # the first may compile
+        if model.refusal and steps[1:]:
+            del steps[0]  # a model that is not packed compiles a plan for it
         facts.append(f"{len(steps) / sum(steps):.1f} tokens a second")
     tell("; ".join(facts) + ".")
     return "".join(texts)

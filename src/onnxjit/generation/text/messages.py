@@ -143,7 +143,12 @@ def checked_messages(given: object) -> list[Message]:
         if not isinstance(role, str) or not re.fullmatch(r"\w+", role):
             raise InvalidArgument(f"{where} needs a role such as 'user', not {role!r:.80}.")
         message["role"] = {"developer": "system", "function": "tool"}.get(role, role)
-        message["content"] = _text(where, message.get("content"))
+        content = message.get("content")
+        if message["role"] == "tool" and _is_data(content):
+            content = json.dumps(content, ensure_ascii=False)
+        message["content"] = _text(where, content)
+        if older := message.pop("function_call", None):
+            message["tool_calls"] = message.get("tool_calls") or [older]
         if calls := _objects(f"{where}.tool_calls", message.pop("tool_calls", None) or ()):
             message["tool_calls"] = [
                 _call(f"{where}.tool_calls[{n}]", call) for n, call in enumerate(calls)
@@ -156,6 +161,13 @@ def checked_messages(given: object) -> list[Message]:
         for key in [key for key, value in message.items() if value is None]:
             del message[key]  # templates ask whether a key is there
     return messages
+
+
+def _is_data(result: object) -> bool:
+    """Whether a tool's result is a value, and neither text nor a list of parts."""
+    if isinstance(result, list):
+        return not (result and all(isinstance(x, dict) and "type" in x for x in result))
+    return not isinstance(result, str | None)
 
 
 def _text(where: str, content: object) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -28,15 +29,14 @@ class Sampler:
     probabilities reach `top_p`, and of those the ones at least `min_p` as likely as the best.
     That is the order of transformers. Tokens that tie with the last one kept stay too."""
 
-    def __init__(self, options: Options, seed: np.random.SeedSequence) -> None:
+    def __init__(self, options: Options, seed: int, choice: int) -> None:
         self._top_k, self._top_p, self._min_p = options.top_k, options.top_p, options.min_p
         self._is_greedy = not options.temperature
         self.truncates = options.truncates and not self._is_greedy
         """Whether ruling some tokens out can bring others into the choice."""
         # Within these bounds, float32 meets no product of zero and infinity.
         self._scale = 1 / min(max(options.temperature, 1e-37), 1e37)
-        self._random = np.random.default_rng(seed)
-        self._fractions: list[float] = []
+        self._fractions = _fractions(seed, choice)
         self._starts = np.arange(0)
         self._quiet = contextvars.Context()  # entering it is far quicker than `np.errstate`
         self._quiet.run(np.seterr, over="ignore", under="ignore")
@@ -91,15 +91,21 @@ class Sampler:
         return sums
 
     def _draw(self, weights: Array, sums: Array) -> int:
-        """The first place where the running sum reaches a random fraction, above 0, of it all."""
-        if not self._fractions:
-            self._fractions = (1 - self._random.random(64)[::-1]).tolist()
-        place = bisect_left(sums.data, goal := sums.item(-1) * self._fractions.pop())
+        """The first place where the running sum reaches a random fraction of the whole."""
+        place = bisect_left(sums.data, goal := sums.item(-1) * next(self._fractions))
         if weights.size <= _BLOCK:
             return place
         inner = self._running_sums(weights[place * _BLOCK : (place + 1) * _BLOCK])
         rest = goal - sums.item(place - 1) if place else goal
         return place * _BLOCK + bisect_left(inner.data, min(rest, inner.item(-1)))
+
+
+def _fractions(seed: int, choice: int) -> Iterator[float]:
+    """Random numbers above 0. Greedy decoding asks for none, and so imports no `numpy.random`."""
+    key = (choice,) if choice else ()
+    random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+    while True:
+        yield from (1 - random.random(64)).tolist()
 
 
 def best_of(logits: Array) -> int:

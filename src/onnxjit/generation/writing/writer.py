@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -57,19 +58,19 @@ class Request:
 
     def writer(self, choice: int = 0) -> Writer:
         """Each choice has a random stream of its own."""
-        key = (choice,) if choice else ()
-        return Writer(self, np.random.SeedSequence(self.options.seed, spawn_key=key))
+        seed = self.options.seed
+        return Writer(self, secrets.randbits(128) if seed is None else seed, choice)
 
 
 class Writer:
-    def __init__(self, request: Request, seed: np.random.SeedSequence) -> None:
-        self._request, self._seed, options = request, seed, request.options
+    def __init__(self, request: Request, seed: int, choice: int) -> None:
+        self._request, self._seeds, options = request, (seed, choice), request.options
         most = options.max_new_tokens
         self.remaining = request.room if most is None else min(most, request.room)
         """How often `write` may still be called. The last of those calls finishes the answer."""
         self.written = 0
         self._limit: FinishReason = "length" if self.remaining == most else "context"
-        self._sampler = Sampler(options, seed)
+        self._sampler = Sampler(options, seed, choice)
         is_penalized = Penalties.are_asked_by(options)
         self._penalties = Penalties(options, request.prompt) if is_penalized else None
         self._constraint = request.constraint.copy() if request.constraint else None
@@ -83,7 +84,7 @@ class Writer:
 
     def anew(self) -> Writer:
         """A writer that has written nothing, and will pick what this one picked."""
-        return Writer(self._request, self._seed)
+        return Writer(self._request, *self._seeds)
 
     def write(self, logits: Array) -> Piece:
         """Picks the next token from a row of logits, which it neither keeps nor changes."""
