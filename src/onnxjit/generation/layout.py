@@ -116,7 +116,9 @@ class Layout:
             raise self._unknown(f"its input {port.name!r} is no state with a shape and an output")
         shape, (rows, *_) = list(port.shape), self._step[self.decoder.tokens].shape or (None,)
         batch = shape.index(rows) if isinstance(rows, str) and rows in shape else 0
-        shape[batch] = size if isinstance(size := shape[batch], int) else 1
+        if not isinstance(size := shape[batch], int):  # BLOOM had its heads along the same axis
+            has_heads = size != rows and "num_heads" in str(size)
+            shape[batch] = self._folder.number("num_attention_heads", "n_head") if has_heads else 1
         if len(shape) == 4 and not isinstance(shape[2], int):
             for axis, keys in ((1, ["num_key_value_heads"]), (3, ["head_size", "head_dim"])):
                 if not isinstance(shape[axis], int):

@@ -178,7 +178,7 @@ class _Lowering:
             self._nodes(self._model.nodes, scope)
             results = {x.name: self._value(x.name, scope) for x in self._model.interface.outputs}
             tensors = {name: _exported(value) for name, value in results.items()}
-            outputs = {name: x.node for name, x in close_states(shared, tensors).items()}
+            outputs = {name: x.node for name, x in close_states(shared, inputs, tensors).items()}
         except NeedsRun:
             if not self._inputs.witness:
                 raise NeedsFeed from None

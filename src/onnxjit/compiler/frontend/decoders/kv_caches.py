@@ -11,7 +11,7 @@ from onnxjit.compiler.dtypes import COMPILED
 from onnxjit.compiler.frontend.decoders.thresholds import length_thresholds
 from onnxjit.compiler.frontend.host import operator_name
 from onnxjit.compiler.frontend.loading.model import Model, element_type
-from onnxjit.compiler.frontend.loading.nodes import all_nodes
+from onnxjit.compiler.frontend.loading.nodes import all_nodes, subgraphs
 from onnxjit.compiler.walk import postorder
 from onnxjit.plan.interface import Port
 from onnxjit.plan.records import State
@@ -55,17 +55,32 @@ def states_of(model: Model) -> tuple[State, ...]:
     """The inputs that one node turns into an output, by overwriting a part or by appending."""
     readers = _readers(model.nodes)
     outputs = {port.name for port in model.interface.outputs}
-    states = []
+    states, branches, top = [], _switched(model), set(map(id, model.nodes))
     for port in model.interface.inputs:
         if port.dtype in COMPILED and len(readers[port.name]) == 1:
             (node,) = readers[port.name]
             updated, appends = _updated(node)
             position = updated.get(list(node.input).index(port.name), len(node.output))
             copies = _copies(node.output[position : position + 1], port, readers)
+            if appends and id(node) not in top:
+                copies = [branches[name] for name in copies if name in branches]
             if output := next((name for name in copies if name in outputs), None):
                 states.append(State(port.name, output, appends))
     thresholds = length_thresholds(model) if states else ()
     return tuple(state._replace(thresholds=thresholds) for state in states)
+
+
+def _switched(model: Model) -> dict[str, str]:
+    """The outer name of each result of a branch that an input picks, as in a merged decoder. Such a
+    branch is compiled in its node's place, and no other can append to a cache in place."""
+    inputs = {port.name for port in model.interface.inputs}
+    switches = (x for x in model.nodes if x.op_type == "If" and inputs.issuperset(x.input))
+    return {
+        inner.name: outer
+        for node in switches
+        for graph in subgraphs(node)
+        for inner, outer in zip(graph.output, node.output, strict=False)
+    }
 
 
 def _copies(names: list[str], port: Port, readers: dict[str, list[NodeProto]]) -> list[str]:

@@ -87,17 +87,21 @@ def open_states(
             if not (g.assume.non_negative(had) and g.assume.non_negative(spare)):
                 raise InvalidArgument(f"The mask's length does not fit the cache {state.input!r}.")
             filled[state.input] = cache.slice(POSITIONS, 0, had)
-        g.states[filled.get(state.input, cache).node] = cache.node
+        g.states[filled.get(state.input, cache).node] = g.states[cache.node] = cache.node
     return filled
 
 
-def close_states(shared: Iterable[State], outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def close_states(
+    shared: Iterable[State], inputs: Mapping[str, Node], outputs: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     """The outputs, with whole caches for their filled parts."""
     closed = dict(outputs)
     for state in (x for x in shared if x.appends):
         node = (present := outputs[state.output]).node
         while isinstance(node.op, p.Cast | p.Slice):
             (node,) = node.inputs
-        assert isinstance(node.op, Scatter)
-        closed[state.output] = Tensor(present.g, node)
+        # The branch of a merged decoder that starts a text does not append, but gives all anew.
+        is_appended = isinstance(node.op, Scatter) and node.shape != present.shape
+        cache = Tensor(g := present.g, inputs[state.input])
+        closed[state.output] = Tensor(g, node) if is_appended else overwrite(cache, present, 0)
     return closed
