@@ -4,11 +4,10 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from decoder_folders import PROMPT, opened, stepped
 from onnx import TensorProto, helper
-from support import Net, error, normal
+from support import Net, error, normal, onnxruntime_result
 
 from onnxjit.compiler.frontend.decoders.kv_caches import states_of
 from onnxjit.compiler.frontend.loading.model import Model
@@ -159,26 +158,23 @@ def settings(model):
     return {x.name: helper.get_attribute_value(x) for x in node.attribute}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def logits_of(model, length):
+    ids, empty = np.array([PROMPT[:length]]), np.zeros((1, SHARED, 0, SIZE), np.float32)
+    feed = dict.fromkeys((x.name for x in model.graph.input), empty)
+    feed |= {"input_ids": ids, "attention_mask": ids * 0 + 1}
+    return onnxruntime_result(model, feed)[-1][0]
+
+
+def test_the_logits_are_those_of_the_model_as_written(tmp_path):
     model = Spelled(
         {"before": counted, "scores": capped, "weights": with_sinks},
         {"before": sliced, "scores": alibi},
         {"before": cut_and_indexed, "scores": added_to_padding, "repeated": in_turns},
-    )
-    folder = tmp_path_factory.mktemp("spelled")
-    onnx.save(model.model(), folder / "model.onnx")
-    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": CONTEXT}))
-    return folder
-
-
-def test_the_logits_are_those_of_the_model_as_written(folder):
-    session, ids = onnxruntime.InferenceSession(folder / "model.onnx"), np.array([PROMPT[:CONTEXT]])
-    feeds = {x.name: np.zeros((1, SHARED, 0, SIZE), np.float32) for x in session.get_inputs()}
-    (expected,) = session.run(["logits"], feeds | {"input_ids": ids, "attention_mask": ids * 0 + 1})
-    generator = opened(folder)
-    found = stepped(generator, PROMPT[:CONTEXT], 60)
-    assert error(found, expected[0, 59:]) < 2e-5
+    ).model()
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": CONTEXT}))
+    found = stepped(generator := opened(tmp_path), PROMPT[:CONTEXT], 60)
+    assert error(found, logits_of(model, CONTEXT)[59:]) < 2e-5
     assert not model_of(generator).refusal
 
 
@@ -204,14 +200,44 @@ def test_the_window_is_found_at_any_length(scores, limit, window):
     assert (found["local_window_size"], found["scale"]) == (window, 0.5)
 
 
-def test_a_merged_decoder_is_packed_by_its_branch_for_a_past():
-    inner, outer = Spelled({}).model(), Net(prefix="outer ")
-    outer.graph.input.extend(inner.graph.input)
-    inner.graph.ClearField("input")
-    branches = {"then_branch": inner.graph, "else_branch": inner.graph}
-    names, switch = [x.name for x in inner.graph.output], outer.input("use_cache_branch", [1], bool)
+def unmasked(m, x):
+    return x
+
+
+def merged(start, later):
+    """The graph for the start of a text appends to no past."""
+    outer, branches = Net(prefix="outer "), {}
+    for name, scores in (("else_branch", start), ("then_branch", later)):
+        graph = branches[name] = Spelled({"scores": scores}).model().graph
+        for node in graph.node if name == "else_branch" else ():
+            if node.op_type == "Concat" and node.input[0].startswith("past"):
+                del node.input[0]
+        inputs, names = graph.input[:], [x.name for x in graph.output]
+        graph.ClearField("input")
+    outer.graph.input.extend(inputs)
+    switch = outer.input("use_cache_branch", [1], bool)
     outer.graph.node.append(helper.make_node("If", [switch], names, **branches))
-    assert settings(edited(outer.model(*names)))["kv_num_heads"] == SHARED
+    return outer.model(*names)
+
+
+@pytest.mark.parametrize(
+    ("start", "later", "refusal"),
+    [
+        (selected, unmasked, None),
+        (where(band(9)), where(band(9)), None),
+        (where(band(9)), unmasked, "its two branches attend in different ways"),
+        (unmasked, selected, "is not causal"),
+    ],
+)
+def test_the_branches_of_a_merged_decoder_must_agree(start, later, refusal):
+    found = edited(merged(start, later)).interface.metadata.custom_metadata_map.get(ports.REFUSAL)
+    assert refusal in found if refusal else found is None
+
+
+def test_a_merged_decoder_that_takes_turns_updates_its_caches_in_place(tmp_path):
+    onnx.save(merged(selected, unmasked), tmp_path / "decoder_model_merged.onnx")
+    expected = logits_of(Spelled({}).model(), 12)[8:]
+    assert error(stepped(opened(tmp_path, packs=False), PROMPT[:12], 9), expected) < 2e-5
 
 
 def with_hole(row, column):
@@ -230,7 +256,7 @@ def times(size):
 
 _NOT_CAUSAL, _UNKNOWN, _TOGETHER = "is not causal", "cannot be shown", "several tokens together"
 _REFUSED = {
-    "no mask": ("scores", lambda m, x: x, _NOT_CAUSAL),
+    "no mask": ("scores", unmasked, _NOT_CAUSAL),
     "one key ahead": ("scores", where(lambda m, n: n.Greater(m.distance, -2)), _NOT_CAUSAL),
     "its own key hidden": ("scores", where(lambda m, n: n.Greater(m.distance, 0)), _UNKNOWN),
     "a prefix that all see": (

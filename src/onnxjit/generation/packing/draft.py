@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -30,8 +31,15 @@ class Draft:
         self.inputs: dict[str, ValueInfoProto] = {x.name: x for x in given}
         self.producers: dict[str, NodeProto] = {}
         """The node that makes each value. What the logits do not need is dropped in the end."""
+        self.token_axes: dict[str, int] = {}
+        """The tokens' axis in each value of floats, if a rule has shown that nothing mixes them."""
         for node in model.graph.node:
             self.put(node)
+
+    def copy(self) -> Draft:
+        other = copy.copy(self)
+        other.inputs, other.producers = copy.deepcopy(self.inputs), dict(self.producers)
+        return other
 
     def put(self, node: NodeProto) -> None:
         """Adds a node, which takes the place of any other as the maker of its outputs."""

@@ -18,6 +18,7 @@ from onnxjit.generation.packing.grouped_query import page_grouped_queries
 from onnxjit.generation.packing.scoring import score_some
 from onnxjit.generation.packing.slots import give_slots
 from onnxjit.generation.packing.spelled.rule import page_spelled_attention
+from onnxjit.generation.packing.spelled.tail import score_tail
 
 _RULES: tuple[Callable[[Draft, Sequence[NodeProto]], None], ...] = (
     page_spelled_attention,
@@ -76,7 +77,8 @@ def _drafted(model: ModelProto, about: ports.About) -> Draft:
             positions = draft.add("Reshape", positions, draft.constant([-1]))
         draft.compute_input(POSITIONS, positions)
     draft.compute_input(decoder.tokens, draft.input(ports.TOKENS, (1, "tokens")))
-    score_some(draft, decoder.logits)
+    if not score_tail(draft, decoder.logits):
+        score_some(draft, decoder.logits)
     return draft
 
 

@@ -41,12 +41,8 @@ class Attention(NamedTuple):
     """The value that has just the elements of that product."""
 
 
-def attentions(probe: Probe) -> list[Attention]:
-    return _Finder(probe).all()
-
-
-class _Finder:
-    def __init__(self, probe: Probe) -> None:
+class Finder:
+    def __init__(self, probe: Probe, one_token: bool = False) -> None:
         self._probe = probe
         self._names: dict[Node, str] = {}
         for name, node in probe.values.items():
@@ -62,14 +58,22 @@ class _Finder:
             x: view
             for x in nodes
             if isinstance(x.op, p.MatMul) and len(x.inputs) == 2
-            if (view := view_of(probe, x.inputs[1], self._presents.__contains__))
+            if (view := view_of(probe, x.inputs[1], self._is_cache))
         }
         """Each product with a cache, and how it reads that."""
         self._mixes = [x for x in self._products if isinstance(x.shape[-1], int)]
-        self._scores = Scores(probe, self._products.keys() - self._mixes)
+        self._scores = Scores(probe, self._products.keys() - self._mixes, one_token)
 
-    def all(self) -> list[Attention]:
+    def settings(self) -> list[list[tuple[object, ...]]]:
+        """How each head of each attention weighs its keys."""
+        return [[head[1:] for head in self._heads(mix)] for mix in self._mixes]
+
+    def attentions(self) -> list[Attention]:
         return [self._attention(mix) for mix in self._mixes]
+
+    def _is_cache(self, node: Node) -> bool:
+        """At the start of a text, keys and values may go to their products by another way."""
+        return node in self._presents or self._probe.past == 0
 
     def _past_of(self, present: Node) -> Node | None:
         probe, axis = self._probe, open_axis(present.shape)
@@ -79,16 +83,19 @@ class _Finder:
         view = view_of(probe, present.inputs[0], probe.pasts.__contains__)
         return view.source if view and view.is_whole else None
 
-    def _attention(self, mix: Node) -> Attention:
+    def _heads(self, mix: Node) -> list[Head]:
         if not self._has_heads(mix):
             raise Unknown(mix)
-        heads = self._scores.heads(mix.inputs[0])
+        return self._scores.heads(mix.inputs[0])
+
+    def _attention(self, mix: Node) -> Attention:
+        heads = self._heads(mix)
         product, count = heads[0].product, len(heads)
         if len({x._replace(slope=0, sink=0) for x in heads}) > 1 or not self._has_heads(product):
             raise Refused(f"the heads of {mix.origin.name!r} differ in their scale or window")
         keys, values = self._products[product], self._products[mix]
         keys = keys._replace(features=keys.features.swapaxes(-1, -2))
-        q, k, v = self._named(product.inputs[0]), self._new(keys), self._new(values)
+        q, k, v = self._unscaled(product.inputs[0]), self._new(keys), self._new(values)
         is_alike = math.prod(one_position(product.shape)) == count
         if not (is_alike and (scale := heads[0].scale * q.scale * k.scale) and v.scale == 1):
             raise Unknown(mix)
@@ -114,6 +121,14 @@ class _Finder:
         if not (view := view_of(self._probe, node, self._names.__contains__)):
             raise Unknown(node)
         return view
+
+    def _unscaled(self, node: Node) -> View:
+        """The attention scales its queries as it reads them, which saves a kernel."""
+        view = self._named(node)
+        earlier = view_of(
+            self._probe, view.source, lambda x: x is not view.source and x in self._names
+        )
+        return view.of(earlier) if earlier and earlier.scale != 1 else view
 
     def _new(self, cached: View) -> View:
         """The step's own part of what a product reads of a cache."""

@@ -289,9 +289,9 @@ def _extreme(name: str, a: Linear, b: Linear, region: Region) -> Pieces:
 
 def _holds_exactly(cast: Node) -> bool:
     """Whether a cast keeps a position or a score, but for the rounding of floats."""
-    if cast.dtype.kind in "fV":
-        return True
-    return cast.inputs[0].dtype.kind in "iu" and cast.dtype.kind == "i" and cast.dtype.itemsize >= 4
+    if cast.inputs[0].dtype.kind in "fV":
+        return cast.dtype.kind in "fV"
+    return cast.dtype.kind in "if" and cast.dtype.itemsize >= 4
 
 
 def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:

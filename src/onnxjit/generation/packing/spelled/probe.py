@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, TensorShapeProto, ValueInfoProto
 
 from onnxjit.compiler.faults import Signal
 from onnxjit.compiler.frontend.decoders.kv_caches import past_inputs
@@ -23,6 +22,8 @@ from onnxjit.storage.source import Change
 
 PAST, TOKENS, ROW = map(Linear.variable, ("past", "tokens", "row"))
 """The two lengths, and the place of a token in its step."""
+
+_Size = TensorShapeProto.Dimension
 
 _LONGEST = 1 << 24
 """Stands for the context of a model whose configuration gives none."""
@@ -49,8 +50,8 @@ def pasts_of(draft: Draft, nodes: Iterable[NodeProto]) -> dict[str, int]:
 
 
 class Probe:
-    def __init__(self, draft: Draft, pasts: Mapping[str, int]) -> None:
-        self._draft, self._pasts = draft, pasts
+    def __init__(self, draft: Draft, pasts: Mapping[str, int], has_past: bool = True) -> None:
+        self._draft, self._pasts, self._has_past = draft, pasts, has_past
         try:
             lowered = lower(Model(draft.about.source.changed(Change("probe", edit=self._edit))))
         except Signal:
@@ -68,8 +69,9 @@ class Probe:
         self.limit = draft.about.limit or _LONGEST
         self.steps: Region = frozenset([PAST, TOKENS - 1, (PAST + TOKENS) * -1 + self.limit])
         """Every past and every step that the context has room for."""
+        self.steps |= set() if has_past else {PAST * -1}
         self.rows = self.steps | {ROW, TOKENS - ROW - 1}
-        if len(self.lengths) != 2 or any(dims.terms(n)[1:] for n, _ in self._lengths()):
+        if len(self.lengths) != 1 + has_past or any(dims.terms(n)[1:] for n, _ in self._lengths()):
             raise Refused("it takes only some lengths of its past, or of a step")
         if not all(map(self._always_holds, lowered.guards)):
             raise Refused(f"it does not treat all lengths up to {self.limit} alike")
@@ -91,9 +93,7 @@ class Probe:
 
     def _edit(self, model: ModelProto) -> None:
         """Gives the model the draft's nodes, and makes every value an output."""
-        draft = copy.copy(self._draft)
-        draft.inputs, draft.producers = copy.deepcopy(draft.inputs), dict(draft.producers)
-        _tie_inputs(draft, self._pasts)
+        _tie_inputs(draft := self._draft.copy(), self._pasts, self._has_past)
         wanted = [x.name for x in model.graph.output]
         nodes = draft.needed(wanted)
         names = dict.fromkeys(name for node in nodes for name in node.output if name)
@@ -105,14 +105,15 @@ class Probe:
         model.graph.output.extend(ValueInfoProto(name=name) for name in names)
 
 
-def _tie_inputs(draft: Draft, pasts: Mapping[str, int]) -> None:
+def _tie_inputs(draft: Draft, pasts: Mapping[str, int], has_past: bool) -> None:
     """Computes the mask and the positions from the two lengths, as `Context` feeds them."""
     decoder, tokens = draft.about.decoder, draft.port(draft.about.decoder.tokens)
     if len(tokens.shape or ()) != 2 or isinstance((tokens.shape or ())[1], int):
         raise Refused(f"its {tokens.name!r} is no matrix of any width")
     draft.input(tokens.name, (1, "tokens"), np.dtype(tokens.dtype))
     for name, axis in pasts.items():
-        draft.inputs[name].type.tensor_type.shape.dim[axis].dim_param = "past"
+        size = _Size(dim_param="past") if has_past else _Size(dim_value=0)
+        draft.inputs[name].type.tensor_type.shape.dim[axis].CopyFrom(size)
 
     def length(name: str, axis: int) -> str:
         return draft.add("Gather", draft.add("Shape", name), draft.constant(axis))

@@ -12,6 +12,7 @@ from onnxjit.generation.packing.draft import Refused
 from onnxjit.generation.packing.slots import SLOTTED
 from onnxjit.generation.packing.spelled.attention import Attention
 from onnxjit.generation.packing.spelled.probe import Probe
+from onnxjit.generation.packing.spelled.views import open_axis
 
 _BY_ELEMENTS = p.Map | p.Cast | p.BitCast | p.Stored | p.Reshape | p.Transpose | p.Broadcast
 
@@ -19,7 +20,8 @@ _ROUTING = p.Gather | Scatter | NonZero | p.IndexedMatMul
 """Experts get their tokens through these, which hand each result back to its own token."""
 
 
-def check_rows(probe: Probe, found: Sequence[Attention], logits: Node) -> None:
+def token_axes(probe: Probe, found: Sequence[Attention], logits: Node) -> dict[str, int]:
+    """Makes the check, and gives the tokens' axis in each value of floats that they lead to."""
     skips = {x.mix: [x.queries.node, x.keys.node, x.values.node] for x in found}
 
     def operands(node: Node) -> Sequence[Node]:
@@ -34,6 +36,12 @@ def check_rows(probe: Probe, found: Sequence[Attention], logits: Node) -> None:
         if is_checked and node not in skips and node.inputs and _mixes_tokens(node):
             origin = node.origin
             raise Refused(f"{origin.operator} {origin.name!r} looks at several tokens together")
+    return {
+        name: axis
+        for name, node in probe.values.items()
+        if node in from_tokens and node.dtype.kind in "fV"
+        if (axis := open_axis(node.shape)) is not None and node.shape[axis] == probe.tokens
+    }
 
 
 def _mixes_tokens(node: Node) -> bool:

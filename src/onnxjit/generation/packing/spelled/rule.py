@@ -9,31 +9,37 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from onnxjit.compiler.graph.node import Node
-from onnxjit.generation.layout import BRANCH
 from onnxjit.generation.packing.draft import DOMAIN, Draft, Refused
-from onnxjit.generation.packing.spelled.attention import Attention, Operand, attentions
+from onnxjit.generation.packing.spelled.attention import Attention, Finder, Operand
+from onnxjit.generation.packing.spelled.merged import switches_in, take_branch
 from onnxjit.generation.packing.spelled.probe import Probe, pasts_of
 from onnxjit.generation.packing.spelled.remains import Remains
-from onnxjit.generation.packing.spelled.rows import check_rows
+from onnxjit.generation.packing.spelled.rows import token_axes
 from onnxjit.generation.packing.spelled.square_masks import widen_square_masks
 from onnxjit.generation.packing.spelled.views import one_position, open_axis
 from onnxjit.plan.records import DType
 
 
 def page_spelled_attention(draft: Draft, nodes: Sequence[NodeProto]) -> None:
-    logits = draft.about.decoder.logits
-    if _take_branch_with_past(draft, nodes):
+    logits, start = draft.about.decoder.logits, None
+    if switches := switches_in(nodes):
+        take_branch(start := draft.copy(), switches, has_past=False)
+        take_branch(draft, switches, has_past=True)
         nodes = draft.needed([logits])
     if not (pasts := pasts_of(draft, nodes)):
         return
     widen_square_masks(draft, nodes, pasts)
     try:
-        found = attentions(probe := Probe(draft, pasts))
+        probe = Probe(draft, pasts)
+        if start:
+            found = _of_both_branches(Probe(start, pasts, has_past=False), probe)
+        else:
+            found = Finder(probe).attentions()
         if not found:
             raise Refused("no attention of a known form reads its caches")
         if len({x.past for x in found}) < len(found):
             raise Refused("several attentions read one cache")
-        check_rows(probe, found, probe.values[logits])
+        draft.token_axes = token_axes(probe, found, probe.values[logits])
         for attention in found:
             _replace(draft, attention, probe.values[attention.result])
         Remains(draft, probe).free()
@@ -41,19 +47,13 @@ def page_spelled_attention(draft: Draft, nodes: Sequence[NodeProto]) -> None:
         raise Refused("its mask takes too many steps to follow") from None
 
 
-def _take_branch_with_past(draft: Draft, nodes: Sequence[NodeProto]) -> bool:
-    """A merged decoder has one graph for a text's start, and one for the tokens after a past."""
-    switches = [x for x in nodes if x.op_type == "If" and x.input[:] == [BRANCH]]
-    for node in switches:
-        for graph in (x.g for x in node.attribute if x.name == "then_branch"):
-            for tensor in graph.initializer:
-                draft.add("Constant", output=tensor.name, value=tensor)
-            for inner in graph.node:
-                draft.put(inner)
-            for own, outer in zip(graph.output, node.output, strict=False):
-                if own.name != outer:
-                    draft.add("Identity", own.name, output=outer)
-    return bool(switches)
+def _of_both_branches(start: Probe, later: Probe) -> list[Attention]:
+    """The branch for a past was traced with one token, and may have no causal mask. Attention is
+    causal if the other branch's is, and this one gives each further token the same view."""
+    first, others = Finder(start), Finder(later, one_token=True)
+    if first.settings() != others.settings():
+        raise Refused("its two branches attend in different ways")
+    return others.attentions()
 
 
 def _replace(draft: Draft, attention: Attention, result: Node) -> None:
@@ -79,6 +79,7 @@ def _replace(draft: Draft, attention: Attention, result: Node) -> None:
         local_window_size=first.window or -1,
         slopes=slopes if any(slopes) else None,
     )
+    draft.token_axes[mixed] = 1
     axis, shape = _tokens_axis(result), one_position(result.shape)
     order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
     spread = draft.add("Reshape", mixed, draft.constant([-1, *shape[:axis], *shape[axis + 1 :]]))

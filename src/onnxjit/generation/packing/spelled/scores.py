@@ -55,9 +55,11 @@ class Head(NamedTuple):
 class Scores(Elements):
     """Also follows the scores, in which the product of a query and a key is one more variable."""
 
-    def __init__(self, probe: Probe, products: Container[Node]) -> None:
+    def __init__(self, probe: Probe, products: Container[Node], one_token: bool) -> None:
+        """With `one_token` it looks only at steps of a single token."""
         super().__init__(probe.lengths)
         self._probe, self._products = probe, products
+        self._rows = probe.rows | {TOKENS * -1 + 1} if one_token else probe.rows
 
     def heads(self, weights: Node) -> list[Head]:
         """`weights` are `[*heads, tokens, keys]`."""
@@ -65,11 +67,11 @@ class Scores(Elements):
         *heads, _, width = scores.shape
         if (sinks := width - probe.past - probe.tokens) not in (0, 1):
             raise Unknown(scores)
-        found, region = [], probe.rows | {_KEY, PAST + TOKENS - _KEY - 1}
+        found, region = [], self._rows | {_KEY, PAST + TOKENS - _KEY - 1}
         for head, at in enumerate(np.ndindex(*map(dims.static, heads))):
             row, sink = (*map(Linear, at), ROW), -math.inf
             if sinks:
-                (_, last), *others = self.of(scores, (*row, PAST + TOKENS), probe.rows)
+                (_, last), *others = self.of(scores, (*row, PAST + TOKENS), self._rows)
                 if others or last.terms:
                     raise Unknown(scores)
                 sink = last.constant
