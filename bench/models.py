@@ -37,6 +37,14 @@ _ENVIRONMENTS = {
         *("torch==2.13.0", "transformers==5.27.1", "onnx-ir", "onnxscript", "gguf"),
         *("llama-cpp-python", "--no-binary=llama-cpp-python"),  # built for this machine
     ),
+    "optimum-env": ("optimum-onnx[onnxruntime]==0.1.0", "torch==2.13.0", "accelerate"),
+    "optimum1-env": (
+        "optimum==1.16.2",
+        "transformers==4.36.2",
+        "torch==2.13.0",
+        "onnx",
+        "onnxruntime",
+    ),
     "lleaves-env": ("lleaves", "llvmlite<0.45", "platformdirs"),
 }
 _SCRIPTS = {

@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from architectures.optimum_names import OPTIMUM, OPTIMUM_1
 from bench.models import CACHE, environment
 
 ROOT = CACHE / "architectures"
@@ -33,7 +34,11 @@ _BUILDER = {
 
 BUILDER = [f"builder-{name}-{x}" for name, variants in _BUILDER.items() for x in variants.split()]
 
-_EXPORTERS = {"builder": ("language-env", BUILDER)}
+_EXPORTERS = {
+    "builder": ("language-env", BUILDER),
+    "optimum": ("optimum-env", OPTIMUM),
+    "optimum1": ("optimum1-env", OPTIMUM_1),
+}
 """By the first word of a model's name: the environment of `write_WORD.py`, and what it writes."""
 
 NAMES = [name for _, names in _EXPORTERS.values() for name in names]

@@ -24,11 +24,18 @@ _DEPARTURES = {
     "builder-nemotron-fp32": 2e-3,
     "builder-olmo-fp32": None,  # its norms subtract no mean
     "builder-phi-fp32": 2e-3,
+    "optimum-falcon-fp32-alibi-eager": 0.1,  # it does not round its bias to bfloat16
 }
 """The tolerances of the files that do not compute just what transformers does."""
 
-_TAKING_TURNS = {"builder-qwen3_5-fp16-cuda-gdn"}
+_ONE_SCALE = {x for x in exports.NAMES if x.startswith("optimum") and "-int8" in x}
+"""The models that quantize all tokens of a run with one scale."""
+
+_TAKING_TURNS = {"builder-qwen3_5-fp16-cuda-gdn"} | _ONE_SCALE
 """The models that are not packed."""
+
+_COPYING = {"optimum1-bloom-int8", "optimum1-gpt_bigcode-int8"}
+"""Those of them whose caches have the rank 3, and are copied with a warning."""
 
 
 def tolerance(name, peer):
@@ -67,7 +74,7 @@ def assert_tokens(generator, name):
                 break
 
 
-def assert_same_bits(generator):
+def assert_same_bits(generator, keeps=True):
     scheduler, text = model_of(generator).scheduler, TEXT[:200] + TEXT[100:130] * 2
 
     def submit(tokens, first, scope):
@@ -83,7 +90,7 @@ def assert_same_bits(generator):
         stream.close()
     list(submit(text[:150], 140, "kept")[0])
     list((resumed := submit(text, 170, "kept"))[0])
-    assert resumed[0].cached_tokens > 0
+    assert (resumed[0].cached_tokens > 0) == keeps
     for _, writer in (among, resumed):
         np.testing.assert_array_equal(writer.rows, alone[1].rows)
 
@@ -95,7 +102,7 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def generator(name):
-    return decoder_folders.opened(exports.folder_of(name), threads=1)
+    return decoder_folders.opened(exports.folder_of(name), threads=1, strict=name not in _COPYING)
 
 
 def test_logits(generator, name):
@@ -106,8 +113,9 @@ def test_tokens(generator, name):
     assert_tokens(generator, name)
 
 
-def test_neither_neighbours_nor_a_kept_prefix_change_a_bit(generator):
-    assert_same_bits(generator)
+def test_neither_neighbours_nor_a_kept_prefix_change_a_bit(generator, name):
+    """A merged decoder that takes turns reads each prompt in one run."""
+    assert_same_bits(generator, keeps=not (name in _TAKING_TURNS and "merged" in name))
 
 
 def test_one_packed_plan_gives_the_same_bits_in_a_prompt_and_under_speculation(generator, name):
@@ -128,17 +136,22 @@ def test_one_packed_plan_gives_the_same_bits_in_a_prompt_and_under_speculation(g
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
 @pytest.mark.parametrize(
-    "model", ["lfm2-fp32-embeds", "qwen3_5-fp32-window", "gemma3-fp32", "phi3_long-fp32"]
+    "model",
+    [
+        *("builder-lfm2-fp32-embeds", "builder-qwen3_5-fp32-window", "builder-gemma3-fp32"),
+        *("builder-phi3_long-fp32", "optimum-gpt_neo-fp32", "optimum-qwen3_moe-fp32"),
+    ],
 )
 def test_taking_turns(model, device, monkeypatch):
     """Models are not packed on a GPU, whose chunks of a prompt are longer than these texts."""
     monkeypatch.setattr("onnxjit.generation.language_model._GPU_CHUNK", 64)
     if device == "opencl":
         monkeypatch.setattr("support.PROVIDERS", [support.OPENCL])
-    generator = decoder_folders.opened(exports.folder_of(name := f"builder-{model}"), 1, False)
+    generator = decoder_folders.opened(exports.folder_of(name := model), 1, False)
     assert_logits(generator, name)
     assert_tokens(generator, name)
     assert_same_bits(generator)
+    assert len(model_of(generator).variants.loaded) <= 2 * (1 + ("long" in name))
 
 
 def test_a_cache_of_float8_is_copied_where_the_model_is_not_packed():
