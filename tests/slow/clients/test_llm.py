@@ -12,9 +12,8 @@ import numpy as np
 import openai
 import pytest
 
-from bench.language import folder_of
-
 BIN = Path(sys.executable).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDER = "text-embedding-3-small"
 """`llm` knows only OpenAI's own names of embedding models."""
@@ -33,8 +32,11 @@ def serving(*arguments):
 
 
 @pytest.fixture(scope="module")
-def chat():
-    with serving(folder_of("smollm2-int4")) as url:
+def chat(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported") / "smollm2"
+    export = "optimum.exporters.onnx", "-m", SMOL, "--task", "text-generation-with-past", folder
+    subprocess.run([sys.executable, "-m", *export], check=True)
+    with serving(folder) as url:
         yield url
 
 
@@ -46,7 +48,7 @@ def embeddings():
 
 @pytest.fixture
 def llm(chat, embeddings, tmp_path):
-    model = {"model_name": "smollm2-int4", "api_base": chat}
+    model = {"model_name": "smollm2", "api_base": chat}
     models = [
         model | {"model_id": "smol", "supports_schema": True, "supports_tools": True},
         model | {"model_id": "raw", "completion": True},
