@@ -338,6 +338,7 @@ TOO_LONG, UNSUPPORTED = "context_length_exceeded", "unsupported_parameter"
     [
         (chat, saying("a" * 700), 400, TOO_LONG, "700"),
         (chat, saying("ab " * 500_000) | {"stream": True}, 400, TOO_LONG, "700"),
+        (chat, {"messages": HELLO * 701}, 400, TOO_LONG, "701 messages"),
         (complete, {"prompt": [[5], [5] * 701]}, 400, TOO_LONG, "701"),
         (embed, {"input": ["a", "a" * (LIMIT + 1)]}, 400, TOO_LONG, "Input 1"),
         (chat, saying("a" * 3_000_000), 413, None, "too large"),

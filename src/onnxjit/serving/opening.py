@@ -31,9 +31,9 @@ def require(*modules: str, text: bool = False) -> None:
 def is_text_folder(model: object) -> bool:
     """Whether this names a folder with a model of text, on disk or on the Hub."""
     if isinstance(model, str) and model.startswith(hub.SCHEME):
-        if model.endswith("/") or model.count("/") == 3:
-            return True
-        return not model.endswith(".onnx") and model.count("/") > 3 and not hub.find(model)
+        if model.endswith(".onnx") or (slashes := model.count("/")) < 3:
+            return False
+        return slashes == 3 or model.endswith("/") or not hub.find(model)
     if not isinstance(model, str | os.PathLike):
         return False
     return any(os.path.lexists(os.path.join(model, x)) for x in _TEXT_FILES)

@@ -15,8 +15,7 @@ from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import Array
 from onnxjit.serving.openai.pooling import Pooling
 
-_POOLED = "sentence_embedding", "text_embeds"
-_OF_TOKENS = "last_hidden_state", "token_embeddings"
+_OUTPUTS = "sentence_embedding", "text_embeds", "last_hidden_state", "token_embeddings"
 _INPUTS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 
 _BATCH_TOKENS = 2048
@@ -29,7 +28,7 @@ _MOST_PADDING = 64
 def embedding_output(interface: Interface) -> Port | None:
     """An output with a usual name, or else the only one, unless that holds logits."""
     ports = {x.name: x for x in interface.outputs if not x.name.startswith(("present", "pooler"))}
-    named = (ports[name] for name in (*_POOLED, *_OF_TOKENS) if name in ports)
+    named = (ports[name] for name in _OUTPUTS if name in ports)
     is_alone = len(ports) == 1 and "logits" not in ports
     return next(named, ports.popitem()[1] if is_alone else None)
 
@@ -44,33 +43,31 @@ class Embedder:
         if not (output := embedding_output(interface)) or "input_ids" not in self._inputs:
             raise InvalidArgument(
                 f"The model in {folder} is neither a language model nor an embedding model, which "
-                f"takes 'input_ids' and has one of the outputs {[*_OF_TOKENS, *_POOLED]}. Name its "
+                f"takes 'input_ids' and has one of the outputs {list(_OUTPUTS)}. Name its "
                 "ONNX file to serve it with tensors."
             )
-        self._output = output.name
-        is_pooled = output.name in _POOLED or len(output.shape or ()) == 2
-        self._pooling = Pooling(folder, is_pooled, is_decoder=bool(self._pasts))
-        self._tokenizer = Tokenizer(folder)
+        self._output, self._tokenizer = output.name, Tokenizer(folder)
         settings = folder.read("sentence_bert_config.json")
         self._lowers, self._prompt = bool(settings.get("do_lower_case")), _default_prompt(folder)
-        if self._prompt and not self._pooling.includes_prompt:
-            raise InvalidArgument(
-                f"{folder} pools without its default prompt. That is unsupported."
-            )
         rows, length = (*(self._inputs["input_ids"].shape or ()), None, None)[:2]
         self._length = length if isinstance(length, int) else 0
         self._takes_batches = not isinstance(rows, int) and "attention_mask" in self._inputs
-        stated = settings.get("max_seq_length") or folder.read("tokenizer_config.json").get(
-            "model_max_length"
-        )
-        limits = stated, folder.number("max_position_embeddings", "n_positions"), self._length
-        self.limit = min((x for x in limits if type(x) is int and 0 < x < 1 << 31), default=None)
+        self.limit = _limit(folder, settings.get("max_seq_length"), self._length)
         """The most tokens of a text, its special tokens included."""
-        self.vocabulary = folder.number("vocab_size")
-        self._padding = _padding_token(folder)
-        feed = self.feed([first := self.tokens("a")])  # this also compiles the plan
-        (result,) = session.run([self._output], feed)
-        self.dimensions = len(self.vectors({self._output: result}, [first], None)[0])
+        self.vocabulary, self._padding = folder.number("vocab_size"), _padding_token(folder)
+
+        sample = self.tokens("a a")[: self.limit] or [self._padding]
+        (result,) = session.run([self._output], self.feed([sample]))  # this compiles the plan
+        if (rank := np.ndim(result)) not in (2, 3):
+            raise InvalidArgument(
+                f"The output {output.name!r} in {folder} has {rank} axes, not 2 or 3."
+            )
+        self._pooling = Pooling(folder, is_pooled=rank == 2, is_decoder=bool(self._pasts))
+        if self._prompt and not self._pooling.includes_prompt:
+            raise InvalidArgument(
+                f"{folder} pools without its default prompt, which is unsupported."
+            )
+        self.dimensions = len(self._pooling.vector(result[0], len(sample), None))
 
     def tokens(self, text: str) -> list[int]:
         """It gives up on a text that is far past the limit, and returns more tokens than that."""
@@ -116,6 +113,13 @@ def _empty_past(port: Port, folder: Folder) -> Array:
         f"The model in {folder} has the input {port.name!r}, and an embedding model may only have "
         f"{list(_INPUTS)}. Name its ONNX file to serve it with tensors."
     )
+
+
+def _limit(folder: Folder, stated: object, fixed: int) -> int | None:
+    """A tokenizer without a limit has a huge number for one."""
+    stated = stated or folder.read("tokenizer_config.json").get("model_max_length")
+    limits = stated, folder.number("max_position_embeddings", "n_positions"), fixed
+    return min((x for x in limits if type(x) is int and 0 < x < 1 << 31), default=None)
 
 
 def _default_prompt(folder: Folder) -> str:

@@ -60,9 +60,9 @@ class EmbeddingEndpoint(Endpoint):
     def _tokens(self, asked: Embedding) -> Iterator[list[int]]:
         size = self._embedder.vocabulary or 1 << 31
         for index, text in enumerate(asked.input):
-            if not (ids := text and (self._embedder.tokens(text) if type(text) is str else text)):
+            ids = self._embedder.tokens(text) if isinstance(text, str) else text
+            if not (text and ids):
                 raise Refusal(f"Input {index} is empty.", "input")
-            assert isinstance(ids, list)
             if self.limit and len(ids) > self.limit:
                 cause = f"Input {index} is longer than the model's context of {self.limit} tokens."
                 raise Refusal(cause, "input", TOO_LONG)

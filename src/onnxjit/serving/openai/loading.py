@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from onnxjit.api.options import SessionOptions
 from onnxjit.api.session import InferenceSession
 from onnxjit.api.state import SessionState
+from onnxjit.errors import NoSuchFile
 from onnxjit.execution.device_configs import Provider
 from onnxjit.generation.folder import Folder
 from onnxjit.generation.language_model import LanguageModel
@@ -24,6 +25,11 @@ def load(
     rules: LanguageRules,
 ) -> LanguageModel | Embedder:
     folder = Folder(place)
+    if not folder.find("tokenizer.json"):
+        raise NoSuchFile(
+            f"{folder} has no tokenizer.json, which OpenAI's protocol needs. Name the model's ONNX "
+            "file to serve it with tensors."
+        )
     if _generates(folder):
         return LanguageModel(place, options, providers, **rules.arguments())
     return Embedder(folder, InferenceSession(folder.model(), options, providers))
@@ -33,7 +39,7 @@ def _generates(folder: Folder) -> bool:
     """The outputs decide, since an embedding model may have the configuration of a decoder."""
     if folder.find(MODULES):
         return False
-    if folder.decoder:
+    if folder.decoder or folder.has_encoder:
         return True
     session = SessionState(None, None, None)
     session.settings = dataclasses.replace(session.settings, waits_for_a_run=True)

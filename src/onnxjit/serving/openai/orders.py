@@ -74,6 +74,10 @@ class Orders:
     def _chat(self, asked: Chat) -> Iterator[Order]:
         if asked.top_logprobs and not asked.logprobs:
             raise Refusal("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
+        if (count := len(asked.messages)) > self._model.limit:  # a template is slow for so many
+            raise PromptTooLong(
+                f"There are {count} messages, but the context holds {self._model.limit} tokens."
+            )
         most = asked.max_completion_tokens or asked.max_tokens
         tools, choice = asked.tools, asked.tool_choice
         if isinstance(choice, AllowedTools):

@@ -13,6 +13,8 @@ from onnxjit.generation.scheduling.scheduler import Scheduler
 from onnxjit.serving.metrics import StepMetrics
 from onnxjit.serving.openai.inbox import Inbox
 
+_RETRY_SECONDS = 0.1
+
 _REPORT_SECONDS = 0.5
 """Steps are counted together, since counting each one would slow a small model."""
 
@@ -23,12 +25,15 @@ class Steps:
         self._inboxes: set[Inbox] = set()
         self._uncounted: list[tuple[int, float]] = []
         self._due, self._counting = 0.0, threading.Lock()
+        self._thread: threading.Thread | None = None
         scheduler.observe(self._note)
-        threading.Thread(target=self._run, name="onnxjit-serve", daemon=True).start()
 
     @contextlib.contextmanager
     def serving(self, inbox: Inbox) -> Iterator[None]:
         """The inbox's streams run within the block, and give up their caches at its end."""
+        if not self._thread:  # not sooner, since a server may fork once it has the application
+            self._thread = threading.Thread(target=self._run, name="onnxjit-serve", daemon=True)
+            self._thread.start()
         self._inboxes.add(inbox)
         try:
             inbox.start()
@@ -44,10 +49,10 @@ class Steps:
             try:
                 return self._scheduler.run()
             except Exception as error:
-                logging.getLogger(__name__).exception("A step of the language model failed.")
                 for inbox in self._inboxes.copy():
                     inbox.fail(Fail(f"A step of the model failed: {error!r}"))
-                time.sleep(_REPORT_SECONDS)
+                logging.getLogger(__name__).exception("A step of the language model failed.")
+                time.sleep(_RETRY_SECONDS)
 
     def _note(self, sequences: int, seconds: float) -> None:
         self._uncounted.append((sequences, seconds))
