@@ -17,6 +17,7 @@ PERSON = {
     "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer"}},
     "required": ["name", "age"],
 }
+CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +90,14 @@ def test_a_stop_token_ends_the_text_only_where_the_grammar_can_end(script):
         ({"schema": {"type": "list"}}, "the schema: Invalid type"),
         ({"schema": {"uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"$ref": "#"}}, "no text fits"),
+        ({"schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "too many definitions"),
+        ({"regex": "\ud800"}, "no valid Unicode"),
         ({"regex": "("}, "the regex.*unclosed group"),
         ({"grammar": "start: other"}, "the grammar.*other"),
         ({"grammar": b"start"}, "grammar must be a string"),
         ({"regex": "a", "schema": {}}, "only one of schema and regex"),
     ],
-    ids=str,
+    ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_a_bad_constraint(options, cause, script):
     with pytest.raises(onnxjit.Error, match=cause):

@@ -19,7 +19,9 @@ SAMPLE_IDS = ("callid001", "callid002")
 """Markup that was learned from a template may hold one of these, in the place of any id."""
 
 _JSON = json.JSONDecoder(strict=False)
-_STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+_STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
+"""One that is not closed runs to the end, so that no later quote scans the text again."""
+
 _CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 
 Tools = Mapping[str, Tool]
@@ -145,7 +147,7 @@ class Named:
         if not self.quote:
             return new_call(name, cursor.json())
         quote = re.escape(self.quote)
-        words = cursor.balanced(rf"{quote}.*?{quote}|{_STRING}")
+        words = cursor.balanced(rf"{quote}.*?(?:{quote}|\Z)|{_STRING}")
         for place, word in enumerate(words):
             if word.startswith(self.quote):
                 words[place] = json.dumps(word[len(self.quote) : -len(self.quote)])

@@ -63,7 +63,10 @@ class Conversation:
         if len(messages) > 1 and messages[-1]["role"] == "assistant" and not is_begun:
             messages = messages if "tool_calls" in messages[-1] else messages[:-1]
         described = [tool.described() for tool in tools]
-        messages, described, variables = self._escapes.escaped([messages, described, variables])
+        try:
+            messages, described, variables = self._escapes.escaped([messages, described, variables])
+        except RecursionError:
+            raise InvalidArgument("A message or a tool is nested too deeply.") from None
         messages = self._with_calls(messages)
         if tools and self._probes.own_calls and not self._probes.takes_tools_in_system:
             variables["tools"] = described

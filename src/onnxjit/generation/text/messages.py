@@ -16,6 +16,9 @@ Message = dict[str, Any]
 NAME = r"[\w.-]+"
 """The names of tools, and the keys that every format of calls can spell."""
 
+_MOST_LISTED = 200
+"""A grammar that lists arguments has a chain of rules, which llguidance follows on its stack."""
+
 _FLAT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 REMARKS = {"title", "description", "default", "examples", "$schema"}
 """The keywords of a schema that constrain nothing."""
@@ -53,7 +56,8 @@ class Tool:
         """Whether the schema does no more than list the arguments."""
         is_listed = all(isinstance(x, str) and x in self.properties for x in self.required)
         is_spelled = all(re.fullmatch(NAME, key) for key in self.properties)
-        return is_listed and is_spelled and self.parameters.keys() <= _FLAT | REMARKS
+        is_short = len(self.properties) <= _MOST_LISTED
+        return is_listed and is_spelled and is_short and self.parameters.keys() <= _FLAT | REMARKS
 
     def described(self) -> dict[str, Any]:
         return {"type": "function", "function": self.function}

@@ -28,6 +28,9 @@ _UNMARKED_STARTS = ('{"name"', '[{"name"', '{"type":"function"', "functools[")
 _UNDECIDED = 64
 """A start of this many characters is plain text, if it has been nothing else by then."""
 
+_MOST_MALFORMED = 8
+"""After so many malformed calls the rest is text, since each may scan all of it."""
+
 
 @dataclasses.dataclass(frozen=True)
 class ReplyFormat:
@@ -172,11 +175,12 @@ class _TagReader(Reader):
                 return
         assert self._form.calls
         cursor, done, between = Cursor(text), 0, []
-        while self._trigger and (start := text.find(self._trigger, cursor.at)) >= 0:
+        chances = _MOST_MALFORMED if self._trigger else 0
+        while chances and (start := text.find(self._trigger, cursor.at)) >= 0:
             cursor.at = start
             readings = (form.read(cursor, self._tools) for form in self._form.calls.variants())
             if not (calls := next((x for x in readings if x), [])):
-                cursor.at = start + 1
+                cursor.at, chances = start + 1, chances - 1
                 continue
             self._calls += calls
             between.append(text[done:start].rstrip())

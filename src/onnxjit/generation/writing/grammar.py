@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxjit.generation.text import calls
-from onnxjit.generation.text.messages import Tool
+from onnxjit.generation.text.messages import Tool, as_json
 from onnxjit.generation.text.replies import ReplyFormat
 from onnxjit.generation.text.tokenizer import Tokenizer
 from onnxjit.generation.writing.options import Options
@@ -56,12 +56,12 @@ class Grammar:
     def _users(self, options: Options) -> str:
         if options.grammar is not None:
             self.subject = "the grammar"
-            return self._nested(lark_grammar=options.grammar)
+            return self._nested(lark_grammar=as_json("grammar", options.grammar))
         if options.regex is not None:
             from llguidance import regex_to_lark
 
             self.subject = "the regex"
-            pattern = regex_to_lark(options.regex) or "()"
+            pattern = regex_to_lark(as_json("regex", options.regex)) or "()"
             return self._nested(lark_grammar=f"start: /{pattern}/")
         self.subject = "the schema"
         return self._nested(json_schema=prepared(options.schema))

@@ -16,6 +16,9 @@ _LENIENCE = {"lenient": True, "coerce_one_of": True}
 _NEED_OPEN_OBJECTS = {"allOf", "oneOf", "not", "if", "minProperties", "dependentRequired"}
 _OF_OBJECTS = {"properties", "required"}
 
+_DEEPEST = 1000
+"""llguidance follows references on its stack, and overflows 8 MB at about twice this depth."""
+
 
 def prepared(schema: object, is_strict: bool = True) -> dict[str, Any]:
     """A copy with llguidance's options. Unless it `is_strict`, what llguidance cannot enforce is
@@ -27,8 +30,27 @@ def prepared(schema: object, is_strict: bool = True) -> dict[str, Any]:
             raise InvalidArgument(f"The schema is no valid JSON: {error}.") from None
     if not isinstance(copy := as_json("The schema", {} if schema is True else schema), dict):
         raise InvalidArgument(f"The schema must be a JSON object, not {schema!r:.80}.")
+    if _depth_of_references(copy) > _DEEPEST:
+        raise InvalidArgument("The schema has too many definitions that refer to others.")
     _close_objects(list(_parts(copy)))
     return copy | {"x-guidance": _SPACING | ({} if is_strict else _LENIENCE)}
+
+
+def _depth_of_references(schema: dict[str, Any]) -> int:
+    """A bound on the nesting along any chain of references, which takes each target once."""
+    found, bases = [], 0
+    waiting: list[tuple[Any, int]] = [(schema, -2)]  # a definition lies two objects deep
+    while waiting:
+        part, depth = waiting.pop()
+        if isinstance(part, dict):
+            bases += "$id" in part
+            found += [(depth + 1, str(part["$ref"]))] if "$ref" in part else []
+        inner = part.values() if isinstance(part, dict) else part
+        below = depth + isinstance(part, dict)
+        waiting += [(x, below) for x in inner if isinstance(x, dict | list)]
+    # Under several bases, one spelling can mean several targets.
+    deepest = {n if bases > 1 else name: depth for n, (depth, name) in enumerate(sorted(found))}
+    return sum(max(depth, 1) for depth in deepest.values())
 
 
 def _close_objects(parts: list[dict[str, Any]]) -> None:
