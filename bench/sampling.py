@@ -8,7 +8,7 @@ import numpy as np
 from bench.language import folder_of
 from bench.method import heading, row
 
-TOKENS = 48
+TOKENS = 32
 QUESTION = [{"role": "user", "content": "Invent some people, and tell me about each of them."}]
 _FIELDS = {
     "name": {"type": "string", "maxLength": 40},
@@ -59,15 +59,17 @@ def sampling(threads: int, rounds: int) -> None:
 
     settings = onnxjit.SessionOptions(intra_op_num_threads=threads, strict=True)
     generator = onnxjit.Generator(folder_of("smollm2-int4"), settings, speculate=False)
-    ways = SAMPLING | OTHERS
-    rates = {name: [] for name in ways}
-    for turn in range(1 + 3 * rounds):  # the first one warms up
-        for name in np.roll(list(ways), turn):
-            rates[name].append(_rate(generator, ways[name], turn))
     title = f"smollm2-int4, {TOKENS} tokens of a chat without speculation"
     heading(title, "Options", "Tokens a second", "vs greedy")
-    for name, own in rates.items():
-        row(name, f"{median(own[1:]):.1f}", f"{median(np.divide(own, rates['Greedy'])[1:]):.2f}")
+    for name, options in (SAMPLING | OTHERS).items():
+        _rate(generator, options, 0)
+        # The memory's speed drifts, so each answer is compared with the greedy ones around it.
+        greedy, own = [_rate(generator, {}, 0)], []
+        for seed in range(2 * rounds):
+            own.append(_rate(generator, options, seed))
+            greedy.append(_rate(generator, {}, 0))
+        around = np.add(greedy[:-1], greedy[1:]) / 2
+        row(name, f"{median(own):.1f}", f"{median(own / around):.2f}")
 
     sizes = 49_152, 151_936, 262_144
     title = "One pick from normal logits in the processor's cache, in µs, by the vocabulary's size"
