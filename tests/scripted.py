@@ -48,15 +48,19 @@ class Script:
         return self.runs(request, np.eye(self.size)[self.tokenizer.encode(text + END)] * 99)
 
     def babbles(self, request, seed=0):
-        """The same for random logits, which lean to what ends a value."""
+        return self.runs(request, self.noise(seed))
+
+    def noise(self, seed):
+        """Random logits, which lean to what ends a value."""
         random, leaning = np.random.default_rng(seed), np.zeros(self.size)
         leaning[[*self.tokenizer.encode('",]})'), *self.tokenizer.added.values()]] = 2.5
-        return self.runs(request, iter(lambda: [leaning + random.normal(size=self.size)], None), 0)
+        while True:
+            yield leaning + random.normal(size=self.size)
 
-    def runs(self, request, rows, part=slice(None)):
+    def runs(self, request, rows):
         writer, pieces = request.writer(), []
         for row in rows:
-            pieces.append(writer.write(row[part]))
+            pieces.append(writer.write(row))
             if pieces[-1].finish:
                 break
         return SimpleNamespace(

@@ -1,8 +1,10 @@
 """Conversations, reasoning and calls of tools, on templates in the manner of each family."""
 
+import itertools
 import json
 import re
 
+import numpy as np
 import pytest
 from scripted import END, Script
 
@@ -171,6 +173,18 @@ def test_a_required_tool_is_called_whatever_the_logits(family):
     assert [name for name, _ in found.calls] == ["weather"] and names <= {"weather", "now"}
 
 
+def test_a_strict_tool_leaves_text_free_and_holds_a_call_to_its_schema(family):
+    script, answer = family
+    request = chat(script, tools=[WEATHER | {"strict": True}])
+    start, text = "<|channel|>final<|message|>" * ("<|channel|>" in answer), '{"name": "Ann"} <t'
+    found = script.says(request, start + text)
+    assert (found.text, found.finish) == (text, "stop")
+    begun = np.eye(script.size)[script.tokenizer.encode(answer[: answer.index("weather") + 8])]
+    found = script.runs(request, itertools.chain(begun * 99, script.noise(0)))
+    assert found.calls and not found.text
+    assert all(x["days"] in range(1, 10) for _, x in found.calls)
+
+
 def test_no_tool_call_or_result_is_dropped(family):
     calls = [
         {"id": f"call_{n}", "type": "function", "function": {"name": x, "arguments": json.dumps(y)}}
@@ -225,6 +239,12 @@ def test_a_grammar_waits_for_reasoning_that_is_open_or_asked_for(thinker, tmp_pa
         "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>x"
     )
     assert answer(channels, script_of(tmp_path, HARMONY)) == ("a", "x")
+
+
+def test_a_model_may_reason_and_speak_before_a_strict_call(thinker):
+    request = chat(thinker, tools=[{"name": "now", "strict": True}])
+    found = thinker.says(request, f"<think>a</think>See <tool_call>{SECOND}</tool_call>")
+    assert (found.reasoning, found.text, found.calls) == ("a", "See", CALLS[1:])
 
 
 def test_a_schema_beside_tools_allows_either(thinker):

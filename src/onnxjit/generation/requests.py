@@ -80,8 +80,10 @@ class Requests:
         # A model that has not learned to call tools does not know when to stop calling them.
         may_repeat = not forced or (tool_choice == "required" and conversation.knows_tools)
         is_single = not (may_repeat and parallel_tool_calls)
-        if is_constrained := bool(forced) or options.constrains:
-            reply = _enforceable(reply, forced or offered, variables.get("enable_thinking") is True)
+        is_constrained = bool(forced) or options.constrains
+        if is_constrained or any(tool.is_strict for tool in offered):
+            may_reason = not is_constrained or variables.get("enable_thinking") is True
+            reply = _enforceable(reply, forced or offered, may_reason)
             request = self._constrained(request, reply, forced or offered, is_single, bool(forced))
         by_name = {tool.name: tool for tool in offered}
         reader = functools.partial(reply.reader, by_name, is_single)

@@ -17,6 +17,8 @@ from onnxjit.generation.writing.schemas import prepared
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 """A mask then allows every token that fits, and not only the tokenizer's own choice."""
 
+_ANY = "(?s:.*)"
+
 
 class Grammar:
     """Each method that returns a string gives an expression, and adds the rules that it needs."""
@@ -29,16 +31,24 @@ class Grammar:
         tools: Sequence[Tool] = (),
         is_single: bool = False,
     ) -> None:
-        """The answer is what the options describe, or else calls of these tools."""
+        """The answer is calls of these tools, or what the options describe. Options that describe
+        nothing allow any text, also before the calls."""
         self._tokenizer = tokenizer
         self._rules: list[str] = []
         self._inner: list[dict[str, Any]] = []
-        self.is_json = not options or options.schema is not None
+        self.is_json = not options or (options.grammar is None and options.regex is None)
         self.subject = "the tools' parameters"
         """What an error should blame."""
-        choices = [self._calls(reply.calls, tools, is_single)] if tools and reply.calls else []
+        is_free, choices, tag = bool(options and not options.constrains), [], ""
+        if tools and (form := reply.calls):
+            if is_free and form.opening and not reply.has_channels:
+                opening, tag = self._until(form.opening), calls.first_tag(form.opening)
+            else:
+                opening = self._literal(form.opening)
+            choices.append(f"{opening} {self._calls(form, tools, is_single)}")
         if options:
-            choices.append(f"{self._literal(reply.before_text)} {self._users(options)}")
+            text = self._no_call(tag, tools) if is_free else self._users(options)
+            choices.append(f"{self._literal(reply.before_text)} {text}")
         self._start = f"start: {self._reasoning(reply)} ({' | '.join(choices)})"
 
     def parts(self) -> list[dict[str, Any]]:
@@ -81,11 +91,22 @@ class Grammar:
         tag = calls.first_tag(markup)
         before, _, after = markup.partition(tag)
         if self._tokenizer.added.get(tag) not in self._tokenizer.special:
-            text = self._rule(f"/(?s:.*)/ {_quoted(tag)}", "[lazy]")
+            text = self._rule(f"/{_ANY}/ {_quoted(tag)}", "[lazy]")
             return f"{text} {self._literal(after)}"
-        spelled, name = re.escape(tag).replace("/", r"\/"), f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: /(?s:.*)/ & ~/(?s:.*){spelled}(?s:.*)/")
-        return f"{name} {self._literal(markup.removeprefix(before))}"
+        return (
+            f"{self._text_but(_ANY + _pattern(tag))} {self._literal(markup.removeprefix(before))}"
+        )
+
+    def _no_call(self, tag: str, tools: Sequence[Tool]) -> str:
+        """Any text that neither holds the tag nor begins as a call without markup does."""
+        names = "|".join(_pattern(tool.name) for tool in tools)
+        unmarked = rf'[ \n]*(functools)?\[?[ \n]*\{{[ \n]*"name": ?"({names})"'
+        return self._text_but(f"({unmarked}|{_ANY}{_pattern(tag)})" if tag else unmarked)
+
+    def _text_but(self, start: str) -> str:
+        """Any text that does not begin with this pattern."""
+        self._rules.append(f"TEXT{len(self._rules)}: /{_ANY}/ & ~/{start}{_ANY}/")
+        return f"TEXT{len(self._rules) - 1}"
 
     def _reasoning(self, reply: ReplyFormat) -> str:
         if not reply.reasoning:
@@ -95,10 +116,11 @@ class Grammar:
         return rest if reply.is_reasoning else f"({self._literal(opening)} {rest})?"
 
     def _calls(self, form: calls.CallFormat, tools: Sequence[Tool], is_single: bool) -> str:
+        """What follows the opening markup."""
         call = self._rule(" | ".join(self._call(form.syntax, tool) for tool in tools))
         is_single = is_single or form.between is None
         more = "" if is_single else f"({self._literal(form.between or '')} {call})*"
-        return f"{self._literal(form.opening)} {call} {more} {self._literal(form.closing)}"
+        return f"{call} {more} {self._literal(form.closing)}"
 
     def _call(self, syntax: calls.Syntax, tool: Tool) -> str:
         match syntax:
@@ -148,6 +170,10 @@ class Grammar:
             first = self._rule(f"{here} | {first}") if is_optional else here
             later = self._rule(f"{_quoted(separator)} {here}" + f" | {later}" * is_optional)
         return first
+
+
+def _pattern(text: str) -> str:
+    return re.escape(text).replace("/", r"\/")
 
 
 def _quoted(text: str) -> str:

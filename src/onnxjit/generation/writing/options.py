@@ -67,7 +67,9 @@ class Options:
         self.seed = _optional_count("seed", seed)
 
         self.repetition_penalty = penalty = _number(repetition_penalty)
-        _require(1e-9 < penalty < 1e9, "repetition_penalty", "above 0", repetition_penalty)
+        _require(
+            1e-9 < penalty < 1e9, "repetition_penalty", "between 1e-9 and 1e9", repetition_penalty
+        )
         self.presence_penalty = _offset("presence_penalty", presence_penalty)
         self.frequency_penalty = _offset("frequency_penalty", frequency_penalty)
         self.logit_bias = _biases({} if logit_bias is None else logit_bias)
