@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from onnx import NodeProto
 
@@ -12,7 +12,7 @@ from onnxjit.compiler.frontend.loading.model import port_of
 from onnxjit.compiler.frontend.loading.nodes import reads
 from onnxjit.compiler.frontend.schema import attributes_of
 from onnxjit.generation.packing import ports
-from onnxjit.generation.packing.draft import Draft, Refused
+from onnxjit.generation.packing.draft import DOMAIN, Draft, Refused
 
 _ELEMENTWISE = frozenset(
     "Add Cast Clip Div FastGelu Gelu Identity Mul QuickGelu Relu Sigmoid Sub Tanh".split()  # noqa: SIM905
@@ -48,19 +48,52 @@ def _undo_pruning(draft: Draft, logits: str) -> None:
         raise Refused("it gives logits for only one token")
 
 
+def _after_late_norms(draft: Draft, nodes: Sequence[NodeProto], varying: set[str]) -> set[str]:
+    """The first results of the nodes that read nothing but norms after the last state.
+
+    Tokens meet only in states, so such a block treats each by itself, even if it reshapes and
+    routes them as a mixture of experts does.
+    """
+    stateful = (name for node in nodes if node.domain == DOMAIN for name in node.input if name)
+    early = {name for node in draft.needed(stateful) for name in node.output}
+    normalized, found = set[str](), set[str]()
+    for node in nodes:
+        given, is_plain = varying.intersection(reads(node)), set(reads(node)) <= set(node.input)
+        if node.domain == DOMAIN or not given or node.output[0] in early:
+            continue
+        if given <= normalized and is_plain:
+            normalized.update(node.output)
+            found.add(node.output[0])
+        elif node.op_type in (*_NORMS, *_SKIP_NORMS) and _works_by_rows(node, varying):
+            normalized.update(node.output)
+    return found
+
+
+def _tail(
+    nodes: Sequence[NodeProto], logits: str, varying: set[str], blocks: set[str]
+) -> list[NodeProto]:
+    """The nodes that work by rows or lie in `blocks`, and that no others need."""
+    readers = Counter([logits, *(name for node in nodes for name in set(reads(node)))])
+    late, tail = Counter([logits]), []
+    for node in reversed(nodes):
+        is_late = all(late[name] == readers[name] for name in node.output if name)
+        is_by_rows = node.output[0] in blocks or _works_by_rows(node, varying)
+        if is_late and node.output[0] in varying and is_by_rows:
+            late.update(set(node.input))
+            tail.append(node)
+    return tail
+
+
 def score_some(draft: Draft, logits: str) -> None:
     """Makes `ports.LOGITS`. The tokens are picked as early as nothing else needs the others."""
     _undo_pruning(draft, logits)
     nodes, varying = draft.needed([logits]), set(draft.inputs)
     for node in nodes:
         varying.update(node.output if not varying.isdisjoint(reads(node)) else ())
-    readers = Counter([logits, *(name for node in nodes for name in set(reads(node)))])
-    late, tail = Counter([logits]), []
-    for node in reversed(nodes):
-        is_late = all(late[name] == readers[name] for name in node.output if name)
-        if is_late and node.output[0] in varying and _works_by_rows(node, varying):
-            late.update(set(node.input))
-            tail.append(node)
+    blocks = _after_late_norms(draft, nodes, varying)
+    tail = _tail(nodes, logits, varying, blocks)
+    if not blocks <= {node.output[0] for node in tail}:  # a block's own values may have any axes
+        tail = _tail(nodes, logits, varying, set())
 
     rows = draft.add("Reshape", draft.input(ports.SCORED, ("scored", 1)), draft.constant([-1]))
     picked = {name: name for node in tail for name in node.output}
