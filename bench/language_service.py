@@ -1,34 +1,34 @@
 """The table for a language model behind `onnxjit serve`, beside `Generator` in a process."""
 
 import asyncio
-import itertools
 import json
 import sys
 import time
+import uuid
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 import onnxjit
 from bench.language import folder_of
-from bench.method import SETTLE, heading, row
+from bench.method import heading, row
 from bench.serving import launched
 
-_TOKENS, _USERS = 256, 8
+_TOKENS = 256
 _TOPICS = "rivers", "bread", "chess", "glaciers", "bees", "sailing", "clocks", "volcanoes"
+_CHATS = [[{"role": "user", "content": f"Write a long essay about {x}."}] for x in _TOPICS]
+"""Each request has a scope of its own, so that none gains from a kept prefix."""
 
-
-def _conversations():
-    """No two begin alike, so neither side gains more from a kept prefix than the other."""
-    for number, topic in enumerate(itertools.cycle(_TOPICS)):
-        yield [{"role": "user", "content": f"{number}. Write a long essay about {topic}."}]
+_REST = 0.02
+"""Seconds for the other side's threads to go to sleep."""
 
 
 async def _ask(port: int, messages: list, stream: bool) -> tuple[bytes, float]:
     """The answer, and when its first text came. It is parsed later, since the client shares the
     model's cores. HTTP/1.0 ends an answer by closing the connection."""
     fields = {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True, "stream": stream}
-    body = json.dumps({"messages": messages, **fields}).encode()
+    body = json.dumps({"messages": messages, "cache_salt": uuid.uuid4().hex, **fields}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 22)
     writer.write(b"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(body))
     writer.write(body)
@@ -45,60 +45,69 @@ def _text(answer: bytes, stream: bool) -> str:
     return "".join(x["choices"][0]["delta"].get("content", "") for x in events)
 
 
-def _served(port: int, conversations: list, stream: bool) -> tuple[list[str], float, float]:
-    """The texts, the seconds for all of them, and the mean seconds to a first text."""
+class Timed(NamedTuple):
+    text: str
+    """The first user's."""
+    rate: float
+    first: float
+    """The mean seconds to a first text."""
 
+
+def _served(port: int, chats: list, stream: bool) -> Timed:
     async def together():
         begin = time.perf_counter()
-        answers = await asyncio.gather(*(_ask(port, x, stream) for x in conversations))
+        answers = await asyncio.gather(*(_ask(port, x, stream) for x in chats))
         return answers, begin, time.perf_counter()
 
-    time.sleep(SETTLE)
+    time.sleep(_REST)
     answers, begin, end = asyncio.run(together())
     first = np.mean([x for _, x in answers]) - begin
-    return [_text(x, stream) for x, _ in answers], end - begin, first
+    return Timed(_text(answers[0][0], stream), len(chats) * _TOKENS / (end - begin), first)
 
 
-def _direct(generator: onnxjit.Generator, messages: list) -> tuple[str, float, float]:
-    time.sleep(SETTLE)
+def _direct(generator: onnxjit.Generator, messages: list) -> Timed:
+    time.sleep(_REST)
     begin = time.perf_counter()
-    pieces = iter(generator.chat(messages, max_new_tokens=_TOKENS, stop_tokens=()))
+    pieces = iter(generator.chat(messages, max_new_tokens=_TOKENS, stop_tokens=(), scope=object()))
     text, first = next(pieces), time.perf_counter()
-    return text + "".join(pieces), time.perf_counter() - begin, first - begin
+    return Timed(text + "".join(pieces), _TOKENS / (time.perf_counter() - begin), first - begin)
 
 
 def service(threads: int, rounds: int) -> None:
-    folder, conversations = folder_of("smollm2-int4"), _conversations()
-    options = onnxjit.SessionOptions(intra_op_num_threads=threads)
+    """A machine's speed drifts by more than the service costs, so each ratio is between runs that
+    are next to each other, and one user gets three times the rounds."""
+    folder, options = folder_of("smollm2-int4"), onnxjit.SessionOptions()
+    options.intra_op_num_threads = threads
     generator = onnxjit.Generator(folder, options, speculate=False)
-    _direct(generator, next(conversations))
+    _direct(generator, _CHATS[0])
     command = [sys.executable, "-m", "onnxjit", "serve", folder, "--no-speculate"]
-    cases = [(1, False), (1, True), (_USERS, False), (_USERS, True)]
-    direct, served = {x: [] for x in cases}, {x: [] for x in cases}
+    direct, one, many = [], {False: [], True: []}, {False: [], True: []}
     with launched([*command, "--threads", threads, "--port", "{port}"]) as server:
-        _served(server.port, [next(conversations)], True)
-        for users, stream in cases * rounds:
-            asked = list(itertools.islice(conversations, users))
-            texts, *times = _served(server.port, asked, stream)
-            text, *own_times = _direct(generator, asked[0])
-            if texts[0] != text:
+        _served(server.port, _CHATS, True)
+        for turn in range(3 * rounds):
+            chat, before = _CHATS[turn % len(_CHATS)], bool(turn % 2)
+            one[before].append(_served(server.port, [chat], before))
+            direct.append(_direct(generator, chat))
+            one[not before].append(_served(server.port, [chat], not before))
+            if {one[False][-1].text, one[True][-1].text} != {direct[-1].text}:
                 raise SystemExit("The service's text differs from that of Generator.")
-            served[users, stream].append(times)
-            direct[users, stream].append(own_times)
+            if turn % 3 == 0 or not many[not before]:
+                together = _served(server.port, _CHATS, not before)
+                many[not before].append((together, one[not before][-1]))
+
+    def show(who: str, pairs: list, beside: str, has_first: bool) -> None:
+        low, middle, high = np.quantile([a.rate / b.rate for a, b in pairs], [0.25, 0.5, 0.75])
+        ratio = f"{middle:.2f} of {beside}", f"{low:.2f} to {high:.2f}"
+        first = f"{median(x.first for x, _ in pairs) * 1e3:.0f}" * has_first
+        row(who, f"{median(x.rate for x, _ in pairs):.0f}", *(ratio if beside else ("", "")), first)
+
     title = f"smollm2-int4 behind OpenAI's protocol: chats of {_TOKENS} tokens, without speculation"
-    heading(title, "Who asks", "Tokens a second", "vs Generator", "vs one user", "First text, ms")
-    seconds, first = np.median(np.concatenate(list(direct.values())), 0)
-    row("Generator, in a process", f"{_TOKENS / seconds:.0f}", "", "", f"{first * 1e3:.0f}")
-    for users, stream in cases:
-        (seconds, first), own = np.transpose(served[users, stream]), direct[users, stream]
-        alone = np.transpose(served[1, stream])[0]
-        row(
-            ("One user" if users == 1 else f"{users} users") + ", streamed" * stream,
-            f"{users * _TOKENS / median(seconds):.0f}",
-            f"{median(users * np.transpose(own)[0] / seconds):.3f}",
-            f"{median(users * alone / seconds):.2f}" * (users > 1),
-            f"{median(first) * 1e3:.0f}" * stream,
-        )
+    heading(title, "Who asks", "Tokens a second", "Ratio", "Its quartiles", "First text, ms")
+    show("Generator, in a process", list(zip(direct, direct, strict=True)), "", True)
+    for stream in False, True:
+        pairs, how = list(zip(one[stream], direct, strict=True)), ", streamed" * stream
+        show(f"One user{how}", pairs, "Generator", stream)
+        show(f"{len(_CHATS)} users{how}", many[stream], "one user", stream)
 
 
 TABLES = {"service": lambda threads, rounds: service(threads, min(rounds, 5))}
