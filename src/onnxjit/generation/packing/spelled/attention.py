@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,10 @@ class Finder:
             # Operators read a 16-bit result before it is rounded.
             is_deferred = isinstance(node.op, p.Cast) and node.op.deferred
             self._names.setdefault(node.inputs[0] if is_deferred else node, name)
+        self._results = defaultdict[str, list[Node]](list)
+        """The values that each of the model's nodes gives."""
+        for node in self._names:
+            self._results[node.origin.name].append(node)
         nodes = ancestry(probe.outputs)
         views = (view_of(probe, x, lambda x: isinstance(x.op, p.Concat)) for x in probe.outputs)
         joined = (view.source for view in views if view and view.is_whole)
@@ -138,14 +143,10 @@ class Finder:
         return Operand(name := self._names[node], self._probe.values[name], features)
 
     def _result(self, mix: Node) -> str:
-        for node, name in self._names.items():
-            if node.origin == mix.origin and self._is_result(node, mix):
-                return name
+        for node in self._results[mix.origin.name]:
+            if (view := view_of(self._probe, node, lambda x: x is mix)) and view.is_whole:
+                return self._names[node]
         raise Unknown(mix)
-
-    def _is_result(self, node: Node, mix: Node) -> bool:
-        view = view_of(self._probe, node, lambda x: x is mix)
-        return bool(view and view.is_whole)
 
 
 def _by_heads(features: Array, count: int) -> Array:

@@ -47,7 +47,7 @@ class Remains:
 
     def _replace(self, name: str, node: Node) -> None:
         draft, maker = self._draft, self._draft.producers[name]
-        if node.dtype.kind in "iu" and (made := self._sizes(node) or self._positions(node)):
+        if made := self._sizes(node) or self._positions(node):
             draft.add("Cast", made, to=helper.np_dtype_to_tensor_dtype(node.dtype), output=name)
         elif maker.op_type == "Gather" and maker.input[0] in self._tainted:
             self._look_up_in_whole_table(maker)
@@ -62,7 +62,7 @@ class Remains:
     def _sizes(self, node: Node) -> str | None:
         """A few numbers that follow from the length of the step alone."""
         count = dims.product(node.shape)
-        if not isinstance(count, int) or count > _MOST_SIZES:
+        if node.dtype.kind not in "iu" or not isinstance(count, int) or count > _MOST_SIZES:
             return None
         shape, steps = one_position(node.shape), self._probe.steps
         sizes = [self._formula(node, [*map(Linear, at)], steps) for at in np.ndindex(*shape)]
@@ -92,7 +92,7 @@ class Remains:
         index = [Linear() if n == 1 else ROW for n in node.shape]
         formula = self._formula(node, index, self._probe.rows)
         offset = formula and formula - PAST - ROW
-        return int(offset.constant) if offset and not offset.terms else None
+        return None if not offset or offset.terms or offset.constant % 1 else int(offset.constant)
 
     def _shifted_positions(self, offset: int, shape: Sequence[dims.Dim]) -> str:
         draft = self._draft

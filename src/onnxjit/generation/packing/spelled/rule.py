@@ -45,6 +45,8 @@ def page_spelled_attention(draft: Draft, nodes: Sequence[NodeProto]) -> None:
         Remains(draft, probe).free()
     except RecursionError:
         raise Refused("its mask takes too many steps to follow") from None
+    except (ArithmeticError, AssertionError, LookupError, ValueError) as error:
+        raise Refused(f"the proof of its attention failed with {error!r}") from error
 
 
 def _of_both_branches(start: Probe, later: Probe) -> list[Attention]:

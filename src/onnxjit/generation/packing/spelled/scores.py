@@ -145,8 +145,8 @@ def _window(pieces: tuple[tuple[Region, bool], ...], limit: int) -> int | None:
 
 def _scores_of(weights: Node) -> Node:
     """The operand of the softmax that gives these weights, and perhaps one more for a sink."""
-    while _keeps_rows(weights):
-        (weights,) = weights.inputs
+    while _keeps_rows(weights) or _replaces_nan(weights):
+        weights = weights.inputs[-1]
     softmax = softmax_of(weights)
     if not softmax or softmax.conditions:
         raise Unknown(weights)
@@ -160,6 +160,14 @@ def _scores_of(weights: Node) -> Node:
         case x, peak if isinstance(peak.op, p.Broadcast) and peak.inputs[0].shape[-1] == 1:
             return x
     return scores
+
+
+def _replaces_nan(node: Node) -> bool:
+    """PyTorch does so for a row that sees no key, and here each sees its own."""
+    match operands_of(node, "select"):
+        case condition, _, kept:
+            return [operands_of(x, "eq") for x in operands_of(condition, "not")] == [(kept, kept)]
+    return False
 
 
 def _keeps_rows(node: Node) -> bool:
