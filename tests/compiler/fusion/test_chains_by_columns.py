@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Net, engines, load, normal, run
+from support import Net, assert_close, engines, load, normal, run
 
 from onnxjit.compiler.kernels.cpu.chains import costs
 
@@ -99,6 +99,15 @@ def test_maps_over_heads_join_their_product(build, maps, monkeypatch):
     for x in (normal(*rows, DEPTH) for rows in ((2, 101), (1, 1), (3, 1))):
         for ours, same in zip(run(session, x=x), run(apart, x=x), strict=True):
             np.testing.assert_array_equal(ours, same)
+
+
+@pytest.mark.parametrize(("width", "step"), [(40, 16), (100, 32), (1000, 64)])
+def test_a_map_reads_a_last_head_that_the_width_cuts_short(width, step):
+    net, x, w = Net(), normal(2, DEPTH), normal(DEPTH, width)
+    session = net.session(
+        net.Slice(net.MatMul(net.input("x", x.shape), w), [0], [width], [1], [step])
+    )
+    assert_close(run(session, x=x), [(x @ w)[:, ::step]], 1e-4)
 
 
 @pytest.mark.parametrize(

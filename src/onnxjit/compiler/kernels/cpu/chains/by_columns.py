@@ -65,7 +65,8 @@ class _Heads:
 
     def write(self, k: Code, block: Block) -> None:
         first, count = values(k, (self.first, self.count))
-        low, high = (column // self.size - first for column in block.columns)
+        # The product's width may cut its last head short.
+        low, high = ((column + (self.size - 1)) // self.size - first for column in block.columns)
         for row in k.range(*block.rows):
             where = k.unravel(row, values(k, self.stage.outer))
             for head in k.range(low.max(0), high.min(count)):
