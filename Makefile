@@ -11,7 +11,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Many tests start a process, which would otherwise compile every module that it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint test-converted test-exported test-architectures test-layers test-clients test-lowest test-arm test-windows
+.PHONY: demo test test-all pytest lint test-converted test-exported test-architectures test-layers test-clients test-lowest test-arm test-windows
 .PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu
 .PHONY: bench bench-operators bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
 
@@ -23,6 +23,9 @@ test: lint pytest
 
 pytest: $(VENV)/has-driver
 	$(LOOPBACK) $(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-all: $(VENV)/has-driver
+	$(LOOPBACK) $(PYTEST) --every-case
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -132,7 +135,6 @@ LAYER := tests/compiler/kernels/test_gpu.py tests/devices/test_conformance.py \
 	tests/devices/test_module.py tests/runtime tests/api tests/authoring tests/execution
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 3600
 
-# With PoCL, which `make test` spares its slowest compiles.
 test-pocl: $(VENV)/has-driver
 	for knobs in opencl discrete-gpu; do $(PYTEST) --on $$knobs $(COMPILED) || exit; done
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import importlib.util
+import itertools
 import os
 import shutil
 import signal
@@ -235,6 +236,7 @@ def use_device(monkeypatch, shape_opencl):
 
 def pytest_addoption(parser):
     parser.addoption("--every-knob", action="store_true", help="Try all combinations of knobs.")
+    parser.addoption("--every-case", action="store_true", help="Leave out no slow case.")
     parser.addoption(
         "--on",
         choices=support.GPUS,
@@ -268,26 +270,50 @@ def skip_what_opens_opencl():
     discovery._open = open_or_skip
 
 
-LEFT_TO_OTHER_TARGETS = {
+LEFT_OUT = {
     "discrete-gpu": "other_forms attention results_have_the_same_bits_at_any_thread_count band "
-    "few_queries_and_a_cache quantized_band narrow_groups support_vector_machines",
+    "few_queries_and_a_cache quantized_band narrow_groups support_vector_machines "
+    "the_option_makes_zeros_of_them",
     "opencl": "recurrent_layers weights_of_a_few_bits_stay_packed one_plan_resizes_by_any_scale "
     "a_cast_is_the_same_in_a_kernel_as_when_folded a_count_of_zero_compiles_nothing functions",
 }
-"""The tests that PoCL compiles longest for. They take such a device only under `--on`."""
+"""The tests that compile longest for a device. They take it only under `--on` or `--every-case`."""
+
+SAMPLED = {
+    "discrete-gpu": "every_engine_at_every_knob convolution programs_on_a_gpu matmul reductions "
+    "quantized_products_are_exact_in_every_form convolutions_along_lines products "
+    "depthwise_pools_adds_and_concatenations_work_on_bytes blocks_of_weights_times_int8 "
+    "convolution_is_correlation_with_the_window_flipped matmul_in_other_types",
+    "opencl": "one_plan_covers_an_empty_and_a_filled_cache every_mode_at_every_edge "
+    "a_row_with_every_key_masked_leaves_the_others_alone an_addend_is_not_a_bias "
+    "bytes_are_exact_and_then_rounded_and_saturated",
+    "cuda": "recurrent_layers a_cast_is_the_same_in_a_kernel_as_when_folded functions "
+    "one_plan_covers_an_empty_and_a_filled_cache weights_of_a_few_bits_stay_packed "
+    "bytes_are_exact_and_then_rounded_and_saturated",
+    "16-lanes": "quantized_products_are_exact_in_every_form quantized_band "
+    "blocks_of_weights_times_int8",
+}
+"""Likewise, but every fifth case of these stays."""
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    cases = collections.defaultdict(itertools.count)
+
     def is_left(item):
-        given = getattr(item, "callspec", None)
-        devices = [given.params.get(x) for x in DEVICE_FIXTURES] if given else []
-        names = " ".join(LEFT_TO_OTHER_TARGETS.get(device, "") for device in devices).split()
-        return item.originalname.removeprefix("test_") in names
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        name = item.originalname.removeprefix("test_")
+        for device in (str(given.get(x)) for x in (*DEVICE_FIXTURES, "device")):
+            if name in SAMPLED.get(device, "").split():
+                return bool(next(cases[item.path, name, device]) % 5)
+            if name in LEFT_OUT.get(device, "").split():
+                return True
+        return False
 
     if not config.getoption("--on"):
-        config.hook.pytest_deselected(items=list(filter(is_left, items)))
-        items[:] = [item for item in items if not is_left(item)]
+        left = {} if config.getoption("--every-case") else dict.fromkeys(filter(is_left, items))
+        config.hook.pytest_deselected(items=list(left))
+        items[:] = [item for item in items if item not in left]
         for item in items:
             if item.path.name == "test_onnx_cases.py":  # a worker takes 9 s to make the cases
                 item.add_marker(pytest.mark.xdist_group("cases"))
