@@ -18,6 +18,7 @@ PERSON = {
     "required": ["name", "age"],
 }
 CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
+RULES = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(3000))
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,8 @@ def test_a_stop_token_ends_the_text_only_where_the_grammar_can_end(script):
         ({"regex": "\ud800"}, "no valid Unicode"),
         ({"regex": "("}, "the regex.*unclosed group"),
         ({"grammar": "start: other"}, "the grammar.*other"),
+        ({"grammar": RULES}, "over 1,000 rules"),
+        ({"grammar": f"start: %json {json.dumps({'$defs': CHAIN})}"}, "over 1,000 rules"),
         ({"grammar": b"start"}, "grammar must be a string"),
         ({"regex": "a", "schema": {}}, "only one of schema and regex"),
     ],
@@ -102,6 +105,12 @@ def test_a_stop_token_ends_the_text_only_where_the_grammar_can_end(script):
 def test_a_bad_constraint(options, cause, script):
     with pytest.raises(onnxjit.Error, match=cause):
         request(script, **options)
+
+
+def test_colons_and_brackets_in_text_are_no_rules(script):
+    many = ":(" * 1000
+    grammar = f'# {many}\nstart: "a" | "{many}" | /[{many}]/ // {many}'
+    assert script.says(request(script, grammar=grammar), "a").text == "a"
 
 
 def test_a_watch_finds_the_first_mark_however_the_text_is_cut():

@@ -7,17 +7,21 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnxjit.errors import InvalidArgument
 from onnxjit.generation.text import calls
 from onnxjit.generation.text.messages import Tool, as_json
 from onnxjit.generation.text.replies import ReplyFormat
 from onnxjit.generation.text.tokenizer import Tokenizer
 from onnxjit.generation.writing.options import Options
-from onnxjit.generation.writing.schemas import prepared
+from onnxjit.generation.writing.schemas import DEEPEST, prepared
 
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 """A mask then allows every token that fits, and not only the tokenizer's own choice."""
 
 _ANY = "(?s:.*)"
+
+_WORD = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?|[][(){}:]')
+"""A string, a comment, a pattern, a bracket or a colon of Lark."""
 
 
 class Grammar:
@@ -66,7 +70,9 @@ class Grammar:
     def _users(self, options: Options) -> str:
         if options.grammar is not None:
             self.subject = "the grammar"
-            return self._nested(lark_grammar=as_json("grammar", options.grammar))
+            if _depth_of_rules(text := as_json("grammar", options.grammar)) > DEEPEST:
+                raise InvalidArgument(f"The grammar has over {DEEPEST:,} rules and brackets.")
+            return self._nested(lark_grammar=text)
         if options.regex is not None:
             from llguidance import regex_to_lark
 
@@ -170,6 +176,17 @@ class Grammar:
             first = self._rule(f"{here} | {first}") if is_optional else here
             later = self._rule(f"{_quoted(separator)} {here}" + f" | {later}" * is_optional)
         return first
+
+
+def _depth_of_rules(grammar: str) -> int:
+    """A bound on the nesting along any chain of rules: each counts with its deepest brackets."""
+    total = depth = deepest = 0
+    for word in _WORD.findall(grammar):
+        if word == ":":
+            total, depth, deepest = total + deepest + 1, 0, 0
+        depth += (word in "([{") - (word in ")]}")
+        deepest = max(deepest, depth)
+    return total + deepest
 
 
 def _pattern(text: str) -> str:

@@ -16,7 +16,7 @@ _LENIENCE = {"lenient": True, "coerce_one_of": True}
 _NEED_OPEN_OBJECTS = {"allOf", "oneOf", "not", "if", "minProperties", "dependentRequired"}
 _OF_OBJECTS = {"properties", "required"}
 
-_DEEPEST = 1000
+DEEPEST = 1000
 """llguidance follows references on its stack, and overflows 8 MB at about twice this depth."""
 
 
@@ -30,7 +30,7 @@ def prepared(schema: object, is_strict: bool = True) -> dict[str, Any]:
             raise InvalidArgument(f"The schema is no valid JSON: {error}.") from None
     if not isinstance(copy := as_json("The schema", {} if schema is True else schema), dict):
         raise InvalidArgument(f"The schema must be a JSON object, not {schema!r:.80}.")
-    if _depth_of_references(copy) > _DEEPEST:
+    if _depth_of_references(copy) > DEEPEST:
         raise InvalidArgument("The schema has too many definitions that refer to others.")
     _close_objects(list(_parts(copy)))
     return copy | {"x-guidance": _SPACING | ({} if is_strict else _LENIENCE)}
