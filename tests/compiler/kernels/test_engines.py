@@ -69,11 +69,12 @@ def test_blocks_of_weights_times_int8(bits, block, depth, has_zeros, any_target)
     random, net, blocks = np.random.default_rng(0), Net(), -(-depth // block)
     codes = random.integers(0, 256, (70, blocks, block * bits // 8), np.uint8)
     zeros = random.integers(0, 256, (70, -(-blocks * bits // 8)), np.uint8) if has_zeros else ""
+    codes[0] = 255  # with a row of 127, the greatest sum
     form = {"K": depth, "N": 70, "bits": bits, "block_size": block, "domain": "com.microsoft"}
     given = net.input("x", ["rows", depth]), codes, normal(70, blocks), zeros
     session = net.session(net.MatMulNBits(*given, accuracy_level=4, **form))
     x = random.integers(-127, 128, (107, depth)).astype(np.float32)
-    x[:, ::block], x[1, :32] = 127, 0
+    x[:, ::block], x[1, :32], x[3] = 127, 0, 127
     x *= 2.0 ** random.integers(-9, 9, (107, 1))
     (whole,), (exact,) = run(session, x=x), run(load(net.model(), precision="fma"), x=x)
     assert any_target in GPUS or bits == 8 or engines(session) == ["block_matmul"]

@@ -199,7 +199,7 @@ class Value:
     def dot(self, words: Value, right: Value, left: DType) -> Value:
         """Adds to each lane the products of the narrow numbers in that lane of `words`, which are
         of type `left`, with as many neighbours in `right`. Float sums take the bits of bfloat16
-        numbers, and `uint4` stands for bytes below 16. For the CPU."""
+        numbers. `uint4` stands for bytes below 16, whose sums may be int16. For the CPU."""
         return self.function.emit("dot", self.type, self, words, right, detail=left)
 
     def matrix_product(self, rows: Value, columns: Value) -> Value:

@@ -292,25 +292,20 @@ class _Renderer(MemoryWriter):
         if value.dtype == F32:
             return self._float_dot(value, old, a, b)
         name, adds = dot_instruction(self._target, left.dtype, value.lanes)
+        if value.dtype == I16:
+            name, adds = small_pairs_instruction(self._target, value.lanes // 2), False
         if adds:
             return self._intrinsic(sums, name, (sums, old), a, b)
-        if value.detail == U4 and (small := small_pairs_instruction(self._target, value.lanes)):
-            halves, name = (
-                Type(I16, 2 * value.lanes),
-                dot_instruction(self._target, I16, value.lanes)[0],
-            )
-            a, b = (
-                (type_name(halves), self._intrinsic(type_name(halves), small, a, b)),
-                (type_name(halves), literal(halves, "1")),
-            )
         if name:
             return self._let(f"add {sums} {old}, {self._intrinsic(sums, name, a, b)}")
-        wide, group = type_name(Type(I32, right.lanes)), right.lanes // value.lanes
+        wide, group = type_name(Type(value.dtype, right.lanes)), right.lanes // value.lanes
         x = self._let(f"{'zext' if left.dtype.kind == 'u' else 'sext'} {' '.join(a)} to {wide}")
         y = self._let(f"sext {' '.join(b)} to {wide}")
         products = self._let(f"mul {wide} {x}, {y}")
         for first in range(group):
-            picks = f"{sums} {vector_literal('i32', range(first, right.lanes, group))}"
+            picks = (
+                f"<{value.lanes} x i32> {vector_literal('i32', range(first, right.lanes, group))}"
+            )
             part = self._let(f"shufflevector {wide} {products}, {wide} poison, {picks}")
             old = self._let(f"add {sums} {old}, {part}")
         return old

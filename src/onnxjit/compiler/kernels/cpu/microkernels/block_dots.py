@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.dtypes import F32, I8, I32, U4, U8, U32
+from onnxjit.compiler.dtypes import F32, I8, I16, I32, U4, U8, U32
 from onnxjit.compiler.formats import Format
 from onnxjit.compiler.kernels.cpu.microkernels.base import (
     MicroKernel,
@@ -35,8 +35,8 @@ _BLOCKS = (16, 32)
 _VECTORS, _LOWER = 2, (1, 2, 4)
 
 _SPACING = 256
-"""One row is so fast that its loads keep the hardware's prefetcher going, and asking for every line
-makes it a tenth slower on Zen 4. More rows are a fifth slower without that."""
+"""With VNNI, one row is so fast that its loads keep the hardware's prefetcher going, and asking for
+every line makes it a tenth slower on Zen 4. More rows, or one in pairs, are slower without that."""
 
 _ROUNDS = 1.5 * 2**23
 
@@ -53,6 +53,9 @@ class BlockDots(MicroKernel):
     rows: int
     lanes: int
     codes: BlockQuantized
+    sums_pairs: bool
+    """Whether a block is added up in pairs of int16, which 4-bit weights cannot overflow. Without
+    an instruction for four bytes, that saves widening each product."""
 
     @staticmethod
     def objection(problem: Contraction, target: Target) -> str:
@@ -67,7 +70,7 @@ class BlockDots(MicroKernel):
         if Format.INT8_BLOCKS not in problem.formats:
             return "the precision allows FMA alone"
         has_dots = target.has("ssse3") or target.has("dotprod")
-        fits = target.has("avx512vnni") or target.has("avxvnni") if scaling.bits == 8 else has_dots
+        fits = _has_vnni(target) if scaling.bits == 8 else has_dots
         return "" if fits else "the processor has no dot product for these weights"
 
     @classmethod
@@ -75,9 +78,12 @@ class BlockDots(MicroKernel):
         scaling, lanes = shape.problem.scaling, target.lanes(F32)
         assert scaling
         tallest = (target.registers - 8) // (2 * _VECTORS)  # each sum is an integer and a float
+        if sums_pairs := target.is_x86 and not _has_vnni(target):
+            tallest = max(tallest, _LOWER[-1])  # sharing the unpacked weights outweighs the spills
         heights = [*(n for n in _LOWER if n < tallest), tallest]
         rows = heights_up_to(dims.bounds(shape.height)[1], heights)[-1]
-        return cls(rows, lanes, BlockQuantized.of(scaling, target, _VECTORS * lanes, lanes))
+        codes = BlockQuantized.of(scaling, target, _VECTORS * lanes, lanes)
+        return cls(rows, lanes, codes, sums_pairs)
 
     @property
     def record(self) -> int:
@@ -134,26 +140,33 @@ class BlockDots(MicroKernel):
         starts, left = range(0, codes.columns, lanes), U8 if codes.bits == 8 else U4
         ahead = tile.panel.ahead
         assert ahead
-        if len(tile.rows) == 1:
+        if len(tile.rows) == 1 and not self.sums_pairs:
             ahead = ahead._replace(spacing=codes.size // max(codes.size // _SPACING, 1))
         for _ in k.range(0, tile.panel.depth, codes.block):
             weights = stored.get()
             ahead.advance(k)
             records = [first.get() + n * self.record for n in range(len(tile.rows))]
-            zeros = (
+            zeros = [
                 k.const(0, I32)
                 if codes.has_offsets
                 else (x + (codes.block + 4)).pointer(I32).load()
                 for x in records
-            )
-            dots, step = [[zero.splat(lanes)] * _VECTORS for zero in zeros], 0
+            ]
+            pairs = k.const(0, I16, 2 * lanes)
+            dots = [[pairs if self.sums_pairs else x.splat(lanes)] * _VECTORS for x in zeros]
+            step = 0
             for line in range(codes.words):
                 words = (codes.word(weights, line, start) for start in starts)
                 for quads in zip(*map(codes.quads, words), strict=True):
                     for record, own in zip(records, dots, strict=True):
                         x = (record.pointer(I32) + step).load().splat(lanes).bits(I8)
                         own[:] = (a.dot(quad, x, left) for a, quad in zip(own, quads, strict=True))
+                        if self.sums_pairs:  # or LLVM regroups the additions, and spills the sums
+                            own[:] = map(Value.pinned, own)
                     step += 1
+            for zero, own in zip(zeros, dots, strict=True) if self.sums_pairs else ():
+                ones = k.const(1, I16, 2 * lanes)
+                own[:] = (zero.splat(lanes).dot(x.bits(I32), ones, I16) for x in own)
             for vector, start in enumerate(starts):
                 factors = codes.factors(weights, start)
                 for record, own, line_sums in zip(records, dots, tile.sums, strict=True):
@@ -164,3 +177,7 @@ class BlockDots(MicroKernel):
 
     def __str__(self) -> str:
         return f"tile {self.rows}x{self.columns}, {self.codes.bits}-bit weights by int8"
+
+
+def _has_vnni(target: Target) -> bool:
+    return target.has("avx512vnni") or target.has("avxvnni")

@@ -75,7 +75,7 @@ class TileDots(BlockDots):
     def of(cls, shape: Geometry, target: Target, knobs: Knobs) -> TileDots:
         assert shape.problem.scaling
         codes = BlockQuantized.of(shape.problem.scaling, target, _COLUMNS, TILE_ROWS)
-        return cls(TILE_ROWS, TILE_ROWS, codes, TileUnit.of(target, _SHAPES))
+        return cls(TILE_ROWS, TILE_ROWS, codes, False, TileUnit.of(target, _SHAPES))
 
     def planned(self, args: Arguments) -> Self:
         dots = args.local(2 * len(_SUMS) * TILE_BYTES, U8)
