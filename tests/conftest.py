@@ -21,6 +21,7 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # two devices
 if "OCLGRIND_LOG" in os.environ:
     os.environ["OCLGRIND_LOG"] += f".{os.getpid()}"
 
+import adapters
 import hypothesis
 import numpy as np
 import opencl_driver
@@ -81,6 +82,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def word_of(workspace):
+    """WebGPU copies whole words."""
+    return 4 if "webgpu" in type(workspace).__module__ else 1
+
+
 @pytest.fixture(autouse=True)
 def fenced_memory(request, monkeypatch):
     if request.node.get_closest_marker("real_memory"):
@@ -107,7 +113,7 @@ def fenced_memory(request, monkeypatch):
     def reserve_on_device(self, arena, mirrors):
         wanted = [((Space.ARENA, i), size) for i, size in enumerate(arena)]
         for key, size in wanted + [((Space.EXTERNAL, i), size) for i, size in mirrors.items()]:
-            self.memories[key] = block = self.allocate(size + GUARD)
+            self.memories[key] = block = self.allocate(size + GUARD + -size % word_of(self))
             block.write(np.full(block.size, 0xFF, np.uint8))
             guarded.append(block)
 
@@ -221,12 +227,15 @@ def shape_opencl(monkeypatch):
 
 @pytest.fixture
 def use_device(monkeypatch, shape_opencl):
-    """Sends `support.load` to the CPU, to CUDA, to OpenCL, or to OpenCL with a GPU's knobs."""
+    """Sends `support.load` to the CPU, to CUDA, or to WebGPU or OpenCL with some knobs."""
 
     def use(name):
         if name.startswith("cuda"):
             provider = provider_for(support.device(name))
             monkeypatch.setattr(support, "PROVIDERS", [provider])
+        elif name in adapters.FORMS:
+            monkeypatch.setitem(discovery._opened, "webgpu:0", adapters.device(name))
+            monkeypatch.setattr(support, "PROVIDERS", [(support.WEBGPU, {"device_id": 0})])
         elif name != "cpu":
             shape_opencl(**support.SHAPES[name])
             monkeypatch.setattr(support, "PROVIDERS", [support.OPENCL])
@@ -240,7 +249,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--on",
         choices=support.GPUS,
-        help="Run every model on CUDA, or on the first OpenCL device with the knobs of such a GPU.",
+        help="Run every model on CUDA, or on WebGPU or OpenCL with the knobs of such a GPU.",
     )
     parser.addoption("--gpu", action="store_true", help="Use NVIDIA's driver, not the emulator.")
 
@@ -341,9 +350,12 @@ def report_engines(terminalreporter):
 
 def pytest_terminal_summary(terminalreporter):
     report_engines(terminalreporter)
+    skipped = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", [])]
+    if count := sum(adapters.SKIPPED in text for text in skipped):
+        title = f"WEBGPU WAS NOT TESTED: {count} tests were skipped, since {adapters.SKIPPED}"
+        terminalreporter.section(title, "!", red=True, bold=True)
     if NO_OPENCL:
-        skipped = terminalreporter.stats.get("skipped", [])
-        count = sum(SKIPPED_OPENCL in str(report.longrepr) for report in skipped)
+        count = sum(SKIPPED_OPENCL in text for text in skipped)
         title = f"OPENCL WAS NOT TESTED: {count} tests were skipped, since {SKIPPED_OPENCL}"
         terminalreporter.section(title, "!", red=True, bold=True)
         if opencl_driver.RECORD.exists():

@@ -7,6 +7,7 @@ import math
 import mmap
 import sys
 
+import adapters
 import ml_dtypes
 import numpy as np
 import onnx
@@ -25,7 +26,9 @@ from onnxjit.runtime.host import Host
 from onnxjit.storage.source import Source
 from onnxjit.system import host
 
-CPU, OPENCL, CUDA = (f"{kind}ExecutionProvider" for kind in ("CPU", "OpenCL", "CUDA"))
+CPU, OPENCL, CUDA, WEBGPU = (
+    f"{kind}ExecutionProvider" for kind in ("CPU", "OpenCL", "CUDA", "WebGpu")
+)
 
 PROVIDERS = None
 """What `load` takes by default. The fixture `use_device` sets it."""
@@ -39,12 +42,14 @@ SHAPES = {
 }
 """Properties that give the kernels of such a device, which any driver can then run."""
 
-GPUS = [*SHAPES, "cuda", "cuda:1", "cuda:2"]
+GPUS = [*SHAPES, *adapters.FORMS, "cuda", "cuda:1", "cuda:2"]
 """The emulator's first GPU is an Ampere, its second a Turing, and its third a Hopper."""
 
 
 def device(name):
     """Skips the test where it is missing, as CUDA is without a C++ compiler for its emulator."""
+    if name in adapters.FORMS:
+        return adapters.device(name)
     try:
         return onnxjit.devices.get(name)
     except onnxjit.Error as error:

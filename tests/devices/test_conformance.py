@@ -16,7 +16,7 @@ import onnxjit
 from onnxjit import devices
 from onnxjit.devices.device import memory_of
 
-DEVICES = ["cpu", "opencl:0", "cuda:0"]
+DEVICES = ["cpu", "opencl:0", "cuda:0", "webgpu"]
 
 
 @pytest.fixture(params=DEVICES)

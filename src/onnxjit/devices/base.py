@@ -59,6 +59,15 @@ class CudaTraits(Traits):
         return dataclasses.replace(self, units=0, model="", architecture=0)
 
 
+@frozen(kw_only=True)
+class WebGpuTraits(Traits):
+    """The traits of a device whose features are optional."""
+
+    float16: bool
+    subgroup: int
+    """The threads that surely share a subgroup, or 1 if shaders cannot use subgroups."""
+
+
 class GroupTooLarge(Fail):
     """A kernel allows fewer threads in a work-group than its device does, as when it needs many
     registers. That only shows once the driver has built it."""
@@ -322,8 +331,16 @@ class Backend(ABC):
     architectures: Sequence[int] = ()
     """The CUDA architectures whose cubins run on it."""
     present = True
+    is_software = False
+    """Whether it only imitates a GPU."""
     caveat = ""
-    """What users are told when they first put a model on it."""
+    """What users are told when they first put a model on it, if onnxjit has run on no device of
+    its kind. Such a device has to pass a self-check first."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has failed for good, and has to be opened anew."""
+        return False
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
@@ -373,6 +390,15 @@ class Candidate(NamedTuple):
     open: Callable[[], Backend] | None = None
     problem: str = ""
     """Why the device cannot be opened, and what would cure that."""
+    is_software: bool = False
+    """Whether it only imitates a GPU. It is then taken only where it is asked for by its number."""
+
+
+def caveat_for(device: str, untried: str) -> str:
+    return (
+        f"onnxjit has not run on a GPU {untried}. Check this one with `onnxjit devices --check`, "
+        f"and models with `onnxjit diff MODEL -d {device} -d cpu`."
+    )
 
 
 def bytes_of(array: Array) -> Array:

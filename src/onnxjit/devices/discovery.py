@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from onnxjit.devices.base import Backend, Candidate
-from onnxjit.devices.device import Device
+from onnxjit.devices.device import Device, backend_of
 from onnxjit.errors import Error, InvalidArgument, Unavailable
 
 _opening = threading.Lock()
@@ -32,6 +32,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "cpu": Kind("CPUExecutionProvider"),
+    "webgpu": Kind("WebGpuExecutionProvider", "wgpu", "wgpu"),
     "opencl": Kind("OpenCLExecutionProvider", "pyopencl", "pyopencl"),
     "cuda": Kind("CUDAExecutionProvider", "cuda.bindings.driver", "cuda-bindings"),
 }
@@ -70,22 +71,29 @@ def available() -> list[str]:
 
 
 def get(name: str) -> Device:
-    """`"cpu"`, `"opencl:N"` or `"cuda:N"`, where N is 0 if left out. `"cuda:sm_90"` is a GPU to
-    compile for. A name always gives the same object."""
+    """`"cpu"`, `"webgpu:N"`, `"opencl:N"` or `"cuda:N"`, where N is 0 if left out. `"cuda:sm_90"`
+    is a GPU to compile for. A name gives the same object, until its device is lost."""
     if isinstance(name, str) and name in ("cpu", "cpu:0"):  # the pattern is slow to compile
         return _opened_once(name, "cpu", "", 0)
     pattern = rf"({'|'.join(KINDS)})(?::((?<=cuda:)sm_)?([0-9]{{1,9}}))?"
     if not (parts := re.fullmatch(pattern, name) if isinstance(name, str) else None):
         raise InvalidArgument(
-            f"{name!r} is no device. Names look like 'cpu', 'opencl:0' and 'cuda:0'."
+            f"{name!r} is no device. Names look like 'cpu', 'webgpu:0', 'opencl:0' and 'cuda:0'."
+        )
+    if not parts[3] and (first := _candidates(parts[1])[0]).is_software:
+        raise Unavailable(
+            f"There is no GPU for {name}. An adapter in software is taken only by its number, "
+            f"as {first.name!r} or with device_id=0."
         )
     return _opened_once(name, parts[1], parts[2] or "", int(parts[3] or 0))
 
 
 def _opened_once(name: str, kind: str, absent: str, index: int) -> Device:
-    if device := _opened.get(key := f"{kind}:{absent}{index}"):
+    if (device := _opened.get(key := f"{kind}:{absent}{index}")) and not backend_of(device).is_lost:
         return device
     with _opening:
+        if key in _opened and backend_of(_opened[key]).is_lost:
+            del _opened[key]
         if key not in _opened and absent:
             _opened[key] = Device(_module(kind, "absent").AbsentGpu(index))
         elif key not in _opened:

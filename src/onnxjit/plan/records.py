@@ -130,7 +130,7 @@ class Signature:
 
 @frozen()
 class ModuleCode:
-    """The kernels of one device: an object or a cubin for each, or for OpenCL one source text."""
+    """The kernels of one device: an object, a cubin or WGSL for each, or OpenCL's one source."""
 
     functions: tuple[Signature, ...]
     objects: tuple[bytes, ...] = ()

@@ -1,4 +1,4 @@
-"""The family of GPUs, whose devices share all engines and differ in `Traits` and in dialect.
+"""The family of GPUs, whose devices share all engines and differ in `Traits` and in language.
 
 An item is a work-group, and indices have 32 bits, which binding checks. Work-groups exchange
 results only between phases, so nothing depends on which of them runs first.
@@ -7,8 +7,10 @@ results only between phases, so nothing depends on which of them runs first.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from onnxjit.compiler.dtypes import BF16, HALVES, I8, I16, I32
 from onnxjit.compiler.family import Family
@@ -19,13 +21,35 @@ from onnxjit.compiler.kernels.gpu.engines import engines_for
 from onnxjit.compiler.kernels.launch import Launch, Template
 from onnxjit.compiler.kernels.module import ModuleBuilder, Show
 from onnxjit.compiler.language.code import Code
+from onnxjit.compiler.language.ir import Function
 from onnxjit.compiler.problems import Chain, Contraction, Problem
 from onnxjit.compiler.render import c, cuda, opencl
+from onnxjit.compiler.render.wgsl.language import Wgsl
 from onnxjit.devices.base import Traits
 from onnxjit.plan.records import Array, DType, KernelTask, ModuleCode, Signature
 
-_DIALECTS: dict[str, c.Dialect] = {"opencl": opencl.OpenCL(), "cuda": cuda.Cuda()}
-"""The dialect for each `Traits.language`."""
+
+class Language(Protocol):
+    """Renders kernels for a device."""
+
+    builtins: frozenset[str]
+
+    def symbol(self, name: str, engine: str) -> str:
+        """What the source calls the kernel that a plan calls `name`."""
+
+    def render(self, function: Function, entry: Signature) -> tuple[str, Signature]:
+        """The kernel's text, and its entry with what its launches have to provide."""
+
+    def module(self, texts: Sequence[str], entries: tuple[Signature, ...]) -> ModuleCode:
+        """The kernels of these texts, in the form that the device loads."""
+
+
+_LANGUAGES: dict[str, Callable[[Traits], Language]] = {
+    "opencl": functools.partial(c.C, opencl.OpenCL()),
+    "cuda": functools.partial(c.C, cuda.Cuda()),
+    "wgsl": Wgsl,
+}
+"""The renderer for each `Traits.language`."""
 
 
 class GpuFamily(Family):
@@ -58,7 +82,7 @@ class GpuFamily(Family):
 class GpuModule(ModuleBuilder):
     def __init__(self, traits: Traits) -> None:
         super().__init__()
-        self._traits, self._dialect = traits, _DIALECTS[traits.language]
+        self._language = _LANGUAGES[traits.language](traits)
 
     def task(self, launch: Launch, nodes: tuple[str, ...] = ()) -> KernelTask:
         groups = (launch.group, *(group for _, group in launch.alternatives))
@@ -66,7 +90,7 @@ class GpuModule(ModuleBuilder):
         return replace(super().task(launch, nodes), extents=tuple(dict.fromkeys(extents)))
 
     def symbol(self, name: str, engine: str) -> str:
-        return self._dialect.symbol(name, engine)
+        return self._language.symbol(name, engine)
 
     def source(self, template: Template, entry: Signature) -> list[str]:
         return [self._render(template, entry)[0]]
@@ -75,8 +99,8 @@ class GpuModule(ModuleBuilder):
         if not functions:
             return ModuleCode(())
         texts, entries = zip(*(self._render(*x) for x in functions.items()), strict=True)
-        return self._dialect.module(self._traits, texts, entries)
+        return self._language.module(texts, entries)
 
     def _render(self, template: Template, entry: Signature) -> tuple[str, Signature]:
-        template.write(code := Code(entry.symbol, index=I32, builtins=self._dialect.builtins))
-        return c.render(code, entry, self._dialect)
+        template.write(code := Code(entry.symbol, index=I32, builtins=self._language.builtins))
+        return self._language.render(code, entry)

@@ -32,13 +32,11 @@ class Dialect(Protocol):
     main_loop: str
     """What opens a loop that must not be unrolled."""
 
-    def symbol(self, name: str, engine: str) -> str:
-        """What the source calls the kernel that a plan calls `name`."""
+    def symbol(self, name: str, engine: str) -> str: ...
 
     def module(
         self, traits: Traits, texts: Sequence[str], entries: tuple[Signature, ...]
-    ) -> ModuleCode:
-        """The kernels of these texts, in the form that the device loads."""
+    ) -> ModuleCode: ...
 
     def head(self, entry: Signature) -> str:
         """The kernel's declaration, up to its opening brace."""
@@ -71,14 +69,25 @@ class Dialect(Protocol):
         """The expression for an instruction that maps lanes to lanes."""
 
 
-def render(function: Function, entry: Signature, dialect: Dialect) -> tuple[str, Signature]:
-    """The kernel's text, and its entry with what its launches have to provide."""
-    arrays = (x for x in function.prologue if x.op == "shared")
-    sizes = [dialect.dynamic_bytes(Type(x.dtype), x.detail[1]) for x in arrays]
-    assert sum(map(bool, sizes)) <= 1
-    phased = any(x.op == "phase" for x in function.prologue)
-    entry = dataclasses.replace(entry, shared=sum(sizes), phased=phased)
-    return _Renderer(entry, dialect).text(function), entry
+class C:
+    """A dialect of C for one device."""
+
+    def __init__(self, dialect: Dialect, traits: Traits) -> None:
+        self._dialect, self._traits, self.builtins = dialect, traits, dialect.builtins
+
+    def symbol(self, name: str, engine: str) -> str:
+        return self._dialect.symbol(name, engine)
+
+    def render(self, function: Function, entry: Signature) -> tuple[str, Signature]:
+        arrays = (x for x in function.prologue if x.op == "shared")
+        sizes = [self._dialect.dynamic_bytes(Type(x.dtype), x.detail[1]) for x in arrays]
+        assert sum(map(bool, sizes)) <= 1
+        phased = any(x.op == "phase" for x in function.prologue)
+        entry = dataclasses.replace(entry, shared=sum(sizes), phased=phased)
+        return _Renderer(entry, self._dialect).text(function), entry
+
+    def module(self, texts: Sequence[str], entries: tuple[Signature, ...]) -> ModuleCode:
+        return self._dialect.module(self._traits, texts, entries)
 
 
 class _Renderer:

@@ -66,6 +66,7 @@ def _dims_of(task: Task) -> Iterator[Dim]:
     yield from (region.offset for region in task.regions)
     if isinstance(task, KernelTask):
         yield from (*task.scalars, *task.extents, task.items, task.phases, task.choice)
+        yield task.effort
     elif isinstance(task, CopyTask):
         yield task.size
 

@@ -23,9 +23,8 @@ class Cuda(base.Backend):
         self._driver = Driver(name, gpu.device)
         self.architectures = gpus.runnable(gpu.capability)
         self.traits = gpus.traits(max(self.architectures), gpu.units, gpu.name)
-        self.caveat = (gpu.capability != 90) * (
-            f"onnxjit has not run on a GPU of sm_{gpu.capability}, only on sm_90. Check this one "
-            "with `onnxjit devices --check`, and models with `onnxjit diff MODEL -d cuda:0 -d cpu`."
+        self.caveat = (gpu.capability != 90) * base.caveat_for(
+            name, f"of sm_{gpu.capability}, only on sm_90"
         )
 
     def allocate(self, size: int) -> memory.Memory:

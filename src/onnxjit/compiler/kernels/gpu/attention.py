@@ -18,7 +18,7 @@ from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, sca
 from onnxjit.compiler.kernels.gpu.scores import Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
-from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, power_of_two
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, power_of_two, subgroup_of
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Axes,
@@ -128,7 +128,7 @@ def launch(problem: Attention, traits: Traits, forms: Sequence[Form], tile: AnyT
         gemm = Gemm.plan(args, part, form, architecture, axes)
         return tile_rules.pipelined(traits, gemm, tile, stages=2)
 
-    threads = Team(team, tile.group, bool(architecture))
+    threads = Team(team, tile.group, subgroup_of(traits))
     kernel = AttentionKernel(
         scores=product(scores, forms[0], Axes(batch.sizes, on_scores)),
         softmax=RowProgram.plan(args, formula, operands, (keys,), threads, lanes),

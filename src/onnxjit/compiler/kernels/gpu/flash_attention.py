@@ -23,7 +23,7 @@ from onnxjit.compiler.kernels.gpu.gemm.tiling import AnyTiling, Form, Tiling, Wa
 from onnxjit.compiler.kernels.gpu.online_softmax import Softmax, recognize
 from onnxjit.compiler.kernels.gpu.scores import SCORES, Attention, with_scores_held
 from onnxjit.compiler.kernels.gpu.teams import Team
-from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size
+from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, subgroup_of
 from onnxjit.compiler.kernels.key_counts import KeyCounts
 from onnxjit.compiler.kernels.launch import (
     Arguments,
@@ -137,6 +137,7 @@ class Elementwise:
 class FlashKernel:
     form: Form
     architecture: int
+    subgroup: int
     blocks: Blocks
     queries: Matrix
     keys: Matrix
@@ -169,7 +170,7 @@ class _Attending:
         self._words = max(blocks.weights.end, kernel.epilogue.words(blocks.mix))
         self._memory = k.shared("tiles", self._words, U32)
         self._mix = self._product(blocks.mix)
-        self._team = Team(self._mix.sharing, blocks.mix.group, bool(kernel.architecture))
+        self._team = Team(self._mix.sharing, blocks.mix.group, kernel.subgroup)
         self._rows = [(self._top + x.number).min(self._height - 1) for x in self._mix.rows()]
         softmax, steps = kernel.softmax, kernel.weights.formula.steps
         self._totals: dict[int, list[Var]] = {}
@@ -407,6 +408,7 @@ def launch(problem: Attention, traits: Traits, form: Form, knobs: Knobs) -> Laun
     kernel = FlashKernel(
         form=form,
         architecture=architecture,
+        subgroup=subgroup_of(traits),
         blocks=blocks,
         queries=matrix(scores.a, scores.depth),
         keys=matrix(scores.b, length) if form is Form.FMA else matrix(scores.b, scores.depth, True),

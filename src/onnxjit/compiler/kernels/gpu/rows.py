@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxjit.compiler.kernels.gpu.row_reduction import Position, RowProgram, can_have_parts, scans
 from onnxjit.compiler.kernels.gpu.teams import Team
 from onnxjit.compiler.kernels.gpu.threads import formula_lanes
-from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, power_of_two
+from onnxjit.compiler.kernels.gpu.workgroups import group_size, power_of_two, subgroup_of
 from onnxjit.compiler.kernels.launch import (
     Arguments,
     Launch,
@@ -74,7 +74,7 @@ def launch(problem: Rows, traits: Traits) -> Launch:
     scarce = dims.hint(total) * dims.hint(cells) < 8 * group * traits.units
     most = group // min(_NEIGHBOURS, power_of_two(dims.hint(counts[-1]))) if across else group
     size = power_of_two(min(dims.hint(cells) // (1 if scarce else 4), most))
-    team = Team(size, group, bool(architecture_of(traits)), group // size if across else 1)
+    team = Team(size, group, subgroup_of(traits), group // size if across else 1)
 
     groups = dims.ceil_div(total, group // size)
     parts: Dim = 1

@@ -1,4 +1,4 @@
-"""Combines a value from each thread of a team: by shuffles within a warp, else in local memory."""
+"""Combines a value from each thread of a team: by shuffles in a subgroup, else in local memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnxjit.compiler.dtypes import BOOL, I32, I64, U32, U64
 from onnxjit.compiler.language.code import Code
-from onnxjit.compiler.language.intrinsics import WARP, call
+from onnxjit.compiler.language.intrinsics import call
 from onnxjit.compiler.language.ir import Span, Value
 from onnxjit.frozen import frozen
 
@@ -20,7 +20,8 @@ class Team:
 
     size: int
     group: int
-    has_shuffles: bool
+    subgroup: int
+    """The neighbouring threads that can exchange values by shuffles."""
     spacing: int = 1
     """The threads from one member to the next. Where it is over 1, teams are interleaved."""
 
@@ -46,7 +47,7 @@ class Team:
         member, block = self.member(k), 1
         while block < self.size:
             distance = block * self.spacing
-            if self.has_shuffles and self.group % WARP == 0 and distance < WARP:
+            if self.group % self.subgroup == 0 and distance < self.subgroup:
                 other, radix = _shuffled(k, total, distance), 2
                 if before:
                     before = (member & block).ne(0).select(fold(other, before), before)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnxjit.devices.base import CudaTraits, Traits
+from onnxjit.compiler.language.intrinsics import WARP
+from onnxjit.devices.base import CudaTraits, Traits, WebGpuTraits
 from onnxjit.plan import dims
 from onnxjit.plan.dims import Dim
 from onnxjit.plan.records import DType
@@ -23,6 +24,13 @@ def group_size(traits: Traits) -> int:
 def architecture_of(traits: Traits) -> int:
     """The CUDA architecture, such as 90, or 0 for another kind of device."""
     return traits.architecture if isinstance(traits, CudaTraits) else 0
+
+
+def subgroup_of(traits: Traits) -> int:
+    """The neighbouring threads that can exchange values by shuffles, or 1."""
+    if isinstance(traits, WebGpuTraits):
+        return traits.subgroup
+    return WARP if isinstance(traits, CudaTraits) else 1
 
 
 def lanes_of(traits: Traits, dtype: DType, width: Dim) -> int:

@@ -23,9 +23,8 @@ from onnxjit.compiler.kernels.windows import KernelAxis, rows_and_depth
 from onnxjit.compiler.language.code import Code
 from onnxjit.compiler.language.elements import cast
 from onnxjit.compiler.language.ir import Span, Value
-from onnxjit.compiler.problems import Access, Buffer, Contraction
+from onnxjit.compiler.problems import Access, Contraction
 from onnxjit.frozen import frozen
-from onnxjit.plan import dims
 from onnxjit.plan.records import Deferred, DType
 
 
@@ -38,8 +37,6 @@ class Direct:
     """The element type of `a`."""
     a: Strided
     axes: tuple[KernelAxis, ...]
-    zeros: Strided | None
-    """A row of zeros, which threads read for padding."""
     b: Strided
     """The right operand. Its last strides are along the depth and the columns."""
     is_packed: bool
@@ -55,20 +52,16 @@ class Direct:
     @staticmethod
     def plan(args: Arguments, problem: Contraction, tiling: Tiling, batch: Axes) -> Direct:
         b, dtype, (slides, depth) = problem.b, problem.a.memory.dtype, rows_and_depth(problem)
-        panels = zeros = None
+        panels = None
         if not isinstance(b, Access):
             make = functools.partial(pack_constant, b, problem.batch_rank, tiling.width)
             panels = Deferred(b.dtype, packed_size(b, tiling.width), make)
         a, right, rows, strides = Operands.plan(args, problem, batch, panels)
-        if any(slide.limit is not None for slide in slides):
-            blank = np.zeros(dims.static(depth), dtype)
-            zeros = args.strided(Access(Buffer(dtype, blank.size, blank), 0, ()), ())
         return Direct(
             tiling=tiling,
             dtype=dtype,
             a=a,
             axes=tuple(KernelAxis.plan(args, slide) for slide in slides),
-            zeros=zeros,
             b=replace(right, strides=(*right.strides, tiling.width, 1)) if panels else right,
             is_packed=isinstance(b, Panels | np.ndarray),
             depth=args.size(depth),
@@ -105,7 +98,7 @@ class DirectTile:
         for b, starts in self._taps(rows):
             for i in k.range(first, self._depth, step):
                 right = [self._widened(self._right(b + i * self._down, x)) for x in product.columns]
-                product.add_terms([self._widened((a + i).load()) for a in starts], right)
+                product.add_terms([self._term(a + i, inside) for a, inside in starts], right)
 
     def finish(self, row: Value, sums: Sequence[Value]) -> None:
         """The epilogue for a thread's sums in one row of the tile."""
@@ -118,20 +111,23 @@ class DirectTile:
                     evaluation = epilogue.evaluate(k, self._batch, row, column, span, total)
                     evaluation.store(epilogue.formula.stores)
 
-    def _taps(self, rows: Sequence[Value]) -> Iterator[tuple[Value, list[Value]]]:
-        """For each tap, where it starts in `b` and in these rows. Rows past the end repeat the
-        last."""
+    def _term(self, place: Value, inside: Value | None) -> Value:
+        term = self._widened(place.load())
+        return inside.select(term, 0) if inside else term
+
+    def _taps(
+        self, rows: Sequence[Value]
+    ) -> Iterator[tuple[Value, list[tuple[Value, Value | None]]]]:
+        """For each tap, where it starts in `b` and in these rows, and whether that is no padding.
+        Rows past the end repeat the last."""
         k, plan, axes = self._k, self._plan, self._plan.axes
         sizes, a = [value(k, axis.positions) for axis in axes], plan.a.at(k, self._batch)
         places = [k.unravel((self._top + row).min(self._height - 1), sizes) for row in rows]
         column = self._depth * value(k, plan.taps) if plan.is_packed else self._across
         start = k.var(plan.b.at(k, self._batch) + self._left * column)
         for taps in k.grid([value(k, axis.taps) for axis in axes]):
-            found, zeros = (locate(k, axes, place, taps) for place in places), plan.zeros
-            yield (
-                start.get(),
-                [x.select(a + at, zeros.at(k)) if x and zeros else a + at for at, x in found],
-            )
+            found = (locate(k, axes, place, taps) for place in places)
+            yield start.get(), [(a + at, inside) for at, inside in found]
             start.set(start.get() + self._depth * self._down)
 
     def _widened(self, stored: Value) -> Value:

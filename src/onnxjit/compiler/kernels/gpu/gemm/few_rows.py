@@ -11,7 +11,7 @@ from onnxjit.compiler.kernels.gpu.gemm.direct_tile import Direct, DirectTile
 from onnxjit.compiler.kernels.gpu.gemm.panels import height_of
 from onnxjit.compiler.kernels.gpu.gemm.tiling import Tiling
 from onnxjit.compiler.kernels.gpu.teams import Team
-from onnxjit.compiler.kernels.gpu.workgroups import architecture_of, group_size, lanes_of
+from onnxjit.compiler.kernels.gpu.workgroups import group_size, lanes_of, subgroup_of
 from onnxjit.compiler.kernels.launch import Arguments, Launch, Size, merge_axes, show, values
 from onnxjit.compiler.kernels.operands import batch_strides
 from onnxjit.compiler.language.code import Code
@@ -69,7 +69,7 @@ def _launch(problem: Contraction, traits: Traits, knobs: Knobs) -> Launch:
     tile = Tiling(group_size(traits) // across, across, dims.bounds(height)[1], 1, lanes)
     batch = merge_axes(shape, batch_strides(problem, tile.width), range(problem.batch_rank))
     grid = (*batch.sizes, dims.ceil_div(shape[-1], tile.width))
-    team = Team(tile.down, tile.group, bool(architecture_of(traits)), across)
+    team = Team(tile.down, tile.group, subgroup_of(traits), across)
     kernel = FewRowsKernel(
         Direct.plan(args, problem, tile, batch), team, tuple(map(args.size, grid))
     )
