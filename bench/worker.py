@@ -22,6 +22,7 @@ _PROVIDERS = {
     "half": [_CPU],
     "skip": [_CPU],
     "opencl": [_OPENCL],
+    "webgpu": [("WebGpuExecutionProvider", {"device_id": 0})],
     "split": [(_OPENCL, {"exclude_ops": "Add,Softmax"}), _CPU],
 }
 """By what follows a colon in the engine's name."""
@@ -52,6 +53,23 @@ def _open_tinygrad(path: str, beam: str) -> Callable[[dict], list]:
     return run
 
 
+def _open_webgpu_plugin(path: str, threads: int) -> Callable[[dict], list]:
+    """ONNX Runtime's own provider, on its first adapter."""
+    os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    import onnxruntime as ort
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    device = next(x for x in ort.get_ep_devices() if x.ep_name == plugin.get_ep_name())
+    options.add_provider_for_devices([device], {})
+    session = ort.InferenceSession(path, options)
+    if session.get_providers()[0] != plugin.get_ep_name():
+        raise SystemExit("ONNX Runtime's WebGPU provider did not start.")
+    return lambda feed: session.run(None, feed)
+
+
 def _open_booster(engine: str, path: Path, threads: int) -> Callable[[dict], list]:
     """LightGBM's own model. These peers give only the last column of the last output."""
     if engine == "lightgbm":
@@ -69,6 +87,8 @@ def _open(engine: str, path: str, threads: int) -> Callable[[dict], list]:
     engine, _, variant = engine.partition(":")
     if engine == "tinygrad":
         return _open_tinygrad(path, variant)
+    if (engine, variant) == ("onnxruntime", "webgpu"):
+        return _open_webgpu_plugin(path, threads)
     if engine in ("lightgbm", "lleaves"):
         return _open_booster(engine, Path(path).with_suffix(".txt"), threads)
     if engine == "openvino":

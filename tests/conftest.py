@@ -203,6 +203,13 @@ def fmas_on_any_gpu(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_self_check(request, monkeypatch):
+    """The emulator would take seconds for it in each process."""
+    if not request.node.get_closest_marker("self_checked"):
+        monkeypatch.setattr("onnxjit.api.providers.require_right_answers", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
 def rules_of_cuda():
     yield
     assert not (findings := emulator and emulator.findings()), findings[:3000]
@@ -333,6 +340,16 @@ def pytest_runtest_setup(item):
     parameters = item.name.partition("[")[2].lower()
     if NO_OPENCL and (item.get_closest_marker("opencl") or "opencl" in parameters):
         pytest.skip(SKIPPED_OPENCL)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except onnxjit.Error as error:
+        if item.config.getoption("--on") in adapters.FORMS and "has no float64" in str(error):
+            pytest.skip("WebGPU has no float64")
+        raise
 
 
 def report_engines(terminalreporter):

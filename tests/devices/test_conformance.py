@@ -223,7 +223,8 @@ HEADS = {
     ids=str,
 )
 def test_random_task_graphs_equal_serial_execution(names):
-    used = [devices.get(name) for name in names[1:] if name in devices.available()]
+    others = (name.replace("webgpu", "webgpu:0") for name in names[1:])
+    used = [devices.get(name) for name in others if name in devices.available()]
     used.insert(0, support.device(names[0]))
     queues = [used[i % len(used)].queue() for i in range(4)]
     modules = {kind: devices.Module(head + STIR, kind) for kind, head in HEADS.items()}
@@ -239,10 +240,9 @@ def test_random_task_graphs_equal_serial_execution(names):
                 expected[b] = expected[a]
                 continue
             expected[b] = ((expected[b] * 31 + expected[a]) * 17 + salt) % (1 << 32)
-            if kind < 0.8 and queue.device.name != "cpu":
+            if kind < 0.8 and (language := queue.device.name.partition(":")[0]) in modules:
                 arguments = buffers[a], buffers[b], salt, delay * 50_000
-                module = modules[queue.device.name.partition(":")[0]]
-                module["stir"](*arguments, grid=1, block=1, queue=queue)
+                modules[language]["stir"](*arguments, grid=1, block=1, queue=queue)
                 continue
 
             def stir(x, y, salt=salt, delay=delay):

@@ -72,14 +72,14 @@ class OrtEpDevice:
 
 
 def ep_device_of(name: str, description: str) -> OrtEpDevice:
-    """Opening a CUDA device takes memory on it, so only those of OpenCL are asked what they are."""
+    """Opening a GPU takes memory on it, so only those of OpenCL are asked what they are."""
     kind, _, index = name.partition(":")
     words = description.upper().replace("(", " ").split()
     makers = (x for word in words for x in OrtDeviceVendorId if x and x.name == word)
     maker = OrtDeviceVendorId.NVIDIA if kind == "cuda" else next(makers, None)
     types = OrtHardwareDeviceType
     hardware = OrtHardwareDevice(
-        types.GPU if kind == "cuda" or is_gpu(devices.get(name)) else types.CPU,
+        types.GPU if kind in ("cuda", "webgpu") or is_gpu(devices.get(name)) else types.CPU,
         maker.name if maker else "",
         int(maker or 0),
         int(index) if index.isdigit() else 0,
@@ -91,7 +91,7 @@ def ep_device_of(name: str, description: str) -> OrtEpDevice:
 def get_ep_devices() -> list[OrtEpDevice]:
     """The devices that work: the CPU, and then the others with the likely fastest first."""
     found = sorted(survey(*PROVIDERS), key=lambda x: x.name != "cpu")
-    return [ep_device_of(x.name, x.description) for x in found if not x.problem]
+    return [ep_device_of(x.name, x.description) for x in found if not (x.problem or x.is_software)]
 
 
 def providers_for(chosen: object, options: object) -> list[tuple[str, Mapping[str, Any]]]:

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Mapping
 
 from onnxjit.api.arguments import whole_number
+from onnxjit.devices.discovery import KINDS
 from onnxjit.errors import InvalidCall, WrongType
 
 
@@ -55,9 +56,9 @@ class OrtDevice:
 
     @staticmethod
     def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
-        if ort_device_name not in ("cpu", "gpu", "cuda", "opencl"):
+        if ort_device_name not in ("gpu", *KINDS):
             raise InvalidCall(
-                f"A device must be 'cpu', 'gpu', 'cuda' or 'opencl', not {ort_device_name!r}."
+                f"A device must be 'gpu' or one of {list(KINDS)}, not {ort_device_name!r}."
             )
         if (vendor := whole_number("vendor_id", vendor_id)) < 0:
             vendor = _NVIDIA if ort_device_name == "cuda" else 0
@@ -148,7 +149,7 @@ class OrtMemoryInfo:
 
 
 def memory_info_of(device: str) -> OrtMemoryInfo:
-    """The memory that suits a device such as `"cuda:1"`. ONNX Runtime has no name for OpenCL's."""
+    """The memory that suits a device such as `"cuda:1"`. Any but CUDA's is called the CPU's."""
     kind, _, index = device.partition(":")
     name, number = ("Cuda", int(index)) if kind == "cuda" and index.isdigit() else ("Cpu", 0)
     return OrtMemoryInfo(name, OrtAllocatorType.ORT_ARENA_ALLOCATOR, number, OrtMemType.DEFAULT)

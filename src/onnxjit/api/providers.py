@@ -11,7 +11,7 @@ from typing import Any
 
 from onnxjit import devices
 from onnxjit.devices.device import backend_of
-from onnxjit.devices.discovery import KINDS
+from onnxjit.devices.discovery import KINDS, survey
 from onnxjit.errors import Fail, InvalidArgument, Unavailable, WrongType, also
 from onnxjit.execution.device_configs import (
     CPU_PROVIDER,
@@ -20,6 +20,7 @@ from onnxjit.execution.device_configs import (
     Provider,
     cpu_config,
 )
+from onnxjit.execution.self_check import require_right_answers
 from onnxjit.execution.settings import NO_CPU_FALLBACK, Settings
 
 PROVIDERS = {name: kind.provider for name, kind in reversed(KINDS.items())}
@@ -27,13 +28,13 @@ PROVIDERS = {name: kind.provider for name, kind in reversed(KINDS.items())}
 
 _KINDS = {name: kind for kind, name in PROVIDERS.items()}
 _STAND_INS = {
-    "DmlExecutionProvider": "opencl",
-    "CoreMLExecutionProvider": "opencl",
-    "ROCMExecutionProvider": "opencl",
-    "MIGraphXExecutionProvider": "opencl",
-    "TensorrtExecutionProvider": "cuda",
+    "DmlExecutionProvider": ("webgpu", "opencl"),
+    "CoreMLExecutionProvider": ("webgpu", "opencl"),
+    "ROCMExecutionProvider": ("opencl", "webgpu"),
+    "MIGraphXExecutionProvider": ("opencl", "webgpu"),
+    "TensorrtExecutionProvider": ("cuda",),
 }
-"""The kind of device that serves each of ONNX Runtime's other providers for GPUs."""
+"""The kinds of device that serve each of ONNX Runtime's other providers for GPUs, in order."""
 
 _USUAL_ON = {"win32": "DmlExecutionProvider", "darwin": "CoreMLExecutionProvider"}
 """Programs for these systems look for this provider before they ask for a GPU."""
@@ -43,16 +44,18 @@ _MOST_QUEUES = 64
 
 def get_available_providers() -> list[str]:
     """The providers that have a working device on this machine."""
-    kinds = {name.partition(":")[0] for name in devices.available()}
+    kinds = {x.name.partition(":")[0] for x in survey() if not (x.problem or x.is_software)}
     names = [name for kind, name in PROVIDERS.items() if kind in kinds]
-    if "opencl" in kinds and sys.platform in _USUAL_ON and is_gpu(devices.get("opencl:0")):
+    if sys.platform in _USUAL_ON and (
+        "webgpu" in kinds or ("opencl" in kinds and is_gpu(devices.get("opencl:0")))
+    ):
         names.insert(-1, _USUAL_ON[sys.platform])
     return names
 
 
 def is_gpu(device: devices.Device) -> bool:
-    traits = backend_of(device).traits
-    return bool(traits and not traits.serial)
+    backend = backend_of(device)
+    return bool(backend.traits and not backend.traits.serial and not backend.is_software)
 
 
 def get_all_providers() -> list[str]:
@@ -90,6 +93,7 @@ def start_providers(
     for name, own in forced or _paired(providers, options):
         try:
             config = _start(name, own)
+            require_right_answers(config.device)
             first = started.setdefault(config.device, config)
             if first.name in _STAND_INS and name not in _STAND_INS:
                 started[config.device] = config
@@ -126,7 +130,7 @@ def _from_environment() -> list[tuple[str, Mapping[str, Any]]]:
     pairs: list[tuple[str, Mapping[str, Any]]] = []
     for entry in filter(None, map(str.strip, os.environ.get("ONNXJIT_PROVIDERS", "").split(","))):
         kind, _, index = entry.partition(":")
-        pairs.append((PROVIDERS.get(kind.lower(), kind), {"device_id": index or 0}))
+        pairs.append((PROVIDERS.get(kind.lower(), kind), {"device_id": index} if index else {}))
     return pairs
 
 
@@ -153,20 +157,14 @@ def _paired(
 
 def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
     """Starts one provider. As in ONNX Runtime, an option that it does not know is ignored."""
-    if name not in _KINDS | _STAND_INS:
+    if name not in _KINDS and name not in _STAND_INS:
         raise Unavailable(f"onnxjit has only {', '.join(map(repr, _KINDS))}.")
-    kind, index = (_KINDS | _STAND_INS)[name], options.get("device_id")
-    if not (kind == "cuda" and re.fullmatch(r"sm_[0-9]{1,9}", str(index))):
-        index = 0 if name == CPU_PROVIDER else _number(options, "device_id", 0, range(10**6))
-    device = devices.get(f"{kind}:{index}")
-    if name in _STAND_INS and not is_gpu(device):
-        raise Unavailable(
-            f"It needs a GPU with an OpenCL driver, and {device.name} is a processor."
-        )
+    device = _stand_in(name, options) if name in _STAND_INS else _device(_KINDS[name], options)
+    kind = device.name.partition(":")[0]
     traits = backend_of(device).traits
     # Where copies are transfers, a second queue lets them overlap with kernels. On CUDA that
-    # would cut the graph into pieces.
-    usual = 2 if traits and not traits.shares_memory and kind != "cuda" else 1
+    # would cut the graph into pieces, and WebGPU has only one.
+    usual = 2 if traits and not traits.shares_memory and kind == "opencl" else 1
     queues = _number(options, "queues", usual, range(1, _MOST_QUEUES + 1))
     tf32 = kind == "cuda" and _flag(options, "use_tf32")
     stream = None
@@ -174,6 +172,28 @@ def _start(name: str, options: Mapping[str, Any]) -> DeviceConfig:
         stream, queues = _number(options, USER_STREAM, 0, range(1 << 62)), 1
     excluded = _operators(options.get("exclude_ops", ""))
     return DeviceConfig(name, device, queues, excluded, tf32, stream)
+
+
+def _device(kind: str, options: Mapping[str, Any]) -> devices.Device:
+    if kind == "cpu" or "device_id" not in options:
+        return devices.get(kind)
+    if kind == "cuda" and re.fullmatch(r"sm_[0-9]{1,9}", str(options["device_id"])):
+        return devices.get(f"cuda:{options['device_id']}")
+    return devices.get(f"{kind}:{_number(options, 'device_id', 0, range(10**6))}")
+
+
+def _stand_in(name: str, options: Mapping[str, Any]) -> devices.Device:
+    """The first GPU that serves another provider and gives right answers."""
+    problems = []
+    for kind in _STAND_INS[name]:
+        try:
+            if is_gpu(device := _device(kind, options)):
+                require_right_answers(device)
+                return device
+            problems.append(f"It needs a GPU, and {device.name} is a processor.")
+        except Unavailable as error:
+            problems.append(str(error))
+    raise Unavailable(" ".join(problems))
 
 
 def _flag(options: Mapping[str, Any], key: str) -> bool:

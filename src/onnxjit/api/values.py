@@ -28,7 +28,7 @@ _SUB_BYTE = ("int2", "int4", "float4_", "float6_")
 def device_named(device_type: str, device_id: int) -> devices.Device | None:
     """The device of that type and index, or None for the host."""
     if not isinstance(device_type, str):
-        raise WrongType(f"device_type must be 'cpu', 'cuda' or 'opencl', not {device_type!r}.")
+        raise WrongType(f"device_type must be a name such as 'cpu' or 'cuda', not {device_type!r}.")
     kind = device_type.lower()
     if kind == "cpu":
         return None
@@ -225,12 +225,12 @@ class OrtValue:
         return f"tensor({TensorProto.DataType.Name(self.element_type()).lower()})"
 
     def device_name(self) -> str:
-        """`"cpu"`, `"cuda"` or `"opencl"`."""
+        """`"cpu"`, `"cuda"`, `"opencl"` or `"webgpu"`."""
         on_device = isinstance(self._data, devices.Buffer)
         return str(self._data.device.name.partition(":")[0]) if on_device else "cpu"
 
     def data_ptr(self) -> int:
-        """The value's address on the CPU and on CUDA, and its `cl_mem` on OpenCL.
+        """The value's address on the CPU and on CUDA, its `cl_mem` on OpenCL, and a number on WebGPU.
 
         A strided view has no single address, so the value holds a dense copy of it from then on.
         """

@@ -13,8 +13,8 @@ from onnxjit import devices
 from onnxjit.api.explain import summary, table
 from onnxjit.api.providers import PROVIDERS
 from onnxjit.devices.base import Candidate
-from onnxjit.devices.device import backend_of
 from onnxjit.errors import Error, printable
+from onnxjit.execution.self_check import require_right_answers
 
 if TYPE_CHECKING:
     from onnxjit.tools.diff import Difference, Finding
@@ -64,9 +64,10 @@ def _trouble(name: str) -> str:
     """
     try:
         device = devices.get(name)
-        if backend_of(device).traits is None:
+        if (language := name.partition(":")[0]) not in _PROBES:
+            require_right_answers(device)
             return ""
-        module = devices.Module(_PROBES[language := name.partition(":")[0]], language)
+        module = devices.Module(_PROBES[language], language)
         module["probe"](x := device.zeros(1, np.int32), grid=1, block=1)
         return "" if x.numpy()[0] == 7 else "a test kernel gave a wrong result. Update its driver."
     except Error as error:

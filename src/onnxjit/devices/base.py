@@ -336,6 +336,7 @@ class Backend(ABC):
     caveat = ""
     """What users are told when they first put a model on it, if onnxjit has run on no device of
     its kind. Such a device has to pass a self-check first."""
+    has_warned = False
 
     @property
     def is_lost(self) -> bool:

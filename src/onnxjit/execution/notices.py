@@ -47,6 +47,6 @@ class NoticeLog:
     def report_caveats(self, backends: Iterable[Backend]) -> None:
         """Warns of each back end's caveat, once in the process."""
         for backend in backends:
-            if backend.caveat and not self._settings.quiet:
-                caveat, backend.caveat = backend.caveat, ""
-                self._settings.warn(caveat)
+            if backend.caveat and not (self._settings.quiet or backend.has_warned):
+                backend.has_warned = True
+                self._settings.warn(backend.caveat)

@@ -107,7 +107,7 @@ def _code_files(folder: str) -> list[str]:
     """Every warm start lists them, and `os.walk` takes twice as long."""
     found = []
     for name in sorted(os.listdir(folder)):
-        if name.endswith((".py", ".pyc")):
+        if name.endswith((".py", ".pyc", ".wgsl")):
             found.append(f"{folder}/{name}")
         elif "." not in name and name != "__pycache__" and os.path.isdir(f"{folder}/{name}"):
             found += _code_files(f"{folder}/{name}")

@@ -132,8 +132,9 @@ TYPES = ["bool", "int8", "uint8", "int16", "uint32", "int32", "int64", "uint64",
 @np.errstate(all="ignore")
 def test_a_cast_is_the_same_in_a_kernel_as_when_folded(source, any_device):
     x = np.array([*SPECIAL, 0.7, -0.7, 200.5, -200.5, 70000, 3e9, -3e9, 1e19, 2e19]).astype(source)
-    net, codes = Net(), [helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in TYPES]
+    types = [name for name in TYPES if name != "f8" or "webgpu" not in any_device]
+    net, codes = Net(), [helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in types]
     net.input("x", x.shape, x.dtype)
     results = run(net.session(*(net.Cast("x", to=code) for code in codes)), x=x)
-    for target, result in zip(TYPES, results, strict=True):
+    for target, result in zip(types, results, strict=True):
         np.testing.assert_array_equal(result, cast(x, target, constants=[0]), target)

@@ -24,6 +24,8 @@ class OpenCL(base.Backend):
         self.name, self._driver = name, Driver(name, device)
         with self._driver:
             self.description, self.traits = platforms.describe(device), platforms.traits(device)
+            if not self.traits.serial and "NVIDIA" not in device.vendor:
+                self.caveat = base.caveat_for(name, "of this maker, only on NVIDIA's")
 
     def allocate(self, size: int) -> Memory:
         return Memory(self._driver, size)

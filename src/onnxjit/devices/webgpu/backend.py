@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from onnxjit.devices import base
-from onnxjit.devices.webgpu import adapters
-from onnxjit.devices.webgpu.adapters import Adapter
+from onnxjit.devices.webgpu.adapters import INTERFACES, KINDS, Adapter
 from onnxjit.devices.webgpu.driver import Driver
 from onnxjit.devices.webgpu.memory import Memory, Stream
 from onnxjit.devices.webgpu.program import Program, pipeline_cache
@@ -56,17 +55,20 @@ class WebGpu(base.Backend):
         return Workspace(self.driver, self.allocate)
 
 
-def list_adapters() -> list[Adapter]:
-    """GPUs come first, and among them those with memory of their own."""
-    with contextlib.closing(Driver("webgpu")) as driver:
-        found: list[Adapter] = driver.call("adapters")
-    return sorted(
-        found, key=lambda x: (adapters.KINDS.index(x.kind), adapters.INTERFACES.index(x.interface))
-    )
+def in_order(found: Iterable[Adapter]) -> list[Adapter]:
+    """GPUs come first, and among them those with memory of their own. A system may offer a GPU
+    through two interfaces, and the second comes after all other GPUs."""
+    best: dict[str, str] = {}
+    ranked = sorted(found, key=lambda x: (KINDS.index(x.kind), INTERFACES.index(x.interface)))
+    for adapter in ranked:
+        best.setdefault(adapter.name, adapter.interface)
+    return sorted(ranked, key=lambda x: (x.is_software, x.interface != best[x.name]))
 
 
 def candidates() -> Iterator[base.Candidate]:
-    if not (found := list_adapters()):
+    with contextlib.closing(Driver("webgpu")) as driver:
+        found = in_order(driver.call("adapters"))
+    if not found:
         raise Unavailable(_NO_ADAPTER)
     for index, adapter in enumerate(found):
         opener = functools.partial(WebGpu, name := f"webgpu:{index}", adapter)

@@ -5,6 +5,11 @@ fn float_of(bits: u32) -> f32 { return bitcast<f32>(bits | zero); }
 
 fn opaque(x: f32) -> f32 { return float_of(bitcast<u32>(x)); }
 
+// The compiler cannot see that x - x or x / x has equal operands, nor that a divisor is a constant.
+fn float_sub(a: f32, b: f32) -> f32 { return a - bitcast<f32>(bitcast<u32>(b) ^ zero); }
+
+fn float_div(a: f32, b: f32) -> f32 { return a / bitcast<f32>(bitcast<u32>(b) ^ zero); }
+
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & unsigned_bits; }
 
 fn is_nan(x: f32) -> bool { return magnitude(x) > 0x7f800000u; }
@@ -179,8 +184,11 @@ fn float_cos(x: f32) -> f32 { return turned_sine(x, 1u); }
 
 // A positive number to a finite power. With x = m * 2**n, the two halves of y times n are exact.
 fn finite_power(x: f32, y: f32) -> f32 {
-  let n = (bitcast<i32>(x) - 0x3f3504f3) >> 23u;
-  let m = bitcast<f32>(bitcast<i32>(x) - (n << 23u));
+  let is_subnormal = bitcast<i32>(x) < 0x800000;
+  let bits = bitcast<i32>(select(x, f32(bitcast<i32>(x)), is_subnormal));
+  let exponent = (bits - 0x3f3504f3) >> 23u;
+  let m = bitcast<f32>(bits - (exponent << 23u));
+  let n = exponent - 149 * i32(is_subnormal);
   let s = (m - 1.0) / (m + 1.0);
   let q = s * s;
   let series = fma(q, fma(q, fma(q, 0.3205988980, 0.4121985831), 0.5770780164), 0.9617966939);
@@ -207,12 +215,12 @@ fn float_pow(x: f32, y: f32) -> f32 {
       square *= square;
     }
   }
-  let is_extreme = (size == 0.0) | (max(magnitude(x), magnitude(y)) == 0x7f800000u);
+  let is_extreme = (magnitude(x) == 0u) | (max(magnitude(x), magnitude(y)) == 0x7f800000u);
   let grows = (magnitude(x) > 0x3f800000u) == (bitcast<i32>(y) >= 0);
   result = select(result, float_of(select(0u, 0x7f800000u, grows)), is_extreme);
   result = select(result, 1.0, magnitude(x) == 0x3f800000u);
   result = select(result, float_copysign(result, x), is_whole & float_ne(floor(y * 0.5), y * 0.5));
-  let has_no_root = !is_whole & (x < 0.0) & (magnitude(x) < 0x7f800000u);
+  let has_no_root = !is_whole & (bitcast<u32>(x) > 0x80000000u) & (magnitude(x) < 0x7f800000u);
   result = select(result, float_of(0x7fc00000u), has_no_root | !ordered(x, y));
   return select(result, 1.0, (magnitude(y) == 0u) | (bitcast<u32>(x) == 0x3f800000u));
 }

@@ -70,15 +70,14 @@ class Kernel:
         return self._use(value)[0]
 
     def _arithmetic(self, value: Value, *args: Value) -> list[str]:
-        op, operands = value.op, [self._use(arg) for arg in args]
+        op, operands = value.op, [self._use(arg) * (value.lanes // arg.lanes) for arg in args]
         is_rounded = op in _ROUNDING and value.dtype == F32
         is_constant = all(arg.op in ("const", "vector") for arg in args)
         for position, arg in enumerate(args):
-            is_divisor = arg.op == "const" and op in _DIVISIONS and position == 1
-            if is_rounded and arg.op == "const" and (is_divisor or arg.detail == 0):
-                # A product with 0 may be NaN, and one with a reciprocal is no quotient.
-                operands[position] = [self._let(f"opaque({self._one(arg)})")] * arg.lanes
-            elif is_constant or (is_divisor and arg.detail == 0):
+            is_zero = arg.op == "const" and arg.detail == 0
+            if is_rounded and is_zero:  # a product with 0 may be NaN
+                operands[position] = [self._let(f"opaque({self._one(arg)})")] * value.lanes
+            elif is_constant or (is_zero and op in _DIVISIONS):
                 # WGSL refuses a constant expression that overflows or divides by 0.
                 operands[position] = [self._let(f"({x})") for x in operands[position]]
         lanes = [spell(op, value.dtype, args[0].dtype, x) for x in zip(*operands, strict=True)]

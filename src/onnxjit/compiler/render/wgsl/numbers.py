@@ -16,7 +16,7 @@ from onnxjit.compiler.dtypes import BOOL, F32, U32
 from onnxjit.compiler.render.c import COMPARISONS, OPERATORS
 from onnxjit.plan.records import DType
 
-_OWN_FUNCTIONS = ("sin", "cos", "pow", "sqrt", "copysign", "abs", "neg", "power_of_two")
+_BUILT_IN = ("fma", "floor", "ceil", "round")
 
 
 def type_name(dtype: DType) -> str:
@@ -89,10 +89,9 @@ def spell(op: str, result: DType, source: DType, args: Sequence[str]) -> str:
 
 
 def _on_floats(op: str, args: Sequence[str]) -> str:
-    if op in OPERATORS:
+    if op in ("add", "mul"):
         return f"{args[0]} {OPERATORS[op]} {args[1]}"
-    is_own = op in (*_OWN_FUNCTIONS, *COMPARISONS, "min", "max")
-    return f"{'float_' * is_own}{op}({', '.join(args)})"
+    return f"{'' if op in _BUILT_IN else 'float_'}{op}({', '.join(args)})"
 
 
 def _on_words(op: str, dtype: DType, a: str, b: str) -> str:
