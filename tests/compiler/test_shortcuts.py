@@ -204,7 +204,7 @@ def test_winograd_in_int16_with_the_patch_that_rounds_most(taps, strides, monkey
     monkeypatch.setattr(StoredTuning, "__call__", choose)
     net, w = Net(), draw(WEIGHTS, "scaled features", product.w)
     product.build(net, net.input("x", product.x), net.constant(w))
-    session = net.session(precision="half")
+    session = net.session(precision="half", providers=["CPUExecutionProvider"])
     assert "int16_winograd" in engines(session)
     for inputs in ("rectified", "masked", "outliers", "huge", "not finite", "scales on axis 1"):
         x = draw(INPUTS, inputs, product.x)

@@ -54,8 +54,8 @@ def get_available_providers() -> list[str]:
 
 
 def is_gpu(device: devices.Device) -> bool:
-    backend = backend_of(device)
-    return bool(backend.traits and not backend.traits.serial and not backend.is_software)
+    traits = backend_of(device).traits
+    return bool(traits and not (traits.serial or traits.is_software))
 
 
 def get_all_providers() -> list[str]:

@@ -43,6 +43,11 @@ class Traits:
     tensor_types: tuple[str, ...] = ()
     """The types that its tensor cores may multiply: `float16`, `bfloat16`, `tf32` or `int8`."""
 
+    @property
+    def is_software(self) -> bool:
+        """Whether a processor imitates a GPU, with a thread in each lane of its vectors."""
+        return False
+
     def portable(self) -> Traits:
         """The traits without those that differ between devices which can run the same plan."""
         return dataclasses.replace(self, units=0, model="")
@@ -66,6 +71,11 @@ class WebGpuTraits(Traits):
     float16: bool
     subgroup: int
     """The threads that surely share a subgroup, or 1 if shaders cannot use subgroups."""
+    software: bool
+
+    @property
+    def is_software(self) -> bool:
+        return self.software
 
 
 class GroupTooLarge(Fail):
@@ -331,8 +341,6 @@ class Backend(ABC):
     architectures: Sequence[int] = ()
     """The CUDA architectures whose cubins run on it."""
     present = True
-    is_software = False
-    """Whether it only imitates a GPU."""
     caveat = ""
     """What users are told when they first put a model on it, if onnxjit has run on no device of
     its kind. Such a device has to pass a self-check first."""

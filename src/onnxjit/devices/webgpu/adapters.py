@@ -74,4 +74,5 @@ class Adapter:
             model=printable(self.name),
             float16="float16" in self.features,
             subgroup=self.subgroup if "subgroups" in self.features else 1,
+            software=self.is_software,
         )

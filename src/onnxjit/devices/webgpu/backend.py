@@ -28,7 +28,7 @@ class WebGpu(base.Backend):
 
     def __init__(self, name: str, adapter: Adapter) -> None:
         self.name, self.description, self.adapter = name, adapter.description, adapter
-        self.traits, self.is_software = adapter.traits(), adapter.is_software
+        self.traits = adapter.traits()
         self.caveat = base.caveat_for(name, "through WebGPU, only on an adapter in software")
         self.driver = Driver(name)
         try:

@@ -21,6 +21,8 @@ MOST_PARTS = 16
 _Tiling = TypeVar("_Tiling", bound=AnyTiling)
 
 _THREADS = ((1, 1), (4, 4), (4, 16), (8, 8), (16, 4), (16, 8), (16, 16), (32, 8))
+_IN_SOFTWARE = ((8, 1, 4, 4), (8, 1, 4, 2), (8, 1, 2, 4), (8, 1, 2, 2), (8, 1, 1, 4), (1, 8, 1, 1))
+"""Loads cost an imitated GPU far more than sums do, unless all its lanes read the same place."""
 _WARPS = (
     *((1, 4, 1, 1), (2, 2, 1, 2), (2, 2, 2, 2), (2, 2, 2, 4)),
     *((2, 2, 4, 4), (4, 1, 2, 4), (2, 4, 4, 4), (4, 2, 2, 8), (2, 2, 4, 8)),
@@ -65,6 +67,9 @@ def tilings(traits: Traits, form: Form, dtype: DType, sizes: Sizes) -> list[AnyT
         vectors = 1 if dims.bounds(sizes.width)[1] <= lanes else 2
         shapes = [(6, vectors), (4, vectors + 1), (8, 1)]
         return [Tiling(1, 1, min(a, dims.bounds(sizes.height)[1]), b, lanes) for a, b in shapes]
+    if traits.is_software:
+        most = max(dims.bounds(sizes.height)[0], 16)  # a short input must not pay for a tall tile
+        return [Tiling(*shape, lanes) for shape in _IN_SOFTWARE if shape[0] * shape[2] <= most]
     every = [
         Tiling(down, across, rows, 1, lanes)
         for down, across in _THREADS
