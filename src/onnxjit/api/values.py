@@ -230,7 +230,7 @@ class OrtValue:
         return str(self._data.device.name.partition(":")[0]) if on_device else "cpu"
 
     def data_ptr(self) -> int:
-        """The value's address on the CPU and on CUDA, its `cl_mem` on OpenCL, and a number on WebGPU.
+        """An address on the CPU and on CUDA, a `cl_mem` on OpenCL, and a mere number on WebGPU.
 
         A strided view has no single address, so the value holds a dense copy of it from then on.
         """

@@ -1,4 +1,4 @@
-"""The model of the self-check. It has the usual engines, and what a shader compiler may get wrong."""
+"""The self-check's model, which has the usual engines and what a shader compiler may get wrong."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from onnxjit.errors import Fail, Unavailable, printable
 from onnxjit.plan.records import Array
@@ -128,7 +128,8 @@ class Driver:
 
     def _exchange(self, message: _Message) -> None:
         command, sent, answer, received = message
-        assert (requests := self.process.stdin) and (replies := self.process.stdout)
+        requests, replies = self.process.stdin, self.process.stdout
+        assert requests and replies
         problem = result = None
         if command:
             requests.write(pickle.dumps((bool(answer), command)))
@@ -152,6 +153,6 @@ class Driver:
         return printable(words or f"its worker process ended with {self.process.returncode}.")
 
 
-def _fill(arrays: Sequence[Array], pipe: IO[bytes] | Any) -> None:
+def _fill(arrays: Sequence[Array], pipe: Any) -> None:
     if any(pipe.readinto(array.data) < array.size for array in arrays):
         raise EOFError

@@ -1,4 +1,4 @@
-"""Puts a kernel's text together: its functions, its arrays in the work-group's memory, and `run`."""
+"""Puts a kernel's text together: its functions, the work-group's arrays, and `run`."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from onnxjit.devices.webgpu.shader import Shader
 from onnxjit.devices.webgpu.worker.native import Handle, checked, ffi, give_up, lib, new
@@ -29,7 +30,8 @@ class Queue:
         self.device, self.handle = device, lib.wgpuDeviceGetQueue(device)
         self._encoder: Handle = None
         self._pass: Handle = None
-        self.before_submitting = self.after_submitting = lambda: None
+        self.before_submitting: Callable[[], None] = lambda: None
+        self.after_submitting: Callable[[], None] = lambda: None
         self._in_flight: deque[int] = deque()
         self._waiting_since: float | None = None
         self.counter, self.count = self.buffer(4, STORAGE | COPY_FROM), 0
