@@ -12,8 +12,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all pytest lint test-converted test-exported test-architectures test-layers test-clients test-lowest test-arm test-windows
-.PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu
-.PHONY: bench bench-operators bench-ray bench-serve bench-opencl bench-gpu cubins fuzz soak
+.PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu test-webgpu test-shaders
+.PHONY: bench bench-operators bench-ray bench-serve bench-opencl bench-webgpu bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
@@ -75,7 +75,7 @@ test-lowest: $(LOWEST)/ready
 $(LOWEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
-	$(LOWEST)/bin/python $(CLIENTS)/lowest.py $(CUDA_EXTRA) demo generate hub opencl ray serve > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python $(CLIENTS)/lowest.py $(CUDA_EXTRA) demo generate hub opencl ray serve webgpu > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
 		--requirement $(LOWEST)/pins.txt --editable ".[ray,test]" openai pillow psutil "pyopencl[pocl]" "tritonclient[http]"
 	$(LOWEST)/bin/python tests/opencl_driver.py
@@ -162,6 +162,12 @@ test-cuda: $(VENV)/has-driver
 	$(PYTEST) --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py \
 		tests/devices/cuda/test_provider.py::test_a_network
 
+# The same as WGSL: as the adapter is, with a GPU's tiles, and at the standard's limits.
+FORMS ?= webgpu webgpu-discrete webgpu-standard
+test-webgpu: $(VENV)/has-driver
+	$(BIN)/onnxjit devices --check -d webgpu:0
+	for form in $(FORMS); do $(PYTEST) --on $$form $(COMPILED) tests/devices/webgpu || exit; done
+
 test-gpu: $(VENV)/has-driver $(VENV)/gpu/ready
 	$(PYTEST) --gpu --on cuda $(COMPILED) tests/authoring/test_conv.py tests/cli/test_check.py
 	$(PYTEST) --gpu --every-knob tests/compiler/kernels/test_tensor_cores.py
@@ -207,6 +213,9 @@ soak: $(VENV)/has-bench
 # pyclblast and tinygrad need: apt install libclblast-dev ocl-icd-opencl-dev clang
 bench-opencl: $(VENV)/has-bench-opencl $(VENV)/has-driver
 	$(BIN)/python -m bench.opencl $(ARGS)
+
+bench-webgpu: $(VENV)/has-bench-webgpu
+	$(BIN)/python -m bench.webgpu $(ARGS)
 
 $(VENV)/intel/ready: | $(VENV)/has-dev
 	$(BIN)/python tests/opencl_driver.py intel

@@ -18,8 +18,8 @@ FOREIGN = {
 }
 """For each library whose private names are used, the one module that may, and those names."""
 
-PUBLIC = {"_replace", "_asdict", "_fields"}
-"""Named tuples document these."""
+PUBLIC = {"_replace", "_asdict", "_fields", "_exit"}
+"""Named tuples and `os` document these."""
 
 
 def foreign_private_names(source):

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as native
-from support import CPU, OPENCL, Net, assert_close, normal
+from support import CPU, OPENCL, WEBGPU, Net, assert_close, normal
 
 import onnxjit
 from onnxjit.api import absent, refusals
@@ -112,8 +112,9 @@ def test_a_device_from_the_list(ort, path):
 
 @pytest.mark.opencl
 def test_a_chosen_device_runs_the_model(path):
-    cpu, *_, last = found = onnxjit.get_ep_devices()
-    assert len(found) == len(onnxjit.devices.available()) and last.ep_name == OPENCL
+    cpu, *_, last = found = [x for x in onnxjit.get_ep_devices() if x.ep_name != WEBGPU]
+    assert len(found) == sum("webgpu" not in name for name in onnxjit.devices.available())
+    assert last.ep_name == OPENCL
     (options := onnxjit.SessionOptions()).add_provider_for_devices([last], {"queues": "2"})
     session = onnxjit.InferenceSession(path, options)
     assert session.get_provider_options()[OPENCL] == last.ep_options | {"queues": "2"}

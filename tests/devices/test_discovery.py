@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import CPU, OPENCL
+from support import CPU, OPENCL, WEBGPU
 
 import onnxjit
 from onnxjit import devices
@@ -13,6 +13,7 @@ from onnxjit import devices
 SCRIPT = """
 import sys, warnings
 {prelude}
+sys.modules['wgpu'] = None
 import onnx, onnxjit
 from onnxjit.cli.main import devices
 devices()
@@ -31,9 +32,9 @@ except onnxjit.Error as error:
 
 @pytest.mark.opencl
 def test_names():
-    assert devices.available()[:2] == ["cpu", "opencl:0"]
+    assert [x for x in devices.available() if "webgpu" not in x][:2] == ["cpu", "opencl:0"]
     assert devices.get("opencl") is devices.get("opencl:0")
-    assert onnxjit.get_available_providers()[-2:] == [OPENCL, CPU]
+    assert [x for x in onnxjit.get_available_providers() if x != WEBGPU][-2:] == [OPENCL, CPU]
     for name, words in (("gpu", "no device"), (0, "no device"), ("opencl:99", "only opencl:0")):
         with pytest.raises(onnxjit.Error, match=words):
             devices.get(name)
@@ -60,7 +61,7 @@ def test_what_is_missing_is_named_with_its_cure(prelude, environment, cure):
     *listing, providers, warned, refused = subprocess.check_output(
         command, env=env, text=True
     ).splitlines()
-    assert cure in listing[-3] and listing[2].split()[1] == "no" and listing[1].split()[1] == "yes"
+    assert cure in listing[-3] and listing[3].split()[1] == "no" and listing[1].split()[1] == "yes"
     assert providers == "['CPUExecutionProvider']"
     assert cure in warned and warned.endswith("the CPU. ['CPUExecutionProvider'] -1.0")
     assert cure in refused and "strict" in refused

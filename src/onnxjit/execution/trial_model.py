@@ -19,7 +19,7 @@ _TEXT = """
 <ir_version: 10, opset_import: ["" : 21]>
 trial (
     float[1, 8, 9, 9] image, float[2, 40, 32] tokens, float[40] mask, float[32] edges,
-    int64[32] longs, uint8[32] octets
+    int64[32] longs, uint8[35] octets
 ) => (convolution, pooling, attention, normalization, infinities, comparisons, integers, bytes) {
     convolution = Conv <pads = [1, 1, 1, 1]> (image, filters)
     pooling = MaxPool <kernel_shape = [3, 3], strides = [2, 2]> (image)
@@ -58,7 +58,7 @@ def wrong_results(device: Device) -> list[str]:
         "mask": np.where(np.arange(40) % 3, 0, -np.inf).astype(np.float32),
         "edges": np.append([np.nan, np.inf, -np.inf, 0, 100, -200], normal(26)).astype(np.float32),
         "longs": random.integers(-(2**40), 2**40, 32),
-        "octets": random.integers(0, 256, 32, np.uint8),
+        "octets": random.integers(0, 256, 35, np.uint8),
     }
     source = Source(model.SerializeToString())
     settings = Settings(1, strict=True, quiet=True, dump_nodes=(), dump_dir=Path(), sizes={})

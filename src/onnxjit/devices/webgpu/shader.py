@@ -17,9 +17,10 @@ HIDDEN_CONSTANTS = 0x7FFFFFFF << 32
 
 _CANARY = """
   var rounds = 0u;
-  loop {{ rounds++; if rounds > zero + 1u {{ break; }} }}
-  if rounds != 2u {{ store_{}(0u, 1u); }}"""
-"""llvmpipe ends all loops after one round once a thread has made 65,535. This notices that."""
+  loop {{ if rounds >= zero + 4u {{ break; }} rounds++; }}
+  if rounds != 4u {{ store_{}(0u, 1u); }}"""
+"""Older llvmpipes end all loops after one round once a thread has made 65,535. This notices that,
+even if the compiler peels a round off."""
 
 
 class Array(NamedTuple):

@@ -120,7 +120,8 @@ def list_adapters() -> list[Adapter]:
 
 def open_device(adapter: Adapter) -> Handle:
     handles, results = _handles()[adapter.position :], list[Handle]()
-    if not handles or _describe(0, handles[0]).description != adapter.description:
+    found = _describe(0, handles[0]) if handles else None
+    if not found or (found.name, found.interface) != (adapter.name, adapter.interface):
         raise Refusal("WebGPU failed", "the adapter is no longer there.")
     features = ffi.new("WGPUFeatureName[]", [_FEATURES[name] for name in adapter.features])
     limits = new("Limits", **{**adapter.limits, "maxImmediateSize": 0})
