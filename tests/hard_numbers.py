@@ -5,6 +5,7 @@ image and on the last axis otherwise. Weights are made as `[filters, features, *
 """
 
 import numpy as np
+from support import flushes
 
 LARGEST, LEAST = float(np.finfo(np.float32).max), 2.0**-149
 
@@ -139,7 +140,8 @@ def judge(got, product, x, w, bar, least_input=0.0):
     with np.errstate(invalid="ignore"):
         wanted, own = product(x, w), product(sizes, np.abs(w))
         terms = product(np.sign(sizes), np.sign(np.abs(w)))
-        allowed = bar * own + terms * LEAST + least_input * product(np.sign(sizes), np.abs(w))
+        underflow = np.finfo(np.float32).tiny if flushes() else LEAST
+        allowed = bar * own + terms * underflow + least_input * product(np.sign(sizes), np.abs(w))
         if all((z == np.rint(z)).all() for z in (sizes, w * 64)):
             allowed[own < 2**18] = 0
         allowed[(terms == 1) & (product(np.sign(sizes), 1.0 * (w == 1)) == 1)] = 0

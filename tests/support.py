@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import math
 import mmap
 import sys
@@ -179,6 +180,21 @@ def one_node(operator, *inputs, opset=21, constants=(), symbolic=False, outputs=
 def apply(operator, *inputs, **attributes):
     model, feed = one_node(operator, *inputs, **attributes)
     return run(load(model), **feed)[0]
+
+
+def flushes():
+    """Whether the device under test takes subnormal numbers for 0, as WebGPU allows."""
+    return bool(PROVIDERS) and PROVIDERS[0][0] == WEBGPU and _adapter_flushes()
+
+
+@functools.cache
+def _adapter_flushes():
+    return not apply("Add", *np.float32([[1e-40]] * 2)).any()
+
+
+def as_held(x):
+    """The numbers, with 0 for those that the device under test would flush."""
+    return np.where(abs(x) < np.finfo(x.dtype).tiny, 0 * x, x) if flushes() else x
 
 
 def onnxruntime_result(model, feed):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from hard_numbers import INPUTS, LARGEST, LEAST, WEIGHTS, draw, judge
-from support import Net, engines, load, normal, one_node, onnxruntime_result, run
+from support import Net, as_held, engines, flushes, load, normal, one_node, onnxruntime_result, run
 
 from onnxjit.compiler.kernels.cpu.microkernels.scaled.shorts import ShortTile
 from onnxjit.compiler.kernels.cpu.winograd import forms as winograd
@@ -170,7 +170,7 @@ def bars(session):
 def test_products(device, name, every_engine, pytestconfig):
     product, reached = PRODUCTS[name], set()
     for seed, (number, kind) in itertools.product(SEEDS, enumerate(WEIGHTS)):
-        net, w = Net(), draw(WEIGHTS, kind, product.w, seed)
+        net, w = Net(), as_held(draw(WEIGHTS, kind, product.w, seed))
         right = net.input("w", w.shape) if product.fed else net.constant(w)
         model = net.model(product.build(net, net.input("x", product.x), right))
         # The usual weights meet every input, and so does each engine of the 3x3 window on the CPU.
@@ -178,7 +178,7 @@ def test_products(device, name, every_engine, pytestconfig):
         for session in every_engine(model, device):
             reached |= set(engines(session))
             for inputs in INPUTS if is_whole else list(INPUTS)[number % 3 :: 3]:
-                x = draw(INPUTS, inputs, product.x, seed)
+                x = as_held(draw(INPUTS, inputs, product.x, seed))
                 (got,) = run(session, x=x, **({"w": w} if product.fed else {}))
                 try:
                     judge(got, product.reference, x, w, *bars(session))
@@ -247,6 +247,7 @@ def test_attention(device, queries, every_engine):
     weights = powers / powers.sum(-1, keepdims=True)
     for session in every_engine(net.model(), device):
         bar, least = bars(session)
+        least = 2.0**-126 if flushes() else least
         for seed, inputs in itertools.product(SEEDS, INPUTS):
             v = draw(INPUTS, inputs, k.shape, seed)
             v[0, 0, :, 0] = -LARGEST / 2 if inputs == "huge" else v[0, 0, :, 0]
@@ -273,7 +274,7 @@ ARITHMETIC = {
 
 @pytest.mark.parametrize("folded", [False, True])
 def test_rewritten_arithmetic(folded, cpu_and_gpu):
-    net, x = Net(), np.concatenate([EDGES, -EDGES])
+    net, x = Net(), as_held(np.concatenate([EDGES, -EDGES]))
     operand = net.constant(x) if folded else net.input("x", x.shape)
     outputs = [getattr(net, op)(operand, float(n)) for op, n, _ in ARITHMETIC.values()]
     thens = [then for *_, then in ARITHMETIC.values()]
@@ -284,7 +285,7 @@ def test_rewritten_arithmetic(folded, cpu_and_gpu):
         with np.errstate(all="ignore"):
             wanted = functions[op](x.astype(np.float64), np.full(x.shape, float(n)))
             wanted = (np.tanh(wanted) if then else wanted).astype(np.float32)
-        np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=LEAST, err_msg=name)
+        np.testing.assert_allclose(as_held(got), as_held(wanted), 1e-6, LEAST, err_msg=name)
         assert (np.signbit(got) == np.signbit(wanted))[~np.isnan(wanted)].all(), name
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from support import Net, assert_close, engines, load, normal, onnxruntime_result
+from support import Net, as_held, assert_close, engines, load, normal, onnxruntime_result
 
 import onnxjit
 
@@ -153,7 +153,7 @@ EDGES = [-np.inf, -1.5, -0.0, 0.0, 1e-42, 0.1, 1.0, 2.0, np.inf]
 def rows_at_edges(count, dtype=np.float32, features=5):
     values = np.array([*EDGES, NAN], np.float32).astype(dtype)
     near = np.concatenate([values, *(np.nextafter(values[1:-2], to) for to in (9, -9))])
-    return np.random.default_rng(0).choice(near, (count, features))
+    return np.random.default_rng(0).choice(as_held(near), (count, features))
 
 
 def random_trees(prefix, trees, targets, seed=0, splits=12, modes=MODES, weigh=None, features=5):

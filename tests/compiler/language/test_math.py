@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
-from support import Net, apply, run
+from support import Net, apply, as_held, run
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, -1e-40, 3e38, -3e38]
 
@@ -15,13 +15,14 @@ def samples(dtype):
     random = np.random.default_rng(0)
     wide = random.choice([-1, 1], 4000) * 10 ** random.uniform(-37, 38, 4000)
     parts = [SPECIAL, np.linspace(-12, 12, 20001), np.linspace(-750, 750, 9001), wide]
-    return np.concatenate(parts).astype(dtype)
+    return as_held(np.concatenate(parts).astype(dtype))
 
 
 def assert_ulps(actual, exact, ulps):
     rounded = exact.astype(actual.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    finite &= as_held(rounded) == rounded
     unit = np.abs(np.spacing(rounded[finite])).astype(np.float64)
     assert (np.abs(actual[finite] - exact[finite]) / unit).max() <= ulps
 
@@ -74,7 +75,7 @@ def test_short_integers_divide_exactly(dtype):
 @np.errstate(all="ignore")
 def test_powers(any_device):
     values = [*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 2.5, 10, -7, 1.0001, 100, 16777217]
-    base, exponent = (np.array(x, np.float32) for x in np.meshgrid(values, values))
+    base, exponent = (as_held(np.array(x, np.float32)) for x in np.meshgrid(values, values))
     exact, ulps = np.power(base.astype(np.float64), exponent), 1 if any_device == "cpu" else 16
     assert_ulps(apply("Pow", base, exponent), exact, ulps)
     whole = apply("Pow", np.array([2, -3, 7, -1, 5]), np.array([62, 3, 0, -3, -1]))
@@ -87,9 +88,9 @@ def test_the_remainder_of_floats_is_exact(dtype, any_device):
     a, b = samples(dtype)[::7], np.random.default_rng(0).permutation(samples(dtype))[::7]
     a, b = (
         np.append(x, y.ravel())
-        for x, y in zip((a, b), np.meshgrid(*[dtype(SPECIAL)] * 2), strict=True)
+        for x, y in zip((a, b), np.meshgrid(*[as_held(dtype(SPECIAL))] * 2), strict=True)
     )
-    np.testing.assert_array_equal(apply("Mod", a, b, fmod=1), np.fmod(a, b))
+    np.testing.assert_array_equal(as_held(apply("Mod", a, b, fmod=1)), as_held(np.fmod(a, b)))
 
 
 @pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
