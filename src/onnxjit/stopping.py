@@ -9,6 +9,8 @@ from contextvars import ContextVar
 
 from onnxjit.errors import Fail
 
+STOPPED = "The run was stopped, because RunOptions.terminate is set."
+
 watched: ContextVar[Callable[[], object]] = ContextVar("terminate", default=bool)
 """Reads the flag of the current run. The interpreter calls it, and that runs no Python code."""
 
@@ -36,4 +38,4 @@ def watching(run_options: object) -> Iterator[None]:
 
 def check() -> None:
     if watched.get()():
-        raise Fail("The run was stopped, because RunOptions.terminate is set.")
+        raise Fail(STOPPED)

@@ -22,8 +22,8 @@ class FeedChecker:
         self._required = {port.name for port in interface.inputs if not port.is_optional}
         self._weights = interface.weights
         self._ports: dict[str, tuple[Port, list[tuple[int, int]]]] = {}
-        for given in (*interface.inputs, *interface.overridable):
-            port = given.element if given.is_optional and given.element else given
+        for declared in (*interface.inputs, *interface.overridable):
+            port = declared.given
             fixed = [(axis, n) for axis, n in enumerate(port.shape or ()) if isinstance(n, int)]
             self._ports[port.name] = port, fixed
 

@@ -18,6 +18,7 @@ from onnxjit.api.providers import config_of
 from onnxjit.cli import data, execute, outputs, reports
 from onnxjit.cli.cache import cache
 from onnxjit.cli.common import Json, Seconds, Subject, report, with_subject
+from onnxjit.cli.export import Target, export, save_for
 from onnxjit.cli.generate import generate
 from onnxjit.cli.models import devices_named
 from onnxjit.cli.serve import serve
@@ -219,19 +220,23 @@ def tune(
 def compile_to_file(
     subject: Subject,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file for onnxjit.load.")],
+    target: Target = None,
 ) -> None:
     """Save a model with its compiled plans. With inputs, with the plans that they take too."""
     subject.check_writable(output)
-    if subject.has_inputs:
-        subject.prepare()
-    session = subject.session
-    with working("Saving"):
-        session.save(output)
+    if target is not None:
+        save_for(subject, target, output)
+    else:
+        if subject.has_inputs:
+            subject.prepare()
+        with working("Saving"):
+            subject.session.save(output)
     if subject.variants.latest is None:
         tell("Warning: this model has no plan without inputs. Give some.")
     print(f"Saved {printable(str(output))}: {output.stat().st_size / 2**20:.1f} MB.")
 
 
+app.command()(export)
 app.command()(cache)
 app.command()(generate)
 app.command()(serve)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 
 from onnxjit.compiler.dtypes import BF16, I8, I16, U8
+from onnxjit.devices.cpu.levels import Level
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import DType
 from onnxjit.system import host
@@ -50,6 +51,8 @@ class Target:
     """It is "amx" if kernels may use that, and "emulated" if plain vectors stand in for it."""
     flushes: bool = False
     """Whether the user has asked for kernels that treat subnormal numbers as 0."""
+    only_tunes: bool = False
+    """Whether `cpu` brings no instructions, so that code runs wherever `features` are."""
 
     def lanes(self, dtype: DType) -> int:
         """The elements in a vector register.
@@ -75,6 +78,11 @@ class Target:
         """The triple that objects are made for. What the system's own conventions add to it is in
         `elf_features` and in each function's attributes."""
         return f"{'aarch64' if self.is_arm else self.triple.partition('-')[0]}-unknown-linux-gnu"
+
+    @property
+    def least_cpu(self) -> str:
+        """The processor whose instructions LLVM may use, besides `features`."""
+        return self.cpu if not self.only_tunes else "x86-64" if self.is_x86 else "generic"
 
     @property
     def elf_features(self) -> str:
@@ -137,6 +145,11 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     if plain.has("avx"):
         return replace(plain, vector_bytes=32)
     return replace(plain, registers=32) if plain.is_arm else plain
+
+
+def target_of(triple: str, level: Level) -> Target:
+    features = ",".join(f"+{feature}" for feature in level.features)
+    return replace(describe(triple, level.tuning, features), only_tunes=True)
 
 
 def usable_features(reported: Mapping[str, bool], is_arm: bool) -> str:

@@ -68,7 +68,9 @@ class Compiler:
         registered: custom_ops.Registry,
         choose: Chooser | None,
         show: Callable[[str], None] = lambda _: None,
+        cpu: target.Target | None = None,
     ) -> None:
+        """`cpu` is the processor to compile for, if not this one."""
         _check_exclusions(placement.used, registered)
         self._source, self._sizes = source, settings.sizes
         self._waits_for_a_run = settings.waits_for_a_run
@@ -83,7 +85,7 @@ class Compiler:
             self.consulted = tuning.consulted
         self.kernels = KernelCache(cache) if (cache := Cache.current()) else None
         self.setup = CompileOptions(
-            [_site(config, settings, self.kernels) for config in placement.used],
+            [_site(config, settings, self.kernels, cpu) for config in placement.used],
             placement.preference,
             Extensions(operators, frozenset(settings.dump_nodes)),
             choose=choose,
@@ -186,11 +188,12 @@ def _gpu(traits: Traits) -> Family:
     return GpuFamily(traits)
 
 
-def _site(config: DeviceConfig, settings: Settings, kernels: KernelCache | None) -> DeviceTarget:
+def _site(
+    config: DeviceConfig, settings: Settings, kernels: KernelCache | None, cpu: target.Target | None
+) -> DeviceTarget:
     allowed = dataclasses.replace(config, tf32=False) if settings.precision == "fma" else config
-    cpu = dataclasses.replace(
-        target.host_target(), matrix_unit=settings.matrix_unit, flushes=settings.flushes
-    )
+    cpu = cpu or dataclasses.replace(target.host_target(), matrix_unit=settings.matrix_unit)
+    cpu = dataclasses.replace(cpu, flushes=settings.flushes)
     family = _gpu(allowed.traits) if allowed.traits else CpuFamily(cpu, kernels)
     return DeviceTarget(config.device.name, family, config.queues, config.excluded)
 

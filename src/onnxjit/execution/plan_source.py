@@ -23,6 +23,7 @@ from onnxjit.storage.source import Source
 
 if TYPE_CHECKING:
     from onnxjit.compiler.kernels.engine import Chooser
+    from onnxjit.compiler.target import Target
     from onnxjit.execution.compiling import Compiler
 
 _T = TypeVar("_T")
@@ -60,10 +61,13 @@ class PlanSource:
     @functools.cached_property
     def compiler(self) -> Compiler:
         """A start from stored plans never asks for it, and so never imports the compiler."""
+        return self.compiler_for(None)
+
+    def compiler_for(self, cpu: Target | None) -> Compiler:
         from onnxjit.execution.compiling import Compiler
 
         arguments = self._source, self._placement, self._settings, self._registered
-        return Compiler(*arguments, self._choose, self.progress.show)
+        return Compiler(*arguments, self._choose, self.progress.show, cpu)
 
     def compiler_after_reading(self) -> Compiler:
         """Another thread reads the model while this one imports the compiler."""

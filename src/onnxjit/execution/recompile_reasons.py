@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 
 from onnxjit.plan import dims
 from onnxjit.plan.records import ENTROPY, Guard, Plan, SizeRead
@@ -19,7 +20,7 @@ def why_not(plan: Plan, run: Run) -> str:
         return f"the plan differs in whether {differing[0]!r} is bound to its input's memory"
     if run.rounds:
         return "a round of a loop has sizes that its body was not compiled for"
-    sizes, labels = dict(run.sizes), {}
+    sizes = dict(run.sizes)
     for name, feed in run.feeds.items():
         external = plan.externals[plan.inputs[name]]
         if external.dtype is None:
@@ -27,22 +28,31 @@ def why_not(plan: Plan, run: Run) -> str:
         if len(external.symbols) != feed.ndim:
             return f"input {name!r} has rank {feed.ndim}, and the plan is for another"
         sizes.update(zip(external.symbols, feed.shape, strict=True))
-        labels.update({x: f"{name!r}.shape[{axis}]" for axis, x in enumerate(external.symbols)})
     for segment in plan.segments:
         for guard in segment.guards:
             value = dims.substitute(guard.dim, sizes)
             if isinstance(value, int) and not _RELATIONS[guard.relation](value, 0):
-                return _broken(guard, sizes, labels)
-        if isinstance(read := segment.host, SizeRead):
-            labels.update({x: f"size {i} of {read.node!r}" for i, x in enumerate(read.symbols)})
+                names = labels_in(guard.dim, labels_of(plan))
+                facts = " and ".join(f"{label} is {sizes[x]}" for x, label in names.items())
+                return f"the plan assumes that {spelled(guard, names)}, but {facts}"
     if plan.fixed:
         return f"the plan has the values of {', '.join(map(repr, plan.fixed))} compiled in"
     return "an operator that runs in Python gave a result of another type or rank"
 
 
-def _broken(guard: Guard, sizes: dict[str, int], labels: dict[str, str]) -> str:
-    names = {x: labels.get(x, "a result's size") for x in sorted(dims.symbols(guard.dim))}
-    left = sum((dims.Expr((term,)) for term in dims.terms(guard.dim) if term[0] and term[1] > 0), 0)
+def labels_of(plan: Plan) -> dict[str, str]:
+    """What users know the symbols as."""
+    fed = ((name, plan.externals[index].symbols) for name, index in plan.inputs.items())
+    labels = {x: f"{name!r}.shape[{axis}]" for name, own in fed for axis, x in enumerate(own)}
+    reads = (x.host for x in plan.segments if isinstance(x.host, SizeRead))
+    return labels | {x: f"size {i} of {y.node!r}" for y in reads for i, x in enumerate(y.symbols)}
+
+
+def labels_in(dim: dims.Dim, labels: Mapping[str, str]) -> dict[str, str]:
+    return {x: labels.get(x, "a result's size") for x in sorted(dims.symbols(dim))}
+
+
+def spelled(guard: Guard, names: Mapping[str, str]) -> str:
+    left = sum((dims.Expr((term,)) for term in dims.terms(guard.dim) if term[1] > 0), 0)
     sides = (dims.spell(side, names) for side in (left, left - guard.dim))
-    facts = " and ".join(f"{label} is {sizes[name]}" for name, label in names.items())
-    return f"the plan assumes that {f' {guard.relation} '.join(sides)}, but {facts}"
+    return f" {guard.relation} ".join(sides)

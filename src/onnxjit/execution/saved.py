@@ -13,14 +13,15 @@ import dataclasses
 import functools
 import os
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxjit import system
 from onnxjit.devices.cpu import identity
 from onnxjit.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile, printable
 from onnxjit.execution.device_configs import DeviceConfig, Placement, Provider
+from onnxjit.execution.plan_cache import Plans
 from onnxjit.files import replacing
 from onnxjit.frozen import frozen
 from onnxjit.plan.records import HOST
@@ -47,7 +48,37 @@ def _provider(config: DeviceConfig) -> Provider:
     return config.name, options | ({} if config.backend.present else {"device_id": "0"})
 
 
-def save(variants: Variants, configs: Sequence[DeviceConfig], path: Path) -> None:
+class Build(NamedTuple):
+    """Plans, and what a machine must have to take them."""
+
+    plans: Plans
+    needs: Collection[str]
+    system: str
+    is_only_for_amd: bool = False
+
+
+def _own_build(variants: Variants) -> Iterator[Build]:
+    plans = variants.plans()
+    on_cpu = any(built.plan.devices[HOST].module.functions for built, _ in plans)
+    yield Build(plans, _abilities(variants.placement, on_cpu), identity.system())
+
+
+def _write_builds(
+    writer: archive.Writer, summary: bundle.ModelSummary, builds: Iterable[Build]
+) -> Iterator[dict[str, Any]]:
+    stored: dict[Hashable, int] = {}
+    for number, build in enumerate(builds):
+        stored |= bundle.write(writer, summary, build.plans, stored, len(stored), f"{number}/")
+        yield {"needs": sorted(build.needs), "system": build.system, "amd": build.is_only_for_amd}
+
+
+def save(
+    variants: Variants,
+    configs: Sequence[DeviceConfig],
+    path: Path,
+    builds: Iterable[Build] | None = None,
+) -> None:
+    """`builds` take the place of the session's own plans. A machine takes the first that it can."""
     source, summary = variants.source, variants.summary
     if source.reads(path):
         raise InvalidArgument(f"{str(path)!r} is the model itself. Save it under another name.")
@@ -62,11 +93,8 @@ def save(variants: Variants, configs: Sequence[DeviceConfig], path: Path) -> Non
             for location, pieces in source.data_files(summary.locations):
                 writer.add(_DATA + location, pieces)
             if summary.portable and not digests.code_has_changed():
-                bundle.write(writer, summary, plans := variants.plans())
-                on_cpu = any(built.plan.devices[HOST].module.functions for built, _ in plans)
-                needs = _abilities(variants.placement, on_cpu)
-                about |= {"recipe": variants.plan_source.recipe, "needs": sorted(needs)}
-                about["system"] = identity.system()
+                written = list(_write_builds(writer, summary, builds or _own_build(variants)))
+                about |= {"recipe": variants.plan_source.recipe, "builds": written}
             writer.finish(about)
             file.flush()
             os.fsync(file.fileno())
@@ -120,13 +148,16 @@ class SavedFile:
 
     def plans(self, recipe: str, placement: Placement) -> bundle.Bundle | None:
         about = self.contents.about
-        fits = about.get("recipe") == recipe and _abilities(placement).issuperset(about["needs"])
-        if not fits:
-            return None
-        found = bundle.read(self.contents)
-        if about["system"] == identity.system():
-            return found
-        return bundle.Bundle(found.summary, [functools.partial(_moved, x) for x in found.plans])
+        for number, build in enumerate(about["builds"] if about.get("recipe") == recipe else ()):
+            if (
+                _abilities(placement).issuperset(build["needs"])
+                and identity.is_amd() >= build["amd"]
+            ):
+                found = bundle.read(self.contents, prefix=f"{number}/")
+                moved = [functools.partial(_moved, x) for x in found.plans]
+                is_at_home = build["system"] == identity.system()
+                return found if is_at_home else bundle.Bundle(found.summary, moved)
+        return None
 
 
 def _moved(read: Callable[[], bundle.CompiledPlan]) -> bundle.CompiledPlan:

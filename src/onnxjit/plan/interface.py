@@ -27,6 +27,11 @@ class Port:
     def is_optional(self) -> bool:
         return self.type.startswith("optional")
 
+    @property
+    def given(self) -> Port:
+        """What is fed to it, which for an optional input is its element."""
+        return self.element if self.is_optional and self.element else self
+
 
 @frozen()
 class Metadata:

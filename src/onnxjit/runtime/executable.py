@@ -152,7 +152,7 @@ class Executable:
             junction = plan.segments[number].host
             assert isinstance(junction, Junction)
             raise rejection(junction.rejection, interpreter.sizes())
-        if exit == Exit.GUARD and (loop := plan.segments[number].loop):
+        if exit == Exit.GUARD and (loop := plan.segments[number % len(plan.segments)].loop):
             run.note_rounds(plan.rounds or {})
             run.note_rounds({loop: [interpreter.sizes()]})
         if self._has_later_sizes:

@@ -61,12 +61,14 @@ class Writer:
         threads = 1 + (len(pieces[0]) == _HUGE_PAGE)
         parallel_map(lambda step: list(map(step, pieces)), steps, threads)
 
-    def add(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+    def add(self, name: str, pieces: Iterable[bytes | memoryview]) -> int:
+        """Returns the section's offset."""
         self._write(bytes(-self._offset % ALIGNMENT))
         start = self._offset
         for piece in pieces:
             self._write(piece)
         self._sections[name] = start, self._offset - start
+        return start
 
     def finish(self, about: Mapping[str, Any]) -> bytes:
         """Writes the index and the digest, and returns the digest."""

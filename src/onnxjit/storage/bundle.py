@@ -97,11 +97,12 @@ def write(
     plans: Sequence[tuple[CompiledPlan, Sequence[Sequence[Weight]]]],
     stored: Mapping[Hashable, int] = {},
     first: int = 0,
+    prefix: str = "",
 ) -> dict[Hashable, int]:
     """Writes the plans. Each comes with its uploaded weights, which are listed for each device.
 
     Weights are numbered. Earlier archives have those that are `stored`, and the result has the
-    others, which are counted from `first`.
+    others, which are counted from `first`. Several bundles in one archive differ in `prefix`.
     """
     added: dict[Hashable, int] = {}
     numbers = dict(stored)
@@ -113,9 +114,9 @@ def write(
         forms = [[(numbers[x.memory], x.dtype, x.shape) for x in weights] for weights in devices]
         plan = built.plan
         fields = {name: getattr(plan, name) for name in _LOADED_AT_ONCE}
-        writer.add(f"plan/{index}", [_pickled((fields, built.notices, forms))])
-        writer.add(f"segments/{index}", [_pickled(plan.segments)])
-    writer.add("outline", [pickle.dumps((summary, len(plans)))])
+        writer.add(f"{prefix}plan/{index}", [_pickled((fields, built.notices, forms))])
+        writer.add(f"{prefix}segments/{index}", [_pickled(plan.segments)])
+    writer.add(f"{prefix}outline", [pickle.dumps((summary, len(plans)))])
     return added
 
 
@@ -135,12 +136,12 @@ def _pickled(records: object) -> bytes:
     return pickle.dumps((atoms(found), records))
 
 
-def read(*series: Archive) -> Bundle:
+def read(*series: Archive, prefix: str = "") -> Bundle:
     """The plans of archives, of which each may use the weights of those before it."""
     sections: dict[str, Section] = {}
     plans: list[Callable[[], CompiledPlan]] = []
     for archive in series:
-        sections |= (own := archive.sections)
+        sections |= (own := {name.removeprefix(prefix): x for name, x in archive.sections.items()})
         summary, count = pickle.loads(own["outline"].read())
         plans += (functools.partial(_plan, own, index, sections) for index in range(count))
     return Bundle(summary, plans)

@@ -28,7 +28,7 @@ _INSTRUCTIONS = (
 """The prefixes of the x86 flags that a compiler may use. Others differ between equal machines."""
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_ARM_FEATURES = {
+ARM_FEATURES = {
     "neon": (_AT_HWCAP, 1),
     "lse": (_AT_HWCAP, 8),
     "fullfp16": (_AT_HWCAP, 10),
@@ -95,7 +95,7 @@ class Linux(Posix):
     def arm_features(self) -> dict[str, bool]:
         self.libc.getauxval.restype = ctypes.c_ulong
         words = {x: self.libc.getauxval(ctypes.c_ulong(x)) for x in (_AT_HWCAP, _AT_HWCAP2)}
-        return {name: bool(words[x] >> bit & 1) for name, (x, bit) in _ARM_FEATURES.items()}
+        return {name: bool(words[x] >> bit & 1) for name, (x, bit) in ARM_FEATURES.items()}
 
     def map_file(self, file: BinaryIO, size: int, trusts_root: bool = False) -> memoryview | None:
         leased = leases.map_leased(self.libc, file.fileno(), size)

@@ -5,7 +5,6 @@ import json
 
 import adapters
 import decoder_folders
-import numpy as np
 import onnx
 import pytest
 from support import CPU, WEBGPU, Net, assert_close, check, load, normal

@@ -12,7 +12,7 @@ from onnxjit.plan.interface import Port
 from onnxjit.plan.records import Array, DType
 
 # The names that Hugging Face's exporters and onnxruntime-genai give a language model's inputs.
-_MASK, _POSITIONS, _CACHE = "attention_mask", "position_ids", "past"
+MASK, _POSITIONS, CACHE = "attention_mask", "position_ids", "past"
 _TOKENS = ("input_ids", "inputs_embeds")
 
 
@@ -34,16 +34,16 @@ def make_up(
     shapes = {name: shape_of(ports[name], sizes) for name in names} | {
         name: list(shape) for name, shape in known.items()
     }
-    cache, axis = _cache_axis(ports) or ("", 0)
+    cache, axis = cache_axis(ports) or ("", 0)
     past, derived = shapes[cache][axis] if axis < len(shapes.get(cache, ())) else None, set()
-    mask = (ports[_MASK].shape or ()) if _MASK in names and _MASK not in known else ()
+    mask = (ports[MASK].shape or ()) if MASK in names and MASK not in known else ()
     # The mask covers the cached tokens and the new ones. Exporters name that sum in many ways, and
     # Optimum's `past_sequence_length + 1` is right only for one new token.
     if cache and len(mask) == 2 and not isinstance(mask[1], int):
-        derived.add(_MASK)
+        derived.add(MASK)
         new = next((shapes[x][1] for x in _TOKENS if len(shapes.get(x, ())) > 1), None)
         if past is not None and new is not None and mask[1] not in dims:
-            shapes[_MASK][1] = past + new
+            shapes[MASK][1] = past + new
     unsettled = [
         name
         for name in names
@@ -62,7 +62,7 @@ def make_up(
     return feed
 
 
-def _cache_axis(ports: Mapping[str, Port]) -> tuple[str, int] | None:
+def cache_axis(ports: Mapping[str, Port]) -> tuple[str, int] | None:
     """An input of a KV cache, and its axis of tokens, which is the last but one. Recurrent states
     and sliding windows come last, since they do not hold every token."""
 
@@ -71,7 +71,7 @@ def _cache_axis(ports: Mapping[str, Port]) -> tuple[str, int] | None:
         return 2 if isinstance(size, int) else int("slid" in str(size))
 
     shapes = {x.name: x.shape for x in ports.values() if x.shape and len(x.shape) > 2}
-    name = min((x for x in shapes if x.startswith(_CACHE)), key=rank, default=None)
+    name = min((x for x in shapes if x.startswith(CACHE)), key=rank, default=None)
     return (name, len(shapes[name]) - 2) if name else None
 
 
@@ -80,6 +80,6 @@ def _values(name: str, shape: Shape, dtype: DType, past: int, random: np.random.
     token, and a mask that hides nothing."""
     if name == _POSITIONS and shape:
         return np.broadcast_to(np.arange(past, past + shape[-1]), shape).astype(dtype, order="C")
-    if dtype.kind in "biu" or name == _MASK:
+    if dtype.kind in "biu" or name == MASK:
         return np.ones(shape, dtype)
     return np.asarray(random.standard_normal(shape, np.float32), dtype)

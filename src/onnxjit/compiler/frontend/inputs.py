@@ -53,7 +53,7 @@ class Inputs:
         self.absent = [x.name for x in required if witness and x.name not in witness.feeds]
         """The optional inputs that the plan does without."""
         present = (x for x in required if x.name not in self.absent)
-        self.ports = [x.element if x.is_optional and x.element else x for x in present]
+        self.ports = [x.given for x in present]
         self.ports += [x for x in overridable if witness and x.name in witness.feeds]
         self.symbols: dict[str, tuple[str, ...]] = {}
         self.expected: dict[str, Dim] = {}

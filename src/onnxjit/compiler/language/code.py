@@ -195,6 +195,10 @@ class Code(Function):
             return self.emit("call", Type(result), *values, detail=function)
         return self.emit("call", Type(result), function, *values)
 
+    def symbol(self, name: str, is_outside: bool = False) -> Value:
+        """The address of a function of the same object, or of data that the linker places."""
+        return self.emit("symbol", Type(I64), detail=(name, is_outside))
+
     def invoke(self, symbol: str, arguments: Sequence[Value]) -> None:
         """Calls a routine, which lies in another object."""
         self.emit("invoke", Type(I64), *arguments, detail=symbol)

@@ -111,7 +111,9 @@ class _Renderer(MemoryWriter):
             attributes += ' noredzone "probe-stack"="inline-asm"'
         if self._target.is_arm and "linux" not in self._target.triple:
             attributes += ' "frame-pointer"="non-leaf"'
-        declared = f"{self._convention}{result} @{function.name}({parameters})"
+        attributes += f' "tune-cpu"="{self._target.cpu}"' * self._target.only_tunes
+        visibility = "" if function.arity is None else "hidden "
+        declared = f"{visibility}{self._convention}{result} @{function.name}({parameters})"
         head = f'define {declared} {attributes} "no-builtins" {{'
         return "\n".join([head, "entry:", *self._lines, end, "}"])
 
@@ -163,6 +165,12 @@ class _Renderer(MemoryWriter):
         types = ", ".join(type_name(x.type) for x in arguments)
         self._declarations[f"declare hidden {callee}({types}) nounwind"] = None
         self._lines.append(f"call {callee}({', '.join(map(self._typed, arguments))})")
+
+    def _op_symbol(self, value: Value) -> str:
+        name, is_outside = value.detail
+        if is_outside:
+            self._declarations[f"@{name} = external hidden global i8"] = None
+        return self._let(f"ptrtoint ptr @{name} to i64")
 
     def _op_return(self, value: Value, result: Value) -> None:
         self._lines += [f"ret {self._typed(result)}", f"{self._fresh('unreached')}:"]

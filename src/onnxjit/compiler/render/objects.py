@@ -211,7 +211,7 @@ def _machine(target: Target, level: int) -> Iterator[Any]:
     except IndexError:
         _initialize()
         machine = llvm.Target.from_triple(target.elf_triple).create_target_machine(
-            cpu=target.cpu, features=target.elf_features, opt=level, reloc="pic", codemodel="small"
+            target.least_cpu, target.elf_features, opt=level, reloc="pic", codemodel="small"
         )
     yield machine
     _idle_machines[target, level].append(machine)

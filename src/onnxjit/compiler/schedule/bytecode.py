@@ -175,9 +175,9 @@ class _Translation:
 
     def _segment(self, number: int, segment: Segment) -> None:
         a = self._a
-        for guard in segment.guards:
+        for place, guard in enumerate(segment.guards, 1):
             retry = segment.retry and self._starts[segment.retry]
-            failure = retry or self._exit(Exit.GUARD, number)
+            failure = retry or self._exit(Exit.GUARD, number + place * len(self._starts))
             a.emit(_BROKEN[guard.relation], failure, a[guard.dim], a[0])
         self._reserve(Block.ARENA, a[sum(segment.arenas[HOST])], Register.BASES)
         for device, cell, size, extends in segment.reservations:

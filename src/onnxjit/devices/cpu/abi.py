@@ -42,7 +42,10 @@ class Service:
 
 
 class Exit:
-    """Why the interpreter has returned. The result is this, plus `KINDS` times a segment."""
+    """Why the interpreter has returned. The result is this, plus `KINDS` times a segment.
+
+    For a segment's nth guard, that segment's number is raised by n times the count of segments.
+    """
 
     END, STOPPED, GUARD, FAULT, REJECT, TOO_LARGE = range(6)
     KINDS = 6
@@ -75,7 +78,7 @@ class Mailbox:
     """The words through which a run invites one worker."""
 
     STATE, SLEEPING, LOCK, POOL = range(4)
-    FREE, BUSY = 0, 1
+    FREE, BUSY, QUIT = range(3)
     """Any other state invites the worker: a job's address times `MOST_THREADS`, plus its slot."""
 
 

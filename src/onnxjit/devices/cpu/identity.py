@@ -19,3 +19,7 @@ def system() -> str:
 def abilities() -> frozenset[str]:
     """The processor's instruction sets. Code compiled here runs wherever all of them are."""
     return processor().abilities | {system()}
+
+
+def is_amd() -> bool:
+    return "AuthenticAMD" in processor().design

@@ -75,13 +75,14 @@ def load(content: bytes) -> Pages:
 
 
 def lay_out(
-    objects: Sequence[bytes], routines: Sequence[bytes] = ()
+    objects: Sequence[bytes], routines: Sequence[bytes] = (), outside: Mapping[str, int] = {}
 ) -> tuple[bytes, list[dict[str, int]]]:
     """One position-independent image of the objects, and the offsets of each one's symbols.
 
-    They may call the `routines`, each of which may call those before it.
+    They may call the `routines`, each of which may call those before it. The symbols that
+    lie `outside` come with their distances from the image's start.
     """
-    content, known = bytearray(), dict[str, int]()
+    content, known = bytearray(), dict(outside)
     for code in routines:
         known.update(_append(content, _Elf(code), known))
     offsets = [_append(content, _Elf(code), known) for code in objects]

@@ -24,8 +24,10 @@ from onnxjit.system.base import function_address
 
 _WORD = ctypes.c_void_p
 
-_SECONDS_PER_YIELD = 250e-6
+SECONDS_PER_YIELD = 250e-6
 """On a busy machine a yield gives away a whole time slice, so no ordinary wait should reach one."""
+
+TRIAL_SPINS = 4000
 
 
 def _python(name: str, result: Any, *arguments: Any) -> Any:
@@ -62,14 +64,14 @@ class Pool:
         words[abi.Pool.ACQUIRE] = function_address(ctypes.pythonapi.PyThread_acquire_lock)
         words[abi.Pool.RELEASE] = function_address(ctypes.pythonapi.PyThread_release_lock)
         # A pause takes from 3 to 140 cycles, depending on the processor.
-        words[abi.Pool.SPINS_PER_YIELD] = trial = 4000
+        words[abi.Pool.SPINS_PER_YIELD] = TRIAL_SPINS
         spin = ctypes.CFUNCTYPE(None, _WORD)(functions["onnxjit_spin"])
         seconds = 1.0
         for _ in range(3):
             start = time.perf_counter()
             spin(self.address)
             seconds = min(seconds, time.perf_counter() - start)
-        words[abi.Pool.SPINS_PER_YIELD] = trial * _SECONDS_PER_YIELD / max(seconds, 1e-6)
+        words[abi.Pool.SPINS_PER_YIELD] = TRIAL_SPINS * SECONDS_PER_YIELD / max(seconds, 1e-6)
         # Workers outlive the interpreter's shutdown, so their code and mailboxes must too.
         _python("Py_IncRef", None, ctypes.py_object)(self)
 

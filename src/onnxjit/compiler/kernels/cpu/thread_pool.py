@@ -180,6 +180,7 @@ def _worker() -> Code:
             k, pool, lambda n: state.atomic("load").ne(Mailbox.FREE) | (n >= _YIELDS_BEFORE_SLEEP)
         )
         invitation = state.atomic("load")
+        k.break_if(invitation.eq(Mailbox.QUIT))
         with k.when(invitation.eq(Mailbox.FREE)):
             # Whoever clears the flag releases the lock, unless that is this thread itself.
             sleeping.atomic("exchange", 1)
