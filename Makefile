@@ -12,8 +12,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all pytest lint test-converted test-exported test-architectures test-layers test-clients test-lowest test-arm test-windows
-.PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu test-webgpu test-shaders
-.PHONY: bench bench-operators bench-ray bench-serve bench-opencl bench-webgpu bench-gpu cubins fuzz soak
+.PHONY: test-opencl test-pocl test-intel test-oclgrind test-cuda test-gpu test-export test-webgpu test-shaders
+.PHONY: bench bench-export bench-operators bench-ray bench-serve bench-opencl bench-webgpu bench-gpu cubins fuzz soak
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/similar_sentences.py
@@ -46,6 +46,10 @@ test-exported: $(VENV)/has-exported
 
 test-architectures: $(VENV)/has-driver
 	$(BIN)/pytest -q --noconftest tests/slow/architectures $(ARGS)
+
+# It needs: apt install g++ g++-aarch64-linux-gnu g++-mingw-w64-x86-64 npm qemu-user strace valgrind wine wine64
+test-export: $(VENV)/has-export-test
+	$(PYTEST) --noconftest tests/slow/libraries $(ARGS)
 
 test-layers: $(VENV)/has-converted
 	$(BIN)/pytest -q -s --noconftest tests/slow/layers
@@ -190,6 +194,9 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m compileall -q src bench  # as pip has done for the peers
 	$(BIN)/python -m bench $(ARGS)
+
+bench-export: $(VENV)/has-converted
+	$(BIN)/python -m bench.c_api $(ARGS)
 
 bench-operators: $(VENV)/has-bench
 	$(BIN)/python -m compileall -q src

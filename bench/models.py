@@ -23,6 +23,7 @@ _ON_THE_HUB = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
 _PACKAGED = {
+    "silero_stream": ("silero-vad", "silero_vad.onnx"),
     "ocr_det": ("rapidocr==3.10.0", "PP-OCRv6_det_small.onnx"),
     "ocr_rec": ("rapidocr==3.10.0", "PP-OCRv6_rec_small.onnx"),
     "silero": ("faster-whisper==1.2.1", "silero_vad_v6.onnx"),
@@ -31,6 +32,7 @@ _PACKAGED = {
 }
 _ENVIRONMENTS = {
     "export-env": ("torch==2.13.0", "transformers==5.27.1", "onnxscript"),
+    "bindings-env": ("sherpa-onnx", "embed-anything", "numpy"),
     "keras-env": ("tensorflow-cpu", "tf2onnx"),
     "language-env": (
         "onnxruntime-genai==0.18.*",

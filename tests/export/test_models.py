@@ -98,7 +98,7 @@ MODELS = {
 }
 FEEDS = {
     "detector": [{"x": normal(9)}, {"x": -abs(normal(4))}, {"x": normal(70)}],
-    "voice": [{"x": normal(2, 512), "rate": np.array(x)} for x in (16000, 8000, 16000)],
+    "voice": [{"x": normal(2, 512), "rate": np.array(x)} for x in (16000, 8000, [16000])],
     "by_axes": [{"x": normal(3, 5), "axes": np.array([x])} for x in (1, 0)],
     "borrowed": [{"x": normal(5)}],
     "resized": [{"x": normal(n)} for n in (17, 100)],

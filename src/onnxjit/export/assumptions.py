@@ -26,7 +26,9 @@ def inputs_assumed(plan: Plan, interface: Interface) -> list[str]:
     for port in interface.inputs:
         if port.is_optional:
             found.append(f"{port.name!r} is {'fed' if port.name in plan.inputs else 'left out'}")
-        elif port.shape is None:
+        elif port.shape is None or (
+            not port.shape and plan.externals[plan.inputs[port.name]].symbols
+        ):
             found.append(
                 f"{port.name!r} has rank {len(plan.externals[plan.inputs[port.name]].symbols)}"
             )

@@ -54,7 +54,9 @@ def ordinary_feeds(
         feed = make_up(list(ports), ports, shapes, {}, ())
         for values in itertools.islice(itertools.product(*switches.values()), _MOST_SETTINGS):
             pairs = zip(switches, values, strict=True)
-            yield feed | {name: np.full_like(feed[name], x) for name, x in pairs}, shared
+            yield (own := feed | {name: np.full_like(feed[name], x) for name, x in pairs}), shared
+            if scalars := [name for name, x in own.items() if not x.ndim]:  # as many clients do
+                yield own | {name: own[name].reshape(1) for name in scalars}, shared
         if optional:
             yield {name: x for name, x in feed.items() if name not in optional}, shared
 

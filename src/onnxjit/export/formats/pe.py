@@ -5,6 +5,7 @@ It has three sections: constants with the tables of imports and exports, code, a
 
 from __future__ import annotations
 
+import itertools
 import struct
 
 from onnxjit.export.formats.contents import PAGE, Contents, padded
@@ -62,14 +63,21 @@ def _sections(
         data += wanted
     data = padded(data, 128)
     code, exports = contents.code(code_at, constants, data_at + len(data), slots)
-    names, count = sorted(exports), len(exports)  # as in ONNX Runtime, OrtGetApiBase is the first
-    lists = [exports[name] for name in names], list(map(add, names))
-    places = [add(struct.pack(f"<{count}I", *each)) for each in lists]
-    places.append(add(struct.pack(f"<{count}H", *range(count))))
     tables = {
-        _EXPORTS: table(struct.pack("<12x7I", add(NAME), 1, count, count, *places)),
+        _EXPORTS: table(_export_table(exports, PAGE + len(blob.content))),
         _IMPORTS: table(descriptors + bytes(20)),
         _RELOCATIONS: table(struct.pack("<II4x", PAGE, 12)),  # one that changes nothing
         _ADDRESSES: (data_at, len(data)),
     }
     return [bytes(blob.content), code, data], tables
+
+
+def _export_table(exports: dict[str, int], start: int) -> bytes:
+    """GNU's linker wants it in one piece. As in ONNX Runtime, `OrtGetApiBase` has the ordinal 1."""
+    names, count = sorted(exports), len(exports)
+    texts = [name.encode() + b"\0" for name in (NAME, *names)]
+    own, *others, _ = itertools.accumulate(map(len, texts), initial=start + 40 + 10 * count)
+    lists = (start + 40 + 4 * count * n for n in range(3))
+    head = struct.pack("<12x7I", own, 1, count, count, *lists)
+    rows = *map(exports.get, names), *others, *range(count)
+    return head + struct.pack(f"<{2 * count}I{count}H", *rows) + b"".join(texts)
