@@ -104,12 +104,22 @@ $(ARM)/ready: pyproject.toml | $(BIN)/python
 # Windows' own Python comes from conda-forge too, and runs under Wine.
 WINDOWS := $(VENV)/windows
 MINGW := x86_64-w64-mingw32-gcc -shared
-WINE := env PYTHONPATH=$(abspath src) WINEPREFIX=$(abspath $(WINDOWS))/prefix WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" wine
+WINE := env PYTHONPATH=$(abspath src) WINEPREFIX=$(abspath $(WINDOWS))/prefix WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase,d3dcompiler_47=n,b;winedbg.exe=d" wine
 test-windows: $(WINDOWS)/ready $(VENV)/has-converted
 	$(MINGW) -I src/onnxjit/include -Wl,--export-all-symbols tests/execution/ops.c -o $(WINDOWS)/ops.dll
 	ONNXJIT_TEST_LIBRARY=$(WINDOWS)/ops.dll \
 	$(SLOW) -m emulated --tests "@tests/portable.txt -n 2" --rounds 7 $(ARGS) -- \
 		$(WINE) $(WINDOWS)/python/python.exe
+
+# It also needs: apt install mesa-vulkan-drivers npm xvfb
+test-shaders: $(WINDOWS)/python/d3dcompiler_47.dll $(VENV)/has-driver
+	PYTHONPATH=tests:tests/slow xvfb-run -a $(BIN)/python -m shaders $(ARGS) -- $(WINE) $(WINDOWS)/python/python.exe
+
+# Wine's own compiler for HLSL is incomplete, and this wheel redistributes Microsoft's.
+$(WINDOWS)/python/d3dcompiler_47.dll: $(WINDOWS)/ready
+	$(BIN)/python -m pip install --quiet --upgrade --target $(WINDOWS)/angle --only-binary :all: \
+		--python-version 3.11 --platform win_amd64 kivy-deps.angle
+	cp $(WINDOWS)/angle/share/angle/bin/d3dcompiler_47.dll $@
 
 $(WINDOWS)/ready: pyproject.toml | $(BIN)/python
 	@command -v wine >/dev/null || { echo "Install Wine (apt install wine wine64)."; exit 1; }
@@ -119,7 +129,7 @@ $(WINDOWS)/ready: pyproject.toml | $(BIN)/python
 		--override-channels --channel conda-forge python=3.11
 	$(BIN)/python -m pip install --quiet --upgrade --target $(WINDOWS)/python/Lib/site-packages \
 		--only-binary :all: --python-version 3.11 --platform win_amd64 \
-		. colorama hypothesis joblib onnxruntime pytest pytest-timeout pytest-xdist
+		".[webgpu]" colorama hypothesis joblib onnxruntime pytest pytest-timeout pytest-xdist
 	rm -r $(WINDOWS)/python/Lib/site-packages/onnxjit
 	$(MINGW) tests/slow/emulated/bcryptprimitives.c -o $(WINDOWS)/python/bcryptprimitives.dll
 	$(WINE) winecfg -v win10

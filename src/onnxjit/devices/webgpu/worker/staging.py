@@ -1,4 +1,7 @@
-"""Moves bytes between the pipes and the device, through three buffers that are reused."""
+"""Moves bytes between the pipes and the device, through three buffers that are reused.
+
+The bytes are copied once more, since a system call may refuse memory that a driver has mapped.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +67,7 @@ class Uploads:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._current, self._other = (_Staging(queue, usage.MAP_WRITE) for _ in range(2))
+        self._received = memoryview(bytearray(STAGING_BYTES))
         queue.before_submitting, queue.after_submitting = self._close, self._swap
 
     def write(self, pieces: Iterable[Piece], pipe: BufferedReader) -> None:
@@ -71,8 +75,9 @@ class Uploads:
             if self._current.used + size > STAGING_BYTES:
                 self._queue.submit()
             at = self._current.take(size)
-            if pipe.readinto(self._current.mapped()[at : at + size]) < size:
+            if pipe.readinto(received := self._received[:size]) < size:
                 raise EOFError
+            self._current.mapped()[at : at + size] = received
             self._queue.copy(self._current.buffer, at, buffer, start, size)
 
     def _close(self) -> None:
@@ -90,7 +95,7 @@ class Downloads:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._staging = queue, _Staging(queue, usage.MAP_READ)
 
-    def read(self, pieces: Iterable[Piece], take: Callable[[memoryview], object]) -> None:
+    def read(self, pieces: Iterable[Piece], take: Callable[[bytes], object]) -> None:
         """Waits for all work, and hands each piece's bytes to `take`."""
         spans: list[slice] = []
         self._queue.submit()
@@ -101,7 +106,7 @@ class Downloads:
             self._queue.copy(buffer, start, self._staging.buffer, at, size)
         self._deliver(spans, take)
 
-    def _deliver(self, spans: list[slice], take: Callable[[memoryview], object]) -> None:
+    def _deliver(self, spans: list[slice], take: Callable[[bytes], object]) -> None:
         queue, staging = self._queue, self._staging
         queue.copy(queue.counter, 0, staging.buffer, STAGING_BYTES, 4)
         queue.submit()
@@ -110,7 +115,7 @@ class Downloads:
         if content[STAGING_BYTES:].cast("I")[0] != queue.count:
             give_up("its driver has dropped some kernels, as it does when they take too long.")
         for span in spans:
-            take(content[span])
+            take(content[span].tobytes())
         staging.unmap()
         staging.used = 0
         spans.clear()
