@@ -4,6 +4,8 @@ import dataclasses
 
 import pytest
 
+from onnxjit.compiler.language.ir import Branch, Loop
+from onnxjit.compiler.render.wgsl.language import Wgsl
 from onnxjit.devices import Device, discovery
 from onnxjit.devices.device import backend_of
 
@@ -43,6 +45,45 @@ def opened(limits=(), **changes):
 
     changed = dataclasses.replace(adapter, limits=adapter.limits | dict(limits), **changes)
     return Device(WebGpu("webgpu:0", changed))
+
+
+def has_varying_barrier(function):
+    """Whether a barrier lies under a condition that is computed from the thread's number.
+    Direct3D's compiler refuses that, even if the condition is the same for all threads."""
+    varying, found, known = set(), False, None
+
+    def varies(value):
+        return value in varying or value.op == "member"
+
+    def visit(block, is_under, loop):
+        nonlocal found
+        for x in block:
+            is_varying = is_under or loop in varying
+            if isinstance(x, Loop):
+                visit(x.body, is_varying, x)
+            elif isinstance(x, Branch):
+                visit([*x.then, *x.otherwise], is_varying or varies(x.condition), loop)
+            elif x.op == "barrier":
+                found |= is_varying
+            elif x.op in ("break", "set") and (is_varying or varies(x.args[-1])):
+                varying.add(loop if x.op == "break" else x.args[0])
+            elif any(map(varies, x.args)):
+                varying.add(x)
+
+    while known != len(varying):
+        known = len(varying)
+        visit(function.body, False, None)
+    return found
+
+
+def check_barriers(monkeypatch):
+    render = Wgsl.render
+
+    def checked(self, function, entry):
+        assert not has_varying_barrier(function), f"{entry.name} has a barrier that FXC refuses"
+        return render(self, function, entry)
+
+    monkeypatch.setattr(Wgsl, "render", checked)
 
 
 def device(form):

@@ -242,6 +242,7 @@ def use_device(monkeypatch, shape_opencl):
             monkeypatch.setattr(support, "PROVIDERS", [provider])
         elif name in adapters.FORMS:
             monkeypatch.setitem(discovery._opened, "webgpu:0", adapters.device(name))
+            adapters.check_barriers(monkeypatch)
             monkeypatch.setattr(support, "PROVIDERS", [(support.WEBGPU, {"device_id": 0})])
         elif name != "cpu":
             shape_opencl(**support.SHAPES[name])

@@ -87,6 +87,13 @@ def test_nan_and_infinity_are_as_on_the_cpu(form, use_device):
     assert_close(run(load(model), x=rows), run(load(model, providers=[CPU]), x=rows))
 
 
+def test_running_sums_keep_their_barriers_uniform(use_device):
+    use_device("webgpu-standard")
+    net = Net()
+    net.CumSum(net.input("x", ["n", "m"]), 1)
+    check(net.model(), {"x": normal(3, 700)}, 1e-4, floor=10)
+
+
 def test_float64_goes_to_the_next_provider():
     net = Net()
     net.Exp(net.input("x", [3], np.float64))

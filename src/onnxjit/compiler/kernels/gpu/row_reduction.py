@@ -165,22 +165,24 @@ class _Row:
         for start in k.range(0, length, size * SUM_BLOCK) if blocks else [k.const(0)]:
             sums = self._accumulators(sweep.reductions) if blocks else totals
             stop = (start + size * SUM_BLOCK).min(length) if blocks else length
-            for cell, exists in self._cells(begin + start, begin + stop, end, bool(carries)):
+            for cell, exists in self._cells(begin + start, stop - start, end, bool(carries)):
                 self._visit(sweep, cell, exists, known, sums, carries)
             for step, block in sums.items() if blocks else ():
                 totals[step].set(self._fold(step, totals[step].get(), block.get()))
         return {step: self._total(phase, step, own.get()) for step, own in totals.items()}
 
     def _cells(
-        self, start: Value, stop: Value, end: Value, in_step: bool
+        self, start: Value, count: Value, end: Value, in_step: bool
     ) -> Iterator[tuple[Value, Value | None]]:
         """This thread's cells. With `in_step`, all threads of the work-group take equally many, and
-        a flag tells whether each is before `end`."""
+        a flag tells whether each is before `end`. Their loop must not depend on `start`, or
+        Direct3D's compiler would refuse its barriers."""
         k, size = self._k, self._program.team.size
         if not in_step or size == 1:
-            yield from ((x, None) for x in k.range(start + self._member, stop.min(end), size))
+            stop = (start + count).min(end)
+            yield from ((x, None) for x in k.range(start + self._member, stop, size))
             return
-        for offset in k.range(0, stop - start, size):
+        for offset in k.range(0, count, size):
             cell = start + offset + self._member
             yield cell.min(value(k, self._program.total) - 1), cell < end
 
