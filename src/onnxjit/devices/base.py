@@ -48,6 +48,11 @@ class Traits:
         """Whether a processor imitates a GPU, with a thread in each lane of its vectors."""
         return False
 
+    @property
+    def has_strict_barriers(self) -> bool:
+        """Whether no barrier may lie under a condition that comes from memory."""
+        return False
+
     def portable(self) -> Traits:
         """The traits without those that differ between devices which can run the same plan."""
         return dataclasses.replace(self, units=0, model="")
@@ -76,6 +81,11 @@ class WebGpuTraits(Traits):
     @property
     def is_software(self) -> bool:
         return self.software
+
+    @property
+    def has_strict_barriers(self) -> bool:
+        """Direct3D's usual compiler, FXC, demands that. It is the one without subgroups."""
+        return self.subgroup == 1
 
 
 class GroupTooLarge(Fail):

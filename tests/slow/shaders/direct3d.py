@@ -18,7 +18,7 @@ for fields in json.loads(Path(sys.argv[1]).read_bytes()):
         Pipeline(device, Shader(*fields))
     except native.Refusal as refusal:
         failures += 1
-        print(refusal.args[1][-400:])
+        print(ascii(refusal.args[1][-400:]))
     seconds.append(time.perf_counter() - start)
 print(f"Direct3D 12 built {len(seconds) - failures} of {len(seconds)} kernels.", end=" ")
 print(f"The median took {statistics.median(seconds):.2f} s, and the slowest {max(seconds):.1f}.")

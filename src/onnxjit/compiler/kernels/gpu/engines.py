@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 from onnxjit.compiler.dtypes import F32
@@ -176,7 +177,8 @@ def _serial(op: Serial, traits: Traits) -> Engine:
         case Sort():
             return _in_groups("sort", sort.heap_sort if traits.serial else sort.sort)
         case Suppress():
-            return _in_groups("suppress", suppress.launch)
+            launch = functools.partial(suppress.launch, is_strict=traits.has_strict_barriers)
+            return _in_groups("suppress", launch)
         case Survivors():
             return _in_groups("nonzero", suppression.survivors)
         case Eliminate():

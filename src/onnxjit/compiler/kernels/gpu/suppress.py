@@ -77,9 +77,13 @@ class RankKernel(_Stage):
             ranking.rank(k, k.phase(), own, total, total, earlier, precedes, place)
 
 
+@frozen()
 class SuppressKernel(_Stage):
     """Each thread has a box of a block, and first compares it with those that are kept. Then each
     that is still free is kept in turn, and all later ones are compared with it at once."""
+
+    is_strict: bool
+    """Whether its barriers may depend on sizes alone, so that it cannot end early."""
 
     def write(self, k: Code) -> None:
         given, row, member = self.given, self.row(k, k.group()), k.member()
@@ -91,17 +95,23 @@ class SuppressKernel(_Stage):
         def position_of(rank: Value) -> Value:
             return (listed + (ranked + rank).load()).load()
 
-        for first in k.range(0, candidates, self.group):
-            k.break_if(total.get() >= most)
-            box = given.box(k, row, position := position_of((first + member).min(candidates - 1)))
-            size = (candidates - first).min(self.group)
-            is_free = k.var(member < size)
+        for first in k.range(
+            0, value(k, given.count) if self.is_strict else candidates, self.group
+        ):
+            size = (total.get() < most).select((candidates - first).min(self.group), 0)
+            if not self.is_strict:
+                k.break_if(size <= 0)
+            is_free, place = k.var(member < size), k.var(0)
+            with k.when(is_free.get()):
+                place.set(position_of(first + member))
+            box = given.box(k, row, position := place.get())
             for j in k.range(0, total.get()):
-                k.break_if(~is_free.get())
-                is_free.set(~(overlap(given.box(k, row, (result + (j + 1)).load()), box) > limit))
+                with k.when(is_free.get()):
+                    kept = given.box(k, row, (result + (j + 1)).load())
+                    is_free.set(~(overlap(kept, box) > limit))
             (free + member).store(is_free.get().to(I32))
             k.barrier()
-            for j in k.range(0, size):
+            for j in k.range(0, self.group if self.is_strict else size):
                 with k.when((free + j).load().ne(0) & (total.get() < most)):
                     total.set(total.get() + 1)
                     with k.when(member.eq(j)):
@@ -115,7 +125,7 @@ class SuppressKernel(_Stage):
             result.store(total.get())
 
 
-def launch(problem: SerialWork, group: int) -> Launch:
+def launch(problem: SerialWork, group: int, is_strict: bool = False) -> Launch:
     args, (batch, classes, count) = Arguments(), (shape := problem.inputs[1].shape)
     rows, phases = batch * classes, ranking.phases_for(count)
     shared = (
@@ -131,4 +141,5 @@ def launch(problem: SerialWork, group: int) -> Launch:
         (problem, Launch("nonzero", ListKernel(*shared), args, rows, 0, detail, group)),
         (problem, Launch("sort", RankKernel(*shared), args, threads, 0, detail, group, (), phases)),
     )
-    return Launch("suppress", SuppressKernel(*shared), args, rows, 0, detail, group, first)
+    kernel = SuppressKernel(*shared, is_strict)
+    return Launch("suppress", kernel, args, rows, 0, detail, group, first)
