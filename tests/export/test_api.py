@@ -255,6 +255,19 @@ def test_many_threads_share_sessions_and_get_the_same_bits(library):
     assert [run.result()[0].tobytes() for run in runs] == expected * 40
 
 
+def test_a_large_tensor_gets_the_memory_of_a_released_one_and_not_of_a_living_one(library, session):
+    def new(count):
+        value = api.get("CreateTensorAsOrtValue", api.allocator, (c_int64 * 1)(count), 1, 2)
+        return value, api.get("GetTensorMutableData", value)
+
+    api, size = library.api, 40 << 20
+    (first, place), (second, other) = new(size), new(size)
+    ctypes.memset(place, 7, 9), api.ReleaseValue(first)
+    third, again = new(size + 1000)
+    assert again == place != other and ctypes.string_at(again, 9) == bytes([7] * 9)
+    api.ReleaseValue(second), api.ReleaseValue(third)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_no_thread_or_mapping_outlives_the_last_session(library):
     def threads():

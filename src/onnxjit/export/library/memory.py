@@ -17,11 +17,12 @@ from onnxjit.export.library.language import (
     number,
 )
 from onnxjit.export.library.messages import allocated, no_memory, refuse
-from onnxjit.export.library.state import area
+from onnxjit.export.library.state import area, locked, state
 
 ALIGNMENT = 64
 MOST_BYTES = 1 << 46
 
+_LEAST_RECYCLED, _MOST_SPARE = 1 << 17, 256 << 20
 _CPU, _GPU = 0, 1
 _ALLOCATOR_VERSION = 18
 """The first with `Reserve`. Later ones have functions for statistics and for streams."""
@@ -94,6 +95,61 @@ def _free(f: Writer, allocator: Value, start: Words) -> None:
 @Native
 def _info(f: Writer, allocator: Value) -> MemoryInfo:
     return cpu_memory(f)
+
+
+class _Block(Record):
+    """The memory of a tensor follows it."""
+
+    room = Field(number)
+    next = Field(number)
+
+
+@Native
+def drop_spares(f: Writer, size: Value) -> None:
+    """Frees spare blocks of at least so many bytes. The caller holds the state's lock."""
+    own = state(f)
+    kept = own.spare_bytes - size
+    with f.loop():
+        f.break_if((first := _Block(own.spares)).is_null | (own.spare_bytes <= kept))
+        own.spares, own.spare_bytes = first.next, own.spare_bytes - first.room
+        f.c("free", first)
+
+
+@Native
+def take_block(f: Writer, size: Value) -> Value:
+    """Memory for a tensor, or null. The C heap would have a run fault a large one's pages in anew.
+
+    That gets room to grow, as a cache of keys and values does from run to run.
+    """
+    own, found, is_large = state(f), f.var(0), size >= _LEAST_RECYCLED
+    with f.when(is_large), locked(own):
+        link = f.var(own.place_of("spares").at)
+        with f.loop():
+            found.set(Words(link.get())[0])
+            f.break_if((spare := _Block(found.get())).is_null)
+            with f.when(fits := (size <= spare.room) & (spare.room <= 2 * size)):
+                Words(link.get())[0], own.spare_bytes = spare.next, own.spare_bytes - spare.room
+            f.break_if(fits)
+            link.set(spare.place_of("next").at)
+        with f.when(found.get().eq(0)):
+            drop_spares(f, size)
+    f.give(_Block(found.get()).end, found.get().ne(0))
+    room = (is_large & (size < _MOST_SPARE)).select(size + size // 4, size)
+    f.give(0, (block := _Block(f.c("malloc", room + 8 * _Block.WORDS))).is_null)
+    block.room = room
+    return block.end
+
+
+@Native
+def give_block(f: Writer, start: Value) -> None:
+    own, block = state(f), _Block(start)[-1]
+    unwanted = f.var(block.at)
+    with f.when(block.room >= _LEAST_RECYCLED), locked(own):
+        total = own.spare_bytes + block.room
+        with f.when((own.sessions > 0) & (total <= _MOST_SPARE)):
+            block.next, own.spares, own.spare_bytes = own.spares, block, total
+            unwanted.set(0)
+    f.c("free", unwanted.get())
 
 
 @Native

@@ -33,6 +33,9 @@ class State(Record):
     sessions = Field(number)
     process = Field(number)
     """The process that the pool's workers belong to."""
+    spares = Field(number)
+    spare_bytes = Field(number)
+    """The first of the large blocks that wait for a tensor, and the bytes of all of them."""
 
 
 def area(f: Writer, name: str) -> Words:

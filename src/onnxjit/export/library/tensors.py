@@ -27,8 +27,10 @@ from onnxjit.export.library.memory import (
     MemoryInfo,
     aligned,
     cpu_memory,
+    give_block,
     own_allocator,
     require_cpu,
+    take_block,
 )
 from onnxjit.export.library.messages import Error, Sizes, allocated, no_memory, refuse
 from onnxjit.export.library.records import NONE
@@ -107,7 +109,7 @@ def new_tensor(
     """A tensor, or null. Without `data` it has room of its own."""
     f.give(0, size > MOST_BYTES)
     room = 8 * (Tensor.WORDS + rank) + data.eq(0).select(size + ALIGNMENT, 0)
-    f.give(0, (tensor := Tensor(f.c("malloc", room))).is_null)
+    f.give(0, (tensor := Tensor(take_block(f, room))).is_null)
     tensor.type, tensor.rank, tensor.size, tensor.references, tensor.owner = type, rank, size, 1, 0
     for axis in f.range(0, rank):
         tensor.sizes[axis] = sizes[axis]
@@ -128,7 +130,7 @@ def release_tensor(f: Writer, tensor: Tensor) -> None:
     with f.when(tensor.place_of("references").place().atomic("add", -1).eq(1)):
         with f.when(tensor.owner.exists):
             tensor.owner.give_back(tensor.data)
-        f.c("free", tensor)
+        give_block(f, tensor)
 
 
 @Native

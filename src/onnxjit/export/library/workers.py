@@ -6,6 +6,7 @@ from onnxjit.compiler.language.ir import Value
 from onnxjit.devices.cpu.abi import LINE, MOST_THREADS, Mailbox, Pool
 from onnxjit.devices.cpu.pool import SECONDS_PER_YIELD, TRIAL_SPINS
 from onnxjit.export.library.language import Native, Words, Writer
+from onnxjit.export.library.memory import drop_spares
 from onnxjit.export.library.state import area, locked, state
 from onnxjit.export.library.systems import system_of
 
@@ -83,3 +84,4 @@ def leave_pool(f: Writer) -> None:
                 system.join_thread(f, mailbox[_THREAD])
                 system.free_semaphore(f, mailbox[Mailbox.LOCK])
             pool[Pool.WORKERS] = pool[Pool.WANTED] = 0
+            drop_spares(f, own.spare_bytes)
