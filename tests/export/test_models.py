@@ -92,11 +92,27 @@ def growing():
     )
 
 
+def first_step():
+    """As in a merged decoder, the encoder's cache is empty until the first step has made it."""
+    net, made, kept = Net(), Net(prefix="m"), Net(prefix="k")
+    hidden, past = net.input("hidden", ["b", "source", 4]), net.input("past", ["b", "source", 4])
+    branches = {
+        "then_branch": kept.body(kept.Neg(past)),
+        "else_branch": made.body(made.Abs(hidden)),
+    }
+    net.If(net.input("use_cache", [1], np.bool_), **branches)
+    return net.model()
+
+
 MODELS = {
     x.__name__: x
-    for x in (detector, voice, by_axes, borrowed, resized, noise, trees, cache, growing)
+    for x in (detector, voice, by_axes, borrowed, resized, noise, trees, cache, growing, first_step)
 }
 FEEDS = {
+    "first_step": [
+        {"hidden": normal(2, 9, 4), "past": normal(2, n, 4), "use_cache": np.array([n == 9])}
+        for n in (0, 1, 9)
+    ],
     "detector": [{"x": normal(9)}, {"x": -abs(normal(4))}, {"x": normal(70)}],
     "voice": [{"x": normal(2, 512), "rate": np.array(x)} for x in (16000, 8000, [16000])],
     "by_axes": [{"x": normal(3, 5), "axes": np.array([x])} for x in (1, 0)],

@@ -24,10 +24,13 @@ class _Sizes(NamedTuple):
     past: int = 8
     is_sound: bool = False
     """Whether the first input alone has a length. The others are states, by the batch."""
+    is_first_step: bool = False
+    """Whether all caches have the size `past`, also those that are named for an encoder's."""
 
 
 _SIZES = [_Sizes(2, 128, 256, 0), _Sizes(1, 16, 224), _Sizes(1, 5, 64, 0)]
 _SIZES += (_Sizes(1, length) for length in (4, 3, 2, 1))
+_SIZES += (_Sizes(1, 16, past=past, is_first_step=True) for past in (0, 1))
 _SOUNDS = [_Sizes(1, length, is_sound=True) for length in (256, 512, 16000)]
 _CAPACITY = 256
 _MOST_SETTINGS = 8
@@ -84,6 +87,8 @@ def _shapes(
             return size
         if has_cache and (name, axis) == (MASK, 1):
             return sizes.past + sizes.length
+        if sizes.is_first_step and name.startswith(CACHE) and axis == len(declared) - 2 > 0:
+            return sizes.past
         guess = likely(name, axis, len(declared))
         return named.setdefault(size, guess) if size else guess
 
