@@ -110,6 +110,18 @@ def test_pages_on_a_text_model(page, folder):
     assert_close(session.run(None, feed), [TABLE[IDS] @ TABLE[:16]])
 
 
+def test_export(folder):
+    follow("export.md")
+    assert list(Path("out").glob("*onnxruntime*")) and list(Path("out").glob("model-*.weights"))
+
+
+@pytest.mark.filterwarnings("ignore:Cannot start 'WebGpuExecutionProvider'")
+def test_webgpu(folder):
+    """Without a GPU, the session falls back."""
+    session = follow("webgpu.md")["session"]
+    assert session.run(None, {"input_ids": IDS, "attention_mask": IDS})[0].shape == (1, 3, 16)
+
+
 def test_getting_started(folder):
     assert follow("getting-started.md")["states"].shape == (1, 4, 16)
 

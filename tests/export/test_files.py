@@ -233,7 +233,7 @@ def test_a_saved_plan_for_several_levels_starts_warm_on_each(tmp_path, monkeypat
     onnx.save(net.model(), path := tmp_path / "model.onnx")
     feed, saved, abilities = {"x": normal(3, 40)}, tmp_path / "model.plan", identity.abilities()
     command = ["compile", str(path), "-o", str(saved), "--target", "avx512,avx2"]
-    assert CliRunner().invoke(app, command).exit_code == 0
+    assert CliRunner().invoke(app, command, env={"ONNXJIT_AMX": "emulated"}).exit_code == 0
     expected = load(net.model()).run(None, feed)
     for lacks, count in (((), 0), (("avx512",), 0), (("avx",), 1)):
         fewer = frozenset(x for x in abilities if not x.startswith(lacks))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -136,11 +137,14 @@ def save_for(subject: Subject, target: str, output: Path) -> None:
     state = state_of(subject.session)
     if state.variants.device_names != ["cpu"]:
         raise InvalidArgument("--target names processors. For a GPU, use --device cuda:sm_90.")
-    rehearsal = Rehearsal(state.variants)
     with working(f"Compiling for {platform}"):
+        if (variants := state.variants).settings.matrix_unit:  # no level has AMX
+            plain = dataclasses.replace(variants.settings, matrix_unit="")
+            variants = Variants(variants.source, state.configs, plain, state.registered)
+        rehearsal = Rehearsal(variants)
         if subject.has_inputs:
             rehearsal.add(state.check_feed(subject.feed.arrays))
-        saved.save(state.variants, state.configs, output, rehearsal.builds(platform))
+        saved.save(variants, state.configs, output, rehearsal.builds(platform))
 
 
 def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
