@@ -350,6 +350,8 @@ def pytest_runtest_call(item):
     except onnxjit.Error as error:
         if item.config.getoption("--on") in adapters.FORMS and "has no float64" in str(error):
             pytest.skip("WebGPU has no float64")
+        if item.config.getoption("--on") in adapters.FORMS and "loops short" in str(error):
+            pytest.skip("Mesa 22 cuts long loops short")
         raise
 
 
