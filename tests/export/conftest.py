@@ -1,3 +1,4 @@
+import functools
 import json
 import sys
 
@@ -29,9 +30,9 @@ class Exported:
         self.report = json.loads(done.stdout)
         self.library = self.folder / LIBRARY
 
-    @property
+    @functools.cached_property
     def api(self):
-        return vars(self).get("_api") or vars(self).setdefault("_api", Api(self.library))
+        return Api(self.library)
 
     def session(self, name, **options):
         return self.api.session(self.paths[name], **options)

@@ -32,7 +32,7 @@ from onnxjit.plan.records import Array
 if TYPE_CHECKING:
     from random import Random
 
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 DATA_FILE = "session.optimized_model_external_initializers_file_name"
 THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 
@@ -300,7 +300,7 @@ def additions_to(options: SessionOptions) -> Additions:
 def without_model_data(options: SessionOptions) -> SessionOptions:
     """The options for a model that was written under these, and so holds their tensors."""
     other = copy.copy(options)
-    other._entries = {key: x for key, x in options._entries.items() if key != _DATA_FOLDER}
+    other._entries = {key: x for key, x in options._entries.items() if key != DATA_FOLDER}
     other._initializers, other._external_initializers, other._files = {}, {}, {}
     other.optimized_model_filepath = ""
     return other
@@ -315,8 +315,8 @@ def _node_names(given: object) -> tuple[str, ...]:
 
 def data_folder(options: SessionOptions) -> Path | None:
     """The folder that the options name for a model's external data."""
-    given = options._entries.get(_DATA_FOLDER)
-    return checked_path(_DATA_FOLDER, given) if given else None
+    given = options._entries.get(DATA_FOLDER)
+    return checked_path(DATA_FOLDER, given) if given else None
 
 
 def _generator(seed: int) -> Random:

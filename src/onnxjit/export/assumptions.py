@@ -26,12 +26,10 @@ def inputs_assumed(plan: Plan, interface: Interface) -> list[str]:
     for port in interface.inputs:
         if port.is_optional:
             found.append(f"{port.name!r} is {'fed' if port.name in plan.inputs else 'left out'}")
-        elif port.shape is None or (
-            not port.shape and plan.externals[plan.inputs[port.name]].symbols
-        ):
-            found.append(
-                f"{port.name!r} has rank {len(plan.externals[plan.inputs[port.name]].symbols)}"
-            )
+        elif not port.shape:
+            rank = len(plan.externals[plan.inputs[port.name]].symbols)
+            if rank or port.shape is None:
+                found.append(f"{port.name!r} has rank {rank}")
     return found + ["caches are bound to be updated in place"] * bool(plan.shared)
 
 
@@ -69,11 +67,11 @@ class Failures:
             for place, guard in enumerate(() if segment.retry else segment.guards, 1):
                 claim = spelled(guard, labels_in(guard.dim, self._labels))
                 parts = f"The plan assumes that {claim}", *self._facts(", but", guard.dim), "."
-                yield _failure(Exit.GUARD + Exit.KINDS * (number + place * len(segments)), parts)
+                yield _failure(Exit.result(Exit.GUARD, number, place, len(segments)), parts)
             if isinstance(segment.host, Junction) and (text := segment.host.rejection):
                 words = "".join(x if isinstance(x, str) else self._spelled(x) for x in text)
                 facts = self._facts(", where", *(x for x in text if not isinstance(x, str)))
-                yield _failure(Exit.REJECT + Exit.KINDS * number, [words.rstrip("."), *facts, "."])
+                yield _failure(Exit.result(Exit.REJECT, number), [words.rstrip("."), *facts, "."])
 
     def faults(self) -> Iterator[dict[str, Any]]:
         for number, check in enumerate(self._plan.checks):

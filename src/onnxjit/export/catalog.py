@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,7 +26,7 @@ from onnxjit.export.originals import files_of
 from onnxjit.export.rehearsal import Rehearsal
 from onnxjit.plan.interface import Interface, Port
 from onnxjit.plan.records import ENTROPY, HOST, Array, DType, Plan, State
-from onnxjit.runtime.residency import in_place
+from onnxjit.runtime.residency import own_outputs
 from onnxjit.storage import archive
 from onnxjit.storage.bundle import Weight
 
@@ -39,6 +40,13 @@ class _Weights:
 
     def __init__(self, file: BinaryIO) -> None:
         self.writer, self._offsets = archive.Writer(file), dict[bytes, int]()
+        self._uploaded = weakref.WeakKeyDictionary[Hashable, int]()
+
+    def add_uploaded(self, weight: Weight) -> int:
+        """Variants share most of their weights, so each is read only once."""
+        if weight.memory not in self._uploaded:
+            self._uploaded[weight.memory] = self.add(weight.content())
+        return self._uploaded[weight.memory]
 
     def add(self, array: Array) -> int:
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -139,16 +147,9 @@ class Catalog:
         code, slots, inputs = plan.bytecode, BaseSlots(len(plan.externals), 0), _inputs(interface)
         assert code
         self.math += (name for name in code.library if name not in self.math)
-        offsets = enumerate((weights.add(x.content()) for x in own), Register.BASES + slots.weights)
+        offsets = enumerate(map(weights.add_uploaded, own), Register.BASES + slots.weights)
         narrow = (registers := np.frombuffer(code.registers, np.int64)).astype(np.int32)
-        unclaimed, outputs = set(plan.made), []
-        updated = {state.output for state in in_place(plan)}
-        for port in interface.outputs:
-            index = plan.outputs[port.name]
-            outputs.append(
-                {"external": index, "is_own": index in unclaimed or port.name in updated}
-            )
-            unclaimed.discard(index)
+        handed_over, failures = own_outputs(plan), Failures(plan)
         return {
             "instructions": code.instructions,
             "register_count": len(registers),
@@ -166,15 +167,18 @@ class Catalog:
             ],
             "entropy": plan.inputs.get(ENTROPY, NONE),
             "inputs": [plan.inputs.get(name, NONE) for name in inputs],
-            "outputs": outputs,
+            "outputs": [
+                {"external": plan.outputs[x.name], "is_own": x.name in handed_over}
+                for x in interface.outputs
+            ],
             "made": sorted(plan.made),
             "fixed": [
                 {"port": inputs.index(name), "sizes": x.shape, "content": x.tobytes()}
                 for name, x in plan.fixed.items()
             ],
             "shared": _shared(plan.shared, interface),
-            "exits": list(Failures(plan).exits()),
-            "faults": list(Failures(plan).faults()),
+            "exits": list(failures.exits()),
+            "faults": list(failures.faults()),
         }
 
 

@@ -14,7 +14,7 @@ from onnxjit.plan.control import Junction
 from onnxjit.plan.records import ENTROPY, HOST, FallbackTask, Plan, State
 from onnxjit.runtime.faults import error_for, rejection
 from onnxjit.runtime.host import Host
-from onnxjit.runtime.residency import Residency, in_place
+from onnxjit.runtime.residency import Residency, own_outputs
 from onnxjit.runtime.resources import Resources, SessionDevice
 from onnxjit.runtime.run import Run
 from onnxjit.runtime.steps import Callbacks, load_step
@@ -49,12 +49,8 @@ class Executable:
         self._inputs = [(name, index) for name, index in plan.inputs.items() if name != ENTROPY]
         self._fed = [s for index in plan.inputs.values() for s in plan.externals[index].symbols]
         self._has_later_sizes = len(plan.bytecode.symbols) > len(self._fed)
-        # The caller owns its outputs, so only a value that this run made can be handed over.
-        unclaimed = set(plan.made)
-        self._outputs, updated = [], {state.output for state in in_place(plan)}
-        for name, index in plan.outputs.items():
-            self._outputs.append((name, index, index in unclaimed or name in updated))
-            unclaimed.discard(index)
+        handed_over = own_outputs(plan)
+        self._outputs = [(name, index, name in handed_over) for name, index in plan.outputs.items()]
         self._residency = Residency(plan, [device.backend for device in devices])
         self._is_plain = (
             all(step.kind == "host" for step in steps)

@@ -25,6 +25,16 @@ def in_place(plan: Plan) -> list[State]:
     return [x for x in plan.shared if plan.inputs[x.input] == plan.outputs.get(x.output)]
 
 
+def own_outputs(plan: Plan) -> set[str]:
+    """The outputs that need no copy. The caller owns what it gets, so a value can be handed over
+    only once, and only if this run has made it or updated it in place."""
+    firsts: dict[int, str] = {}
+    for name, index in plan.outputs.items():
+        if index in plan.made:
+            firsts.setdefault(index, name)
+    return {*firsts.values(), *(state.output for state in in_place(plan))}
+
+
 def _users(plan: Plan) -> dict[int, set[int]]:
     """For each external, the devices that need its contents. A copy through the host is no need."""
     users: dict[int, set[int]] = defaultdict(set)

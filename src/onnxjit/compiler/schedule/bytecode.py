@@ -132,8 +132,8 @@ class _Translation:
             tuple(map(_resolved, self._steps)),
         )
 
-    def _exit(self, kind: int, segment: int = 0) -> Label:
-        return self._exits.setdefault(kind + Exit.KINDS * segment, Label())
+    def _exit(self, kind: int, segment: int = 0, guard: int = 0) -> Label:
+        return self._exits.setdefault(Exit.result(kind, segment, guard, len(self._starts)), Label())
 
     def _begin(self) -> None:
         """Clears what the last run has left, and binds the inputs."""
@@ -177,7 +177,7 @@ class _Translation:
         a = self._a
         for place, guard in enumerate(segment.guards, 1):
             retry = segment.retry and self._starts[segment.retry]
-            failure = retry or self._exit(Exit.GUARD, number + place * len(self._starts))
+            failure = retry or self._exit(Exit.GUARD, number, place)
             a.emit(_BROKEN[guard.relation], failure, a[guard.dim], a[0])
         self._reserve(Block.ARENA, a[sum(segment.arenas[HOST])], Register.BASES)
         for device, cell, size, extends in segment.reservations:

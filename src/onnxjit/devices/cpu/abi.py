@@ -42,13 +42,16 @@ class Service:
 
 
 class Exit:
-    """Why the interpreter has returned. The result is this, plus `KINDS` times a segment.
-
-    For a segment's nth guard, that segment's number is raised by n times the count of segments.
-    """
+    """Why the interpreter has returned."""
 
     END, STOPPED, GUARD, FAULT, REJECT, TOO_LARGE = range(6)
     KINDS = 6
+
+    @classmethod
+    def result(cls, kind: int, segment: int = 0, guard: int = 0, segments: int = 0) -> int:
+        """What the interpreter returns. A segment's guards count from 1, and `segments` is the
+        count of the plan's segments."""
+        return kind + cls.KINDS * (segment + guard * segments)
 
 
 class Tensor:

@@ -31,7 +31,7 @@ class Contents:
         compile_objects([compiled])
         return compiled.code
 
-    @property
+    @functools.cached_property
     def code_size(self) -> int:
         return len(self.code(0, 0, 0, dict.fromkeys(self.module.imports, 0))[0])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxjit.compiler.dtypes import U64
 from onnxjit.compiler.language.ir import Value
+from onnxjit.execution.device_configs import CPU_PROVIDER
 from onnxjit.export.library.entries import ENTRIES, does_nothing, entry, getter
 from onnxjit.export.library.language import (
     Chars,
@@ -32,7 +33,6 @@ SessionOptionsSetLoadCancellationFlag RunOptionsDisableProfiling
 """
 ENTRIES.update(dict.fromkeys(_ONLY_TUNING.split(), does_nothing))
 
-_PROVIDER = "CPUExecutionProvider"
 _TAG = "\1tag"
 
 
@@ -191,7 +191,7 @@ def _create_env_with_logger(
 @entry("GetAvailableProviders")
 def _get_providers(f: Writer, out: Words, count: Ints) -> None:
     out[0] = names = Words(allocated(f, 8))
-    names[0], count[0] = _PROVIDER, 1
+    names[0], count[0] = CPU_PROVIDER, 1
 
 
 @entry("ReleaseAvailableProviders")
@@ -202,7 +202,7 @@ def _release_providers(f: Writer, names: Value) -> None:
 @entry("SessionOptionsAppendExecutionProvider")
 def _append_provider(f: Writer, options: Options, name: Chars) -> None:
     refuse(
-        ~(f.same_text(name, "CPU") | f.same_text(name, _PROVIDER)),
+        ~(f.same_text(name, "CPU") | f.same_text(name, CPU_PROVIDER)),
         *("SessionOptionsAppendExecutionProvider cannot add ", Quoted(name)),
         ". A library from `onnxjit export` runs on the CPU.",
         code=Error.NOT_IMPLEMENTED,

@@ -6,6 +6,7 @@ may have been edited anywhere, so all of it is read.
 
 from __future__ import annotations
 
+from onnxjit.api.options import DATA_FOLDER
 from onnxjit.compiler.dtypes import I32
 from onnxjit.compiler.language.ir import Value
 from onnxjit.export.library.digests import PIECE, digest
@@ -25,8 +26,6 @@ from onnxjit.export.library.records import Catalog, File, Model
 from onnxjit.export.library.state import area
 from onnxjit.export.library.systems import system_of
 from onnxjit.storage.archive import DIGEST_BYTES
-
-DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 _AGAIN = " Run `onnxjit export` on the model, and copy all of its folder."
 _SECOND = 10**6

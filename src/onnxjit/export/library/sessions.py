@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from onnxjit.api.options import DATA_FOLDER
 from onnxjit.compiler.dtypes import U64
 from onnxjit.compiler.language.ir import Value
 from onnxjit.export.library import recognition
@@ -39,7 +40,7 @@ def _open(
         "Run `onnxjit export` with a lower level in --target.",
         code=Error.FAIL,
     )
-    named = look_up(f, options, recognition.DATA_FOLDER)
+    named = look_up(f, options, DATA_FOLDER)
     f.check(
         recognition.recognize(
             f, content, name, named.eq(0).select(folder, named), found := f.local(1)
